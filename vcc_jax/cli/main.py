@@ -1,0 +1,46 @@
+"""Parses the command line and turns a user's mistake into one message."""
+
+import argparse
+import importlib
+import logging
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+from vcc_jax.cli import commands
+from vcc_jax.cli.options import take_overrides
+from vcc_jax.errors import UserError
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="vcc",
+        description="Gaze-guided medical image classification. Research software, not a medical device.",
+    )
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in pkgutil.iter_modules(commands.__path__):
+        importlib.import_module(f"{commands.__name__}.{module.name}").register(subparsers)
+    return parser
+
+
+def show_logs() -> None:
+    """Sends this package's logs, and no library's, to stderr."""
+    logger = logging.getLogger("vcc_jax")
+    logger.handlers = [logging.StreamHandler(sys.stderr)]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    args, extra = parser.parse_known_args(argv)
+    show_logs()
+    try:
+        take_overrides(args, extra)
+        return args.run(args) or 0
+    except (UserError, OSError) as error:
+        print(f"vcc: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("vcc: interrupted", file=sys.stderr)
+        return 130

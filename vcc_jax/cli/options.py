@@ -1,0 +1,51 @@
+"""Options that several commands share."""
+
+import argparse
+import json
+import re
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from vcc_jax.errors import UserError
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+_OVERRIDE = re.compile(r"([A-Za-z_][\w.]*)=(.*)", re.DOTALL)
+
+
+def add_overrides(parser: argparse.ArgumentParser) -> None:
+    """Lets the command take `key=value` words, which arrive as the dict `args.overrides`."""
+    parser.epilog = "Trailing key=value words override the config; `vcc configs NAME` prints every key."
+    parser.set_defaults(overrides={})
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON value instead of a table")
+
+
+def add_devices(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--devices", type=int, metavar="N", help="use N local devices (default: all); virtual ones on a CPU"
+    )
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def _is_override(word: Any) -> bool:
+    return isinstance(word, str | Path) and bool(_OVERRIDE.fullmatch(str(word))) and not Path(word).exists()
+
+
+def take_overrides(args: argparse.Namespace, extra: list[str]) -> None:
+    """Collects `key=value` words from wherever argparse left them: a list argument or the leftovers."""
+    words = []
+    if hasattr(args, "overrides"):
+        for values in vars(args).values():
+            if isinstance(values, list):
+                words += [str(value) for value in values if _is_override(value)]
+                values[:] = [value for value in values if not _is_override(value)]
+        words += [word for word in extra if _OVERRIDE.fullmatch(word)]
+        args.overrides = dict(word.split("=", 1) for word in words)
+    if unknown := [word for word in extra if word not in words]:
+        raise UserError(f"Unrecognised arguments: {' '.join(unknown)}. See --help.")

@@ -1,0 +1,67 @@
+"""Where caches live, and writing files so that a crash or a spreadsheet does no harm."""
+
+import csv
+import hashlib
+import io
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def cache_folder(name: str) -> Path:
+    """A folder below $VCC_CACHE or the user's cache. It holds images, so only its owner may read it."""
+    root = Path(os.environ.get("VCC_CACHE") or platformdirs.user_cache_dir("vcc-jax")).absolute()
+    root.mkdir(parents=True, exist_ok=True)
+    (root / name).mkdir(mode=0o700, exist_ok=True)
+    return root / name
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Readers see the old file or the whole new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def escape_cell(cell: Any) -> Any:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
+    is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell
+
+
+def unescape_cell(cell: str) -> str:
+    """The inverse of `escape_cell`."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(escape_cell, header))
+    writer.writerows(map(escape_cell, row) for row in rows)
+    write_atomically(path, text.getvalue())

@@ -1,0 +1,1 @@
+"""Tracker exports, fixations, heat maps and window choice, in NumPy."""

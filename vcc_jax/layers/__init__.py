@@ -1,0 +1,1 @@
+"""Linen blocks that the models share."""

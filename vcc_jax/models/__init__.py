@@ -1,0 +1,1 @@
+"""Networks: pure modules from a batch to named outputs."""

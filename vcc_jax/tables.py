@@ -1,0 +1,257 @@
+"""The one reader of users' delimited files, however their spreadsheet saved them."""
+
+import csv
+import io
+import itertools
+import re
+import statistics
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+import numpy as np
+from jaxtyping import Float, Int, Shaped
+
+from vcc_jax.errors import UserError, suggest
+from vcc_jax.files import unescape_cell
+
+MAX_BYTES = 500_000_000
+MAX_LINES = 20_000_000
+MAX_CELLS = 200_000_000
+MAX_LINE_LENGTH = 10_000_000
+
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_SEPARATORS = "\t;|,"  # The comma comes last because it is also a decimal mark.
+_HEADER_WITHIN = 200  # Lines.
+_CELLS_AT_ONCE = 20_000
+_NO_VALUE = ("", "-", ".", "na", "n/a", "nan", "null", "none", "#n/a")
+_TEXT = np.dtypes.StringDType()
+
+Cells = Shaped[np.ndarray, " rows"]
+
+
+def read_text(path: Path) -> str:
+    """The text of a file in UTF-8, UTF-16 or Windows-1252, without a byte order mark."""
+    path = Path(path)
+    if not path.is_file():
+        raise UserError(f"{path}: no such file.")
+    if (size := path.stat().st_size) > MAX_BYTES:
+        raise UserError(f"{path} is {size / 1e6:,.0f} MB; the limit for a table is {MAX_BYTES // 10**6} MB.")
+    content = path.read_bytes()
+    if max(content.count(b"\n"), content.count(b"\r")) > MAX_LINES:
+        raise UserError(f"{path} has more lines than the limit of {MAX_LINES:,}.")
+    match = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=0.9).best()
+    if match is None:
+        raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
+    return str(match).removeprefix("\ufeff")
+
+
+def column_key(name: str) -> str:
+    """Column names match whatever their case, and whether spaces or underscores join their words."""
+    return "_".join(name.replace("\ufeff", "").casefold().split())
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Columns of text. Any spelling of a name with the same `column_key` finds its column."""
+
+    path: Path
+    header: tuple[str, ...]  # As written.
+    cells: tuple[Cells, ...]
+    lines: Int[np.ndarray, " rows"]
+
+    @property
+    def columns(self) -> list[str]:
+        return [column_key(name) for name in self.header]
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def __contains__(self, name: str) -> bool:
+        return column_key(name) in self.columns
+
+    def where(self, row: int) -> str:
+        return f"{self.path}, line {self.lines[row]}"
+
+    def take(self, rows: np.ndarray) -> "Table":
+        """The rows chosen by indices or a mask, which keep their line numbers."""
+        return replace(self, cells=tuple(column[rows] for column in self.cells), lines=self.lines[rows])
+
+    def array(self, name: str) -> Cells:
+        """A column as a NumPy array of text."""
+        found = [
+            column for key, column in zip(self.columns, self.cells, strict=True) if key == column_key(name)
+        ]
+        if not found:
+            raise UserError(f"{self.path} has no column {name!r}. {suggest(column_key(name), self.columns)}")
+        if any((column != found[0]).any() for column in found[1:]):
+            raise UserError(f"{self.path} has {len(found)} different columns called {name!r}. Keep one.")
+        return found[0]
+
+    def text(self, name: str) -> list[str]:
+        return self.array(name).tolist()
+
+    def rows(self) -> Iterator[dict[str, str]]:
+        columns = self.columns
+        for values in zip(*(column.tolist() for column in self.cells), strict=True):
+            yield dict(zip(columns, values, strict=True))
+
+    def numbers(self, name: str, missing: float | None = None) -> Float[np.ndarray, " rows"]:
+        """A column as float64. An empty cell, NA or a dash becomes `missing`, or is an error without it."""
+        written = self.array(name)
+        cells = self._with_decimal_points(name, written)
+        try:
+            values = cells.astype(np.float64)
+        except ValueError:
+            values = np.fromiter(map(_number_or_nan, cells), np.float64, len(cells))
+        bad = np.flatnonzero(~np.isfinite(values))
+        if missing is not None:
+            values[bad] = missing
+            bad = bad[[cell.lower() not in _NO_VALUE for cell in written[bad].tolist()]]
+        if len(bad):
+            others = f" ({len(bad) - 1:,} more rows are alike)" if len(bad) > 1 else ""
+            raise UserError(
+                f"{self.where(bad[0])}: {name} is {written[bad[0]][:60]!r}, not a number{others}."
+            )
+        return values
+
+    def _with_decimal_points(self, name: str, cells: Cells) -> Cells:
+        has_comma = np.strings.find(cells, ",") >= 0
+        if not has_comma.any():
+            return cells
+        has_point = np.strings.find(cells, ".") >= 0
+        if (both := np.flatnonzero(has_comma & has_point)).size:
+            decimal, group = (
+                (".", ",") if cells[both[0]].rfind(".") > cells[both[0]].rfind(",") else (",", ".")
+            )
+            if _all_grouped(cells[has_comma if group == "," else has_point], group, decimal):
+                return _swap(_swap(cells, group, ""), decimal, ".")
+            unclear = both[0]
+        elif _all_grouped(cells[has_comma], ",") and 2 * has_comma.sum() <= (cells != "").sum():
+            unclear = has_comma.argmax()
+        elif has_point.any() and _all_grouped(cells[has_point], "."):
+            unclear = has_point.argmax()
+        else:
+            return _swap(cells, ",", ".")
+        raise UserError(
+            f"{self.where(unclear)}: {name} is {cells[unclear][:60]!r}, where the mark could be a decimal "
+            "or a thousands separator. Save the numbers without thousands separators."
+        )
+
+
+def _swap(cells: Cells, old: Any, new: Any) -> Cells:
+    return np.strings.replace(cells, old, new)
+
+
+def _all_grouped(cells: Cells, group: str, decimal: str | None = None) -> bool:
+    fraction = rf"([{decimal}]\d*)?" if decimal else ""
+    return all(map(re.compile(rf"[+-]?[1-9]\d{{0,2}}([{group}]\d{{3}})+{fraction}").fullmatch, cells))
+
+
+def _number_or_nan(cell: str) -> float:
+    try:
+        return float(cell.replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        return np.nan
+
+
+def read_table(path: Path, required: Sequence[str] = (), *, optional: Collection[str] | None = None) -> Table:
+    """Reads a table whose header is the first line with every `required` column.
+
+    With `optional`, only those columns and the required ones are kept, which saves memory on wide files.
+    """
+    path = Path(path)
+    content = read_text(path).encode(errors="replace")
+    separator, skipped = _find_header(
+        path, list(itertools.islice(_lines(path, content), _HEADER_WITHIN)), required
+    )
+    rows = _rows(path, itertools.islice(_lines(path, content), skipped, None), separator, skipped)
+    header = [unescape_cell(name.strip()) for name in next(rows)[1]]
+    wanted = None if optional is None else {column_key(name) for name in (*required, *optional)}
+    kept = [i for i, name in enumerate(header) if name and (wanted is None or column_key(name) in wanted)]
+    if len(kept) * max(content.count(b"\n"), content.count(b"\r")) > MAX_CELLS:
+        raise UserError(f"{path} has more cells than the limit of {MAX_CELLS:,}.")
+
+    blocks, lines = [np.empty((0, len(kept)), _TEXT)], [np.empty(0, int)]
+    while chunk := list(itertools.islice(rows, 1 + _CELLS_AT_ONCE // len(header))):
+        for line, row in chunk:
+            if len(row) != len(header):
+                _fit_row(row, len(header), f"{path}, line {line}", separator)
+        picked = [row if len(kept) == len(header) else [row[i] for i in kept] for _, row in chunk]
+        block = np.strings.strip(np.array(picked, _TEXT))
+        if (escaped := np.strings.startswith(block, "'")).any():
+            block[escaped] = [unescape_cell(cell) for cell in block[escaped]]
+        # Files that were joined end to end repeat their header.
+        is_data = (block != np.array([header[i] for i in kept], _TEXT)).any(axis=1)
+        blocks.append(block[is_data])
+        lines.append(np.array([line for line, _ in chunk])[is_data])
+    cells = tuple(np.concatenate([block[:, i] for block in blocks]) for i in range(len(kept)))
+    return Table(path, tuple(header[i] for i in kept), cells, np.concatenate(lines))
+
+
+def _lines(path: Path, content: bytes) -> Iterator[str]:
+    file = io.TextIOWrapper(io.BytesIO(content), "utf-8", newline=None)
+    while line := file.readline(MAX_LINE_LENGTH):
+        if len(line) == MAX_LINE_LENGTH:
+            raise UserError(f"{path} has a line longer than the limit of {MAX_LINE_LENGTH:,} characters.")
+        yield line
+
+
+def _rows(path: Path, lines: Iterator[str], separator: str, skipped: int) -> Iterator[tuple[int, list[str]]]:
+    """The rows that hold anything, each with the number of its first line."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    line = skipped + 1
+    try:
+        for row in reader:
+            if row and (row[0].strip() or "".join(row).strip()):
+                yield line, row
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f"{path}, line {line}: {error}. Is a quotation mark left open?") from None
+
+
+def _fit_row(row: list[str], width: int, where: str, separator: str) -> None:
+    if "".join(row[width:]).strip():
+        raise UserError(
+            f"{where} has {len(row)} cells, but the header has {width}. "
+            f"A value that contains {separator!r} needs quotation marks."
+        )
+    row[:] = row[:width] + [""] * (width - len(row))
+
+
+def _split(line: str, separator: str) -> list[str]:
+    try:
+        return [
+            column_key(cell) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        ]
+    except csv.Error:
+        return []
+
+
+def _find_header(path: Path, lines: list[str], required: Sequence[str]) -> tuple[str, int]:
+    """The separator, and the number of lines above the header."""
+    needed = {column_key(name) for name in required}
+    candidates = []
+    for rank, separator in enumerate(_SEPARATORS):
+        rows = {number: row for number, line in enumerate(lines) if any(row := _split(line, separator))}
+        usual = statistics.median_high(sum(map(bool, row)) for row in rows.values()) if rows else 1
+        for number, row in rows.items():
+            named = sum(map(bool, row))
+            if needed:
+                candidates.append((len(needed - set(row)), named < 2, number, rank, separator))
+            elif named >= usual:
+                candidates.append((0, named < 2, number, rank, separator))
+    if not candidates:
+        raise UserError(f"{path} is empty.")
+    lacking, _, number, _, separator = min(candidates)
+    header = _split(lines[number], separator)
+    if lacking:
+        absent = " or ".join(repr(name) for name in required if column_key(name) not in header)
+        found = ", ".join(filter(None, header))[:300]
+        raise UserError(
+            f"{path} has no column {absent}. Line {number + 1}, taken as its header, has: {found}."
+        )
+    # With one column no separator shows, and a tab is the least likely inside a value.
+    return separator, number

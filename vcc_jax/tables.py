@@ -22,7 +22,7 @@ MAX_LINES = 20_000_000
 MAX_CELLS = 200_000_000
 MAX_LINE_LENGTH = 10_000_000
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_NARROW, _WIDE = ["utf_8", "cp1252"], ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _SEPARATORS = "\t;|,"  # The comma comes last because it is also a decimal mark.
 _HEADER_WITHIN = 200  # Lines.
 _CELLS_AT_ONCE = 20_000
@@ -42,7 +42,10 @@ def read_text(path: Path) -> str:
     content = path.read_bytes()
     if max(content.count(b"\n"), content.count(b"\r")) > MAX_LINES:
         raise UserError(f"{path} has more lines than the limit of {MAX_LINES:,}.")
-    match = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=0.9).best()
+    # A table is not prose: unrestrained, the library reads short ones as Chinese or rejects them as noise.
+    encodings = _WIDE if b"\0" in content[:1000] else _NARROW
+    matches = charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=np.inf)
+    match = min(matches, key=lambda match: "utf_8" not in match.could_be_from_charset, default=None)
     if match is None:
         raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
     return str(match).removeprefix("\ufeff")
@@ -242,7 +245,7 @@ def _find_header(path: Path, lines: list[str], required: Sequence[str]) -> tuple
             if needed:
                 candidates.append((len(needed - set(row)), named < 2, number, rank, separator))
             elif named >= usual:
-                candidates.append((0, named < 2, number, rank, separator))
+                candidates.append((0, usual < 2, number, rank, separator))
     if not candidates:
         raise UserError(f"{path} is empty.")
     lacking, _, number, _, separator = min(candidates)

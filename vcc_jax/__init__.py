@@ -8,6 +8,7 @@ _PUBLIC = {
     "UserError": "vcc_jax.errors",
     "get_config": "vcc_jax.configuration.loading",
     "list_configs": "vcc_jax.configuration.loading",
+    "make_synthetic": "vcc_jax.data.synthetic.folder",
 }
 
 __all__ = sorted(_PUBLIC)

@@ -1,0 +1,1 @@
+"""Drawn images with synthetic gaze, for the demo and for tests."""

@@ -6,6 +6,7 @@ from typing import Any
 # Resolved on first use, so that importing the package does not import JAX.
 _PUBLIC = {
     "UserError": "vcc_jax.errors",
+    "convert_gaze": "vcc_jax.data.gaze_import",
     "get_config": "vcc_jax.configuration.loading",
     "list_configs": "vcc_jax.configuration.loading",
     "make_synthetic": "vcc_jax.data.synthetic.folder",

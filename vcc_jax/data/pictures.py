@@ -1,0 +1,77 @@
+"""A decoded image as whole grey levels, and the rules that bring any pixel type to them."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Shaped, UInt
+
+from vcc_jax.errors import UserError
+
+MAX_PIXELS = 80_000_000
+MAX_FILE_BYTES = 700_000_000
+WHITE = 65535
+
+# uint8 or uint16, with black at 0 and white at the type's maximum; 1 or 3 channels.
+Levels = UInt[np.ndarray, "h w c"]
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    """An upright image, and what its file says about it."""
+
+    levels: Levels
+    patient: str = ""
+    view: str = ""
+    orientation: int = 1  # The EXIF orientation that has been applied.
+    lossy: bool = False
+    inferred_bits: int = 0  # The depth taken from the values of a 16-bit file, if any.
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.levels.shape[0], self.levels.shape[1]
+
+    def digest(self) -> str:
+        """The same for the same pixels, whatever the format, bit depth or number of equal channels."""
+        levels = without_equal_channels(self.levels)
+        if levels.dtype == np.uint16 and is_widened(levels):
+            levels = levels.astype(np.uint8)
+        digest = hashlib.sha256(f"{levels.shape}{levels.dtype}".encode())
+        digest.update(np.ascontiguousarray(levels).data)
+        return digest.hexdigest()[:32]
+
+
+def check_size(path: Path, height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise UserError(
+            f"{path} is {width} x {height} pixels; the limit is {MAX_PIXELS // 10**6} million. Reduce it."
+        )
+
+
+def without_equal_channels(levels: Levels) -> Levels:
+    middle = levels[len(levels) // 2]
+    is_grey = levels.shape[2] == 3 and all((part == part[..., :1]).all() for part in (middle, levels))
+    return levels[..., :1] if is_grey else levels
+
+
+def is_widened(values: np.ndarray) -> bool:
+    """Whether 16-bit values are 8-bit ones times 257."""
+    return not any((part % 257).any() for part in (values[len(values) // 2], values))
+
+
+def quantise(fractions: np.ndarray) -> UInt[np.ndarray, "..."]:
+    return np.rint(np.clip(fractions, 0, 1) * WHITE).astype(np.uint16)
+
+
+def stretch(values: np.ndarray) -> np.ndarray:
+    """Fractions of the range from the lowest value to the highest."""
+    low, high = float(values.min()), float(values.max())
+    return (values.astype(np.float64) - low) / ((high - low) or 1)
+
+
+def used_bits(values: Shaped[np.ndarray, "..."]) -> int:
+    """The depth of the detector behind a 16-bit file: left unscaled, 12-bit values would look black."""
+    if is_widened(values):
+        return 16
+    return next(bits for bits in (8, 10, 12, 14, 16) if values.max() < 2**bits)

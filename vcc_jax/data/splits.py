@@ -1,0 +1,139 @@
+"""Makes the splits that a folder lacks, and keeps those that it has from leaking into each other."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from vcc_jax.data.cases import SPLITS, Case
+from vcc_jax.data.problems import Problems
+from vcc_jax.data.settings import Settings
+
+
+def _ties(case: Case) -> list[tuple[str, str]]:
+    return [("pixels", case.pixels), *([("patient", case.patient)] if case.patient else [])]
+
+
+def find_leaks(cases: Sequence[Case]) -> dict[str, str]:
+    """The ids to leave out, each with the reason: a later split has the same pixels or patient."""
+    latest: dict[tuple[str, str], Case] = {}
+    for case in sorted((case for case in cases if case.split), key=lambda case: SPLITS.index(case.split)):
+        latest.update(dict.fromkeys(_ties(case), case))
+    leaks = {}
+    for case in cases:
+        for tie in _ties(case)[::-1] if case.split else ():
+            if (other := latest[tie]).split != case.split:
+                shared = "identical pixels" if tie[0] == "pixels" else f"the same patient, {tie[1]}"
+                leaks[case.id] = f"{case.id} ({case.split}) and {other.id} ({other.split}) have {shared}"
+    return leaks
+
+
+def related_groups(cases: Sequence[Case]) -> list[list[Case]]:
+    """Cases joined, directly or through others, by a patient or by identical pixels."""
+    parents = list(range(len(cases)))
+
+    def root(index: int) -> int:
+        while parents[index] != index:
+            parents[index] = parents[parents[index]]
+            index = parents[index]
+        return index
+
+    first: dict[tuple[str, str], int] = {}
+    for index, case in enumerate(cases):
+        for tie in _ties(case):
+            parents[root(index)] = root(first.setdefault(tie, index))
+    groups = defaultdict(list)
+    for index, case in enumerate(cases):
+        groups[root(index)].append(case)
+    return list(groups.values())
+
+
+def _set_aside(
+    groups: Sequence[list[Case]], share: float, seed: str, gazed: Collection[str]
+) -> list[list[Case]]:
+    """About `share` of the cases, in whole groups, stratified by label and by having gaze."""
+    counts = Counter(case.label for group in groups for case in group)
+    by_label = defaultdict(list)
+    for group in groups:
+        by_label[min((counts[case.label], case.label) for case in group)[1]].append(group)
+
+    def has_gaze(group: list[Case]) -> bool:
+        return any(case.id in gazed for case in group)
+
+    def lot(group: list[Case]) -> bytes:
+        return hashlib.sha256(ascii((seed, min(case.id for case in group))).encode()).digest()
+
+    chosen = []
+    for own in by_label.values():
+        picked, wanted, taken = [], 0.0, 0
+        for with_gaze in (True, False):
+            stratum = sorted((group for group in own if has_gaze(group) == with_gaze), key=lot)
+            wanted += share * sum(map(len, stratum))
+            for group in stratum:
+                if taken + len(group) / 2 <= wanted:
+                    picked.append(group)
+                    taken += len(group)
+        if share and not picked:
+            picked = [min(own, key=lambda group: (len(group), lot(group)))]
+        chosen += picked[: len(own) - 1]  # Every class keeps a group to train on.
+    return chosen
+
+
+def assign_splits(
+    cases: Sequence[Case],
+    settings: Settings,
+    problems: Problems,
+    *,
+    known: Mapping[str, str],
+    make: bool,
+    gazed: Collection[str],
+) -> list[Case]:
+    """The cases to use, each in a split. They come with the folder's split, or with an empty one."""
+    leaks = find_leaks(cases)
+    cases = [case for case in cases if case.id not in leaks]
+    # A run remembers the splits that were made for it, including the validation cases taken from train.
+    cases = [
+        replace(case, split=known[case.id])
+        if case.id in known and (not case.split or (case.split, known[case.id]) == ("train", "validation"))
+        else case
+        for case in cases
+    ]
+    leaks |= find_leaks(cases)
+    cases = [case for case in cases if case.id not in leaks]
+    problems.warnings += [f"{reason}: {name} is left out." for name, reason in leaks.items()]
+
+    groups = related_groups(cases)
+    split_of = {}
+
+    def place(chosen: Sequence[list[Case]], split: str) -> None:
+        split_of.update({case.id: split for group in chosen for case in group})
+
+    free = []
+    for group in groups:
+        if given := [case.split for case in group if case.split]:
+            # An unassigned case can tie two splits together; it follows the later one.
+            split_of.update({case.id: case.split or max(given, key=SPLITS.index) for case in group})
+        else:
+            free.append(group)
+    has_test = "test" in split_of.values()
+    place(free, "train" if make else "test")
+    if make and free and has_test:
+        problems.notes.append(f"Cases without a split join train ({sum(map(len, free)):,}).")
+    elif make and free:
+        place(_set_aside(free, settings.test_share, f"test {settings.split_seed}", gazed), "test")
+        problems.notes.append(f"The test split is made with data.split_seed={settings.split_seed}.")
+    if make and "validation" not in split_of.values():
+        train = [
+            group
+            for group in groups
+            if all(split_of[case.id] == "train" and case.id not in known for case in group)
+        ]
+        place(
+            _set_aside(train, settings.validation_share, f"validation {settings.split_seed}", gazed),
+            "validation",
+        )
+
+    cases = [replace(case, split=split_of[case.id]) for case in cases]
+    leaks = find_leaks(cases)
+    problems.warnings += [f"{reason}: {name} is left out." for name, reason in leaks.items()]
+    return [case for case in cases if case.id not in leaks]

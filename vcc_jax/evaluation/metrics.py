@@ -1,0 +1,138 @@
+"""Classification metrics under many weightings of the cases at once. NaN means undefined."""
+
+from typing import TypeAlias
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from scipy import sparse
+
+from vcc_jax.evaluation.intervals import Draws, Weights
+
+Labels: TypeAlias = Int[np.ndarray, " n"]
+Probabilities: TypeAlias = Float[np.ndarray, "n classes"]
+Scores: TypeAlias = Float[np.ndarray, " n"]
+Truth: TypeAlias = Bool[np.ndarray, " n"]
+
+CALIBRATION_BINS = 10
+METRICS = (
+    "accuracy",
+    "balanced_accuracy",
+    "auc",
+    "average_precision",
+    "f1",
+    "f1_weighted",
+    "precision",
+    "recall",
+    "specificity",
+    "calibration_error",
+)
+
+
+def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+    return top / np.where(bottom > 0, bottom, np.nan)
+
+
+def _mean_of_defined(values: Float[np.ndarray, "resamples classes"]) -> Draws:
+    return ratio(np.nansum(values, axis=1), np.isfinite(values).sum(1))
+
+
+def _summing(groups: Labels, values: np.ndarray, count: int) -> sparse.csr_array:
+    """The matrix that adds each case's value to its group."""
+    return sparse.csr_array((values.astype(float), (groups, np.arange(len(groups)))), (count, len(groups)))
+
+
+class Decisions:
+    """The metrics of predicted classes: the positive class's or, without one, their mean over classes."""
+
+    def __init__(self, labels: Labels, predicted: Labels, classes: int, positive: int | None) -> None:
+        ones = np.ones(len(labels))
+        self.positive = positive
+        self.counters = [
+            _summing(labels, labels == predicted, classes),
+            _summing(labels, ones, classes),
+            _summing(predicted, ones, classes),
+        ]
+
+    def __call__(self, weights: Weights) -> dict[str, Draws]:
+        by_case = np.ascontiguousarray(weights.T)
+        right, actual, called = ((counter @ by_case).T for counter in self.counters)
+        total = actual.sum(1, keepdims=True)
+        by_class = {
+            "f1": ratio(2 * right, actual + called),
+            "precision": ratio(right, called),
+            "recall": ratio(right, actual),
+            "specificity": 1 - ratio(called - right, total - actual),
+        }
+        values = {
+            "accuracy": ratio(right.sum(1), total[:, 0]),
+            "balanced_accuracy": np.where(
+                (actual > 0).sum(1) > 1, _mean_of_defined(by_class["recall"]), np.nan
+            ),
+            "f1_weighted": ratio(np.nansum(by_class["f1"] * actual, axis=1), total[:, 0]),
+        }
+        if self.positive is not None:
+            return values | {name: value[:, self.positive] for name, value in by_class.items()}
+        # Leaving out a class that is never predicted would reward ignoring it.
+        by_class["precision"][(called == 0) & (actual > 0)] = 0
+        by_class["specificity"][actual + called == 0] = np.nan
+        return values | {name: _mean_of_defined(value) for name, value in by_class.items()}
+
+
+class Ranking:
+    """AUC and average precision of one class against the rest."""
+
+    def __init__(self, truth: Truth, scores: Scores) -> None:
+        # Only the positives' scores are steps of either curve, so the negatives are binned between them.
+        steps = np.unique(-scores[truth])
+        self.hits = _summing(np.searchsorted(steps, -scores) * truth, truth, len(steps) + 1)
+        slots = np.searchsorted(steps, -scores, "left") + np.searchsorted(steps, -scores, "right")
+        self.misses = _summing(slots, ~truth, 2 * len(steps) + 2)  # Even: above a step. Odd: tied with it.
+        self.hits.eliminate_zeros()
+        self.misses.eliminate_zeros()
+
+    def __call__(self, by_case: Float[np.ndarray, "n resamples"]) -> tuple[Draws, Draws]:
+        hits, misses = self.hits @ by_case, self.misses @ by_case
+        tied = misses[1::2]
+        false, true = np.cumsum(misses[::2] + tied, axis=0), np.cumsum(hits, axis=0)
+        positives, negatives = true[-1], false[-1]
+        auc = 1 - ratio((hits * (false - tied / 2)).sum(0), positives * negatives)
+        precision = ratio((hits * true / np.maximum(true + false, 1)).sum(0), positives)
+        return auc, np.where(negatives > 0, precision, np.nan)
+
+
+def calibration_bins(
+    labels: Labels, probabilities: Probabilities, positive: int | None
+) -> tuple[Labels, Scores, Truth]:
+    """Each case's bin, stated probability and outcome: of the positive class, or else the predicted one."""
+    chosen = probabilities.argmax(1) if positive is None else np.full(len(labels), positive)
+    stated = probabilities[np.arange(len(labels)), chosen]
+    return np.searchsorted(np.linspace(0, 1, CALIBRATION_BINS + 1)[1:-1], stated), stated, labels == chosen
+
+
+class Metrics:
+    """All of `METRICS` for one set of predictions."""
+
+    def __init__(self, labels: Labels, probabilities: Probabilities, positive: int | None) -> None:
+        self.decisions = Decisions(labels, probabilities.argmax(1), probabilities.shape[1], positive)
+        ranked = range(probabilities.shape[1]) if positive is None else [positive]
+        self.rankings = [Ranking(labels == index, probabilities[:, index]) for index in ranked]
+        bins, stated, happened = calibration_bins(labels, probabilities, positive)
+        self.gaps = _summing(bins, happened - stated, CALIBRATION_BINS)
+
+    def __call__(self, weights: Weights) -> dict[str, Draws]:
+        by_case = np.ascontiguousarray(weights.T)
+        auc, precision = np.stack([ranking(by_case) for ranking in self.rankings], axis=-1)
+        values = self.decisions(by_case.T) | {
+            "auc": _mean_of_defined(auc),
+            "average_precision": _mean_of_defined(precision),
+            "calibration_error": ratio(np.abs(self.gaps @ by_case).sum(0), by_case.sum(0)),
+        }
+        return {name: values[name] for name in METRICS}
+
+
+def metric_values(
+    labels: Labels, probabilities: Probabilities, positive: int | None
+) -> dict[str, float | None]:
+    """The metrics of the cases as they are; None where undefined."""
+    values = Metrics(labels, probabilities, positive)(np.ones((1, len(labels))))
+    return {name: float(value[0]) if np.isfinite(value[0]) else None for name, value in values.items()}

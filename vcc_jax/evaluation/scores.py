@@ -1,0 +1,210 @@
+"""Scores a classifier's probabilities, with a 95% interval on every metric."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from vcc_jax.errors import UserError
+from vcc_jax.evaluation import delong
+from vcc_jax.evaluation.intervals import (
+    Draws,
+    Estimate,
+    Units,
+    Weights,
+    bootstrap,
+    bootstrap_name,
+    estimate,
+    logit_interval,
+    patient_units,
+    percentile_interval,
+    wilson,
+    wilson_bound,
+    without_interval,
+)
+from vcc_jax.evaluation.metrics import (
+    METRICS,
+    Decisions,
+    Labels,
+    Metrics,
+    Probabilities,
+    Scores,
+    Truth,
+    metric_values,
+)
+
+AT_THRESHOLD = ("accuracy", "balanced_accuracy", "f1", "precision", "recall", "specificity")
+FEW_PATIENTS = 10
+
+
+def score_predictions(
+    labels: ArrayLike,
+    probabilities: ArrayLike,
+    classes: Sequence[str],
+    positive: int | None,
+    patients: Sequence[Hashable] | np.ndarray | None = None,
+    threshold: float | None = None,
+    majority: int | None = None,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """What `vcc evaluate --json` prints. `labels`, `positive` and `majority` are indices into `classes`.
+
+    The predicted class is the most probable one. With two classes and a `threshold`, the metrics named
+    `*_at_threshold` call a case positive where that class's probability reaches it. `majority` is the
+    training set's commonest class: the result holds the scores of always answering it.
+    """
+    labels, probabilities = _checked(labels, probabilities, len(classes))
+    positive = (1 if positive is None else positive) if len(classes) == 2 else None
+    units = patient_units(patients, len(labels))
+    confusion = np.zeros((len(classes), len(classes)), int)
+    np.add.at(confusion, (labels, probabilities.argmax(1)), 1)
+    result: dict[str, Any] = {
+        "n": len(labels),
+        "patients": len(np.unique(units)),
+        "classes": list(classes),
+        "positive_class": None if positive is None else classes[positive],
+        "threshold": None if positive is None or threshold is None else float(threshold),
+        "metrics": {name: without_interval("there are no cases") for name in METRICS},
+        "confusion_matrix": confusion.tolist(),
+        "majority": None,
+        "notes": [],
+    }
+    if not len(labels):
+        return result
+    result["metrics"] = _estimates(labels, probabilities, classes, positive, units, result["threshold"], seed)
+    result["notes"] = _notes(labels, classes, units)
+    if majority is not None:
+        constant = np.tile(np.arange(len(classes)) == majority, (len(labels), 1)).astype(float)
+        values = metric_values(labels, constant, positive)
+        del values["calibration_error"]
+        result["majority"] = {"class": classes[majority], "metrics": values}
+    return result
+
+
+def auc(labels: ArrayLike, probabilities: ArrayLike) -> float | None:
+    """The AUC alone; beyond two classes, the mean of each present class against the rest."""
+    labels, probabilities = np.asarray(labels), np.asarray(probabilities, float)
+    present = np.unique(labels).astype(int)
+    if len(present) < 2 or not np.isfinite(probabilities).all():
+        return None
+    ranked = [1] if probabilities.shape[1] == 2 else present
+    return float(
+        np.mean([delong.placements(labels == i, probabilities[:, i])[labels == i].mean() for i in ranked])
+    )
+
+
+def auc_estimate(truth: Truth, scores: Scores, units: Units) -> Estimate:
+    placed = delong.placements(truth, scores)
+    value = placed[truth].mean()
+    if error := delong.standard_error(truth, placed, units):
+        return estimate(value, logit_interval(value, error), "logit DeLong")
+    return wilson_bound(value, rarest_class_size(truth, units))
+
+
+def choose_threshold(labels: ArrayLike, scores: ArrayLike) -> float | None:
+    """The cut with the highest recall + specificity; `labels` are true for positive cases.
+
+    It lies halfway between two scores, and of equally good cuts the middle one wins. None if there is one
+    class or one score.
+    """
+    truth = np.asarray(labels, bool)
+    levels, level_of = np.unique(np.asarray(scores, float), return_inverse=True)
+    if truth.all() or not truth.any() or len(levels) < 2:
+        return None
+    missed, cleared = (
+        np.bincount(level_of[side], minlength=len(levels)).cumsum() for side in (truth, ~truth)
+    )
+    youden = (cleared * missed[-1] - missed * cleared[-1])[:-1]  # In whole numbers, so that ties are exact.
+    best = np.flatnonzero(youden == youden.max())
+    cut = best[len(best) // 2]
+    return float(max(levels[cut : cut + 2].mean(), np.nextafter(levels[cut], np.inf)))
+
+
+def rarest_class_size(labels: np.ndarray, units: Units) -> int:
+    """In patients, among the classes that are present."""
+    return min(len(np.unique(units[labels == label])) for label in np.unique(labels))
+
+
+def _checked(labels: ArrayLike, probabilities: ArrayLike, classes: int) -> tuple[Labels, Probabilities]:
+    labels, probabilities = np.asarray(labels), np.asarray(probabilities, float)
+    if not labels.size and not probabilities.size:
+        return np.zeros(0, int), np.zeros((0, classes))
+    if labels.ndim != 1 or probabilities.shape != (len(labels), classes):
+        raise ValueError(
+            f"With {classes} classes, labels {labels.shape} need probabilities of shape "
+            f"{(len(labels), classes)}, not {probabilities.shape}."
+        )
+    if not np.isin(labels, np.arange(classes)).all():
+        raise ValueError(f"Labels must be class indices from 0 to {classes - 1}.")
+    if broken := (~np.isfinite(probabilities)).any(1).sum():
+        raise UserError(f"The probabilities of {broken} of {len(labels)} cases are not finite numbers.")
+    return labels.astype(int), probabilities
+
+
+def _estimates(
+    labels: Labels,
+    probabilities: Probabilities,
+    classes: Sequence[str],
+    positive: int | None,
+    units: Units,
+    threshold: float | None,
+    seed: int,
+) -> dict[str, Estimate]:
+    metrics, strict = Metrics(labels, probabilities, positive), None
+    predicted = {"": probabilities.argmax(1)}
+    if threshold is not None and positive is not None:
+        predicted["_at_threshold"] = np.where(probabilities[:, positive] >= threshold, positive, 1 - positive)
+        strict = Decisions(labels, predicted["_at_threshold"], 2, positive)
+
+    def statistics(weights: Weights) -> dict[str, Draws]:
+        if strict is None:
+            return metrics(weights)
+        extra = strict(weights)
+        return metrics(weights) | {f"{name}_at_threshold": extra[name] for name in AT_THRESHOLD}
+
+    draws, patients = bootstrap(statistics, units, seed), int(units.max()) + 1
+    independent, rarest = patients == len(labels), rarest_class_size(labels, units)
+    results = {}
+    for name, (value,) in statistics(np.ones((1, len(labels)))).items():
+        base = name.removesuffix("_at_threshold")
+        among = _proportion_of(base, labels, predicted[name.removeprefix(base)], positive)
+        if np.isnan(value):
+            results[name] = without_interval(_why_undefined(base, labels, classes, positive))
+        elif independent and among is not None:
+            results[name] = estimate(value, wilson(value, among.sum()), "Wilson")
+        elif independent and name == "auc" and positive is not None:
+            results[name] = auc_estimate(labels == positive, probabilities[:, positive], units)
+        elif bounds := percentile_interval(draws[name], patients):
+            results[name] = estimate(value, bounds, bootstrap_name(units))
+        else:
+            results[name] = wilson_bound(value, rarest if among is None else len(np.unique(units[among])))
+    return results
+
+
+def _proportion_of(name: str, labels: Labels, predicted: Labels, positive: int | None) -> Truth | None:
+    """The cases that a metric is a plain share of, if it is one."""
+    among = {"accuracy": np.ones(len(labels), bool)}
+    if positive is not None:
+        among.update(
+            precision=predicted == positive, recall=labels == positive, specificity=labels != positive
+        )
+    return among.get(name)
+
+
+def _why_undefined(name: str, labels: Labels, classes: Sequence[str], positive: int | None) -> str:
+    if positive is not None and name in ("precision", "f1"):
+        return f"no case is {'or is ' if name == 'f1' else ''}predicted as {classes[positive]!r}"
+    return f"every case is {classes[labels[0]]!r}"
+
+
+def _notes(labels: Labels, classes: Sequence[str], units: Units) -> list[str]:
+    notes = []
+    absent = [repr(name) for index, name in enumerate(classes) if index not in labels]
+    if absent and len(classes) > 2:
+        notes.append(f"No case is {' or '.join(absent)}; AUC and recall average the other classes.")
+    if (rarest := rarest_class_size(labels, units)) < FEW_PATIENTS:
+        notes.append(
+            f"The rarest class has only {rarest} patient(s), so bootstrap intervals may be too narrow."
+        )
+    return notes

@@ -127,7 +127,7 @@ def _read_probabilities(table: Table) -> tuple[list[str], Probabilities]:
         others.pop("", None)
         if len(others) != 1:
             raise UserError(f"{table.path} has only the column 'p_{name}'. Add one for each other class.")
-        found.insert(0, (*others.values(), 1 - values))
+        found.insert(0, (others.popitem()[1], 1 - values))
     classes, probabilities = [name for name, _ in found], np.column_stack([values for _, values in found])
     if len(set(classes)) < len(classes):
         raise UserError(

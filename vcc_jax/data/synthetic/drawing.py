@@ -25,7 +25,8 @@ def pixel_centres(size: int) -> tuple[Float[np.ndarray, "1 w"], Float[np.ndarray
 def ellipse(size: int, centre: Point | tuple, radii: float | Point | tuple, blur: float = 0.08) -> Plane:
     """1 inside and 0 outside, with an edge whose width is `blur` radii."""
     x, y = pixel_centres(size)
-    (left, top), (across, down) = np.float32(centre), np.broadcast_to(np.float32(radii), 2)
+    left, top = np.array(centre, np.float32)
+    across, down = np.full(2, radii, np.float32)
     return expit((1 - np.sqrt(((x - left) / across) ** 2 + ((y - top) / down) ** 2)) / blur)
 
 

@@ -51,14 +51,14 @@ def draw_fundus(rng: np.random.Generator, size: int, lesion: bool) -> Drawing:
             radius = max(rng.uniform(0.012, 0.019), 0.8 / size)
             spots = np.maximum(spots, ellipse(size, sites[0] + offset, radius, 0.15))
 
-    image = np.float32(RETINA)[:, None, None] * (1 + 0.05 * mottle(rng, size, 8))
+    image = np.array(RETINA, np.float32)[:, None, None] * (1 + 0.05 * mottle(rng, size, 8))
     for colour, opacity in (
         (MACULA, 0.7 * ellipse(size, macula, 0.06, 0.4)),
         (DISC, ellipse(size, disc, (0.058, 0.066), 0.12)),
         (VESSEL, 0.7 * _vessels(rng, size, disc)),
         (EXUDATE, spots),
     ):
-        image += opacity * (np.float32(colour)[:, None, None] - image)
+        image += opacity * (np.array(colour, np.float32)[:, None, None] - image)
     light = ellipse(size, (0.5, 0.5), 0.48, 0.008) * ellipse(size, (0.5, 0.5), 0.6, 0.2)
     image *= light * rng.uniform(0.9, 1.1, (3, 1, 1)).astype(np.float32)
 

@@ -1,0 +1,208 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from scipy import special, stats
+from sklearn.metrics import f1_score, roc_auc_score
+
+from vcc_jax import UserError, compare, compare_groups
+from vcc_jax.cli.main import main
+from vcc_jax.evaluation import intervals
+from vcc_jax.evaluation.comparison.formats import format_comparison
+from vcc_jax.evaluation.predictions import Predictions, write_predictions
+from vcc_jax.files import write_csv, write_json
+
+CLASSES = ["ill", "normal"]
+LABELS = np.arange(120) % 2
+ILL = LABELS == 0
+
+
+def scores_of(skill, seed):
+    noise = np.random.default_rng(99).normal(size=120) + np.random.default_rng(
+        [seed, int(10 * skill)]
+    ).normal(size=120)
+    return special.expit(skill * (ILL - 0.5) + noise)
+
+
+@pytest.fixture
+def make_run(tmp_path):
+    def make(name="net", skill=2.0, seed=0, rows=range(120), settings=None, record=None, **columns):
+        folder = tmp_path / f"run{len(list(tmp_path.iterdir()))}"
+        scores = columns.pop("scores", scores_of(skill, seed))
+        columns = {
+            "ids": [f"case{row}" for row in range(120)],
+            "splits": ["test"] * 120,
+            "patients": [""] * 120,
+            "labels": LABELS,
+            "probabilities": np.column_stack([scores, 1 - scores]),
+            "classes": CLASSES,
+        } | columns
+        write_predictions(folder / "predictions.csv", Predictions(**columns).take(rows))
+        config = {"name": name, "seed": seed, "model": {"alpha": 2}, "data": {"fold": None}} | (
+            settings or {}
+        )
+        known = {
+            "format_version": 1,
+            "classes": CLASSES,
+            "positive": 0,
+            "pretrained": [],
+            "data": {"images": "a"},
+        }
+        write_json(folder / "config.json", known | {"config": config} | (record or {}))
+        return folder
+
+    return make
+
+
+def test_seeds_are_one_method_and_are_paired_by_seed(make_run):
+    weights = {"pretrained": [{"target": "classifier", "source": "timm/resnet18.a1_in1k", "sha256": "0"}]}
+    runs = [make_run("good", 3, seed, record=weights) for seed in (0, 1, 2)]
+    runs += [make_run("weak", 1, seed) for seed in (2, 0, 1)]
+    result = compare(runs)
+    good, weak = (
+        np.array([roc_auc_score(ILL, scores_of(skill, seed)) for seed in range(3)]) for skill in (3, 1)
+    )
+    rows = [(row["name"], row["seeds"], row["pretraining"]) for row in result["methods"]]
+    assert rows == [("good", 3, "resnet18.a1_in1k"), ("weak", 3, "none")] and len(result["runs"]) == 6
+    area = result["methods"][0]["metrics"]["auc"]
+    assert (area["value"], area["sd"]) == pytest.approx((good.mean(), good.std(ddof=1)))
+    (pair,) = result["pairs"]
+    assert pair["difference"]["value"] == pytest.approx(good.mean() - weak.mean())
+    by_seeds = stats.ttest_rel(good, weak)
+    assert pair["t_test"]["p"] == pytest.approx(by_seeds.pvalue)
+    assert 0 < pair["bootstrap"]["statistic"] < min(by_seeds.statistic, pair["delong"]["statistic"])
+
+
+def test_one_seed_each_gives_scipys_paired_bootstrap(make_run):
+    (pair,) = compare([make_run("a", 3), make_run("b", 1)], metric="accuracy")["pairs"]
+    lead = 1.0 * ((scores_of(3, 0) > 0.5) == ILL) - ((scores_of(1, 0) > 0.5) == ILL)
+    expected = stats.bootstrap((lead,), np.mean, random_state=0).confidence_interval
+    assert [pair["difference"]["low"], pair["difference"]["high"]] == pytest.approx(expected, abs=0.01)
+    assert pair["t_test"]["p"] is None and "two seeds" in pair["t_test"]["reason"]
+
+
+def test_equal_methods_with_lucky_seeds_are_rarely_called_different(make_run, monkeypatch):
+    monkeypatch.setattr(intervals, "RESAMPLES", 100)
+    rng, runs = np.random.default_rng(0), []
+    for method in range(12):
+        runs += [
+            make_run(f"m{method}", seed=seed, scores=scores_of(rng.uniform(0.2, 6), method))
+            for seed in range(3)
+        ]
+    pairs = compare(runs)["pairs"]
+    assert np.mean([pair["bootstrap"]["p"] < 0.05 for pair in pairs]) < 0.1
+    assert np.mean([pair["delong"]["p"] < 0.05 for pair in pairs]) > 0.3  # It ignores the seeds.
+    assert min(pair["delong"]["p_holm"] for pair in pairs) == pytest.approx(
+        66 * min(p["delong"]["p"] for p in pairs)
+    )
+
+
+def test_namesakes_are_told_apart(make_run, tmp_path):
+    first = make_run()
+    copy = shutil.copytree(first, tmp_path / "copy")
+    result = compare([first, make_run(settings={"model": {"alpha": 0}})], baseline="net model.alpha=0")
+    assert [(pair["first"], pair["second"]) for pair in result["pairs"]] == [
+        ("net model.alpha=2", "net model.alpha=0")
+    ]
+    other_data = compare([first, make_run(seed=1, record={"data": {"images": "b"}})])
+    assert [row["name"][:9] for row in other_data["methods"]] == ["net (data"] * 2
+    (pair,) = compare([first, copy])["pairs"]
+    assert pair["second"] == f"net ({copy})"
+    assert pair["difference"]["low"] < pair["difference"]["value"] == 0 < pair["difference"]["high"]
+    assert [pair[test]["p"] for test in ("bootstrap", "delong", "mcnemar")] == [1, 1, 1]
+
+
+def test_the_runs_of_a_lone_method_are_paired_with_each_other(make_run):
+    runs = [make_run(seed=0), make_run(seed=1)]
+    result = compare(runs)
+    assert [row["seeds"] for row in result["methods"]] == [2]
+    assert [(pair["first"], pair["second"]) for pair in result["pairs"]] == [tuple(map(str, runs))]
+    assert compare(runs[:1])["pairs"] == compare(runs, baseline="net")["pairs"] == []
+
+
+def test_folds_are_pooled_and_the_t_test_runs_over_them(make_run):
+    folds = np.arange(120).reshape(3, 40)
+    groups = {
+        name: [
+            make_run(name, skill, rows=rows, settings={"data": {"fold": k}}) for k, rows in enumerate(folds)
+        ]
+        for name, skill in (("a", 3), ("b", 1))
+    }
+    result = compare([*groups["a"], *groups["b"][::-1]])
+    assert result["n"] == 120 and result["pairs"] == compare_groups(groups)["pairs"]
+    assert result["methods"][0]["metrics"]["auc"]["value"] == pytest.approx(
+        roc_auc_score(ILL, scores_of(3, 0))
+    )
+    by_fold = ([roc_auc_score(ILL[rows], scores_of(skill, 0)[rows]) for rows in folds] for skill in (3, 1))
+    assert result["pairs"][0]["t_test"]["p"] == pytest.approx(stats.ttest_rel(*by_fold).pvalue)
+    with pytest.raises(UserError, match="different cases"):
+        compare([*groups["a"], *groups["b"][:2]])
+    reseeded = [make_run(seed=k, rows=rows, settings={"data": {"fold": k}}) for k, rows in enumerate(folds)]
+    assert compare(reseeded)["n"] == 120
+
+
+def test_another_tools_file_joins_by_id_and_class_name(make_run, tmp_path):
+    scores = scores_of(2, 0)
+    rows = [(f"case{i}", CLASSES[LABELS[i]].upper(), 1 - scores[i], scores[i]) for i in reversed(range(120))]
+    write_csv(tmp_path / "theirs.csv", ["id", "label", "p_Normal", "p_Ill"], rows)
+    result = compare(
+        [tmp_path / "theirs.csv", make_run(patients=[f"p{i // 2}" for i in range(120)])], metric="f1"
+    )
+    assert (result["patients"], result["positive_class"], result["split"]) == (60, "Ill", "test")
+    assert (result["methods"][0]["name"], result["methods"][0]["pretraining"]) == ("theirs", "unknown")
+    assert result["methods"][0]["metrics"]["f1"]["value"] == pytest.approx(f1_score(ILL, scores > 0.5))
+    assert result["pairs"][0]["difference"]["value"] == 0
+    assert compare([tmp_path / "theirs.csv"])["positive_class"] == "Ill"
+
+
+def test_three_classes_and_one_class_present(make_run):
+    rng = np.random.default_rng(0)
+    three = {"labels": np.arange(120) % 3, "classes": list("abc"), "record": {"positive": None}}
+    (pair,) = compare([make_run(name, probabilities=rng.dirichlet([1] * 3, 120), **three) for name in "xy"])[
+        "pairs"
+    ]
+    assert pair["delong"]["p"] is None and 0 < pair["bootstrap"]["p"] < 1
+    result = compare([make_run(name, seed=seed, rows=range(0, 120, 2)) for name in "xy" for seed in (0, 1)])
+    assert result["pairs"][0]["difference"]["value"] is None
+    assert "undefined" in format_comparison(json.loads(json.dumps(result, allow_nan=False)))
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"rows": range(119)}, "different cases: 1 of .* 'case119'"),
+        ({"labels": 1 - LABELS}, "label of case 'case0' is 'ill' in .* but 'normal'"),
+        ({"extra": {"image_sha256": ["b"] * 120}}, "image of case 'case0'"),
+        ({"splits": ["validation"] * 120}, "split is 'test' in .* but 'validation'"),
+        ({"splits": ["train", "validation"] * 60}, "no case of the split 'test'"),
+        ({"classes": ["sick", "normal"]}, "has the classes sick, normal"),
+        ({"record": {"positive": 1}}, "disagree on which class is positive"),
+        ({"record": {"format_version": 2}}, "format version 2"),
+        ({"record": {"config": 3}}, "not a run's record"),
+    ],
+)
+def test_runs_that_cannot_be_paired_are_refused(make_run, other, message):
+    with pytest.raises(UserError, match=message):
+        compare([make_run(extra={"image_sha256": ["a"] * 120}), make_run("other", **other)])
+
+
+def test_the_command_prints_each_format_with_names_kept_as_text(make_run, capsys):
+    runs = [str(make_run(seed=seed)) for seed in range(3)]
+
+    def printed(*options):
+        assert main(["compare", runs[0], "--group", r"<b>a|b_1 & \input{x}", *runs[1:], *options]) == 0
+        return capsys.readouterr().out
+
+    result = json.loads(printed("--json"))
+    assert [row["seeds"] for row in result["methods"]] == [1, 2]
+    assert f"{result['pairs'][0]['difference']['value']:.3f} (" in printed()
+    assert r"| \<b\>a\|b_1 \& \\input{x} |" in printed("--format", "markdown")
+    assert r"a\textbar{}b\_1 \& \textbackslash{}input\{x\} & none & 2 &" in printed("--format", "latex")
+
+
+def test_a_run_that_was_not_evaluated_says_what_to_do(make_run, capsys):
+    run = make_run()
+    (run / "predictions.csv").unlink()
+    assert main(["compare", str(run)]) == 2
+    assert "vcc evaluate" in capsys.readouterr().err

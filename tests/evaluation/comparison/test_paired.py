@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+from scipy import stats
+from statsmodels.stats.contingency_tables import mcnemar
+from statsmodels.stats.multitest import multipletests
+
+from vcc_jax.evaluation import delong
+from vcc_jax.evaluation.comparison import paired
+
+
+def test_delong_agrees_with_the_covariance_matrix_of_its_paper():
+    rng = np.random.default_rng(0)
+    truth = np.arange(70) < 30
+    scores = np.round(rng.normal(size=70) + rng.normal(size=(2, 70)) + [[2], [1]] * truth)
+    wins = np.sign(scores[:, truth, None] - scores[:, None, ~truth]) / 2 + 0.5
+    covariance = np.cov(wins.mean(2)) / 30 + np.cov(wins.mean(1)) / 40
+    contrast = np.array([1, -1])
+    z = contrast @ wins.mean((1, 2)) / np.sqrt(contrast @ covariance @ contrast)
+    expected = pytest.approx({"statistic": z, "p": stats.chi2.sf(z**2, 1)})
+    assert paired.delong_test(truth, scores[:1], scores[1:], np.arange(70)) == expected
+
+    copies = np.arange(70).repeat(3)
+    assert (
+        paired.delong_test(truth[copies], scores[[0, 0]][:, copies], scores[1:, copies], copies) == expected
+    )
+
+
+def test_delongs_error_by_patient_matches_the_spread_of_simulated_studies():
+    rng, units = np.random.default_rng(0), np.arange(40).repeat(4)
+    areas, errors = [], []
+    for _ in range(600):
+        truth = rng.random(160) < rng.random(40)[units]  # Most patients have images of both classes.
+        placed = delong.placements(truth, truth + rng.normal(size=160) + 2 * rng.normal(size=40)[units])
+        areas.append(placed[truth].mean())
+        errors.append(delong.standard_error(truth, placed, units))
+    assert np.mean(errors) == pytest.approx(np.std(areas), rel=0.08)
+
+
+def test_mcnemar_agrees_with_statsmodels_and_counts_patients():
+    table = [[30, 12], [4, 9]]
+    first, second = (np.eye(2)[np.repeat(right, np.ravel(table))] for right in ([1, 1, 0, 0], [1, 0, 1, 0]))
+    expected = {
+        "statistic": mcnemar(table, exact=False, correction=False).statistic,
+        "p": mcnemar(table).pvalue,
+    }
+    for rows in (np.arange(55), np.arange(55).repeat(3)):
+        found = paired.mcnemar_test(np.ones(len(rows)), [first[rows]], [second[rows]], rows)
+        assert found == pytest.approx(expected)
+    # In twos, the 12 wins are six leads of 2, and the 4 losses two.
+    uneven = np.r_[np.arange(42) // 2, np.arange(21, 34)]
+    found = paired.mcnemar_test(np.ones(55), [first], [second], uneven)
+    assert found == pytest.approx({"statistic": 8**2 / (6 * 4 + 4), "p": stats.chi2.sf(64 / 28, 1)})
+
+
+def test_the_t_test_gives_students_sleep_result():
+    first = np.array([0.7, -1.6, -0.2, -1.2, -0.1, 3.4, 3.7, 0.8, 0.0, 2.0])
+    second = np.array([1.9, 0.8, 1.1, 0.1, -0.1, 4.4, 5.5, 1.6, 4.6, 3.4])
+    assert paired.paired_t_test(first, second) == pytest.approx(
+        {"statistic": -4.0621, "p": 0.002833}, rel=1e-4
+    )
+    assert paired.paired_t_test(first, first + 1)["p"] is None
+
+
+def test_without_patient_noise_the_spread_is_welchs():
+    first, second = np.array([0.8, 0.85, 0.83]), np.array([0.7, 0.81, 0.75, 0.9])
+    welch = stats.ttest_ind(first, second, equal_var=False)
+    expected = ((first.mean() - second.mean()) / welch.statistic, welch.df)
+    assert paired.spread(np.zeros(10), 100, [first, second]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("p_values", [[0.04], [0.03, 0.001, 0.03, 0.9, 0.6, 0.012]])
+def test_holm_agrees_with_statsmodels(p_values):
+    *corrected, skipped = paired.holm([*p_values, None])
+    assert skipped is None
+    assert corrected == pytest.approx(multipletests(p_values, method="holm")[1])

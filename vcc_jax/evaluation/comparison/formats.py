@@ -1,0 +1,113 @@
+"""A comparison as a table for the terminal, Markdown or LaTeX."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from vcc_jax.errors import choose
+from vcc_jax.evaluation.display import format_interval, format_number, format_table, printable
+from vcc_jax.evaluation.intervals import Estimate
+
+Rows = Sequence[Sequence[str]]
+
+_TESTS = {"bootstrap": "bootstrap", "t_test": "t-test", "delong": "DeLong", "mcnemar": "McNemar"}
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # After a row's end, LaTeX would read these two as options.
+    "*": "{*}",
+    "±": r"$\pm$",
+}
+
+
+def _markdown_text(text: str) -> str:
+    # An underscore inside a word starts no emphasis.
+    return re.sub(r"[\\`*|<>\[\]&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
+
+
+def _markdown_table(rows: Rows) -> str:
+    lines = [f"| {' | '.join(map(_markdown_text, row))} |" for row in rows]
+    return "\n".join([lines[0], "|" + "---|" * len(rows[0]), *lines[1:]])
+
+
+def _latex_text(text: str) -> str:
+    return re.sub(r"(?<!\S)-(?=\d)", "$-$", printable(text).translate(str.maketrans(_LATEX)))
+
+
+def _latex_table(rows: Rows) -> str:
+    header, *body = (" & ".join(map(_latex_text, row)) + r" \\" for row in rows)
+    start = rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}"
+    return "\n".join([start, r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}"])
+
+
+class _Style(NamedTuple):
+    text: Callable[[str], str]
+    table: Callable[[Rows], str]
+
+
+STYLES = {
+    "table": _Style(printable, format_table),
+    "markdown": _Style(_markdown_text, _markdown_table),
+    "latex": _Style(_latex_text, _latex_table),
+}
+
+
+def format_comparison(result: Mapping[str, Any], style: str = "table") -> str:
+    """What `compare` returns, in the style "table", "markdown" or "latex"."""
+    text, table = choose(STYLES, style, "format")
+    summary = " ".join(filter(None, [str(result["n"]), result["split"], "cases"]))
+    if result["patients"] != result["n"]:
+        summary += f" of {result['patients']} patients"
+    if result["positive_class"] is not None:
+        summary += f"; positive class: {result['positive_class']}"
+    parts = [
+        text(f"{summary}. Mean ± standard deviation over seeds (95% interval)."),
+        table(method_rows(result)),
+    ]
+    notes = list(result["notes"])
+    if pairs := result["pairs"]:
+        legend = f"The p-values are Holm-corrected over {len(pairs)} pairs. " if len(pairs) > 1 else ""
+        legend += "DeLong tests AUC and McNemar accuracy; both take the trained models as given."
+        parts += [table(pair_rows(result)), text(legend)]
+        notes += dict.fromkeys(
+            f"No {title} p-value: {pair[test]['reason']}."
+            for test, title in _TESTS.items()
+            for pair in pairs
+            if pair[test]["p"] is None
+        )
+    if notes:
+        parts.append("\n".join(map(text, notes)))
+    return "\n\n".join(parts)
+
+
+def method_rows(result: Mapping[str, Any]) -> Rows:
+    """The header, then a row of plain text for each method."""
+    metrics = list(dict.fromkeys([result["metric"], "auc", "accuracy", "f1"]))
+    rows = [["method", "pretraining", "seeds", *metrics]]
+    for method in result["methods"]:
+        scores = [_with_interval(method["metrics"][name]) for name in metrics]
+        rows.append([method["name"], method["pretraining"], str(method["seeds"]), *scores])
+    return rows
+
+
+def pair_rows(result: Mapping[str, Any]) -> Rows:
+    """The header, then a row of plain text for each pair."""
+    rows = [["A", "B", f"{result['metric']} of A minus B", *(f"{title} p" for title in _TESTS.values())]]
+    for pair in result["pairs"]:
+        p_values = [_p_value(pair[test]["p_holm"]) for test in _TESTS]
+        rows.append([pair["first"], pair["second"], _with_interval(pair["difference"]), *p_values])
+    return rows
+
+
+def _with_interval(estimate: Estimate) -> str:
+    spread = "" if estimate.get("sd") is None else f" ± {estimate['sd']:.3f}"
+    interval = format_interval(estimate)
+    return format_number(estimate["value"]) + spread + (f" ({interval})" if interval else "")
+
+
+def _p_value(p: float | None) -> str:
+    return "<0.001" if p is not None and p < 0.001 else format_number(p, "n/a")

@@ -1,0 +1,101 @@
+"""Uncertainty over patients and seeds, and paired tests between two methods."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from jaxtyping import Float
+from scipy import stats
+
+from vcc_jax.evaluation import delong
+from vcc_jax.evaluation.intervals import Draws, Units
+from vcc_jax.evaluation.metrics import Labels, Probabilities, Scores, Truth
+
+Test: TypeAlias = dict[str, Any]  # statistic and p; a reason where p is None.
+BySeed: TypeAlias = Float[np.ndarray, " seeds"]
+
+_ROUNDING = 1e-12
+
+
+class Spread(NamedTuple):
+    """A standard error, and its degrees of freedom."""
+
+    error: float
+    freedom: float
+
+    @property
+    def quantile(self) -> float:
+        return float(stats.t.ppf(0.975, self.freedom))
+
+
+def spread(draws: Draws, patients: int, seeds: Sequence[BySeed]) -> Spread | None:
+    """Of a mean over seeds, from its `draws` over patients and each independent set of `seeds`' values.
+
+    Resampling k seeds has a known variance, so it is added instead of drawn. Few seeds give few degrees
+    of freedom (Satterthwaite's), where plain percentiles would be far too narrow. None if nothing varies.
+    """
+    parts = [(values.var(ddof=1) / len(values), len(values) - 1) for values in seeds if len(values) > 1]
+    if patients > 1 and np.isfinite(draws).any():
+        parts.append((np.nanvar(draws) * patients / (patients - 1), patients - 1))
+    variance = sum(part for part, _ in parts)
+    if np.sqrt(variance) < _ROUNDING:
+        return None
+    return Spread(float(np.sqrt(variance)), variance**2 / sum(part**2 / freedom for part, freedom in parts))
+
+
+def outcome(statistic: float, p: float) -> Test:
+    return {"statistic": float(statistic), "p": float(p)}
+
+
+def not_tested(reason: str) -> Test:
+    return {"statistic": None, "p": None, "reason": reason}
+
+
+def paired_t_test(first: BySeed, second: BySeed) -> Test:
+    differences = first - second
+    if len(differences) < 2:
+        return not_tested("it needs two seeds or folds")
+    if not np.isfinite(differences).all():
+        return not_tested("the metric is undefined in a run")
+    if np.ptp(differences) < _ROUNDING:
+        return not_tested("the difference is the same in every run")
+    result = stats.ttest_rel(first, second)
+    return outcome(result.statistic, result.pvalue)
+
+
+def delong_test(truth: Truth, first: Sequence[Scores], second: Sequence[Scores], units: Units) -> Test:
+    """Whether the AUCs differ, each being the mean over a method's trained models."""
+    if truth.all() or not truth.any():
+        return not_tested("only one class is present")
+    ours, theirs = (
+        np.mean([delong.placements(truth, scores) for scores in side], axis=0) for side in (first, second)
+    )
+    if error := delong.standard_error(truth, ours - theirs, units):
+        z = (ours - theirs)[truth].mean() / error
+        return outcome(z, 2 * stats.norm.sf(abs(z)))
+    return outcome(0, 1) if np.allclose(ours, theirs) else not_tested("the variance cannot be estimated")
+
+
+def mcnemar_test(
+    labels: Labels, first: Sequence[Probabilities], second: Sequence[Probabilities], units: Units
+) -> Test:
+    """Whether the accuracies differ: exact where each patient adds one win or loss, else by chi-squared."""
+    ours, theirs = (np.mean([one.argmax(1) == labels for one in side], axis=0) for side in (first, second))
+    leads = np.bincount(units, ours - theirs)
+    leads = leads[np.abs(leads) > _ROUNDING]
+    if not len(leads):
+        return outcome(0, 1)
+    statistic = leads.sum() ** 2 / (leads @ leads)
+    if np.allclose(np.abs(leads), abs(leads[0])):
+        return outcome(statistic, stats.binomtest(int((leads > 0).sum()), len(leads)).pvalue)
+    return outcome(statistic, stats.chi2.sf(statistic, 1))
+
+
+def holm(p_values: Sequence[float | None]) -> list[float | None]:
+    """Holm's step-down correction over the tests that were made."""
+    made = sorted((p, index) for index, p in enumerate(p_values) if p is not None)
+    corrected, largest = list(p_values), 0.0
+    for rank, (p, index) in enumerate(made):
+        largest = max(largest, min(1.0, p * (len(made) - rank)))
+        corrected[index] = largest
+    return corrected

@@ -229,10 +229,11 @@ def _check_classes(catalogue: Catalogue, listing: Listing, settings: Settings, f
         raise UserError(f"{listing.source} has no training cases.")
     first = {case.label: catalogue.sources[case.id].entry.where for case in catalogue.listed[::-1]}
     remedy = "Correct it, or use data.merge_classes or data.drop_classes."
+    keep = "To keep a class of one case, list the classes in data.classes."
     for label, name in enumerate(classes):
         if label not in counts:
             errors.append(f"data.classes names {name!r}, which no case in {listing.source} has.")
         elif label not in trained:
             errors.append(f"{first[label]}: unknown label {name!r}: no training case has it. {remedy}")
         elif counts[label] == 1 and len(classes) > 2 and max(counts.values()) > 2 and not settings.classes:
-            errors.append(f"{first[label]}: unknown label {name!r}: no other case has it. {remedy}")
+            errors.append(f"{first[label]}: unknown label {name!r}: no other case has it. {remedy} {keep}")

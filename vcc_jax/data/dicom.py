@@ -1,5 +1,8 @@
 """DICOM files, decoded to what a viewer shows."""
 
+import io
+import subprocess
+import sys
 import zlib
 from pathlib import Path
 from typing import Any
@@ -14,8 +17,13 @@ from vcc_jax.errors import UserError
 
 _END_OF_IMAGE = b"\xff\xd9"
 _JPEG_FAMILY = (*uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes, *uid.JPEG2000TransferSyntaxes)
-# Pillow lets other threads run, and raises on damage that GDCM would decode or crash on.
 _BY_PILLOW = (uid.JPEGBaseline8Bit, uid.JPEG2000, uid.JPEG2000Lossless)
+_DECODER = """
+import io, sys, numpy, pydicom
+saved = io.BytesIO()
+numpy.save(saved, pydicom.pixels.pixel_array(pydicom.dcmread(sys.argv[1], force=True), index=0))
+sys.stdout.buffer.write(saved.getbuffer())
+"""
 
 
 def read_dicom(path: Path, bit_depth: int | None = None) -> Picture:
@@ -61,11 +69,24 @@ def _stored_values(path: Path, file: pydicom.FileDataset) -> np.ndarray:
         frame = next(encaps.generate_frames(file.PixelData, number_of_frames=1))
         if _END_OF_IMAGE not in frame.rstrip(b"\0")[-16:]:
             raise UserError(f"{path} is truncated: its compressed pixels stop before their end.")
-    by_pillow = syntax in _BY_PILLOW and (file.SamplesPerPixel == 1 or file.BitsAllocated == 8)
-    values = pixels.pixel_array(file, index=0, decoding_plugin="pillow" if by_pillow else "")
+    if syntax in _BY_PILLOW and (file.SamplesPerPixel == 1 or file.BitsAllocated == 8):
+        values = pixels.pixel_array(file, index=0, decoding_plugin="pillow")
+    elif syntax in _JPEG_FAMILY:
+        values = _decode_apart(path)
+    else:
+        values = pixels.pixel_array(file, index=0, decoding_plugin="pydicom" if syntax.is_compressed else "")
     if not np.isfinite(values.max()) or not np.isfinite(values.min()):
         raise UserError(f"{path} has pixels that are not finite numbers.")
     return values.astype(values.dtype.newbyteorder("="), copy=False)
+
+
+def _decode_apart(path: Path) -> np.ndarray:
+    """GDCM gets a process of its own: it aborts on some damage, only prints other, and holds the GIL."""
+    done = subprocess.run([sys.executable, "-P", "-c", _DECODER, path], capture_output=True)
+    if done.returncode or b"Corrupt JPEG" in done.stderr:
+        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2].strip()[:200]
+        raise UserError(f"{path} cannot be decoded: its compressed pixels are damaged or unusual ({cause}).")
+    return np.load(io.BytesIO(done.stdout), allow_pickle=False)
 
 
 def _grey_levels(stored: np.ndarray, file: pydicom.Dataset, bit_depth: int | None) -> tuple[np.ndarray, int]:

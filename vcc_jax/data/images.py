@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from jaxtyping import Float
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from vcc_jax.data.pictures import (
     MAX_FILE_BYTES,
@@ -112,6 +112,12 @@ def read_picture(path: Path, bit_depth: int | None = None) -> Picture:
 
 def _decode(path: Path, image: Image.Image, bit_depth: int | None) -> Picture:
     check_size(path, image.height, image.width)
+    ImageFile.LOAD_TRUNCATED_IMAGES = (
+        False  # Other libraries turn it on, and missing rows then read as black.
+    )
+    # A download that stopped early can leave zeros in place of the rest, which libjpeg decodes as noise.
+    if image.format == "JPEG" and image.fp and b"\xff\xd9" not in image.fp.read():
+        raise UserError(f"{path} is truncated: its compressed pixels stop before their end.")
     if image.format != "MPO" and getattr(image, "is_animated", False):
         first = image.size
         image.seek(1)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vcc_jax.configuration.defaults import data_defaults
-from vcc_jax.errors import UserError
+from vcc_jax.errors import UserError, choose
 
 MAX_SIDE = 8192
 
@@ -35,7 +35,10 @@ def settle(settings: Any = None) -> Settings:
     """From a ConfigDict or a dict; keys that it lacks take their defaults."""
     if isinstance(settings, Settings):
         return settings
-    given = {**data_defaults().to_dict(), **dict(settings.items() if settings is not None else ())}
+    given = data_defaults().to_dict()
+    for key, value in settings.items() if settings is not None else ():
+        choose(given, key, "data key")
+        given[key] = value
 
     def checked(key: str, is_right: Callable[[Any], bool], expected: str) -> Any:
         if not is_right(given[key]):

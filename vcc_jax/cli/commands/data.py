@@ -1,0 +1,55 @@
+"""`vcc data check` and `vcc data preview`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from vcc_jax.cli.options import Commands, add_json, add_overrides, print_json
+from vcc_jax.errors import UserError
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser("data", help="check a data folder, or preview an image with its gaze")
+    actions = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    check = actions.add_parser("check", help="counts and every problem, before any training")
+    check.add_argument("data", type=Path, metavar="DATA", help="a data folder, or a labels table")
+    add_json(check)
+    check.set_defaults(run=run_check)
+
+    preview = actions.add_parser("preview", help="the decoded image at its own size, with gaze drawn on")
+    preview.add_argument("image", type=Path, metavar="IMAGE", help="a PNG, JPEG, TIFF or DICOM file")
+    preview.add_argument("--out", type=Path, required=True, metavar="PNG", help="the file to write")
+    preview.add_argument("--gaze", type=Path, metavar="FILE", help="a fixation table or a heat-map image")
+    preview.set_defaults(run=run_preview)
+
+    for action in (check, preview):
+        action.add_argument("--config", default="vcc_net", help="the preset or file whose data keys apply")
+        add_overrides(action)
+
+
+def _settings(args: argparse.Namespace) -> Any:
+    from vcc_jax.configuration.loading import get_config
+
+    return get_config(args.config, args.overrides).data
+
+
+def run_check(args: argparse.Namespace) -> None:
+    from vcc_jax.data.check import check_data, format_check
+
+    report = check_data(args.data, _settings(args))
+    if args.json:
+        print_json(report)
+    else:
+        print(format_check(report))
+    if errors := report["errors"]:
+        raise UserError(
+            errors[0] + (f" ({len(errors) - 1:,} more errors are in the report.)" if errors[1:] else "")
+        )
+
+
+def run_preview(args: argparse.Namespace) -> None:
+    from vcc_jax.data.preview import preview_image
+
+    preview_image(args.image, args.out, args.gaze, _settings(args))
+    print(args.out)

@@ -1,0 +1,224 @@
+"""Many tracker exports as one fixation table."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from vcc_jax.errors import UserError
+from vcc_jax.files import write_csv
+from vcc_jax.gaze.detection import detect_fixations
+from vcc_jax.gaze.geometry import Geometry, to_image
+from vcc_jax.gaze.stimuli import match_ids, plain_ids
+from vcc_jax.gaze.trackers.export import Export, Hints
+from vcc_jax.gaze.trackers.formats import read_export
+from vcc_jax.gaze.tracks import Showing, Size, Track, split
+from vcc_jax.gaze.units import IMAGE_FRACTIONS, IMAGE_PIXELS
+from vcc_jax.tables import read_table
+
+logger = logging.getLogger(__name__)
+
+
+class Fixation(NamedTuple):
+    """A row of the table. `duration` and `start`, which is on the tracker's clock, are seconds."""
+
+    id: str
+    x: float
+    y: float
+    duration: float
+    reader: str
+    start: float | None
+    units: str
+
+
+@dataclass
+class FileSummary:
+    file: str
+    format: str
+    fixations: int = 0
+    found_by: str = "tracker"
+    lost: int = 0  # Samples, and fixations without a position or a duration.
+    off_image: int = 0
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Conversion:
+    fixations: list[Fixation]
+    files: list[FileSummary]
+    unmatched: list[str]  # Stimuli that are no single image of the data folder, and were left out.
+
+    @property
+    def units(self) -> dict[str, int]:
+        return dict(Counter(row.units for row in self.fixations))
+
+    def write(self, path: Path) -> None:
+        write_csv(path, Fixation._fields, self.fixations)
+
+
+def convert(
+    files: Sequence[Path],
+    hints: Hints,
+    geometry: Geometry,
+    *,
+    size_of: Callable[[str], Size | None],
+    images: Mapping[str, str] | None = None,
+    reader: str | None = None,
+    stimulus: str | None = None,
+    trials: Path | None = None,
+) -> Conversion:
+    """`images` maps a data folder's ids to their files, and `size_of` gives an id's width and height."""
+    summaries, loaded = [], []
+    for path, name in tqdm(_distinct_names(files).items(), "Reading", unit="file", disable=None, delay=2):
+        kind, recording = read_export(Export(path, name, hints))
+        summary = FileSummary(
+            str(path), kind, lost=recording.lost, off_image=recording.outside, notes=recording.notes
+        )
+        summaries.append(summary)
+        tracks = recording.tracks
+        if trials:
+            showings = _read_trials(trials, path, len(files))
+            tracks = [part for track in tracks for part in split(track, showings)]
+        for track in filter(len, tracks):
+            named = replace(
+                track, stimulus=stimulus or track.stimulus or name, reader=reader or track.reader or name
+            )
+            loaded.append((summary, replace(named, screen=geometry.screen or track.screen)))
+
+    names = dict.fromkeys(str(track.stimulus) for _, track in loaded)
+    ids = plain_ids(names) if images is None else match_ids(names, images)
+    if images and names and not ids:
+        raise UserError(
+            f"No stimulus is an image of the data folder. The exports have {_a_few(names)}; the folder has "
+            f"{_a_few(images)}. Name the stimuli with --id, --trials, --column id=... or --stimulus-message."
+        )
+    rows: dict[object, Fixation] = {}
+    for summary, track in tqdm(loaded, "Fixations", unit="stimulus", disable=None, delay=2):
+        if (case := ids.get(str(track.stimulus))) is None:
+            continue
+        try:
+            placed = _on_image(track, geometry, case, size_of, summary)
+        except UserError as error:
+            raise UserError(f"{summary.file}, stimulus {track.stimulus!r}: {error}") from None
+        for row in _rows(placed, case):
+            # A tracker's sample file and its fixation file list the same fixations.
+            if rows.setdefault(len(rows) if row.start is None else row, row) is row:
+                summary.fixations += 1
+            else:
+                _note(summary, "Fixations that were listed twice are counted once.")
+    result = Conversion(list(rows.values()), summaries, [name for name in names if name not in ids])
+    _report(result)
+    return result
+
+
+def _a_few(names: Iterable[str], most: int = 5) -> str:
+    listed = list(names)
+    return ", ".join(map(repr, listed[:most])) + (f" and {len(listed) - most} more" if listed[most:] else "")
+
+
+def _distinct_names(files: Sequence[Path]) -> dict[Path, str]:
+    """Each file's stem; where files share one, as Pupil Labs' do, with the folders that tell them apart."""
+    unique = list({path.resolve(): path for path in files}.values())
+    namesakes: dict[str, list[tuple[str, ...]]] = {}
+    for path in unique:
+        namesakes.setdefault(path.stem, []).append(path.resolve().parent.parts)
+    common = {stem: set.intersection(*map(set, folders)) for stem, folders in namesakes.items()}
+    return {
+        path: "/".join([*(p for p in path.resolve().parent.parts if p not in common[path.stem]), path.stem])
+        for path in unique
+    }
+
+
+def _read_trials(trials: Path, export: Path, file_count: int) -> list[Showing]:
+    table = read_table(trials, ["id", "start", "end"])
+    if "file" in table:
+        names = [name.replace("\\", "/") for name in table.text("file")]
+        table = table.take(np.array([export.absolute().as_posix().endswith(f"/{n}") for n in names], bool))
+        if not len(table):
+            raise UserError(f"{trials} has no row whose file is {export}.")
+    elif file_count > 1:
+        raise UserError(f"{trials} needs a column 'file' to say which recording each trial belongs to.")
+    start, end = table.numbers("start"), table.numbers("end")
+    if (backwards := np.flatnonzero(end <= start)).size:
+        raise UserError(f"{table.where(backwards[0])}: the trial's end is not after its start.")
+    return list(map(Showing, start, end, table.text("id")))
+
+
+def _note(summary: FileSummary, note: str) -> None:
+    if note not in summary.notes:
+        summary.notes.append(note)
+
+
+def _on_image(
+    track: Track, geometry: Geometry, case: str, size_of: Callable[[str], Size | None], summary: FileSummary
+) -> Track:
+    box = geometry.own_box(track)
+    needs_size = box or geometry.shown in ("fit", "actual") or track.units == IMAGE_PIXELS
+    size = size_of(case) if needs_size else None
+    if box and geometry.is_given:
+        _note(summary, "The export's own image position was used; --ignore-file-position uses yours.")
+    if box and size and abs(np.log(box.width / box.height * size[1] / size[0])) > 0.03:
+        _note(summary, f"{case!r} was shown in another shape than its file has, and is taken as stretched.")
+
+    found = np.isfinite(track.x + track.y)
+    if track.duration is None:
+        summary.lost += int((~found).sum())
+        summary.found_by = "I2MC"
+        track = detect_fixations(track)
+    else:
+        found &= track.duration > 0
+        summary.lost += int((~found).sum())
+        track = track.take(found)
+    track = to_image(track, geometry, size)
+    if not track.units.startswith("image"):
+        return track
+    edge = 1 if track.units == IMAGE_FRACTIONS else np.inf
+    inside = (np.minimum(track.x, track.y) >= 0) & (np.maximum(track.x, track.y) <= edge)
+    summary.off_image += int((~inside).sum())
+    return track.take(inside)
+
+
+def _rows(track: Track, case: str) -> list[Fixation]:
+    assert track.duration is not None
+    values = np.stack([track.x, track.y, track.duration, track.time], 1).tolist()
+    return [
+        Fixation(
+            case,
+            round(x, 6),
+            round(y, 6),
+            round(duration, 6),
+            str(track.reader),
+            round(start, 6) if np.isfinite(start) else None,
+            track.units,
+        )
+        for x, y, duration, start in values
+    ]
+
+
+def _report(result: Conversion) -> None:
+    if not result.fixations:
+        lost, outside = (sum(getattr(file, key) for file in result.files) for key in ("lost", "off_image"))
+        raise UserError(
+            f"No fixation is left in {_a_few(file.file for file in result.files)}: {lost:,} lost, "
+            f"{outside:,} off the image. Check the geometry, --eye and --trials, if you gave them."
+        )
+    for file in result.files:
+        for note in file.notes if file.fixations else [*file.notes, "No fixation is left."]:
+            logger.warning("%s: %s", file.file, note)
+    for units, count in result.units.items():
+        if not units.startswith("image"):
+            advice = "Say where the image was with --shown or --image-box."
+            if units.startswith("camera"):
+                advice = "Export them mapped to a surface or a reference image."
+            logger.warning(
+                "No geometry: %d fixations keep the file's frame (%s, origin top left). They are NOT "
+                "positions on the image, and a data folder refuses them. %s",
+                count,
+                units,
+                advice,
+            )

@@ -1,0 +1,64 @@
+"""Stimulus names in exports, and the ids of a data folder that they stand for."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+
+_IMAGE_TYPES = "png|jpe?g|jp2|bmp|gif|tiff?|webp|dcm|dicom|pcx"
+_VIDEO_TYPES = "avi|mp4|mkv|wmv|mov|xvd"
+_SUFFIX = re.compile(rf"(\.({_IMAGE_TYPES}|{_VIDEO_TYPES}))+$", re.IGNORECASE)
+_VIDEO = re.compile(rf"\.({_VIDEO_TYPES})$", re.IGNORECASE)
+
+
+def is_video(name: str) -> bool:
+    return bool(_VIDEO.search(name))
+
+
+def media_in(message: str, pattern: re.Pattern[str] | None, *, has_spaces: bool = False) -> str | None:
+    """The stimulus that a tracker's message names: what `pattern` captures, else a media file's name."""
+    if pattern:
+        match = pattern.search(message)
+        return (match[1 if pattern.groups else 0] or "").strip() or None if match else None
+    words = [message.strip()] if has_spaces else re.split(r"[\s=,;\"']+", message)
+    return next((word for word in words if _SUFFIX.search(word[-40:])), None)
+
+
+def without_suffix(name: str) -> str:
+    """Only a media suffix goes, because UIDs are full of dots."""
+    return name[:-40] + _SUFFIX.sub("", name[-40:]).strip() or name
+
+
+def _parts(name: str) -> list[str]:
+    return without_suffix(name).replace("\\", "/").split("/")
+
+
+def plain_ids(names: Iterable[str]) -> dict[str, str]:
+    """Each name without folder and suffix, as a data folder forms ids. Folders stay if only they differ."""
+    parts = {name: _parts(name) for name in names}
+    uses = Counter(path[-1] for path in set(map(tuple, parts.values())))
+    return {
+        name: path[-1] if path[-1] and uses[path[-1]] == 1 else "/".join(path) for name, path in parts.items()
+    }
+
+
+def match_ids(names: Iterable[str], images: Mapping[str, str]) -> dict[str, str]:
+    """The id of each name that fits exactly one of `images`, which maps ids to file paths."""
+    owners = defaultdict(set)
+    for case, path in images.items():
+        for ending in (*_endings(path), _endings(case)[0]):
+            owners[ending].add(case)
+    matches = {}
+    for name in names:
+        fitting = (
+            {name} if name in images else next((owners[e] for e in _endings(name) if e in owners), set())
+        )
+        if len(fitting) == 1:
+            (matches[name],) = fitting
+    return matches
+
+
+def _endings(name: str) -> list[tuple[str, ...]]:
+    """The path's last parts, longest first."""
+    parts = _parts(unicodedata.normalize("NFC", name).casefold())[-20:]
+    return [tuple(parts[first:]) for first in range(len(parts))]

@@ -1,0 +1,1 @@
+"""Readers of eye trackers' and mouse loggers' exports, a file a format."""

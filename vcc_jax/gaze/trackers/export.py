@@ -1,0 +1,112 @@
+"""A file to be read, with its columns found however a program or its version spells them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from vcc_jax.errors import UserError
+from vcc_jax.gaze.tracks import Series
+from vcc_jax.tables import Table, read_table, read_text
+
+SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+LARGEST_VALUE = 1e20  # Above any clock in nanoseconds, and far from overflow.
+
+_HEAD_CHARACTERS = 200_000
+_UNIT = re.compile(r"[\[(_ ](?:in )?(s|secs?|seconds|ms|msec|milliseconds|[uμ]s|microseconds|ns)[\])]?$")
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user says of the files. docs/trackers.md explains each."""
+
+    format: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    units: str | None = None
+    origin: str = "top-left"
+    time_unit: str | None = None
+    eye: str | None = None
+    stimulus_message: re.Pattern[str] | None = None
+    screen: tuple[float, float] | None = None
+
+
+class Export:
+    def __init__(self, path: Path, name: str, hints: Hints) -> None:
+        self.path, self.name, self.hints = path, name, hints
+        self.head = read_text(path)[:_HEAD_CHARACTERS].splitlines()[:200]
+        cells = (cell.strip(' "') for line in self.head for cell in re.split(r"[\t;,|]", line))
+        self._names: dict[str, str] = {}
+        for cell in cells:
+            if cell[:1].isalpha() and len(cell) < 100:
+                self._names.setdefault(re.sub(r"[\W_]", "", cell.casefold()), cell)
+
+    def column(self, *patterns: str) -> str | None:
+        """The first name near the top of the file that, in small letters and digits alone, fits a pattern."""
+        fitting = (name for p in patterns for key, name in self._names.items() if re.fullmatch(p, key))
+        return next(fitting, None)
+
+    def pair(self, *patterns: str) -> tuple[str, str] | None:
+        """The x and y columns of the first pattern that has both; `#` stands for the axis."""
+        for pattern in patterns:
+            x, y = (self.column(pattern.replace("#", axis)) for axis in "xy")
+            if x and y:
+                return x, y
+        return None
+
+    def need(self, name: str | None, what: str) -> str:
+        if name is None:
+            raise UserError(f"{self.path} has no column for {what}. Export it again with that column.")
+        return name
+
+    def table(self, required: list[str], *optional: str | None) -> Table:
+        return read_table(self.path, required, optional=[name for name in optional if name])
+
+    def setting(self, name: str) -> list[str]:
+        """The values of a `Name: value` line above the table."""
+        for line in self.head:
+            if match := re.match(rf'[#\s"]*{name}:(.*)', line, re.IGNORECASE):
+                return [word for cell in re.split(r"[\t;,]", match[1]) if (word := cell.strip(' "'))]
+        return []
+
+
+def numbers(table: Table, name: str | None) -> Series:
+    """A column with NaN for no value; all NaN if the column is absent."""
+    if name is None:
+        return np.full(len(table), np.nan)
+    values = table.numbers(name, missing=np.nan)
+    if (huge := np.flatnonzero(np.abs(values) > LARGEST_VALUE)).size:
+        raise UserError(f"{table.where(huge[0])}: {name} is {values[huge[0]]:g}, which no tracker gives.")
+    return values
+
+
+def words(table: Table, name: str | None) -> np.ndarray:
+    """A column of text, where an absent column and a dash are empty."""
+    if name is None or name not in table:
+        return np.full(len(table), "", np.dtypes.StringDType())
+    cells = table.array(name)
+    return np.where(cells == "-", "", cells)
+
+
+def is_one_of(table: Table, name: str | None, *values: str) -> np.ndarray:
+    return np.isin(np.strings.lower(words(table, name)), values)
+
+
+def is_false(table: Table, name: str | None) -> np.ndarray:
+    """Where a flag is off, in the words of trackers and of spreadsheets in several languages."""
+    off = ("0", "0.0", "0,0", "false", "no", "invalid", "falsch", "faux", "falso", "onwaar")
+    return is_one_of(table, name, *off)
+
+
+def stated_seconds(name: str) -> float | None:
+    """The length in seconds of the unit that ends a column's name, as in `duration [ms]`."""
+    if not (match := _UNIT.search(name.casefold().strip())):
+        return None
+    unit = match[1]
+    return 1e-6 if unit.startswith(("mic", "u", "μ")) else {"s": 1.0, "m": 1e-3, "n": 1e-9}[unit[0]]
+
+
+def likely_seconds(value: float, shortest: float) -> float:
+    """The one unit in which `value` lies between `shortest` seconds and a thousand times that."""
+    return next((unit for unit in SECONDS.values() if not value * unit >= 1000 * shortest), 1e-9)

@@ -1,0 +1,50 @@
+"""Gazepoint Analysis: `*_all_gaze.csv` has a row a sample, `*_fixations.csv` a row a fixation."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from vcc_jax.gaze.trackers.export import Export, is_false, numbers, words
+from vcc_jax.gaze.tracks import Recording, Track, runs
+from vcc_jax.gaze.units import SCREEN_FRACTIONS
+
+
+def recognises(export: Export) -> bool:
+    return bool(export.pair("fpog#", "bpog#"))
+
+
+def read(export: Export) -> Recording:
+    has_fixations = bool(export.pair("fpog#") and export.column("fpogd"))
+    # The name of the time column holds the date: TIME(2025/04/04 11:57:50.638).
+    clock = export.column(*["fpogs"] * has_fixations, r"time(\d*|insecs)")
+    if has_fixations:
+        required = ["FPOGX", "FPOGY", "FPOGD"]
+    else:
+        required = [*(export.pair("bpog#") or ("FPOGX", "FPOGY")), export.need(clock, "TIME")]
+    table = export.table(required, clock, "FPOGID", "FPOGV", "BPOGV", "MEDIA_ID", "MEDIA_NAME")
+    time, x, y = numbers(table, clock), numbers(table, required[0]), numbers(table, required[1])
+    valid = ~is_false(table, required[0][:4] + "V")
+    duration = numbers(table, "FPOGD") if has_fixations else None
+    identity = words(table, "FPOGID" if "FPOGID" in table else clock)
+    media = words(table, "MEDIA_NAME" if "MEDIA_NAME" in table else "MEDIA_ID")
+    reader = re.sub(r"_(all_gaze|fixations)$", "", export.name)
+
+    recording = Recording([], lost=int(is_false(table, "BPOGV").sum()) * has_fixations)
+    for part in runs(words(table, "MEDIA_ID"), media):
+        rows = np.arange(part.start, part.stop)
+        about: dict[str, Any] = {
+            "units": SCREEN_FRACTIONS,
+            "stimulus": media[part.start] or None,
+            "reader": reader,
+        }
+        if duration is None:
+            track = Track(time[rows], np.where(valid[rows], x[rows], np.nan), y[rows], **about)
+        else:
+            # The duration grows while a fixation lasts, so its last valid row describes it.
+            rows = rows[valid[rows]]
+            if identity[rows].any():
+                rows = rows[[run.stop - 1 for run in runs(identity[rows])]]
+            track = Track(time[rows], x[rows], y[rows], duration[rows], **about)
+        recording.tracks.append(track)
+    return recording

@@ -1,0 +1,89 @@
+"""Pupil Cloud's and Neon Player's `fixations.csv` and `gaze.csv`: raw, or mapped to a surface or image."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from vcc_jax.gaze.trackers.export import Export, is_false, numbers, words
+from vcc_jax.gaze.tracks import Recording, Track, runs, sample_interval
+from vcc_jax.gaze.units import CAMERA_PIXELS, SURFACE_FRACTIONS, SURFACE_PIXELS
+from vcc_jax.tables import read_table
+
+_POSITIONS = (
+    "fixation#normalized",
+    "gazepositiononsurface#normalized",
+    "gazepositioninreferenceimage#px",
+    "fixation#px",
+    "gaze#px",
+)
+
+
+def recognises(export: Export) -> bool:
+    return bool(export.pair(*_POSITIONS) and export.column("(start)?timestampns"))
+
+
+def read(export: Export) -> Recording:
+    position = export.pair(*_POSITIONS) or ("fixation x [px]", "fixation y [px]")
+    clock = export.need(export.column("(start)?timestampns"), "timestamp [ns]")
+    length, detected = (
+        export.column("durationms"),
+        export.column("(fixation|gaze)detected(onsurface|inreferenceimage)"),
+    )
+    table = export.table(
+        [*position, clock], length, detected, "recording id", "fixation id", "blink id", "worn"
+    )
+    time, x, y = (numbers(table, name) for name in (clock, *position))
+    x = np.where((words(table, "blink id") != "") | is_false(table, "worn"), np.nan, x)
+    units = (
+        SURFACE_FRACTIONS
+        if "normalized" in position[0].lower()
+        else SURFACE_PIXELS
+        if detected
+        else CAMERA_PIXELS
+    )
+    everything = Track(time / 1e9, x, y, numbers(table, length) / 1e3 if length else None, units)
+    is_on, identity, session = (
+        ~is_false(table, detected),
+        words(table, "fixation id"),
+        words(table, "recording id"),
+    )
+    wearers = _wearers(export)
+
+    recording = Recording([])
+    for rows in runs(session):
+        track, on = everything.take(rows), is_on[rows]
+        if not length and identity.any():
+            recording.lost += int((on & np.isnan(track.x)).sum())
+            track, on = _numbered(track, identity[rows], on)
+        if track.duration is not None:
+            recording.outside += int((~on).sum())
+            track = track.take(on)
+        recording.tracks.append(
+            replace(track, reader=wearers.get(session[rows.start], session[rows.start]) or None)
+        )
+    return recording
+
+
+def _wearers(export: Export) -> dict[str, str]:
+    """The wearer of each recording, from the `sections.csv` that comes with an export."""
+    path = export.path.with_name("sections.csv")
+    if not path.is_file():
+        return {}
+    table = read_table(path)
+    pairs = zip(words(table, "recording id"), words(table, "wearer name"), strict=True)
+    return {session: wearer for session, wearer in pairs if wearer}
+
+
+def _numbered(samples: Track, identity: np.ndarray, is_on: np.ndarray) -> tuple[Track, np.ndarray]:
+    """The fixations that the tracker numbered among its samples, and if each was mostly on the surface."""
+    time, step = samples.time, sample_interval(samples.time)
+    usable, found = is_on & np.isfinite(samples.x + samples.y), []
+    for run in runs(identity):
+        if identity[run.start]:
+            on = usable[run]
+            place = (samples.x[run][on].mean(), samples.y[run][on].mean()) if on.any() else (np.nan, np.nan)
+            found.append(
+                (time[run.start], *place, time[run.stop - 1] - time[run.start] + step, is_on[run].mean())
+            )
+    start, x, y, duration, share = np.array(found).reshape(-1, 5).T
+    return replace(samples, time=start, x=x, y=y, duration=duration), share >= 0.5

@@ -1,0 +1,121 @@
+"""One reader's look at one stimulus, as every tracker format is brought to it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from jaxtyping import Float
+
+from vcc_jax.gaze.units import SCREEN_PIXELS
+
+Series: TypeAlias = Float[np.ndarray, " n"]
+Size: TypeAlias = tuple[float, float]  # Width, height.
+
+
+class Box(NamedTuple):
+    left: float
+    top: float
+    width: float
+    height: float
+
+
+class Anchor(NamedTuple):
+    """Where an image of unstated size was: `share` is 0 if x, y is its corner and 0.5 if its centre."""
+
+    x: float
+    y: float
+    share: float
+
+
+class Showing(NamedTuple):
+    """A stimulus on the screen, from `start` to `end` in seconds."""
+
+    start: float
+    end: float
+    stimulus: str | None
+    place: Box | Anchor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Track:
+    """Fixations if it has durations, else samples. Times are seconds, y points down, and NaN is lost gaze."""
+
+    time: Series
+    x: Series
+    y: Series
+    duration: Series | None = None
+    units: str = SCREEN_PIXELS
+    is_mouse: bool = False
+    stimulus: str | None = None
+    reader: str | None = None
+    screen: Size | None = None
+    place: Box | Anchor | None = None  # In screen pixels.
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def take(self, rows: np.ndarray | slice) -> "Track":
+        duration = None if self.duration is None else self.duration[rows]
+        return replace(self, time=self.time[rows], x=self.x[rows], y=self.y[rows], duration=duration)
+
+
+@dataclass
+class Recording:
+    """The tracks of a file, and the counts of what its reader has already left out."""
+
+    tracks: list[Track]
+    lost: int = 0
+    outside: int = 0
+    notes: list[str] = field(default_factory=list)
+
+
+def runs(*keys: np.ndarray) -> list[slice]:
+    """The stretches of rows over which no key changes."""
+    if not len(keys[0]):
+        return []
+    changes = np.flatnonzero(np.any([key[1:] != key[:-1] for key in keys], axis=0)) + 1
+    edges = [0, *changes.tolist(), len(keys[0])]
+    return list(map(slice, edges, edges[1:]))
+
+
+def sample_interval(time: Series) -> float:
+    """The usual step between samples, or NaN without one."""
+    steps = np.diff(time)
+    return float(np.median(steps[steps > 0])) if (steps > 0).any() else np.nan
+
+
+def split(track: Track, showings: Iterable[Showing]) -> Iterator[Track]:
+    """A track for each showing. A fixation or a resting cursor that spans a change is shared by time."""
+    track = track.take(np.argsort(track.time, kind="stable"))
+    ends = track.time if track.duration is None else np.fmax.accumulate(track.time + track.duration)
+    for start, end, stimulus, place in showings:
+        first, last = int(np.searchsorted(ends, start)), int(np.searchsorted(track.time, end))
+        if track.is_mouse:
+            part = track.take(slice(max(first - 1, 0), last + 1))
+            part = replace(part, time=part.time.clip(start, end))
+        else:
+            part = track.take(slice(first, last))
+        if part.duration is not None:
+            before, after = np.maximum(start - part.time, 0), np.maximum(part.time + part.duration - end, 0)
+            left = part.duration - before - after
+            part = replace(part, time=part.time + before, duration=left).take(left > 1e-6)
+        yield replace(part, stimulus=stimulus, place=place or track.place)
+
+
+def one_eye(eyes: Mapping[str, Track], wanted: str | None) -> list[Track]:
+    """The fixations of the wanted eye ("left" or "right"), else of the eye with the most fixation time."""
+    if wanted:
+        return [track for eye, track in eyes.items() if eye[:1].lower() == wanted[0]]
+
+    def seconds(eye: str) -> float:
+        durations = eyes[eye].duration
+        return 0.0 if durations is None else round(float(np.nansum(durations[np.isfinite(eyes[eye].x)])), 6)
+
+    return [eyes[max(sorted(eyes), key=seconds)]] if eyes else []
+
+
+def mean_of_eyes(values: Float[np.ndarray, "eyes n"]) -> Series:
+    """The mean over the eyes that were found in each sample."""
+    found = np.isfinite(values)
+    return np.where(found.any(0), values.sum(0, where=found) / found.sum(0).clip(1), np.nan)

@@ -9,6 +9,7 @@ _PUBLIC = {
     "compare": "vcc_jax.evaluation.comparison.compare",
     "compare_groups": "vcc_jax.evaluation.comparison.compare",
     "convert_gaze": "vcc_jax.data.gaze_import",
+    "Station": "vcc_jax.station.server",
     "Batch": "vcc_jax.data.batch",
     "Context": "vcc_jax.layers.context",
     "Model": "vcc_jax.models.base",

@@ -43,7 +43,7 @@ def read_text(path: Path) -> str:
     if max(content.count(b"\n"), content.count(b"\r")) > MAX_LINES:
         raise UserError(f"{path} has more lines than the limit of {MAX_LINES:,}.")
     # A table is not prose: unrestrained, the library reads short ones as Chinese or rejects them as noise.
-    encodings = _WIDE if b"\0" in content[:1000] else _NARROW
+    encodings = _WIDE if 10 * content[:1000].count(0) > len(content[:1000]) else _NARROW
     matches = charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=np.inf)
     match = min(matches, key=lambda match: "utf_8" not in match.could_be_from_charset, default=None)
     if match is None:
@@ -236,7 +236,7 @@ def _split(line: str, separator: str) -> list[str]:
 def _find_header(path: Path, lines: list[str], required: Sequence[str]) -> tuple[str, int]:
     """The separator, and the number of lines above the header."""
     needed = {column_key(name) for name in required}
-    candidates = []
+    candidates: list[tuple[int, float, int, int, str]] = []
     for rank, separator in enumerate(_SEPARATORS):
         rows = {number: row for number, line in enumerate(lines) if any(row := _split(line, separator))}
         usual = statistics.median_high(sum(map(bool, row)) for row in rows.values()) if rows else 1
@@ -245,7 +245,10 @@ def _find_header(path: Path, lines: list[str], required: Sequence[str]) -> tuple
             if needed:
                 candidates.append((len(needed - set(row)), named < 2, number, rank, separator))
             elif named >= usual:
-                candidates.append((0, usual < 2, number, rank, separator))
+                # The true separator divides every line from the header on; a decimal comma does not.
+                undivided = statistics.fmean(len(rows[later]) < 2 for later in rows if later >= number)
+                candidates.append((0, undivided, number, rank, separator))
+                break
     if not candidates:
         raise UserError(f"{path} is empty.")
     lacking, _, number, _, separator = min(candidates)

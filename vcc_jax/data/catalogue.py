@@ -48,7 +48,7 @@ class Sources:
         if self.fixations is None or not self.has_fixations:
             return (self.gaze_map.pixels, self.image.orientation) if self.gaze_map else None
         readers = self.fixations.usable().by_reader()
-        return [(name, hashlib.sha256(own.canonical()).hexdigest()) for name, own in readers.items()]
+        return [(name, hashlib.sha256(own.canonical().data).hexdigest()) for name, own in readers.items()]
 
 
 @dataclass
@@ -152,7 +152,10 @@ def _attach_fixations(
     """Returns the ids with gaze from any reader, so that choosing readers moves no split."""
     gazed = {name for name, source in sources.items() if source.has_gaze}
     table = listing.fixations
-    if table is None or not table.by_id:
+    if table is None:
+        return gazed
+    if not table.by_id:
+        problems.warnings.append(f"{table.path} has no fixations.")
         return gazed
     problems.notes += table.notes
     ids = [entry.id for entry in listing.entries]

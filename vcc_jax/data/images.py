@@ -95,7 +95,8 @@ def read_picture(path: Path, bit_depth: int | None = None) -> Picture:
             from vcc_jax.data.dicom import read_dicom  # pydicom is slow to import.
 
             return read_dicom(path, bit_depth)
-        with Image.open(path, formats=_FORMATS) as image:
+        # Given a name, Pillow maps the file into memory, and then turns an uncompressed TIFF wrongly.
+        with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
             return _decode(path, image, bit_depth)
     except (UserError, MemoryError):
         raise
@@ -110,7 +111,7 @@ def read_picture(path: Path, bit_depth: int | None = None) -> Picture:
         raise UserError(f"{path} cannot be decoded: {cause}") from error
 
 
-def _decode(path: Path, image: Image.Image, bit_depth: int | None) -> Picture:
+def _decode(path: Path, image: ImageFile.ImageFile, bit_depth: int | None) -> Picture:
     check_size(path, image.height, image.width)
     ImageFile.LOAD_TRUNCATED_IMAGES = (
         False  # Other libraries turn it on, and missing rows then read as black.

@@ -124,7 +124,7 @@ def decode_runs(regions: list[tuple[str, str]]) -> RunLengths:
 def _published_split(folder: Path, ids: list[str], problems: Problems) -> dict[str, str]:
     """EG-ViT's lists name an image by the last three numbers of its UID."""
     by_ending = {"_".join(name.split(".")[-3:]): name for name in ids}
-    splits = {}
+    splits: dict[str, str] = {}
     for split in ("train", "test"):
         if path := find_file(folder, f"{split}_list.csv"):
             endings = re.findall(r"(?<!\d)(\d+_\d+_\d+)_\d\.[A-Za-z]", read_text(path))

@@ -1,0 +1,60 @@
+from collections import Counter
+from pathlib import Path
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vcc_jax.data.cases import SPLITS, Case
+from vcc_jax.data.problems import Problems
+from vcc_jax.data.settings import settle
+from vcc_jax.data.splits import assign_splits
+
+
+def case(number, label=0, split="", patient=None, pixels=None):
+    return Case(str(number), Path(), label, split, patient, None, pixels or f"own {number}", False)
+
+
+def assign(cases, known=None, make=True, gazed=(), **settings):
+    result = assign_splits(cases, settle(settings), Problems(), known=known or {}, make=make, gazed=gazed)
+    return {case.id: case.split for case in result}
+
+
+def test_made_splits_are_stratified_by_label_and_gaze_and_follow_their_seed():
+    cases = [case(number, label=int(number < 50)) for number in range(250)]
+    gazed = {str(number) for number in range(0, 250, 2)}
+    splits = assign(cases, gazed=gazed, validation_share=0.25)
+    counts = Counter((splits[case.id], case.label, case.id in gazed) for case in cases)
+    for split in ("test", "validation"):
+        assert [counts[split, label, gaze] for label in (0, 1) for gaze in (True, False)] == [20, 20, 5, 5]
+    assert assign(cases[::-1], gazed=gazed, validation_share=0.25) == splits
+    assert assign(cases, gazed=gazed, validation_share=0.25, split_seed=1) != splits
+
+
+def test_the_earlier_copy_of_a_shared_patient_or_image_is_left_out():
+    cases = [case(0, 0, "train", "p"), case(1, 0, "test", "p"), case(2, 0, "validation", pixels="same")]
+    cases += [case(3, 0, "test", pixels="same"), case(4, 0, "train")]
+    assert assign(cases) == {"1": "test", "3": "test", "4": "train"}
+
+
+def test_a_new_case_is_a_test_case_unless_its_patient_was_trained_on():
+    cases = [case(0, patient="p"), case(1, patient="p"), case(2)]
+    assert assign(cases, known={"0": "train"}, make=False) == {"0": "train", "1": "train", "2": "test"}
+
+
+NAMES = st.none() | st.sampled_from("abcdefgh")
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from(["", "", *SPLITS]), NAMES, NAMES), max_size=30))
+def test_nothing_leaks_no_test_case_is_lost_and_a_run_gets_its_splits_back(rows):
+    cases = [case(number, *row) for number, row in enumerate(rows)]
+    splits = assign(cases)
+    for tie in ("patient", "pixels"):
+        pairs = {
+            (getattr(case, tie), splits[case.id])
+            for case in cases
+            if case.id in splits and getattr(case, tie)
+        }
+        assert len(pairs) == len(dict(pairs))
+    assert all(splits[case.id] == "test" for case in cases if case.split == "test")
+    again = assign(cases, known=splits, split_seed=7)
+    assert {name: again[name] for name in splits} == splits

@@ -162,6 +162,18 @@ def test_table_of_fixations_keeps_ids_as_text_and_reads_milliseconds(tmp_path):
     assert_allclose(values(result), [[0.5, 0.5, 0.3], [0.5, 0.75, 0.2]])
 
 
+@pytest.mark.parametrize(
+    "times", [("23:59:59.5", "0:00:01.5"), ("6/30/2021 11:59:59.5 AM", "6/30/2021 12:00:01.5 PM")]
+)
+def test_clock_times(tmp_path, times):
+    text = table(["time", "mouse x", "mouse y"], [[time, 5, 7] for time in times])
+    assert_allclose(values(convert_text(tmp_path, text)), [[5, 7, 2]], atol=0.03)
+
+
+def test_a_row_of_totals_is_no_fixation(tmp_path):
+    assert len(convert_text(tmp_path, EXPORTS["table"] + "Total,0.6,0.45,0.7\n").fixations) == 2
+
+
 def decimal_commas(text):
     return re.sub(r"(?<=\d)\.(?=\d+[\s;])", ",", text.replace(",", ";"))
 

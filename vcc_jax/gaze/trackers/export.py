@@ -15,6 +15,7 @@ SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 LARGEST_VALUE = 1e20  # Above any clock in nanoseconds, and far from overflow.
 
 _HEAD_CHARACTERS = 200_000
+_TOTALS = re.compile(r'[\s",;]*(grand )?(totals?|sum|summe)\b:?"?[\t,;]', re.IGNORECASE)
 _UNIT = re.compile(r"[\[(_ ](?:in )?(s|secs?|seconds|ms|msec|milliseconds|[uμ]s|microseconds|ns)[\])]?$")
 
 
@@ -35,7 +36,12 @@ class Hints:
 class Export:
     def __init__(self, path: Path, name: str, hints: Hints) -> None:
         self.path, self.name, self.hints = path, name, hints
-        self.head = read_text(path)[:_HEAD_CHARACTERS].splitlines()[:200]
+        text = read_text(path)
+        if not text or text.isspace():
+            raise UserError(f"{path} is empty.")
+        self.head = text[:_HEAD_CHARACTERS].splitlines()[:200]
+        last_line = text[-_HEAD_CHARACTERS:].rstrip("\r\n\t,; ").splitlines()[-1:]
+        self._ends_in_totals = any(map(_TOTALS.match, last_line))
         cells = (cell.strip(' "') for line in self.head for cell in re.split(r"[\t;,|]", line))
         self._names: dict[str, str] = {}
         for cell in cells:
@@ -61,7 +67,11 @@ class Export:
         return name
 
     def table(self, required: list[str], *optional: str | None) -> Table:
-        return read_table(self.path, required, optional=[name for name in optional if name])
+        """The named columns, or all if no optional one is named, without a spreadsheet's row of totals."""
+        table = read_table(
+            self.path, required, optional=[name for name in optional if name] if optional else None
+        )
+        return table.take(np.arange(len(table) - 1)) if self._ends_in_totals else table
 
     def setting(self, name: str) -> list[str]:
         """The values of a `Name: value` line above the table."""

@@ -58,7 +58,7 @@ def _tables(export: Export) -> tuple[Table, Table]:
     rows: dict[str, list[tuple[int, list[str]]]] = {"fixation": [], "userevent": []}
     separator = None
     for number, line in enumerate(re.split(r"\r\n?|\n", read_text(export.path)), 1):
-        if match := re.match(r'"?event[ _]type"? *([\t,;|]).*location[ _]x', line, re.IGNORECASE):
+        if match := re.match(r'"?event[\s_]type"? *([\t,;|]).*location[\s_]x', line, re.IGNORECASE):
             separator, kind = match[1], "header"
         elif separator and (match := re.match(r'"?(fixation|user ?event)', line, re.IGNORECASE)):
             kind = match[1].lower().replace(" ", "")

@@ -18,7 +18,7 @@ from vcc_jax.gaze.trackers.export import (
 )
 from vcc_jax.gaze.tracks import Recording, Series, Track, runs, sample_interval
 from vcc_jax.gaze.units import SCREEN_FRACTIONS, SCREEN_PIXELS, UNITS
-from vcc_jax.tables import Table, read_table
+from vcc_jax.tables import Table
 
 ORIGINS = ("top-left", "bottom-left", "centre")
 
@@ -36,7 +36,7 @@ _ROLES = {
     "valid": ("valid",),
     "fixation": ("fixation(id|index)",),
 }
-_CLOCK = re.compile(r"\d:\d\d:\d\d")
+_CLOCK = re.compile(r"(\d\d?):(\d\d):(\d\d(?:[.,:]\d+)?)\s*([ap]m)?", re.IGNORECASE)
 
 
 def recognises(export: Export) -> bool:
@@ -52,7 +52,7 @@ def read(export: Export, is_mouse: bool = False) -> Recording:
     hints, position = export.hints, position_columns(export)
     for role in hints.columns:
         choose(dict.fromkeys(["x", "y", *_ROLES]), role, "role of a column")
-    table = read_table(export.path, [*position, *hints.columns.values()])
+    table = export.table([*position, *hints.columns.values()])
     names = _roles(export, table)
     if not (names["time"] or names["duration"]):
         raise UserError(
@@ -130,21 +130,20 @@ def _times(
 
 
 def _clock_seconds(table: Table, name: str) -> Series:
-    """Dates and times as ISO 8601 writes them, or times of day, which may pass midnight."""
+    """ISO 8601, or else the time of day, which may pass midnight: no other date says which part is its day."""
     seconds, has_dates = np.full(len(table), np.nan), False
     for row, cell in enumerate(table.text(name)):
-        is_time_of_day = cell[1:3].count(":") == 1
-        has_dates |= bool(cell) and not is_time_of_day
-        text = f"1970-01-01 {'0' * (cell[1] == ':')}{cell}" if is_time_of_day else cell.replace("/", "-")
         try:
-            if cell:
-                moment = datetime.fromisoformat(text)
-                seconds[row] = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+            moment = datetime.fromisoformat(cell)
+            seconds[row], has_dates = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), True
         except ValueError:
-            raise UserError(
-                f"{table.where(row)}: {name} is {cell[:60]!r}. Write times as numbers, as 18:33:31.277 or as "
-                "2021-06-30 18:33:31.277."
-            ) from None
+            if match := _CLOCK.search(cell):
+                hour = int(match[1]) % 12 + 12 * (match[4].lower() == "pm") if match[4] else int(match[1])
+                seconds[row] = 3600 * hour + 60 * int(match[2]) + float(re.sub("[,:]", ".", match[3]))
+            elif cell:
+                raise UserError(
+                    f"{table.where(row)}: {name} is {cell[:60]!r}, not a time such as 18:33:31.277."
+                ) from None
     if len(table) > 20 and sample_interval(seconds) >= 1 and (np.diff(seconds) == 0).mean() > 0.5:
         raise UserError(f"{table.path}: {name} has whole seconds only. Did a spreadsheet round it?")
     return seconds if has_dates else seconds + 86400 * np.cumsum(np.diff(seconds, prepend=np.nan) < -43200)

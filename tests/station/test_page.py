@@ -1,0 +1,149 @@
+"""The page in headless Chromium, against `vcc read` as its own process."""
+
+import shutil
+from urllib.parse import urlsplit
+
+import numpy as np
+import pytest
+from support.folders import save
+from support.station import running_station
+
+from vcc_jax.gaze.fixations import read_fixations
+from vcc_jax.tables import read_table
+
+SPOTS = {"<img src=x onerror=alert(1)>": (411, 263), "b": (380, 330), "c": (452, 281)}
+CLASSES = ["<b>no</b>", "=yes"]
+FLAGS = (
+    "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
+)
+# Where the red spot is on the screen, from the drawn pixels and not from the viewer's own numbers.
+FIND_SPOT = """async () => {
+  await new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)));
+  const view = document.getElementById("view"), box = view.getBoundingClientRect();
+  const { data } = view.getContext("2d").getImageData(0, 0, view.width, view.height);
+  let [x, y, n] = [0, 0, 0];
+  for (let i = 0; i < data.length; i += 4) {
+    if (data[i] - data[i + 1] > 60) [x, y, n] = [x + ((i / 4) % view.width), y + Math.floor(i / 4 / view.width), n + 1];
+  }
+  const scale = box.width / view.width;
+  return [box.left + (x / n + 0.5) * scale, box.top + (y / n + 0.5) * scale, n];
+}"""
+CENTRE_GREY = """async () => {
+  await new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)));
+  const view = document.getElementById("view");
+  return view.getContext("2d").getImageData(view.width / 2, view.height / 2, 1, 1).data[0];
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not program:
+        pytest.skip("no chromium is on PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=FLAGS.split())
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_context(viewport={"width": 1000, "height": 620}, device_scale_factor=1.5) as context:
+        page, faults = context.new_page(), []
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("request", lambda sent: urlsplit(sent.url).hostname == "127.0.0.1" or faults.append(sent.url))
+        yield page
+    assert not faults
+
+
+def sign_in(page, url):
+    page.goto(url)
+    page.fill("#reader", "Ann")
+    page.keyboard.press("Enter")
+
+
+def wait_for(page, stage, read=None):
+    if read is not None:
+        page.wait_for_selector(f"#count:text-matches('^{read} of')")
+    page.wait_for_selector(f"body[data-stage={stage}]")
+
+
+def dwell_on_the_spot(page):
+    *_, area = page.evaluate(FIND_SPOT)
+    page.mouse.move(300, 280, steps=2)
+    for _ in range(3):
+        page.mouse.wheel(0, -220)
+    page.mouse.down()
+    page.mouse.move(240, 330, steps=3)
+    page.mouse.up()
+    x, y, zoomed = page.evaluate(FIND_SPOT)
+    assert zoomed > 4 * area
+    page.mouse.move(x, y, steps=4)
+    page.wait_for_timeout(700)
+
+
+def answer(page, key):
+    page.keyboard.press(key)
+    page.keyboard.press("Enter")
+
+
+def test_reading_survives_a_kill_and_finds_each_dwell(page, tmp_path):
+    for name, (x, y) in SPOTS.items():
+        pixels = np.full((600, 900, 3), 90, np.uint8)
+        pixels[y - 3 : y + 3, x - 3 : x + 3] = (255, 0, 0)
+        save(tmp_path / "images" / f"{name}.png", pixels)
+    options = (tmp_path / "images", "--in-order", "--classes", ",".join(CLASSES))
+    out = tmp_path / "images-readings"
+
+    with running_station(*options) as (url, server):
+        sign_in(page, url)
+        wait_for(page, "reading", 0)
+        assert page.inner_text("#case") == next(iter(SPOTS))
+        assert page.locator("#classes span").all_inner_texts() == CLASSES
+        dwell_on_the_spot(page)
+        answer(page, "1")
+        wait_for(page, "reading", 1)
+        server.kill()
+        server.wait()
+        assert read_table(out / "labels.csv").text("label") == CLASSES[:1]
+        dwell_on_the_spot(page)
+        answer(page, "2")
+        assert "does not answer" in page.wait_for_selector("#error").inner_text()
+
+    with running_station(*options, port=urlsplit(url).port):
+        page.keyboard.press("Enter")
+        wait_for(page, "reading", 2)
+        sign_in(page, url)
+        wait_for(page, "reading", 2)
+        dwell_on_the_spot(page)
+        answer(page, "1")
+        wait_for(page, "done", 3)
+
+    assert read_table(out / "labels.csv").text("label") == [*CLASSES, CLASSES[0]]
+    stays = read_fixations(out / "fixations.csv").by_id
+    for name, spot in SPOTS.items():
+        near = np.hypot(stays[name].x * 900 - spot[0], stays[name].y * 600 - spot[1]) < 3
+        assert stays[name].weight[near].sum() > 0.6
+
+
+def test_window_shows_sixteen_bit_detail_and_a_pause_is_not_recorded(page, tmp_path):
+    save(tmp_path / "images" / "a.png", np.full((40, 40), 32768 + 100, np.uint16))
+    with running_station(tmp_path / "images", "--classes", "a", "b", "--token") as (url, _):
+        sign_in(page, url)
+        wait_for(page, "reading")
+        assert "token" not in page.url
+        assert page.evaluate(CENTRE_GREY) == 128
+        page.fill("#window", "0.01")
+        narrow = round(255 * (0.5 + (32868 / 65535 - 0.5) / 0.01))
+        assert page.evaluate(CENTRE_GREY) == narrow
+        page.keyboard.press("i")
+        assert page.evaluate(CENTRE_GREY) == 255 - narrow
+        page.keyboard.press("r")
+        page.keyboard.press("s")
+        page.click("#again")
+        wait_for(page, "reading", 0)
+        page.keyboard.press("p")
+        page.mouse.move(150, 150, steps=2)
+        page.wait_for_timeout(400)
+        page.keyboard.press("p")
+        answer(page, "2")
+        wait_for(page, "done", 1)
+    assert not len(read_table(tmp_path / "images-readings" / "fixations.csv"))

@@ -1,0 +1,54 @@
+"""`vcc read`."""
+
+import argparse
+import csv
+import shlex
+from pathlib import Path
+
+from vcc_jax.cli.options import Commands
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser("read", help="label images in a browser while the mouse is recorded")
+    add = parser.add_argument
+    add("data", type=Path, metavar="DATA", help="a data folder, or a plain folder of images")
+    add("--out", type=Path, metavar="DIR", help="where readings go (default: DATA-readings, beside DATA)")
+    add("--classes", nargs="+", metavar="A,B", help="the answers to choose from (default: DATA's labels)")
+    # `args.run` is the command itself.
+    add("--run", type=Path, dest="model", metavar="RUN", help="show this model after each answer")
+    add("--port", type=int, default=8750, metavar="N", help="default: 8750; 0 picks a free one")
+    add("--host", default="127.0.0.1", help="default: this machine only; any other needs the printed token")
+    add("--token", action="store_true", help="ask for a token on this machine too, if others log in to it")
+    add("--allow-host", action="append", default=[], metavar="NAME", help="another name of this machine")
+    add("--in-order", action="store_true", help="keep DATA's order (default: shuffled for each reader)")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from vcc_jax.station.server import Station
+
+    classes = args.classes
+    if classes and len(classes) == 1:
+        classes = next(csv.reader([" ".join(classes[0].split())], skipinitialspace=True), [])
+    station = Station(
+        args.data,
+        args.out,
+        classes=classes,
+        run=args.model,
+        host=args.host,
+        port=args.port,
+        token=args.token,
+        allow_hosts=args.allow_host,
+        shuffle=not args.in_order,
+    )
+    print(f"Open {station.url}")
+    print(
+        f"{len(station.study.entries):,} images. Each answer is saved at once in {station.out}. Ctrl-C stops.",
+        flush=True,
+    )
+    station.serve()
+    if len(station.readings):
+        folder = shlex.quote(str(station.out))
+        print(
+            f"{len(station.readings):,} readings. Train with: vcc train vcc_net_small --data {folder} --out RUN"
+        )

@@ -1,0 +1,85 @@
+"""A trained run's opinion of an image, alone and with the reader's trace."""
+
+import functools
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from vcc_jax.gaze.fixations import Fixations
+from vcc_jax.station.records import Reading
+
+if TYPE_CHECKING:  # A station without a run needs no JAX.
+    from vcc_jax.inference.predictor import Prediction, Predictor
+
+_MAP_SIDE = 128
+_REMEMBERED = 64
+
+Stays = tuple[tuple[float, ...], ...]
+
+
+class Opinion(NamedTuple):
+    probabilities: dict[str, float]
+    attention: list[list[int]] | None  # Rows over the whole image, from 0 to 255.
+
+
+class Assistant:
+    def __init__(self, predictor: "Predictor", name: str) -> None:
+        self.name, self._predictor = name, predictor
+        self._worker = ThreadPoolExecutor(1, "assistant")
+        self._ask = functools.lru_cache(_REMEMBERED)(self._submit)
+
+    def warm_up(self) -> None:
+        """Compiles the model now, so that no reader waits for it."""
+        grey = np.full((512, 512), 128, np.uint8)
+        if not self._predictor.needs_gaze:
+            self._predict(grey, ())
+        if self._predictor.uses_gaze:
+            self._predict(grey, ((0.5, 0.5, 1.0, 0.0),))
+
+    def prepare(self, image: Path) -> None:
+        """Starts on the image alone while the reader is still looking at it."""
+        if not self._predictor.needs_gaze:
+            self._ask(image, ())
+
+    def opinions(self, image: Path, reading: Reading) -> dict[str, Opinion]:
+        """Under "alone" and "with_trace", each where the model can give it."""
+        asked, stays = {}, tuple(map(tuple, reading.stays))
+        if not self._predictor.needs_gaze:
+            asked["alone"] = self._ask(image, ())
+        if self._predictor.uses_gaze and stays:
+            asked["with_trace"] = self._ask(image, stays)
+        if any(future.exception() for future in asked.values()):
+            self._ask.cache_clear()  # So that asking again tries again.
+        return {key: future.result() for key, future in asked.items()}
+
+    def close(self) -> None:
+        self._worker.shutdown(cancel_futures=True)
+
+    def _submit(self, image: Path, stays: Stays) -> Future[Opinion]:
+        return self._worker.submit(self._predict, image, stays)
+
+    def _predict(self, image: Path | np.ndarray, stays: Stays) -> Opinion:
+        gaze = [Fixations.of(*np.array(stays).T[:3])] if stays else None
+        (prediction,) = self._predictor.predict([image], gaze=gaze)
+        return Opinion(prediction.probabilities, _attention(prediction))
+
+
+def _attention(prediction: "Prediction") -> list[list[int]] | None:
+    """The generated attention or, for a bag of windows, their weights averaged over the heads."""
+    outputs, frame = prediction.outputs, prediction.frame
+    if "attention" in outputs:
+        values = outputs["attention"]
+    elif outputs.get("patch_weights") and "windows" in outputs:
+        values, valid = np.zeros(frame.canvas, np.float32), outputs["patch_valid"]
+        weights = np.mean(list(outputs["patch_weights"].values()), axis=0)
+        for (top, left, side), weight in zip(outputs["windows"][valid], weights[valid], strict=True):
+            window = values[max(top, 0) : top + side, max(left, 0) : left + side]
+            np.maximum(window, weight, out=window)
+    else:
+        return None
+    height, width = (max(1, round(_MAP_SIDE * side / max(frame.image))) for side in frame.image)
+    values = replace(frame, image=(height, width)).map_to_image(values).clip(0)
+    return np.rint(255 * values / (values.max() or 1)).astype(int).tolist()

@@ -1,0 +1,54 @@
+"""The images to read, and the answers to choose from."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from vcc_jax.data.gaze_import import find_images
+from vcc_jax.data.labels import label_key, spelling
+from vcc_jax.data.layouts.listing import Entry
+from vcc_jax.data.problems import some
+from vcc_jax.errors import UserError
+
+MAX_CLASSES = 50
+
+
+@dataclass(frozen=True)
+class Study:
+    entries: Sequence[Entry]
+    classes: tuple[str, ...]
+    shuffle: bool = True
+
+    def order_for(self, reader: str) -> list[int]:
+        """Each reader's own lasting order. A folder's order often gives the classes away."""
+        numbers = range(len(self.entries))
+        if not self.shuffle:
+            return list(numbers)
+        return sorted(
+            numbers, key=lambda n: hashlib.sha256(ascii((reader, self.entries[n].id)).encode()).digest()
+        )
+
+
+def read_study(data: Path, classes: Sequence[str] | None, shuffle: bool) -> Study:
+    """Without `classes`, the answers are the labels that the folder has."""
+    entries = find_images(data)
+    first: dict[str, Entry] = {}
+    for entry in entries:
+        if (other := first.setdefault(entry.id, entry)) is not entry:
+            raise UserError(f"{entry.where}: duplicate id {entry.id!r}, also in {other.where}.")
+        if not entry.image.is_file():
+            raise UserError(f"{entry.where}: there is no image {entry.image}.")
+    if classes is None:
+        labels = (entry.columns.get("label", "") for entry in entries)
+        classes = sorted({label_key(name): spelling(name) for name in labels if label_key(name)}.values())
+        if not classes:
+            raise UserError(f"{data} has no labels. Name the answers, as in --classes normal,abnormal.")
+    names = tuple(map(spelling, classes))
+    keys = set(map(label_key, names)) - {""}
+    if len(keys) != len(names) or not 2 <= len(names) <= MAX_CLASSES:
+        raise UserError(
+            f"Readers need 2 to {MAX_CLASSES} different classes to choose from, not {some(map(repr, names))}. "
+            "Name them, as in --classes normal,abnormal."
+        )
+    return Study(entries, names, shuffle)

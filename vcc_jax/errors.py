@@ -24,3 +24,15 @@ def choose(options: Mapping[str, T], name: str, what: str) -> T:
     if name not in options:
         raise UserError(f"Unknown {what} {name!r}. {suggest(str(name), options)}")
     return options[name]
+
+
+class TrainingError(Exception):
+    """Training had to stop, for instance on a non-finite loss. The command prints it and exits with 1."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped training, after a checkpoint was saved."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message, signal)
+        self.message, self.signal = message, signal

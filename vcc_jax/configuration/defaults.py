@@ -89,8 +89,6 @@ def base_config() -> ConfigDict:
     )
 
 
-def stage(
-    share: float, terms: tuple[str, ...], freeze: tuple[str, ...] = (), **model: Any
-) -> dict[str, Any]:
+def stage(share: float, terms: tuple[str, ...], freeze: tuple[str, ...] = (), **model: Any) -> dict[str, Any]:
     """An entry of `config.stages`: its share of the steps, its terms, frozen parts and model fields."""
     return {"share": share, "terms": terms, "freeze": freeze, "model": model}

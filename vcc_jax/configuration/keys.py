@@ -1,0 +1,54 @@
+"""Configs as flat `a.b.c` keys and as plain JSON."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from vcc_jax.configuration.user_code import name_of
+
+
+def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping | ConfigDict) and len(value):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def to_nested(value: Any) -> Any:
+    """A copy made of dicts and tuples. Functions and classes stay as they are."""
+    if isinstance(value, Mapping | ConfigDict):
+        return {str(key): to_nested(item) for key, item in value.items()}
+    return tuple(map(to_nested, value)) if isinstance(value, list | tuple) else value
+
+
+def to_plain(value: Any) -> Any:
+    """A copy that JSON can hold. A function or class becomes "python:" and its name."""
+    if isinstance(value, Mapping | ConfigDict):
+        return {str(key): to_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_plain(item) for item in value]
+    if callable(value):
+        return f"python:{name_of(value)}"
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def to_config(values: Mapping[str, Any] | ConfigDict) -> ConfigDict:
+    return ConfigDict(to_nested(values), type_safe=False, allow_dotted_keys=True)
+
+
+def show_value(value: Any) -> str:
+    """As one would type it after `key=`."""
+    return value if isinstance(value, str) else repr(to_nested(value)).replace(", ", ",")
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The keys whose values differ, each with (old, new). An absent key reads as None."""
+    before, after = flatten(to_plain(old)), flatten(to_plain(new))
+    pairs = {key: (before.get(key), after.get(key)) for key in sorted(before.keys() | after.keys())}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}

@@ -1,0 +1,157 @@
+"""Linear maps, convolutions, batch norm and dropout. Each computes in its input's dtype."""
+
+import zlib
+from typing import TypeVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from vcc_jax.errors import UserError
+from vcc_jax.layers.context import Context
+from vcc_jax.layers.initialisers import Initialiser, constant, fan_in_uniform
+from vcc_jax.ops import convolution, normalisation
+
+ModuleType = TypeVar("ModuleType", bound=type[nn.Module])
+
+
+def checkpointed(module: ModuleType, context: Context) -> ModuleType:
+    """Under `remat`, the module's activations are made again in the backward pass instead of kept."""
+    return nn.remat(module) if context.remat and context.train else module
+
+
+def parameter(module: nn.Module, name: str, initialiser: Initialiser, shape: tuple[int, ...]) -> Array:
+    """`module.param`, without tracing the initialiser at every call to check the shape."""
+    if module.has_variable("params", name):
+        return module.get_variable("params", name)
+    return module.param(name, initialiser, shape)
+
+
+class Conv(nn.Module):
+    """A convolution that pads size // 2 on every side."""
+
+    features: int
+    size: int = 3
+    stride: int = 1
+    groups: int = 1
+    use_bias: bool = True
+    kernel_init: Initialiser = fan_in_uniform
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "b h w c"]) -> Float[Array, "b h/stride w/stride d"]:
+        shape = (self.size, self.size, x.shape[-1] // self.groups, self.features)
+        kernel = parameter(self, "kernel", self.kernel_init, shape).astype(x.dtype)
+        y = convolution.conv(x, kernel, self.stride, self.groups)
+        return y + parameter(self, "bias", constant(0), shape[-1:]).astype(x.dtype) if self.use_bias else y
+
+
+class Linear(nn.Module):
+    """A linear layer on the last axis, which is also a 1x1 convolution."""
+
+    features: int
+    use_bias: bool = True
+    kernel_init: Initialiser = fan_in_uniform
+    bias_init: Initialiser = constant(0)
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*b c"]) -> Float[Array, "*b d"]:
+        shape = (x.shape[-1], self.features)
+        y = convolution.linear(x, parameter(self, "kernel", self.kernel_init, shape).astype(x.dtype))
+        return y + parameter(self, "bias", self.bias_init, shape[-1:]).astype(x.dtype) if self.use_bias else y
+
+
+class Upsample(nn.Module):
+    """A 2x2 transposed convolution at stride 2."""
+
+    features: int
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "b h w c"]) -> Float[Array, "b 2*h 2*w d"]:
+        kernel = parameter(self, "kernel", fan_in_uniform, (2, 2, x.shape[-1], self.features))
+        bias = parameter(self, "bias", constant(0), (self.features,))
+        return convolution.upsample(x, kernel.astype(x.dtype)) + bias.astype(x.dtype)
+
+
+class BatchNorm(nn.Module):
+    """PyTorch's batch norm (the running variance is unbiased) over the real examples of all devices.
+
+    With `input_bias`, it holds the bias of the layer before it. Batch statistics cancel that bias, so
+    here it only shifts the running mean and costs no pass over the activations.
+    """
+
+    input_bias: bool = False
+    epsilon: float = 1e-5
+    momentum: float = 0.1
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "b ... c"], context: Context) -> Float[Array, "b ... c"]:
+        shape = x.shape[-1:]
+        scale, bias = (
+            parameter(self, "scale", constant(1), shape),
+            parameter(self, "bias", constant(0), shape),
+        )
+        shift = parameter(self, "input_bias", constant(0), shape) if self.input_bias else 0.0
+        mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
+        variance = self.variable("batch_stats", "variance", jnp.ones, shape, jnp.float32)
+        if not context.uses_batch_statistics(self.path):
+            return normalisation.standardise(x, mean.value - shift, variance.value, scale, bias, self.epsilon)
+        if context.lone_example and x.size == x.shape[-1]:
+            raise UserError(
+                f"The batch norm {'/'.join(self.path)} needs two examples at a time. Raise train.batch_size "
+                "(and train.microbatch_size) to 2 or more, or set train.freeze_norm=True."
+            )
+        y, found = normalisation.batch_norm(x, scale, bias, context.valid, context.axes, self.epsilon)
+        if not self.is_initializing():
+            mean.value, variance.value = _track(
+                mean.value, variance.value, found, jax.lax.stop_gradient(shift), self.momentum
+            )
+        return y
+
+
+@jax.jit
+def _track(
+    mean: Array, variance: Array, found: normalisation.Moments, shift: Array, momentum: float
+) -> tuple[Array, Array]:
+    unbiased = found.variance * found.count / jnp.maximum(found.count - 1, 1)
+    return mean + momentum * (found.mean + shift - mean), variance + momentum * (unbiased - variance)
+
+
+class ConvNorm(nn.Module):
+    """A convolution with a bias (size 1: a linear layer), then batch norm."""
+
+    features: int
+    size: int = 1
+    stride: int = 1
+    kernel_init: Initialiser = fan_in_uniform
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "b ... c"], context: Context) -> Float[Array, "b ... d"]:
+        if self.size == 1:
+            x = Linear(self.features, False, self.kernel_init, name="conv")(x)
+        else:
+            x = Conv(self.features, self.size, self.stride, 1, False, self.kernel_init, name="conv")(x)
+        return BatchNorm(input_bias=True, name="norm")(x, context)
+
+
+def keys_for(module: nn.Module, keys: PRNGKeyArray) -> PRNGKeyArray:
+    """The examples' keys, made distinct for this module."""
+    return jax.vmap(jax.random.fold_in, (0, None))(
+        keys, jnp.uint32(zlib.crc32("/".join(module.path).encode()))
+    )
+
+
+class Dropout(nn.Module):
+    """Each example draws from its own key. With `whole_example`, this is drop-path."""
+
+    rate: Float[Array, ""] | float
+    whole_example: bool = False
+
+    def __call__(self, x: Float[Array, "b ..."], context: Context) -> Float[Array, "b ..."]:
+        if not context.train or context.keys is None:
+            return x
+        shape = (1,) * (x.ndim - 1) if self.whole_example else x.shape[1:]
+        draws = jax.vmap(lambda key: jax.random.uniform(key, shape, jnp.float32))(
+            keys_for(self, context.keys)
+        )
+        return jnp.where(draws >= self.rate, x / (1 - self.rate), 0).astype(x.dtype)

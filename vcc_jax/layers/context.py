@@ -1,0 +1,46 @@
+"""How a model is being run. Every layer that behaves differently in training takes one."""
+
+from collections.abc import Sequence
+
+from flax import struct
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+
+def is_below(path: Sequence[str], prefixes: Sequence[str]) -> bool:
+    """Whether a module or parameter lies in one of the parts named like "generator/encoder"."""
+    name = "/".join(path) + "/"
+    return any(name.startswith(prefix.strip("/") + "/") for prefix in prefixes)
+
+
+@struct.dataclass
+class Context:
+    """The default predicts."""
+
+    train: bool = struct.field(pytree_node=False, default=False)
+    # Which rows of the leading axis are real. None if all are.
+    valid: Bool[Array, " b"] | None = None
+    # One key a row, so that dropout does not depend on how a batch is shared out. None turns it off.
+    keys: PRNGKeyArray | None = None
+    # One key for the whole step, for choices that all its examples share.
+    step_key: PRNGKeyArray | None = None
+    # The share of the stage that has run, from 0 to 1.
+    progress: Float[Array, ""] | float = 1.0
+    # Added to the last feature map, so that Grad-CAM can take a gradient there.
+    probe: Float[Array, "b h w c"] | None = None
+    # The named axes (devices, instances) that batch statistics span.
+    axes: tuple[str, ...] = struct.field(pytree_node=False, default=())
+    # Parts whose batch norms keep their running statistics while training; or all of them.
+    frozen: tuple[str, ...] = struct.field(pytree_node=False, default=())
+    frozen_norm: bool = struct.field(pytree_node=False, default=False)
+    # Whether the whole (micro)batch, over all devices, is one example.
+    lone_example: bool = struct.field(pytree_node=False, default=False)
+    # Makes the outputs that only loss terms need, even when predicting.
+    all_outputs: bool = struct.field(pytree_node=False, default=False)
+    remat: bool = struct.field(pytree_node=False, default=False)
+
+    def uses_batch_statistics(self, path: Sequence[str]) -> bool:
+        return self.train and not self.frozen_norm and not is_below(path, self.frozen)
+
+    def tap(self, features: Float[Array, "b h w c"]) -> Float[Array, "b h w c"]:
+        """Marks the map that Grad-CAM explains. Return it as the output "features"."""
+        return features if self.probe is None else features + self.probe.astype(features.dtype)

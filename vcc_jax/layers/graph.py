@@ -1,0 +1,67 @@
+"""The Vision GNN block: a max-relative graph convolution, then a feed-forward layer."""
+
+import functools
+from collections.abc import Callable
+
+import flax.linen as nn
+from einops import rearrange
+from jaxtyping import Array, Float
+
+from vcc_jax.layers.basic import BatchNorm, ConvNorm, parameter
+from vcc_jax.layers.context import Context
+from vcc_jax.layers.initialisers import he_normal
+from vcc_jax.ops.convolution import paired_linear
+from vcc_jax.ops.distances import Graph
+from vcc_jax.ops.elementwise import gelu
+from vcc_jax.ops.neighbours import find_neighbours, neighbour_max
+from vcc_jax.ops.pooling import pool
+
+GROUPS = 4
+
+# From the nodes' height, width and channels and the candidates' pooling, to a term added to D_f.
+PositionOffset = Callable[[int, int, int, int], Float[Array, "n m"]]
+
+
+def _in_rows(x: Float[Array, "b h w *c"]) -> Float[Array, "b h*w *c"]:
+    return rearrange(x, "b h w ... -> b (h w) ...")
+
+
+class GraphBlock(nn.Module):
+    """Given an attention map, its graph joins nodes that are close both in features and in attention."""
+
+    neighbours: int = 9
+    dilation: int = 1
+    pooling: int = 1
+    squared: bool = True
+    position_offset: PositionOffset | None = None
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Float[Array, "b h w c"],
+        context: Context,
+        attention: Float[Array, "b h w"] | None = None,
+        alpha: Float[Array, ""] | float = 0.0,
+    ) -> tuple[Float[Array, "b h w c"], Graph]:
+        _, height, width, channels = x.shape
+        layer = functools.partial(ConvNorm, kernel_init=he_normal)
+
+        u = layer(channels, name="embed")(x, context)
+        graph = Graph(
+            _in_rows(u), _in_rows(pool(u, self.pooling, "mean")), grid=(height, width), squared=self.squared
+        )
+        if attention is not None:
+            pooled = pool(attention, self.pooling, "max")
+            graph = graph.replace(node_attention=_in_rows(attention), candidate_attention=_in_rows(pooled))
+        offset = self.position_offset(height, width, channels, self.pooling) if self.position_offset else None
+        neighbours = find_neighbours(graph, self.neighbours, self.dilation, alpha, offset)
+
+        gap = neighbour_max(graph.candidates, neighbours).reshape(u.shape) - u
+        kernel = parameter(self, "mix", he_normal, (2 * channels // GROUPS, 2 * channels))
+        mixed = BatchNorm(input_bias=True, name="mix_norm")(
+            paired_linear(u, gap, kernel.astype(u.dtype)), context
+        )
+        x = x + layer(channels, name="project")(gelu(mixed), context)
+
+        hidden = gelu(layer(4 * channels, name="expand")(x, context))
+        return x + layer(channels, name="contract")(hidden, context), graph.replace(neighbours=neighbours)

@@ -1,0 +1,56 @@
+"""Terms that pull the classifier's feature distances towards its attention distances."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from vcc_jax.data.batch import Batch, Outputs
+from vcc_jax.errors import UserError, choose
+from vcc_jax.losses.term import Term
+from vcc_jax.ops.distances import Graph, Matrix, map_normalised
+
+
+def _over_blocks(
+    per_image: Callable[[Graph], tuple[Float[Array, " b"], Bool[Array, " b"]]],
+    outputs: Outputs,
+    batch: Batch,
+    blocks: str,
+    gradient: bool,
+) -> Term:
+    graphs = outputs["graphs"][
+        choose({"all": slice(None), "last": slice(-1, None)}, blocks, "alignment blocks")
+    ]
+    if graphs[0].node_attention is None:
+        raise UserError("The alignment term needs attention. With model.attention=none, set loss.align=None.")
+    values, flat = zip(*map(per_image, graphs if gradient else jax.lax.stop_gradient(graphs)), strict=True)
+    # A flat map says nothing about which nodes belong together.
+    return Term.mean_of(jnp.stack(values), batch.valid & ~jnp.stack(flat))
+
+
+@jax.jit
+def _squared_gap(graph: Graph) -> tuple[Float[Array, " b"], Bool[Array, " b"]]:
+    rows, flat = map_normalised(lambda d_f, d_a: jnp.mean((d_f - d_a) ** 2, -1), graph)
+    return rows.mean(-1), flat
+
+
+def alignment(outputs: Outputs, batch: Batch, *, blocks: str = "all", gradient: bool = True) -> Term:
+    """mean((norm(D_f) - norm(D_a))^2). The authors' code takes the last block only, without a gradient."""
+    return _over_blocks(_squared_gap, outputs, batch, blocks, gradient)
+
+
+def alignment_kl(
+    outputs: Outputs, batch: Batch, *, blocks: str = "all", gradient: bool = True, temperature: float = 0.1
+) -> Term:
+    """The mean over nodes of KL(attention || features), each a softmax of -norm(D) / temperature."""
+
+    def divergence(d_f: Matrix, d_a: Matrix) -> Float[Array, "b rows"]:
+        log_p, log_q = jax.nn.log_softmax(-d_f / temperature), jax.nn.log_softmax(-d_a / temperature)
+        return jnp.sum(jnp.exp(log_q) * (log_q - log_p), -1)
+
+    def per_image(graph: Graph) -> tuple[Float[Array, " b"], Bool[Array, " b"]]:
+        rows, flat = map_normalised(divergence, graph)
+        return rows.mean(-1), flat
+
+    return _over_blocks(per_image, outputs, batch, blocks, gradient)

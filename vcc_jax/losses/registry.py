@@ -1,0 +1,61 @@
+"""From an entry of `config.loss` to a function of outputs and batch."""
+
+import dataclasses
+import inspect
+import pkgutil
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from vcc_jax.data.batch import Batch, Outputs
+from vcc_jax.errors import UserError, choose, suggest
+from vcc_jax.losses.term import Term
+
+# Each name is a function of that module in this package.
+TERMS = {
+    **dict.fromkeys(
+        ["cross_entropy", "smoothed_cross_entropy", "weighted_cross_entropy", "focal"], "classification"
+    ),
+    **dict.fromkeys(["gaze_mse", "gaze_dice", "gaze_kl", "gaze_cc", "gaze_nss"], "attention"),
+    **dict.fromkeys(["alignment", "alignment_kl"], "alignment"),
+}
+_NOT_OPTIONS = ("function", "weight", "schedule")
+
+
+@dataclasses.dataclass(frozen=True)
+class BoundTerm:
+    """A term with its options. Equal terms share a compilation."""
+
+    name: str
+    function: Callable[..., Term]
+    options: tuple[tuple[str, Any], ...]
+
+    def __call__(self, outputs: Outputs, batch: Batch) -> Term:
+        try:
+            term = self.function(outputs, batch, **dict(self.options))
+        except KeyError as error:
+            raise UserError(
+                f"loss.{self.name} asks for {error}. The model's outputs are {', '.join(outputs)}; the batch's "
+                f"columns (input.columns) are {', '.join(batch.columns) or 'none'}. loss.{self.name}=None removes it."
+            ) from error
+        if not isinstance(term, Term) or any(getattr(part, "shape", ()) for part in term):
+            raise UserError(
+                f"loss.{self.name} must return Term(total, count), two scalars: see Term.mean_of."
+            )
+        return term
+
+
+def resolve(function: str | Callable[..., Term]) -> Callable[..., Term]:
+    if isinstance(function, str):
+        return pkgutil.resolve_name(f"vcc_jax.losses.{choose(TERMS, function, 'loss function')}:{function}")
+    return function
+
+
+def bind_term(name: str, entry: Mapping[str, Any]) -> BoundTerm:
+    function = resolve(entry["function"])
+    options = {key: value for key, value in entry.items() if key not in _NOT_OPTIONS}
+    parameters = list(inspect.signature(function).parameters.values())[2:]
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        known = [parameter.name for parameter in parameters]
+        for key in options.keys() - known:
+            raise UserError(f"Unknown key loss.{name}.{key}. {suggest(key, [*known, *_NOT_OPTIONS])}")
+    return BoundTerm(name, function, tuple(sorted(options.items())))

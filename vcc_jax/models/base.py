@@ -1,0 +1,42 @@
+"""What the trainer and the predictor ask of a model."""
+
+from typing import ClassVar
+
+import flax.linen as nn
+
+from vcc_jax.data.batch import Batch, Outputs
+from vcc_jax.layers.context import Context
+
+
+class Model(nn.Module):
+    """A pure module from a batch to named outputs. The keys of `config.model` set its fields.
+
+    "logits" is the only output that it must give. These others have a meaning:
+    "probabilities" (replaces the logits' softmax), "heads" ({name: probabilities}, each scored beside it),
+    "attention" (b h w, scored against gaze), "patch_weights" ({name: b patches}), "features" (see
+    `Context.tap`) and "monitor" ({name: a value for each example}, averaged into the log).
+    A field called `domains` is set to the number of domains in the training split.
+    """
+
+    classes: int
+
+    # Numeric fields that are arguments of the compiled step, so that a sweep over them compiles once.
+    traced: ClassVar[tuple[str, ...]] = ()
+
+    def __call__(self, batch: Batch, context: Context) -> Outputs:
+        raise NotImplementedError
+
+    @nn.nowrap
+    def needs_gaze(self) -> bool:
+        """Whether a prediction is impossible without gaze."""
+        return False
+
+    @nn.nowrap
+    def with_gaze(self) -> "Model | None":
+        """The model, over the same weights, that predicts with a reader's gaze; None if it has no use for it."""
+        return self if self.needs_gaze() else None
+
+    @nn.nowrap
+    def pretrained_parts(self) -> dict[str, str]:
+        """Which submodules `pretrained` fills: {path: "family/variant"}, as weights/pretrained.py lists them."""
+        return {}

@@ -1,0 +1,29 @@
+"""From `config.model` to a module."""
+
+import dataclasses
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+from vcc_jax.errors import UserError, choose, suggest
+from vcc_jax.models.base import Model
+
+MODELS = {
+    "vcc_net": "vcc_jax.models.vcc_net:VCCNet",
+}
+
+
+def build_model(settings: Mapping[str, Any], classes: int, domains: int) -> Model:
+    """`settings["network"]` is a name above or a subclass of Model. The other keys are its fields."""
+    fields = dict(settings)
+    network = fields.pop("network")
+    if isinstance(network, str):
+        network = pkgutil.resolve_name(choose(MODELS, network, "model.network"))
+    if not (isinstance(network, type) and issubclass(network, Model)):
+        raise UserError(f"model.network must be a name or a subclass of vcc_jax.Model, not {network!r}.")
+    known = {field.name for field in dataclasses.fields(network)} - {"name", "parent", "classes"}
+    for key in fields.keys() - known:
+        raise UserError(f"{network.__name__} has no field model.{key}. {suggest(key, known)}")
+    if "domains" in known:
+        fields["domains"] = domains
+    return network(classes=classes, **fields)

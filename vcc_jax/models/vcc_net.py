@@ -1,0 +1,113 @@
+"""VCC-Net: a Vision GNN whose graph follows predicted visual attention."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from vcc_jax.data.batch import Batch, Outputs
+from vcc_jax.errors import UserError, choose
+from vcc_jax.layers.basic import keys_for
+from vcc_jax.layers.context import Context
+from vcc_jax.layers.heads import NormedHead
+from vcc_jax.layers.initialisers import he_normal
+from vcc_jax.models.backbones.vig import PyramidViG
+from vcc_jax.models.base import Model
+from vcc_jax.models.generator import Generator
+from vcc_jax.ops.elementwise import per_example, widen
+
+GENERATORS = dict.fromkeys(["gnn_cnn", "gnn", "cnn", "none"])
+
+
+class VCCNet(Model):
+    """Besides the generator's outputs: "logits", "features", "graphs" (one a block) and "graph_attention"."""
+
+    size: str = "s"
+    neighbours: int = 9
+    distance: str = "squared"
+    alpha: float = 2.0
+    head: tuple[int, ...] = (1024, 1000, 128)
+    dropout: float = 0.5
+    generator: str = "gnn_cnn"
+    # What shapes the classifier's graph: "generated", "reader", "sum" (of those two), "random" or "none".
+    attention: str = "generated"
+
+    traced: ClassVar[tuple[str, ...]] = ("alpha", "dropout")
+
+    @nn.compact
+    def __call__(self, batch: Batch, context: Context) -> Outputs:
+        outputs = self.generate(batch, context)
+        attention = self.graph_attention(outputs, batch, context)
+        classifier = PyramidViG(self.size, self.neighbours, self.distance, name="classifier")
+        stages, graphs = classifier(batch.image, context, attention, self.alpha)
+        features = context.tap(stages[-1])
+        logits = NormedHead(self.head, self.classes, self.dropout, he_normal, name="head")(features, context)
+        if attention is not None:
+            flat = attention.min((1, 2)) == attention.max((1, 2))
+            outputs |= {"graph_attention": attention, "monitor": {"flat_maps": flat}}
+        return outputs | {"logits": logits, "features": features, "graphs": graphs}
+
+    @nn.nowrap
+    def generate(self, batch: Batch, context: Context) -> Outputs:
+        choose(GENERATORS, self.generator, "model.generator")
+        if self.generator == "none":
+            return {}
+        generator = Generator(
+            self.classes,
+            self.generator,
+            self.size,
+            self.neighbours,
+            self.distance,
+            self.dropout,
+            name="generator",
+        )
+        return generator(batch.image, context)
+
+    @nn.nowrap
+    def graph_attention(
+        self, outputs: Outputs, batch: Batch, context: Context
+    ) -> Float[Array, "b h w"] | None:
+        def generated() -> Array:
+            if "attention" not in outputs:
+                raise UserError("model.generator=none needs model.attention=none, reader or random.")
+            return jax.lax.stop_gradient(outputs["attention"])
+
+        def reader() -> Array:
+            assert batch.gaze is not None
+            return jnp.where(per_example(batch.has_gaze, batch.gaze), batch.gaze, 0)
+
+        def noise() -> Array:
+            # Predictions share one fixed map, so that they do not depend on the batch.
+            fixed = jnp.broadcast_to(jax.random.key(0), batch.valid.shape)
+            keys = keys_for(self, fixed if context.keys is None else context.keys)
+            maps = jax.vmap(lambda key: jax.random.uniform(key, batch.image.shape[1:3], jnp.float32))(keys)
+            return widen(maps.astype(batch.image.dtype))
+
+        sources: dict[str, Callable[[], Array | None]] = {
+            "generated": generated,
+            "reader": reader,
+            "sum": lambda: generated() + reader(),
+            "random": noise,
+            "none": lambda: None,
+        }
+        return choose(sources, self.attention, "model.attention")()
+
+    @nn.nowrap
+    def needs_gaze(self) -> bool:
+        return self.attention in ("reader", "sum")
+
+    @nn.nowrap
+    def with_gaze(self) -> Model | None:
+        return self.clone(attention="sum") if self.attention == "generated" else super().with_gaze()
+
+    @nn.nowrap
+    def pretrained_parts(self) -> dict[str, str]:
+        parts = {"classifier": f"vig/{self.size}"}
+        if self.head[:2] == (1024, 1000):  # ImageNet's head becomes our first two hidden layers.
+            parts["head"] = f"vig_head/{self.size}"
+        if self.generator in ("gnn_cnn", "gnn"):
+            parts["generator/encoder"] = f"vig/{self.size}"
+        return parts

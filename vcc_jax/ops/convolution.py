@@ -1,0 +1,47 @@
+"""Convolutions over channels-last maps, padded as PyTorch pads them."""
+
+import jax
+import jax.numpy as jnp
+from einops import rearrange
+from jaxtyping import Array, Float
+
+
+def plain_conv(
+    x: Float[Array, "b h w c"], kernel: Float[Array, "k k c/groups d"], stride: int = 1, groups: int = 1
+) -> Float[Array, "b h/stride w/stride d"]:
+    padding = [(size // 2, size // 2) for size in kernel.shape[:2]]
+    layout = ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(
+        x, kernel, (stride, stride), padding, dimension_numbers=layout, feature_group_count=groups
+    )
+
+
+def conv(
+    x: Float[Array, "b h w c"], kernel: Float[Array, "k k c/groups d"], stride: int = 1, groups: int = 1
+) -> Float[Array, "b h/stride w/stride d"]:
+    """An odd-sized convolution that pads k // 2 on every side, also at stride 2."""
+    if kernel.shape[0] == 1 and groups == 1:
+        return linear(x[:, ::stride, ::stride], kernel[0, 0])
+    return plain_conv(x, kernel, stride, groups)
+
+
+def linear(x: Float[Array, "*b c"], kernel: Float[Array, "c d"]) -> Float[Array, "*b d"]:
+    return (x.reshape(-1, x.shape[-1]) @ kernel).reshape(*x.shape[:-1], -1)
+
+
+def paired_linear(
+    first: Float[Array, "*b c"], second: Float[Array, "*b c"], kernel: Float[Array, "2*c/groups d"]
+) -> Float[Array, "*b d"]:
+    """A grouped linear map of two inputs whose channels alternate: first 0, second 0, first 1, ..."""
+    groups = 2 * first.shape[-1] // kernel.shape[0]
+    kernels = rearrange(kernel, "(c two) (g d) -> g (two c) d", two=2, g=groups)
+    parts = zip(jnp.split(first, groups, -1), jnp.split(second, groups, -1), strict=True)
+    return jnp.concatenate(
+        [linear(jnp.concatenate(pair, -1), kernels[g]) for g, pair in enumerate(parts)], -1
+    )
+
+
+def upsample(x: Float[Array, "b h w c"], kernel: Float[Array, "2 2 c d"]) -> Float[Array, "b 2*h 2*w d"]:
+    """A 2x2 transposed convolution at stride 2. Its windows do not overlap, so it is one matmul."""
+    cells = linear(x, rearrange(kernel, "i j c d -> c (i j d)"))
+    return rearrange(cells, "b h w (i j d) -> b (h i) (w j) d", i=2, j=2)

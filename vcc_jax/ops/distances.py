@@ -1,0 +1,99 @@
+"""Distances between a graph's nodes and candidates, a block of rows at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from vcc_jax.ops.elementwise import safe_divide, safe_sqrt, widen
+
+# Entries of one image's distance matrix that may be in memory at once. At 224 px, every matrix fits.
+BLOCK_ENTRIES = 2**20
+
+Matrix = Float[Array, "b rows m"]
+Range = tuple[Float[Array, "b 1 1"], Float[Array, "b 1 1"]]
+
+
+@struct.dataclass
+class Graph:
+    """What one graph block compared. Nodes and candidates are in row order of their grids."""
+
+    nodes: Float[Array, "b n c"]
+    candidates: Float[Array, "b m c"]
+    node_attention: Float[Array, "b n"] | None = None
+    candidate_attention: Float[Array, "b m"] | None = None
+    neighbours: Int[Array, "b n k"] | None = None
+    grid: tuple[int, int] = struct.field(pytree_node=False, default=(0, 0))  # Of the nodes.
+    squared: bool = struct.field(pytree_node=False, default=True)
+    block_entries: int = struct.field(pytree_node=False, default=BLOCK_ENTRIES)
+
+
+def _unit(x: Float[Array, "b n c"]) -> Float[Array, "b n c"]:
+    x = widen(x)
+    return x * jax.lax.rsqrt(jnp.maximum(jnp.sum(x * x, -1, keepdims=True), 1e-24))
+
+
+def feature_distances(graph: Graph) -> Matrix:
+    """D_f: between unit-length vectors; squared unless the graph says otherwise."""
+    nodes, candidates = _unit(graph.nodes), _unit(graph.candidates)
+    # At default precision accelerators round the products, which flips neighbours.
+    products = jnp.einsum("bnc,bmc->bnm", nodes, candidates, precision=jax.lax.Precision.HIGHEST)
+    squares = jnp.sum(nodes**2, -1)[:, :, None] - 2 * products + jnp.sum(candidates**2, -1)[:, None]
+    if graph.squared:
+        return squares
+    # A node's distance to itself is rounding error, which the root and its slope would blow up.
+    return safe_sqrt(jnp.where(squares < 16 * jnp.finfo(squares.dtype).eps, 0, squares))
+
+
+def attention_distances(graph: Graph) -> Matrix:
+    """D_a, a constant: no gradient reaches the attention."""
+    assert graph.node_attention is not None and graph.candidate_attention is not None
+    gaps = widen(graph.node_attention)[:, :, None] - widen(graph.candidate_attention)[:, None]
+    return jax.lax.stop_gradient(gaps**2 if graph.squared else jnp.abs(gaps))
+
+
+def map_rows(function: Callable[[Graph, Int[Array, " rows"]], Any], graph: Graph) -> Any:
+    """Joins `function(block, its row numbers)` over blocks of nodes. It returns arrays shaped (b, rows, ...)."""
+    n, m = graph.nodes.shape[1], graph.candidates.shape[1]
+    if n * m <= graph.block_entries:
+        return function(graph, jnp.arange(n))
+    size = max(1, graph.block_entries // m)
+
+    @jax.checkpoint  # The backward pass makes each block again instead of keeping them all.
+    def on_block(start: Int[Array, ""]) -> Any:
+        rows = jnp.minimum(start + jnp.arange(size), n - 1)
+        attention = None if graph.node_attention is None else graph.node_attention[:, rows]
+        return function(graph.replace(nodes=graph.nodes[:, rows], node_attention=attention), rows)
+
+    def join(blocks: Array) -> Array:
+        return jnp.moveaxis(blocks, 0, 1).reshape(blocks.shape[1], -1, *blocks.shape[3:])[:, :n]
+
+    return jax.tree.map(join, jax.lax.map(on_block, jnp.arange(0, n, size)))
+
+
+def _whole_range(distances: Callable[[Graph], Matrix], graph: Graph) -> Range:
+    def row_range(block: Graph, _: Array) -> tuple[Array, Array]:
+        matrix = distances(block)
+        return matrix.min(-1, keepdims=True), matrix.max(-1, keepdims=True)
+
+    lows, highs = map_rows(row_range, graph)
+    return lows.min(1, keepdims=True), highs.max(1, keepdims=True)
+
+
+def map_normalised(function: Callable[[Matrix, Matrix], Any], graph: Graph) -> tuple[Any, Bool[Array, " b"]]:
+    """Joins `function(norm(D_f), norm(D_a))` over blocks of rows, and says whose attention is flat.
+
+    `norm` scales one image's whole matrix to [0, 1], and a constant matrix to 0.
+    """
+    kinds = (feature_distances, attention_distances)
+    ranges = [_whole_range(kind, graph) for kind in kinds]
+
+    def on_block(block: Graph, _: Array) -> Any:
+        pairs = zip(kinds, ranges, strict=True)
+        return function(*((kind(block) - low) * safe_divide(1, high - low) for kind, (low, high) in pairs))
+
+    low, high = ranges[1]
+    return map_rows(on_block, graph), (low == high).reshape(-1)

@@ -1,0 +1,70 @@
+"""Reads named tensors from PyTorch and safetensors files, without running code from them."""
+
+import argparse
+import pickle
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  Lets NumPy read bfloat16.
+import numpy as np
+import ptloader
+import safetensors.numpy
+
+from vcc_jax.errors import UserError
+
+_WRAPPERS = ("model", "state_dict", "model_state_dict")
+
+
+def _read_legacy(path: Path) -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise UserError(
+            f"{path} is in PyTorch's format from before version 1.6, which only PyTorch reads. "
+            'Install it with `pip install ".[torch]"`, or convert the file to .safetensors.'
+        ) from None
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _read(path: Path) -> Any:
+    with path.open("rb") as file:
+        start = file.read(9)
+    if start[8:] == b"{":
+        return safetensors.numpy.load_file(path)
+    if start.startswith(b"PK"):
+        # Training scripts often save their arguments beside the weights. A Namespace only holds values.
+        ptloader.register_pickle_global("argparse", "Namespace", argparse.Namespace)
+        return ptloader.load(path)
+    if start.startswith(b"\x80"):
+        return _read_legacy(path)
+    raise UserError(f"{path} is neither a PyTorch checkpoint nor a .safetensors file.")
+
+
+def read_tensors(path: Path) -> dict[str, np.ndarray]:
+    """A state dict, whether it is bare, wrapped as {"model": ...} or saved from DataParallel."""
+    if not path.is_file():
+        raise UserError(f"{path}: no such file.")
+    try:
+        content = _read(path)
+    except (
+        ValueError,
+        RuntimeError,
+        EOFError,
+        pickle.PickleError,
+        zipfile.BadZipFile,
+        safetensors.SafetensorError,
+    ) as error:
+        raise UserError(f"{path} is damaged, or holds more than tensors and plain values: {error}") from error
+    for wrapper in _WRAPPERS:
+        if isinstance(content, Mapping) and isinstance(content.get(wrapper), Mapping):
+            content = content[wrapper]
+    if not isinstance(content, Mapping):
+        raise UserError(f"{path} holds no state dict.")
+    return {
+        str(name).removeprefix("module."): np.asarray(value)
+        for name, value in content.items()
+        if hasattr(value, "shape")
+    }

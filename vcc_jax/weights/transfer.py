@@ -1,0 +1,83 @@
+"""Fills a model's variables from PyTorch tensors. An incomplete load is an error."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from einops import rearrange
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from vcc_jax.errors import UserError
+
+Converter = Callable[[np.ndarray, tuple[int, ...]], np.ndarray]
+# From a variable's path within a part, such as "stem/layer0/conv/kernel", to its tensor's name and how
+# to lay that out. None leaves the variable as it is.
+Naming = Callable[[str], tuple[str, Converter] | None]
+
+LEAF_NAMES = {
+    "kernel": "weight",
+    "scale": "weight",
+    "bias": "bias",
+    "mean": "running_mean",
+    "variance": "running_var",
+}
+
+
+def channels_last(tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Convolutions (out, in, h, w) and linear layers (out, in); vectors stay as they are."""
+    if tensor.ndim == 4:
+        tensor = rearrange(tensor, "o i h w -> h w i o")
+        return tensor[0, 0] if len(shape) == 2 and tensor.shape[:2] == (1, 1) else tensor
+    return tensor.T
+
+
+def transposed_conv(tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    return rearrange(tensor, "i o h w -> h w i o") if tensor.ndim == 4 else tensor
+
+
+def position_table(tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """(1, c, h, w), resized if it was learned at another image size."""
+    if tensor.ndim != 4 or tensor.shape[1] != shape[-1]:
+        return tensor
+    table = rearrange(tensor[0], "c h w -> h w c")
+    return (
+        table
+        if table.shape == shape
+        else np.asarray(jax.image.resize(table, shape, "bilinear", antialias=False))
+    )
+
+
+def _some(items: list[str]) -> str:
+    return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
+
+
+def fill(
+    variables: dict[str, Any], part: str, naming: Naming, tensors: Mapping[str, np.ndarray], source: str
+) -> dict[str, Any]:
+    """The variables, with those below `part` ("" for all) taken from `tensors`. They may be only shapes."""
+    flat = flatten_dict(variables, sep="/", keep_empty_nodes=True)
+    problems: dict[str, list[str]] = {
+        "lacks": [],
+        "has the wrong shape for": [],
+        "has non-finite values in": [],
+    }
+    filled = 0
+    for key, like in flat.items():
+        path = key.partition("/")[2]
+        prefix = f"{part}/" if part else ""
+        if not path or not path.startswith(prefix) or (found := naming(path.removeprefix(prefix))) is None:
+            continue
+        name, convert = found
+        if name not in tensors:
+            problems["lacks"].append(name)
+        elif (value := convert(tensors[name], like.shape)).shape != like.shape:
+            problems["has the wrong shape for"].append(f"{name} {tensors[name].shape}")
+        elif not np.isfinite(value := np.ascontiguousarray(value, like.dtype)).all():
+            problems["has non-finite values in"].append(name)
+        else:
+            flat[key], filled = value, filled + 1
+    if any(problems.values()) or not filled:
+        causes = "; it ".join(f"{cause} {_some(names)}" for cause, names in problems.items() if names)
+        raise UserError(f"{source} does not fit {part or 'the model'}: it {causes or 'fills nothing there'}.")
+    return unflatten_dict(flat, sep="/")

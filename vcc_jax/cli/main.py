@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import pkgutil
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 
 from vcc_jax.cli import commands
 from vcc_jax.cli.options import take_overrides
-from vcc_jax.errors import UserError
+from vcc_jax.errors import Interrupted, TrainingError, UserError
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -35,12 +36,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
     args, extra = parser.parse_known_args(argv)
     show_logs()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(
+            errors="backslashreplace"
+        )  # A name that the locale lacks is no reason to fail.
     try:
         take_overrides(args, extra)
         return args.run(args) or 0
     except (UserError, OSError) as error:
         print(f"vcc: error: {error}", file=sys.stderr)
         return 2
+    except TrainingError as error:
+        print(f"vcc: error: {error}", file=sys.stderr)
+        return 1
+    except Interrupted as stop:
+        print(f"vcc: {stop.message}", file=sys.stderr)
+        return 128 + stop.signal
     except KeyboardInterrupt:
         print("vcc: interrupted", file=sys.stderr)
         return 130

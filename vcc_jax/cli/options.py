@@ -4,9 +4,12 @@ import argparse
 import json
 import re
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from vcc_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from vcc_jax.inference.predictor import Predictor
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -49,3 +52,28 @@ def take_overrides(args: argparse.Namespace, extra: list[str]) -> None:
         args.overrides = dict(word.split("=", 1) for word in words)
     if unknown := [word for word in extra if word not in words]:
         raise UserError(f"Unrecognised arguments: {' '.join(unknown)}. See --help.")
+
+
+def add_run(parser: argparse.ArgumentParser) -> None:
+    """The arguments that `load_run` reads."""
+    parser.add_argument("folder", type=Path, metavar="RUN", help="a run folder")
+    parser.add_argument(
+        "--checkpoint", choices=("best", "latest"), default="best", help="default: best on validation"
+    )
+    parser.add_argument(
+        "--trust-code", action="store_true", help="run the config file of someone else's own model"
+    )
+    add_devices(parser)
+    add_overrides(parser)
+
+
+def load_run(args: argparse.Namespace) -> "Predictor":
+    from vcc_jax.inference.predictor import load
+
+    return load(
+        args.folder,
+        args.overrides,
+        checkpoint=args.checkpoint,
+        devices=args.devices,
+        trust_code=args.trust_code,
+    )

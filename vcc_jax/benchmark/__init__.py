@@ -1,0 +1,1 @@
+"""Speed, memory and scaling on this machine. It imports no data library."""

@@ -1,0 +1,41 @@
+"""`vcc train`."""
+
+import argparse
+from pathlib import Path
+
+from vcc_jax.cli.options import Commands, add_devices, add_overrides
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser("train", help="train a method; the same command again resumes")
+    parser.add_argument("config", metavar="CONFIG", help="a preset (see `vcc configs`), or a Python file")
+    parser.add_argument("--data", type=Path, required=True, help="a data folder")
+    parser.add_argument("--out", type=Path, required=True, metavar="RUN", help="the run folder")
+    add_devices(parser)
+    hosts = parser.add_argument_group("several hosts")
+    hosts.add_argument("--hosts", metavar="HOW", help="slurm, tpu, or the first process's HOST:PORT")
+    hosts.add_argument("--processes", type=int, metavar="N", help="with HOST:PORT: how many there are")
+    hosts.add_argument(
+        "--process-id", type=int, metavar="I", help="with HOST:PORT: this one's number, from 0"
+    )
+    add_overrides(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from vcc_jax.configuration.loading import get_config
+
+    config = get_config(args.config, args.overrides)  # A mistyped key is refused before JAX loads.
+
+    from vcc_jax.evaluation.display import format_number
+    from vcc_jax.training import hosts
+    from vcc_jax.training.checkpoints import Slot
+    from vcc_jax.training.devices import reserve_virtual_devices
+    from vcc_jax.training.launch import train
+
+    if args.hosts:
+        reserve_virtual_devices(args.devices)
+        hosts.join_hosts(args.hosts, args.processes, args.process_id)
+    trained = train(config, data=args.data, out=args.out, devices=args.devices)
+    if hosts.is_writer() and (best := Slot(trained.best).notes()):
+        print(f"{trained}: the best validation AUC is {format_number(best['auc'])}, at step {best['step']}.")

@@ -1,0 +1,37 @@
+"""`demo`: the whole path from images to metrics, on synthetic images with synthetic gaze."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vcc_jax.configuration.loading import get_config
+from vcc_jax.data.synthetic.folder import make_synthetic
+from vcc_jax.errors import choose
+from vcc_jax.inference.evaluation import evaluate
+from vcc_jax.training.launch import train
+
+
+class Task(NamedTuple):
+    preset: str
+    cases: int
+    size: int
+    overrides: dict[str, Any]
+
+
+TASKS = {
+    "xray": Task("vcc_net_small", 600, 128, {"data.image_size": 64, "train.epochs": 12}),
+}
+
+
+def demo(
+    out: str | Path,
+    task: str = "xray",
+    overrides: Mapping[str, Any] | None = None,
+    devices: int | None = None,
+) -> dict[str, Any]:
+    """Writes `out`/data, trains `out`/run on it, and returns the test split's evaluation."""
+    chosen, out = choose(TASKS, task, "demo task"), Path(out)
+    config = get_config(chosen.preset, chosen.overrides | dict(overrides or {}))
+    data = make_synthetic(out / "data", task, chosen.cases, chosen.size)
+    run = train(config, data=data, out=out / "run", devices=devices)
+    return evaluate(run, data=data, devices=devices)

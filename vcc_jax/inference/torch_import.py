@@ -1,0 +1,55 @@
+"""`import_torch`: a checkpoint of the VCC-Net authors' code as a run."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from vcc_jax.configuration.loading import get_config
+from vcc_jax.data.labels import positive_index
+from vcc_jax.data.settings import settle
+from vcc_jax.errors import UserError
+from vcc_jax.files import sha256_of
+from vcc_jax.runs import Run
+from vcc_jax.training import record
+from vcc_jax.training.checkpoints import Slot
+from vcc_jax.training.method import Method
+from vcc_jax.weights.tensors import read_tensors
+from vcc_jax.weights.transfer import fill
+from vcc_jax.weights.vig_names import vcc_net_names
+
+log = logging.getLogger(__name__)
+
+
+def import_torch(
+    file: str | Path,
+    *,
+    out: str | Path,
+    classes: Sequence[str] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Run:
+    """The run has the `vcc_net_released` preset. `classes` name the outputs in order (default: 0, 1, ...)."""
+    file, run = Path(file), Run(Path(out))
+    config = get_config("vcc_net_released", {"pretrained": str(file), **(overrides or {})})
+    tensors, names = read_tensors(file), vcc_net_names(config.model.size)
+    last_layer = names["head/logits/kernel"][0]
+    if last_layer not in tensors:
+        raise UserError(f"{file} is not a checkpoint of the VCC-Net authors' code: it has no {last_layer}.")
+    count = len(tensors[last_layer])
+    classes = tuple(map(str, range(count) if classes is None else classes))
+    if len(set(classes)) != count or len(classes) != count:
+        raise UserError(
+            f"{file} has {count} classes, so it needs {count} different names, not {', '.join(classes)}."
+        )
+    variables = fill(Method.from_config(config, count).variable_shapes(), "", names.get, tensors, str(file))
+
+    with run.writing():
+        record.refuse_foreign_files(run)
+        if run.has_started():
+            raise UserError(f"{run} already holds a run. Choose another --out.")
+        source = {"target": "all", "source": str(file), "sha256": sha256_of(file)}
+        info = record.describe(config, classes, positive_index(classes, settle(config.data)))
+        run.write_info(info | {"pretrained": [source]})
+        Slot(run.best).save(variables, {"step": 0})
+    log.info(f"Imported {file} with the classes {', '.join(classes)}.")
+    return run

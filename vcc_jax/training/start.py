@@ -1,0 +1,60 @@
+"""The weights that a new run starts from."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from vcc_jax.errors import UserError
+from vcc_jax.runs import Run
+from vcc_jax.training.checkpoints import Slot
+from vcc_jax.training.method import Method, Variables
+from vcc_jax.weights.pretrained import Part, fetch_pretrained, load_pretrained
+
+log = logging.getLogger(__name__)
+
+
+def fetch_weights(method: Method, pretrained: str | Path | None) -> Run | list[Part]:
+    """Finds or downloads what `config.pretrained` names, without loading it."""
+    if pretrained is None or str(pretrained).lower() == "none":
+        return []
+    source = str(pretrained)
+    if source != "imagenet" and (folder := Path(source).expanduser()).is_dir():
+        run = Run(folder)
+        run.info  # noqa: B018  Raises unless it is a run.
+        return run
+    return fetch_pretrained(method.model, source)
+
+
+def _from_run(method: Method, variables: Variables, run: Run, classes: tuple[str, ...]) -> Variables:
+    """Every tensor must fit, except the layers that are as wide as the classes or domains, if those differ."""
+    saved, flat = Slot(run.best).arrays(), flatten_dict(variables, sep=".")
+    # Layers whose shape follows these counts are found by changing the counts.
+    counts = {"classes": len(classes) + 1} if list(classes) != run.info["classes"] else {}
+    counts |= {"domains": method.model.domains + 1} if hasattr(method.model, "domains") else {}
+    other = flatten_dict(method.with_model(**counts).variable_shapes(), sep=".") if counts else flat
+    fresh = [name for name, value in flat.items() if name not in other or other[name].shape != value.shape]
+    for name in flat.keys() - fresh:
+        if name not in saved or saved[name].shape != flat[name].shape:
+            raise UserError(f"{run} does not fit this model: it has no {name} of shape {flat[name].shape}.")
+        flat[name] = saved[name]
+    if fresh:
+        log.info(
+            f"Starting from {run}. These depend on its classes or domains, and start anew: {', '.join(fresh)}."
+        )
+    return {"batch_stats": {}} | method.cast(unflatten_dict(flat, sep="."))
+
+
+def starting_variables(
+    method: Method, seed: int, weights: Run | list[Part], classes: tuple[str, ...]
+) -> tuple[Variables, list[dict[str, Any]]]:
+    """Also returns, for config.json, which weights were loaded."""
+    variables = method.initial_variables(seed)
+    if not isinstance(weights, Run):
+        return load_pretrained(variables, weights)
+    variables = _from_run(method, variables, weights, classes)
+    step = (Slot(weights.best).notes() or {})["step"]
+    return variables, [
+        {"target": "all", "source": str(weights), "step": step, "from": weights.info["pretrained"]}
+    ]

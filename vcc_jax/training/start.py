@@ -10,6 +10,7 @@ from vcc_jax.errors import UserError
 from vcc_jax.runs import Run
 from vcc_jax.training.checkpoints import Slot
 from vcc_jax.training.method import Method, Variables
+from vcc_jax.weights.preprocessing import check_preprocessing
 from vcc_jax.weights.pretrained import Part, fetch_pretrained, load_pretrained
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,10 @@ def fetch_weights(method: Method, pretrained: str | Path | None) -> Run | list[P
         run = Run(folder)
         run.info  # noqa: B018  Raises unless it is a run.
         return run
-    return fetch_pretrained(method.model, source)
+    parts = fetch_pretrained(method.model, source)
+    for part in parts:
+        check_preprocessing(part.file, part.source, method.input.mean, method.input.std)
+    return parts
 
 
 def _from_run(method: Method, variables: Variables, run: Run, classes: tuple[str, ...]) -> Variables:

@@ -1,6 +1,7 @@
 """Published weights for the parts of a model that `Model.pretrained_parts` names."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 from vcc_jax.errors import UserError, choose
 from vcc_jax.files import sha256_of
 from vcc_jax.models.base import Model
-from vcc_jax.weights import vig_names
+from vcc_jax.weights import timm_names, vig_names
 from vcc_jax.weights.sources import local_file
 from vcc_jax.weights.tensors import read_tensors
 from vcc_jax.weights.transfer import Naming, fill
@@ -17,11 +18,14 @@ from vcc_jax.weights.transfer import Naming, fill
 class Family(NamedTuple):
     naming: Callable[[str], Naming]  # Given the variant.
     imagenet: Mapping[str, str]  # Each variant's default source.
+    # If given, a file's tensors must be used unless they match it: else a deeper network's would fit too.
+    spare: re.Pattern[str] | None = None
 
 
 FAMILIES = {
     "vig": Family(vig_names.encoder_naming, vig_names.IMAGENET_URLS),
     "vig_head": Family(vig_names.head_naming, vig_names.IMAGENET_URLS),
+    "timm": Family(timm_names.naming, timm_names.IMAGENET_NAMES, timm_names.SPARE),
 }
 
 
@@ -30,6 +34,7 @@ class Part(NamedTuple):
     naming: Naming
     source: str
     file: Path
+    spare: re.Pattern[str] | None = None
 
 
 def fetch_pretrained(model: Model, source: str) -> list[Part]:
@@ -45,7 +50,7 @@ def fetch_pretrained(model: Model, source: str) -> list[Part]:
             raise UserError(
                 f"No ImageNet weights are known for {kind}. Pass pretrained=FILE or pretrained=none."
             )
-        parts.append(Part(target, family.naming(variant), found, local_file(found)))
+        parts.append(Part(target, family.naming(variant), found, local_file(found), family.spare))
     return parts
 
 
@@ -55,7 +60,7 @@ def load_pretrained(
     """The variables with the parts filled, and a record of what went where."""
     read, digest = functools.cache(read_tensors), functools.cache(sha256_of)
     for part in parts:
-        variables = fill(variables, part.target, part.naming, read(part.file), part.source)
+        variables = fill(variables, part.target, part.naming, read(part.file), part.source, part.spare)
     return variables, [
         {"target": part.target, "source": part.source, "sha256": digest(part.file)} for part in parts
     ]

@@ -52,6 +52,7 @@ def _from_hub(name: str) -> Path:
 
     repository = name if "/" in name else f"timm/{name}"
     try:
+        huggingface_hub.hf_hub_download(repository, "config.json")  # States the weights' preprocessing.
         return Path(huggingface_hub.hf_hub_download(repository, "model.safetensors"))
     except Exception as error:  # The hub's errors and its HTTP client's share no base class.
         raise UserError(

@@ -1,5 +1,6 @@
 """Fills a model's variables from PyTorch tensors. An incomplete load is an error."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -53,22 +54,31 @@ def _some(items: list[str]) -> str:
 
 
 def fill(
-    variables: dict[str, Any], part: str, naming: Naming, tensors: Mapping[str, np.ndarray], source: str
+    variables: dict[str, Any],
+    part: str,
+    naming: Naming,
+    tensors: Mapping[str, np.ndarray],
+    source: str,
+    spare: re.Pattern[str] | None = None,
 ) -> dict[str, Any]:
-    """The variables, with those below `part` ("" for all) taken from `tensors`. They may be only shapes."""
+    """The variables, with those below `part` ("" for all) taken from `tensors`. They may be only shapes.
+
+    Given `spare`, a tensor that is not used must match it.
+    """
     flat = flatten_dict(variables, sep="/", keep_empty_nodes=True)
     problems: dict[str, list[str]] = {
         "lacks": [],
         "has the wrong shape for": [],
         "has non-finite values in": [],
     }
-    filled = 0
+    filled, unused = 0, dict.fromkeys(tensors)
     for key, like in flat.items():
         path = key.partition("/")[2]
         prefix = f"{part}/" if part else ""
         if not path or not path.startswith(prefix) or (found := naming(path.removeprefix(prefix))) is None:
             continue
         name, convert = found
+        unused.pop(name, None)
         if name not in tensors:
             problems["lacks"].append(name)
         elif (value := convert(tensors[name], like.shape)).shape != like.shape:
@@ -77,6 +87,8 @@ def fill(
             problems["has non-finite values in"].append(name)
         else:
             flat[key], filled = value, filled + 1
+    if spare:
+        problems["has more layers:"] = [name for name in unused if not spare.fullmatch(name)]
     if any(problems.values()) or not filled:
         causes = "; it ".join(f"{cause} {_some(names)}" for cause, names in problems.items() if names)
         raise UserError(f"{source} does not fit {part or 'the model'}: it {causes or 'fills nothing there'}.")

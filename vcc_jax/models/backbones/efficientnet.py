@@ -1,0 +1,80 @@
+"""EfficientNet-B0 (Tan and Le, ICML 2019). Layers carry timm's names."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+from jaxtyping import Array, Float
+
+from vcc_jax.layers.basic import BatchNorm, Conv, Linear, checkpointed
+from vcc_jax.layers.context import Context
+from vcc_jax.layers.initialisers import he_normal
+from vcc_jax.ops.elementwise import widen
+
+
+class Stage(NamedTuple):
+    expansion: int
+    size: int
+    stride: int
+    width: int
+    depth: int
+
+
+STAGES = (
+    Stage(1, 3, 1, 16, 1),
+    Stage(6, 3, 2, 24, 2),
+    Stage(6, 5, 2, 40, 2),
+    Stage(6, 3, 2, 80, 3),
+    Stage(6, 5, 1, 112, 3),
+    Stage(6, 5, 2, 192, 4),
+    Stage(6, 3, 1, 320, 1),
+)
+STEM_WIDTH, FINAL_WIDTH = 32, 1280
+
+
+class SqueezeExcite(nn.Module):
+    hidden: int
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "b h w c"]) -> Float[Array, "b h w c"]:
+        summary = nn.silu(Linear(self.hidden, name="conv_reduce")(widen(x).mean((1, 2), keepdims=True)))
+        return x * nn.sigmoid(Linear(x.shape[-1], name="conv_expand")(summary)).astype(x.dtype)
+
+
+class Block(nn.Module):
+    """Expand, depthwise convolution, squeeze-excite, project."""
+
+    expansion: int
+    size: int
+    stride: int
+    width: int
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "b h w c"], context: Context) -> Float[Array, "b h/stride w/stride d"]:
+        norms = (BatchNorm(name=f"bn{number}") for number in (1, 2, 3))
+        inner, y = self.expansion * x.shape[-1], x
+        if self.expansion > 1:
+            y = nn.silu(next(norms)(Linear(inner, False, he_normal, name="conv_pw")(y), context))
+        y = Conv(inner, self.size, self.stride, inner, False, he_normal, name="conv_dw")(y)
+        y = SqueezeExcite(x.shape[-1] // 4, name="se")(nn.silu(next(norms)(y, context)))
+        y = Linear(self.width, False, he_normal, name="conv_pwl" if self.expansion > 1 else "conv_pw")(y)
+        y = next(norms)(y, context)
+        return x + y if self.stride == 1 and x.shape == y.shape else y
+
+
+class EfficientNet(nn.Module):
+    """Returns F1 to F5: the last map at each stride from 2 to 32."""
+
+    @nn.compact
+    def __call__(self, image: Float[Array, "b h w 3"], context: Context) -> list[Float[Array, "b _ _ _"]]:
+        x = Conv(STEM_WIDTH, 3, 2, 1, False, he_normal, name="conv_stem")(image)
+        x, maps = nn.silu(BatchNorm(name="bn1")(x, context)), []
+        for number, (expansion, size, stride, width, depth) in enumerate(STAGES):
+            if stride > 1:
+                maps.append(x)
+            for index in range(depth):
+                block = checkpointed(Block, context)
+                x = block(expansion, size, 1 if index else stride, width, name=f"blocks_{number}_{index}")(
+                    x, context
+                )
+        x = Linear(FINAL_WIDTH, False, he_normal, name="conv_head")(x)
+        return [*maps, nn.silu(BatchNorm(name="bn2")(x, context))]

@@ -1,0 +1,60 @@
+"""ResNet (He et al., CVPR 2016). Layers carry timm's names."""
+
+import flax.linen as nn
+from jaxtyping import Array, Float
+
+from vcc_jax.layers.basic import BatchNorm, Conv, checkpointed
+from vcc_jax.layers.context import Context
+from vcc_jax.layers.initialisers import he_normal
+from vcc_jax.ops.pooling import overlapping_max_pool, pool
+
+
+def _conv(features: int, size: int, stride: int, name: str) -> Conv:
+    return Conv(features, size, stride, use_bias=False, kernel_init=he_normal, name=name)
+
+
+class Block(nn.Module):
+    """Two 3x3 convolutions, or a bottleneck that ends at four times the width."""
+
+    width: int
+    stride: int
+    bottleneck: bool
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "b h w c"], context: Context) -> Float[Array, "b h/stride w/stride d"]:
+        layers = [(self.width, 3, self.stride), (self.width, 3, 1)]
+        if self.bottleneck:
+            layers = [(self.width, 1, 1), (self.width, 3, self.stride), (4 * self.width, 1, 1)]
+        y = x
+        for number, layer in enumerate(layers, 1):
+            y = _conv(*layer, f"conv{number}")(nn.relu(y) if number > 1 else y)
+            y = BatchNorm(name=f"bn{number}")(y, context)
+        if self.stride > 1 or y.shape != x.shape:
+            x = _conv(y.shape[-1], 1, self.stride, "downsample_0")(x)
+            x = BatchNorm(name="downsample_1")(x, context)
+        return nn.relu(x + y)
+
+
+class ResNet(nn.Module):
+    """Returns F1 to F5, at strides 2 to 32. A stage without blocks only pools."""
+
+    depths: tuple[int, ...] = (2, 2, 2, 2)
+    widths: tuple[int, ...] = (64, 128, 256, 512)
+    bottleneck: bool = False
+
+    @nn.compact
+    def __call__(self, image: Float[Array, "b h w 3"], context: Context) -> list[Float[Array, "b _ _ _"]]:
+        x = nn.relu(BatchNorm(name="bn1")(_conv(self.widths[0], 7, 2, "conv1")(image), context))
+        maps = [x]
+        x = overlapping_max_pool(x)
+        for stage, (depth, width) in enumerate(zip(self.depths, self.widths, strict=True), 1):
+            stride = min(stage, 2)
+            if not depth:
+                x = pool(x, stride, "mean")
+            for index in range(depth):
+                block = checkpointed(Block, context)
+                x = block(width, 1 if index else stride, self.bottleneck, name=f"layer{stage}_{index}")(
+                    x, context
+                )
+            maps.append(x)
+        return maps

@@ -34,6 +34,8 @@ class Batch:
     fixations: Float[Array, "b f 3"] | None = None
     patch_valid: Bool[Array, "b patches"] | None = None  # False for a bag's padding.
     windows: Int[Array, "b patches 3"] | None = None  # Top, left and side on the canvas.
+    surround: Float[Array, "b patches h w 3"] | None = None  # Windows of twice the side, on the same centres.
+    full_bags: bool = struct.field(pytree_node=False, default=False)  # True if no bag can hold padding.
     summary: Summary | None = None
 
 

@@ -16,12 +16,12 @@ from vcc_jax.errors import UserError, choose, suggest
 
 Arrays = dict[str, Any]
 
-KINDS = {"image": "vcc_jax.data.inputs:ImageInput"}
+KINDS = {"image": "vcc_jax.data.inputs:ImageInput", "bag": "vcc_jax.data.bags:BagInput"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Input:
-    """The keys of `config.input` are its fields."""
+    """The keys of `config.input` are its fields. One called `canvas` is set to the canvas's height and width."""
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -71,4 +71,6 @@ def build_input(config: ConfigDict) -> Input:
     known = {field.name for field in dataclasses.fields(kind)} - {"augmentation"}
     for key in settings.keys() - known:
         raise UserError(f"Unknown key input.{key}. {suggest(key, known)}")
+    if "canvas" in known:
+        settings["canvas"] = tuple(np.broadcast_to(config.data.image_size, 2).tolist())
     return kind(augmentation=Augmentation(**config.augment), **settings)

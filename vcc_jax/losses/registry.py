@@ -17,6 +17,8 @@ TERMS = {
     ),
     **dict.fromkeys(["gaze_mse", "gaze_dice", "gaze_kl", "gaze_cc", "gaze_nss"], "attention"),
     **dict.fromkeys(["alignment", "alignment_kl"], "alignment"),
+    **dict.fromkeys(["each_head", "contrastive", "domain_cross_entropy"], "bags"),
+    **dict.fromkeys(["instance_clustering", "one_against_rest", "attended_cross_entropy"], "bags"),
 }
 _NOT_OPTIONS = ("function", "weight", "schedule")
 

@@ -10,10 +10,20 @@ from vcc_jax.models.base import Model
 
 MODELS = {
     "vcc_net": "vcc_jax.models.vcc_net:VCCNet",
+    "dcamil": "vcc_jax.models.fundus.dcamil:DCAMIL",
+    "ab_mil": "vcc_jax.models.fundus.ab_mil:ABMIL",
+    "clam": "vcc_jax.models.fundus.clam:CLAM",
+    "dsmil": "vcc_jax.models.fundus.dsmil:DSMIL",
+    "la_mil": "vcc_jax.models.fundus.la_mil:LAMIL",
+    "loss_attention": "vcc_jax.models.fundus.loss_attention:LossAttention",
+    "mil_vt": "vcc_jax.models.fundus.mil_vt:MILVT",
+    "ms_da_mil": "vcc_jax.models.fundus.ms_da_mil:MSDAMIL",
 }
 
 
-def build_model(settings: Mapping[str, Any], classes: int, domains: int) -> Model:
+def build_model(
+    settings: Mapping[str, Any], classes: int, domains: int, positive: int | None = None
+) -> Model:
     """`settings["network"]` is a name above or a subclass of Model. The other keys are its fields."""
     fields = dict(settings)
     network = fields.pop("network")
@@ -26,4 +36,6 @@ def build_model(settings: Mapping[str, Any], classes: int, domains: int) -> Mode
         raise UserError(f"{network.__name__} has no field model.{key}. {suggest(key, known)}")
     if "domains" in known:
         fields["domains"] = domains
+    if "positive" in known and positive is not None:
+        fields["positive"] = positive
     return network(classes=classes, **fields)

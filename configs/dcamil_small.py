@@ -1,0 +1,10 @@
+"""DCAMIL with a narrow ResNet-10 on small patches, which trains from random weights in minutes on a CPU."""
+
+from ml_collections import ConfigDict
+
+import vcc_jax
+from vcc_jax.configuration.small_bags import SMALL_BAG
+
+
+def get_config() -> ConfigDict:
+    return vcc_jax.get_config("dcamil_dr", SMALL_BAG)

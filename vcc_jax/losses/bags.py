@@ -1,0 +1,95 @@
+"""Terms of the bag methods. Each is a mean over a bag's real patches, then over bags."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from vcc_jax.data.batch import Batch, Outputs
+from vcc_jax.errors import UserError
+from vcc_jax.losses.registry import resolve
+from vcc_jax.losses.term import Term
+from vcc_jax.ops.elementwise import safe_divide, widen
+
+
+def _real_patches(batch: Batch) -> Bool[Array, "b n"]:
+    if batch.patch_valid is None:
+        raise UserError("This loss term needs bags of patches (input.kind=bag).")
+    return batch.patch_valid & batch.valid[:, None]
+
+
+def mean_over_bags(values: Float[Array, "b n"], keep: Bool[Array, "b n"]) -> Term:
+    """Every bag weighs the same, whatever its size. One in which nothing is kept does not count."""
+    totals = jnp.where(keep, widen(values), 0).sum(1)
+    return Term.mean_of(safe_divide(totals, keep.sum(1, dtype=totals.dtype)), keep.any(1))
+
+
+def _patch_surprise(logits: Float[Array, "b n c"], targets: Int[Array, " b"]) -> Float[Array, "b n"]:
+    return -jnp.take_along_axis(jax.nn.log_softmax(widen(logits)), targets[:, None, None], -1)[..., 0]
+
+
+def each_head(outputs: Outputs, batch: Batch, *, per_head: str = "cross_entropy") -> Term:
+    """The sum over "head_logits" of the classification term `per_head`."""
+    terms = [resolve(per_head)({"logits": logits}, batch) for logits in outputs["head_logits"].values()]
+    return Term(jnp.stack([term.total for term in terms]).sum(), terms[0].count)
+
+
+def contrastive(outputs: Outputs, batch: Batch, *, temperature: float = 0.5) -> Term:
+    """Draws a patch's two branches together, and away from the other patches of its bag.
+
+    A bag of one patch, or a model with one branch, adds nothing.
+    """
+    real = _real_patches(batch)
+    branches = widen(jnp.stack(list(outputs["branches"].values()), 1))
+    if branches.shape[1] < 2:
+        return Term(jnp.zeros(()), jnp.zeros(()))
+    units = branches * jax.lax.rsqrt(jnp.maximum((branches**2).sum(-1, keepdims=True), 1e-16))
+    together = (units[:, 0] * units[:, 1]).sum(-1) / temperature
+    likeness = jnp.einsum("btic,bujc->bituj", units, units) / temperature
+    others = real[:, None] & ~jnp.eye(real.shape[1], dtype=bool)
+    likeness = jnp.where(others[:, :, None, None], likeness, jnp.finfo(likeness.dtype).min)
+    return mean_over_bags(jax.nn.logsumexp(likeness, (2, 3, 4)) - together, real & others.any(-1))
+
+
+def domain_cross_entropy(outputs: Outputs, batch: Batch, *, output: str = "domain_logits") -> Term:
+    """How badly each patch's domain is told. The model reverses the gradient on its way to the backbone."""
+    return mean_over_bags(_patch_surprise(outputs[output], batch.domain), _real_patches(batch))
+
+
+def instance_clustering(
+    outputs: Outputs, batch: Batch, *, extremes: int = 4, subtyping: bool = False
+) -> Term:
+    """CLAM's smooth SVM: the true class's classifier tells the most attended patches from the least attended.
+
+    It takes `extremes` of each, or half of a bag that has fewer real patches. With `subtyping`, the other
+    classes' classifiers also learn to reject the most attended, and the term is the mean over classes.
+    """
+    real, logits = _real_patches(batch), widen(outputs["instance_logits"])
+    if 2 * extremes > real.shape[1] > 1:
+        raise UserError(
+            f"The {extremes} most and least attended of {real.shape[1]} patches would overlap. "
+            f"Set loss.instance.extremes to {real.shape[1] // 2} or less."
+        )
+    ranks = jnp.where(real, -outputs["patch_scores"], jnp.inf).argsort().argsort()
+    sizes = real.sum(1, keepdims=True)
+    taken = jnp.minimum(extremes, sizes // 2)
+    top, bottom = ranks < taken, real & (ranks >= sizes - taken)
+    margins = logits[..., 1] - logits[..., 0]
+    is_own = jax.nn.one_hot(batch.label, margins.shape[-1], dtype=bool)[:, None]
+    errors = jax.nn.softplus(1 + jnp.where(is_own & top[..., None], -margins, margins))
+    if not subtyping:
+        return mean_over_bags(errors.sum(-1, where=is_own), top | bottom)
+    # The other classes see half as many patches, so each of theirs counts twice.
+    return mean_over_bags(jnp.where(is_own, errors, 2 * errors * top[..., None]).mean(-1), top | bottom)
+
+
+def one_against_rest(outputs: Outputs, batch: Batch, *, output: str = "bag_scores") -> Term:
+    """Binary cross-entropy of each class's log-odds, averaged over the classes."""
+    scores = widen(outputs[output])
+    is_own = jax.nn.one_hot(batch.label, scores.shape[-1], dtype=bool)
+    return Term.mean_of(jax.nn.softplus(jnp.where(is_own, -scores, scores)).mean(-1), batch.valid)
+
+
+def attended_cross_entropy(outputs: Outputs, batch: Batch) -> Term:
+    """Each patch's cross-entropy against its bag's label, times the patch's weight."""
+    surprise = _patch_surprise(outputs["patch_logits"], batch.label)
+    return mean_over_bags(outputs["patch_weights"]["attention"] * surprise, _real_patches(batch))

@@ -1,0 +1,1 @@
+"""DCAMIL and the multiple-instance methods that it is compared with."""

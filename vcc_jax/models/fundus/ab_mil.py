@@ -1,0 +1,27 @@
+"""AB-MIL (Ilse, Tomczak and Welling, ICML 2018): attention pooling, plain or gated."""
+
+import flax.linen as nn
+
+from vcc_jax.data.batch import Outputs
+from vcc_jax.layers.bags import AttentionScores, Bag, masked_softmax, weighted_sum
+from vcc_jax.layers.basic import Linear
+from vcc_jax.layers.context import Context
+from vcc_jax.models.fundus.base import BagModel
+
+
+class ABMIL(BagModel):
+    width: int = 512
+    attention_width: int = 128
+    gated: bool = False
+
+    @nn.nowrap
+    def classify(self, bag: Bag, context: Context) -> Outputs:
+        h = nn.relu(Linear(self.width, name="embed")(bag.features))
+        scores = AttentionScores(self.attention_width, self.gated, name="attention")(h, bag, context)
+        weights = masked_softmax(scores, bag.valid)
+        pooled = weighted_sum(weights, h)
+        return {
+            "logits": Linear(self.classes, name="logits")(pooled),
+            "patch_weights": {"attention": weights},
+            "bag_features": {"attention": pooled},
+        }

@@ -1,0 +1,51 @@
+"""What the bag methods share: one backbone over all patches, then a head."""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from vcc_jax.data.batch import Batch, Outputs
+from vcc_jax.errors import UserError
+from vcc_jax.layers.bags import Bag, encode_patches
+from vcc_jax.layers.context import Context
+from vcc_jax.models.backbones.registry import build_backbone, weights_kind
+from vcc_jax.models.base import Model
+
+
+def encode_bag(backbone: nn.Module, patches: Array, batch: Batch, context: Context) -> Bag:
+    if batch.patch_valid is None or batch.windows is None:
+        raise UserError(
+            "This model reads bags of patches. Start from a preset that has them, such as dcamil_dr."
+        )
+    features = encode_patches(backbone, patches, None if batch.full_bags else batch.patch_valid, context)
+    return Bag(jnp.where(batch.patch_valid[..., None], features, 0), batch.patch_valid, batch.windows)
+
+
+def mean_of_heads(logits: dict[str, Float[Array, "b classes"]]) -> Outputs:
+    """The outputs of a model that predicts its heads' mean probability. "logits" is the log of that mean."""
+    logs = {name: jax.nn.log_softmax(values) for name, values in logits.items()}
+    mean = jax.nn.logsumexp(jnp.stack(list(logs.values())), 0) - math.log(len(logs))
+    heads = {"heads": {name: jnp.exp(values) for name, values in logs.items()}} if len(logs) > 1 else {}
+    return {"logits": mean, "head_logits": logits} | heads
+
+
+class BagModel(Model):
+    """A subclass gives `classify`. The backbone's features are added to its outputs as "patch_features"."""
+
+    backbone: str = "resnet18"
+
+    @nn.compact
+    def __call__(self, batch: Batch, context: Context) -> Outputs:
+        bag = encode_bag(build_backbone(self.backbone), batch.image, batch, context)
+        return self.classify(bag, context) | {"patch_features": bag.features}
+
+    @nn.nowrap
+    def classify(self, bag: Bag, context: Context) -> Outputs:
+        raise NotImplementedError
+
+    @nn.nowrap
+    def pretrained_parts(self) -> dict[str, str]:
+        return {"backbone": weights_kind(self.backbone)}

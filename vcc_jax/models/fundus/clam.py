@@ -1,0 +1,36 @@
+"""CLAM (Lu et al., Nature Biomedical Engineering 2021), with a single attention branch."""
+
+from typing import ClassVar
+
+import flax.linen as nn
+
+from vcc_jax.data.batch import Outputs
+from vcc_jax.layers.bags import AttentionScores, Bag, PatchDropout, masked_softmax, weighted_sum
+from vcc_jax.layers.basic import Linear
+from vcc_jax.layers.context import Context
+from vcc_jax.models.fundus.base import BagModel
+
+
+class CLAM(BagModel):
+    """Also "patch_scores" (before the softmax) and "instance_logits" (b n classes 2), a classifier a class."""
+
+    width: int = 512
+    attention_width: int = 256
+    dropout: float = 0.25
+
+    traced: ClassVar[tuple[str, ...]] = ("dropout",)
+
+    @nn.nowrap
+    def classify(self, bag: Bag, context: Context) -> Outputs:
+        h = PatchDropout(self.dropout)(nn.relu(Linear(self.width, name="embed")(bag.features)), bag, context)
+        attention = AttentionScores(self.attention_width, gated=True, dropout=self.dropout, name="attention")
+        scores = attention(h, bag, context)
+        weights = masked_softmax(scores, bag.valid)
+        pooled = weighted_sum(weights, h)
+        return {
+            "logits": Linear(self.classes, name="logits")(pooled),
+            "instance_logits": Linear(2 * self.classes, name="instance")(h).reshape(*scores.shape, -1, 2),
+            "patch_scores": scores,
+            "patch_weights": {"attention": weights},
+            "bag_features": {"attention": pooled},
+        }

@@ -1,0 +1,47 @@
+"""DSMIL (Li, Li and Eliceiri, CVPR 2021): patches are weighed by their likeness to the most suspicious one."""
+
+import math
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from vcc_jax.data.batch import Outputs
+from vcc_jax.layers.bags import Bag, masked_softmax
+from vcc_jax.layers.basic import Linear
+from vcc_jax.layers.context import Context
+from vcc_jax.models.fundus.base import BagModel
+
+
+class DSMIL(BagModel):
+    """Also "bag_scores" and "critical_scores" (b classes): each class's log-odds against the rest.
+
+    Two classes share one score, that of the positive class: a maximum can find disease, but not its absence.
+    """
+
+    positive: int = 1
+    query_width: int = 128
+
+    @nn.nowrap
+    def classify(self, bag: Bag, context: Context) -> Outputs:
+        g, streams = bag.features, 1 if self.classes == 2 else self.classes
+        scores = jnp.where(bag.valid[..., None], Linear(streams, name="instance")(g), jnp.finfo(g.dtype).min)
+        critical = scores.argmax(1)
+        hidden = nn.relu(Linear(self.query_width, name="query0")(g))
+        queries = jnp.tanh(Linear(self.query_width, name="query1")(hidden))
+        likeness = jnp.einsum("bsq,bnq->bsn", jnp.take_along_axis(queries, critical[..., None], 1), queries)
+        weights = masked_softmax(likeness / math.sqrt(self.query_width), bag.valid[:, None])
+        pooled = jnp.einsum("bsn,bnc->bsc", weights, g).reshape(len(g), -1)
+        bag_scores = Linear(streams, name="logits")(pooled)
+        predicted = jnp.take_along_axis(weights, bag_scores.argmax(1)[:, None, None], 1)[:, 0]
+        return {
+            "logits": nn.log_sigmoid(self.for_each_class(bag_scores)),  # Their softmax rescales the sigmoids.
+            "bag_scores": self.for_each_class(bag_scores),
+            "critical_scores": self.for_each_class(scores.max(1)),
+            "patch_weights": {"attention": predicted},
+            "bag_features": {"attention": pooled},
+        }
+
+    @nn.nowrap
+    def for_each_class(self, scores: Float[Array, "b streams"]) -> Float[Array, "b classes"]:
+        return jnp.where(jnp.arange(2) == self.positive, scores, -scores) if self.classes == 2 else scores

@@ -1,0 +1,61 @@
+"""MIL-VT (Yu et al., MICCAI 2021): a transformer with a class-token head and a MIL head."""
+
+from typing import ClassVar
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from vcc_jax.data.batch import Outputs
+from vcc_jax.layers.bags import Bag, PatchDropout, masked_softmax, weighted_sum
+from vcc_jax.layers.basic import Linear, parameter
+from vcc_jax.layers.context import Context
+from vcc_jax.layers.initialisers import constant
+from vcc_jax.models.fundus.base import BagModel
+
+
+class Block(nn.Module):
+    heads: int
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "b n c"], keep: Bool[Array, "b n"]) -> Float[Array, "b n c"]:
+        x += nn.MultiHeadAttention(self.heads)(nn.LayerNorm()(x), mask=keep[:, None, None])
+        return x + Linear(x.shape[-1])(nn.gelu(Linear(4 * x.shape[-1])(nn.LayerNorm()(x)), False))
+
+
+class MILVT(BagModel):
+    """Tokens are the patches' features, without positions. Also "token_logits" and "mil_logits"."""
+
+    width: int = 384
+    depth: int = 2
+    heads: int = 6
+    mil_width: int = 256
+    attention_width: int = 128
+    dropout: float = 0.2
+
+    traced: ClassVar[tuple[str, ...]] = ("dropout",)
+
+    @nn.nowrap
+    def classify(self, bag: Bag, context: Context) -> Outputs:
+        tokens = Linear(self.width, name="embed")(bag.features)
+        class_token = parameter(self, "class_token", constant(0), (self.width,)).astype(tokens.dtype)
+        x = jnp.concatenate([jnp.broadcast_to(class_token, tokens[:, :1].shape), tokens], 1)
+        keep = jnp.pad(bag.valid, ((0, 0), (1, 0)), constant_values=True)
+        for index in range(self.depth):
+            x = Block(self.heads, name=f"block{index}")(x, keep)
+        x = nn.LayerNorm(name="norm")(x)
+
+        def layer(values: Array, width: int, name: str) -> Array:
+            return nn.relu(nn.LayerNorm(1e-5, name=f"{name}_norm")(Linear(width, name=name)(values)))
+
+        h = layer(x[:, 1:], self.mil_width, "mil")
+        hidden = PatchDropout(self.dropout)(layer(h, self.attention_width, "attention"), bag, context)
+        weights = masked_softmax(Linear(1, use_bias=False, name="score")(hidden)[..., 0], bag.valid)
+        pooled = {"token": x[:, 0], "mil": weighted_sum(weights, h)}
+        logits = {name: Linear(self.classes, name=f"{name}_logits")(own) for name, own in pooled.items()}
+        return {f"{name}_logits": own for name, own in logits.items()} | {
+            "logits": (logits["token"] + logits["mil"]) / 2,
+            "heads": {name: nn.softmax(own) for name, own in logits.items()},
+            "patch_weights": {"attention": weights},
+            "bag_features": pooled,
+        }

@@ -78,6 +78,8 @@ RULES: dict[str, Rule] = {
     "train.warmup_share": _BELOW_ONE,
     "train.decay_epochs": _POSITIVE,
     "train.decay_factor": _SHARE,
+    "train.gaze": _one_of("own", "other", "mean"),
+    "train.gaze_share": _SHARE,
     "train.log_every": _whole(1),
     "train.checkpoint_every": _whole(1),
     "train.validate_every": _optional(_whole(1)),

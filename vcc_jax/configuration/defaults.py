@@ -79,6 +79,8 @@ def base_config() -> ConfigDict:
                 "decay_factor": 0.5,
                 "freeze": (),
                 "freeze_norm": False,
+                "gaze": "own",  # Controls: "other" is another training image's, "mean" their mean map.
+                "gaze_share": 1.0,  # Of the training cases with gaze, the share that keeps it.
                 "log_every": 10,
                 "checkpoint_every": 200,
                 "validate_every": None,

@@ -15,6 +15,7 @@ class Summary:
     mean_density: Float[Array, "h w"]  # The same, with each map first scaled to sum to 1.
     fixation_count_mean: Float[Array, ""]
     fixation_count_std: Float[Array, ""]
+    negative: Float[Array, " classes"] | None = None  # 1 for a class that means "no finding".
 
 
 @struct.dataclass

@@ -9,6 +9,7 @@ from jaxtyping import Int
 from vcc_jax.data.batch import Summary
 from vcc_jax.data.dataset import Dataset
 from vcc_jax.data.inputs import Arrays, Input
+from vcc_jax.data.labels import negative_classes
 from vcc_jax.errors import UserError, suggest
 from vcc_jax.tables import column_key
 
@@ -64,7 +65,8 @@ def summarise(dataset: Dataset) -> Summary:
             counts.append(len(record["fixations"]))
     labels = np.bincount([dataset.cases[index].label for index in train], minlength=len(dataset.classes))
     maps, fixated = max(1, len(counts)), [count for count in counts if count] or [0]
-    values = labels, total / maps, density / maps, np.mean(fixated), np.std(fixated)
+    negative = negative_classes(dataset.classes, dataset.positive)
+    values = labels, total / maps, density / maps, np.mean(fixated), np.std(fixated), negative
     return Summary(*(np.asarray(value, float) for value in values))  # type: ignore[arg-type]
 
 

@@ -51,4 +51,5 @@ def blank_record(canvas: tuple[int, int]) -> dict[str, np.ndarray]:
 
 def blank_summary(canvas: tuple[int, int], classes: int) -> Summary:
     flat = np.ones(canvas)
-    return Summary(np.ones(classes), flat, flat / flat.sum(), np.float64(8), np.float64(1))  # type: ignore[arg-type]
+    values = np.ones(classes), flat, flat / flat.sum(), np.float64(8), np.float64(1), np.eye(classes)[0]
+    return Summary(*values)  # type: ignore[arg-type]

@@ -52,6 +52,13 @@ def positive_index(classes: Sequence[str], settings: Settings) -> int | None:
     return 0 if _NEGATIVE.fullmatch(keys[1]) and not _NEGATIVE.fullmatch(keys[0]) else 1
 
 
+def negative_classes(classes: Sequence[str], positive: int | None) -> list[bool]:
+    """Of two classes, the one that is not positive. Of more, any with a name such as "normal"."""
+    if positive is not None:
+        return [index != positive for index in range(2)]
+    return [bool(_NEGATIVE.fullmatch(label_key(name))) for name in classes]
+
+
 def assign_classes(
     listing: Listing, settings: Settings, classes: Sequence[str] | None, problems: Problems
 ) -> tuple[tuple[str, ...], list[tuple[Entry, int]]]:

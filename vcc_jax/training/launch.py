@@ -11,8 +11,9 @@ from ml_collections import ConfigDict
 from vcc_jax.configuration.loading import ConfigSource, get_config
 from vcc_jax.data.case_examples import CaseExamples, columns_fingerprint, find_categories, summarise
 from vcc_jax.data.dataset import Dataset, open_dataset
+from vcc_jax.data.gaze_controls import control_gaze
 from vcc_jax.errors import UserError
-from vcc_jax.losses.registry import bind_term
+from vcc_jax.losses.registry import bind_term, resolve
 from vcc_jax.runs import Run
 from vcc_jax.training import hosts, record
 from vcc_jax.training.checkpoints import Slot
@@ -56,7 +57,10 @@ def check_method(config: ConfigDict) -> Method:
     plan = Plan(config, cases=10**6, first_steps=10**6)
     for stage in plan.stages():
         build_optimizer(config.train.optimizer, plan.numbers(stage, stage.start)["optimizer"])
-    return Method.from_config(config, classes=2)
+    method = Method.from_config(config, classes=2)
+    if config.train.gaze_share < 1 and method.needs_gaze():
+        raise UserError("This method needs every case's gaze, so train.gaze_share must be 1.")
+    return method
 
 
 def _check_cases(dataset: Dataset, method: Method, data: Path) -> None:
@@ -91,6 +95,7 @@ def _launch(
             log.info(f"{run} has already trained for {plan.steps} steps.")
             return
 
+    dataset = control_gaze(dataset, config.train.gaze, config.train.gaze_share, config.seed)
     categories = find_categories(dataset, config.input.columns)
     examples = CaseExamples(dataset, Method.from_config(config, classes=2).input, categories)
     domains = int(examples.domains.max()) + 1
@@ -103,6 +108,11 @@ def _launch(
         else starting_variables(method, config.seed, weights, dataset.classes)
     )
     summary = (record.read_summary(run) if started else None) or summarise(dataset)
+    for name, entry in config.loss.items():
+        if getattr(resolve(entry.function), "needs_fixations", False) and not summary.fixation_count_mean:
+            raise UserError(
+                f"loss.{name} needs fixations, and training has only heat maps or no gaze at all."
+            )
 
     hosts.wait_for_all()  # Every process has looked at the folder before it changes.
     if hosts.is_writer():

@@ -25,7 +25,7 @@ class Context:
     step_key: PRNGKeyArray | None = None
     # The share of the stage that has run, from 0 to 1.
     progress: Float[Array, ""] | float = 1.0
-    # Added to the last feature map, so that Grad-CAM can take a gradient there.
+    # Added to the tapped feature map of its shape, so that Grad-CAM can take a gradient there.
     probe: Float[Array, "b h w c"] | None = None
     # The named axes (devices, instances) that batch statistics span.
     axes: tuple[str, ...] = struct.field(pytree_node=False, default=())
@@ -42,5 +42,7 @@ class Context:
         return self.train and not self.frozen_norm and not is_below(path, self.frozen)
 
     def tap(self, features: Float[Array, "b h w c"]) -> Float[Array, "b h w c"]:
-        """Marks the map that Grad-CAM explains. Return it as the output "features"."""
-        return features if self.probe is None else features + self.probe.astype(features.dtype)
+        """Marks a map for Grad-CAM. Return the last as the output "features", and any finer ones as "stages"."""
+        if self.probe is None or self.probe.shape != features.shape:
+            return features
+        return features + self.probe.astype(features.dtype)

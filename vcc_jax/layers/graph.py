@@ -64,4 +64,5 @@ class GraphBlock(nn.Module):
         x = x + layer(channels, name="project")(gelu(mixed), context)
 
         hidden = gelu(layer(4 * channels, name="expand")(x, context))
-        return x + layer(channels, name="contract")(hidden, context), graph.replace(neighbours=neighbours)
+        graph = graph.replace(neighbours=neighbours, dilation=self.dilation)
+        return x + layer(channels, name="contract")(hidden, context), graph

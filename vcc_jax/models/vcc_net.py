@@ -23,7 +23,7 @@ GENERATORS = dict.fromkeys(["gnn_cnn", "gnn", "cnn", "none"])
 
 
 class VCCNet(Model):
-    """Besides the generator's outputs: "logits", "features", "graphs" (one a block) and "graph_attention"."""
+    """Besides the generator's outputs: "logits", "features", "stages", "graphs" and "graph_attention"."""
 
     size: str = "s"
     neighbours: int = 9
@@ -48,7 +48,7 @@ class VCCNet(Model):
         if attention is not None:
             flat = attention.min((1, 2)) == attention.max((1, 2))
             outputs |= {"graph_attention": attention, "monitor": {"flat_maps": flat}}
-        return outputs | {"logits": logits, "features": features, "graphs": graphs}
+        return outputs | {"logits": logits, "features": features, "stages": stages[:-1], "graphs": graphs}
 
     @nn.nowrap
     def generate(self, batch: Batch, context: Context) -> Outputs:
@@ -64,7 +64,7 @@ class VCCNet(Model):
             self.dropout,
             name="generator",
         )
-        return generator(batch.image, context)
+        return generator(batch.image, context.replace(probe=None))
 
     @nn.nowrap
     def graph_attention(

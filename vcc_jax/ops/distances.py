@@ -27,6 +27,7 @@ class Graph:
     candidate_attention: Float[Array, "b m"] | None = None
     neighbours: Int[Array, "b n k"] | None = None
     grid: tuple[int, int] = struct.field(pytree_node=False, default=(0, 0))  # Of the nodes.
+    dilation: int = struct.field(pytree_node=False, default=1)  # With which the neighbours were chosen.
     squared: bool = struct.field(pytree_node=False, default=True)
     block_entries: int = struct.field(pytree_node=False, default=BLOCK_ENTRIES)
 

@@ -96,5 +96,6 @@ class PyramidViG(nn.Module):
                 )
                 x, graph = block(x, context, attention, alpha)
                 graphs.append(graph)
+            x = context.tap(x) if stage < len(depths) - 1 else x  # The model marks its last map itself.
             stages.append(x)
         return stages, graphs

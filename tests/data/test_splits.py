@@ -1,6 +1,7 @@
 from collections import Counter
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -8,6 +9,7 @@ from vcc_jax.data.cases import SPLITS, Case
 from vcc_jax.data.problems import Problems
 from vcc_jax.data.settings import settle
 from vcc_jax.data.splits import assign_splits
+from vcc_jax.errors import UserError
 
 
 def case(number, label=0, split="", patient=None, pixels=None):
@@ -58,3 +60,43 @@ def test_nothing_leaks_no_test_case_is_lost_and_a_run_gets_its_splits_back(rows)
     assert all(splits[case.id] == "test" for case in cases if case.split == "test")
     again = assign(cases, known=splits, split_seed=7)
     assert {name: again[name] for name in splits} == splits
+
+
+def test_folds_are_stratified_and_take_in_a_given_validation_split():
+    cases = [case(n, int(n < 20), "validation" if n % 10 == 0 else "train") for n in range(100)]
+    gazed = {str(number) for number in range(0, 100, 2)}
+    for fold in range(5):
+        splits = assign(cases, gazed=gazed, folds=5, fold=fold)
+        counts = Counter((case.label, case.id in gazed) for case in cases if splits[case.id] == "validation")
+        assert counts == {(0, True): 8, (0, False): 8, (1, True): 2, (1, False): 2}
+    assert assign(cases[::-1], gazed=gazed, folds=5, fold=4) == splits
+    assert assign(cases, gazed=gazed, folds=5, fold=4, split_seed=1) != splits
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.just(""), NAMES, NAMES), max_size=30))
+def test_each_case_validates_in_one_fold_with_its_patient_and_the_test_split_stays(rows):
+    cases = [case(number, *row) for number, row in enumerate(rows + [(0, "", None, None)] * 6)]
+    test = {name for name, split in assign(cases).items() if split == "test"}
+    folds = [assign(cases, folds=3, fold=fold) for fold in range(3)]
+    for one in cases:
+        expected = ["test"] * 3 if one.id in test else ["train", "train", "validation"]
+        assert sorted(splits[one.id] for splits in folds) == expected
+    for splits in folds:
+        assert "validation" in splits.values()
+        pairs = {(one.patient, splits[one.id]) for one in cases if one.patient}
+        assert len(pairs) == len(dict(pairs))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"folds": 3}, "from 0 to 2"),
+        ({"folds": 3, "fold": 3}, "from 0 to 2"),
+        ({"fold": 0}, "unless data.folds"),
+        ({"folds": 1, "fold": 0}, "from 2 to"),
+        ({"folds": 5, "fold": 0}, "only 4 patients"),
+    ],
+)
+def test_impossible_folds_are_refused(settings, message):
+    with pytest.raises(UserError, match=message):
+        assign([case(number, split="train") for number in range(4)], **settings)

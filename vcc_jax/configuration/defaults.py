@@ -20,6 +20,8 @@ def data_defaults() -> ConfigDict:
             "split_seed": 0,
             "validation_share": 0.15,
             "test_share": 0.2,
+            "folds": None,  # Cross-validation: cuts all but the test split into this many.
+            "fold": None,  # The one that validates, from 0.
             "extra_cases": False,  # SIIM-ACR: also train on images outside the published split.
             "readers": None,  # Whose gaze to use; None pools everyone's.
             "gaze_units": "auto",  # Or "fractions", "pixels".

@@ -9,6 +9,7 @@ from vcc_jax.configuration.defaults import data_defaults
 from vcc_jax.errors import UserError, choose
 
 MAX_SIDE = 8192
+MAX_FOLDS = 1000
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Settings:
     split_seed: int
     validation_share: float
     test_share: float
+    folds: int | None
+    fold: int | None
     extra_cases: bool
     gaze_units: str
     gaze_sigma: float
@@ -55,6 +58,16 @@ def settle(settings: Any = None) -> Settings:
     merges = checked(
         "merge_classes", lambda value: not value or hasattr(value, "items"), 'like {"ill": [1, 2]}'
     )
+    folds = checked(
+        "folds",
+        lambda value: value is None or _is_whole(value, 2, MAX_FOLDS),
+        f"a whole number from 2 to {MAX_FOLDS}, or None",
+    )
+    fold = checked(
+        "fold",
+        lambda value: _is_whole(value, 0, folds - 1) if folds else value is None,
+        f"a whole number from 0 to {folds - 1}" if folds else "None unless data.folds is set",
+    )
     return Settings(
         image_size=(size, size) if isinstance(size, int) else (size[0], size[1]),
         resize=one_of("resize", "pad", "stretch"),
@@ -67,6 +80,8 @@ def settle(settings: Any = None) -> Settings:
         split_seed=checked("split_seed", lambda value: isinstance(value, int), "a whole number"),
         validation_share=share("validation_share"),
         test_share=share("test_share"),
+        folds=folds,
+        fold=fold,
         extra_cases=one_of("extra_cases", False, True),
         gaze_units=one_of("gaze_units", "auto", "fractions", "pixels"),
         gaze_sigma=checked(
@@ -83,6 +98,10 @@ def settle(settings: Any = None) -> Settings:
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _is_whole(value: Any, low: int, high: int) -> bool:
+    return isinstance(value, int) and low <= value <= high
 
 
 def _is_size(value: Any) -> bool:

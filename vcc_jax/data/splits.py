@@ -8,6 +8,7 @@ from dataclasses import replace
 from vcc_jax.data.cases import SPLITS, Case
 from vcc_jax.data.problems import Problems
 from vcc_jax.data.settings import Settings
+from vcc_jax.errors import UserError
 
 
 def _ties(case: Case) -> list[tuple[str, str]]:
@@ -48,33 +49,62 @@ def related_groups(cases: Sequence[Case]) -> list[list[Case]]:
     return list(groups.values())
 
 
-def _set_aside(
-    groups: Sequence[list[Case]], share: float, seed: str, gazed: Collection[str]
-) -> list[list[Case]]:
-    """About `share` of the cases, in whole groups, stratified by label and by having gaze."""
+def _by_label(groups: Sequence[list[Case]]) -> dict[int, list[list[Case]]]:
+    """A group with several labels counts under its rarest."""
     counts = Counter(case.label for group in groups for case in group)
     by_label = defaultdict(list)
     for group in groups:
         by_label[min((counts[case.label], case.label) for case in group)[1]].append(group)
+    return by_label
 
-    def has_gaze(group: list[Case]) -> bool:
-        return any(case.id in gazed for case in group)
 
-    def lot(group: list[Case]) -> bytes:
-        return hashlib.sha256(ascii((seed, min(case.id for case in group))).encode()).digest()
+def _lot(group: list[Case], seed: str) -> bytes:
+    return hashlib.sha256(ascii((seed, min(case.id for case in group))).encode()).digest()
 
+
+def _strata(groups: Sequence[list[Case]], seed: str, gazed: Collection[str]) -> list[list[list[Case]]]:
+    """The groups with gaze and those without, each shuffled."""
+    shuffled = sorted(groups, key=lambda group: _lot(group, seed))
+    return [
+        [group for group in shuffled if any(case.id in gazed for case in group) == with_gaze]
+        for with_gaze in (True, False)
+    ]
+
+
+def _deal(
+    groups: Sequence[list[Case]], folds: int, seed: str, gazed: Collection[str]
+) -> list[list[list[Case]]]:
+    """Every group in one fold, stratified by label and by having gaze."""
+    if len(groups) < folds:
+        raise UserError(f"data.folds is {folds}, but only {len(groups)} patients are outside the test split.")
+    dealt: list[list[list[Case]]] = [[] for _ in range(folds)]
+    sizes = [0] * folds
+    for _, own in sorted(_by_label(groups).items()):
+        of_label = [0] * folds
+        for stratum in _strata(own, seed, gazed):
+            for group in sorted(stratum, key=len, reverse=True):  # Small groups then even out the large.
+                _, _, fold = min(zip(of_label, sizes, range(folds), strict=True))
+                dealt[fold].append(group)
+                of_label[fold] += len(group)
+                sizes[fold] += len(group)
+    return dealt
+
+
+def _set_aside(
+    groups: Sequence[list[Case]], share: float, seed: str, gazed: Collection[str]
+) -> list[list[Case]]:
+    """About `share` of the cases, in whole groups, stratified by label and by having gaze."""
     chosen = []
-    for own in by_label.values():
+    for own in _by_label(groups).values():
         picked, wanted, taken = [], 0.0, 0
-        for with_gaze in (True, False):
-            stratum = sorted((group for group in own if has_gaze(group) == with_gaze), key=lot)
+        for stratum in _strata(own, seed, gazed):
             wanted += share * sum(map(len, stratum))
             for group in stratum:
                 if taken + len(group) / 2 <= wanted:
                     picked.append(group)
                     taken += len(group)
         if share and not picked:
-            picked = [min(own, key=lambda group: (len(group), lot(group)))]
+            picked = [min(own, key=lambda group: (len(group), _lot(group, seed)))]
         chosen += picked[: len(own) - 1]  # Every class keeps a group to train on.
     return chosen
 
@@ -89,6 +119,8 @@ def assign_splits(
     gazed: Collection[str],
 ) -> list[Case]:
     """The cases to use, each in a split. They come with the folder's split, or with an empty one."""
+    if make and settings.folds:  # The folds are cut from all that is not test.
+        cases = [replace(case, split="train") if case.split == "validation" else case for case in cases]
     leaks = find_leaks(cases)
     cases = [case for case in cases if case.id not in leaks]
     # A run remembers the splits that were made for it, including the validation cases taken from train.
@@ -128,10 +160,11 @@ def assign_splits(
             for group in groups
             if all(split_of[case.id] == "train" and case.id not in known for case in group)
         ]
-        place(
-            _set_aside(train, settings.validation_share, f"validation {settings.split_seed}", gazed),
-            "validation",
-        )
+        seed = f"validation {settings.split_seed}"
+        if settings.folds and settings.fold is not None:
+            place(_deal(train, settings.folds, seed, gazed)[settings.fold], "validation")
+        else:
+            place(_set_aside(train, settings.validation_share, seed, gazed), "validation")
 
     cases = [replace(case, split=split_of[case.id]) for case in cases]
     leaks = find_leaks(cases)

@@ -1,0 +1,88 @@
+"""`vcc sweep`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from vcc_jax.cli.options import Commands, add_json, add_overrides, print_json
+from vcc_jax.errors import UserError
+
+
+class _SbatchOption(argparse.Action):
+    """Collects into a dict: in a list, `key=value` words would be taken for overrides."""
+
+    def __call__(self, parser: Any, args: argparse.Namespace, word: Any, option: str | None = None) -> None:
+        key, has_value, value = word.partition("=")
+        args.sbatch = (args.sbatch or {}) | {key: value if has_value else True}
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser("sweep", help="run a grid or a search; the same command again resumes")
+    add = parser.add_argument
+    add("study", nargs="?", metavar="STUDY", help="a shipped study, or a Python file; none lists the studies")
+    add("--data", type=Path, help="a data folder")
+    add("--out", type=Path, metavar="DIR", help="the sweep folder")
+    add("--small", action="store_true", help="run the methods at a size for a CPU")
+    add("--dry-run", action="store_true", help="check and list the trials, and run nothing")
+    add("--seeds", type=int, metavar="N", help="seeds 0 to N-1 instead of the study's")
+    add("--only", action="append", default=[], metavar="METHOD", help="run this method only; may be repeated")
+    add("--retry-failed", action="store_true", help="run failed trials again")
+    add("--keep-checkpoints", action="store_true", help="keep the best checkpoint of beaten settings too")
+    add(
+        "--workers",
+        type=int,
+        metavar="N",
+        help="default: one a GPU, one on a CPU, 8 on Slurm; 0: this process",
+    )
+    add("--devices", type=int, metavar="N", help="devices for each worker")
+    add("--slurm", action="store_true", help="run the workers as Slurm jobs")
+    add(
+        "--sbatch",
+        action=_SbatchOption,
+        metavar="KEY=VALUE",
+        help="such as gpus=1; may be repeated; implies --slurm",
+    )
+    add("--no-wait", action="store_true", help="submit to Slurm and return")
+    add("--format", choices=["table", "markdown", "latex"], default="table")
+    add_json(parser)
+    add_overrides(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from vcc_jax.evaluation.display import format_table
+    from vcc_jax.sweeps.launch import list_trials, sweep
+    from vcc_jax.sweeps.results import show_setting
+    from vcc_jax.sweeps.study import list_studies
+
+    def show(value: Any, text: str) -> None:
+        if args.json:
+            print_json(value)
+        else:
+            print(text)
+
+    if args.study is None:
+        show(studies := list_studies(), format_table(list(studies.items())))
+        return 0
+    choice = {"overrides": args.overrides, "small": args.small, "seeds": args.seeds, "only": args.only}
+    if args.dry_run:
+        trials = list_trials(args.study, **choice)
+        rows = [[trial["name"], trial["method"], show_setting(trial["values"])] for trial in trials]
+        show(trials, format_table([["trial", "method", "setting"], *rows]))
+        return 0
+    if args.data is None or args.out is None:
+        raise UserError("vcc sweep needs --data and --out, unless it is a --dry-run.")
+    results = sweep(
+        args.study,
+        data=args.data,
+        out=args.out,
+        **choice,
+        workers=args.workers,
+        devices=args.devices,
+        slurm=args.sbatch or ({} if args.slurm else None),
+        wait=not args.no_wait,
+        retry_failed=args.retry_failed,
+        keep_checkpoints=args.keep_checkpoints,
+    )
+    show(results.to_json(), results.format(args.format))
+    return int(not args.no_wait and any(trial["method"] not in results.chosen for trial in results.trials))

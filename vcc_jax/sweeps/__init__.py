@@ -1,0 +1,1 @@
+"""Grids and searches over configs, run locally or on Slurm."""

@@ -1,0 +1,52 @@
+"""The program of a worker process. Its arguments are its cores, and its job arrives on stdin."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+from typing import Any
+
+
+def _exit_with_parent() -> None:
+    """The pipe closes when the parent dies. An orphan would race with the next launch."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+def _stop(*_: Any) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def main() -> int:
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Slurm's warning of the time limit is for the parent.
+    if cores := [int(core) for core in sys.argv[1:]]:
+        os.sched_setaffinity(0, cores)  # Before any library counts them.
+
+    from vcc_jax.cli.main import show_logs
+    from vcc_jax.errors import UserError
+    from vcc_jax.files import write_atomically
+    from vcc_jax.sweeps.conclusion import conclude
+    from vcc_jax.sweeps.folder import Folder
+    from vcc_jax.sweeps.worker import work
+
+    job, number, works, concludes = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    show_logs()
+    try:
+        signal.signal(signal.SIGTERM, _stop)
+        if works:
+            work(job, number)
+        if concludes:
+            conclude(job)
+    except (UserError, OSError) as error:
+        write_atomically(Folder(job.out).refusal_file(number), str(error))
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGTERM
+    return 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,144 @@
+"""The end of a sweep: picks each method's setting, scores only those on test, and writes the results."""
+
+import logging
+import statistics
+from typing import Any
+
+from vcc_jax.evaluation.comparison.compare import MAX_PAIRS, compare
+from vcc_jax.evaluation.comparison.formats import STYLES
+from vcc_jax.evaluation.metrics import METRICS
+from vcc_jax.files import write_atomically, write_csv, write_json
+from vcc_jax.sweeps.folder import ENDED, FORMAT_VERSION, Folder, read_json
+from vcc_jax.sweeps.plan import Plan
+from vcc_jax.sweeps.results import SweepResults, read_sweep, show_setting
+from vcc_jax.sweeps.selection import Leaders, Outcome
+from vcc_jax.sweeps.worker import Job
+
+log = logging.getLogger(__name__)
+
+
+def conclude(job: Job) -> None:
+    """Does nothing while a trial is unfinished, so that no test score is seen before the choice is final."""
+    from vcc_jax.sweeps.plots import draw_plots
+
+    plan, folder = job.open()
+    if any(row["state"] not in ENDED for row in folder.write_table()):
+        return
+    leaders = Leaders(folder, plan.study.metric, job.keep_checkpoints)
+    outcomes = list(filter(None, map(leaders.consider, plan.settings())))
+    evaluations = {name: _score(job, plan, folder, best) for name, best in leaders.best.items()}
+
+    results = read_sweep(folder.path)
+    results.chosen = {
+        name: {
+            "setting": best.trials[0].setting,
+            "values": best.values,
+            "validation": best.scores,
+            "trials": [trial.name for trial in best.trials],
+        }
+        for name, best in leaders.best.items()
+    }
+    if results.chosen:
+        results.comparison = _compare(plan, results)
+        results.plots = draw_plots(results, outcomes, folder.plots)
+    results.published = _published(plan, folder.info["published_set"], evaluations)
+    results.notes = _notes(plan, folder, results)
+    _write(results, folder)
+
+
+def _score(job: Job, plan: Plan, folder: Folder, best: Outcome) -> list[dict[str, Any]]:
+    """Each run's test metrics. A run is scored again only if another evaluation has replaced ours."""
+    evaluations = []
+    for trial in best.trials:
+        run, record = folder.run(trial.name), folder.record(trial.name)
+        file = run.path / "evaluation.json"
+        if "test" not in record or record["test"] != _values(read_json(file)):
+            log.info(f"Scoring {trial.name} on the test split.")
+            job.objective.score(plan.config(trial, record["point"]), job.data, run, job.devices)
+            record = folder.update(trial.name, test=_values(read_json(file)))
+        evaluations.append(record["test"])
+    return evaluations
+
+
+def _values(evaluation: dict[str, Any] | None) -> dict[str, float | None]:
+    return {name: found["value"] for name, found in (evaluation or {}).get("metrics", {}).items()}
+
+
+def _compare(plan: Plan, results: SweepResults) -> dict[str, Any]:
+    names, baseline = list(results.chosen), plan.study.baseline
+    if baseline not in names:
+        baseline = names[0] if len(names) * (len(names) - 1) > 2 * MAX_PAIRS or len(names) == 1 else None
+    metric = "auc" if plan.study.metric == "loss" else plan.study.metric
+    return compare([], groups=results.runs, metric=metric, split="test", baseline=baseline)
+
+
+def _published(
+    plan: Plan, data_set: str | None, evaluations: dict[str, list[dict[str, Any]]]
+) -> list[dict[str, Any]]:
+    rows = []
+    for name, runs in evaluations.items() if data_set and not plan.request.small else ():
+        for metric, figure in plan.methods[name].variant.published.get(str(data_set), {}).items():
+            values = [run.get(metric) for run in runs]
+            ours = None if None in values else statistics.fmean(run[metric] for run in runs)
+            rows.append({"method": name, "metric": metric, "ours": ours, "published": figure})
+    return rows
+
+
+def _notes(plan: Plan, folder: Folder, results: SweepResults) -> list[str]:
+    notes = []
+    if missing := [name for name in plan.methods if name not in results.chosen]:
+        notes.append(
+            f"No result, because no setting finished with every seed and fold: {', '.join(missing)}."
+        )
+    if any(trial["state"] == "failed" for trial in results.trials):
+        notes.append("trials.csv has each failed trial's error. --retry-failed runs them again.")
+    if plan.folds:
+        notes.append(f"With {plan.folds} folds, each fold's model is scored on test and counts as a seed.")
+    if plan.request.small:
+        notes.append("These are the small sizes of the methods, not the published networks.")
+    if plan.request.overrides:
+        notes.append(f"Every trial ran with {show_setting(plan.request.overrides)}.")
+    if results.published:
+        notes.append(
+            f"By its classes and split sizes, the data is {folder.info['published_set']}. The published figures "
+            "are single runs whose checkpoint was chosen on the test set, so they lean high."
+        )
+    elif any(method.variant.published for method in plan.methods.values()):
+        notes.append("The paper's figures are not shown: they are for its own data sets, at full size.")
+    return [*notes, *plan.study.notes]
+
+
+def _write(results: SweepResults, folder: Folder) -> None:
+    published = {(row["method"], row["metric"]): row["published"] for row in results.published}
+    printed = list(dict.fromkeys(metric for _, metric in published))
+    parts = {"": "value", "_low": "low", "_high": "high", "_sd": "sd"}
+    header = ["method", "setting", "runs", "pretraining", f"validation_{results.metric}"]
+    header += [f"test_{metric}{suffix}" for metric in METRICS for suffix in parts]
+    rows = [
+        [
+            method["name"],
+            show_setting((chosen := results.chosen[method["name"]])["values"]),
+            len(method["runs"]),
+            method["pretraining"],
+            chosen["validation"][results.metric],
+            *(method["metrics"][metric][part] for metric in METRICS for part in parts.values()),
+            *(published.get((method["name"], metric)) for metric in printed),
+        ]
+        for method in (results.comparison or {}).get("methods", [])
+    ]
+    write_csv(folder.results_table_file, header + [f"published_{metric}" for metric in printed], rows)
+
+    text = STYLES["markdown"].text
+    page = [
+        f"# {text(results.name)}",
+        *map(text, results.description.split("\n\n")),
+        results.format("markdown"),
+    ]
+    page += [
+        f"![{text(caption)}]({folder.plots.name}/{path.name})" for caption, path in results.plots.items()
+    ]
+    write_atomically(folder.page_file, "\n\n".join(filter(None, page)) + "\n")
+
+    ending = {key: getattr(results, key) for key in ("chosen", "comparison", "published", "notes")}
+    ending |= {"plots": {caption: path.name for caption, path in results.plots.items()}}
+    write_json(folder.results_file, {"format_version": FORMAT_VERSION} | ending)  # Last: it marks the end.

@@ -1,0 +1,227 @@
+"""A study with the command's options applied: its trials, and each one's config."""
+
+import dataclasses
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from vcc_jax.configuration.keys import flatten, to_plain
+from vcc_jax.configuration.loading import get_config
+from vcc_jax.configuration.user_code import fingerprint
+from vcc_jax.data.settings import settle
+from vcc_jax.errors import UserError, choose
+from vcc_jax.sweeps.folder import SCORES, Trial
+from vcc_jax.sweeps.study import Range, Study, StudySource, Variant, load_study
+
+MAX_TRIALS = 100_000
+# Choosing among these by validation score would pick a lucky seed or an easy split.
+_NOT_SETTINGS = re.compile(r"seed|data\.(folds?|split_seed|\w+_share|label_column|\w*classes)")
+
+# For each group of keys, joined by "+": a place in its list, or a number from its range.
+Point = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """All that a worker needs to make the same plan."""
+
+    study: StudySource
+    overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    small: bool = False
+    seeds: int | None = None
+    only: Sequence[str] = ()
+
+
+@dataclasses.dataclass
+class Entrant:
+    """A method with its config resolved."""
+
+    name: str
+    variant: Variant
+    base: ConfigDict
+    space: dict[str, list[Any] | Range]
+    budget: int | None
+
+    @property
+    def settings(self) -> int:
+        return self.budget or math.prod(len(own) for own in self.space.values() if isinstance(own, list))
+
+    def grid_point(self, setting: int) -> Point:
+        """The last key changes fastest."""
+        point = {}
+        for keys, options in reversed(self.space.items()):
+            assert isinstance(options, list)
+            setting, point[keys] = divmod(setting, len(options))
+        return point
+
+    def values(self, point: Point) -> dict[str, Any]:
+        return {
+            key: point[keys] if isinstance(options, Range) else options[point[keys]]
+            for keys, options in self.space.items()
+            for key in keys.split("+")
+        }
+
+    def known_points(self) -> Iterator[Point]:
+        """Every point of a grid. Of a search, each option and each end of a range once."""
+        if not self.budget:
+            yield from map(self.grid_point, range(self.settings))
+            return
+        ends = {
+            keys: (own.low, own.high) if isinstance(own, Range) else range(len(own))
+            for keys, own in self.space.items()
+        }
+        first = {keys: own[0] for keys, own in ends.items()}
+        yield from (first | {keys: end} for keys, own in ends.items() for end in own)
+
+
+class Plan:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.study, self._home = load_study(request.study)
+        _check_study(self.study, request)
+        names = [name for name in self.study.methods if name in (request.only or self.study.methods)]
+        self.methods = {name: self._enter(name) for name in names}
+        first = self.methods[names[0]].base
+        self.seeds = list(self.study.seeds if request.seeds is None else range(request.seeds))
+        self.seeds = [first.seed] if "seed" in request.overrides else self.seeds
+        self.folds = (
+            first.data.folds if "data.folds" in request.overrides else self.study.folds or first.data.folds
+        )
+        one_fold = first.data.fold is not None or not self.folds
+        self._fold_numbers = [first.data.fold] if one_fold else range(self.folds)
+        count = sum(method.settings for method in self.methods.values())
+        if (count := count * len(self.seeds) * len(self._fold_numbers)) > MAX_TRIALS:
+            raise UserError(
+                f"The study has {count:,} trials; the limit is {MAX_TRIALS:,}. Search with a budget."
+            )
+
+    def _enter(self, name: str) -> Entrant:
+        request, entry = self.request, self.study.methods[name]
+        variant = entry if isinstance(entry, Variant) else Variant(entry)
+        if request.small and variant.small is None:
+            raise UserError(f"{name} has no small size. Give it one with Variant(..., small={{key: value}}).")
+        source = variant.config
+        if isinstance(source, str | Path) and Path(source).suffix == ".py":
+            source = self._home / source
+        for overrides in (variant.overrides, variant.small if request.small else {}, request.overrides):
+            config = source = _resolve(name, source, overrides)
+        space: dict[str, list[Any] | Range] = {}
+        for group, options in {**self.study.vary, **variant.vary}.items():
+            keys = (group,) if isinstance(group, str) else group
+            _check_options(keys, options, self.study.budget)
+            if free := [key for key in keys if key not in request.overrides]:  # An override pins its key.
+                space["+".join(free)] = options if isinstance(options, Range) else _listed(options)
+        return Entrant(name, variant, config, space, self.study.budget if space else None)
+
+    def trials_of(self, method: str, setting: int) -> list[Trial]:
+        stem = _slug(method) + (f"-{setting:03}" if self.methods[method].space else "")
+        return [
+            Trial(
+                f"{stem}-seed{seed}" + ("" if fold is None else f"-fold{fold}"), method, setting, seed, fold
+            )
+            for seed, fold in itertools.product(self.seeds, self._fold_numbers)
+        ]
+
+    def settings(self) -> Iterator[list[Trial]]:
+        """Each setting's trials."""
+        for name, method in self.methods.items():
+            yield from (self.trials_of(name, setting) for setting in range(method.settings))
+
+    def config(self, trial: Trial, point: Point) -> ConfigDict:
+        method = self.methods[trial.method]
+        repeat = {"seed": trial.seed, "data.folds": self.folds, "data.fold": trial.fold}
+        return _resolve(trial.method, method.base, method.values(point) | repeat)
+
+    def known_configs(self) -> Iterator[tuple[str, ConfigDict]]:
+        """Configs that stand for all trials, with their methods' names. Making them checks keys and values."""
+        for name, method in self.methods.items():
+            first, *others = self.trials_of(name, 0)
+            for point in method.known_points():
+                config = self.config(first, point)
+                settle(config.data)
+                yield name, config
+            yield from ((name, self.config(trial, point)) for trial in others if trial.seed == first.seed)
+
+    def listing(self) -> list[dict[str, Any]]:
+        """Every trial. A search's values are not known beforehand."""
+        rows = []
+        for trials in self.settings():
+            method = self.methods[trials[0].method]
+            values = {} if method.budget else to_plain(method.values(method.grid_point(trials[0].setting)))
+            rows += [vars(trial) | {"values": values} for trial in trials]
+        return rows
+
+    def definitions(self) -> dict[str, dict[str, Any]]:
+        """For each method, what must stay the same for its earlier trials to count."""
+        result = {}
+        for name, method in self.methods.items():
+            keys = {key: value for key, value in flatten(method.base).items() if key not in ("file", "seed")}
+            keys |= {"data.folds": self.folds}
+            if method.space:  # A beaten setting's checkpoints are gone, so what beat it cannot change.
+                keys |= {f"vary {group}": options for group, options in method.space.items()}
+                keys |= {"the order of vary": list(method.space), "metric": self.study.metric}
+                keys |= {"seeds": self.seeds, "searching": bool(method.budget)}
+            result[_slug(name)] = {key: _comparable(value) for key, value in keys.items()}
+        return result
+
+
+def _slug(name: str) -> str:
+    return re.sub(r"[^\w.]+", "_", name.lower().replace("+", " plus ")).strip("_.")[:100] or "method"
+
+
+def _listed(options: Any) -> list[Any]:
+    return options.tolist() if hasattr(options, "tolist") else list(options)
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_comparable(item) for item in value]
+    return f"{to_plain(value)} ({fingerprint(value)[:8]})" if callable(value) else to_plain(value)
+
+
+def _resolve(method: str, source: Any, overrides: Mapping[str, Any] | None) -> ConfigDict:
+    try:
+        return get_config(source, overrides)
+    except UserError as error:
+        raise UserError(f"Method {method!r}: {error}") from None
+
+
+def _check_options(keys: Sequence[str], options: Any, budget: int | None) -> None:
+    for key in filter(_NOT_SETTINGS.fullmatch, keys):
+        raise UserError(
+            f"{key} cannot be varied: the best score would only find a lucky seed or an easy split. "
+            "Use the study's seeds and folds, or one sweep for each value."
+        )
+    if isinstance(options, Range):
+        if not budget:
+            raise UserError(f"{keys[0]} is a Range, so the study needs a budget: how many settings to try.")
+    elif isinstance(options, str | Mapping | set) or not hasattr(options, "__len__") or not len(options):
+        raise UserError(f"To vary {keys[0]}, give a list of values or a Range, not {options!r}.")
+
+
+def _check_study(study: Study, request: Request) -> None:
+    methods = study.methods
+    if not isinstance(methods, Mapping) or not methods or not all(isinstance(name, str) for name in methods):
+        raise UserError('A study needs methods by name, such as methods={"VCC-Net": "vcc_net"}.')
+    folders: dict[str, str] = {}
+    for name in methods:
+        if (other := folders.setdefault(_slug(name), name)) != name:
+            raise UserError(f"The methods {other!r} and {name!r} would share a folder. Rename one.")
+    for name in (*request.only, *filter(None, [study.baseline])):
+        choose(methods, name, "method")
+    choose(dict.fromkeys(SCORES), study.metric, "metric")
+    seeds = study.seeds
+    are_numbers = isinstance(seeds, Sequence) and all(
+        isinstance(seed, int) and 0 <= seed < 2**31 for seed in seeds
+    )
+    if not are_numbers or not seeds or len(set(seeds)) < len(seeds):
+        raise UserError(f"seeds must be different whole numbers, such as (0, 1, 2), not {seeds!r}.")
+    counts = {"budget": study.budget, "prune_after": study.prune_after, "folds": study.folds}
+    for name, count in (counts | {"--seeds": request.seeds}).items():
+        if count is not None and not (isinstance(count, int) and 1 <= count <= MAX_TRIALS):
+            raise UserError(f"{name} must be a whole number from 1 to {MAX_TRIALS:,}, not {count!r}.")

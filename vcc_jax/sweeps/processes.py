@@ -1,0 +1,126 @@
+"""Runs workers as child processes, so that a crash costs one trial and not the sweep."""
+
+import contextlib
+import csv
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+
+import cloudpickle
+
+from vcc_jax.errors import Interrupted, TrainingError, UserError
+from vcc_jax.sweeps.folder import Folder, count_states
+from vcc_jax.sweeps.placement import Place
+from vcc_jax.sweeps.worker import Job
+
+log = logging.getLogger(__name__)
+
+POLL_S = 0.2
+STOP_TIMEOUT_S = 75  # For a worker to finish its step and save.
+CRASHES_TO_FAIL = 2  # The first may be the machine's fault.
+STOPPED = "Stopped. The same command resumes the sweep."
+_STOP_CODES = {code: number for number in (signal.SIGINT, signal.SIGTERM) for code in (-number, 128 + number)}
+
+
+class Progress:
+    """Reports trials.csv whenever its counts change."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._file, self._changed, self._counts = folder.table_file, 0, ""
+
+    def report(self) -> None:
+        if (changed := self._file.stat().st_mtime_ns) != self._changed:
+            with self._file.open(newline="", encoding="utf-8") as file:
+                counts = count_states(list(csv.DictReader(file)))
+            if counts != self._counts:
+                log.info(f"Trials: {counts}.")
+            self._changed, self._counts = changed, counts
+
+
+class Processes:
+    """Workers by number. One alone writes to our stderr; several write to logs/worker-N.log."""
+
+    def __init__(self, job: Job, places: Mapping[int, Place], *, works: bool, concludes: bool) -> None:
+        self._job, self._places, self._tasks = job, places, (works, concludes)
+        self._folder = Folder(job.out)
+        self._running: dict[int, subprocess.Popen[bytes]] = {}
+
+    def run(self) -> None:
+        progress = Progress(self._folder) if len(self._places) > 1 else None
+        try:
+            for number in self._places:
+                self._start(number)
+            while self._running:
+                time.sleep(POLL_S)
+                for number, process in list(self._running.items()):
+                    if (code := process.poll()) is not None:
+                        self._forget(number)
+                        self._after_exit(number, code)
+                if progress:
+                    progress.report()
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        """Lets the workers save. A second Ctrl-C does not wait."""
+        deadline = time.monotonic() + STOP_TIMEOUT_S
+        try:
+            while time.monotonic() < deadline and any(one.poll() is None for one in self._running.values()):
+                for process in self._running.values():
+                    process.terminate()  # Repeated, because a trial in its last step finishes and ignores it.
+                time.sleep(1)
+        finally:
+            for number in list(self._running):
+                self._forget(number)
+
+    def _start(self, number: int) -> None:
+        place = self._places[number]
+        environment = os.environ | place.environment | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+        self._folder.logs.mkdir(exist_ok=True)
+        log_file = self._folder.logs / f"worker-{number}.log"
+        with log_file.open("ab") if len(self._places) > 1 else contextlib.nullcontext() as output:
+            process = self._running[number] = subprocess.Popen(
+                [sys.executable, "-P", "-m", "vcc_jax.sweeps.child", *map(str, place.cores)],
+                stdin=subprocess.PIPE,
+                stdout=output or 2,
+                stderr=output,
+                env=environment,
+            )
+        assert process.stdin is not None
+        cloudpickle.dump((self._job, number, *self._tasks), process.stdin)
+        process.stdin.flush()
+
+    def _forget(self, number: int) -> None:
+        process = self._running.pop(number)
+        process.kill()
+        assert process.stdin is not None
+        process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(5)
+
+    def _after_exit(self, number: int, code: int) -> None:
+        if code == 0:
+            return
+        if code in _STOP_CODES:
+            raise Interrupted(STOPPED, _STOP_CODES[code])
+        if (refusal := self._folder.refusal_file(number)).exists():
+            raise UserError(refusal.read_text(encoding="utf-8"))
+        cause = f"signal {-code}" if code < 0 else f"exit code {code}"
+        held = [row for row in self._folder.rows() if row["state"] == "running" and row["worker"] == number]
+        if not held:
+            where = f" See {self._folder.logs}." if len(self._places) > 1 else ""
+            raise TrainingError(f"Worker {number} ended with {cause}, outside any trial.{where}")
+        name, crashes = held[0]["name"], held[0].get("crashes", 0) + 1
+        error = f"Its process ended with {cause}." + " It may have run out of memory." * (
+            code == -signal.SIGKILL
+        )
+        ending = (
+            {"state": "failed", "error": error} if crashes >= CRASHES_TO_FAIL else {"state": "interrupted"}
+        )
+        self._folder.update(name, crashes=crashes, **ending)
+        log.warning(f"{name}: {error} A new worker goes on.")
+        self._start(number)

@@ -1,0 +1,83 @@
+"""Optuna's TPE sampler and median pruner, fed from the trials' files."""
+
+import heapq
+import zlib
+from collections import deque
+from typing import Any
+
+import optuna
+from optuna import distributions
+from optuna.trial import TrialState
+
+from vcc_jax.sweeps.folder import ENDED, Folder
+from vcc_jax.sweeps.plan import Plan, Point
+from vcc_jax.sweeps.selection import Outcome, merit
+from vcc_jax.sweeps.study import Range
+
+# TPE's cost grows with its history, so it sees only the best and the latest settings.
+BEST, LATEST = 25, 100
+RANDOM_SETTINGS = 10
+FINISHED_BEFORE_PRUNING = 5
+
+
+def _distribution(options: list[Any] | Range) -> Any:
+    if not isinstance(options, Range):
+        return distributions.CategoricalDistribution(range(len(options)))
+    is_whole = isinstance(options.low, int) and isinstance(options.high, int)
+    kind = distributions.IntDistribution if is_whole else distributions.FloatDistribution
+    return kind(options.low, options.high, log=options.log)
+
+
+class Search:
+    """One worker's view of one method's search. It reads each ended setting once."""
+
+    def __init__(self, plan: Plan, method: str, folder: Folder) -> None:
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        self._plan, self._method, self._folder = plan, method, folder
+        self._space = {keys: _distribution(own) for keys, own in plan.methods[method].space.items()}
+        self._unread: list[int] = []
+        self._listed = 0
+        self._best: list[tuple[float, int, Any]] = []
+        self._latest: deque[tuple[int, Any]] = deque(maxlen=LATEST)
+
+    def propose(self, setting: int) -> Point:
+        """With one worker, it depends only on the earlier settings, so a resumed search takes the same path."""
+        self._unread = [old for old in (*self._unread, *range(self._listed, setting)) if not self._read(old)]
+        self._listed = setting
+        history = dict(self._latest) | {-number: told for _, number, told in self._best}
+        seed = zlib.crc32(ascii((self._plan.study.search_seed, setting)).encode())
+        study = optuna.create_study(
+            direction="maximize",
+            sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_SETTINGS),
+            pruner=optuna.pruners.MedianPruner(FINISHED_BEFORE_PRUNING, self._plan.study.prune_after or 0),
+        )
+        study.add_trials(history[number] for number in sorted(history))
+        self._trial, self._reported = study.ask(self._space), 0
+        return self._trial.params
+
+    def should_prune(self, curve: list[float]) -> bool:
+        """Whether the proposed setting's best score so far is below the finished settings' median."""
+        for validations in range(self._reported + 1, len(curve) + 1):
+            self._trial.report(curve[validations - 1], validations)
+        self._reported = len(curve)
+        return self._plan.study.prune_after is not None and self._trial.should_prune()
+
+    def _read(self, setting: int) -> bool:
+        trials = self._plan.trials_of(self._method, setting)
+        if self._folder.record(trials[-1].name)["state"] not in ENDED:
+            return False
+        first, outcome = self._folder.record(trials[0].name), Outcome.read(self._folder, trials)
+        value = merit(outcome.scores, self._plan.study.metric) if outcome else None
+        # TPE ignores failures, and would keep proposing a rate that diverges. It avoids what was pruned.
+        curve = first["curve"] if outcome or first["state"] == "pruned" else []
+        told = optuna.trial.create_trial(
+            state=TrialState.COMPLETE if outcome else TrialState.PRUNED,
+            value=value,
+            params=first["point"],
+            distributions=self._space,
+            intermediate_values=dict(enumerate(curve, 1)),
+        )
+        self._latest.append((setting, told))
+        if value is not None:
+            self._best = heapq.nlargest(BEST, [*self._best, (value, -setting, told)])
+        return True

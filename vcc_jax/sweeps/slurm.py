@@ -1,0 +1,116 @@
+"""Workers as a Slurm job array, through submitit. A job that depends on the array concludes the sweep."""
+
+import logging
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import submitit
+
+from vcc_jax.cli.main import show_logs
+from vcc_jax.errors import Interrupted, UserError
+from vcc_jax.sweeps.folder import Folder
+from vcc_jax.sweeps.placement import Place
+from vcc_jax.sweeps.processes import STOP_TIMEOUT_S, Processes, Progress
+from vcc_jax.sweeps.worker import Job
+
+log = logging.getLogger(__name__)
+
+DEFAULT_WORKERS = 8
+DEFAULTS = {"time": "240", "cpus_per_task": "4"}
+MAX_REQUEUES = 100
+WARNING_S = STOP_TIMEOUT_S + 15  # Slurm signals this long before the time limit.
+MAX_POLL_S = 30
+_OURS = ("job_name", "array", "nodes", "ntasks", "ntasks_per_node", "signal", "output", "error", "dependency")
+
+
+class Task:
+    """One Slurm job. Its worker is a child process, which can save while submitit's signal handler waits."""
+
+    def __init__(self, job: Job, number: int, concludes: bool) -> None:
+        self._arguments = job, number, concludes
+
+    def __call__(self) -> None:
+        job, number, concludes = self._arguments
+        show_logs()
+        self._processes = Processes(job, {number: Place()}, works=not concludes, concludes=concludes)
+        try:
+            self._processes.run()
+        except Interrupted:
+            time.sleep(2 * WARNING_S)  # Preempted or cancelled. A job that ended now would not be requeued.
+
+    def checkpoint(self) -> submitit.helpers.DelayedSubmission:
+        """submitit calls this at the time limit, then requeues the job."""
+        if hasattr(self, "_processes"):
+            self._processes.stop()
+        return submitit.helpers.DelayedSubmission(Task(*self._arguments))
+
+
+def minutes(text: str) -> int:
+    """A time limit in any of sbatch's forms, rounded up."""
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)):
+        raise UserError(f"--sbatch time={text}: give minutes, H:MM:SS or DAYS-HOURS.")
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    seconds = int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    return -(-seconds // 60)
+
+
+def parameters(options: Mapping[str, Any]) -> dict[str, Any]:
+    """submitit's parameters for sbatch's options."""
+    if not shutil.which("sbatch"):
+        raise UserError("--slurm needs sbatch, which is not on this machine's PATH.")
+    flags: dict[str, Any] = DEFAULTS | {
+        key.lstrip("-").replace("-", "_"): value for key, value in options.items()
+    }
+    if taken := flags.keys() & set(_OURS):
+        raise UserError(
+            f"--sbatch cannot set {min(taken)}: the sweep does. Each worker is one task on one node."
+        )
+    limit, setup = minutes(str(flags.pop("time"))), flags.pop("setup", None)
+    if limit < 5:
+        raise UserError("--sbatch time must be at least 5 minutes, to leave time to start and to save.")
+    return {
+        "time": limit,
+        "signal_delay_s": WARNING_S,
+        "setup": [setup] if setup else None,
+        "stderr_to_stdout": True,
+        "wckey": None,
+        # Since Slurm 22.05, srun does not inherit this from sbatch.
+        "srun_args": [f"--cpus-per-task={flags['cpus_per_task']}"] if flags["cpus_per_task"] else None,
+        "additional_parameters": {"requeue": True} | {key: value for key, value in flags.items() if value},
+    }
+
+
+def submit(job: Job, name: str, workers: int, settings: Mapping[str, Any]) -> None:
+    executor = submitit.SlurmExecutor(Folder(job.out).logs, max_num_timeout=MAX_REQUEUES)
+    executor.update_parameters(job_name=name, array_parallelism=max(workers, 1), **settings)
+    try:
+        if workers:
+            jobs = executor.submit_array([Task(job, number, concludes=False) for number in range(workers)])
+            executor.update_parameters(dependency=f"afterany:{jobs[0].job_id.partition('_')[0]}")
+        executor.submit(Task(job, 0, concludes=True))
+    except submitit.core.utils.FailedJobError as error:
+        raise UserError(f"Slurm refused the job: {error}") from None
+    log.info(f"Submitted {workers} worker job(s) and one that scores. `scancel --name {name}` stops them.")
+
+
+def is_queued(name: str) -> bool:
+    """Asks squeue, because submitit asks sacct, which needs an accounting database."""
+    if not shutil.which("squeue"):
+        return False
+    found = subprocess.run(["squeue", "--noheader", "--all", "--name", name], capture_output=True, text=True)
+    if found.returncode:
+        raise UserError(f"squeue failed: {found.stderr.strip()} Any jobs go on; run the command again.")
+    return bool(found.stdout.strip())
+
+
+def follow(folder: Folder, name: str) -> None:
+    log.info("Waiting for Slurm. Ctrl-C leaves the jobs running, and the same command picks them up.")
+    progress, pause = Progress(folder), 1.0
+    while is_queued(name):
+        progress.report()
+        time.sleep(pause := min(MAX_POLL_S, pause * 1.1))

@@ -1,0 +1,82 @@
+"""What a study file says: methods, the keys to vary, seeds and folds."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from vcc_jax.configuration.loading import CONFIGS, ConfigSource, find_file, list_configs
+from vcc_jax.configuration.user_code import blame, run_file
+from vcc_jax.errors import UserError
+
+STUDIES = CONFIGS / "studies"
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """The numbers from `low` to `high`, for a search. They are whole if both ends are."""
+
+    low: float
+    high: float
+    log: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.low < self.high or (self.log and self.low <= 0):
+            raise ValueError("A Range needs low < high, and low > 0 if it is logarithmic.")
+
+
+# A tuple of keys gives them all the same value.
+Space = Mapping[str | tuple[str, ...], Sequence[Any] | Range]
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """A method of a study: one row of its table."""
+
+    config: ConfigSource
+    overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    vary: Space = dataclasses.field(default_factory=dict)  # Added to the study's.
+    small: Mapping[str, Any] | None = None  # The further overrides of `--small`.
+    published: Mapping[str, Mapping[str, float]] = dataclasses.field(default_factory=dict)  # By data set.
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """`vary` is a grid or, with a `budget` of settings for each method, the space of a search."""
+
+    methods: Mapping[str, Variant | ConfigSource]
+    vary: Space = dataclasses.field(default_factory=dict)
+    seeds: Sequence[int] = (0,)
+    folds: int | None = None
+    budget: int | None = None
+    prune_after: int | None = 5  # The validations before a search may stop a trial; None never does.
+    search_seed: int = 0
+    metric: str = "auc"
+    baseline: str | None = None
+    notes: Sequence[str] = ()
+    name: str = "study"
+    description: str = ""
+
+
+StudySource = str | Path | Study
+
+
+def list_studies() -> dict[str, str]:
+    """Each shipped study's name and what it is."""
+    return list_configs(STUDIES)
+
+
+def load_study(source: StudySource) -> tuple[Study, Path]:
+    """The study, and the folder to which its config files are relative."""
+    if isinstance(source, Study):
+        return source, Path()
+    path = find_file(source, STUDIES, "study")
+    module = run_file(path)
+    if not hasattr(module, "get_study"):
+        raise UserError(f"{path} has no get_study().")
+    study = blame(path, module.get_study)
+    if not isinstance(study, Study):
+        raise UserError(f"{path}: get_study() must return a vcc_jax.Study, not {type(study).__name__}.")
+    description = study.description or inspect.getdoc(module) or ""
+    return dataclasses.replace(study, name=path.stem, description=description), path.parent

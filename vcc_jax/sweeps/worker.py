@@ -1,0 +1,150 @@
+"""A worker takes trials that no other has claimed, and runs them in one process to share compilations."""
+
+import dataclasses
+import logging
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from vcc_jax.configuration.keys import to_plain
+from vcc_jax.errors import TrainingError, UserError
+from vcc_jax.evaluation.display import format_number
+from vcc_jax.files import write_atomically
+from vcc_jax.sweeps.folder import ENDED, Folder, Trial
+from vcc_jax.sweeps.objective import Scores, Training
+from vcc_jax.sweeps.plan import Plan, Point, Request
+from vcc_jax.sweeps.results import show_setting
+from vcc_jax.sweeps.selection import Leaders, merit
+
+log = logging.getLogger(__name__)
+
+# trials.csv is written whole. It waits until that is at most this share of the time.
+TABLE_TIME_SHARE = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What a launch hands to its workers."""
+
+    request: Request
+    data: Path
+    out: Path
+    devices: int | None
+    keep_checkpoints: bool
+    objective: Training
+
+    def open(self) -> tuple[Plan, Folder]:
+        plan, folder = Plan(self.request), Folder(self.out)
+        stored = folder.info["definitions"]
+        is_same = all(stored.get(name) == own for name, own in plan.definitions().items())
+        if not is_same or plan.listing() != folder.info["trials"]:
+            raise UserError("The study or a config was edited after the sweep was launched. Launch it again.")
+        self.objective.start(self.devices)
+        return plan, folder
+
+
+class _Pruned(Exception):
+    pass
+
+
+class Worker:
+    def __init__(self, job: Job, number: int) -> None:
+        self.job, self.number = job, number
+        self.plan, self.folder = job.open()
+        self._leaders = Leaders(self.folder, self.plan.study.metric, job.keep_checkpoints)
+        self._places = {trial["name"]: place for place, trial in enumerate(self.folder.info["trials"], 1)}
+        self._searches: dict[str, Any] = {}
+        self._table_due = 0.0
+
+    def work(self) -> None:
+        try:
+            for trials in self.plan.settings():
+                method = self.plan.methods[trials[0].method]
+                if method.budget:
+                    self._search(trials)
+                else:
+                    for trial in trials:
+                        if self._is_open(trial) and self.folder.claim(trial.name, self.number):
+                            self._run(trial, method.grid_point(trial.setting))
+                self._leaders.consider(trials)
+        finally:
+            self.folder.write_table()
+
+    def _is_open(self, trial: Trial) -> bool:
+        return self.folder.record(trial.name)["state"] not in ENDED
+
+    def _search(self, trials: Sequence[Trial]) -> None:
+        """One worker takes the whole setting, since its first trial decides whether the others run."""
+        first, *others = trials
+        if not any(map(self._is_open, trials)) or not self.folder.claim(first.name, self.number):
+            return
+        if self._is_open(first):
+            from vcc_jax.sweeps.search import Search
+
+            if first.method not in self._searches:
+                self._searches[first.method] = Search(self.plan, first.method, self.folder)
+            search = self._searches[first.method]
+            proposed = search.propose(first.setting)
+            self._run(first, self.folder.record(first.name).get("point", proposed), search.should_prune)
+        record = self.folder.record(first.name)
+        for trial in filter(self._is_open, others):
+            if record["state"] == "finished":
+                self._run(trial, record["point"])
+            else:
+                self.folder.update(trial.name, state="skipped", values=record["values"])
+
+    def _run(
+        self, trial: Trial, point: Point, should_prune: Callable[[list[float]], bool] | None = None
+    ) -> None:
+        job, folder, metric = self.job, self.folder, self.plan.study.metric
+        values = to_plain(self.plan.methods[trial.method].values(point))
+        record = folder.update(trial.name, state="running", worker=self.number, point=point, values=values)
+        self._refresh_table()
+        log.info(
+            f"Trial {self._places[trial.name]} of {len(self._places)}: {trial.name} {show_setting(values)}"
+        )
+        started, curve = time.perf_counter(), []
+
+        def watch(scores: Scores, must_go_on: bool) -> None:
+            curve.append(merit(scores, metric))
+            if should_prune and not must_go_on and should_prune(curve):
+                raise _Pruned
+
+        def end(state: str, **changes: Any) -> None:
+            seconds = round(record.get("seconds", 0) + time.perf_counter() - started, 2)
+            folder.update(trial.name, state=state, seconds=seconds, curve=curve, **changes)
+
+        try:
+            config = self.plan.config(trial, point)
+            scores = job.objective.train(config, job.data, folder.run(trial.name), job.devices, watch)
+        except _Pruned:
+            end("pruned")
+            self._leaders.discard([trial])
+            log.info(f"{trial.name} was pruned after {len(curve)} validations.")
+        except Exception as error:
+            is_ours = isinstance(error, UserError | TrainingError)
+            message = str(error) if is_ours else f"{type(error).__name__}: {error}"
+            end("failed", error=message.strip().partition("\n")[0][:500])
+            details = folder.logs / f"{trial.name}.error.txt"
+            write_atomically(details, traceback.format_exc())
+            log.warning(f"{trial.name} failed, and the sweep goes on: {message} (see {details})")
+        except KeyboardInterrupt:
+            end("interrupted")
+            raise
+        else:
+            end("finished", scores=scores)
+            log.info(f"{trial.name} finished with validation {metric} {format_number(scores[metric])}.")
+
+    def _refresh_table(self) -> None:
+        if (started := time.perf_counter()) >= self._table_due:
+            used = (
+                time.thread_time()
+            )  # Waiting for a busy disk or processor says nothing of the table's size.
+            self.folder.write_table()
+            self._table_due = started + (time.thread_time() - used) / TABLE_TIME_SHARE
+
+
+def work(job: Job, number: int) -> None:
+    Worker(job, number).work()

@@ -2,26 +2,21 @@
 
 from typing import Any
 
-from vcc_jax.configuration.keys import flatten
+from vcc_jax.configuration.keys import differences, flatten
 from vcc_jax.configuration.loading import ConfigSource, get_config
-
-# A method shrinks as the first of these presets does into the second.
-_IMAGES, _BAGS = ("vcc_net", "vcc_net_small"), ("dcamil_amd", "dcamil_small")
-_SMALL_BACKBONE = "resnet10"
+from vcc_jax.configuration.small_bags import SMALL_BAG
 
 
 def small_overrides(preset: ConfigSource) -> dict[str, Any]:
     """Random weights, a small backbone, small images and a short schedule. The loss stays as it is.
 
-    All methods of one kind of input get the same images and schedule, so their results can be compared.
+    A whole-image method gets the size and schedule of `vcc_net_small`, and a bag method those of `dcamil_small`.
     """
     config = flatten(get_config(preset))
-    full, small = (
-        flatten(get_config(name)) for name in (_IMAGES if config["input.kind"] == "image" else _BAGS)
-    )
-    overrides = {
-        key: value
-        for key, value in small.items()
-        if key in config and value != full.get(key) and not key.startswith(("name", "loss.", "stages."))
-    }
-    return overrides | ({"model.backbone": _SMALL_BACKBONE} if "model.backbone" in config else {})
+    if config["input.kind"] != "image":
+        return {key: value for key, value in SMALL_BAG.items() if key in config}
+    small = get_config("vcc_net_small")
+    changed = differences(get_config("vcc_net"), small).keys() - {"name"}
+    overrides = {key: value for key, value in flatten(small).items() if key in changed}
+    overrides["model.backbone"] = "resnet10"
+    return {key: value for key, value in overrides.items() if key in config}

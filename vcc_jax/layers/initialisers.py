@@ -25,5 +25,10 @@ def fan_in_uniform(key: PRNGKeyArray, shape: Sequence[int]) -> Array:
     return (2 * _draw(jax.random.uniform, key, shape) - 1) / math.sqrt(math.prod(shape[:-1]))
 
 
+def small_normal(key: PRNGKeyArray, shape: Sequence[int]) -> Array:
+    """What timm gives a transformer."""
+    return _draw(jax.random.normal, key, shape) * 0.02
+
+
 def constant(value: float) -> Initialiser:
     return lambda _, shape: jnp.full(shape, value, jnp.float32)

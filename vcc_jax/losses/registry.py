@@ -17,6 +17,12 @@ TERMS = {
     ),
     **dict.fromkeys(["gaze_mse", "gaze_dice", "gaze_kl", "gaze_cc", "gaze_nss"], "attention"),
     **dict.fromkeys(["alignment", "alignment_kl"], "alignment"),
+    **dict.fromkeys(
+        ["map_consistency", "map_l1", "map_sigmoid_mse", "uncertain_cross_entropy"], "class_maps"
+    ),
+    **dict.fromkeys(["saliency_bce", "saliency_adversarial"], "saliency"),
+    **dict.fromkeys(["saliency_kl_cc_nss", "saliency_likelihood"], "saliency"),
+    **dict.fromkeys(["gaze_diffusivity", "gaze_location", "gaze_time"], "gaze_tasks"),
     **dict.fromkeys(["each_head", "contrastive", "domain_cross_entropy"], "bags"),
     **dict.fromkeys(["instance_clustering", "one_against_rest", "attended_cross_entropy"], "bags"),
 }

@@ -14,12 +14,20 @@ from vcc_jax.layers.basic import keys_for
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.heads import NormedHead
 from vcc_jax.layers.initialisers import he_normal
+from vcc_jax.models.backbones.registry import weights_kind
 from vcc_jax.models.backbones.vig import PyramidViG
 from vcc_jax.models.base import Model
 from vcc_jax.models.generator import Generator
-from vcc_jax.ops.elementwise import per_example, widen
+from vcc_jax.models.xray.base import known_gaze
+from vcc_jax.models.xray.deepgaze import DeepGaze
+from vcc_jax.models.xray.eml_net import EMLNet
+from vcc_jax.models.xray.m_sen import MSEN
+from vcc_jax.ops.elementwise import widen
 
-GENERATORS = dict.fromkeys(["gnn_cnn", "gnn", "cnn", "none"])
+SALIENCY_NETWORKS = {"m_sen": MSEN, "eml_net": EMLNet, "deepgaze": DeepGaze}
+GENERATORS = dict.fromkeys(["gnn_cnn", "gnn", "cnn", "none", *SALIENCY_NETWORKS])
+# Beside a small ViG, a saliency network gets a small backbone instead of its own.
+_SMALL_BACKBONES = {"pico": "resnet_pico", "nano": "resnet10"}
 
 
 class VCCNet(Model):
@@ -55,6 +63,11 @@ class VCCNet(Model):
         choose(GENERATORS, self.generator, "model.generator")
         if self.generator == "none":
             return {}
+        if self.generator in SALIENCY_NETWORKS:
+            network = SALIENCY_NETWORKS[self.generator](
+                self.classes, self.saliency_backbone(), name="generator"
+            )
+            return network(batch, context.replace(probe=None), classify=False)
         generator = Generator(
             self.classes,
             self.generator,
@@ -67,6 +80,10 @@ class VCCNet(Model):
         return generator(batch.image, context.replace(probe=None))
 
     @nn.nowrap
+    def saliency_backbone(self) -> str:
+        return _SMALL_BACKBONES.get(self.size, SALIENCY_NETWORKS[self.generator].backbone)
+
+    @nn.nowrap
     def graph_attention(
         self, outputs: Outputs, batch: Batch, context: Context
     ) -> Float[Array, "b h w"] | None:
@@ -74,10 +91,6 @@ class VCCNet(Model):
             if "attention" not in outputs:
                 raise UserError("model.generator=none needs model.attention=none, reader or random.")
             return jax.lax.stop_gradient(outputs["attention"])
-
-        def reader() -> Array:
-            assert batch.gaze is not None
-            return jnp.where(per_example(batch.has_gaze, batch.gaze), batch.gaze, 0)
 
         def noise() -> Array:
             # Predictions share one fixed map, so that they do not depend on the batch.
@@ -88,8 +101,8 @@ class VCCNet(Model):
 
         sources: dict[str, Callable[[], Array | None]] = {
             "generated": generated,
-            "reader": reader,
-            "sum": lambda: generated() + reader(),
+            "reader": lambda: known_gaze(batch),
+            "sum": lambda: generated() + known_gaze(batch),
             "random": noise,
             "none": lambda: None,
         }
@@ -110,4 +123,6 @@ class VCCNet(Model):
             parts["head"] = f"vig_head/{self.size}"
         if self.generator in ("gnn_cnn", "gnn"):
             parts["generator/encoder"] = f"vig/{self.size}"
+        if self.generator in SALIENCY_NETWORKS:
+            parts["generator/backbone"] = weights_kind(self.saliency_backbone())
         return parts

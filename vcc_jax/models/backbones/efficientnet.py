@@ -70,6 +70,7 @@ class EfficientNet(nn.Module):
         x, maps = nn.silu(BatchNorm(name="bn1")(x, context)), []
         for number, (expansion, size, stride, width, depth) in enumerate(STAGES):
             if stride > 1:
+                x = context.tap(x)
                 maps.append(x)
             for index in range(depth):
                 block = checkpointed(Block, context)

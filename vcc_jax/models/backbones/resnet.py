@@ -56,5 +56,6 @@ class ResNet(nn.Module):
                 x = block(width, 1 if index else stride, self.bottleneck, name=f"layer{stage}_{index}")(
                     x, context
                 )
+            x = context.tap(x) if stage < len(self.depths) else x  # The model marks its last map itself.
             maps.append(x)
         return maps

@@ -34,6 +34,7 @@ class VGG(nn.Module):
         x, maps, first = image, [], 0
         for group, (depth, width) in enumerate(zip(self.depths, self.widths, strict=True)):
             x = checkpointed(Group, context)(width, depth, first, name=f"group{group}")(x)
+            x = context.tap(x) if group < len(self.depths) - 1 else x  # The model marks its last map itself.
             maps.append(x)
             first += 2 * depth + 1
         return maps

@@ -1,0 +1,115 @@
+"""The parts that ViT and Swin share. Layers carry timm's names."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from einops import rearrange
+from jaxtyping import Array, Float
+
+from vcc_jax.layers.basic import Dropout, Linear, parameter
+from vcc_jax.layers.context import Context
+from vcc_jax.layers.initialisers import constant, fan_in_uniform, small_normal
+from vcc_jax.ops.convolution import linear
+from vcc_jax.ops.elementwise import gelu, widen
+
+Dense = functools.partial(Linear, kernel_init=small_normal)
+
+
+@functools.partial(jax.jit, static_argnames=("epsilon", "axes"))
+def _layer_norm(x: Array, scale: Array, bias: Array, epsilon: float, axes: tuple[int, ...]) -> Array:
+    centred = widen(x) - widen(x).mean(axes, keepdims=True)
+    spread = jnp.mean(centred**2, axes, keepdims=True)
+    return (centred * jax.lax.rsqrt(spread + epsilon) * scale + bias).astype(x.dtype)
+
+
+class LayerNorm(nn.Module):
+    """Statistics span `axes`; the scale and shift are per channel."""
+
+    epsilon: float = 1e-5
+    axes: tuple[int, ...] = (-1,)
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*b c"]) -> Float[Array, "*b c"]:
+        scale = parameter(self, "scale", constant(1), x.shape[-1:])
+        return _layer_norm(
+            x, scale, parameter(self, "bias", constant(0), x.shape[-1:]), self.epsilon, self.axes
+        )
+
+
+class Patches(nn.Module):
+    """A convolution whose stride is its size, as one matmul."""
+
+    features: int
+    size: int
+
+    @nn.compact
+    def __call__(self, image: Float[Array, "b h w c"]) -> Float[Array, "b h/size w/size d"]:
+        kernel = parameter(
+            self, "kernel", fan_in_uniform, (self.size, self.size, image.shape[-1], self.features)
+        )
+        cells = rearrange(image, "b (h i) (w j) c -> b h w (i j c)", i=self.size, j=self.size)
+        tokens = linear(cells, kernel.reshape(-1, self.features).astype(image.dtype))
+        return tokens + parameter(self, "bias", constant(0), (self.features,)).astype(image.dtype)
+
+
+class PatchEmbedding(nn.Module):
+    features: int
+    size: int
+    normed: bool = False
+
+    @nn.compact
+    def __call__(self, image: Float[Array, "b h w c"]) -> Float[Array, "b h/size w/size d"]:
+        tokens = Patches(self.features, self.size, name="proj")(image)
+        return LayerNorm(name="norm")(tokens) if self.normed else tokens
+
+
+class Attention(nn.Module):
+    """Multi-head self-attention. `bias` is added to the scores."""
+
+    heads: int
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "*b n c"], bias: Float[Array, "*#b #heads #n n"] | None = None
+    ) -> Float[Array, "*b n c"]:
+        return self.attend(x, bias)
+
+    @nn.nowrap
+    def attend(self, x: Float[Array, "*b n c"], bias: Array | None) -> Float[Array, "*b n c"]:
+        joined = Dense(3 * x.shape[-1], name="qkv")(x)
+        queries, keys, values = rearrange(
+            joined, "... n (three h d) -> three ... h n d", three=3, h=self.heads
+        )
+        scores = widen(jnp.einsum("...nd,...md->...nm", queries * keys.shape[-1] ** -0.5, keys))
+        weights = nn.softmax(scores if bias is None else scores + bias).astype(x.dtype)
+        return Dense(x.shape[-1], name="proj")(rearrange(weights @ values, "... h n d -> ... n (h d)"))
+
+
+class MLP(nn.Module):
+    @nn.compact
+    def __call__(self, x: Float[Array, "*b c"]) -> Float[Array, "*b c"]:
+        return Dense(x.shape[-1], name="fc2")(gelu(Dense(4 * x.shape[-1], name="fc1")(x)))
+
+
+class Block(nn.Module):
+    """Attention, then an MLP, each after a layer norm and beside a shortcut."""
+
+    heads: int
+    epsilon: float = 1e-5
+    drop_path: float = 0.0
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "b ... c"], context: Context, bias: Array | None = None
+    ) -> Float[Array, "b ... c"]:
+        def dropped(branch: Array, name: str) -> Array:
+            return Dropout(self.drop_path, True, name=name)(branch, context) if self.drop_path else branch
+
+        x = x + dropped(self.attention()(LayerNorm(self.epsilon, name="norm1")(x), bias), "drop_path1")
+        return x + dropped(MLP(name="mlp")(LayerNorm(self.epsilon, name="norm2")(x)), "drop_path2")
+
+    @nn.nowrap
+    def attention(self) -> Attention:
+        return Attention(self.heads, name="attn")

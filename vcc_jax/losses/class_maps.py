@@ -1,0 +1,61 @@
+"""Terms that train the true class's activation map towards gaze."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from vcc_jax.data.batch import Batch, Outputs
+from vcc_jax.losses.classification import cross_entropy
+from vcc_jax.losses.term import Term, gaze_target
+from vcc_jax.ops.elementwise import widen
+from vcc_jax.ops.maps import PIXELS, Maps, Weights, enlarge_to, minmax, resample, to_peak
+from vcc_jax.ops.pooling import pool
+
+
+def _true_map(outputs: Outputs, batch: Batch) -> Maps:
+    return jnp.take_along_axis(widen(outputs["class_maps"]), batch.label[:, None, None, None], -1)[..., 0]
+
+
+def _shrunk(target: Maps, like: Maps) -> Maps:
+    return pool(target, target.shape[1] // like.shape[1], "mean")
+
+
+def _affine(term: Term, factor: Float[Array, ""], added: Float[Array, ""]) -> Term:
+    return Term(factor * term.total + added * term.count, term.count)
+
+
+def map_consistency(outputs: Outputs, batch: Batch) -> Term:
+    """GA-Net: the squared error at the image's size, weighed by a learned uncertainty. It can be negative."""
+    target, keep = gaze_target(batch)
+    attention, s = (
+        minmax(enlarge_to(_true_map(outputs, batch), target.shape[1:])),
+        outputs["log_gaze_uncertainty"],
+    )
+    return _affine(Term.mean_of(jnp.mean((attention - target) ** 2, PIXELS), keep), jnp.exp(-2 * s) / 2, s)
+
+
+def _blur_weights(side: int) -> Weights:
+    mirrored = np.pad(np.eye(side), ((1, 1), (0, 0)), "reflect")
+    return (mirrored[:-2] + 2 * mirrored[1:-1] + mirrored[2:]) / 4
+
+
+def map_l1(outputs: Outputs, batch: Batch) -> Term:
+    """IAA: the absolute error against blurred gaze, at the map's size."""
+    (target, keep), own = gaze_target(batch), _true_map(outputs, batch)
+    target = to_peak(resample(_shrunk(target, own), *map(_blur_weights, own.shape[1:])))
+    return Term.mean_of(jnp.mean(jnp.abs(minmax(own) - target), PIXELS), keep)
+
+
+def map_sigmoid_mse(outputs: Outputs, batch: Batch) -> Term:
+    """GG-CAM: the squared error of the scaled map's sigmoid, weighed by a learned uncertainty."""
+    (target, keep), own = gaze_target(batch), _true_map(outputs, batch)
+    errors = (jax.nn.sigmoid(jnp.exp(outputs["log_map_scale"]) * own) - to_peak(_shrunk(target, own))) ** 2
+    log_v = outputs["log_gaze_uncertainty"]
+    return _affine(Term.mean_of(errors.mean(PIXELS), keep), jnp.exp(-2 * log_v) / 2, jax.nn.softplus(log_v))
+
+
+def uncertain_cross_entropy(outputs: Outputs, batch: Batch) -> Term:
+    """GG-CAM: cross-entropy, weighed by a learned uncertainty."""
+    log_u = outputs["log_class_uncertainty"]
+    return _affine(cross_entropy(outputs, batch), jnp.exp(-2 * log_u), jax.nn.softplus(log_u))

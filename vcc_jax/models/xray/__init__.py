@@ -1,0 +1,1 @@
+"""The chest X-ray methods that VCC-Net is compared with."""

@@ -1,0 +1,51 @@
+"""What the chest X-ray methods share."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from vcc_jax.data.batch import Batch, Outputs
+from vcc_jax.errors import UserError
+from vcc_jax.layers.basic import Linear
+from vcc_jax.layers.context import Context
+from vcc_jax.models.backbones.registry import build_backbone, weights_kind
+from vcc_jax.models.base import Model
+from vcc_jax.ops.elementwise import per_example, widen
+
+STRIDE = 32  # Of F5.
+
+
+def checked_image(batch: Batch) -> Float[Array, "b h w 3"]:
+    if batch.image.ndim != 4:
+        raise UserError("This model reads whole images, so it needs input.kind=image.")
+    if any(side % STRIDE for side in batch.image.shape[1:3]):
+        raise UserError(
+            f"data.image_size must be a multiple of 32 on both sides, not {batch.image.shape[1:3]}."
+        )
+    return batch.image
+
+
+def known_gaze(batch: Batch) -> Float[Array, "b h w"]:
+    """y_soft, and 0 for an image without gaze."""
+    assert batch.gaze is not None
+    return jnp.where(per_example(batch.has_gaze, batch.gaze), batch.gaze, 0)
+
+
+class ConvClassifier(Model):
+    """A convolutional backbone, with a linear layer on the mean of F5. Methods replace `classify`."""
+
+    backbone: str = "resnet18"
+
+    @nn.compact
+    def __call__(self, batch: Batch, context: Context) -> Outputs:
+        *finer, last = build_backbone(self.backbone, "backbone")(checked_image(batch), context)
+        maps = [*finer, context.tap(last)]
+        return {"features": maps[-1], "stages": finer[1:]} | self.classify(maps, batch, context)
+
+    @nn.nowrap
+    def classify(self, maps: list[Array], batch: Batch, context: Context) -> Outputs:
+        return {"logits": Linear(self.classes, name="head")(widen(maps[-1]).mean((1, 2)))}
+
+    @nn.nowrap
+    def pretrained_parts(self) -> dict[str, str]:
+        return {"backbone": weights_kind(self.backbone)}

@@ -1,0 +1,61 @@
+"""DeepGaze IIE (Linardos et al., ICCV 2021): a pointwise readout, a blur and a centre bias give a density."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from vcc_jax.data.batch import Batch, Outputs
+from vcc_jax.layers.basic import Linear, parameter
+from vcc_jax.layers.context import Context
+from vcc_jax.layers.initialisers import constant
+from vcc_jax.layers.transformer import LayerNorm
+from vcc_jax.models.xray.saliency import SaliencyClassifier
+from vcc_jax.ops.elementwise import widen
+from vcc_jax.ops.maps import PIXELS, enlarge, resample
+from vcc_jax.ops.pooling import pool
+
+WIDTHS = (8, 16, 1, 128, 16)
+TO_HALF_SIZE = 8  # From F4.
+
+
+def blur_weights(cells: int, sigma: Float[Array, ""], radius: int) -> Float[Array, "8*cells cells"]:
+    """Along one axis: a nearest resize to half the image, then a Gaussian with the edges repeated."""
+    taps, pixels = np.arange(-radius, radius + 1), np.arange(cells * TO_HALF_SIZE)
+    sources = np.clip(pixels[:, None] + taps, 0, pixels[-1]) // TO_HALF_SIZE
+    kernel = nn.softmax(-0.5 * (jnp.asarray(taps, sigma.dtype) / sigma) ** 2)
+    return jnp.sum(jax.nn.one_hot(sources, cells, dtype=sigma.dtype) * kernel[:, None], 1)
+
+
+class Readout(nn.Module):
+    sigma: float
+    radius: int
+
+    @nn.compact
+    def __call__(self, maps: list[Array], batch: Batch, context: Context) -> Outputs:
+        x = widen(jnp.concatenate([maps[3], enlarge(maps[4], 2)], -1))
+        for index, width in enumerate(WIDTHS):
+            x = LayerNorm(axes=(1, 2, 3), name=f"norm{index}")(x)
+            x = nn.softplus(Linear(width, name=f"conv{index}")(x))
+        x = Linear(1, use_bias=False, name="out")(x)[..., 0]
+        sigma = parameter(self, "sigma", constant(self.sigma), ())
+        x = resample(x, *(blur_weights(cells, sigma, self.radius) for cells in x.shape[1:]))
+
+        assert batch.summary is not None
+        mean = jax.image.resize(jnp.asarray(batch.summary.mean_density), batch.image.shape[1:3], "bilinear")
+        x += parameter(self, "centre_weight", constant(1), ()) * jnp.log(pool(mean[None], 2, "mean") + 1e-9)
+        log_density = nn.log_softmax(enlarge(x, 2), PIXELS)
+        return {"log_saliency": log_density, "saliency": jnp.exp(log_density)}
+
+
+class DeepGaze(SaliencyClassifier):
+    """The blur's first sigma and its radius are in pixels at half the image's size."""
+
+    backbone: str = "resnet50"
+    sigma: float = 4.0
+    radius: int = 12
+
+    @nn.nowrap
+    def readout(self) -> nn.Module:
+        return Readout(self.sigma, self.radius, name="readout")

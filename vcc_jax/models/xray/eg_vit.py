@@ -1,0 +1,60 @@
+"""EG-ViT (Ma et al., IEEE TMI 2023): in training, all blocks but the last may see only the most gazed-at patches."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from vcc_jax.data.batch import Batch
+from vcc_jax.layers.context import Context
+from vcc_jax.models.backbones.vit import PATCH, Encoded, VisionTransformer
+from vcc_jax.models.xray.base import checked_image, known_gaze
+from vcc_jax.models.xray.transformers import ViT
+
+PATCHES_AT_224 = 196
+_HIDDEN = -1e30
+
+
+def most_gazed(gaze: Float[Array, "b h w"], count: int) -> Bool[Array, "b patches"]:
+    """The `count` patches with the most gaze; ties go in row order."""
+    grid = len(gaze), gaze.shape[1] // PATCH, gaze.shape[2] // PATCH
+    values = jax.image.resize(gaze, grid, "bilinear", antialias=False).reshape(len(gaze), -1)
+    chosen = jax.lax.top_k(values, count)[1]
+    return jnp.zeros(values.shape, bool).at[jnp.arange(len(gaze))[:, None], chosen].set(True)
+
+
+class MaskedTransformer(VisionTransformer):
+    """Hiding the other patches' keys equals dropping them, at one shape for masked and plain images."""
+
+    @nn.compact
+    def __call__(  # type: ignore[override]
+        self,
+        image: Float[Array, "b h w 3"],
+        context: Context,
+        kept: Bool[Array, "b n"],
+        masked: Bool[Array, " b"],
+    ) -> Encoded:
+        tokens, positions = self.embed(image)
+        seen = jnp.pad(kept, ((0, 0), (1, 0)), constant_values=True) | ~masked[:, None]
+        masked, is_class = masked[:, None, None], (jnp.arange(seen.shape[1]) == 0)[:, None]
+        embedded = tokens + jnp.where(masked & is_class, 0, positions)
+        x = self.first_blocks(embedded, context, jnp.where(seen, 0, _HIDDEN)[:, None, None])
+        x = jnp.where(seen[..., None], x, 0) + jnp.where(masked & ~is_class, embedded, 0)
+        return self.last_block(x, image, context)
+
+
+class EGViT(ViT):
+    kept_patches: int = 64  # Of the 196 at 224 px; the same share at other sizes.
+    mask_probability: float = 0.5
+
+    @nn.nowrap
+    def encode(self, batch: Batch, context: Context) -> Encoded:
+        if not context.train or context.step_key is None:
+            return super().encode(batch, context)
+        image = checked_image(batch)
+        patches = image.shape[1] * image.shape[2] // PATCH**2
+        kept = most_gazed(known_gaze(batch), max(1, round(patches * self.kept_patches / PATCHES_AT_224)))
+        masked = batch.has_gaze & (
+            jax.random.uniform(context.step_key, (), jnp.float32) < self.mask_probability
+        )
+        return MaskedTransformer(self.size, name="backbone")(image, context, kept, masked)

@@ -1,0 +1,24 @@
+"""GazeMTL (Saab et al., MICCAI 2021): more linear heads, which predict facts about the reader's gaze."""
+
+import flax.linen as nn
+from jaxtyping import Array
+
+from vcc_jax.data.batch import Batch, Outputs
+from vcc_jax.layers.basic import Linear
+from vcc_jax.layers.context import Context
+from vcc_jax.models.xray.base import ConvClassifier
+from vcc_jax.ops.elementwise import widen
+
+TASK_OUTPUTS = {"diffusivity": 2, "location": 9, "time": 2}
+
+
+class GazeMTL(ConvClassifier):
+    """Also "<task>_logits" for every task. The loss terms choose which of them train."""
+
+    backbone: str = "resnet50"
+
+    @nn.nowrap
+    def classify(self, maps: list[Array], batch: Batch, context: Context) -> Outputs:
+        pooled = widen(maps[-1]).mean((1, 2))
+        tasks = {f"{task}_logits": Linear(n, name=f"{task}_head")(pooled) for task, n in TASK_OUTPUTS.items()}
+        return super().classify(maps, batch, context) | tasks

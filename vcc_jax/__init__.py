@@ -26,6 +26,9 @@ _PUBLIC = {
     "Variant": "vcc_jax.sweeps.study",
     "load": "vcc_jax.inference.predictor",
     "evaluate": "vcc_jax.inference.evaluation",
+    "explain": "vcc_jax.figures.explain",
+    "export": "vcc_jax.inference.export",
+    "report": "vcc_jax.figures.report.page",
     "import_torch": "vcc_jax.inference.torch_import",
     "demo": "vcc_jax.demonstration",
     "bench": "vcc_jax.benchmark.measure",
@@ -34,6 +37,7 @@ _PUBLIC = {
     "preview_image": "vcc_jax.data.preview",
     "read_image": "vcc_jax.data.images",
     "get_config": "vcc_jax.configuration.loading",
+    "small_overrides": "vcc_jax.configuration.small",
     "list_configs": "vcc_jax.configuration.loading",
     "make_synthetic": "vcc_jax.data.synthetic.folder",
 }

@@ -78,6 +78,10 @@ class Dataset:
     def frame(self, index: int) -> Frame:
         return Frame.of(self._sources[index].image.size, self._settings)
 
+    def has_mask(self, index: int) -> bool:
+        """Whether the case has a lesion marked. Nothing is read for a case without a mask."""
+        return self._sources[index].entry.mask is not None and bool(self[index]["has_mask"])
+
     def fixations(self, index: int) -> Fixations | None:
         """The case's fixations as fractions of its image, in the file's order."""
         return self._sources[index].fixations

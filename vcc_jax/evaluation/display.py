@@ -31,8 +31,7 @@ def format_interval(estimate: Estimate) -> str:
     return f"{format_number(estimate['low'])} to {format_number(estimate['high'])}"
 
 
-def format_result(result: Mapping[str, Any]) -> str:
-    """What `score_predictions` returns, with any metrics that were added to it."""
+def summary_of(result: Mapping[str, Any]) -> str:
     summary = f"{result['n']} cases"
     if result["patients"] != result["n"]:
         summary += f" of {result['patients']} patients"
@@ -42,7 +41,12 @@ def format_result(result: Mapping[str, Any]) -> str:
         summary += f". Positive class: {result['positive_class']}."
     if result["threshold"] is not None:
         summary += f" Threshold: {result['threshold']:.4g}."
-    parts = [printable(summary), _metric_table(result)]
+    return summary
+
+
+def format_result(result: Mapping[str, Any]) -> str:
+    """What `score_predictions` returns, with any metrics that were added to it."""
+    parts = [printable(summary_of(result)), format_table(metric_rows(result))]
     if len(classes := result["classes"]) <= _MATRIX_UP_TO:
         counts = [
             [name, *map(str, row)] for name, row in zip(classes, result["confusion_matrix"], strict=True)
@@ -53,7 +57,7 @@ def format_result(result: Mapping[str, Any]) -> str:
     return "\n\n".join(parts)
 
 
-def _metric_table(result: Mapping[str, Any]) -> str:
+def metric_rows(result: Mapping[str, Any]) -> list[list[str]]:
     majority = result["majority"]
     rows = [
         ["metric", "value", "95% interval", *([f"always {majority['class']}"] if majority else []), "method"]
@@ -62,4 +66,4 @@ def _metric_table(result: Mapping[str, Any]) -> str:
         baseline = [format_number(majority["metrics"].get(name), "")] if majority else []
         how = estimate.get("method") or estimate.get("reason", "")
         rows.append([name, format_number(estimate["value"]), format_interval(estimate), *baseline, how])
-    return format_table(rows)
+    return rows

@@ -11,10 +11,12 @@ import numpy as np
 from vcc_jax.data.case_examples import CaseExamples, cells
 from vcc_jax.data.cases import SPLITS
 from vcc_jax.data.dataset import Dataset, open_dataset
+from vcc_jax.data.inputs import Arrays
 from vcc_jax.errors import UserError, choose
 from vcc_jax.evaluation.predictions import FILE_NAME, Predictions, write_predictions
 from vcc_jax.evaluation.scores import score_predictions
 from vcc_jax.files import write_json
+from vcc_jax.inference.grad_cam import GradCamForward, has_feature_map
 from vcc_jax.inference.map_scores import MapScores
 from vcc_jax.inference.predictor import Predictor, load
 from vcc_jax.runs import Run
@@ -79,6 +81,25 @@ def _score(predictor: Predictor, predictions: Predictions, threshold: float | No
     )
 
 
+def _score_grad_cam(
+    predictor: Predictor, examples: CaseExamples, masked: Mapping[int, int], gaze: bool, maps: MapScores
+) -> list[int] | None:
+    """Explains the true class of the cases with a lesion, given as {row: index}. Returns the map's shape."""
+    if not masked or not has_feature_map(predictor.method_for(gaze), predictor.variables, predictor.summary):
+        return None
+    log.info(f"Compiling Grad-CAM, then scoring it on the {len(masked):,} cases with a mask.")
+    indices = list(masked.values())
+
+    def load_case(place: int) -> Arrays:
+        example = examples(indices[place])
+        return example | {"target": example["label"]}
+
+    outputs = predictor.outputs(load_case, len(masked), gaze, longest=examples.longest, kind=GradCamForward)
+    for (row, index), output in zip(masked.items(), outputs, strict=True):
+        maps.add_grad_cam(row, index, output["grad_cam"])
+    return list(output["grad_cam"].shape)
+
+
 def evaluate(
     run: str | Path | Run | Predictor,
     *,
@@ -120,6 +141,8 @@ def evaluate(
             heads[name].append(values)
         if "attention" in output:
             maps.add_attention(row, indices[row], output["attention"])
+    masked = {row: index for row, index in enumerate(indices) if dataset.has_mask(index)}
+    grad_cam_cells = _score_grad_cam(predictor, examples, masked, gaze, maps)
 
     ids, patients = [case.id for case in cases], [case.patient for case in cases]
     labels = np.array([case.label for case in cases])
@@ -136,6 +159,7 @@ def evaluate(
         metrics = _score(predictor, predictions_of(values), None)["metrics"]
         result["metrics"] |= {f"{metric}_{name}": metrics[metric] for metric in _HEAD_METRICS}
     result["metrics"] |= maps.metrics(patients)
+    result["grad_cam_cells"] = grad_cam_cells
     result["by"] = {
         column: {value: _score(predictor, predictions.take(rows), threshold) for value, rows in own.items()}
         for column, own in groups.items()

@@ -45,6 +45,11 @@ class MapScores:
         if record["has_mask"]:
             self._keep(row, "attention_{}", localisation_scores(attention, record["mask"], record["inside"]))
 
+    def add_grad_cam(self, row: int, index: int, cells: Float[np.ndarray, "rows columns"]) -> None:
+        record = self._dataset[index]
+        values = resize(cells, record["mask"].shape)
+        self._keep(row, "grad_cam_{}", localisation_scores(values, record["mask"], record["inside"]))
+
     def metrics(self, patients: Sequence[str | None]) -> dict[str, Any]:
         found = {
             name: mean_with_interval(values, patients, proportion="pointing" in name)

@@ -93,7 +93,7 @@ class Predictor:
             self.variables = self.devices.replicate(
                 self.method.cast(slot.restore(self.method.variable_shapes()))
             )
-        self._forward = functools.cache(lambda method: Forward(method, self.devices, self.summary))
+        self._forward = functools.cache(lambda kind, method: kind(method, self.devices, self.summary))
 
     @property
     def needs_gaze(self) -> bool:
@@ -115,10 +115,11 @@ class Predictor:
         gaze: bool,
         batch_size: int | None = None,
         longest: int | None = None,
+        kind: type[Forward] = Forward,
     ) -> Iterator[dict[str, Any]]:
         """The outputs for examples 0 to count - 1."""
         size = min(count, batch_size or self.config.train.batch_size)
-        outputs = self._forward(self.method_for(gaze)).each(self.variables, load, count, size, longest)
+        outputs = self._forward(kind, self.method_for(gaze)).each(self.variables, load, count, size, longest)
         for output in tqdm(outputs, total=count, unit="image", disable=None, leave=False, delay=1):
             if not np.isfinite(output["probabilities"]).all():
                 raise UserError(f"The weights of {self.run} give probabilities that are not finite.")

@@ -1,0 +1,40 @@
+"""`vcc explain`."""
+
+import argparse
+import itertools
+from pathlib import Path
+
+from vcc_jax.cli.options import Commands, add_run, load_run
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser("explain", help="Grad-CAM, attention, graph and bag figures for images")
+    add_run(parser)
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        metavar="IMAGE",
+        help="an image or a folder of them; further runs come before these",
+    )
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    parser.add_argument(
+        "--gaze", type=Path, metavar="FILE", help="fixations or a heat map: drawn, and given to the model"
+    )
+    parser.add_argument("--mask", type=Path, metavar="FILE", help="one image's lesion mask, to outline")
+    parser.add_argument("--data", type=Path, help="the images' data folder, for their labels, masks and gaze")
+    parser.add_argument("--class", dest="target", metavar="NAME", help="default: the predicted class")
+    parser.add_argument(
+        "--node", type=float, nargs=2, metavar=("X", "Y"), help="in pixels (default: the peak of attention)"
+    )
+    parser.add_argument("--block", type=int, metavar="N", help="the graph block, from 0")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from vcc_jax.figures.explain import explain
+    from vcc_jax.runs import Run
+
+    others = list(itertools.takewhile(lambda path: Run(path).info_file.is_file(), args.paths))
+    runs = [load_run(argparse.Namespace(**vars(args) | {"folder": one})) for one in (args.folder, *others)]
+    options = {name: getattr(args, name) for name in ("gaze", "mask", "data", "target", "node", "block")}
+    print(*explain(runs, args.paths[len(others) :], out=args.out, **options), sep="\n")

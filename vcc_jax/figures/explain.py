@@ -1,0 +1,111 @@
+"""`explain`: every figure that some runs can give for some images."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from vcc_jax.data.gaze import read_gaze
+from vcc_jax.data.images import image_id
+from vcc_jax.data.settings import settle
+from vcc_jax.errors import UserError
+from vcc_jax.figures import bags, maps
+from vcc_jax.figures.explanations import Choices, explanations_of
+from vcc_jax.figures.names import run_names
+from vcc_jax.figures.style import save, styled
+from vcc_jax.figures.subjects import DataFolder, read_subject
+from vcc_jax.inference.predictor import Predictor, expand_images, load
+from vcc_jax.runs import Run
+
+log = logging.getLogger(__name__)
+
+MAX_IMAGES, MAX_RUNS = 300, 32
+CASES_PER_GRID = 6
+GRIDS = {
+    "grad_cam": maps.grad_cam_figure,
+    "attention": maps.attention_figure,
+    "neighbours": maps.neighbours_figure,
+    "distances": maps.distances_figure,
+    "bag": bags.bag_figure,
+}
+
+Source = str | Path | Run | Predictor
+
+
+def _figures(cases: maps.Cases) -> Iterator[tuple[str, Figure | None]]:
+    stems = [re.sub(r"[^\w.-]", "_", image_id(own[0].subject.path))[:60] for own in cases]
+    for page, first in enumerate(range(0, len(cases), CASES_PER_GRID), 1):
+        for name, draw in GRIDS.items():
+            prefix = stems[0] if len(cases) == 1 else f"grid{page}"
+            yield f"{prefix}_{name}", draw(cases[first : first + CASES_PER_GRID])
+    is_unique = len({stem.casefold() for stem in stems}) == len(stems)
+    for number, (stem, own) in enumerate(zip(stems, cases, strict=True), 1):
+        yield f"{stem if is_unique else f'{number}_{stem}'}_patch_weights", bags.patch_weights_figure(own)
+
+
+def _image_paths(images: str | Path | Sequence[str | Path]) -> list[Path]:
+    found = expand_images(images)
+    paths = [path for path in found if isinstance(path, Path)]
+    if not paths or len(paths) < len(found):
+        raise UserError("Name at least one image, as a file or a folder.")
+    if len(paths) > MAX_IMAGES:
+        raise UserError(f"These are {len(paths):,} images; the limit for figures is {MAX_IMAGES} at a time.")
+    return paths
+
+
+def explain(
+    runs: Source | Sequence[Source],
+    images: str | Path | Sequence[str | Path],
+    *,
+    out: str | Path,
+    gaze: str | Path | None = None,
+    mask: str | Path | None = None,
+    data: str | Path | None = None,
+    target: str | None = None,
+    node: tuple[float, float] | None = None,
+    block: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> list[Path]:
+    """Writes each figure into `out` as PNG and SVG, and returns the files.
+
+    `gaze` is drawn, and the models get it as in `predict`. `data` supplies each image's label, mask and gaze,
+    which only models that need gaze get. `target` is the class to explain (default: the predicted one);
+    `node` (x and y in pixels) and `block` choose the graph's node.
+    """
+    sources, paths, out = [runs] if isinstance(runs, Source) else list(runs), _image_paths(images), Path(out)
+    if not 1 <= len(sources) <= MAX_RUNS:
+        raise UserError(f"Name from 1 to {MAX_RUNS} runs, not {len(sources)}.")
+    if mask is not None and len(paths) > 1:
+        raise UserError(f"A mask fits one image, not {len(paths)}. Give their data folder with --data.")
+    predictors = [one if isinstance(one, Predictor) else load(one, overrides) for one in sources]
+    settings = settle(predictors[0].config.data)
+    gazes = [None] * len(paths) if gaze is None else read_gaze(Path(gaze), paths, settings)
+    folder = None if data is None else DataFolder(Path(data), settings, predictors[0].classes)
+    subjects = [
+        read_subject(path, settings, own, None if mask is None else Path(mask), folder)
+        for path, own in zip(paths, gazes, strict=True)
+    ]
+
+    log.info("Compiling, then drawing.")
+    choices, names = Choices(target, node, block), run_names([one.run for one in predictors])
+    by_run = [
+        explanations_of(predictor, name, subjects, gaze is not None, choices)
+        for predictor, name in zip(predictors, names, strict=True)
+    ]
+    inputs = {Path(path).resolve() for path in (*paths, gaze, mask) if path is not None}
+    written = []
+    with styled():
+        for name, figure in _figures(list(zip(*by_run, strict=True))):
+            if figure is None:
+                continue
+            if (taken := out / f"{name}.png").resolve() in inputs:
+                raise UserError(f"{taken} is an input, which a figure would overwrite. Choose another --out.")
+            written += save(figure, out, name)
+    if not written:
+        raise UserError(
+            'There is nothing to draw. For Grad-CAM, a model returns `context.tap(map)` as its output "features".'
+        )
+    return written

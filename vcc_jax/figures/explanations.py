@@ -1,0 +1,97 @@
+"""What a run makes of some images: everything that the figures draw."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from vcc_jax.data.examples import unlabelled
+from vcc_jax.data.inputs import Arrays
+from vcc_jax.data.records import Frame, make_record, resize
+from vcc_jax.errors import UserError, choose
+from vcc_jax.figures.nodes import NodeView, view_node
+from vcc_jax.figures.subjects import Subject
+from vcc_jax.inference.grad_cam import PREDICTED, GradCamForward
+from vcc_jax.inference.predictor import Predictor
+
+
+class _GraphForward(GradCamForward):
+    names = (*GradCamForward.names, "graphs")
+
+
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    """What to explain. The defaults: the predicted class, and the node at the peak of attention."""
+
+    target: str | None = None
+    node: tuple[float, float] | None = None  # x and y in the image's pixels.
+    block: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Explanation:
+    subject: Subject
+    method: str
+    frame: Frame
+    target: str
+    probability: float  # The target's.
+    used_gaze: bool
+    # On the canvas: any of "grad_cam", "attention", "patch_weights", "windows" and "patch_valid".
+    outputs: dict[str, Any]
+    node: NodeView | None
+
+    def map(self, name: str) -> Float[np.ndarray, "h w"]:
+        """An output without its padding."""
+        return resize(self.outputs[name], self.frame.canvas)[self.frame.box]
+
+
+def _node_place(
+    subject: Subject, frame: Frame, outputs: dict[str, Any], choices: Choices
+) -> tuple[float, float]:
+    """As fractions of the canvas."""
+    height, width = subject.size
+    if choices.node is not None:
+        x, y = choices.node
+        if not (0 <= x < width and 0 <= y < height):
+            raise UserError(f"--node {x:g} {y:g} is outside {subject.path}, of {width} x {height} pixels.")
+        return frame.to_canvas(x / width, y / height)
+    for name in ("attention", "grad_cam"):
+        if name in outputs and np.ptp(values := resize(outputs[name], frame.canvas)[frame.box]):
+            row, column = np.unravel_index(values.argmax(), values.shape)
+            return frame.to_canvas((column + 0.5) / values.shape[1], (row + 0.5) / values.shape[0])
+    return 0.5, 0.5
+
+
+def explanations_of(
+    predictor: Predictor, name: str, subjects: Sequence[Subject], gaze: bool, choices: Choices
+) -> list[Explanation]:
+    """With `gaze`, a model that can do without the subjects' gaze is given it too."""
+    method, classes, settings = predictor.method_for(gaze), predictor.classes, predictor.config.data
+    predictor.method.require_gaze([subject.name for subject in subjects if subject.gaze is None])
+    numbers = {own: number for number, own in enumerate(classes)}
+    target = PREDICTED if choices.target is None else choose(numbers, choices.target, "class")
+
+    def load(place: int) -> Arrays:
+        record = make_record(subjects[place].path, settings, subjects[place].gaze)
+        example = method.input.example(record, None) | unlabelled(method.input.columns)
+        return example | {"target": np.int32(target)}
+
+    found = []
+    # One image at a time: a single compilation serves any number, and graphs are large.
+    each = predictor.outputs(load, len(subjects), gaze, 1, kind=_GraphForward)
+    for subject, outputs in zip(subjects, each, strict=True):
+        probabilities, frame = outputs["probabilities"], Frame.of(subject.size, settings)
+        node, shown = None, int(probabilities.argmax()) if target == PREDICTED else target
+        if graphs := outputs.pop("graphs", None):
+            x, y = _node_place(subject, frame, outputs, choices)
+            with method.numerics():
+                node = view_node(graphs, choices.block, x, y, getattr(method.model, "alpha", 0.0))
+        used = method.needs_gaze() and subject.gaze is not None
+        found.append(
+            Explanation(
+                subject, name, frame, classes[shown], float(probabilities[shown]), used, outputs, node
+            )
+        )
+    return found

@@ -1,0 +1,147 @@
+"""The figures of image models: Grad-CAM, attention, and a node's neighbours and distances."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from vcc_jax.data.records import Frame
+from vcc_jax.evaluation.display import printable
+from vcc_jax.figures.explanations import Explanation
+from vcc_jax.figures.nodes import NodeView
+from vcc_jax.figures.panels import (
+    HEAT,
+    Panel,
+    Row,
+    Scale,
+    canvas_box,
+    caption,
+    draw_fixations,
+    draw_heat,
+    grid,
+    outline,
+)
+from vcc_jax.figures.subjects import Subject
+
+Cases = Sequence[Sequence[Explanation]]  # For each image, what each run makes of it.
+
+HEAT_SCALE = Scale(HEAT, "share of the map's peak")
+_DISTANCE_SCALE = Scale("viridis_r", "distance, over its range")
+_NODE_COLOUR, _NEIGHBOUR_COLOUR = "#ff3b30", "#ffd60a"
+
+
+def image_panel(subject: Subject) -> Panel:
+    return Panel(
+        subject, "Image", caption=caption("" if subject.label is None else f"label: {subject.label}")
+    )
+
+
+def reader_panel(subject: Subject) -> Panel:
+    def draw(axes: Axes) -> None:
+        if subject.heat is not None:
+            draw_heat(axes, subject, subject.heat)
+            draw_fixations(axes, subject)
+
+    return Panel(subject, "Reader's gaze", draw, "no gaze" if subject.heat is None else "")
+
+
+def verdict(one: Explanation) -> str:
+    return f"p({one.target}) = {one.probability:.2f}" + ", with gaze" * one.used_gaze
+
+
+def map_panel(one: Explanation, name: str, title: str) -> Panel:
+    """`name` is "grad_cam" or "attention"."""
+    values = one.map(name)
+    lines = [verdict(one), "{} x {} cells".format(*one.outputs[name].shape)] if name == "grad_cam" else []
+    text = caption(*lines, "" if values.max() > 0 else "zero everywhere")
+    return Panel(one.subject, title, functools.partial(draw_heat, subject=one.subject, values=values), text)
+
+
+def _map_figure(cases: Cases, name: str, title: str, readers: bool) -> Figure | None:
+    rows = []
+    for own in cases:
+        subject = own[0].subject
+        panels = [
+            map_panel(one, name, one.method if len(own) > 1 else title) for one in own if name in one.outputs
+        ]
+        if not panels:
+            return None
+        rows.append(
+            Row(printable(subject.name), [image_panel(subject), *[reader_panel(subject)] * readers, *panels])
+        )
+    return grid(rows, HEAT_SCALE)
+
+
+def grad_cam_figure(cases: Cases) -> Figure | None:
+    return _map_figure(cases, "grad_cam", "Grad-CAM", readers=False)
+
+
+def attention_figure(cases: Cases) -> Figure | None:
+    has_gaze = any(own[0].subject.heat is not None for own in cases)
+    return _map_figure(cases, "attention", "Generated attention", has_gaze)
+
+
+def _cell(frame: Frame, cells: tuple[int, ...], index: int) -> tuple[float, ...]:
+    height, width = np.divide(frame.canvas, cells)
+    row, column = divmod(index, cells[1])
+    return canvas_box(frame, row * height, column * width, height, width)
+
+
+def _centre(box: Sequence[float]) -> tuple[float, float]:
+    return (box[0] + box[1]) / 2, (box[2] + box[3]) / 2
+
+
+def _draw_neighbours(axes: Axes, frame: Frame, view: NodeView, kind: str) -> None:
+    reach, node = view.by_distance[kind], _cell(frame, view.grid, view.node)
+    for index in reach.neighbours:
+        box = _cell(frame, reach.distances.shape, index)
+        outline(axes, box, fill=True, color=_NEIGHBOUR_COLOUR, alpha=0.18, linewidth=0)
+        axes.plot(*zip(_centre(node), _centre(box), strict=True), "-o", color=_NEIGHBOUR_COLOUR, lw=0.7, ms=2)
+    outline(axes, node, edgecolor=_NODE_COLOUR, linewidth=1.3, zorder=3)
+
+
+def _draw_distances(axes: Axes, frame: Frame, view: NodeView, kind: str) -> None:
+    axes.imshow(
+        view.by_distance[kind].distances,
+        _DISTANCE_SCALE.colours,
+        extent=canvas_box(frame, 0, 0, *frame.canvas),  # type: ignore[arg-type]
+        interpolation="nearest",
+        alpha=0.8,
+    )
+    outline(axes, _cell(frame, view.grid, view.node), edgecolor=_NODE_COLOUR, linewidth=1.3, zorder=3)
+
+
+def node_panel(one: Explanation, kind: str, distances: bool) -> Panel:
+    assert one.node is not None
+    reach = one.node.by_distance[kind]
+    draw = functools.partial(
+        _draw_distances if distances else _draw_neighbours, frame=one.frame, view=one.node, kind=kind
+    )
+    text = f"{len(reach.neighbours)} neighbours, block {one.node.block}"
+    if distances:
+        text = f"{reach.distances.min():z.2f} to {reach.distances.max():z.2f}, block {one.node.block}"
+    return Panel(one.subject, f"{kind.capitalize()} distance", draw, text, one.frame)
+
+
+def row_label(one: Explanation, runs: int) -> str:
+    return printable(one.subject.name) + f"\n{printable(one.method)}" * (runs > 1)
+
+
+def _node_figure(cases: Cases, distances: bool) -> Figure | None:
+    rows = [
+        Row(row_label(one, len(own)), [node_panel(one, kind, distances) for kind in one.node.by_distance])
+        for own in cases
+        for one in own
+        if one.node is not None
+    ]
+    return grid(rows, _DISTANCE_SCALE if distances else None) if rows else None
+
+
+def neighbours_figure(cases: Cases) -> Figure | None:
+    return _node_figure(cases, distances=False)
+
+
+def distances_figure(cases: Cases) -> Figure | None:
+    return _node_figure(cases, distances=True)

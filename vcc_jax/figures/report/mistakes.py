@@ -1,0 +1,55 @@
+"""A run's most confident mistakes, with overlays. This is the only part of a report that shows images."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from vcc_jax.data.settings import settle
+from vcc_jax.errors import UserError
+from vcc_jax.evaluation.display import printable
+from vcc_jax.figures.bags import bag_panels
+from vcc_jax.figures.explanations import Choices, Explanation, explanations_of
+from vcc_jax.figures.maps import image_panel, map_panel, reader_panel
+from vcc_jax.figures.panels import Row, grid
+from vcc_jax.figures.report.entries import Entry
+from vcc_jax.figures.subjects import DataFolder, read_subject
+from vcc_jax.inference.predictor import load
+from vcc_jax.training.checkpoints import Slot
+
+
+def most_confident(entry: Entry, count: int) -> list[int]:
+    """Rows of the predictions."""
+    own = entry.predictions
+    order = np.argsort(-own.probabilities.max(1), kind="stable")
+    return order[(own.probabilities.argmax(1) != own.labels)[order]][:count].tolist()
+
+
+def _row(one: Explanation) -> Row:
+    panels = [image_panel(one.subject)] + [reader_panel(one.subject)] * (one.subject.heat is not None)
+    titles = {"attention": "Generated attention", "grad_cam": "Grad-CAM"}
+    panels += [map_panel(one, name, title) for name, title in titles.items() if name in one.outputs]
+    return Row(printable(one.subject.name), panels + (bag_panels(one) if "windows" in one.outputs else []))
+
+
+def mistakes_figure(entry: Entry, rows: list[int], data: Path | None, trust_code: bool) -> Figure:
+    """`data` defaults to the folder that the run was evaluated on."""
+    assert entry.evaluation is not None
+    run, step, data = entry.run, entry.evaluation["step"], data or Path(entry.evaluation["data"])
+    slots = [slot for slot in (run.best, run.latest) if (Slot(slot).notes() or {}).get("step") == step]
+    if not slots:
+        raise UserError(f"{run} no longer has the checkpoint that was evaluated. Run `vcc evaluate` again.")
+    if not data.exists():
+        raise UserError(f"{data}: no such data folder. Name the one that {run} was evaluated on with --data.")
+    predictor = load(run, checkpoint=slots[0].name, trust_code=trust_code)
+    settings = settle(predictor.config.data)
+    folder = DataFolder(data, settings, predictor.classes)
+    subjects = []
+    for row in rows:
+        name = entry.predictions.ids[row]
+        source = folder.catalogue.sources.get(name)
+        if source is None or source.image.pixels != entry.predictions.extra["image_sha256"][row]:
+            raise UserError(f"{data} does not have the image {name!r} that {run} was evaluated on.")
+        subjects.append(read_subject(source.entry.image, settings, data=folder))
+    found = explanations_of(predictor, entry.name, subjects, entry.evaluation["gaze"], Choices())
+    return grid([_row(one) for one in found])

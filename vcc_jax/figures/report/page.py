@@ -1,0 +1,167 @@
+"""`report`: gathers tables and plots, and fills the page."""
+
+import base64
+import dataclasses
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+from vcc_jax.errors import UserError
+from vcc_jax.evaluation.display import metric_rows, printable, summary_of
+from vcc_jax.figures.report import plots, tables, varied
+from vcc_jax.figures.report.entries import Entry, read_sources, without_folders
+from vcc_jax.figures.style import styled, to_png, to_svg
+from vcc_jax.files import write_atomically
+from vcc_jax.runs import Run
+from vcc_jax.sweeps.folder import count_states
+from vcc_jax.sweeps.results import SweepResults
+
+MAX_MISTAKES = 50
+_MISTAKES_DPI = 130
+
+Source = str | Path | Run
+
+
+class Plot(NamedTuple):
+    caption: str
+    svg: str
+
+
+@dataclasses.dataclass
+class _Gallery:
+    """Keeps each plot's SVG under a file name of its own."""
+
+    files: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def add(self, name: str, caption: str, figure: Figure | None) -> list[Plot]:
+        if figure is None:
+            return []
+        name = re.sub(r"[^a-z0-9_.-]", "_", name.lower())[:80]
+        name += f"_{len(self.files)}" * (name in self.files)
+        self.files[name] = to_svg(figure)
+        return [Plot(caption, self.files[name])]
+
+
+def _shared_plots(entries: Sequence[Entry], gallery: _Gallery) -> list[Plot]:
+    is_binary = all(len(entry.run.info["classes"]) == 2 for entry in entries)
+    roc = "ROC" if is_binary else "ROC; beyond two classes, the mean of each class against the rest"
+    stated = "the positive class" if is_binary else "the positive class or, beyond two, the predicted one"
+    found = gallery.add("roc", roc, plots.roc(entries))
+    found += gallery.add("calibration", f"Calibration of {stated}", plots.calibration(entries))
+    for metric, word in {"accuracy": "accuracy", "auc": "AUC"}.items():
+        found += gallery.add(f"validation_{metric}", f"Validation {word}", plots.validation(entries, metric))
+    for key, figure in varied.of_runs(entries):
+        found += gallery.add(f"accuracy_by_{key}", f"Accuracy against {key}, all else being equal", figure)
+    return found
+
+
+def _sweep_section(sweep: SweepResults, gallery: _Gallery) -> dict[str, Any]:
+    notes = sweep.notes if sweep.chosen or sweep.notes else ["The sweep has not ended: no run is chosen yet."]
+    return {
+        "name": without_folders(sweep.name),
+        "description": sweep.description,
+        "states": f"{len(sweep.trials):,} trials: {count_states(sweep.trials)}",
+        "tables": tables.conclusions(sweep),
+        "trials": tables.trials(sweep),
+        "notes": [without_folders(note) for note in notes],
+        "plots": [
+            plot
+            for key, figure in varied.of_trials(sweep)
+            for plot in gallery.add(f"trials_by_{key}", f"Each finished trial, against {key}", figure)
+        ],
+    }
+
+
+def _run_section(entry: Entry, prefix: str, gallery: _Gallery) -> dict[str, Any]:
+    found = gallery.add(f"{prefix}confusion", "Confusion matrix", plots.confusion(entry))
+    found += gallery.add(f"{prefix}class_roc", "ROC of each class against the rest", plots.class_roc(entry))
+    found += gallery.add(f"{prefix}loss", "Each loss term, before its weight", plots.losses(entry))
+    section = {"name": entry.name, "plots": found, "config": tables.config(entry), "summary": None}
+    if result := entry.evaluation:
+        how = f"Split: {result['split']}. Checkpoint of step {result['step']}."
+        section |= {
+            "summary": f"{summary_of(result).rstrip('.')}. {how}"
+            + " With the readers' gaze." * result["gaze"],
+            "metrics": metric_rows(result),
+            "groups": tables.groups(result),
+            "notes": result["notes"],
+        }
+    return section
+
+
+def _mistakes(entry: Entry, count: int, data: Path | None, trust_code: bool) -> dict[str, Any]:
+    from vcc_jax.figures.report.mistakes import mistakes_figure, most_confident  # Only these need JAX.
+
+    own, rows = entry.predictions, most_confident(entry, count)
+    table = [["id", "label", "predicted", "probability"]]
+    for row in rows:
+        predicted = own.classes[own.probabilities[row].argmax()]
+        table.append(
+            [own.ids[row], own.classes[own.labels[row]], predicted, f"{own.probabilities[row].max():.3f}"]
+        )
+    png = to_png(mistakes_figure(entry, rows, data, trust_code), _MISTAKES_DPI) if rows else b""
+    return {"table": table, "png": base64.b64encode(png).decode()}
+
+
+def _render(**content: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["printable"] = printable
+    return environment.get_template("report.html").render(content)
+
+
+def report(
+    runs: Source | Sequence[Source],
+    *,
+    out: str | Path,
+    mistakes: int = 0,
+    data: str | Path | None = None,
+    trust_code: bool = False,
+) -> Path:
+    """Writes one self-contained page about runs or sweeps, and its plots into <name>_plots beside it.
+
+    The page shows no image and no case's id, unless `mistakes` asks for that many of each run's most
+    confident mistakes. Their images come from `data` (default: the folder that was evaluated).
+    """
+    out = Path(out)
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"{out}: the report is an HTML page, so its name must end in .html.")
+    if not 0 <= mistakes <= MAX_MISTAKES:
+        raise UserError(f"--mistakes must be from 0 to {MAX_MISTAKES}.")
+    entries, sweeps = read_sources([Path(one) for one in ([runs] if isinstance(runs, Source) else runs)])
+    scored, gallery, sections = [entry for entry in entries if entry.evaluation], _Gallery(), []
+    with styled():
+        sweep_sections = [_sweep_section(sweep, gallery) for sweep in sweeps]
+        shared = _shared_plots(entries, gallery)
+        for number, entry in enumerate(tqdm(entries, unit="run", disable=None, leave=False, delay=2), 1):
+            section = _run_section(entry, f"run{number}_" if len(entries) > 1 else "", gallery)
+            wanted = mistakes and entry.evaluation
+            found = _mistakes(entry, mistakes, Path(data) if data else None, trust_code) if wanted else None
+            sections.append(section | {"mistakes": found})
+    cases = {
+        frozenset(entry.predictions.extra.get("image_sha256", entry.predictions.ids)) for entry in scored
+    }
+    names = [section["name"] for section in sweep_sections or sections]
+    page = _render(
+        title=", ".join(names) if len(names) <= 3 else f"{len(names)} {'sweeps' if sweeps else 'runs'}",
+        overview=tables.overview(scored) if scored else None,
+        cases_differ=len(cases) > 1,
+        has_images=any(section["mistakes"] and section["mistakes"]["png"] for section in sections),
+        sweeps=sweep_sections,
+        plots=shared,
+        runs=sections,
+    )
+    for name, svg in gallery.files.items():
+        write_atomically(out.with_name(f"{out.stem}_plots") / f"{name}.svg", svg)
+    write_atomically(out, page)
+    return out

@@ -1,0 +1,72 @@
+"""The tables of a report, as rows of plain text below a header."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import PureWindowsPath
+from typing import Any
+
+from vcc_jax.configuration.keys import show_value
+from vcc_jax.evaluation.comparison.formats import Rows, method_rows, pair_rows
+from vcc_jax.evaluation.display import format_interval, format_number
+from vcc_jax.evaluation.intervals import Estimate
+from vcc_jax.figures.report.entries import Entry, without_folders
+from vcc_jax.sweeps.folder import SCORES
+from vcc_jax.sweeps.results import SweepResults, show_setting
+
+_HEADLINE = ("accuracy", "auc", "f1", "recall", "specificity")
+
+
+def _headline(result: Mapping[str, Any]) -> list[str]:
+    def cell(estimate: Estimate) -> str:
+        return f"{format_number(estimate['value'])} ({format_interval(estimate)})".removesuffix(" ()")
+
+    return [cell(result["metrics"][name]) for name in _HEADLINE]
+
+
+def overview(entries: Sequence[Entry]) -> Rows:
+    return [["run", "cases", "positive class", *_HEADLINE]] + [
+        [entry.name, f"{found['n']} {found['split']}", found["positive_class"] or "none", *_headline(found)]
+        for entry in entries
+        if (found := entry.evaluation)
+    ]
+
+
+def groups(result: Mapping[str, Any]) -> list[Rows]:
+    return [
+        [[column, "cases", *_HEADLINE]]
+        + [[value or "(empty)", str(group["n"]), *_headline(group)] for value, group in own.items()]
+        for column, own in result["by"].items()
+    ]
+
+
+def config(entry: Entry) -> Rows:
+    weights = [PureWindowsPath(one["source"]).name for one in entry.run.info["pretrained"]]
+    facts = {"classes": ", ".join(entry.run.info["classes"]), "loaded weights": ", ".join(weights) or "none"}
+    facts |= {key: without_folders(show_value(value)) for key, value in entry.settings.items()}
+    facts |= {f"version of {name}": version for name, version in entry.run.info["versions"].items()}
+    return [["key", "value"], *map(list, facts.items())]
+
+
+def trials(sweep: SweepResults) -> Rows:
+    """Without the errors of failed trials, which may name files and cases."""
+    return [["trial", "method", "setting", "seed", "state", *(f"validation {name}" for name in SCORES)]] + [
+        [
+            *(trial["name"], trial["method"], without_folders(show_setting(trial["values"]))),
+            *(str(trial["seed"]), trial["state"]),
+            *(format_number(trial.get("scores", {}).get(name), "") for name in SCORES),
+        ]
+        for trial in sweep.trials
+    ]
+
+
+def conclusions(sweep: SweepResults) -> dict[str, Rows]:
+    """By caption."""
+    if sweep.comparison is None:
+        return {}
+    choices = [[*row[:-1], without_folders(row[-1])] for row in sweep.choice_rows()]
+    found = {
+        "Settings, chosen on the validation split": choices,
+        "Test scores: mean ± standard deviation over seeds (95% interval)": method_rows(sweep.comparison),
+    }
+    if len(sweep.chosen) > 1:
+        found["Paired tests, Holm-corrected"] = pair_rows(sweep.comparison)
+    return found | ({"Beside the published figures": sweep.published_rows()} if sweep.published else {})

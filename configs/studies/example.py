@@ -5,7 +5,7 @@ from vcc_jax import Study, Variant
 
 def get_study() -> Study:
     return Study(
-        methods={"VCC-Net": Variant("vcc_net_small", {"train.epochs": 2}, small={})},
+        methods={"VCC-Net": Variant("vcc_net_small", {"train.epochs": 2})},
         vary={
             "train.learning_rate": [5e-4, 2e-3, 8e-3],
             "model.alpha": [0.5, 2.0],

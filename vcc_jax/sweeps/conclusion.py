@@ -95,13 +95,13 @@ def _notes(plan: Plan, folder: Folder, results: SweepResults) -> list[str]:
     if plan.folds:
         notes.append(f"With {plan.folds} folds, each fold's model is scored on test and counts as a seed.")
     if plan.request.small:
-        notes.append("These are the small sizes of the methods, not the published networks.")
+        notes.append("These are small networks from random weights. Rows of one family may share a backbone.")
     if plan.request.overrides:
         notes.append(f"Every trial ran with {show_setting(plan.request.overrides)}.")
     if results.published:
         notes.append(
-            f"By its classes and split sizes, the data is {folder.info['published_set']}. The published figures "
-            "are single runs whose checkpoint was chosen on the test set, so they lean high."
+            f"By its classes and split sizes, the data is {folder.info['published_set']}. VCC-Net's code "
+            "and DCAMIL's paper keep the best test score, so their published figures lean high."
         )
     elif any(method.variant.published for method in plan.methods.values()):
         notes.append("The paper's figures are not shown: they are for its own data sets, at full size.")

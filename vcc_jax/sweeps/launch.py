@@ -33,9 +33,10 @@ def list_trials(
     small: bool = False,
     seeds: int | None = None,
     only: Sequence[str] = (),
+    skip: Sequence[str] = (),
 ) -> list[dict[str, Any]]:
     """The trials that `sweep` would run, once their configs have been checked."""
-    plan = Plan(Request(study, overrides or {}, small, seeds, only))
+    plan = Plan(Request(study, overrides or {}, small, seeds, only, skip))
     for _ in plan.known_configs():
         pass
     return plan.listing()
@@ -50,6 +51,7 @@ def sweep(
     small: bool = False,
     seeds: int | None = None,
     only: Sequence[str] = (),
+    skip: Sequence[str] = (),
     workers: int | None = None,
     devices: int | None = None,
     slurm: Mapping[str, Any] | None = None,
@@ -69,7 +71,7 @@ def sweep(
         raise UserError("--devices must be at least 1.")
     if not wait and slurm is None:
         raise UserError("--no-wait needs --slurm.")
-    request = Request(study, dict(overrides or {}), small, seeds, tuple(only))
+    request = Request(study, dict(overrides or {}), small, seeds, tuple(only), tuple(skip))
     plan, folder = Plan(request), Folder(out)
     job = Job(
         request,
@@ -107,11 +109,14 @@ def sweep(
 
 
 def _refuse_changes(folder: Folder, old: Mapping[str, Any], new: Mapping[str, Any], prefix: str) -> None:
-    """A method may be added or left out, but one that has run must not change."""
+    """A method may be added or left out, and a search may grow. Nothing else may change once trials have run."""
     if not folder.states.exists():
         return
     for name in old.keys() & new.keys():
-        if changes := differences(old[name], new[name]):
+        changes = differences(old[name], new[name])
+        if all(budgets := changes.get("budget", [None])) and budgets[0] < budgets[1]:
+            del changes["budget"]
+        if changes:
             listed = "; ".join(
                 f"{prefix}{key} differ"
                 if prefix

@@ -1,9 +1,10 @@
 """What a trial does. The rest of the package only keeps the books, and imports no JAX."""
 
+import contextlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
@@ -19,10 +20,35 @@ Scores = dict[str, Any]
 Watcher = Callable[[Scores, bool], None]
 
 
+class _Facts(NamedTuple):
+    fingerprint: dict[str, str]
+    test: list[tuple[str, str]]
+    without_gaze: list[str]
+    published_set: str | None
+
+
+def _open(data: Path, config: ConfigDict) -> _Facts:
+    dataset = vcc_jax.open_dataset(data, config.data)
+    test = [(case.id, dataset.classes[case.label]) for case in dataset.cases if case.split == "test"]
+    if not test:
+        raise UserError(f"{data} has no test cases, on which a sweep scores what it has chosen.")
+    without_gaze = [case.id for case in dataset.cases if not case.has_gaze]
+    published_set = recognise(dataset.classes, len(dataset) - len(test), len(test))
+    return _Facts(dataset.fingerprint, test, without_gaze, published_set)
+
+
+@contextlib.contextmanager
+def _blaming(method: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"Method {method!r}: {error} --skip {method!r} leaves the method out.") from None
+
+
 class Training:
     """Tests and benchmarks of the bookkeeping put a trivial class in its place."""
 
-    def prepare(self, configs: Iterable[tuple[str, ConfigDict]], data: Path) -> dict[str, Any]:
+    def prepare(self, configs: Sequence[tuple[str, ConfigDict]], data: Path) -> dict[str, Any]:
         """Checks the methods, fetches their weights and builds their data, without touching a device.
 
         Returns each method's data "fingerprints", and the "published_set" if the data is a paper's.
@@ -30,35 +56,24 @@ class Training:
         from vcc_jax.training.launch import check_method
         from vcc_jax.training.start import fetch_weights
 
-        configs = list(configs)
-        methods = {}
+        datasets: dict[str, _Facts] = {}
+        fingerprints, fetched = {}, set()
         for name, config in configs:
-            try:
-                method = check_method(config)
-                if (key := (method.split_traced()[0], config.pretrained, name)) not in methods:
-                    methods[key] = method
-                    fetch_weights(method, config.pretrained)
-            except UserError as error:
-                raise UserError(f"Method {name!r}: {error}") from None
-
-        datasets: dict[str, Any] = {}
-        fingerprints, tested = {}, None
+            with _blaming(name):
+                model = check_method(config).split_traced()[0]
+                if (model, config.pretrained) not in fetched:
+                    fetched.add((model, config.pretrained))
+                    fetch_weights(model, config.pretrained)
         for name, config in configs:
             if (settings := json.dumps(to_plain(config.data))) not in datasets:
-                dataset = vcc_jax.open_dataset(data, config.data)
-                test = [
-                    (case.id, dataset.classes[case.label]) for case in dataset.cases if case.split == "test"
-                ]
-                if not test:
-                    raise UserError(f"{data} has no test cases, on which a sweep scores what it has chosen.")
-                if test != (tested := tested or test):
-                    raise UserError(
-                        f"{name} has other test cases than {configs[0][0]}. Give it its own sweep."
-                    )
-                datasets[settings] = dataset.fingerprint
-            fingerprints.setdefault(name, datasets[settings])
-        published_set = recognise(dataset.classes, len(dataset) - len(test), len(test))
-        return {"fingerprints": fingerprints, "published_set": published_set}
+                datasets[settings] = _open(data, config)
+            facts, first = datasets[settings], next(iter(datasets.values()))
+            with _blaming(name):
+                check_method(config).require_gaze(facts.without_gaze)  # Test cases too, before any training.
+                if facts.test != first.test:
+                    raise UserError(f"Its test cases differ from those of {configs[0][0]!r}.")
+            fingerprints.setdefault(name, facts.fingerprint)
+        return {"fingerprints": fingerprints, "published_set": first.published_set}
 
     def start(self, devices: int | None) -> None:
         """A worker without its devices stops the sweep, instead of failing every trial."""

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from vcc_jax.configuration.keys import flatten, to_plain
 from vcc_jax.configuration.loading import get_config
+from vcc_jax.configuration.small import small_overrides
 from vcc_jax.configuration.user_code import fingerprint
 from vcc_jax.data.settings import settle
 from vcc_jax.errors import UserError, choose
@@ -35,6 +36,7 @@ class Request:
     small: bool = False
     seeds: int | None = None
     only: Sequence[str] = ()
+    skip: Sequence[str] = ()
 
 
 @dataclasses.dataclass
@@ -85,6 +87,8 @@ class Plan:
         self.study, self._home = load_study(request.study)
         _check_study(self.study, request)
         names = [name for name in self.study.methods if name in (request.only or self.study.methods)]
+        if not (names := [name for name in names if name not in request.skip]):
+            raise UserError("--skip leaves no method.")
         self.methods = {name: self._enter(name) for name in names}
         first = self.methods[names[0]].base
         self.seeds = list(self.study.seeds if request.seeds is None else range(request.seeds))
@@ -103,13 +107,16 @@ class Plan:
     def _enter(self, name: str) -> Entrant:
         request, entry = self.request, self.study.methods[name]
         variant = entry if isinstance(entry, Variant) else Variant(entry)
-        if request.small and variant.small is None:
-            raise UserError(f"{name} has no small size. Give it one with Variant(..., small={{key: value}}).")
         source = variant.config
         if isinstance(source, str | Path) and Path(source).suffix == ".py":
             source = self._home / source
-        for overrides in (variant.overrides, variant.small if request.small else {}, request.overrides):
-            config = source = _resolve(name, source, overrides)
+        config = _resolve(name, source, variant.overrides)
+        if request.small:  # What sets the variant apart stays.
+            small = {
+                key: value for key, value in small_overrides(config).items() if key not in variant.overrides
+            }
+            config = _resolve(name, config, small | dict(variant.small))
+        config = _resolve(name, config, request.overrides)
         space: dict[str, list[Any] | Range] = {}
         for group, options in {**self.study.vary, **variant.vary}.items():
             keys = (group,) if isinstance(group, str) else group
@@ -165,7 +172,7 @@ class Plan:
             if method.space:  # A beaten setting's checkpoints are gone, so what beat it cannot change.
                 keys |= {f"vary {group}": options for group, options in method.space.items()}
                 keys |= {"the order of vary": list(method.space), "metric": self.study.metric}
-                keys |= {"seeds": self.seeds, "searching": bool(method.budget)}
+                keys |= {"seeds": self.seeds, "budget": method.budget}
             result[_slug(name)] = {key: _comparable(value) for key, value in keys.items()}
         return result
 
@@ -212,7 +219,7 @@ def _check_study(study: Study, request: Request) -> None:
     for name in methods:
         if (other := folders.setdefault(_slug(name), name)) != name:
             raise UserError(f"The methods {other!r} and {name!r} would share a folder. Rename one.")
-    for name in (*request.only, *filter(None, [study.baseline])):
+    for name in (*request.only, *request.skip, *filter(None, [study.baseline])):
         choose(methods, name, "method")
     choose(dict.fromkeys(SCORES), study.metric, "metric")
     seeds = study.seeds

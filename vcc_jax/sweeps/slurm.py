@@ -73,6 +73,8 @@ def parameters(options: Mapping[str, Any]) -> dict[str, Any]:
     limit, setup = minutes(str(flags.pop("time"))), flags.pop("setup", None)
     if limit < 5:
         raise UserError("--sbatch time must be at least 5 minutes, to leave time to start and to save.")
+    if not any(key.startswith(("gpus", "gres")) for key in flags):
+        log.warning("Warning: the jobs ask for no GPU. `--sbatch gpus=1` asks for one.")
     return {
         "time": limit,
         "signal_delay_s": WARNING_S,

@@ -37,7 +37,7 @@ class Variant:
     config: ConfigSource
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     vary: Space = dataclasses.field(default_factory=dict)  # Added to the study's.
-    small: Mapping[str, Any] | None = None  # The further overrides of `--small`.
+    small: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Added to what `--small` changes.
     published: Mapping[str, Mapping[str, float]] = dataclasses.field(default_factory=dict)  # By data set.
 
 

@@ -26,6 +26,7 @@ def register(commands: Commands) -> None:
     add("--dry-run", action="store_true", help="check and list the trials, and run nothing")
     add("--seeds", type=int, metavar="N", help="seeds 0 to N-1 instead of the study's")
     add("--only", action="append", default=[], metavar="METHOD", help="run this method only; may be repeated")
+    add("--skip", action="append", default=[], metavar="METHOD", help="leave this method out; likewise")
     add("--retry-failed", action="store_true", help="run failed trials again")
     add("--keep-checkpoints", action="store_true", help="keep the best checkpoint of beaten settings too")
     add(
@@ -64,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     if args.study is None:
         show(studies := list_studies(), format_table(list(studies.items())))
         return 0
-    choice = {"overrides": args.overrides, "small": args.small, "seeds": args.seeds, "only": args.only}
+    choice = {name: getattr(args, name) for name in ("overrides", "small", "seeds", "only", "skip")}
     if args.dry_run:
         trials = list_trials(args.study, **choice)
         rows = [[trial["name"], trial["method"], show_setting(trial["values"])] for trial in trials]

@@ -1,0 +1,9 @@
+"""DCAMIL with 10 to 50 patches a bag, and with tiles instead of gaze, for AMD."""
+
+from _dcamil import bags
+
+from vcc_jax import Study
+
+
+def get_study() -> Study:
+    return bags(window=100)

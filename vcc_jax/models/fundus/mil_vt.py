@@ -4,23 +4,16 @@ from typing import ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array
 
 from vcc_jax.data.batch import Outputs
+from vcc_jax.errors import UserError
 from vcc_jax.layers.bags import Bag, PatchDropout, masked_softmax, weighted_sum
 from vcc_jax.layers.basic import Linear, parameter
 from vcc_jax.layers.context import Context
-from vcc_jax.layers.initialisers import constant
+from vcc_jax.layers.initialisers import small_normal
+from vcc_jax.layers.transformer import Block, LayerNorm
 from vcc_jax.models.fundus.base import BagModel
-
-
-class Block(nn.Module):
-    heads: int
-
-    @nn.compact
-    def __call__(self, x: Float[Array, "b n c"], keep: Bool[Array, "b n"]) -> Float[Array, "b n c"]:
-        x += nn.MultiHeadAttention(self.heads)(nn.LayerNorm()(x), mask=keep[:, None, None])
-        return x + Linear(x.shape[-1])(nn.gelu(Linear(4 * x.shape[-1])(nn.LayerNorm()(x)), False))
 
 
 class MILVT(BagModel):
@@ -37,16 +30,19 @@ class MILVT(BagModel):
 
     @nn.nowrap
     def classify(self, bag: Bag, context: Context) -> Outputs:
+        if self.width % self.heads:
+            raise UserError(f"model.heads ({self.heads}) must divide model.width ({self.width}).")
         tokens = Linear(self.width, name="embed")(bag.features)
-        class_token = parameter(self, "class_token", constant(0), (self.width,)).astype(tokens.dtype)
+        class_token = parameter(self, "class_token", small_normal, (self.width,)).astype(tokens.dtype)
         x = jnp.concatenate([jnp.broadcast_to(class_token, tokens[:, :1].shape), tokens], 1)
         keep = jnp.pad(bag.valid, ((0, 0), (1, 0)), constant_values=True)
+        bias = jnp.where(keep, 0, -jnp.inf)[:, None, None]  # Every query still sees the class token.
         for index in range(self.depth):
-            x = Block(self.heads, name=f"block{index}")(x, keep)
-        x = nn.LayerNorm(name="norm")(x)
+            x = Block(self.heads, 1e-6, name=f"block{index}")(x, context, bias)
+        x = LayerNorm(1e-6, name="norm")(x)
 
         def layer(values: Array, width: int, name: str) -> Array:
-            return nn.relu(nn.LayerNorm(1e-5, name=f"{name}_norm")(Linear(width, name=name)(values)))
+            return nn.relu(LayerNorm(name=f"{name}_norm")(Linear(width, name=name)(values)))
 
         h = layer(x[:, 1:], self.mil_width, "mil")
         hidden = PatchDropout(self.dropout)(layer(h, self.attention_width, "attention"), bag, context)

@@ -1,5 +1,6 @@
 """The program of a worker process. Its arguments are its cores, and its job arrives on stdin."""
 
+import logging
 import os
 import pickle
 import signal
@@ -24,7 +25,6 @@ def main() -> int:
     if cores := [int(core) for core in sys.argv[1:]]:
         os.sched_setaffinity(0, cores)  # Before any library counts them.
 
-    from vcc_jax.cli.main import show_logs
     from vcc_jax.errors import UserError
     from vcc_jax.files import write_atomically
     from vcc_jax.sweeps.conclusion import conclude
@@ -33,7 +33,9 @@ def main() -> int:
 
     job, number, works, concludes = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    show_logs()
+    log = logging.getLogger("vcc_jax")
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.setLevel(logging.INFO)
     try:
         signal.signal(signal.SIGTERM, _stop)
         if works:

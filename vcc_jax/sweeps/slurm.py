@@ -1,21 +1,24 @@
 """Workers as a Slurm job array, through submitit. A job that depends on the array concludes the sweep."""
 
 import logging
+import os
 import re
 import shutil
 import subprocess
 import time
 from collections.abc import Mapping
 from typing import Any
+from unittest import mock
 
-import submitit
-
-from vcc_jax.cli.main import show_logs
 from vcc_jax.errors import Interrupted, UserError
 from vcc_jax.sweeps.folder import Folder
 from vcc_jax.sweeps.placement import Place
 from vcc_jax.sweeps.processes import STOP_TIMEOUT_S, Processes, Progress
 from vcc_jax.sweeps.worker import Job
+
+# Otherwise its import resets logging, which closes every log file of the calling program.
+with mock.patch.dict(os.environ, SUBMITIT_LOG_LEVEL="NOCONFIG"):
+    import submitit
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +38,6 @@ class Task:
 
     def __call__(self) -> None:
         job, number, concludes = self._arguments
-        show_logs()
         self._processes = Processes(job, {number: Place()}, works=not concludes, concludes=concludes)
         try:
             self._processes.run()

@@ -102,6 +102,8 @@ def sweep(
     if name and wait:
         cluster.follow(folder, name)
         if not folder.results_file.exists():
+            if (refusal := folder.refusal_file(0)).exists():
+                raise UserError(refusal.read_text(encoding="utf-8"))
             raise TrainingError(
                 f"The jobs ended before the sweep did: see {folder.logs}. The same command resumes."
             )

@@ -1,0 +1,95 @@
+"""An objective that trains nothing, for tests and benchmarks of a sweep's bookkeeping."""
+
+import csv
+import dataclasses
+import math
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+
+from vcc_jax.errors import TrainingError
+from vcc_jax.evaluation.predictions import Predictions, write_predictions
+from vcc_jax.files import write_json
+from vcc_jax.sweeps.objective import Training
+
+BEST_RATE = 1e-3
+
+
+@dataclasses.dataclass
+class Trivial(Training):
+    """The validation AUC peaks at BEST_RATE. Each call adds a line to DATA/calls.txt."""
+
+    scores: dict = dataclasses.field(default_factory=dict)  # By (rate, seed): an AUC, "raise" or "crash".
+    hold_at: int | None = None  # This call of train waits until DATA/go exists.
+    published_set: str | None = None
+    fingerprint: str = "same"
+
+    def prepare(self, configs, data):
+        data.mkdir(exist_ok=True)
+        fingerprints = {name: {"labels": self.fingerprint} for name, _ in configs}
+        return {"fingerprints": fingerprints, "published_set": self.published_set}
+
+    def start(self, devices):
+        pass
+
+    def train(self, config, data, run, devices, watch):
+        _note(data, "train", run)
+        if self.hold_at and len(calls(data)) == self.hold_at:
+            try:
+                while not (data / "go").exists():
+                    time.sleep(0.05)
+            except KeyboardInterrupt:
+                _note(data, "save", run)
+                raise
+        rate = config.train.learning_rate
+        auc = self.scores.get((rate, config.seed), 0.9 - 0.02 * math.log10(rate / BEST_RATE) ** 2)
+        if auc == "crash":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if auc == "raise":
+            raise TrainingError("loss/cls is not finite.")
+        run.write_info({"config": {"seed": config.seed}, "classes": [], "pretrained": [], "positive": None})
+        run.best.mkdir(parents=True, exist_ok=True)
+        for step in range(1, 5):
+            watch({"auc": auc - 0.01 * (4 - step), "accuracy": auc, "loss": 1 - auc}, step == 4)
+        return {"auc": auc, "accuracy": auc, "loss": 1 - auc, "step": 4}
+
+    def score(self, config, data, run, devices):
+        _note(data, "score", run)
+        assert run.best.exists()
+        labels = np.arange(20) % 2
+        ill = np.random.default_rng(config.seed).uniform(0, 0.7, 20) + 0.3 * labels
+        ids, probabilities = [str(case) for case in range(20)], np.stack([1 - ill, ill], 1)
+        predictions = Predictions(ids, ["test"] * 20, [None] * 20, labels, probabilities, ["normal", "ill"])
+        write_predictions(run.path / "predictions.csv", predictions)
+        write_json(run.path / "evaluation.json", {"metrics": {"accuracy": {"value": 0.6 + config.seed / 10}}})
+
+
+def _note(data, what, run):
+    with (data / "calls.txt").open("a") as file:
+        file.write(f"{what} {run.path.name} {os.getpid()}\n")
+
+
+def calls(data, what="train", column=1):
+    """The trials' names in order or, from column 2, their processes."""
+    path = Path(data, "calls.txt")
+    lines = [line.split() for line in path.read_text().splitlines()] if path.exists() else []
+    return [line[column] for line in lines if line[0] == what]
+
+
+def table(out, name="trials.csv"):
+    with Path(out, name).open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def states(out):
+    return [row["state"] for row in table(out)]
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)

@@ -1,0 +1,95 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from support.slurm import cluster
+from support.sweeps import Trivial, calls, states, table, wait_until
+from support.tiny import EXAMPLE_DATA, TINY, vcc_json, words
+
+from vcc_jax import UserError
+from vcc_jax.sweeps.folder import Folder
+from vcc_jax.sweeps.slurm import minutes
+
+real = pytest.mark.skipif(
+    not os.environ.get("VCC_TEST_SLURM"), reason="VCC_TEST_SLURM=1 starts Debian's slurm-wlm, as root"
+)
+
+
+@pytest.fixture
+def recorded_slurm(tmp_path, monkeypatch):
+    """Commands that accept every job and start none."""
+    (folder := tmp_path / "bin").mkdir()
+    scripts = {
+        "sbatch": f'cat "$1" >> {folder}/scripts; echo "Submitted batch job $$"',
+        "srun": "",
+        "squeue": "echo 1",
+    }
+    for name, script in scripts.items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+    return folder / "scripts"
+
+
+def test_the_scripts_requeue_and_scoring_waits_for_the_array(sweep, recorded_slurm):
+    options = {
+        "slurm": {"gpus": "1", "time": "1-0", "setup": "module load cuda"},
+        "workers": 3,
+        "wait": False,
+    }
+    results = sweep("example", **options)
+    sweep("example", **options)  # The jobs are in the queue, so nothing more is submitted.
+    workers, scoring = recorded_slurm.read_text().split("#!/bin/bash")[1:]
+    for line in ("--gpus=1", "--time=1440", "--requeue", "--signal=USR2@90", "module load cuda"):
+        assert line in workers
+        assert line in scoring
+    assert "--array=0-2%3" in workers
+    (array,) = {path.name.partition("_")[0] for path in results.path.glob("logs/*_2_submitted.pkl")}
+    assert f"--dependency=afterany:{array}\n" in scoring
+    with pytest.raises(UserError, match="jobs in Slurm's queue"):
+        sweep("example")
+    with pytest.raises(UserError, match="cannot set nodes"):
+        sweep("example", slurm={"nodes": "2"}, workers=1)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"), [("90", 90), ("5:30", 6), ("2:00:00", 120), ("1-12", 2160), ("1-0:30", 1470)]
+)
+def test_time_limits_read_as_sbatch_reads_them(text, expected):
+    assert minutes(text) == expected
+
+
+@real
+def test_a_real_job_saves_at_the_time_limit_is_requeued_and_resumes(sweep, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+    data, out = tmp_path / "data", tmp_path / "out"
+    options = {"slurm": {"cpus_per_task": 1, "time": 5}, "workers": 1, "objective": Trivial(hold_at=7)}
+    with cluster(monkeypatch):
+        sweep("example", **options, wait=False)
+        wait_until(lambda: len(calls(data)) == 7)
+        # Slurm itself then sends the warning of the time limit.
+        running = [
+            "squeue",
+            "--noheader",
+            "--states=R",
+            "--format=%A",
+            "--name",
+            Folder(out).info["slurm_job"],
+        ]
+        job = subprocess.check_output(running, text=True).strip()
+        subprocess.run(["scontrol", "update", f"JobId={job}", "TimeLimit=2"], check=True)
+        results = sweep("example", **options)
+    names = [row["trial"] for row in table(out)]
+    assert states(out) == ["finished"] * 12
+    assert (calls(data), calls(data, "save")) == (names[:7] + names[6:], names[6:7])
+    assert results.comparison["n"] == 20
+
+
+@real
+def test_two_real_jobs_train_and_a_third_scores(tmp_path, monkeypatch, capsys):
+    options = "--data", EXAMPLE_DATA, "--out", tmp_path, "--workers", 2, "--sbatch", "cpus-per-task=1"
+    with cluster(monkeypatch):
+        result = vcc_json(capsys, "sweep", "example", *options, *words(TINY), "model.alpha=2")
+    assert states(tmp_path) == ["finished"] * 6
+    assert result["comparison"]["split"] == "test"

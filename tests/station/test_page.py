@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from support.folders import save
 from support.station import running_station
+from support.tiny import EXAMPLE_DATA, PRESET, TINY
 
+import vcc_jax
 from vcc_jax.gaze.fixations import read_fixations
 from vcc_jax.tables import read_table
 
@@ -23,7 +25,7 @@ FIND_SPOT = """async () => {
   const { data } = view.getContext("2d").getImageData(0, 0, view.width, view.height);
   let [x, y, n] = [0, 0, 0];
   for (let i = 0; i < data.length; i += 4) {
-    if (data[i] - data[i + 1] > 60) [x, y, n] = [x + ((i / 4) % view.width), y + Math.floor(i / 4 / view.width), n + 1];
+    if (data[i] - data[i + 2] > 60) [x, y, n] = [x + ((i / 4) % view.width), y + Math.floor(i / 4 / view.width), n + 1];
   }
   const scale = box.width / view.width;
   return [box.left + (x / n + 0.5) * scale, box.top + (y / n + 0.5) * scale, n];
@@ -85,7 +87,7 @@ def answer(page, key):
     page.keyboard.press("Enter")
 
 
-def test_reading_survives_a_kill_and_finds_each_dwell(page, tmp_path):
+def test_reading_survives_a_kill_finds_each_dwell_and_trains(page, tmp_path):
     for name, (x, y) in SPOTS.items():
         pixels = np.full((600, 900, 3), 90, np.uint8)
         pixels[y - 3 : y + 3, x - 3 : x + 3] = (255, 0, 0)
@@ -122,6 +124,32 @@ def test_reading_survives_a_kill_and_finds_each_dwell(page, tmp_path):
     for name, spot in SPOTS.items():
         near = np.hypot(stays[name].x * 900 - spot[0], stays[name].y * 600 - spot[1]) < 3
         assert stays[name].weight[near].sum() > 0.6
+
+    run = vcc_jax.train(PRESET, data=out, out=tmp_path / "run", overrides=TINY | {"data.test_share": 0})
+    assert sorted(run.info["classes"]) == CLASSES
+
+
+def test_the_model_is_shown_between_two_answers(page, tiny_run, tmp_path):
+    with running_station(EXAMPLE_DATA, "--run", tiny_run, "--out", tmp_path) as (url, _):
+        sign_in(page, url)
+        wait_for(page, "reading", 0)
+        first, second = page.locator("#classes span").all_inner_texts()
+        page.mouse.move(300, 280, steps=2)
+        page.wait_for_timeout(400)
+        assert not page.locator(".opinion").count()
+        answer(page, "1")
+        wait_for(page, "review")
+        page.keyboard.press("Enter")  # Without a second choice it does nothing.
+        sign_in(page, url)
+        wait_for(page, "review")
+        assert page.locator(".opinion h3").all_inner_texts() == ["From the image alone", "With your trace"]
+        assert page.evaluate(FIND_SPOT)[2] > 0  # The attention, in orange.
+        page.click("#overlays [value=none]")
+        assert page.evaluate(FIND_SPOT)[2] == 0
+        answer(page, "2")
+        wait_for(page, "reading", 1)
+    (row,) = read_table(tmp_path / "answers.csv").rows()
+    assert (row["before"], row["after"]) == (first, second)
 
 
 def test_window_shows_sixteen_bit_detail_and_a_pause_is_not_recorded(page, tmp_path):

@@ -81,5 +81,5 @@ def _attention(prediction: "Prediction") -> list[list[int]] | None:
     else:
         return None
     height, width = (max(1, round(_MAP_SIDE * side / max(frame.image))) for side in frame.image)
-    values = replace(frame, image=(height, width)).map_to_image(values).clip(0)
-    return np.rint(255 * values / (values.max() or 1)).astype(int).tolist()
+    values = replace(frame, image=(height, width)).map_to_image(values)
+    return np.rint(255 * (values - values.min()) / (np.ptp(values) or 1)).astype(int).tolist()

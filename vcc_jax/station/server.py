@@ -56,7 +56,7 @@ class Station:
                         f"{run} tells {some(predictor.classes)} apart, but readers choose from "
                         f"{some(self.study.classes)}. Give the run's classes, or another --out."
                     )
-                assistant = Assistant(predictor, Path(run).resolve().name)
+                assistant = Assistant(predictor, str(Path(run).resolve()))
                 stack.callback(assistant.close)
             self.readings = Readings(self.out, self.study)
             stack.callback(self.readings.close)

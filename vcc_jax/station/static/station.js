@@ -167,6 +167,9 @@ async function showModel() {
   showQuestion("Your final answer", current.answer);
 }
 
+// Rounding must not make the model look certain.
+const chance = (value) => (value > 0.99 ? ">99%" : value < 0.01 ? "<1%" : `${Math.round(100 * value)}%`);
+
 function opinionCard(key) {
   const { probabilities } = model.opinions[key];
   const ranked = session.classes.toSorted((a, b) => probabilities[b] - probabilities[a]).slice(0, 4);
@@ -175,7 +178,7 @@ function opinionCard(key) {
       "div",
       { className: name === ranked[0] ? "row first" : "row" },
       element("span", {}, name),
-      element("span", {}, `${Math.round(100 * probabilities[name])}%`),
+      element("span", {}, chance(probabilities[name])),
     ),
     element("progress", { value: probabilities[name] }),
   ]);

@@ -113,8 +113,6 @@ export class Viewer {
 
   #move(event) {
     const [before, now] = [this.#pointer, this.#locate(event)];
-    // Browsers also send a move when the page changes under a resting mouse.
-    if (!before && !event.movementX && !event.movementY) return;
     this.#pointer = now;
     if (!this.#drag || !before) return this.#report(event.timeStamp);
     const [across, down] = [now.x - before.x, now.y - before.y];

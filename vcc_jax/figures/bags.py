@@ -97,6 +97,7 @@ def _draw_band(figure: Figure, top: float, one: Explanation, heads: dict[str, We
         draw_image(axes, one.subject)
         draw_lesion(axes, one.subject)
         axes.set(xlim=(left, right), ylim=(bottom, up), xticks=[], yticks=[], facecolor="black")
+        axes.spines[:].set_visible(False)
         axes.set_title(str(first + column + 1), y=1, pad=2, fontsize=7)
     weights = np.array(list(heads.values()))
     shown = weights[:, first : first + _PER_BAND]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -44,9 +45,10 @@ def _reaches(graph: Graph, node: Array, alpha: Array) -> dict[str, tuple[Array, 
     if graph.node_attention is None:
         return {"feature": (feature, used)}
     attention = _normalised_row(attention_distances, graph, node)
+    picked = nearest(jnp.stack([feature, attention])[None], len(used), graph.dilation)[0]
     return {
-        "feature": (feature, nearest(feature, len(used), graph.dilation)),
-        "attention": (attention, nearest(attention, len(used), graph.dilation)),
+        "feature": (feature, picked[0]),
+        "attention": (attention, picked[1]),
         "fused": (feature + alpha * attention, used),
     }
 

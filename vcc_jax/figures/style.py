@@ -55,7 +55,7 @@ def to_svg(figure: Figure) -> str:
     return re.sub(r'<g id="[^"]*"', "<g", text.getvalue()[text.getvalue().index("<svg") :])
 
 
-def to_png(figure: Figure, dpi: int = DPI) -> bytes:
+def to_png(figure: Figure, dpi: int) -> bytes:
     content = io.BytesIO()
     figure.savefig(content, format="png", dpi=dpi, pil_kwargs={"compress_level": 4})
     return content.getvalue()
@@ -63,6 +63,6 @@ def to_png(figure: Figure, dpi: int = DPI) -> bytes:
 
 def save(figure: Figure, folder: Path, name: str) -> list[Path]:
     png, svg = folder / f"{name}.png", folder / f"{name}.svg"
-    write_atomically(png, to_png(figure))
+    write_atomically(png, to_png(figure, DPI))
     write_atomically(svg, to_svg(figure))
     return [png, svg]

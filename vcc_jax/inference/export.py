@@ -25,7 +25,6 @@ from vcc_jax.data.pictures import WHITE
 from vcc_jax.errors import UserError
 from vcc_jax.files import write_atomically
 from vcc_jax.inference.predictor import Predictor, load
-from vcc_jax.ops.elementwise import per_example
 from vcc_jax.ops.platform import tracing_for
 from vcc_jax.runs import Run
 from vcc_jax.training.forward import SMALL_OUTPUTS
@@ -34,66 +33,60 @@ from vcc_jax.training.method import Method, Variables
 FORMAT_VERSION = 1
 DESCRIPTION_NAME = "model.json"
 PLATFORMS = ("cpu", "cuda", "tpu")
-MAX_BATCH_SIZE = 65_536
 
 Key = tuple[str, ...]  # An example's field, such as ("image",) or ("columns", "age").
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Standalone:
     """A method as a function of only those fields of an example that it reads."""
 
     method: Method
     summary: Any
-    gaze: bool
-    needs_gaze: bool
-    blank: dict[Key, np.ndarray]
+    needs_gaze: bool  # Whether it is an error to give none.
+    blank: dict[Key, np.ndarray]  # One example.
 
-    def predict(self, variables: Variables, fields: Mapping[Key, Any]) -> Arrays:
-        count = next(iter(fields.values())).shape[0]
-        examples = {
-            key: jnp.zeros((count, *like.shape[1:]), like.dtype) for key, like in self.blank.items()
-        } | dict(fields)
-        examples |= {("valid",): jnp.ones(count, bool), ("has_gaze",): jnp.full(count, self.gaze)}
-        outputs = self.method.predict(variables, {"columns": {}} | unflatten_dict(examples), self.summary)
-        return {name: outputs[name] for name in SMALL_OUTPUTS if name in outputs}
+    def predict(self, fields: Mapping[Key, Any], variables: Variables) -> Arrays:
+        """Of one example. Under vmap, the model never sees that the batch size is unknown."""
+        flags = {("valid",): True, ("has_gaze",): self.method.needs_gaze()}
+        batch = jax.tree.map(lambda values: jnp.asarray(values)[None], self.blank | dict(fields) | flags)
+        outputs = self.method.predict(variables, {"columns": {}} | unflatten_dict(batch), self.summary)
+        kept = {name: outputs[name] for name in SMALL_OUTPUTS if name in outputs}
+        return jax.tree.map(lambda values: values[0], kept)
 
     def used_fields(self, variables: Variables) -> list[Key]:
         """Pixels first. Lowering drops the arguments that no output depends on."""
-        lowered = jax.export.export(jax.jit(lambda fields, own: self.predict(own, fields)))(
-            self.blank, variables
-        )
+        lowered = jax.export.export(jax.jit(self.predict))(self.blank, variables)
         kept = [key for place, key in enumerate(sorted(self.blank)) if place in lowered.module_kept_var_idx]
-        return sorted(kept, key=lambda key: self.blank[key].dtype != np.uint16)
+        return sorted(kept, key=lambda key: not self.is_pixels(key))
+
+    def is_pixels(self, key: Key) -> bool:
+        return self.blank[key].dtype == np.uint16
 
     def function(self, variables: Variables, keys: Sequence[Key]) -> Callable[..., Arrays]:
         def model(*arrays: jax.Array) -> Arrays:
-            fields, sound = dict(zip(keys, arrays, strict=True)), jnp.ones(arrays[0].shape[0], bool)
-            for key, values in fields.copy().items():
-                others = tuple(range(1, values.ndim))
-                if self.blank[key].dtype == np.uint16:
-                    sound &= ((values > -0.5 / WHITE) & (values < 1 + 0.5 / WHITE)).all(others)
-                    fields[key] = jnp.round(values * WHITE).astype(np.uint16)
-                if key in (("gaze",), ("fixations",)) and self.needs_gaze:
-                    sound &= (values > 0).any(others)
+            fields, is_sound = dict(zip(keys, arrays, strict=True)), jnp.array(True)
+            for key in filter(self.is_pixels, keys):
+                levels = jnp.round(fields[key] * WHITE)
+                is_sound &= ((levels >= 0) & (levels <= WHITE)).all()
+                fields[key] = levels.astype(np.uint16)
+            if self.needs_gaze and ("gaze",) in fields:
+                is_sound &= (fields["gaze",] > 0).any()
             # Compiled code cannot raise, and a probability for a wrong input would pass for a result.
-            outputs = self.predict(variables, fields)
-            return jax.tree.map(
-                lambda values: jnp.where(per_example(sound, values), values, jnp.nan), outputs
-            )
+            outputs = self.predict(fields, variables)
+            return jax.tree.map(lambda values: jnp.where(is_sound, values, jnp.nan), outputs)
 
-        return model
+        return jax.vmap(model)
 
-    def arguments(self, keys: Sequence[Key], batch_size: int | None) -> list[jax.ShapeDtypeStruct]:
+    def arguments(self, keys: Sequence[Key]) -> list[jax.ShapeDtypeStruct]:
         batch, rows = jax.export.symbolic_shape("batch, fixations")
-
-        def argument(key: Key) -> jax.ShapeDtypeStruct:
-            like = self.blank[key]
-            shape = (rows, 3) if key == ("fixations",) and batch_size is None else like.shape[1:]
-            dtype = np.float32 if like.dtype == np.uint16 else like.dtype
-            return jax.ShapeDtypeStruct((batch_size or batch, *shape), dtype)
-
-        return [argument(key) for key in keys]
+        return [
+            jax.ShapeDtypeStruct(
+                (batch, rows, 3) if key == ("fixations",) else (batch, *self.blank[key].shape),
+                np.float32 if self.is_pixels(key) else self.blank[key].dtype,
+            )
+            for key in keys
+        ]
 
 
 @contextlib.contextmanager
@@ -108,23 +101,15 @@ def _without_source_paths() -> Iterator[None]:
         jax.config.update(name, before)
 
 
-def _trace(predictor: Predictor, gaze: bool, batch_size: int | None) -> tuple[jax.export.Exported, list[Key]]:
+def _trace(predictor: Predictor, gaze: bool) -> tuple[jax.export.Exported, list[Key]]:
     method, variables = predictor.method_for(gaze), jax.device_get(predictor.variables)
-    blank = flatten_dict(method.blank_examples(2))
-    model = _Standalone(method, method.cast(predictor.summary), gaze, predictor.needs_gaze, blank)
+    blank = {key: values[0] for key, values in flatten_dict(method.blank_examples(1)).items()}
+    model = _Standalone(method, method.cast(predictor.summary), predictor.needs_gaze, blank)
     # Kernels tuned for a CPU may be slow or missing elsewhere; a TPU's are plain XLA.
     with method.numerics(), tracing_for("tpu"), _without_source_paths():
         keys = model.used_fields(variables)
         exporter = jax.export.export(jax.jit(model.function(variables, keys)), platforms=PLATFORMS)
-        try:
-            return exporter(*model.arguments(keys, batch_size)), keys
-        except (TypeError, ValueError, NotImplementedError, IndexError) as error:
-            if batch_size is not None:
-                raise
-            raise UserError(
-                f"The model of {predictor.run} cannot be exported for any batch size "
-                f"({str(error).partition(chr(10))[0]}). Fix the size with --batch-size N."
-            ) from error
+        return exporter(*model.arguments(keys)), keys
 
 
 def _describe(predictor: Predictor, exported: jax.export.Exported, keys: Sequence[Key], gaze: bool) -> Arrays:
@@ -166,23 +151,19 @@ def export(
     *,
     out: str | Path,
     gaze: bool = False,
-    batch_size: int | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Writes the model with its weights, for any batch size unless one is given. Returns its model.json.
+    """Writes the model with its weights, for any batch size. Returns its model.json.
 
     With `gaze`, a model that can do without a reader's gaze takes it too.
     """
     out = Path(out)
     if out.is_dir() or (out.exists() and out.stat().st_size and not _is_export(out)):
         raise UserError(f"{out} exists and is not an exported model. Choose another --out.")
-    if batch_size is not None and not 1 <= batch_size <= MAX_BATCH_SIZE:
-        raise UserError(f"--batch-size must be from 1 to {MAX_BATCH_SIZE:,}.")
     predictor = run if isinstance(run, Predictor) else load(run, overrides)
     if gaze and not predictor.uses_gaze:
         raise UserError("--gaze would change nothing: this model takes no gaze.")
-    gaze = gaze or predictor.needs_gaze
-    exported, keys = _trace(predictor, gaze, batch_size)
+    exported, keys = _trace(predictor, gaze)
     description = _describe(predictor, exported, keys, gaze)
     content = io.BytesIO(exported.serialize())
     with zipfile.ZipFile(content, "a") as archive:

@@ -11,7 +11,6 @@ def register(commands: Commands) -> None:
     add_run(parser)
     parser.add_argument("--out", type=Path, required=True, metavar="FILE")
     parser.add_argument("--gaze", action="store_true", help="the model also takes a reader's gaze")
-    parser.add_argument("--batch-size", type=int, metavar="N", help="default: any")
     add_json(parser)
     parser.set_defaults(run=run)
 
@@ -20,7 +19,7 @@ def run(args: argparse.Namespace) -> None:
     from vcc_jax.evaluation.display import format_table, printable
     from vcc_jax.inference.export import export
 
-    description = export(load_run(args), out=args.out, gaze=args.gaze, batch_size=args.batch_size)
+    description = export(load_run(args), out=args.out, gaze=args.gaze)
     if args.json:
         print_json(description)
         return

@@ -52,7 +52,9 @@ def _shared_plots(entries: Sequence[Entry], gallery: _Gallery) -> list[Plot]:
     roc = "ROC" if is_binary else "ROC; beyond two classes, the mean of each class against the rest"
     stated = "the positive class" if is_binary else "the positive class or, beyond two, the predicted one"
     found = gallery.add("roc", roc, plots.roc(entries))
-    found += gallery.add("calibration", f"Calibration of {stated}", plots.calibration(entries))
+    found += gallery.add(
+        "calibration", f"Calibration of {stated}. Larger dots hold more cases", plots.calibration(entries)
+    )
     for metric, word in {"accuracy": "accuracy", "auc": "AUC"}.items():
         found += gallery.add(f"validation_{metric}", f"Validation {word}", plots.validation(entries, metric))
     for key, figure in varied.of_runs(entries):

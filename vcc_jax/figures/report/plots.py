@@ -117,22 +117,22 @@ def class_roc(entry: Entry) -> Figure | None:
 
 
 def calibration(entries: Sequence[Entry]) -> Figure | None:
-    def curve(entry: Entry) -> Curve:
-        own = entry.predictions
-        points = calibration_curve(own.labels, own.probabilities, entry.run.info["positive"])
-        return points["predicted"], points["observed"]
-
-    curves = {
-        method: [curve(entry) for entry in own if entry.evaluation]
-        for method, own in _by_method(entries).items()
-    }
-    if not any(curves.values()):
+    if not any(entry.evaluation for entry in entries):
         return None
     figure, axes = _axes(
         xlabel="stated probability", ylabel="share that came true", xlim=_SHARES, ylim=_SHARES
     )
     axes.plot([0, 1], [0, 1], **_CHANCE)
-    _draw(axes, curves, marker="o", markersize=3)
+    curves: dict[str, list[Curve]] = {}
+    for place, (method, own) in enumerate(_by_method(entries).items()):
+        curves[method] = []
+        for entry in (entry for entry in own if entry.evaluation):
+            scored = entry.predictions
+            bins = calibration_curve(scored.labels, scored.probabilities, entry.run.info["positive"])
+            curves[method].append((bins["predicted"], bins["observed"]))
+            areas = 3 + 120 * np.divide(bins["count"], len(scored))
+            axes.scatter(*curves[method][-1], areas, _look(place)["color"], linewidths=0, clip_on=False)
+    _draw(axes, curves, linewidth=0.7)
     return figure
 
 

@@ -17,7 +17,8 @@ _HEADLINE = ("accuracy", "auc", "f1", "recall", "specificity")
 
 def _headline(result: Mapping[str, Any]) -> list[str]:
     def cell(estimate: Estimate) -> str:
-        return f"{format_number(estimate['value'])} ({format_interval(estimate)})".removesuffix(" ()")
+        interval = format_interval(estimate).replace(" ", "\N{NO-BREAK SPACE}")
+        return f"{format_number(estimate['value'])} ({interval})".removesuffix(" ()")
 
     return [cell(result["metrics"][name]) for name in _HEADLINE]
 

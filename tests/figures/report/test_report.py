@@ -1,0 +1,214 @@
+import dataclasses
+import html
+import json
+import re
+import shutil
+import xml.etree.ElementTree as ET
+
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+from support.browser import chromium
+from support.sweeps import Trivial
+from support.tiny import EXAMPLE_DATA, vcc
+from support.untrained import bag_run
+
+import vcc_jax
+from vcc_jax.evaluation.predictions import Predictions, read_predictions, write_predictions
+from vcc_jax.evaluation.scores import score_predictions
+from vcc_jax.figures.report import plots, varied
+from vcc_jax.figures.report.entries import read_sources, without_folders
+from vcc_jax.files import write_json
+from vcc_jax.runs import Run
+from vcc_jax.training import record
+
+HOSTILE = ("<script>document.title='x'</script>", r"_$\oops$ & =1", '"><img src=x>\x07')
+
+
+def write_run(folder, config, classes=("normal", "ill"), skill=1.0, cases=30, evaluated=True):
+    """A run folder without weights."""
+    run, rng = Run(folder), np.random.default_rng(config.seed)
+    positive = 1 if len(classes) == 2 else None
+    weights = [{"source": "/home/ann/weights/vig.pth"}]
+    run.write_info(record.describe(config, classes, positive) | {"pretrained": weights})
+    lines = [
+        {"step": step, "epoch": step / 2, "loss": 3 / step, "loss/cls": 2 / step, "loss/<u>": 1 / step}
+        | ({"validation/accuracy": 1 - 1 / step, "validation/auc": None} if step % 2 else {})
+        for step in range(1, 6)
+    ]
+    run.metrics_file.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    if evaluated:
+        labels = np.arange(cases) % len(classes)
+        odds = np.exp(rng.normal(size=(cases, len(classes))) + skill * np.eye(len(classes))[labels])
+        ids, probabilities = [f"secret{case}" for case in range(cases)], odds / odds.sum(1, keepdims=True)
+        write_predictions(
+            folder / "predictions.csv",
+            Predictions(ids, ["test"] * cases, ids, labels, probabilities, classes),
+        )
+        result = score_predictions(labels, probabilities, classes, positive)
+        extra = {
+            "format_version": 1,
+            "split": "test",
+            "data": "/home/ann/data",
+            "gaze": False,
+            "step": 5,
+            "by": {},
+        }
+        write_json(folder / "evaluation.json", result | extra)
+    return folder
+
+
+def preset(**overrides):
+    return vcc_jax.get_config("dcamil_small", overrides)
+
+
+def svg_texts(path):
+    return [node.text for node in ET.parse(path).findall(".//{*}text")]
+
+
+def test_one_run_has_every_part_and_nothing_of_cases_or_the_machine(tmp_path, capsys):
+    config = preset(pretrained="/home/ann/weights/vig.pth")
+    config.file = r"C:\Users\ann\mine.py"
+    run = write_run(tmp_path / "run", config)
+    out = tmp_path / "report.html"
+    assert vcc(capsys, "report", run, "--out", out)[:2] == (0, f"{out}\n")
+    page, result = out.read_text(), json.loads((run / "evaluation.json").read_text())
+    for found in result["metrics"].values():
+        assert f"<td>{found['value']:.3f}</td><td>{found['low']:.3f} to {found['high']:.3f}</td>" in page
+    assert "<td>input.patches</td><td>10</td>" in page and "vig.pth" in page and "mine.py" in page
+    assert not re.search(rf"secret|\bann\b|{tmp_path.name}|<img|<image|<script|<link|href=\"(?!#)", page)
+
+    files = {path.stem: path for path in (tmp_path / "report_plots").iterdir()}
+    assert files.keys() == {"roc", "calibration", "validation_accuracy", "confusion", "loss"}
+    assert all(path.read_text() in page for path in files.values())
+    assert f"dcamil_small, AUC {result['metrics']['auc']['value']:.3f}" in svg_texts(files["roc"])
+    assert svg_texts(files["confusion"])[-4:] == [str(n) for n in np.ravel(result["confusion_matrix"])]
+    assert {"weighted sum", "cls", "<u>"} <= set(svg_texts(files["loss"]))
+
+
+@pytest.fixture(scope="module")
+def hostile(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hostile")
+    run = write_run(folder / "run", preset(name="_<b>net"), HOSTILE)
+    return vcc_jax.report(run, out=folder / "report.html")
+
+
+def test_names_stay_text_in_the_page_and_the_plots(hostile):
+    page = hostile.read_text()
+    assert not re.search("<script|<img|<b>|<u>", page)
+    assert HOSTILE[0] in html.unescape(page)
+    assert {HOSTILE[1], '"><img src=x>'} <= set(
+        svg_texts(hostile.with_name("report_plots") / "confusion.svg")
+    )
+    for name, start in [("class_roc", HOSTILE[1]), ("roc", "_<b>net")]:
+        assert any(
+            text.startswith(start) for text in svg_texts(hostile.with_name("report_plots") / f"{name}.svg")
+        )
+
+
+def test_a_browser_shows_it_offline(hostile):
+    with chromium() as browser, browser.new_context(offline=True) as context:
+        page, requests = context.new_page(), []
+        page.on("request", lambda sent: requests.append(sent.url))
+        page.goto(hostile.as_uri())
+        assert (requests, page.title()) == ([hostile.as_uri()], "Report: _<b>net")
+        assert page.locator("script, img, b, u").count() == 0
+        assert [plot.bounding_box()["height"] > 150 for plot in page.locator("svg").all()] == [True] * 6
+
+
+def test_beyond_two_classes_the_roc_has_the_macro_area(hostile):
+    (entry,), _ = read_sources([hostile.parent / "run"])
+    x, y = plots.roc([entry]).axes[0].lines[1].get_data()
+    own = entry.predictions
+    assert np.trapezoid(y, x) == pytest.approx(
+        roc_auc_score(own.labels, own.probabilities, multi_class="ovr")
+    )
+
+
+def test_accuracy_is_drawn_against_a_key_only_where_all_else_is_equal(tmp_path):
+    runs = [
+        write_run(tmp_path / f"{k}-{seed}", preset(seed=seed, **{"input.patches": k}), skill=k / 5)
+        for k in (5, 10)
+        for seed in (0, 1)
+    ]
+    other = write_run(tmp_path / "other", preset(**{"input.patches": 20, "train.epochs": 1}))
+    ((key, figure),) = varied.of_runs(read_sources([*runs, other])[0])
+    scored = [read_predictions(run / "predictions.csv") for run in runs]
+    accuracy = np.reshape([np.mean(one.probabilities.argmax(1) == one.labels) for one in scored], (2, 2))
+    assert key == "input.patches"
+    np.testing.assert_allclose(figure.axes[0].lines[1].get_data(), [[5, 10], accuracy.mean(1)])
+
+
+def test_runs_on_other_cases_or_not_evaluated_are_flagged(tmp_path):
+    options = {"a": {}, "b": {"cases": 20}, "c": {"evaluated": False}}
+    runs = [write_run(tmp_path / name, preset(), **own) for name, own in options.items()]
+    page = vcc_jax.report(runs, out=tmp_path / "all.html").read_text()
+    assert "not comparable" in page and page.count("has not been evaluated") == 1
+    assert sum(", AUC" in text for text in svg_texts(tmp_path / "all_plots" / "roc.svg")) == 2
+    assert "dcamil_small (c)" in svg_texts(tmp_path / "all_plots" / "validation_accuracy.svg")
+
+
+@dataclasses.dataclass
+class Recorded(Trivial):
+    def score(self, config, data, run, devices):
+        write_run(run.path, config)
+
+
+def test_a_sweep_shows_its_trials_and_its_chosen_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr("vcc_jax.sweeps.plots.draw_plots", lambda *_: {})
+    study = vcc_jax.Study(
+        {"<b>net": "dcamil_small"}, {"train.learning_rate": [1e-4, 1e-3, 0.1]}, seeds=(0, 1)
+    )
+    objective = Recorded({(0.1, 0): "raise"})
+    sweep = vcc_jax.sweep(
+        study, data=tmp_path / "data", out=tmp_path / "sweep", workers=0, objective=objective
+    )
+    page = vcc_jax.report(sweep.path, out=tmp_path / "sweep.html").read_text()
+    assert "5 finished, 1 failed" in page and "<td>0.900</td><td>train.learning_rate=0.001</td>" in page
+    assert page.count('<details class="run">') == 2 and "<b>" not in page and tmp_path.name not in page
+    ((_, figure),) = varied.of_trials(sweep)
+    np.testing.assert_allclose(figure.axes[0].lines[1].get_data(), [[1e-4, 1e-3, 0.1], [0.88, 0.9, 0.82]])
+
+    (sweep.path / "results.json").unlink()
+    assert "has not ended" in vcc_jax.report(sweep.path, out=tmp_path / "early.html").read_text()
+
+
+def test_mistakes_are_shown_when_asked_for_most_confident_first(tmp_path):
+    run, data = bag_run(tmp_path / "run"), shutil.copytree(EXAMPLE_DATA, tmp_path / "data")
+    vcc_jax.evaluate(run, data=data)
+    own = read_predictions(run.path / "predictions.csv")
+    wrong = [
+        (-p.max(), name)
+        for p, label, name in zip(own.probabilities, own.labels, own.ids, strict=True)
+        if p.argmax() != label
+    ]
+    shutil.rmtree(data)
+    with pytest.raises(vcc_jax.UserError, match="--data"):
+        vcc_jax.report(run, out=tmp_path / "r.html", mistakes=2)
+    page = vcc_jax.report(run, out=tmp_path / "r.html", mistakes=2, data=EXAMPLE_DATA).read_text()
+    assert re.findall(r"<td>(case\d+)</td>", page) == [name for _, name in sorted(wrong)[:2]] != []
+    assert page.count('<img src="data:image/png') == 1 and "holds images" in page
+    assert all("<image" not in path.read_text() for path in (tmp_path / "r_plots").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("/home/ann lee/w.pth", "w.pth"),
+        (r"a=C:\Users\ann\w.pth b=~/x/y c=0.5", "a=w.pth b=y c=0.5"),
+        ("('../ann/a.csv',)", "('a.csv',)"),
+        ("generator/encoder/stem <b>x</b>", "generator/encoder/stem <b>x</b>"),
+    ],
+)
+def test_paths_lose_their_folders(text, expected):
+    assert without_folders(text) == expected
+
+
+def test_refusals(tmp_path):
+    for runs, out, message in [
+        (tmp_path, "r.html", "not a run"),
+        (tmp_path, "config.json", r"\.html"),
+        ([], "r.html", "one run"),
+    ]:
+        with pytest.raises(vcc_jax.UserError, match=message):
+            vcc_jax.report(runs, out=tmp_path / out)

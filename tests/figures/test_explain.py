@@ -1,0 +1,130 @@
+import xml.etree.ElementTree as ET
+
+import numpy as np
+import pytest
+from PIL import Image
+from support.folders import save
+from support.tiny import EXAMPLE_DATA, vcc
+from support.untrained import bag_run, linear_predictor
+
+import vcc_jax
+from vcc_jax.data.settings import settle
+from vcc_jax.figures import bags, maps, style
+from vcc_jax.figures.explanations import Choices, explanations_of
+from vcc_jax.figures.subjects import DataFolder, read_subject
+
+IMAGE = EXAMPLE_DATA / "images" / "case0002.png"
+GAZE = EXAMPLE_DATA / "fixations.csv"
+RED_IS_ILL = [[0, 50], [0, 0], [0, 0]]
+
+
+@pytest.fixture(autouse=True)
+def small_pictures(monkeypatch):
+    monkeypatch.setattr(style, "DPI", 50)
+
+
+def texts(svg):
+    return [node.text for node in ET.parse(svg).findall(".//{*}text")]
+
+
+def subject_of(path):
+    return read_subject(path, settle(), data=DataFolder(EXAMPLE_DATA, settle(), ("normal", "nodule")))
+
+
+def test_vcc_net_gives_every_figure_of_its_paper(tiny_run, tmp_path, capsys):
+    code, out, err = vcc(capsys, "explain", tiny_run, IMAGE, "--out", tmp_path, "--data", EXAMPLE_DATA)
+    assert code == 0, err
+    names = ("grad_cam", "attention", "neighbours", "distances")
+    assert out.split() == [
+        str(tmp_path / f"case0002_{name}.{end}") for name in names for end in ("png", "svg")
+    ]
+    assert all(np.asarray(Image.open(path)).std() > 20 for path in tmp_path.glob("*.png"))
+    assert {"label: nodule", "8 x 8 cells"} <= set(texts(tmp_path / "case0002_grad_cam.svg"))
+    assert {"Reader's gaze", "Generated attention"} <= set(texts(tmp_path / "case0002_attention.svg"))
+    for name in names[2:]:
+        titles = {f"{kind} distance" for kind in ("Feature", "Attention", "Fused")}
+        assert titles <= set(texts(tmp_path / f"case0002_{name}.svg"))
+
+
+def test_the_chosen_node_has_the_neighbours_that_the_model_used(tiny_run):
+    predictor, subject = vcc_jax.load(tiny_run), subject_of(IMAGE)
+    height, width = subject.size
+    (one,) = explanations_of(
+        predictor, "", [subject], False, Choices("normal", (0.8 * width, 0.3 * height), 0)
+    )
+    assert (one.node.grid, one.node.node) == ((8, 8), 2 * 8 + 6)
+    fused = one.node.by_distance["fused"]
+    assert np.diff(fused.distances.ravel()[fused.neighbours]).min() > -1e-6
+    expected = predictor.predict([IMAGE] * 6)[0].probabilities["normal"]
+    assert (one.probability, one.used_gaze) == (pytest.approx(expected, abs=1e-5), False)
+    for choices, message in [(Choices(block=2), "blocks 0 to 1"), (Choices(node=(width, 0)), "is outside")]:
+        with pytest.raises(vcc_jax.UserError, match=message):
+            explanations_of(predictor, "", [subject], False, choices)
+
+
+def test_map_and_outline_lie_on_the_lesion_of_a_padded_image(tmp_path):
+    image, mask = np.zeros((64, 128, 3), np.uint8), np.zeros((64, 128), np.uint8)
+    image[16:32, 96:112, 0] = mask[16:32, 96:112] = 255
+    subject = read_subject(save(tmp_path / "a.png", image), settle(), mask=save(tmp_path / "m.png", mask))
+    found = explanations_of(linear_predictor(tmp_path / "run", RED_IS_ILL), "", [subject], False, Choices())
+    panel = maps.grad_cam_figure([found]).axes[1]
+    heat = panel.images[1]
+    assert list(heat.get_extent()) == [0, 128, 64, 0] == [*panel.get_xlim(), *panel.get_ylim()]
+    weight = heat.get_array()[..., 3] - heat.get_array()[..., 3].min()
+    centre = [np.average(places + 0.5, weights=weight) for places in np.indices(weight.shape)]
+    assert np.divide(centre, weight.shape) * (64, 128) == pytest.approx((24, 104))
+    assert panel.collections[0].get_paths()[0].get_extents().extents == pytest.approx((96, 16, 112, 32))
+
+
+def test_runs_and_images_make_grids_and_names_stay_text(tmp_path):
+    classes = ("<b>no</b>", r"$\oops$ & =1")
+    runs = [linear_predictor(tmp_path / name, RED_IS_ILL, classes) for name in ("a", "$b$")]
+    for number in range(7):
+        save(tmp_path / "images" / f"<i>{number}.png", np.full((8, 8), 200, np.uint8))
+    files = vcc_jax.explain(runs, tmp_path / "images", out=tmp_path / "out")
+    assert [path.name for path in files[1::2]] == ["grid1_grad_cam.svg", "grid2_grad_cam.svg"]
+    first, second = texts(files[1]), texts(files[3])
+    assert first.count(f"p({classes[1]}) = 1.00") == 12
+    assert first.count("linear (a)") == first.count("linear ($b$)") == 1
+    assert "<i>5" in first and "<i>6" in second
+
+
+def test_a_bag_shows_its_windows_and_every_heads_weights(tmp_path, capsys):
+    runs = [bag_run(tmp_path / "a"), bag_run(tmp_path / "b", seed=1)]
+    code, out, err = vcc(capsys, "explain", *runs, IMAGE, "--gaze", GAZE, "--out", tmp_path)
+    assert code == 0, err
+    assert [line.rpartition("/")[2] for line in out.split()[1::2]] == [
+        "case0002_bag.svg",
+        "case0002_patch_weights.svg",
+    ]
+    predictor = vcc_jax.load(runs[1])
+    outputs = predictor.predict(IMAGE, GAZE)[0].outputs
+    table = texts(tmp_path / "case0002_patch_weights.svg")
+    assert {f"dcamil_dr ({run}): {head}" for run in "ab" for head in ("h1", "h2")} <= set(table)
+    assert table[-10:] == [f"{weight:.2f}" for weight in outputs["patch_weights"]["h2"]]
+
+    subject = subject_of(IMAGE)
+    drawn = bags.bag_figure([explanations_of(predictor, "", [subject], False, Choices())]).axes[0].patches
+    boxes = [(box.get_y(), box.get_x(), box.get_width()) for box in drawn]
+    np.testing.assert_allclose(boxes, outputs["windows"] * subject.size[0] / 32)
+
+    code, _, err = vcc(capsys, "explain", runs[0], IMAGE, "--out", tmp_path)
+    assert code == 2 and "needs gaze" in err
+
+
+def test_refusals(tmp_path):
+    run = linear_predictor(tmp_path / "run", RED_IS_ILL)
+    image = save(tmp_path / "a.png", np.full((8, 8), 9, np.uint8))
+    mask = save(tmp_path / "a_grad_cam.png", np.eye(8, dtype=np.uint8))
+    before = mask.read_bytes()
+    for images, options, message in [
+        (image, {"mask": mask}, "would overwrite"),
+        ([image, image], {"mask": mask}, "fits one image"),
+        (image, {"data": EXAMPLE_DATA}, "not among the images"),
+        (image, {"target": "nodul"}, "Did you mean 'nodule'"),
+        ([image] * 301, {}, "limit"),
+        ([], {}, "at least one image"),
+    ]:
+        with pytest.raises(vcc_jax.UserError, match=message):
+            vcc_jax.explain(run, images, out=tmp_path, **options)
+    assert mask.read_bytes() == before

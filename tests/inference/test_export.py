@@ -1,0 +1,117 @@
+import json
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+from support.tiny import EXAMPLE_DATA, vcc_json
+from support.untrained import LinearHead, bag_run, linear_predictor
+
+import vcc_jax
+from vcc_jax.data.gaze import read_gaze
+from vcc_jax.data.records import make_record
+
+ROOT = Path(__file__).resolve().parents[2]
+IMAGES = [EXAMPLE_DATA / "images" / f"case000{number}.png" for number in (2, 4)]
+GAZE = EXAMPLE_DATA / "fixations.csv"
+
+
+def opened(file):
+    return jax.export.deserialize(bytearray(file.read_bytes()))
+
+
+def probabilities(predictions):
+    return [list(one.probabilities.values()) for one in predictions]
+
+
+def records(predictor):
+    gazes = read_gaze(GAZE, IMAGES)
+    return [make_record(path, predictor.config.data, gaze) for path, gaze in zip(IMAGES, gazes, strict=True)]
+
+
+def test_the_documented_script_gives_the_same_probabilities_without_this_package(tiny_run, tmp_path, capsys):
+    wide = tmp_path / "wide.png"
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (37, 90, 3), np.uint8)).save(wide)
+    images = [*IMAGES, wide] * 2  # The batch size that the run was validated with is compiled already.
+    expected = vcc_jax.load(tiny_run).predict(images)
+    about = vcc_json(capsys, "export", tiny_run, "--out", file := tmp_path / "model.jax")
+    assert about == json.loads(zipfile.ZipFile(file).read("model.json"))
+    assert about["inputs"] == [{"name": "image", "shape": ["batch", 32, 32, 3], "dtype": "float32"}]
+    assert opened(file).platforms == ("cpu", "cuda", "tpu")
+    assert all(str(path).encode() not in file.read_bytes() for path in (ROOT, tiny_run))
+
+    (script,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "export.md").read_text(), re.DOTALL)
+    script = f"import sys; sys.modules.update(vcc_jax=None, flax=None)\n{script}"
+    done = subprocess.run([sys.executable, "-c", script, file, *images], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    found = [json.loads(line) for line in done.stdout.splitlines()]
+    assert found == [pytest.approx(one.probabilities, abs=1e-5) for one in expected]
+    assert np.ptp(probabilities(expected), axis=0).max() > 1e-3
+
+
+def test_a_bag_model_takes_its_patches(tmp_path):
+    predictor = vcc_jax.load(bag_run(tmp_path / "run"))
+    about = vcc_jax.export(predictor, out=tmp_path / "bag.jax")
+    assert [one["name"] for one in about["inputs"]] == ["pixels", "patch_valid"]
+    examples = [predictor.method.input.example(record, None) for record in records(predictor)]
+    pixels, valid = (np.stack([one[name] for one in examples]) for name in ("pixels", "patch_valid"))
+    outputs = opened(tmp_path / "bag.jax").call(np.float32(pixels / 65535), valid)
+    expected = predictor.predict(IMAGES, GAZE)
+    np.testing.assert_allclose(outputs["probabilities"], probabilities(expected), atol=1e-5)
+    weights = expected[1].outputs["patch_weights"]["h2"]
+    np.testing.assert_allclose(outputs["patch_weights"]["h2"][1], weights, atol=1e-5)
+
+
+class Gazing(LinearHead):
+    def __call__(self, batch, context):
+        seen = batch.gaze[..., None] * batch.fixations[..., 2].sum(1)[:, None, None, None]
+        return super().__call__(batch.replace(image=batch.image * seen), context)
+
+    def needs_gaze(self):
+        return True
+
+
+def test_gaze_is_an_input_and_wrong_inputs_give_nan(tmp_path):
+    predictor = linear_predictor(tmp_path / "run", [[0, 9], [0, 1], [2, 0]], network=Gazing)
+    about = vcc_jax.export(predictor, out=tmp_path / "model.jax")
+    assert [one["name"] for one in about["inputs"]] == ["image", "fixations", "gaze"]
+    record = records(predictor)[0]
+    image, fixations, gaze = (np.float32([record[name]] * 3) for name in ("image", "fixations", "gaze"))
+    image /= np.float32([65535, 257, 65535])[:, None, None, None]  # The second runs from 0 to 255.
+    gaze[2] = 0
+    found = opened(tmp_path / "model.jax").call(image, fixations, gaze)["probabilities"]
+    np.testing.assert_allclose(found[:1], probabilities(predictor.predict(IMAGES[0], GAZE)), atol=1e-5)
+    assert np.isnan(found[1:]).all()
+
+
+def test_vcc_net_takes_gaze_when_asked(tiny_run, tmp_path):
+    about = vcc_jax.export(tiny_run, out=tmp_path / "model.jax", gaze=True)
+    assert [one["name"] for one in about["inputs"]] == ["image", "gaze"] and about["threshold"] is None
+
+
+class Looping(LinearHead):
+    def __call__(self, batch, context):
+        return super().__call__(batch.replace(image=jax.numpy.stack(list(batch.image))), context)
+
+
+def test_a_model_that_counts_its_batch_runs_at_any_batch_size(tmp_path):
+    predictor = linear_predictor(tmp_path / "run", np.eye(3, 2), network=Looping)
+    for _ in range(2):  # The second replaces the first.
+        vcc_jax.export(predictor, out=tmp_path / "model.jax")
+    for size in (1, 3):
+        red = np.zeros((size, 32, 32, 3), np.float32) + np.float32([1, 0, 0])
+        found = opened(tmp_path / "model.jax").call(red)["probabilities"]
+        np.testing.assert_allclose(found[:, 0], [np.e / (1 + np.e)] * size, atol=1e-6)
+
+
+def test_refusals(tmp_path):
+    predictor = linear_predictor(tmp_path / "run", np.eye(3, 2))
+    with pytest.raises(vcc_jax.UserError, match="takes no gaze"):
+        vcc_jax.export(predictor, out=tmp_path / "model.jax", gaze=True)
+    with pytest.raises(vcc_jax.UserError, match="is not an exported model"):
+        vcc_jax.export(predictor, out=predictor.run.info_file)

@@ -1,0 +1,125 @@
+import functools
+import os
+import shutil
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+from scipy import ndimage
+from support.folders import save
+from support.tiny import EXAMPLE_DATA
+from support.untrained import LinearHead, bag_run, config_of, linear_predictor
+
+import vcc_jax
+from vcc_jax.data.case_examples import CaseExamples
+from vcc_jax.data.records import resize
+from vcc_jax.inference import evaluation
+from vcc_jax.inference.grad_cam import PREDICTED, GradCamForward, grad_cam
+from vcc_jax.layers.basic import ConvNorm
+from vcc_jax.ops.pooling import pool
+
+KERNEL = np.random.default_rng(0).normal(size=(3, 3))
+
+
+class TwoStages(LinearHead):
+    """Its last map has 2 x 2 cells, the one before 8 x 8 and the first 16 x 16."""
+
+    def __call__(self, batch, context):
+        first = context.tap(pool(batch.image, 2, "mean"))
+        second = context.tap(pool(first, 2, "mean"))
+        last = context.tap(pool(second, 4, "mean"))
+        return {"logits": self.head(last.mean((1, 2))), "features": last, "stages": [first, second]}
+
+
+@pytest.mark.parametrize("network", [LinearHead, TwoStages])
+def test_on_a_linear_head_it_is_the_closed_form(network, tmp_path):
+    predictor = linear_predictor(tmp_path, KERNEL, ("a", "b", "c"), network)
+    examples = predictor.method.blank_examples(4)
+    examples["image"] = np.kron(
+        np.random.default_rng(1).integers(0, 2**16, (4, 8, 8, 3), np.uint16), np.ones((1, 4, 4, 1), np.uint16)
+    )
+    explain = jax.jit(functools.partial(grad_cam, predictor.method))
+    found = explain(predictor.variables, examples, None, np.array([0, 1, 2, PREDICTED]))["grad_cam"]
+
+    cells = examples["image"][:, ::4, ::4] / 65535
+    classes = [0, 1, 2, (cells[3].mean((0, 1)) @ KERNEL).argmax()]
+    expected = np.maximum(np.einsum("bhwc,cb->bhw", cells, KERNEL[:, classes]), 0) / 64
+    assert (expected == 0).any() and (expected > 0).any()
+    np.testing.assert_allclose(found, expected, atol=1e-7)
+
+
+def test_evaluation_scores_the_true_class_on_the_cases_with_a_lesion(tmp_path):
+    rows = ["image,label,mask"]
+    for number, (lesion, red) in enumerate([(4, 4), (20, 20), (4, 20), (None, 4)]):
+        image, mask = np.zeros((32, 32, 3), np.uint8), np.zeros((32, 32), np.uint8)
+        image[red : red + 4, 8:12, 0], image[12:20, 20:, 1] = 255, 250 - number
+        mask[lesion : (lesion or 0) + 4, 8:12] = 255 * (lesion is not None)
+        save(tmp_path / "data" / f"{number}.png", image), save(tmp_path / "data" / f"m{number}.png", mask)
+        rows.append(f"{number}.png,{'nodule' if lesion else 'normal'},m{number}.png")
+    (tmp_path / "data" / "labels.csv").write_text("\n".join(rows))
+    # Red speaks for a nodule, but the larger green patch makes every prediction "normal".
+    result = vcc_jax.evaluate(
+        linear_predictor(tmp_path / "run", [[0, 1], [1, 0], [0, 0]]), data=tmp_path / "data"
+    )
+    pointing, overlap = (result["metrics"][f"grad_cam_{name}"] for name in ("pointing", "overlap"))
+    assert (result["metrics"]["recall"]["value"], result["grad_cam_cells"]) == (0, [8, 8])
+    assert (pointing["value"], pointing["n"]) == (pytest.approx(2 / 3), 3)
+    assert overlap["value"] == pytest.approx(2 / 3)  # Half of the peak is reached on the cell's own pixels.
+
+
+def test_without_masks_or_a_feature_map_nothing_more_is_compiled(tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluation, "GradCamForward", None)
+    bags = vcc_jax.evaluate(bag_run(tmp_path / "bags"), data=EXAMPLE_DATA)
+    monkeypatch.setattr(evaluation, "has_feature_map", None)
+    labels = shutil.copytree(EXAMPLE_DATA, tmp_path / "data") / "labels.csv"
+    labels.write_text(labels.read_text().replace(",mask", ",other", 1))
+    plain = vcc_jax.evaluate(linear_predictor(tmp_path / "run", np.eye(3, 2)), data=labels)
+    assert not [name for result in (bags, plain) for name in result["metrics"] if "grad_cam" in name]
+
+
+class SmallNet(LinearHead):
+    @nn.compact
+    def __call__(self, batch, context):
+        x = nn.relu(ConvNorm(16, 5)(batch.image[..., :1], context))
+        features = context.tap(nn.relu(ConvNorm(16, 3)(pool(x, 2, "mean"), context)))
+        return {"logits": self.head(features.mean((1, 2))), "features": features}
+
+
+def test_it_finds_the_lesion_once_a_model_has_learned_the_demos_task(tmp_path):
+    data = vcc_jax.make_synthetic(tmp_path / "data", "xray", 100, 32)
+    training = {
+        "steps": 300,
+        "validate_every": 300,
+        "batch_size": 8,
+        "learning_rate": 0.02,
+        "schedule": "cosine",
+    }
+    overrides = {f"train.{key}": value for key, value in training.items()} | {"augment.probability": 0.0}
+    run = vcc_jax.train(config_of(SmallNet, **overrides), data=data, out=tmp_path / "run")
+    metrics = vcc_jax.evaluate(vcc_jax.load(run, network=SmallNet), data=data)["metrics"]
+    assert metrics["grad_cam_pointing"]["value"] >= 0.5  # Chance is 0.01.
+
+
+@pytest.mark.skipif("VCC_DEMO" not in os.environ, reason="set VCC_DEMO to the folder that `vcc demo` wrote")
+def test_in_the_demo_its_peak_is_within_a_cell_of_the_lesion():
+    demo = Path(os.environ["VCC_DEMO"])
+    predictor = vcc_jax.load(demo / "run")
+    dataset = vcc_jax.open_dataset(demo / "data", predictor.config.data)
+    examples = CaseExamples(dataset, predictor.method.input, {})
+    ill = [index for index in dataset.indices("test") if dataset.has_mask(index)]
+    outputs = predictor.outputs(
+        lambda row: examples(ill[row]) | {"target": np.int32(dataset.positive)},
+        len(ill),
+        False,
+        kind=GradCamForward,
+    )
+    hits, chance = [], []
+    for index, output in zip(ill, outputs, strict=True):
+        mask, cells = dataset[index]["mask"], output["grad_cam"]
+        near = ndimage.distance_transform_edt(~mask) <= len(mask) / len(cells)
+        hits.append(near.flat[resize(cells, mask.shape).argmax()])
+        chance.append(near.mean())
+    print(f"{sum(hits)} of {len(hits)}; chance {np.mean(chance):.2f}")
+    assert np.mean(hits) > 0.6 > 5 * np.mean(chance)

@@ -1,0 +1,42 @@
+"""Seeded weights and images that timm and our backbones are both given."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+STORED = Path(__file__).resolve().parents[1] / "golden" / "timm.npz"
+# Our name: timm's, and the image's size.
+NETWORKS = {
+    "resnet18": ("resnet18", (64, 96)),
+    "resnet50": ("resnet50", (64, 96)),
+    "resnet101": ("resnet101", (64, 96)),
+    "vgg16": ("vgg16", (64, 96)),
+    "efficientnet_b0": ("efficientnet_b0", (64, 96)),
+    "vit": ("vit_small_patch16_224", (224, 224)),
+    "swin": ("swin_tiny_patch4_window7_224", (224, 224)),
+}
+
+
+def seeded_image(size):
+    return np.random.default_rng(1).standard_normal((1, *size, 3), np.float32)
+
+
+def seeded_tensors(shapes):
+    """No bias is 0 and no statistic is trivial, so that every tensor shows in the output."""
+    rng, tensors = np.random.default_rng(0), {}
+    for name, shape in shapes.items():
+        noise = 2 * rng.random(shape, np.float32) - 1
+        if name.endswith("weight") and len(shape) > 1:
+            tensors[name] = noise * np.float32(math.sqrt(4 / math.prod(shape[1:])))
+        elif name.endswith(("weight", "running_var")):
+            tensors[name] = 1 + noise / 2
+        else:
+            tensors[name] = np.asarray(noise if name.endswith(("table", "pos_embed")) else noise / 5)
+    return tensors
+
+
+def sample(values):
+    """A fixed few hundred of a channels-last map's entries."""
+    flat = np.asarray(values).ravel()
+    return flat[np.random.default_rng(2).permutation(len(flat))[:384]]

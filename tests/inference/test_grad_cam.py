@@ -1,6 +1,8 @@
 import functools
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import flax.linen as nn
@@ -48,6 +50,25 @@ def test_on_a_linear_head_it_is_the_closed_form(network, tmp_path):
     expected = np.maximum(np.einsum("bhwc,cb->bhw", cells, KERNEL[:, classes]), 0) / 64
     assert (expected == 0).any() and (expected > 0).any()
     np.testing.assert_allclose(found, expected, atol=1e-7)
+
+
+ON_TWO_DEVICES = """
+import sys, jax, numpy as np
+jax.config.update("jax_num_cpu_devices", 2)
+from support.untrained import linear_predictor
+from vcc_jax.inference.grad_cam import GradCamForward
+predictor = linear_predictor(sys.argv[1], [[64, 128], [0, 0], [0, 0]])
+white = jax.tree.map(lambda values: values[0], predictor.method.blank_examples(1))
+white["image"][:] = 65535
+outputs = predictor.outputs(lambda row: white | {"target": np.int32(row % 2)}, 3, False, kind=GradCamForward)
+print(len(predictor.devices.all), *(output["grad_cam"].mean() for output in outputs))
+"""
+
+
+def test_devices_do_not_share_their_gradients(tmp_path):
+    command, tests = [sys.executable, "-c", ON_TWO_DEVICES, tmp_path], Path(__file__).parents[1]
+    done = subprocess.run(command, cwd=tests, capture_output=True, text=True)
+    assert done.stdout.split() == ["2", "1.0", "2.0", "1.0"], done.stderr
 
 
 def test_evaluation_scores_the_true_class_on_the_cases_with_a_lesion(tmp_path):

@@ -33,7 +33,7 @@ def _normalised_row(kind: Callable[[Graph], Matrix], graph: Graph, node: Array) 
     """Scaled by the range of the whole matrix, which is never in memory at once."""
     lows, highs = map_rows(lambda block, _: (kind(block).min(-1), kind(block).max(-1)), graph)
     attention = None if graph.node_attention is None else graph.node_attention[:, node, None]
-    row = kind(graph.replace(nodes=graph.nodes[:, node, None], node_attention=attention))[0, 0]
+    row = kind(dataclasses.replace(graph, nodes=graph.nodes[:, node, None], node_attention=attention))[0, 0]
     return safe_divide(row - lows.min(), highs.max() - lows.min())
 
 

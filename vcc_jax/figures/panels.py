@@ -53,9 +53,9 @@ def canvas_box(frame: Frame, top: float, left: float, height: float, width: floa
     return (*(x * frame.image[1]), *(y * frame.image[0]))
 
 
-def outline(axes: Axes, box: Sequence[float], **style: Any) -> None:
+def outline(axes: Axes, box: Sequence[float], fill: bool = False, **style: Any) -> None:
     left, right, bottom, top = box
-    axes.add_patch(Rectangle((left, top), right - left, bottom - top, **{"fill": False} | style))
+    axes.add_patch(Rectangle((left, top), right - left, bottom - top, fill=fill, **style))
 
 
 def draw_image(axes: Axes, subject: Subject) -> None:
@@ -115,7 +115,8 @@ def _height_of(texts: Sequence[str]) -> float:
 def grid(rows: Sequence[Row], scale: Scale | None = None) -> Figure:
     """A title is not repeated below itself."""
     figure = Figure((1, 1))  # One unit is then an inch; saving crops to what was drawn.
-    top, above, first_height = 0.0, [], 0.0
+    top, first_height = 0.0, 0.0
+    above: list[str] = []
     for label, panels in rows:
         titles = [wrapped(panel.title, _LETTERS) for panel in panels]
         top -= (titles != above) * (above != []) * (_height_of(titles) + GAP)

@@ -133,7 +133,7 @@ def _describe(predictor: Predictor, exported: jax.export.Exported, keys: Sequenc
         "inputs": [
             {"name": ".".join(key), **spec(like)} for key, like in zip(keys, exported.in_avals, strict=True)
         ],
-        "outputs": exported.out_tree.unflatten(map(spec, exported.out_avals)),
+        "outputs": jax.tree.unflatten(exported.out_tree, map(spec, exported.out_avals)),
         "platforms": list(exported.platforms),
         "versions": {name: importlib.metadata.version(name) for name in ("vcc-jax", "jax")},
     }

@@ -93,7 +93,9 @@ class Predictor:
             self.variables = self.devices.replicate(
                 self.method.cast(slot.restore(self.method.variable_shapes()))
             )
-        self._forward = functools.cache(lambda kind, method: kind(method, self.devices, self.summary))
+        self._forward: Callable[..., Forward] = functools.cache(
+            lambda kind, method: kind(method, self.devices, self.summary)
+        )
 
     @property
     def needs_gaze(self) -> bool:

@@ -83,7 +83,12 @@ def _run_section(entry: Entry, prefix: str, gallery: _Gallery) -> dict[str, Any]
     found = gallery.add(f"{prefix}confusion", "Confusion matrix", plots.confusion(entry))
     found += gallery.add(f"{prefix}class_roc", "ROC of each class against the rest", plots.class_roc(entry))
     found += gallery.add(f"{prefix}loss", "Each loss term, before its weight", plots.losses(entry))
-    section = {"name": entry.name, "plots": found, "config": tables.config(entry), "summary": None}
+    section: dict[str, Any] = {
+        "name": entry.name,
+        "plots": found,
+        "config": tables.config(entry),
+        "summary": None,
+    }
     if result := entry.evaluation:
         how = f"Split: {result['split']}. Checkpoint of step {result['step']}."
         section |= {
@@ -153,7 +158,7 @@ def report(
     cases = {
         frozenset(entry.predictions.extra.get("image_sha256", entry.predictions.ids)) for entry in scored
     }
-    names = [section["name"] for section in sweep_sections or sections]
+    names = [str(section["name"]) for section in sweep_sections or sections]
     page = _render(
         title=", ".join(names) if len(names) <= 3 else f"{len(names)} {'sweeps' if sweeps else 'runs'}",
         overview=tables.overview(scored) if scored else None,

@@ -51,7 +51,7 @@ def _draw(
     """Curves under one name look alike, and have one line in the legend."""
     handles, labels = [], []
     for place, (name, own) in enumerate(curves.items()):
-        thin = {"linewidth": 0.8, "alpha": 0.8} if len(own) > 1 else {}
+        thin: dict[str, Any] = {"linewidth": 0.8, "alpha": 0.8} if len(own) > 1 else {}
         if lines := [axes.plot(*curve, **_look(place) | thin | style)[0] for curve in own]:
             handles.append(lines[0])
             labels.append(wrapped(name, 36, 2) + (notes or {}).get(name, ""))
@@ -96,7 +96,7 @@ def _roc_figure(curves: Mapping[str, Sequence[Curve]]) -> Figure | None:
     figure, axes = _axes(xlabel="1 - specificity", ylabel="sensitivity", xlim=_SHARES, ylim=_SHARES)
     axes.plot([0, 1], [0, 1], **_CHANCE)
     areas = {name: [np.trapezoid(y, x) for x, y in own] for name, own in curves.items() if own}
-    _draw(axes, curves, {name: f", AUC {format_number(np.mean(own))}" for name, own in areas.items()})
+    _draw(axes, curves, {name: f", AUC {format_number(float(np.mean(own)))}" for name, own in areas.items()})
     return figure
 
 
@@ -170,7 +170,7 @@ def confusion(entry: Entry) -> Figure | None:
         axes.text(column + 0.5, row + 0.5, str(count), ha="center", va="center", color=colour)
     centres, names = np.arange(len(classes)) + 0.5, [wrapped(name, 20, 2) for name in classes]
     is_crowded = max(map(len, names)) * len(classes) > 13 * side
-    axes.set_xticks(centres, names, **{"rotation": 45, "ha": "right"} if is_crowded else {})
+    axes.set_xticks(centres, names, rotation=45 * is_crowded, ha="right" if is_crowded else "center")
     axes.set_yticks(centres, names)
     axes.invert_yaxis()
     axes.tick_params(length=0)

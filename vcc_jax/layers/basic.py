@@ -6,6 +6,7 @@ from typing import TypeVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from vcc_jax.errors import UserError
@@ -25,7 +26,8 @@ def parameter(module: nn.Module, name: str, initialiser: Initialiser, shape: tup
     """`module.param`, without tracing the initialiser at every call to check the shape."""
     if module.has_variable("params", name):
         return module.get_variable("params", name)
-    return module.param(name, initialiser, shape)
+    with jax.ensure_compile_time_eval():  # Lets `Method.initial_variables` get values from a mere trace.
+        return jnp.asarray(module.param(name, initialiser, shape))
 
 
 class Conv(nn.Module):
@@ -92,8 +94,8 @@ class BatchNorm(nn.Module):
             parameter(self, "bias", constant(0), shape),
         )
         shift = parameter(self, "input_bias", constant(0), shape) if self.input_bias else 0.0
-        mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
-        variance = self.variable("batch_stats", "variance", jnp.ones, shape, jnp.float32)
+        mean = self.variable("batch_stats", "mean", np.zeros, shape, np.float32)
+        variance = self.variable("batch_stats", "variance", np.ones, shape, np.float32)
         if not context.uses_batch_statistics(self.path):
             return normalisation.standardise(x, mean.value - shift, variance.value, scale, bias, self.epsilon)
         if context.lone_example and x.size == x.shape[-1]:

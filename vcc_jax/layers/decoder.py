@@ -6,10 +6,11 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from vcc_jax.layers.basic import BatchNorm, Conv, ConvNorm, Linear, Upsample, checkpointed
+from vcc_jax.layers.basic import BatchNorm, Conv, ConvNorm, Upsample, checkpointed, parameter
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.graph import GraphBlock
-from vcc_jax.layers.initialisers import constant
+from vcc_jax.layers.initialisers import constant, fan_in_uniform
+from vcc_jax.ops.convolution import upsample
 
 
 class ResidualConv(nn.Module):
@@ -37,8 +38,13 @@ class MapHead(nn.Module):
         x = nn.relu(ConvNorm(width, 3, name="first")(x, context))
         x = nn.relu(BatchNorm(name="norm")(Upsample(width // 2, name="up1")(x), context))
         x = nn.relu(ConvNorm(width // 2, 3, name="second")(x, context))
-        x = Upsample(width // 4, name="up2")(x)
-        return Linear(self.channels, bias_init=constant(self.initial_bias), name="out")(x)
+        # The last upsampling and the output layer have nothing between them. As one layer, they never
+        # make the many-channelled map at full size.
+        up = parameter(self, "up2_kernel", fan_in_uniform, (2, 2, width // 2, width // 4))
+        up_bias = parameter(self, "up2_bias", constant(0), (width // 4,))
+        out = parameter(self, "out_kernel", fan_in_uniform, (width // 4, self.channels))
+        out_bias = parameter(self, "out_bias", constant(self.initial_bias), (self.channels,))
+        return upsample(x, (up @ out).astype(x.dtype)) + (up_bias @ out + out_bias)
 
 
 class Decoder(nn.Module):

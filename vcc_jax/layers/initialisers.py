@@ -2,33 +2,42 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-Initialiser = Callable[[PRNGKeyArray, Sequence[int]], Array]
+Initialiser = Callable[[PRNGKeyArray, Sequence[int]], Any]
 
 
-def _draw(sampler: Callable[..., Array], key: PRNGKeyArray, shape: Sequence[int]) -> Array:
-    # Each new size compiles the generator again, so sizes are rounded up to a power of four.
-    size = math.prod(shape)
-    return sampler(key, (4 ** max(6, math.ceil(math.log(size, 4))),), jnp.float32)[:size].reshape(shape)
+def _draw(sample: Callable[..., np.ndarray], key: PRNGKeyArray, shape: Sequence[int]) -> Any:
+    """NumPy draws the numbers, because JAX would compile its generator again for every shape."""
+
+    def on_host(seed: np.ndarray) -> np.ndarray:
+        return sample(np.random.default_rng(np.asarray(seed)), tuple(shape), np.float32)
+
+    seed = jax.random.key_data(key)
+    if isinstance(seed, jax.core.Tracer):
+        return jax.pure_callback(
+            on_host, jax.ShapeDtypeStruct(shape, np.float32), seed, vmap_method="sequential"
+        )
+    return on_host(np.asarray(seed))
 
 
 def he_normal(key: PRNGKeyArray, shape: Sequence[int]) -> Array:
-    return _draw(jax.random.normal, key, shape) * math.sqrt(2 / math.prod(shape[:-1]))
+    return _draw(np.random.Generator.standard_normal, key, shape) * math.sqrt(2 / math.prod(shape[:-1]))
 
 
 def fan_in_uniform(key: PRNGKeyArray, shape: Sequence[int]) -> Array:
     """The default of PyTorch's convolutions and linear layers."""
-    return (2 * _draw(jax.random.uniform, key, shape) - 1) / math.sqrt(math.prod(shape[:-1]))
+    return (2 * _draw(np.random.Generator.random, key, shape) - 1) / math.sqrt(math.prod(shape[:-1]))
 
 
 def small_normal(key: PRNGKeyArray, shape: Sequence[int]) -> Array:
     """What timm gives a transformer."""
-    return _draw(jax.random.normal, key, shape) * 0.02
+    return _draw(np.random.Generator.standard_normal, key, shape) * 0.02
 
 
 def constant(value: float) -> Initialiser:
-    return lambda _, shape: jnp.full(shape, value, jnp.float32)
+    return lambda _, shape: np.full(shape, value, np.float32)

@@ -1,19 +1,10 @@
 """Convolutions over channels-last maps, padded as PyTorch pads them."""
 
-import jax
-import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, Float
 
-
-def plain_conv(
-    x: Float[Array, "b h w c"], kernel: Float[Array, "k k c/groups d"], stride: int = 1, groups: int = 1
-) -> Float[Array, "b h/stride w/stride d"]:
-    padding = [(size // 2, size // 2) for size in kernel.shape[:2]]
-    layout = ("NHWC", "HWIO", "NHWC")
-    return jax.lax.conv_general_dilated(
-        x, kernel, (stride, stride), padding, dimension_numbers=layout, feature_group_count=groups
-    )
+from vcc_jax.ops.cpu_convolution import cpu_conv, plain_conv
+from vcc_jax.ops.platform import on_cpu
 
 
 def conv(
@@ -22,6 +13,8 @@ def conv(
     """An odd-sized convolution that pads k // 2 on every side, also at stride 2."""
     if kernel.shape[0] == 1 and groups == 1:
         return linear(x[:, ::stride, ::stride], kernel[0, 0])
+    if kernel.shape[0] == 3 and groups == 1 and on_cpu():
+        return cpu_conv(x, kernel, stride)
     return plain_conv(x, kernel, stride, groups)
 
 
@@ -35,10 +28,8 @@ def paired_linear(
     """A grouped linear map of two inputs whose channels alternate: first 0, second 0, first 1, ..."""
     groups = 2 * first.shape[-1] // kernel.shape[0]
     kernels = rearrange(kernel, "(c two) (g d) -> g (two c) d", two=2, g=groups)
-    parts = zip(jnp.split(first, groups, -1), jnp.split(second, groups, -1), strict=True)
-    return jnp.concatenate(
-        [linear(jnp.concatenate(pair, -1), kernels[g]) for g, pair in enumerate(parts)], -1
-    )
+    pairs = rearrange([first, second], "two ... (g c) -> g (...) (two c)", g=groups)
+    return rearrange(pairs @ kernels, "g n d -> n (g d)").reshape(*first.shape[:-1], -1)
 
 
 def upsample(x: Float[Array, "b h w c"], kernel: Float[Array, "2 2 c d"]) -> Float[Array, "b 2*h 2*w d"]:

@@ -4,16 +4,22 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from einops import rearrange
 from jaxtyping import Array, Float, Int
 
 from vcc_jax.ops.distances import Graph, Matrix, feature_distances, map_normalised, map_rows
+from vcc_jax.ops.elementwise import widen
+from vcc_jax.ops.platform import materialise, on_cpu
 
 
 def nearest(distances: Matrix, k: int, dilation: int) -> Int[Array, "b rows k"]:
     """Every `dilation`-th of the nearest candidates. With too few, dilation gives way first, then k."""
     available = distances.shape[-1]
     dilation, k = max(1, min(dilation, available // k)), min(k, available)
-    return jax.lax.top_k(-distances, (k - 1) * dilation + 1)[1][..., ::dilation]
+    # On a CPU one top_k uses one core, but two run side by side.
+    halves = jnp.split(distances, 2, 1) if on_cpu() and distances.shape[1] % 2 == 0 else [distances]
+    found = [jax.lax.top_k(-half, (k - 1) * dilation + 1)[1] for half in halves]
+    return jnp.concatenate(found, 1)[..., ::dilation]
 
 
 @functools.partial(jax.jit, static_argnames=("k", "dilation"))
@@ -41,36 +47,48 @@ def plain_neighbour_max(
     return jax.vmap(lambda rows, index: rows[index])(candidates, neighbours).max(2)
 
 
-def _rows(candidates: Float[Array, "b m c"], index: Int[Array, "b n"]) -> Float[Array, "b n c"]:
-    return jax.vmap(lambda rows, picks: rows.at[picks].get(mode="promise_in_bounds"))(candidates, index)
+def _gathered(rows: Float[Array, "m c"], places: Int[Array, "k n"]) -> Float[Array, "k n c"]:
+    found = (
+        materialise(rows)
+        .at[materialise(places.ravel())]
+        .get(mode="promise_in_bounds", wrap_negative_indices=False)
+    )
+    return materialise(found).reshape(*places.shape, -1)
 
 
 @jax.custom_vjp
-def _neighbour_max(
-    candidates: Float[Array, "b m c"], neighbours: Int[Array, "b n k"]
-) -> Float[Array, "b n c"]:
-    return functools.reduce(
-        jnp.maximum, (_rows(candidates, index) for index in jnp.moveaxis(neighbours, -1, 0))
-    )
+def _max_of_rows(rows: Float[Array, "m c"], places: Int[Array, "k n"]) -> Float[Array, "n c"]:
+    return functools.reduce(jnp.maximum, _gathered(rows, places))
 
 
-def _forward(candidates: Array, neighbours: Array) -> tuple[Array, tuple[Array, Array]]:
-    best = _neighbour_max(candidates, neighbours)
-    winner = jnp.zeros(best.shape, neighbours.dtype)
-    for index in jnp.moveaxis(neighbours, -1, 0)[::-1]:
-        winner = jnp.where(_rows(candidates, index) == best, index[..., None], winner)
-    return best, (candidates, winner)
+def _forward(rows: Array, places: Array) -> tuple[Array, tuple[Array, Array]]:
+    gathered = _gathered(rows, places)
+    best = materialise(functools.reduce(jnp.maximum, gathered))
+    winner = jnp.broadcast_to(places[-1, :, None], best.shape)
+    for index in range(len(places) - 2, -1, -1):
+        winner = jnp.where(gathered[index] == best, places[index, :, None], winner)
+    return best, (rows, materialise(winner * rows.shape[1] + jnp.arange(rows.shape[1], dtype=winner.dtype)))
 
 
 def _backward(saved: tuple[Array, Array], gradient: Array) -> tuple[Array, None]:
-    candidates, winner = saved
-    b, m, c = candidates.shape
-    flat = (jnp.arange(b)[:, None, None] * m + winner) * c + jnp.arange(c)
-    total = (
-        jnp.zeros(b * m * c, gradient.dtype).at[flat.ravel()].add(gradient.ravel(), mode="promise_in_bounds")
+    rows, winner = saved
+    total = widen(jnp.zeros(rows.size, gradient.dtype)).at[winner.ravel()]
+    total = total.add(
+        widen(materialise(gradient)).ravel(), mode="promise_in_bounds", wrap_negative_indices=False
     )
-    return total.reshape(b, m, c), None
+    return total.reshape(rows.shape).astype(rows.dtype), None
 
 
-_neighbour_max.defvjp(_forward, _backward)
-neighbour_max = jax.jit(_neighbour_max)
+_max_of_rows.defvjp(_forward, _backward)
+
+
+@jax.jit
+def neighbour_max(
+    candidates: Float[Array, "b m c"], neighbours: Int[Array, "b n k"]
+) -> Float[Array, "b n c"]:
+    """As `plain_neighbour_max`, but its gradient needs only each maximum's place, not all k values."""
+    b, m, c = candidates.shape
+    places = rearrange(
+        neighbours + m * jnp.arange(b, dtype=neighbours.dtype)[:, None, None], "b n k -> k (b n)"
+    )
+    return _max_of_rows(candidates.reshape(-1, c), places).reshape(b, -1, c)

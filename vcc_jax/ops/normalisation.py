@@ -1,4 +1,4 @@
-"""Batch normalisation over the real examples of all devices."""
+"""Batch normalisation over the real examples of all devices, in two passes over the activations each way."""
 
 import functools
 import math
@@ -9,48 +9,92 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from vcc_jax.ops.elementwise import per_example, widen
+from vcc_jax.ops.platform import materialise
+
+Activations = Float[Array, "b ... c"]
+Channels = Float[Array, " c"]
+Valid = Bool[Array, " b"] | None
 
 
 class Moments(NamedTuple):
-    mean: Float[Array, " c"]
-    variance: Float[Array, " c"]  # Biased.
+    mean: Channels
+    variance: Channels  # Biased.
     count: Float[Array, ""]
 
 
-def _total(x: Float[Array, "b ... c"], valid: Bool[Array, " b"] | None, axes: tuple[str, ...]) -> Array:
-    kept = x if valid is None else jnp.where(per_example(valid, x), x, 0)
-    return jax.lax.psum(kept.reshape(-1, x.shape[-1]).sum(0), axes)
+def _real(x: Activations, valid: Valid) -> Activations:
+    return x if valid is None else jnp.where(per_example(valid, x), x, 0)
 
 
-def moments(x: Float[Array, "b ... c"], valid: Bool[Array, " b"] | None, axes: tuple[str, ...]) -> Moments:
+def _rows(x: Activations) -> Float[Array, "n c"]:
+    return widen(x).reshape(-1, x.shape[-1])
+
+
+def _moments(x: Activations, valid: Valid, axes: tuple[str, ...]) -> Moments:
     """Totals and counts are summed over the named axes: a mean of means would weigh padding."""
-    x = widen(x)
-    examples = jnp.asarray(len(x) if valid is None else valid.sum(), x.dtype)
-    count = jnp.maximum(jax.lax.psum(examples, axes) * math.prod(x.shape[1:-1]), 1)
-    mean = _total(x, valid, axes) / count
-    return Moments(mean, _total((x - mean) ** 2, valid, axes) / count, count)
+    rows = _rows(_real(x, valid))
+    examples = jnp.asarray(len(x) if valid is None else valid.sum(), rows.dtype)
+    total, squares, examples = jax.lax.psum((rows.sum(0), (rows * rows).sum(0), examples), axes)
+    count = jnp.maximum(examples * math.prod(x.shape[1:-1]), 1)
+    mean = total / count
+    if x.ndim > 2:
+        return Moments(mean, jnp.maximum(squares / count - mean * mean, 0), count)
+    # A head's few examples can be nearly equal, and their squares would cancel.
+    return Moments(mean, jax.lax.psum((_real(rows - mean, valid) ** 2).sum(0), axes) / count, count)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="epsilon")
 def standardise(
-    x: Float[Array, "b ... c"],
-    mean: Float[Array, " c"],
-    variance: Float[Array, " c"],
-    scale: Float[Array, " c"],
-    bias: Float[Array, " c"],
-    epsilon: float,
-) -> Float[Array, "b ... c"]:
-    return ((x - mean) * (scale * jax.lax.rsqrt(variance + epsilon)) + bias).astype(x.dtype)
+    x: Activations, mean: Channels, variance: Channels, scale: Channels, bias: Channels, epsilon: float
+) -> Activations:
+    gain = materialise(scale * jax.lax.rsqrt(variance + epsilon))
+    return ((x - materialise(mean)) * gain + bias).astype(x.dtype)
+
+
+def _normalised(
+    x: Activations, scale: Channels, bias: Channels, valid: Valid, axes: tuple[str, ...], epsilon: float
+) -> tuple[Activations, Moments]:
+    found = jax.tree.map(materialise, _moments(x, valid, axes))
+    return standardise(x, found.mean, found.variance, scale, bias, epsilon), found
+
+
+def _forward(
+    x: Activations, scale: Channels, bias: Channels, valid: Valid, axes: tuple[str, ...], epsilon: float
+) -> tuple[tuple[Activations, Moments], tuple]:
+    y, found = _normalised(x, scale, bias, valid, axes, epsilon)
+    return (y, found), (x, scale, valid, found)
+
+
+def _backward(
+    axes: tuple[str, ...], epsilon: float, saved: tuple, gradients: tuple[Activations, Moments]
+) -> tuple[Activations, Channels, Channels, None]:
+    x, scale, valid, (mean, variance, count) = saved
+    gradient, inverse = _real(gradients[0], valid), jax.lax.rsqrt(variance + epsilon)
+    rows = materialise(_rows(gradient))
+    to_bias = rows.sum(0)
+    if x.ndim > 2:
+        to_scale = materialise(((rows * _rows(x)).sum(0) - mean * to_bias) * inverse)
+    else:
+        to_scale = (rows * (_rows(x) - mean)).sum(0) * inverse
+    all_to_bias, all_to_scale = jax.lax.psum((to_bias, to_scale), axes)
+    gain, slope = materialise(scale * inverse), materialise(all_to_scale * inverse / count)
+    to_x = materialise(((rows - all_to_bias / count - (_rows(x) - mean) * slope) * gain).astype(x.dtype))
+    return (
+        _real(to_x.reshape(x.shape), valid),
+        to_scale.astype(scale.dtype),
+        to_bias.astype(scale.dtype),
+        None,
+    )
+
+
+_batch_norm = jax.custom_vjp(_normalised, nondiff_argnums=(4, 5))
+_batch_norm.defvjp(_forward, _backward)
 
 
 @functools.partial(jax.jit, static_argnames=("axes", "epsilon"))
 def batch_norm(
-    x: Float[Array, "b ... c"],
-    scale: Float[Array, " c"],
-    bias: Float[Array, " c"],
-    valid: Bool[Array, " b"] | None,
-    axes: tuple[str, ...],
-    epsilon: float,
-) -> tuple[Float[Array, "b ... c"], Moments]:
-    found = moments(x, valid, axes)
-    return standardise(x, found.mean, found.variance, scale, bias, epsilon), jax.lax.stop_gradient(found)
+    x: Activations, scale: Channels, bias: Channels, valid: Valid, axes: tuple[str, ...], epsilon: float
+) -> tuple[Activations, Moments]:
+    """The moments carry no gradient, and neither do rows that are not valid."""
+    y, found = _batch_norm(x, scale, bias, valid, axes, epsilon)
+    return y, jax.lax.stop_gradient(found)

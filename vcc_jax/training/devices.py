@@ -32,9 +32,13 @@ class Devices:
         """This process's places in `all`."""
         return [place for place, device in enumerate(self.all) if device.process_index == jax.process_index()]
 
+    @property
+    def are_virtual(self) -> bool:
+        return self.all[0].platform == "cpu" and len(self.local) > 1
+
     def describe(self) -> str:
         count, first = len(self.all), self.all[0]
-        virtual = "virtual " if first.platform == "cpu" and len(self.local) > 1 else ""
+        virtual = "virtual " if self.are_virtual else ""
         hosts = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
         return f"{count} {virtual}{first.device_kind} device{'s' * (count > 1)}{hosts}"
 
@@ -49,13 +53,13 @@ class Devices:
         padded = np.pad(places, ((0, 0), (0, rows * len(self.all) - size)), constant_values=-1)
         return padded.reshape(microbatches, len(self.all), rows).swapaxes(0, 1)[self.local]
 
-    def _put(self, tree: Any, spec: PartitionSpec) -> Any:
+    def _put(self, tree: Any, spec: PartitionSpec, may_alias: bool | None = None) -> Any:
         mesh = Mesh(np.array([self.all[place] for place in self.local]), (AXIS,))
-        return jax.device_put(tree, NamedSharding(mesh, spec))
+        return jax.device_put(tree, NamedSharding(mesh, spec), may_alias=may_alias)
 
     def replicate(self, tree: Any) -> Any:
         """A copy on every local device. It never aliases its source, so it may be donated."""
-        return self._put(jax.tree.map(np.array, tree), PartitionSpec())
+        return self._put(tree, PartitionSpec(), may_alias=False)
 
     def shard(self, tree: Any) -> Any:
         """Sends row i of each array to local device i."""

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, PRNGKeyArray
 from ml_collections import ConfigDict
 
@@ -104,14 +105,27 @@ class Method:
 
     def _init(self, key: PRNGKeyArray) -> Variables:
         summary = blank_summary(self.canvas, self.model.classes)
-        batch = jax.eval_shape(self.batch, self.blank_examples(2), self.cast(summary))
-        variables = self.model.lazy_init(key, batch, Context(all_outputs=True))
+        batch = self.batch(
+            jax.tree.map(jnp.asarray, self.blank_examples(2)), jax.tree.map(jnp.asarray, self.cast(summary))
+        )
+        variables = self.model.init(key, batch, Context(all_outputs=True))
         return {"params": variables["params"], "batch_stats": variables.get("batch_stats", {})}
 
     def initial_variables(self, seed: int) -> Variables:
-        """Random weights, on the host."""
-        with self.numerics(), jax.default_device(jax.local_devices()[0]):
-            return self.cast(self._init(jax.random.key(seed)))
+        """Random weights, on the host. The model is only traced: our own layers draw theirs meanwhile."""
+        drawn: dict[tuple[str, ...], Any] = {}
+
+        def the_rest() -> dict[tuple[str, ...], Any]:
+            flat = flatten_dict(self._init(key))
+            drawn.update(
+                {path: value for path, value in flat.items() if not isinstance(value, jax.core.Tracer)}
+            )
+            return {path: value for path, value in flat.items() if path not in drawn}
+
+        with self.numerics():
+            key = jax.random.key(seed)
+            rest = jax.jit(the_rest)()
+        return self.cast({"batch_stats": {}} | unflatten_dict(dict(sorted((drawn | rest).items()))))
 
     def variable_shapes(self) -> Variables:
         with self.numerics():

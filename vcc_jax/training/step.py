@@ -19,6 +19,7 @@ from vcc_jax.layers.context import Context, is_below
 from vcc_jax.losses.registry import BoundTerm, bind_term
 from vcc_jax.losses.term import Term
 from vcc_jax.ops.elementwise import safe_divide
+from vcc_jax.ops.platform import materialise
 from vcc_jax.training.devices import AXIS, Devices
 from vcc_jax.training.method import Method, Variables
 from vcc_jax.training.optimizers import build_optimizer
@@ -39,6 +40,17 @@ def split_params(params: Variables, freeze: tuple[str, ...]) -> tuple[Params, Pa
     if len(frozen) == len(flat):
         raise UserError("train.freeze leaves nothing to train.")
     return {path: value for path, value in flat.items() if path not in frozen}, frozen
+
+
+def _norm(arrays: Params) -> Float[Array, ""]:
+    """Small arrays are joined first, since each distinct shape would be another kernel to compile."""
+    small = [array.ravel() for array in arrays.values() if array.size < 2**14]
+    large = [array.ravel() for array in arrays.values() if array.size >= 2**14]
+    return jnp.sqrt(
+        jnp.stack(
+            [jnp.sum(part * part) for part in [*large, jnp.concatenate([jnp.zeros(0, jnp.float32), *small])]]
+        ).sum()
+    )
 
 
 def _on_gradient(callback: Callable[[], None]) -> Callable[[Array], Array]:
@@ -155,11 +167,15 @@ class Program:
     ) -> tuple[State, dict[str, Array]]:
         gradients, statistics, metrics = self.gradients(state, microbatches, extras)
         trained, frozen = split_params(state["params"], self.freeze)
-        optimizer = build_optimizer(self.optimizer, extras["optimizer"])
+        gradients = jax.tree.map(materialise, gradients)
+        norm = _norm(gradients)
+        # Waiting for the norm also tells XLA that nothing still reads a parameter, so it updates them in place.
+        rate = jnp.where(jnp.isfinite(norm), extras["optimizer"]["learning_rate"], 0)
+        optimizer = build_optimizer(self.optimizer, extras["optimizer"] | {"learning_rate": rate})
         updates, optimizer_state = optimizer.update(gradients, state["optimizer"], trained)
         params = unflatten_dict(optax.apply_updates(trained, updates) | frozen, sep="/")
         state = {"params": params, "batch_stats": statistics, "optimizer": optimizer_state}
-        return state, metrics | {"gradient_norm": optax.tree.norm(gradients)}
+        return state, metrics | {"gradient_norm": norm}
 
 
 @functools.lru_cache(maxsize=4)

@@ -63,7 +63,9 @@ def _encoder(size: str) -> Names:
 def _decoder(suffix: str, head: str) -> Names:
     names = _conv_norm("head/first", head, 0) | _conv_norm("head/second", head, 6)
     names |= _layer("head/up1", f"{head}.3.upsample", transposed_conv) | _layer("head/norm", f"{head}.4")
-    names |= _layer("head/up2", f"{head}.9.upsample", transposed_conv) | _layer("head/out", f"{head}.10")
+    for leaf in ("kernel", "bias"):
+        names[f"head/up2_{leaf}"] = f"{head}.9.upsample.{LEAF_NAMES[leaf]}", transposed_conv
+        names[f"head/out_{leaf}"] = f"{head}.10.{LEAF_NAMES[leaf]}", channels_last
     for level in range(3):
         ours, theirs = f"block{level}", f"up_residual_conv{level + 1}{suffix}"
         names |= _layer(f"up{level}", f"upsample_{level + 1}{suffix}.upsample", transposed_conv)

@@ -1,0 +1,96 @@
+"""The tuned convolutions against XLA's own, and that against a loop."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from vcc_jax.ops import patches
+from vcc_jax.ops.convolution import conv, paired_linear, plain_conv, upsample
+from vcc_jax.ops.platform import tracing_for
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape)
+
+
+def value_and_gradients(function, x, kernel):
+    def run(x, kernel):
+        y, pull_back = jax.vjp(function, x, kernel)
+        return y, *pull_back(jnp.asarray(normal(*y.shape, seed=1), y.dtype))
+
+    return jax.jit(run)(x, kernel)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_padding_is_one_on_every_side(stride):
+    x, kernel = normal(1, 6, 4, 2), normal(3, 3, 2, 3)
+    padded = np.pad(x[0], ((1, 1), (1, 1), (0, 0)))
+    expected = [
+        [np.tensordot(padded[i : i + 3, j : j + 3], kernel, 3) for j in range(0, 4, stride)]
+        for i in range(0, 6, stride)
+    ]
+    with jax.enable_x64():
+        np.testing.assert_allclose(conv(x, kernel, stride)[0], expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("shape", "features", "stride", "entries"),
+    [
+        ((4, 18, 21, 64), 72, 1, 2**25),  # Winograd throughout, with tiles that overhang.
+        ((6, 16, 16, 64), 64, 1, 80_000),  # The same, in parts.
+        ((2, 9, 7, 5), 6, 2, 2**25),
+        ((4, 8, 8, 3), 4, 1, 2000),
+    ],
+)
+def test_values_and_gradients_equal_the_plain_form(shape, features, stride, entries, monkeypatch):
+    monkeypatch.setattr(patches, "_ENTRIES_AT_ONCE", entries)
+    x, kernel = normal(*shape), normal(3, 3, shape[-1], features)
+    with jax.enable_x64():
+        tuned = value_and_gradients(lambda x, kernel: conv(x, kernel, stride), x, kernel)
+        plain = value_and_gradients(lambda x, kernel: plain_conv(x, kernel, stride), x, kernel)
+    for found, expected in zip(tuned, plain, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-10)
+
+
+def test_winograd_keeps_five_digits_in_float32():
+    x, kernel = normal(4, 18, 21, 64), normal(3, 3, 64, 72)
+    with jax.enable_x64():
+        exact = np.asarray(plain_conv(x, kernel))
+    assert np.abs(conv(jnp.asarray(x), jnp.asarray(kernel)) - exact).max() < 5e-5 * exact.std()
+
+
+@pytest.mark.parametrize("axes", [(1, None), (1, 0)])
+def test_vmap(axes):
+    x, kernel = normal(2, 3, 5, 5, 4), normal(*[3] * (2 + (axes[1] == 0)), 4, 2)
+    with jax.enable_x64():
+        tuned, plain = (
+            value_and_gradients(jax.vmap(function, axes), x, kernel) for function in (conv, plain_conv)
+        )
+    for found, expected in zip(tuned, plain, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-12)
+
+
+def test_accelerators_get_their_own_convolution():
+    x, kernel = jnp.zeros((4, 18, 21, 64)), jnp.zeros((3, 3, 64, 72))
+    with tracing_for("cuda"):
+        assert [step.primitive.name for step in jax.make_jaxpr(conv)(x, kernel).eqns] == [
+            "conv_general_dilated"
+        ]
+
+
+def test_paired_linear_is_a_grouped_convolution_of_interleaved_channels():
+    first, second, kernel = normal(2, 3, 3, 8), normal(2, 3, 3, 8, seed=1), normal(4, 16)
+    interleaved = np.stack([first, second], -1).reshape(2, 3, 3, 16)
+    with jax.enable_x64():
+        expected = plain_conv(interleaved, kernel[None, None], groups=4)
+        np.testing.assert_allclose(
+            paired_linear(jnp.array(first), jnp.array(second), kernel), expected, atol=1e-12
+        )
+
+
+def test_upsample_gives_each_pixel_a_2x2_cell():
+    x, kernel = normal(1, 2, 3, 4), normal(2, 2, 4, 5)
+    found = upsample(x, kernel)
+    for i, j in np.ndindex(2, 2):
+        np.testing.assert_allclose(found[:, i::2, j::2], x @ kernel[i, j], atol=1e-12)

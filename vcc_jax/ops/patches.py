@@ -1,0 +1,68 @@
+"""Square patches of a map, laid out for matmuls."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from vcc_jax.ops.platform import materialise
+
+# Patches are several times as large as their map, so a large batch is worked through in parts.
+_ENTRIES_AT_ONCE = 2**25
+
+
+def patches(
+    x: Float[Array, "b h w c"], size: int, stride: int, margin: int, size_first: bool = True
+) -> Float[Array, "size*size n c"] | Float[Array, "n size*size c"]:
+    """A patch for each `stride` x `stride` cell, starting `margin` before it. Zero beyond the map's edge."""
+    b, h, w, c = x.shape
+
+    def along(length: int) -> Array:
+        return jnp.arange(size)[:, None] + stride * jnp.arange(math.ceil(length / stride)) - margin
+
+    rows, columns = along(h)[:, None, None, :, None], along(w)[None, :, None, None, :]
+    inside = (rows >= 0) & (rows < h) & (columns >= 0) & (columns < w)
+    places = jnp.where(inside, (jnp.arange(b)[:, None, None] * h + rows) * w + columns, -1)
+    places = places.reshape(size * size, -1) if size_first else places.reshape(size * size, -1).T
+    flat = materialise(places.reshape(-1))
+    found = (
+        materialise(x)
+        .reshape(-1, c)
+        .at[jnp.maximum(flat, 0)]
+        .get(mode="promise_in_bounds", wrap_negative_indices=False)
+    )
+    return materialise(jnp.where(flat[:, None] >= 0, found, 0)).reshape(*places.shape, c)
+
+
+def _in_parts(batches: tuple[Array, ...], entries: int) -> tuple[Array, ...]:
+    b = len(batches[0])
+    size = max(
+        size
+        for size in range(1, b + 1)
+        if b % size == 0 and (size == 1 or size * entries <= _ENTRIES_AT_ONCE)
+    )
+    return tuple(batch.reshape(-1, size, *batch.shape[1:]) for batch in batches)
+
+
+def map_parts(
+    function: Callable[[Array], Array], batch: Float[Array, "b ..."], entries: int
+) -> Float[Array, "b ..."]:
+    """`function(batch)`, for one that treats images apart and holds `entries` numbers for each."""
+    (parts,) = _in_parts((batch,), entries)
+    if len(parts) == 1:
+        return function(batch)
+    results = jax.lax.map(function, parts)
+    return results.reshape(len(batch), *results.shape[2:])
+
+
+def sum_parts(
+    function: Callable[..., Array], batches: tuple[Float[Array, "b ..."], ...], entries: int
+) -> Array:
+    """`function(*batches)`, for one that sums over the images and holds `entries` numbers for each."""
+    parts = _in_parts(batches, entries)
+    if len(parts[0]) == 1:
+        return function(*batches)
+    start = jnp.zeros_like(jax.eval_shape(function, *(part[0] for part in parts)))
+    return jax.lax.scan(lambda total, part: (total + function(*part), None), start, parts)[0]

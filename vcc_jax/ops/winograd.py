@@ -1,0 +1,77 @@
+"""3x3 convolutions at stride 1 by Winograd's F(4x4, 3x3): a quarter of the multiplications.
+
+Each 6x6 patch of the input and each kernel is transformed, the 36 transformed values are multiplied as 36
+matmuls over the channels, and the products are transformed into a 4x4 tile of the output. Every transform
+is itself one matmul, which XLA runs faster on a CPU than the equivalent sums.
+"""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from einops import rearrange
+from jaxtyping import Array, Float
+
+from vcc_jax.ops.patches import map_parts, patches, sum_parts
+from vcc_jax.ops.platform import materialise
+
+TILE, PATCH = 4, 6
+# With infinity, the interpolation points. These round several times less than the usual 0, +-1, +-2.
+_POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)
+
+
+def _evaluation(terms: int) -> Float[np.ndarray, "6 terms"]:
+    """From a polynomial's coefficients to its values at the points."""
+    return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+
+
+def _on_both_axes(matrix: np.ndarray) -> np.ndarray:
+    return np.kron(matrix, matrix)
+
+
+_FROM_PATCH = _on_both_axes(np.linalg.inv(_evaluation(PATCH)).T)
+_FROM_KERNEL = _on_both_axes(_evaluation(3))
+_FROM_TILE = _on_both_axes(_evaluation(TILE))
+
+
+def _transform(matrix: Float[np.ndarray, "out in"], x: Float[Array, "in m n"]) -> Float[Array, "out m n"]:
+    return (jnp.asarray(matrix, x.dtype) @ x.reshape(len(x), -1)).reshape(-1, *x.shape[1:])
+
+
+def tile_count(shape: tuple[int, ...]) -> int:
+    return shape[0] * math.ceil(shape[1] / TILE) * math.ceil(shape[2] / TILE)
+
+
+def _transformed(x: Float[Array, "b h w c"]) -> Float[Array, "36 tiles c"]:
+    return _transform(_FROM_PATCH, patches(x, PATCH, TILE, 1))
+
+
+def _entries(x: Float[Array, "b h w c"], channels: int) -> int:
+    return PATCH**2 * tile_count((1, *x.shape[1:])) * channels
+
+
+def convolve(
+    x: Float[Array, "b h w c"], kernel: Float[Array, "3 3 c d"], transposed: bool = False
+) -> Float[Array, "b h w d"]:
+    """With `transposed`, the gradient with respect to the input: `x` is then the output's gradient."""
+    _, h, w, _ = x.shape
+    weights = _transform(_FROM_KERNEL[:, :: -1 if transposed else 1], kernel.reshape(9, *kernel.shape[2:]))
+
+    def on_part(part: Array) -> Array:
+        products = jnp.einsum("ptd,pcd->ptc" if transposed else "ptc,pcd->ptd", _transformed(part), weights)
+        tiles = _transform(_FROM_TILE.T, products)
+        y = rearrange(tiles, "(i j) (b h w) d -> b (h i) (w j) d", i=TILE, b=len(part), h=math.ceil(h / TILE))
+        return materialise(y[:, :h, :w])
+
+    return map_parts(on_part, x, _entries(x, max(kernel.shape)))
+
+
+def kernel_gradient(x: Float[Array, "b h w c"], gradient: Float[Array, "b h w d"]) -> Float[Array, "3 3 c d"]:
+    c, d = x.shape[-1], gradient.shape[-1]
+
+    def on_part(part: Array, its_gradient: Array) -> Array:
+        tiles = _transform(_FROM_TILE, patches(its_gradient, TILE, TILE, 0))
+        return jnp.einsum("ptc,ptd->pcd", _transformed(part), tiles)
+
+    products = sum_parts(on_part, (x, gradient), _entries(x, max(c, d)))
+    return _transform(_FROM_KERNEL.T, products).reshape(3, 3, c, d)

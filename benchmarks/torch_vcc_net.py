@@ -277,11 +277,16 @@ def total_loss(terms: dict[str, Tensor]) -> Tensor:
 
 
 def make_train_step(
-    batch: int = 8, device: str = "cpu", size: int = 224, classes: int = 2, seed: int = 0
+    batch: int = 8,
+    device: str = "cpu",
+    size: int = 224,
+    classes: int = 2,
+    seed: int = 0,
+    wrap: Callable[[nn.Module], nn.Module] = lambda model: model,
 ) -> Callable[[], float]:
     """A step of the `vcc_net` preset on one random batch. It returns the loss, so it waits for the device."""
     torch.manual_seed(seed)
-    model = VCCNet(classes).to(device)
+    model = wrap(VCCNet(classes).to(device))
     optimiser = torch.optim.Adam(model.parameters(), lr=2e-4)
     images = torch.randn(batch, 3, size, size, device=device)
     gaze = torch.rand(batch, size, size, device=device)
@@ -298,10 +303,15 @@ def make_train_step(
 
 
 def make_predict_step(
-    batch: int = 8, device: str = "cpu", size: int = 224, classes: int = 2, seed: int = 0
+    batch: int = 8,
+    device: str = "cpu",
+    size: int = 224,
+    classes: int = 2,
+    seed: int = 0,
+    wrap: Callable[[nn.Module], nn.Module] = lambda model: model,
 ) -> Callable[[], Tensor]:
     """A prediction of one random batch, brought back to the host."""
     torch.manual_seed(seed)
-    model = VCCNet(classes).to(device).eval()
+    model = wrap(VCCNet(classes).to(device).eval())
     images = torch.randn(batch, 3, size, size, device=device)
     return lambda: model.predict(images).cpu()

@@ -31,6 +31,8 @@ _PUBLIC = {
     "report": "vcc_jax.figures.report.page",
     "import_torch": "vcc_jax.inference.torch_import",
     "demo": "vcc_jax.demonstration",
+    "bench_scaling": "vcc_jax.benchmark.scaling",
+    "join_hosts": "vcc_jax.training.hosts",
     "bench": "vcc_jax.benchmark.measure",
     "check_data": "vcc_jax.data.check",
     "open_dataset": "vcc_jax.data.dataset",

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from vcc_jax.cli import commands
+from vcc_jax.cli.huge_pages import restart_with_huge_pages
 from vcc_jax.cli.options import take_overrides
 from vcc_jax.errors import Interrupted, TrainingError, UserError
 
@@ -55,3 +56,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("vcc: interrupted", file=sys.stderr)
         return 130
+
+
+def command() -> int:
+    """The `vcc` program, which unlike `main` owns its process."""
+    restart_with_huge_pages()
+    return main()

@@ -32,6 +32,24 @@ def add_devices(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_hosts(parser: argparse.ArgumentParser) -> None:
+    """The arguments that `join_hosts` reads, with --devices."""
+    hosts = parser.add_argument_group("several hosts")
+    hosts.add_argument("--hosts", metavar="HOW", help="slurm, tpu, or the first process's HOST:PORT")
+    hosts.add_argument("--processes", type=int, metavar="N", help="with HOST:PORT: how many there are")
+    hosts.add_argument(
+        "--process-id", type=int, metavar="I", help="with HOST:PORT: this one's number, from 0"
+    )
+
+
+def join_hosts(args: argparse.Namespace) -> None:
+    from vcc_jax.training import devices, hosts
+
+    if args.hosts:
+        devices.reserve_virtual_devices(args.devices)
+        hosts.join_hosts(args.hosts, args.processes, args.process_id)
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from vcc_jax.cli.options import Commands, add_devices, add_overrides
+from vcc_jax.cli.options import Commands, add_devices, add_hosts, add_overrides, join_hosts
 
 
 def register(commands: Commands) -> None:
@@ -12,12 +12,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("--data", type=Path, required=True, help="a data folder")
     parser.add_argument("--out", type=Path, required=True, metavar="RUN", help="the run folder")
     add_devices(parser)
-    hosts = parser.add_argument_group("several hosts")
-    hosts.add_argument("--hosts", metavar="HOW", help="slurm, tpu, or the first process's HOST:PORT")
-    hosts.add_argument("--processes", type=int, metavar="N", help="with HOST:PORT: how many there are")
-    hosts.add_argument(
-        "--process-id", type=int, metavar="I", help="with HOST:PORT: this one's number, from 0"
-    )
+    add_hosts(parser)
     add_overrides(parser)
     parser.set_defaults(run=run)
 
@@ -30,12 +25,9 @@ def run(args: argparse.Namespace) -> None:
     from vcc_jax.evaluation.display import format_number
     from vcc_jax.training import hosts
     from vcc_jax.training.checkpoints import Slot
-    from vcc_jax.training.devices import reserve_virtual_devices
     from vcc_jax.training.launch import train
 
-    if args.hosts:
-        reserve_virtual_devices(args.devices)
-        hosts.join_hosts(args.hosts, args.processes, args.process_id)
+    join_hosts(args)
     trained = train(config, data=args.data, out=args.out, devices=args.devices)
     if hosts.is_writer() and (best := Slot(trained.best).notes()):
         print(f"{trained}: the best validation AUC is {format_number(best['auc'])}, at step {best['step']}.")

@@ -1,0 +1,102 @@
+"""A method's real training step and prediction, on made-up inputs and random weights."""
+
+import functools
+import resource
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from vcc_jax.data.examples import blank_summary
+from vcc_jax.data.inputs import Arrays
+from vcc_jax.ops.platform import tracing_for
+from vcc_jax.training.devices import Devices
+from vcc_jax.training.forward import Forward
+from vcc_jax.training.method import Method
+from vcc_jax.training.plan import Plan
+from vcc_jax.training.step import Step
+
+CASES = 1000  # Of the imagined training split, which sets the width of a domain network.
+
+
+def seconds(action: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(action())
+    return time.perf_counter() - start
+
+
+def process_peak_gb() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        1e9 if sys.platform == "darwin" else 1e9 / 1024
+    )
+
+
+class Workload:
+    """Of a method with several stages, it trains the first."""
+
+    def __init__(self, config: ConfigDict, devices: Devices, classes: int = 2, domains: int = CASES) -> None:
+        self.config, self.devices = config, devices
+        self.method = Method.from_config(config, classes, domains)
+        plan, self._summary = (
+            Plan(config, CASES, first_steps=10**6),
+            blank_summary(self.method.canvas, classes),
+        )
+        with self.method.numerics():
+            self.step = Step(self.method, plan, plan.stages()[0], devices, self._summary)
+            self.state = devices.replicate(self.step.fresh_state(self.method.initial_variables(config.seed)))
+        self._batch = self._examples(self.step.slots)
+        self._forward = Forward(self.method, devices, self._summary)
+        self._prediction_batch = functools.cache(lambda size: self._examples(devices.slots(size)[:, 0]))
+
+    def _examples(self, slots: np.ndarray) -> Arrays:
+        flat = self.method.blank_examples(slots.size)
+        examples = jax.tree.map(lambda array: array.reshape(*slots.shape, *array.shape[1:]), flat)
+        places = np.maximum(slots, 0)
+        labels = (places % self.method.model.classes).astype(np.int32)
+        return self.devices.shard(
+            examples | {"valid": slots >= 0, "label": labels, "position": places.astype(np.uint32)}
+        )
+
+    def train(self, batch: Arrays | None = None) -> jax.Array:
+        """Queues one step, and returns its loss."""
+        with self.method.numerics():
+            self.state, metrics = self.step(self.state, self._batch if batch is None else batch, 0)
+        return metrics["loss"]
+
+    def predict(self, size: int) -> np.ndarray:
+        return np.asarray(self._forward(self.state, self._prediction_batch(size))["probabilities"])
+
+    def lower(self, platform: str) -> Any:
+        """The training step as it would be compiled for "cuda" or "tpu", whatever hardware is here."""
+        arguments = jax.eval_shape(lambda *tree: tree, self.state, self._batch, self.step.extras(0))
+        with self.method.numerics(), tracing_for(platform):
+            return jax.jit(self.step.function).trace(*arguments).lower(lowering_platforms=(platform,))
+
+    def flops(self) -> float:
+        """Of one training step with plain convolutions, over all devices, as XLA counts them."""
+        with self.method.numerics(), tracing_for("cuda"):
+            lowered = self.step.function.lower(self.state, self._batch, self.step.extras(0))
+        cost = lowered.cost_analysis() or lowered.compile().cost_analysis()
+        return (
+            cost["flops"] * len(self.devices.all) * self.step.slots.shape[1]
+        )  # It counts a loop's body once.
+
+    def step_memory_gb(self) -> float:
+        """The training step's arguments and scratch memory on one device, as the compiler laid them out."""
+        with self.method.numerics():
+            found = (
+                self.step.function.lower(self.state, self._batch, self.step.extras(0))
+                .compile()
+                .memory_analysis()
+            )
+        sizes = found.argument_size_in_bytes, found.temp_size_in_bytes, found.output_size_in_bytes
+        return (sum(sizes) - found.alias_size_in_bytes) / 1e9
+
+    def peak_memory_gb(self) -> float:
+        """So far: an accelerator's own, or on a CPU the whole process's."""
+        statistics = self.devices.all[self.devices.local[0]].memory_stats()
+        return statistics["peak_bytes_in_use"] / 1e9 if statistics else process_peak_gb()

@@ -1,0 +1,99 @@
+"""`vcc bench`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from vcc_jax.cli.options import (
+    Commands,
+    add_devices,
+    add_hosts,
+    add_json,
+    add_overrides,
+    join_hosts,
+    print_json,
+)
+
+# Each key's heading, and how its value is scaled and shown.
+COLUMNS = {
+    "devices": ("devices", 1, "d"),
+    "batch_size": ("batch", 1, "d"),
+    "train_step_s": ("training step, s", 1, ".3f"),
+    "images_per_second": ("images/s", 1, ".1f"),
+    "efficiency": ("efficiency", 1, ".0%"),
+    "flops_per_second": ("GFLOP/s", 1e-9, ".0f"),
+    "predict_s": ("predict a batch, s", 1, ".3f"),
+    "predict_1_s": ("predict one, s", 1, ".3f"),
+    "compile_s": ("compile, s", 1, ".1f"),
+    "peak_memory_gb": ("peak memory, GB", 1, ".2f"),
+    "data_wait_share": ("waiting for data", 1, ".1%"),
+}
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser("bench", help="speed, memory and scaling on this machine")
+    parser.add_argument("config", metavar="CONFIG", help="a preset, or a Python file")
+    parser.add_argument("--steps", type=int, default=5, metavar="N", help="timed steps (default: 5)")
+    parser.add_argument("--data", type=Path, help="also measure the wait for this folder's batches")
+    parser.add_argument(
+        "--scaling", action="store_true", help="weak and strong scaling on 1, 2, 4, ... devices"
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("build"),
+        metavar="DIR",
+        help="for --scaling's JSON and plot (default: build)",
+    )
+    parser.add_argument(
+        "--profile",
+        type=Path,
+        nargs="?",
+        const=Path("build/profile"),
+        metavar="DIR",
+        help="write a trace (default: build/profile)",
+    )
+    add_devices(parser)
+    add_hosts(parser)
+    add_json(parser)
+    add_overrides(parser)
+    parser.set_defaults(run=run)
+
+
+def _cells(row: dict[str, Any]) -> dict[str, str]:
+    return {
+        name: format(row[key] * scale, form)
+        for key, (name, scale, form) in COLUMNS.items()
+        if row.get(key) is not None
+    }
+
+
+def run(args: argparse.Namespace) -> None:
+    from vcc_jax.benchmark.measure import bench
+    from vcc_jax.benchmark.scaling import bench_scaling
+    from vcc_jax.evaluation.display import format_table
+    from vcc_jax.training.hosts import is_writer
+
+    join_hosts(args)
+    options = {"devices": args.devices, "steps": args.steps, "data": args.data, "profile": args.profile}
+    if args.scaling:
+        result = bench_scaling(args.config, args.overrides, out=args.out, **options)
+        rows = [{"scaling": kind} | _cells(row) for kind in ("strong", "weak") for row in result[kind]]
+        table = [list(rows[0]), *(list(row.values()) for row in rows)]
+    else:
+        result = bench(args.config, args.overrides, **options)
+        table = [list(pair) for pair in _cells(result).items()]
+    if not is_writer():
+        return
+    if args.json:
+        print_json(result)
+        return
+    print(f"{args.config} on {result['hardware']}\n\n{format_table(table)}")
+    if result["virtual_devices"]:
+        print("\nVirtual CPU devices share the same cores: this shows that the code runs, not how it scales.")
+    for what, folder in (
+        ("scaling.json and scaling.png are", args.scaling and args.out),
+        ("The trace is", args.profile),
+    ):
+        if folder:
+            print(f"{what} in {folder}.")

@@ -70,6 +70,13 @@ def test_unplaced_gaze_is_marked_and_can_be_placed_later(tmp_path, name):
     )
 
 
+@pytest.mark.parametrize("name", ["gazepoint", "mouse"])
+def test_a_data_folder_refuses_gaze_that_is_not_on_the_image(tmp_path, name):
+    convert_text(tmp_path, exports.EXPORTS[name], out=tmp_path / "fixations.csv")
+    with pytest.raises(UserError, match="not positions on the image"):
+        read_fixations(tmp_path / "fixations.csv")
+
+
 def test_names_match_one_image_or_none():
     images = {"1.2.3": "x/1.2.3.dcm", "left/1": "x/left/1.png", "right/1": "x/right/1.png"}
     names = ["1.2.3.png", "1.2", "1.jpg", "D:\\Right\\1.jpg"]

@@ -56,6 +56,14 @@ def test_every_rest_of_a_gliding_cursor_is_found(seed, travel, rate):
         assert rest - 0.15 <= found[near, 3].sum() <= rest + travel + 0.05
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_rests_between_pixels_are_found(seed):
+    spots = np.random.default_rng(seed).uniform(0, 800, (12, 2))
+    time, (x, y) = np.arange(13) * 0.4, np.vstack([spots, spots[-1]]).T
+    assert_allclose(stay_points(time, x, y)[:, 1:3], spots)
+    assert_allclose(gaze_fixations(np.arange(288) / 60, *np.repeat(spots, 24, 0).T)[:, 1:3], spots, atol=0.01)
+
+
 def test_time_away_is_no_stay():
     found = stay_points(np.array([0, 2, 60, 61.0]), np.array([5, np.nan, 5, 5]), np.array([7, np.nan, 7, 7]))
     assert_allclose(found, [[0, 5, 7, 2], [60, 5, 7, 1]], atol=0.07)

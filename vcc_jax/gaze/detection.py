@@ -116,6 +116,8 @@ def _weighted_median(values: Series, weights: Series) -> float:
 def _i2mc(time: Series, x: Series, y: Series, rate: int, **options: object) -> dict[str, np.ndarray]:
     import I2MC  # It imports pandas and pyplot, which files with fixations do not need.
 
+    # Where the mean of equal positions has a rounding error, I2MC's weights turn NaN and the rest is lost.
+    x, y = (np.round(values * 256) / 256 for values in (x, y))
     # I2MC can slide its last window back onto lost samples and fail, unless the data end in a long gap.
     tail = np.arange(1, rate // 2) / rate
     data = {"time": (np.append(time, time[-1] + tail) - time[0]) * 1e3}

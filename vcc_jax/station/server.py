@@ -72,6 +72,7 @@ class Station:
 
     def serve(self) -> None:
         """Answers readers until Ctrl-C."""
+        logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # It warns of every request that waits.
         server = waitress.create_server(
             self.app, sockets=[self._socket], max_request_body_size=MAX_REQUEST_BYTES
         )

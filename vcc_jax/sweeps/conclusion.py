@@ -38,10 +38,10 @@ def conclude(job: Job) -> None:
         }
         for name, best in leaders.best.items()
     }
+    results.published = _published(plan, folder.info["published_set"], evaluations)
     if results.chosen:
         results.comparison = _compare(plan, results)
         results.plots = draw_plots(results, outcomes, folder.plots)
-    results.published = _published(plan, folder.info["published_set"], evaluations)
     results.notes = _notes(plan, folder, results)
     _write(results, folder)
 

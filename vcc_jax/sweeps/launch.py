@@ -116,7 +116,7 @@ def _refuse_changes(folder: Folder, old: Mapping[str, Any], new: Mapping[str, An
         return
     for name in old.keys() & new.keys():
         changes = differences(old[name], new[name])
-        if all(budgets := changes.get("budget", [None])) and budgets[0] < budgets[1]:
+        if 0 < (old[name].get("budget") or 0) < (new[name].get("budget") or 0):
             del changes["budget"]
         if changes:
             listed = "; ".join(
@@ -131,7 +131,7 @@ def _refuse_changes(folder: Folder, old: Mapping[str, Any], new: Mapping[str, An
 def _record(plan: Plan, folder: Folder, earlier: dict[str, Any], prepared: dict[str, Any]) -> None:
     _refuse_changes(folder, earlier.get("fingerprints", {}), prepared["fingerprints"], "the data's ")
     study, request = plan.study, plan.request
-    about = {"name": study.name, "description": study.description, "metric": study.metric}
+    about: dict[str, Any] = {"name": study.name, "description": study.description, "metric": study.metric}
     about |= {"small": request.small, "overrides": to_plain(request.overrides)}
     fixed = {"definitions": plan.definitions(), "fingerprints": prepared["fingerprints"]}
     kept = {key: (earlier.get(key, {}) if folder.states.exists() else {}) | own for key, own in fixed.items()}

@@ -57,7 +57,8 @@ class Training:
         from vcc_jax.training.start import fetch_weights
 
         datasets: dict[str, _Facts] = {}
-        fingerprints, fetched = {}, set()
+        fingerprints: dict[str, dict[str, str]] = {}
+        fetched = set()
         for name, config in configs:
             with _blaming(name):
                 model = check_method(config).split_traced()[0]

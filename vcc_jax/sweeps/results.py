@@ -92,7 +92,7 @@ def read_sweep(path: str | Path) -> SweepResults:
     ending = read_json(folder.results_file) or {}
     return SweepResults(
         folder.path,
-        *(folder.info[key] for key in ("name", "description", "metric")),
+        **{key: folder.info[key] for key in ("name", "description", "metric")},
         trials=trials,
         plots={caption: folder.plots / Path(name).name for caption, name in ending.get("plots", {}).items()},
         **{key: ending[key] for key in ("chosen", "comparison", "published", "notes") if key in ending},

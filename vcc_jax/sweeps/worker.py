@@ -103,7 +103,7 @@ class Worker:
         record = folder.update(trial.name, state="running", worker=self.number, point=point, values=values)
         self._refresh_table()
         log.info(
-            f"Trial {self._places[trial.name]} of {len(self._places)}: {trial.name} {show_setting(values)}"
+            f"Trial {self._places[trial.name]} of {len(self._places)}: {trial.name} {show_setting(values)}".strip()
         )
         started, curve = time.perf_counter(), []
 

@@ -16,8 +16,8 @@ def case(number, label=0, split="", patient=None, pixels=None):
     return Case(str(number), Path(), label, split, patient, None, pixels or f"own {number}", False)
 
 
-def assign(cases, known=None, make=True, gazed=(), **settings):
-    result = assign_splits(cases, settle(settings), Problems(), known=known or {}, make=make, gazed=gazed)
+def assign(cases, make=True, gazed=(), **settings):
+    result = assign_splits(cases, settle(settings), Problems(), make=make, gazed=gazed)
     return {case.id: case.split for case in result}
 
 
@@ -39,15 +39,15 @@ def test_the_earlier_copy_of_a_shared_patient_or_image_is_left_out():
 
 
 def test_a_new_case_is_a_test_case_unless_its_patient_was_trained_on():
-    cases = [case(0, patient="p"), case(1, patient="p"), case(2)]
-    assert assign(cases, known={"0": "train"}, make=False) == {"0": "train", "1": "train", "2": "test"}
+    cases = [case(0, 0, "train", "p"), case(1, patient="p"), case(2)]
+    assert assign(cases, make=False) == {"0": "train", "1": "train", "2": "test"}
 
 
 NAMES = st.none() | st.sampled_from("abcdefgh")
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from(["", "", *SPLITS]), NAMES, NAMES), max_size=30))
-def test_nothing_leaks_no_test_case_is_lost_and_a_run_gets_its_splits_back(rows):
+def test_nothing_leaks_and_no_test_case_is_lost(rows):
     cases = [case(number, *row) for number, row in enumerate(rows)]
     splits = assign(cases)
     for tie in ("patient", "pixels"):
@@ -58,8 +58,10 @@ def test_nothing_leaks_no_test_case_is_lost_and_a_run_gets_its_splits_back(rows)
         }
         assert len(pairs) == len(dict(pairs))
     assert all(splits[case.id] == "test" for case in cases if case.split == "test")
-    again = assign(cases, known=splits, split_seed=7)
-    assert {name: again[name] for name in splits} == splits
+
+
+def test_the_smallest_folder_validates_before_it_tests():
+    assert sorted(assign([case(0, 0), case(1, 0), case(2, 1)]).values()) == ["train", "train", "validation"]
 
 
 def test_folds_are_stratified_and_take_in_a_given_validation_split():

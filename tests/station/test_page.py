@@ -125,7 +125,7 @@ def test_reading_survives_a_kill_finds_each_dwell_and_trains(page, tmp_path):
         near = np.hypot(stays[name].x * 900 - spot[0], stays[name].y * 600 - spot[1]) < 3
         assert stays[name].weight[near].sum() > 0.6
 
-    run = vcc_jax.train(PRESET, data=out, out=tmp_path / "run", overrides=TINY | {"data.test_share": 0})
+    run = vcc_jax.train(PRESET, data=out, out=tmp_path / "run", overrides=TINY)
     assert sorted(run.info["classes"]) == CLASSES
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -84,7 +84,6 @@ def read_catalogue(
     settings: Settings,
     *,
     classes: Sequence[str] | None = None,
-    known_splits: Mapping[str, str] | None = None,
     make_splits: bool = True,
 ) -> Catalogue:
     catalogue = Catalogue()
@@ -104,9 +103,7 @@ def read_catalogue(
             _case(sources[entry.id], label) for entry, label in labelled if entry.id in sources and label >= 0
         ]
         catalogue.listed = sorted(usable, key=lambda case: case.id)
-        catalogue.cases = assign_splits(
-            catalogue.listed, settings, problems, known=known_splits or {}, make=make_splits, gazed=gazed
-        )
+        catalogue.cases = assign_splits(catalogue.listed, settings, problems, make=make_splits, gazed=gazed)
         if classes is None and not problems.errors:
             _check_classes(catalogue, listing, settings, make_splits)
     return catalogue

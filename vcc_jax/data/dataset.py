@@ -1,7 +1,7 @@
 """A data folder as cases and records, ready for training or evaluation."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -130,19 +130,15 @@ def open_dataset(
     settings: Any = None,
     *,
     classes: Sequence[str] | None = None,
-    known_splits: Mapping[str, str] | None = None,
     make_splits: bool = True,
 ) -> Dataset:
     """Checks a data folder, and builds its records unless the cache has them. `settings` is `config.data`.
 
-    For a trained run, give its `classes`, to which labels then map by name, and its `known_splits`
-    (id -> split), which stand in for made ones. With `make_splits=False`, none is made:
+    For a trained run, give its `classes`, to which labels then map by name. With `make_splits=False`,
     a case without a split is a test case.
     """
     data, settings = Path(data), settle(settings)
-    catalogue = read_catalogue(
-        data, settings, classes=classes, known_splits=known_splits, make_splits=make_splits
-    )
+    catalogue = read_catalogue(data, settings, classes=classes, make_splits=make_splits)
     problems = catalogue.problems
     problems.stop_on_errors(data)
     for note in problems.notes:

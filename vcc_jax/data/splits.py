@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from vcc_jax.data.cases import SPLITS, Case
@@ -91,9 +91,9 @@ def _deal(
 
 
 def _set_aside(
-    groups: Sequence[list[Case]], share: float, seed: str, gazed: Collection[str]
+    groups: Sequence[list[Case]], share: float, seed: str, gazed: Collection[str], kept: int = 1
 ) -> list[list[Case]]:
-    """About `share` of the cases, in whole groups, stratified by label and by having gaze."""
+    """About `share` of the cases, in whole groups, stratified by label and gaze. Each class keeps `kept` groups."""
     chosen = []
     for own in _by_label(groups).values():
         picked, wanted, taken = [], 0.0, 0
@@ -105,7 +105,7 @@ def _set_aside(
                     taken += len(group)
         if share and not picked:
             picked = [min(own, key=lambda group: (len(group), _lot(group, seed)))]
-        chosen += picked[: len(own) - 1]  # Every class keeps a group to train on.
+        chosen += picked[: max(0, len(own) - kept)]
     return chosen
 
 
@@ -114,7 +114,6 @@ def assign_splits(
     settings: Settings,
     problems: Problems,
     *,
-    known: Mapping[str, str],
     make: bool,
     gazed: Collection[str],
 ) -> list[Case]:
@@ -122,15 +121,6 @@ def assign_splits(
     if make and settings.folds:  # The folds are cut from all that is not test.
         cases = [replace(case, split="train") if case.split == "validation" else case for case in cases]
     leaks = find_leaks(cases)
-    cases = [case for case in cases if case.id not in leaks]
-    # A run remembers the splits that were made for it, including the validation cases taken from train.
-    cases = [
-        replace(case, split=known[case.id])
-        if case.id in known and (not case.split or (case.split, known[case.id]) == ("train", "validation"))
-        else case
-        for case in cases
-    ]
-    leaks |= find_leaks(cases)
     cases = [case for case in cases if case.id not in leaks]
     problems.warnings += [f"{reason}: {name} is left out." for name, reason in leaks.items()]
 
@@ -152,14 +142,11 @@ def assign_splits(
     if make and free and has_test:
         problems.notes.append(f"Cases without a split join train ({sum(map(len, free)):,}).")
     elif make and free:
-        place(_set_aside(free, settings.test_share, f"test {settings.split_seed}", gazed), "test")
+        # A group to train on and one to validate on come before a test case.
+        place(_set_aside(free, settings.test_share, f"test {settings.split_seed}", gazed, kept=2), "test")
         problems.notes.append(f"The test split is made with data.split_seed={settings.split_seed}.")
     if make and "validation" not in split_of.values():
-        train = [
-            group
-            for group in groups
-            if all(split_of[case.id] == "train" and case.id not in known for case in group)
-        ]
+        train = [group for group in groups if all(split_of[case.id] == "train" for case in group)]
         seed = f"validation {settings.split_seed}"
         if settings.folds and settings.fold is not None:
             place(_deal(train, settings.folds, seed, gazed)[settings.fold], "validation")

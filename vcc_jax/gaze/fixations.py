@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
 from vcc_jax.errors import UserError, choose
+from vcc_jax.gaze.units import stated_units
 from vcc_jax.tables import Table, read_table
 
 # Fractions may stray a little off the image; pixels are seldom this close to the corner.
@@ -92,7 +93,8 @@ def group_by_id(ids: Shaped[np.ndarray, " n"], fixations: Fixations) -> dict[str
 def read_fixations(path: Path, units: str = "auto", *, need_id: bool = True) -> FixationTable:
     """Reads a fixations.csv. Without an id column, every row has the id ''."""
     required = ("id", "x", "y") if need_id else ("x", "y")
-    table = read_table(path, required, optional=("id", "duration", "weight", "reader"))
+    table = read_table(path, required, optional=("id", "duration", "weight", "reader", "units"))
+    stated = stated_units(table)
     x, y = table.numbers("x", missing=np.nan), table.numbers("y", missing=np.nan)
     notes = []
     if (lost := np.isnan(x) | np.isnan(y)).any():
@@ -102,8 +104,10 @@ def read_fixations(path: Path, units: str = "auto", *, need_id: bool = True) -> 
     if "id" in table and (ids == "").any() and (need_id or (ids != "").any()):
         raise UserError(f"{table.where(int((ids == '').argmax()))}: the id is empty.")
     given = choose({"auto": None, "fractions": False, "pixels": True}, units, "data.gaze_units")
-    pixels = _look_like_pixels(table, x, y) if given is None else given
     how = "data.gaze_units overrides this" if given is None else "as data.gaze_units says"
+    if stated:
+        given, how = stated == "pixels", "as its units column says"
+    pixels = _look_like_pixels(table, x, y) if given is None else given
     notes.append(
         f"{table.path.name}: x and y are read as {'pixels' if pixels else 'fractions'} of the image ({how})."
     )

@@ -79,9 +79,7 @@ class Predictor:
         self.run, self.config = run, config
         self.classes: tuple[str, ...] = tuple(run.info["classes"])
         self.devices = select_devices(devices)
-        self.method = Method.from_config(
-            config, len(self.classes), run.info.get("domains", 1), run.info["positive"]
-        )
+        self.method = Method.from_config(config, len(self.classes), run.info.get("domains", 1))
         self.summary = read_summary(run)
         slot = Slot(run.checkpoints / checkpoint)
         if (notes := slot.notes()) is None:

@@ -15,8 +15,7 @@ class Model(nn.Module):
     "probabilities" (replaces the logits' softmax), "heads" ({name: probabilities}, each scored beside it),
     "attention" (b h w, scored against gaze), "patch_weights" ({name: b patches}), "features" (see
     `Context.tap`) and "monitor" ({name: a value for each example}, averaged into the log).
-    A field called `domains` is set to the number of domains in the training split, and one called
-    `positive` to the index of the positive one of two classes.
+    A field called `domains` is set to the number of domains in the training split.
     """
 
     classes: int

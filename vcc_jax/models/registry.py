@@ -34,9 +34,7 @@ MODELS = {
 }
 
 
-def build_model(
-    settings: Mapping[str, Any], classes: int, domains: int, positive: int | None = None
-) -> Model:
+def build_model(settings: Mapping[str, Any], classes: int, domains: int) -> Model:
     """`settings["network"]` is a name above or a subclass of Model. The other keys are its fields."""
     fields = dict(settings)
     network = fields.pop("network")
@@ -49,6 +47,4 @@ def build_model(
         raise UserError(f"{network.__name__} has no field model.{key}. {suggest(key, known)}")
     if "domains" in known:
         fields["domains"] = domains
-    if "positive" in known and positive is not None:
-        fields["positive"] = positive
     return network(classes=classes, **fields)

@@ -99,7 +99,7 @@ def _launch(
     categories = find_categories(dataset, config.input.columns)
     examples = CaseExamples(dataset, Method.from_config(config, classes=2).input, categories)
     domains = int(examples.domains.max()) + 1
-    method = Method.from_config(config, len(dataset.classes), domains, dataset.positive)
+    method = Method.from_config(config, len(dataset.classes), domains)
     _check_cases(dataset, method, data)
     plan.stages()
     variables, loaded = (

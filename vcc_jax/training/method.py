@@ -35,12 +35,10 @@ class Method:
     matmul_precision: str
 
     @classmethod
-    def from_config(
-        cls, config: ConfigDict, classes: int, domains: int = 1, positive: int | None = None
-    ) -> "Method":
+    def from_config(cls, config: ConfigDict, classes: int, domains: int = 1) -> "Method":
         size = config.data.image_size
         return cls(
-            build_model(config.model.to_dict(), classes, domains, positive),
+            build_model(config.model.to_dict(), classes, domains),
             build_input(config),
             (size, size) if isinstance(size, int) else tuple(size),
             config.precision,

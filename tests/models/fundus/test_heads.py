@@ -62,14 +62,13 @@ def test_attention_pooling_agrees_with_torchmil(name, network, fields):
     assert_same(outputs["patch_weights"]["attention"], theirs["weights"])
 
 
-@pytest.mark.parametrize("positive", [1, 0])
-def test_dsmil_agrees_with_torchmil_whichever_class_is_positive(positive):
-    head, _ = head_of(DSMIL, BAGS, classes=2, query_width=6, positive=positive)
-    theirs, is_ill = TORCHMIL["dsmil"], TORCHMIL["inputs"]["labels"]
+def test_dsmil_agrees_with_torchmil():
+    head, _ = head_of(DSMIL, BAGS, classes=2, query_width=6)
+    theirs, labels = TORCHMIL["dsmil"], TORCHMIL["inputs"]["labels"]
     outputs = jax.jit(head.apply)({"params": theirs["params"]}, BAGS, Context())
-    assert_same(softmax(outputs["logits"], -1)[:, positive], expit(theirs["logit"]))
+    assert_same(softmax(outputs["logits"], -1)[:, 1], expit(theirs["logit"]))
     assert_same(outputs["patch_weights"]["attention"], theirs["weights"])
-    batch = batch_of(np.where(is_ill, positive, 1 - positive), BAGS.valid)
+    batch = batch_of(labels, BAGS.valid)
     for name, output in (("bag", "bag_scores"), ("instance", "critical_scores")):
         term = one_against_rest(outputs, batch, output=output)
         assert_same(term.total / term.count, theirs[name], 1e-6)  # They take their losses in float32.

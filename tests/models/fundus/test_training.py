@@ -91,18 +91,6 @@ def test_images_without_gaze_are_named_with_the_choices(run, tmp_path, capsys):
         assert "case0004" not in message
 
 
-def test_dsmil_is_told_which_class_is_positive(fundus, tmp_path):
-    overrides = TINY_BAG | {"train.steps": 1, "data.classes": ("lesion", "normal")}
-    run = vcc_jax.train("dsmil", data=fundus, out=tmp_path, overrides=overrides)
-    predictor = vcc_jax.load(run)
-    assert predictor.classes == ("lesion", "normal") and predictor.method.model.positive == 0
-    # Training's own validation scored the same class.
-    result = vcc_jax.evaluate(predictor, data=fundus, split="validation")
-    found = read_predictions(run.path / "predictions.csv")
-    surprise = -np.log(found.probabilities[np.arange(result["n"]), found.labels]).mean()
-    assert surprise == pytest.approx(run.metrics()[-1]["validation/loss"], abs=1e-5)
-
-
 def test_ms_da_mil_trains_in_two_stages_and_resumes_in_either(fundus, tmp_path):
     overrides = TINY_BAG | {"train.checkpoint_every": 1, "train.validate_every": 1, "train.weight_decay": 0.1}
     options = {"data": fundus, "overrides": overrides | {"input.patches": 3}}

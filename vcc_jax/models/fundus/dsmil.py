@@ -16,10 +16,9 @@ from vcc_jax.models.fundus.base import BagModel
 class DSMIL(BagModel):
     """Also "bag_scores" and "critical_scores" (b classes): each class's log-odds against the rest.
 
-    Two classes share one score, that of the positive class: a maximum can find disease, but not its absence.
+    Two classes share the score of the second, which is always the positive one.
     """
 
-    positive: int = 1
     query_width: int = 128
 
     @nn.nowrap
@@ -44,4 +43,4 @@ class DSMIL(BagModel):
 
     @nn.nowrap
     def for_each_class(self, scores: Float[Array, "b streams"]) -> Float[Array, "b classes"]:
-        return jnp.where(jnp.arange(2) == self.positive, scores, -scores) if self.classes == 2 else scores
+        return jnp.concatenate([-scores, scores], 1) if self.classes == 2 else scores

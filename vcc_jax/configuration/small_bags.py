@@ -7,7 +7,7 @@ SMALL_BAG: dict[str, Any] = {
     "data.image_size": 192,
     "input.patch_size": 48,
     "model.backbone": "resnet10",
-    "train.epochs": 12,
+    "train.epochs": 6,
     "train.batch_size": 8,
     "train.optimizer": "adam",
     "train.learning_rate": 1e-3,

@@ -1,5 +1,8 @@
 """Layers over bags of patches. None depends on a bag's order or on its padding."""
 
+import dataclasses
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -33,14 +36,14 @@ def encode_patches(
     if context.valid is not None:
         rows = jnp.broadcast_to(context.valid[:, None], patches.shape[:2])
         valid = rows if valid is None else rows & valid
-    inner = context.replace(
-        axes=(*context.axes, INSTANCES), lone_example=context.lone_example and patches.shape[1] == 1
+    inner = dataclasses.replace(
+        context, axes=(*context.axes, INSTANCES), lone_example=context.lone_example and patches.shape[1] == 1
     )
 
     def encode(module: nn.Module, images: Array, real: Array | None) -> Array:
-        return widen(module(images, inner.replace(valid=real))[-1]).mean((1, 2))
+        return widen(module(images, dataclasses.replace(inner, valid=real))[-1]).mean((1, 2))
 
-    shared = {"params": None, "batch_stats": None}
+    shared: dict[Any, Any] = {"params": None, "batch_stats": None}
     mapped = nn.vmap(encode, shared, {"params": False}, in_axes=1, out_axes=1, axis_name=INSTANCES)
     return mapped(backbone, patches, valid)
 
@@ -69,7 +72,7 @@ class PatchDropout(nn.Module):
             return x
         places = (bag.windows[..., 0] * 2**16 + bag.windows[..., 1]).astype(jnp.uint32)
         keys = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)))(context.keys, places)
-        rows = Dropout(self.rate)(x.reshape(-1, x.shape[-1]), context.replace(keys=keys.ravel()))
+        rows = Dropout(self.rate)(x.reshape(-1, x.shape[-1]), dataclasses.replace(context, keys=keys.ravel()))
         return rows.reshape(x.shape)
 
 

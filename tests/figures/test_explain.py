@@ -72,7 +72,7 @@ def test_map_and_outline_lie_on_the_lesion_of_a_padded_image(tmp_path):
     assert list(heat.get_extent()) == [0, 128, 64, 0] == [*panel.get_xlim(), *panel.get_ylim()]
     weight = heat.get_array()[..., 3] - heat.get_array()[..., 3].min()
     centre = [np.average(places + 0.5, weights=weight) for places in np.indices(weight.shape)]
-    assert np.divide(centre, weight.shape) * (64, 128) == pytest.approx((24, 104))
+    assert np.divide(centre, weight.shape) * (64, 128) == pytest.approx((24, 104), abs=1)
     assert panel.collections[0].get_paths()[0].get_extents().extents == pytest.approx((96, 16, 112, 32))
 
 

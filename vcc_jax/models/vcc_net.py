@@ -1,5 +1,6 @@
 """VCC-Net: a Vision GNN whose graph follows predicted visual attention."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -22,9 +23,14 @@ from vcc_jax.models.xray.base import known_gaze
 from vcc_jax.models.xray.deepgaze import DeepGaze
 from vcc_jax.models.xray.eml_net import EMLNet
 from vcc_jax.models.xray.m_sen import MSEN
+from vcc_jax.models.xray.saliency import SaliencyClassifier
 from vcc_jax.ops.elementwise import widen
 
-SALIENCY_NETWORKS = {"m_sen": MSEN, "eml_net": EMLNet, "deepgaze": DeepGaze}
+SALIENCY_NETWORKS: dict[str, type[SaliencyClassifier]] = {
+    "m_sen": MSEN,
+    "eml_net": EMLNet,
+    "deepgaze": DeepGaze,
+}
 GENERATORS = dict.fromkeys(["gnn_cnn", "gnn", "cnn", "none", *SALIENCY_NETWORKS])
 # Beside a small ViG, a saliency network gets a small backbone instead of its own.
 _SMALL_BACKBONES = {"pico": "resnet_pico", "nano": "resnet10"}
@@ -63,11 +69,12 @@ class VCCNet(Model):
         choose(GENERATORS, self.generator, "model.generator")
         if self.generator == "none":
             return {}
+        context = dataclasses.replace(context, probe=None)  # Grad-CAM explains the classifier alone.
         if self.generator in SALIENCY_NETWORKS:
             network = SALIENCY_NETWORKS[self.generator](
                 self.classes, self.saliency_backbone(), name="generator"
             )
-            return network(batch, context.replace(probe=None), classify=False)
+            return network(batch, context, classify=False)
         generator = Generator(
             self.classes,
             self.generator,
@@ -77,7 +84,7 @@ class VCCNet(Model):
             self.dropout,
             name="generator",
         )
-        return generator(batch.image, context.replace(probe=None))
+        return generator(batch.image, context)
 
     @nn.nowrap
     def saliency_backbone(self) -> str:

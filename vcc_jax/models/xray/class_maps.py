@@ -27,7 +27,7 @@ class ClassMapClassifier(ConvClassifier):
     def classify(self, maps: list[Array], batch: Batch, context: Context) -> Outputs:
         features, head = widen(maps[-1]), Linear(self.classes, name="head")
         logits = head(features.mean((1, 2)))
-        kernel = head.get_variable("params", "kernel").astype(features.dtype)
+        kernel: Array = head.get_variable("params", "kernel").astype(features.dtype)
         class_maps = linear(features, kernel if self.maps_train_head else jax.lax.stop_gradient(kernel))
         predicted = jnp.take_along_axis(class_maps, logits.argmax(-1)[:, None, None, None], -1)[..., 0]
         attention = minmax(enlarge_to(predicted, batch.image.shape[1:3]))

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 
@@ -17,7 +17,7 @@ _PACKAGE = Path(__file__).parents[1]
 # The wheel holds the presets inside the package; a checkout holds them beside it.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
-ConfigSource = str | Path | ConfigDict
+ConfigSource: TypeAlias = str | Path | ConfigDict
 
 
 def files_in(folder: Path) -> dict[str, Path]:

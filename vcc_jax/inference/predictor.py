@@ -60,7 +60,8 @@ def expand_images(images: Image | Sequence[Image]) -> list[Path | np.ndarray]:
     """In the order given, with each folder replaced by the images in it."""
     found: list[Path | np.ndarray] = []
     is_one = isinstance(images, str | Path) or (isinstance(images, np.ndarray) and images.ndim < 4)
-    for image in [images] if is_one else images:
+    given: Any = [images] if is_one else images
+    for image in given:
         if isinstance(image, np.ndarray):
             found.append(image)
         elif not (path := Path(str(image))).is_dir():

@@ -115,7 +115,7 @@ class BatchNorm(nn.Module):
 def _track(
     mean: Array, variance: Array, found: normalisation.Moments, shift: Array, momentum: float
 ) -> tuple[Array, Array]:
-    unbiased = found.variance * found.count / jnp.maximum(found.count - 1, 1)
+    unbiased = found.variance * found.samples / jnp.maximum(found.samples - 1, 1)
     return mean + momentum * (found.mean + shift - mean), variance + momentum * (unbiased - variance)
 
 

@@ -70,3 +70,6 @@ def gaze_nss(outputs: Outputs, batch: Batch, *, output: str = "attention") -> Te
     used = duration > 0
     total = jnp.sum(maps[jnp.arange(b)[:, None], rows, columns], -1, where=used)
     return Term.mean_of(-total / jnp.maximum(used.sum(-1), 1), batch.valid & batch.has_gaze & used.any(-1))
+
+
+gaze_nss.needs_fixations = True  # type: ignore[attr-defined]

@@ -13,7 +13,7 @@ class Term(NamedTuple):
     """A term's value is its total over all devices divided by its count over all devices."""
 
     total: Float[Array, ""]
-    count: Float[Array, ""]
+    count: Float[Array, ""]  # type: ignore[assignment]  # It hides tuple.count.
 
     @classmethod
     def mean_of(cls, values: Float[Array, "*b"], keep: Bool[Array, "*b"]) -> "Term":

@@ -41,14 +41,14 @@ def _suits_winograd(x: Maps, c: int, d: int, stride: int, narrowest: int) -> boo
 
 @functools.partial(jax.jit, static_argnames="stride")
 def _convolve(x: Maps, kernel: Kernel, *, stride: int) -> Maps:
-    if _suits_winograd(x, *kernel.shape[2:], stride, _NARROWEST):
+    if _suits_winograd(x, kernel.shape[2], kernel.shape[3], stride, _NARROWEST):
         return winograd.convolve(x, kernel)
     return plain_conv(x, kernel, stride)
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "stride"))
 def _input_gradient(gradient: Maps, kernel: Kernel, shape: tuple[int, ...], stride: int) -> Maps:
-    if _suits_winograd(gradient, *kernel.shape[2:], stride, _NARROWEST):
+    if _suits_winograd(gradient, kernel.shape[2], kernel.shape[3], stride, _NARROWEST):
         return winograd.convolve(gradient, kernel, transposed=True)
     _, pull_back = jax.vjp(lambda x: plain_conv(x, kernel, stride), jnp.zeros(shape, gradient.dtype))
     return pull_back(gradient)[0]

@@ -17,8 +17,7 @@ Matrix = Float[Array, "b rows m"]
 Range = tuple[Float[Array, "b 1 1"], Float[Array, "b 1 1"]]
 
 
-@struct.dataclass
-class Graph:
+class Graph(struct.PyTreeNode):
     """What one graph block compared. Nodes and candidates are in row order of their grids."""
 
     nodes: Float[Array, "b n c"]

@@ -30,7 +30,7 @@ def safe_sqrt(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
 
 
-def safe_divide(top: Array, bottom: Array) -> Array:
+def safe_divide(top: Array | float, bottom: Array) -> Array:
     """The quotient, with value and gradient 0 where `bottom` is 0."""
     return jnp.where(bottom == 0, 0, top / jnp.where(bottom == 0, 1, bottom))
 

@@ -72,8 +72,8 @@ def _forward(rows: Array, places: Array) -> tuple[Array, tuple[Array, Array]]:
 
 def _backward(saved: tuple[Array, Array], gradient: Array) -> tuple[Array, None]:
     rows, winner = saved
-    total = widen(jnp.zeros(rows.size, gradient.dtype)).at[winner.ravel()]
-    total = total.add(
+    places = widen(jnp.zeros(rows.size, gradient.dtype)).at[winner.ravel()]
+    total = places.add(
         widen(materialise(gradient)).ravel(), mode="promise_in_bounds", wrap_negative_indices=False
     )
     return total.reshape(rows.shape).astype(rows.dtype), None

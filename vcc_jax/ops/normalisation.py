@@ -19,7 +19,7 @@ Valid = Bool[Array, " b"] | None
 class Moments(NamedTuple):
     mean: Channels
     variance: Channels  # Biased.
-    count: Float[Array, ""]
+    samples: Float[Array, ""]
 
 
 def _real(x: Activations, valid: Valid) -> Activations:

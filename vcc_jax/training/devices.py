@@ -98,7 +98,8 @@ def select_devices(count: int | None = None) -> Devices:
             local[0].platform == "cpu"
         )
         raise UserError(f"{count} devices were asked for, but there are {len(local)}.{hint}")
-    if jax.config.jax_compilation_cache_dir is None and jax.config.jax_enable_compilation_cache:
+    settings = jax.config.values
+    if settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", os.fspath(cache_folder("compiled")))
     groups = (jax.local_devices(process_index=index)[:count] for index in range(jax.process_count()))
     return Devices(tuple(device for group in groups for device in group))

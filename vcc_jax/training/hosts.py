@@ -48,7 +48,7 @@ def _allocated_gpus() -> int:
 def refuse_idle_gpus(asked: int | None) -> None:
     """An allocation that would go unused is an error, unless the user chose the CPU or a device count."""
     gpus, local = _allocated_gpus(), jax.local_devices()
-    if not gpus or jax.config.jax_platforms == "cpu":
+    if not gpus or jax.config.values["jax_platforms"] == "cpu":
         return
     if local[0].platform == "cpu":
         raise UserError(

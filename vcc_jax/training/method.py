@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -135,7 +135,7 @@ class Method:
     ) -> Outputs:
         """The model's outputs in prediction mode, with "probabilities"."""
         outputs = self.model.apply(variables, self.batch(examples, summary), context or Context())
-        assert isinstance(outputs, Mapping)
+        assert isinstance(outputs, dict), "a model returns a dict of named outputs"
         return {**outputs, "probabilities": probabilities_of(outputs)}
 
 

@@ -128,7 +128,7 @@ class Program:
 
         def share_of_loss(
             trained: Params, statistics: Variables, examples: Arrays, counts: dict[str, Array] | None
-        ) -> tuple[Array, tuple[Variables, dict[str, Array]]]:
+        ) -> tuple[Any, tuple[Variables, dict[str, Any]]]:
             values, statistics = self._forward(trained | frozen, statistics, examples, extras)
             counts = counts or self._sum(counts_in(values))
             shares = {name: safe_divide(term.total, counts[name]) for name, term in values.items()}

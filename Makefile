@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint bench bench-all lock
+
+install: .venv/installed
+
+.venv/installed: requirements.lock pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-deps --requirement requirements.lock
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+.venv/torch-installed: benchmarks/requirements.txt .venv/installed
+	$(BIN)/pip install --quiet --constraint requirements.lock --requirement benchmarks/requirements.txt
+	touch $@
+
+demo: install
+	$(BIN)/vcc demo
+
+test: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/torch-installed
+	$(BIN)/python -m benchmarks.side_by_side
+
+# Also against torch.compile, in bfloat16 and with remat. torch.compile needs a C++ compiler.
+bench-all: .venv/torch-installed
+	$(BIN)/python -m benchmarks.side_by_side --pairs eager remat bfloat16 compiled
+
+# Needs uv. Versions that are already locked stay as they are.
+lock:
+	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--group dev pyproject.toml --output-file requirements.lock

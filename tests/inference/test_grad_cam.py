@@ -124,7 +124,7 @@ def test_it_finds_the_lesion_once_a_model_has_learned_the_demos_task(tmp_path):
 
 
 @pytest.mark.skipif("VCC_DEMO" not in os.environ, reason="set VCC_DEMO to the folder that `vcc demo` wrote")
-def test_in_the_demo_its_peak_is_near_the_lesion_more_often_than_chance():
+def test_in_the_demo_its_peak_is_near_the_lesion():
     demo = Path(os.environ["VCC_DEMO"])
     predictor = vcc_jax.load(demo / "run")
     dataset = vcc_jax.open_dataset(demo / "data", predictor.config.data)
@@ -143,4 +143,4 @@ def test_in_the_demo_its_peak_is_near_the_lesion_more_often_than_chance():
         hits.append(near.flat[resize(cells, mask.shape).argmax()])
         chance.append(near.mean())
     print(f"{sum(hits)} of {len(hits)}; chance {np.mean(chance):.2f}")
-    assert np.mean(hits) > 3 * np.mean(chance)
+    assert np.mean(hits) > 0.6

@@ -1,14 +1,21 @@
 """One tiny VCC-Net that tests share, because every new shape or model is another compilation."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pytest
+
 from vcc_jax.cli.main import main
+from vcc_jax.runs import Run
+from vcc_jax.training.checkpoints import Slot
 
 EXAMPLE_DATA = Path(__file__).resolve().parents[2] / "data" / "example"
 PRESET = "vcc_net_small"
+LINEAR = Path(__file__).with_name("linear.py")
 TINY = {
     "model.size": "pico",
     "model.head": (16,),
@@ -49,3 +56,28 @@ def finish(process, code=0):
         process.kill()
     assert process.returncode == code, err
     return out, err
+
+
+def copy_with_gaps_in_gaze(folder):
+    """The example data, with gaze for two cases in three."""
+    shutil.copytree(EXAMPLE_DATA, folder)
+    header, *rows = (folder / "fixations.csv").read_text().splitlines()
+    kept = [row for row in rows if int(row.split(",")[0][-2:]) % 3]
+    (folder / "fixations.csv").write_text("\n".join([header, *kept]))
+    return folder
+
+
+def assert_same_training(first, second, tolerance):
+    """The same loss terms at every step, and the same last parameters, statistics and optimiser state."""
+    ours, theirs = (
+        [
+            {name: value for name, value in line.items() if name.startswith(("step", "loss"))}
+            for line in Run(run).metrics()
+        ]
+        for run in (first, second)
+    )
+    assert ours and ours == [pytest.approx(line, abs=tolerance, rel=0) for line in theirs]
+    ours, theirs = (Slot(Run(run).latest).arrays() for run in (first, second))
+    assert ours.keys() == theirs.keys()
+    for name, array in ours.items():
+        np.testing.assert_allclose(array, theirs[name], atol=tolerance, rtol=0, err_msg=name)

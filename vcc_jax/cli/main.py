@@ -1,12 +1,13 @@
 """Parses the command line and turns a user's mistake into one message."""
 
 import argparse
+import contextlib
 import importlib
 import io
 import logging
 import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from vcc_jax.cli import commands
 from vcc_jax.cli.huge_pages import restart_with_huge_pages
@@ -25,25 +26,31 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def show_logs() -> None:
+@contextlib.contextmanager
+def showing_logs() -> Iterator[None]:
     """Sends this package's logs, and no library's, to stderr."""
-    logger = logging.getLogger("vcc_jax")
-    logger.handlers = [logging.StreamHandler(sys.stderr)]
+    logger, handler = logging.getLogger("vcc_jax"), logging.StreamHandler(sys.stderr)
+    logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
     args, extra = parser.parse_known_args(argv)
-    show_logs()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(
             errors="backslashreplace"
         )  # A name that the locale lacks is no reason to fail.
     try:
         take_overrides(args, extra)
-        return args.run(args) or 0
+        with showing_logs():
+            return args.run(args) or 0
     except (UserError, OSError) as error:
         print(f"vcc: error: {error}", file=sys.stderr)
         return 2

@@ -1,0 +1,95 @@
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.tiny import vcc, vcc_json
+
+from vcc_jax import UserError, get_config, list_configs
+from vcc_jax.configuration.keys import flatten, to_plain
+
+KEYS = sorted(flatten(get_config("vcc_net")))
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("train.learning_rate", "1e-3", 0.001),
+        ("model.alpha", "1", 1.0),
+        ("train.steps", "5", 5),
+        ("remat", "TRUE", True),
+        ("pretrained", "none", "none"),
+        ("data.image_size", "64,96", (64, 96)),
+        ("data.image_size", "[64, 96]", (64, 96)),
+        ("model.head", "32", (32,)),
+        ("train.freeze", "generator/encoder,head", ("generator/encoder", "head")),
+        ("data.label_column", "007", "007"),
+    ],
+)
+def test_text_is_read_as_the_key_needs(key, text, value):
+    found = flatten(get_config("vcc_net", {key: text}))[key]
+    assert found == value and type(found) is type(value)
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "message"),
+    [
+        ("model.alpah", "1", "Did you mean 'model.alpha'"),
+        ("loss.algin.weight", "1", "Did you mean 'loss.align.weight'"),
+        ("loss.align.wieght", "1", "Did you mean 'loss.align.weight'"),
+        ("train.learning_rate", "0,001", "must be a number"),
+        ("train.batch_size", "2.5", "whole number"),
+        ("train.learning_rate", "1e999", "0 or more"),
+        ("precision", "half", "float32, bfloat16, float64"),
+        ("data.image_size", "100000", "up to 4096"),
+        ("train", "5", "group of keys"),
+    ],
+)
+def test_mistakes_are_named(key, text, message):
+    with pytest.raises(UserError, match=message):
+        get_config("vcc_net", {key: text})
+
+
+@given(
+    st.sampled_from(KEYS),
+    st.one_of(st.text(max_size=8), st.sampled_from(["None", "{}", "[]", "-1", "{1:2}", "1j"])),
+)
+def test_any_text_gives_a_config_or_a_message(key, text):
+    try:
+        assert to_plain(get_config("vcc_net", {key: text}))["train"]
+    except UserError as error:
+        assert key.split(".")[0] in str(error)
+
+
+def test_terms_are_added_replaced_and_removed():
+    changes = {
+        "loss.cc.weight": "2",
+        "loss.cc.function": "gaze_cc",
+        "loss.aux.function": "focal",
+        "loss.hard": "None",
+    }
+    loss = get_config("vcc_net", changes).loss
+    assert (loss.cc.function, loss.cc.weight, "hard" in loss) == ("gaze_cc", 2.0, False)
+    assert (loss.aux.function, loss.aux.weight, loss.aux.output) == ("focal", 0.5, "aux_logits")
+
+
+def test_a_mistyped_assignment_in_python_is_refused():
+    config = get_config("vcc_net")
+    config.train.epoch = 3
+    with pytest.raises(UserError, match=r"Did you mean 'train.epochs'"):
+        get_config(config)
+
+
+def test_every_preset_prints_keys_that_can_be_typed_back(capsys):
+    assert vcc_json(capsys, "configs") == list_configs()
+    for name in list_configs():
+        typed = dict(line.split("=", 1) for line in vcc(capsys, "configs", name)[1].splitlines())
+        assert to_plain(get_config(name, typed)) == vcc_json(capsys, "configs", name)
+
+
+def test_help_imports_nothing_heavy():
+    script = (
+        "import sys, vcc_jax.cli.main as cli; cli.build_parser(); print({'jax', 'numpy'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

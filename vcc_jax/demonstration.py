@@ -19,7 +19,7 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "xray": Task("vcc_net_small", 600, 128, {"data.image_size": 64, "train.epochs": 12}),
+    "xray": Task("vcc_net_small", 600, 128, {"train.epochs": 12}),
     "fundus": Task(
         "dcamil_small", 400, 128, {"data.image_size": 128, "input.patch_size": 32, "train.epochs": 8}
     ),

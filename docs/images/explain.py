@@ -1,4 +1,4 @@
-"""Draws explain.png from the folders of `vcc demo data.image_size=128` and `vcc demo --task fundus`.
+"""Draws explain.png from the folders of `vcc demo` and `vcc demo --task fundus`.
 
 Usage: python docs/images/explain.py XRAY_DEMO FUNDUS_DEMO
 """

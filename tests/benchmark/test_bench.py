@@ -19,7 +19,8 @@ def test_bench_imports_no_data_library():
     script = (
         "import json, sys, vcc_jax\n"
         f"result = vcc_jax.bench({str(LINEAR)!r}, steps=1)\n"
-        "print(json.dumps([result, [name for name in ('grain', 'tensorflow_datasets', 'pydicom') if name in sys.modules]]))"
+        "libraries = {'grain', 'tensorflow_datasets', 'pydicom'}\n"
+        "print(json.dumps([result, sorted(libraries & set(sys.modules))]))"
     )
     result, imported = json.loads(subprocess.check_output([sys.executable, "-c", script]))
     assert imported == []

@@ -35,17 +35,18 @@ def test_padding_is_one_on_every_side(stride):
 
 
 @pytest.mark.parametrize(
-    ("shape", "features", "stride", "entries"),
+    ("shape", "features", "size", "stride", "entries"),
     [
-        ((4, 18, 21, 64), 72, 1, 2**25),  # Winograd throughout, with tiles that overhang.
-        ((6, 16, 16, 64), 64, 1, 80_000),  # The same, in parts.
-        ((2, 9, 7, 5), 6, 2, 2**25),
-        ((4, 8, 8, 3), 4, 1, 2000),
+        ((4, 18, 21, 72), 80, 3, 1, 2**25),  # Winograd throughout, with tiles that overhang.
+        ((6, 16, 16, 72), 72, 3, 1, 90_000),  # The same, in parts.
+        ((2, 9, 7, 5), 6, 3, 2, 2**25),
+        ((2, 12, 9, 3), 4, 7, 2, 2**25),
+        ((4, 8, 8, 3), 4, 3, 1, 2000),
     ],
 )
-def test_values_and_gradients_equal_the_plain_form(shape, features, stride, entries, monkeypatch):
+def test_values_and_gradients_equal_the_plain_form(shape, features, size, stride, entries, monkeypatch):
     monkeypatch.setattr(patches, "_ENTRIES_AT_ONCE", entries)
-    x, kernel = normal(*shape), normal(3, 3, shape[-1], features)
+    x, kernel = normal(*shape), normal(size, size, shape[-1], features)
     with jax.enable_x64():
         tuned = value_and_gradients(lambda x, kernel: conv(x, kernel, stride), x, kernel)
         plain = value_and_gradients(lambda x, kernel: plain_conv(x, kernel, stride), x, kernel)
@@ -54,7 +55,7 @@ def test_values_and_gradients_equal_the_plain_form(shape, features, stride, entr
 
 
 def test_winograd_keeps_five_digits_in_float32():
-    x, kernel = normal(4, 18, 21, 64), normal(3, 3, 64, 72)
+    x, kernel = normal(4, 18, 21, 72), normal(3, 3, 72, 80)
     with jax.enable_x64():
         exact = np.asarray(plain_conv(x, kernel))
     assert np.abs(conv(jnp.asarray(x), jnp.asarray(kernel)) - exact).max() < 5e-5 * exact.std()

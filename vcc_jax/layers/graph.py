@@ -14,6 +14,7 @@ from vcc_jax.ops.convolution import paired_linear
 from vcc_jax.ops.distances import Graph
 from vcc_jax.ops.elementwise import gelu
 from vcc_jax.ops.neighbours import find_neighbours, neighbour_max
+from vcc_jax.ops.platform import materialise
 from vcc_jax.ops.pooling import pool
 
 GROUPS = 4
@@ -61,8 +62,9 @@ class GraphBlock(nn.Module):
         mixed = BatchNorm(input_bias=True, name="mix_norm")(
             paired_linear(u, gap, kernel.astype(u.dtype)), context
         )
-        x = x + layer(channels, name="project")(gelu(mixed), context)
+        # Left to fuse, each block's sum would be made again from all the earlier blocks' terms.
+        x = materialise(x + layer(channels, name="project")(gelu(mixed), context))
 
         hidden = gelu(layer(4 * channels, name="expand")(x, context))
         graph = graph.replace(neighbours=neighbours, dilation=self.dilation)
-        return x + layer(channels, name="contract")(hidden, context), graph
+        return materialise(x + layer(channels, name="contract")(hidden, context)), graph

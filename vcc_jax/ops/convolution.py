@@ -13,7 +13,7 @@ def conv(
     """An odd-sized convolution that pads k // 2 on every side, also at stride 2."""
     if kernel.shape[0] == 1 and groups == 1:
         return linear(x[:, ::stride, ::stride], kernel[0, 0])
-    if kernel.shape[0] == 3 and groups == 1 and on_cpu():
+    if kernel.shape[0] == kernel.shape[1] and groups == 1 and on_cpu():
         return cpu_conv(x, kernel, stride)
     return plain_conv(x, kernel, stride, groups)
 

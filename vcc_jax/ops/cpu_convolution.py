@@ -1,4 +1,4 @@
-"""3x3 convolutions for the CPU, where XLA's own gradient with respect to the kernel is slow.
+"""Convolutions for the CPU, where XLA's own gradient with respect to the kernel is slow.
 
 This is a primitive rather than a `custom_vjp` so that `vmap` can fold its axis into the batch. A
 `custom_vjp` would make one kernel gradient for each instance of a bag, and only then add them up.
@@ -14,14 +14,14 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
 from vcc_jax.ops import winograd
-from vcc_jax.ops.patches import patches, sum_parts
+from vcc_jax.ops.patches import sum_parts, windows
 
 Maps = Float[Array, "b h w c"]
-Kernel = Float[Array, "3 3 c d"]
+Kernel = Float[Array, "k k c d"]
 
 # Winograd's transforms cost c + d where its matmuls cost c * d, and the kernel's is paid for however few
 # tiles there are. Below these sizes it measured slower.
-_FEWEST_TILES, _NARROWEST, _NARROWEST_FOR_GRADIENT = 96, 32, 16
+_FEWEST_TILES, _NARROWEST, _NARROWEST_FOR_GRADIENT = 96, 36, 16
 
 
 def plain_conv(
@@ -34,39 +34,41 @@ def plain_conv(
     )
 
 
-def _suits_winograd(x: Maps, c: int, d: int, stride: int, narrowest: int) -> bool:
+def _suits_winograd(x: Maps, kernel_shape: tuple[int, ...], stride: int, narrowest: int) -> bool:
+    size, _, c, d = kernel_shape
     is_large = winograd.tile_count(x.shape) >= _FEWEST_TILES and c * d >= narrowest * (c + d)
-    return stride == 1 and is_large and x.dtype != jnp.bfloat16  # Its transforms need the precision.
+    is_precise = x.dtype != jnp.bfloat16  # As its transforms need.
+    return size == 3 and stride == 1 and is_large and is_precise
 
 
 @functools.partial(jax.jit, static_argnames="stride")
 def _convolve(x: Maps, kernel: Kernel, *, stride: int) -> Maps:
-    if _suits_winograd(x, kernel.shape[2], kernel.shape[3], stride, _NARROWEST):
+    if _suits_winograd(x, kernel.shape, stride, _NARROWEST):
         return winograd.convolve(x, kernel)
     return plain_conv(x, kernel, stride)
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "stride"))
 def _input_gradient(gradient: Maps, kernel: Kernel, shape: tuple[int, ...], stride: int) -> Maps:
-    if _suits_winograd(gradient, kernel.shape[2], kernel.shape[3], stride, _NARROWEST):
+    if _suits_winograd(gradient, kernel.shape, stride, _NARROWEST):
         return winograd.convolve(gradient, kernel, transposed=True)
     _, pull_back = jax.vjp(lambda x: plain_conv(x, kernel, stride), jnp.zeros(shape, gradient.dtype))
     return pull_back(gradient)[0]
 
 
-@functools.partial(jax.jit, static_argnames="stride")
-def _kernel_gradient(x: Maps, gradient: Maps, stride: int) -> Kernel:
-    c, d = x.shape[-1], gradient.shape[-1]
-    if _suits_winograd(x, c, d, stride, _NARROWEST_FOR_GRADIENT):
+@functools.partial(jax.jit, static_argnames=("shape", "stride"))
+def _kernel_gradient(x: Maps, gradient: Maps, shape: tuple[int, ...], stride: int) -> Kernel:
+    size, _, c, d = shape
+    if _suits_winograd(x, shape, stride, _NARROWEST_FOR_GRADIENT):
         return winograd.kernel_gradient(x, gradient)
 
     def on_part(part: Maps, its_gradient: Maps) -> Array:
-        columns = patches(part, 3, stride, 1, size_first=False).reshape(-1, 9 * c)
+        columns = windows(part, size, stride)
         wide = jnp.promote_types(x.dtype, jnp.float32)
         return jnp.einsum("nc,nd->cd", columns, its_gradient.reshape(-1, d), preferred_element_type=wide)
 
-    total = sum_parts(on_part, (x, gradient), math.prod(gradient.shape[1:3]) * 9 * c)
-    return total.reshape(3, 3, c, d).astype(x.dtype)
+    total = sum_parts(on_part, (x, gradient), math.prod(gradient.shape[1:3]) * size * size * c)
+    return total.reshape(shape).astype(x.dtype)
 
 
 def _output_type(
@@ -80,7 +82,7 @@ def _transpose(gradient: Array, x: Maps, kernel: Kernel, *, stride: int) -> tupl
     gradient = ad.instantiate_zeros(gradient)
     if ad.is_undefined_primal(x):
         return _input_gradient(gradient, kernel, x.aval.shape, stride), None
-    return None, _kernel_gradient(x, gradient, stride)
+    return None, _kernel_gradient(x, gradient, kernel.aval.shape, stride)
 
 
 def _over_axis(
@@ -100,7 +102,7 @@ def cpu_conv(x: Maps, kernel: Kernel, stride: int = 1) -> Float[Array, "b h/stri
     return _CONV.bind(x, kernel, stride=stride)
 
 
-_CONV = Primitive("vcc_conv3")
+_CONV = Primitive("vcc_conv")
 _CONV.def_impl(_convolve)
 _CONV.def_abstract_eval(_output_type)
 mlir.register_lowering(_CONV, mlir.lower_fun(_convolve, multiple_results=False))

@@ -9,17 +9,15 @@ from jaxtyping import Array, Float, Int
 
 from vcc_jax.ops.distances import Graph, Matrix, feature_distances, map_normalised, map_rows
 from vcc_jax.ops.elementwise import widen
-from vcc_jax.ops.platform import materialise, on_cpu
+from vcc_jax.ops.platform import materialise, take_rows
+from vcc_jax.ops.selection import smallest
 
 
 def nearest(distances: Matrix, k: int, dilation: int) -> Int[Array, "b rows k"]:
     """Every `dilation`-th of the nearest candidates. With too few, dilation gives way first, then k."""
     available = distances.shape[-1]
     dilation, k = max(1, min(dilation, available // k)), min(k, available)
-    # On a CPU one top_k uses one core, but two run side by side.
-    halves = jnp.split(distances, 2, 1) if on_cpu() and distances.shape[1] % 2 == 0 else [distances]
-    found = [jax.lax.top_k(-half, (k - 1) * dilation + 1)[1] for half in halves]
-    return jnp.concatenate(found, 1)[..., ::dilation]
+    return smallest(distances, (k - 1) * dilation + 1)[..., ::dilation]
 
 
 @functools.partial(jax.jit, static_argnames=("k", "dilation"))
@@ -47,26 +45,18 @@ def plain_neighbour_max(
     return jax.vmap(lambda rows, index: rows[index])(candidates, neighbours).max(2)
 
 
-def _gathered(rows: Float[Array, "m c"], places: Int[Array, "k n"]) -> Float[Array, "k n c"]:
-    found = (
-        materialise(rows)
-        .at[materialise(places.ravel())]
-        .get(mode="promise_in_bounds", wrap_negative_indices=False)
-    )
-    return materialise(found).reshape(*places.shape, -1)
-
-
 @jax.custom_vjp
 def _max_of_rows(rows: Float[Array, "m c"], places: Int[Array, "k n"]) -> Float[Array, "n c"]:
-    return functools.reduce(jnp.maximum, _gathered(rows, places))
+    return materialise(functools.reduce(jnp.maximum, [take_rows(rows, one) for one in places]))
 
 
 def _forward(rows: Array, places: Array) -> tuple[Array, tuple[Array, Array]]:
-    gathered = _gathered(rows, places)
-    best = materialise(functools.reduce(jnp.maximum, gathered))
+    best = _max_of_rows(rows, places)
+    # Were the same table read again, XLA would share the k gathers, and so write them all out.
+    negated = materialise(-rows)
     winner = jnp.broadcast_to(places[-1, :, None], best.shape)
-    for index in range(len(places) - 2, -1, -1):
-        winner = jnp.where(gathered[index] == best, places[index, :, None], winner)
+    for one in list(places)[-2::-1]:
+        winner = jnp.where(take_rows(negated, one) == -best, one[:, None], winner)
     return best, (rows, materialise(winner * rows.shape[1] + jnp.arange(rows.shape[1], dtype=winner.dtype)))
 
 
@@ -91,4 +81,4 @@ def neighbour_max(
     places = rearrange(
         neighbours + m * jnp.arange(b, dtype=neighbours.dtype)[:, None, None], "b n k -> k (b n)"
     )
-    return _max_of_rows(candidates.reshape(-1, c), places).reshape(b, -1, c)
+    return _max_of_rows(materialise(candidates.reshape(-1, c)), materialise(places)).reshape(b, -1, c)

@@ -7,15 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from vcc_jax.ops.platform import materialise
+from vcc_jax.ops.platform import materialise, take_rows
 
 # Patches are several times as large as their map, so a large batch is worked through in parts.
 _ENTRIES_AT_ONCE = 2**25
 
 
-def patches(
-    x: Float[Array, "b h w c"], size: int, stride: int, margin: int, size_first: bool = True
-) -> Float[Array, "size*size n c"] | Float[Array, "n size*size c"]:
+def patches(x: Float[Array, "b h w c"], size: int, stride: int, margin: int) -> Float[Array, "size*size n c"]:
     """A patch for each `stride` x `stride` cell, starting `margin` before it. Zero beyond the map's edge."""
     b, h, w, c = x.shape
 
@@ -25,15 +23,22 @@ def patches(
     rows, columns = along(h)[:, None, None, :, None], along(w)[None, :, None, None, :]
     inside = (rows >= 0) & (rows < h) & (columns >= 0) & (columns < w)
     places = jnp.where(inside, (jnp.arange(b)[:, None, None] * h + rows) * w + columns, -1)
-    places = places.reshape(size * size, -1) if size_first else places.reshape(size * size, -1).T
     flat = materialise(places.reshape(-1))
-    found = (
-        materialise(x)
-        .reshape(-1, c)
-        .at[jnp.maximum(flat, 0)]
-        .get(mode="promise_in_bounds", wrap_negative_indices=False)
+    found = take_rows(materialise(x).reshape(-1, c), jnp.maximum(flat, 0))
+    return materialise(jnp.where(flat[:, None] >= 0, found, 0)).reshape(size * size, -1, c)
+
+
+def windows(x: Float[Array, "b h w c"], size: int, stride: int) -> Float[Array, "n size*size*c"]:
+    """What a convolution reads for each of its outputs. A window's row is copied whole, so c may be small."""
+    b, h, w, c = x.shape
+    padded = materialise(jnp.pad(x, ((0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0))))
+    rows = jnp.arange(b)[:, None, None, None] * padded.shape[1] + jnp.arange(0, h, stride)[:, None, None]
+    starts = ((rows + jnp.arange(size)) * padded.shape[2] + jnp.arange(0, w, stride)[:, None]) * c
+    layout = jax.lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(), start_index_map=(0,))
+    found = jax.lax.gather(
+        padded.ravel(), materialise(starts.reshape(-1, 1)), layout, (size * c,), mode="promise_in_bounds"
     )
-    return materialise(jnp.where(flat[:, None] >= 0, found, 0)).reshape(*places.shape, c)
+    return materialise(found).reshape(-1, size * size * c)
 
 
 def _in_parts(batches: tuple[Array, ...], entries: int) -> tuple[Array, ...]:

@@ -28,3 +28,8 @@ def materialise(x: jax.Array) -> jax.Array:
     `optimization_barrier` before it fuses, but honours a layout constraint.
     """
     return with_layout_constraint(x, Layout(tuple(range(x.ndim)))) if on_cpu() and x.ndim else x
+
+
+def take_rows(table: jax.Array, places: jax.Array) -> jax.Array:
+    """`table[places]` for places that lie in range. Without the checks, it fuses and vectorises."""
+    return table.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -15,6 +15,7 @@ from jaxtyping import Int
 
 from vcc_jax.errors import UserError
 from vcc_jax.files import cache_folder
+from vcc_jax.training.heap import trim_after_compiling
 from vcc_jax.training.hosts import refuse_idle_gpus
 
 AXIS = "devices"
@@ -101,5 +102,6 @@ def select_devices(count: int | None = None) -> Devices:
     settings = jax.config.values
     if settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", os.fspath(cache_folder("compiled")))
+    trim_after_compiling()
     groups = (jax.local_devices(process_index=index)[:count] for index in range(jax.process_count()))
     return Devices(tuple(device for group in groups for device in group))

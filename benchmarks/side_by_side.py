@@ -2,11 +2,12 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import statistics
 import subprocess
 import sys
-import time
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -37,13 +38,22 @@ def worker(model: str, side: str, batch: int) -> Iterator[Callable[[str], float]
     ) as process:
 
         def ask(action: str) -> float:
-            time.sleep(0.2)  # The other side's threads spin for a moment after their work.
             print(action, file=process.stdin, flush=True)
             if not (answer := process.stdout.readline()):
                 raise SystemExit(f"The {side} side of {model} stopped; its error is above.")
             return float(answer)
 
         yield ask
+
+
+def turn(ask: Callable[[str], float], action: str) -> float:
+    """Times a call that follows another, as in a real run.
+
+    A side's first call after a pause is slow: the other's threads still spin, the caches are cold, and a
+    virtual machine has returned the idle side's freed memory to its host.
+    """
+    ask(action)
+    return ask(action)
 
 
 def compare(model: str, pair: str, batch: int, rounds: int, actions: list[str]) -> dict[str, Any]:
@@ -56,13 +66,16 @@ def compare(model: str, pair: str, batch: int, rounds: int, actions: list[str]) 
             print(f"{model}, {pair}: {action} (the first run compiles)", file=sys.stderr)
             for side, ask in sides.items():
                 found[side][f"first_{action}_s"] = ask(action)
-                ask(action)
-            times = [{side: ask(action) for side, ask in sides.items()} for _ in range(rounds)]
+            times = [{side: turn(ask, action) for side, ask in sides.items()} for _ in range(rounds)]
             for side, ask in sides.items():
                 found[side][f"{action}_s"] = statistics.median(one[side] for one in times)
                 if action == "train":
                     found[side]["peak_memory_gb"] = ask("memory")
     ours, theirs = found.values()
+    if pair == "eager" and "train" in actions:
+        with worker(model, "jax", batch) as ask:
+            ask("memory")
+            ours["cached_first_train_s"] = ask("train")
     ratios = {f"{action}_speedup": theirs[f"{action}_s"] / ours[f"{action}_s"] for action in actions}
     if "train" in actions:
         ratios["memory_ratio"] = ours["peak_memory_gb"] / theirs["peak_memory_gb"]
@@ -77,6 +90,9 @@ def show(model: str, result: dict[str, Any]) -> None:
             rows.append(
                 [key, *(f"{side[key]:.3f}" for side in result["sides"].values()), f"{result[ratio]:.2f}"]
             )
+    for key in ("first_train_s", "cached_first_train_s"):
+        if any(times := [side.get(key) for side in result["sides"].values()]):
+            rows.append([key, *(f"{one:.1f}" if one else "" for one in times), ""])
     print(format_table(rows) + "\n", flush=True)
 
 
@@ -90,8 +106,9 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("build/bench.json"))
     args = parser.parse_args()
     results: dict[str, dict[str, Any]] = {model: {} for model in args.models}
-    for pair in args.pairs:
-        for model in args.models:
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache  # So that the first step is cold.
+        for pair, model in itertools.product(args.pairs, args.models):
             result = compare(model, pair, args.batch or MODELS[model][1], args.rounds, args.actions)
             show(model, result)
             results[model] |= result if pair == "eager" else {pair: result}

@@ -21,7 +21,7 @@ Kernel = Float[Array, "k k c d"]
 
 # Winograd's transforms cost c + d where its matmuls cost c * d, and the kernel's is paid for however few
 # tiles there are. Below these sizes it measured slower.
-_FEWEST_TILES, _NARROWEST, _NARROWEST_FOR_GRADIENT = 96, 36, 16
+_FEWEST_TILES, _NARROWEST, _NARROWEST_FOR_GRADIENT = 96, 32, 16
 
 
 def plain_conv(

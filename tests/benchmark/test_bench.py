@@ -72,11 +72,21 @@ def test_a_step_donates_its_state_and_reads_nothing_back():
 def test_remat_changes_no_result():
     results = []
     for remat in (False, True):
-        workload = Workload(vcc_jax.get_config(PRESET, TINY | {"remat": remat}), select_devices(1))
+        workload = Workload(vcc_jax.get_config(PRESET, TINY | {"remat": remat}), select_devices(2))
+        workload.train()
         results.append(
             (workload.train(), workload.state["batch_stats"], workload.state["optimizer"]["scaling"].mu)
         )
     jax.tree.map(lambda plain, saved: np.testing.assert_allclose(plain, saved, atol=1e-4), *results)
+
+
+def test_remat_halves_the_memory_that_the_compiler_lays_out():
+    keys = {"model.size": "nano", "train.batch_size": 32}
+    plain, saving = (
+        Workload(vcc_jax.get_config("vit", keys | {"remat": remat}), select_devices(1)).step_memory_gb()
+        for remat in (False, True)
+    )
+    assert saving < 0.5 * plain
 
 
 def test_the_users_own_page_setting_is_kept():

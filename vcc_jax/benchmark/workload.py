@@ -88,11 +88,7 @@ class Workload:
     def step_memory_gb(self) -> float:
         """The training step's arguments and scratch memory on one device, as the compiler laid them out."""
         with self.method.numerics():
-            found = (
-                self.step.function.lower(self.state, self._batch, self.step.extras(0))
-                .compile()
-                .memory_analysis()
-            )
+            found: Any = self.step.compiled(self.state, self._batch).memory_analysis()
         sizes = found.argument_size_in_bytes, found.temp_size_in_bytes, found.output_size_in_bytes
         return (sum(sizes) - found.alias_size_in_bytes) / 1e9
 

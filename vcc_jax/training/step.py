@@ -19,7 +19,7 @@ from vcc_jax.layers.context import Context, is_below
 from vcc_jax.losses.registry import BoundTerm, bind_term
 from vcc_jax.losses.term import Term
 from vcc_jax.ops.elementwise import safe_divide
-from vcc_jax.ops.platform import materialise
+from vcc_jax.ops.platform import materialise, on_cpu
 from vcc_jax.training.devices import AXIS, Devices
 from vcc_jax.training.method import Method, Variables
 from vcc_jax.training.optimizers import build_optimizer
@@ -206,6 +206,10 @@ class Step:
         )
         self.slots = devices.slots(config.train.batch_size, config.train.batch_size // microbatch_size)
         self._summary = devices.replicate(method.cast(summary))
+        # XLA's CPU backend drops remat's barriers, and then keeps every activation after all. pmap takes an
+        # option against that only when it is compiled ahead, which does not work across hosts.
+        self._keeps_barriers = config.remat and on_cpu() and jax.process_count() == 1
+        self._by_shapes: dict[Any, jax.stages.Compiled] = {}
 
     def fresh_state(self, variables: Variables) -> State:
         """The variables with a new optimiser state, on the host."""
@@ -224,6 +228,15 @@ class Step:
         counters = {"seed": np.uint32(self.plan.config.seed), "step": np.uint32(step)}
         return self.program.method.cast(numbers) | counters | {"summary": self._summary}
 
+    def compiled(self, state: State, examples: Arrays) -> jax.stages.Compiled:
+        shapes = tuple(array.shape for array in jax.tree.leaves(examples))
+        if shapes not in self._by_shapes:
+            options = {"xla_disable_hlo_passes": "cse_barrier_expander"} if self._keeps_barriers else None
+            lowered = self.function.lower(state, examples, self.extras(self.stage.start))
+            self._by_shapes[shapes] = lowered.compile(options)
+        return self._by_shapes[shapes]
+
     def __call__(self, state: State, examples: Arrays, step: int) -> tuple[State, dict[str, Array]]:
         """Takes the step that follows `step` finished ones. The old state's memory is reused."""
-        return self.function(state, examples, self.extras(step))
+        function = self.compiled(state, examples) if self._keeps_barriers else self.function
+        return function(state, examples, self.extras(step))

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 from vcc_jax.layers.basic import BatchNorm, Conv, checkpointed
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.initialisers import he_normal
-from vcc_jax.ops.pooling import overlapping_max_pool, pool
+from vcc_jax.ops.pooling import overlapping_max_pool
 
 
 def _conv(features: int, size: int, stride: int, name: str) -> Conv:
@@ -50,7 +50,7 @@ class ResNet(nn.Module):
         for stage, (depth, width) in enumerate(zip(self.depths, self.widths, strict=True), 1):
             stride = min(stage, 2)
             if not depth:
-                x = pool(x, stride, "mean")
+                x = nn.avg_pool(x, (stride, stride), (stride, stride), "SAME", count_include_pad=False)
             for index in range(depth):
                 block = checkpointed(Block, context)
                 x = block(width, 1 if index else stride, self.bottleneck, name=f"layer{stage}_{index}")(

@@ -72,7 +72,7 @@ def test_a_step_donates_its_state_and_reads_nothing_back():
 def test_remat_changes_no_result():
     results = []
     for remat in (False, True):
-        workload = Workload(vcc_jax.get_config(PRESET, TINY | {"remat": remat}), select_devices(2))
+        workload = Workload(vcc_jax.get_config(PRESET, TINY | {"remat": remat}), select_devices(1))
         workload.train()
         results.append(
             (workload.train(), workload.state["batch_stats"], workload.state["optimizer"]["scaling"].mu)

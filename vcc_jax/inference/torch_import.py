@@ -10,7 +10,7 @@ from vcc_jax.data.labels import positive_index
 from vcc_jax.data.settings import settle
 from vcc_jax.errors import UserError
 from vcc_jax.files import sha256_of
-from vcc_jax.runs import Run
+from vcc_jax.runs.run import Run
 from vcc_jax.training import record
 from vcc_jax.training.checkpoints import Slot
 from vcc_jax.training.method import Method

@@ -14,7 +14,7 @@ from vcc_jax.data.dataset import Dataset, open_dataset
 from vcc_jax.data.gaze_controls import control_gaze
 from vcc_jax.errors import UserError
 from vcc_jax.losses.registry import bind_term, resolve
-from vcc_jax.runs import Run
+from vcc_jax.runs.run import Run
 from vcc_jax.training import hosts, record
 from vcc_jax.training.checkpoints import Slot
 from vcc_jax.training.devices import Devices, select_devices

@@ -8,7 +8,7 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 
 from vcc_jax.files import write_atomically
-from vcc_jax.runs import Run
+from vcc_jax.runs.run import Run
 
 
 class Logs:

@@ -14,7 +14,7 @@ from vcc_jax.data.batch import Summary
 from vcc_jax.data.case_examples import CaseExamples
 from vcc_jax.data.pipeline import training_batches
 from vcc_jax.errors import Interrupted, TrainingError
-from vcc_jax.runs import Run
+from vcc_jax.runs.run import Run
 from vcc_jax.training import hosts
 from vcc_jax.training.checkpoints import Slot
 from vcc_jax.training.devices import Devices

@@ -16,7 +16,7 @@ from vcc_jax.configuration.user_code import fingerprint
 from vcc_jax.data.batch import Summary
 from vcc_jax.errors import UserError
 from vcc_jax.files import cache_folder, sha256_of, write_atomically
-from vcc_jax.runs import Run
+from vcc_jax.runs.run import Run
 
 PACKAGES = ("vcc-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "grain", "pillow")
 # Keys that do not change what is learned up to any given step.

@@ -7,7 +7,7 @@ from typing import Any
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from vcc_jax.errors import UserError
-from vcc_jax.runs import Run
+from vcc_jax.runs.run import Run
 from vcc_jax.training.checkpoints import Slot
 from vcc_jax.training.method import Method, Variables
 from vcc_jax.weights.preprocessing import check_preprocessing

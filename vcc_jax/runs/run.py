@@ -5,16 +5,13 @@ import dataclasses
 import functools
 import json
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from vcc_jax.errors import UserError
-from vcc_jax.files import write_json
-
-FORMAT_VERSION = 1
+from vcc_jax.runs.formats import Stored, read_stored, reading
+from vcc_jax.runs.locks import locked
+from vcc_jax.runs.record import RunRecord
 
 
 @dataclasses.dataclass
@@ -41,28 +38,35 @@ class Run:
         return str(self.path)
 
     @functools.cached_property
-    def info(self) -> dict[str, Any]:
-        """config.json."""
+    def record(self) -> RunRecord:
         if not self.info_file.is_file():
             raise UserError(f"{self.path} is not a run: it has no config.json.")
-        try:
-            info = json.loads(self.info_file.read_bytes())
-        except ValueError as error:
-            raise UserError(f"{self.info_file} is damaged: {error}") from error
-        if not isinstance(info, dict) or not {"format_version", "config", "classes"} <= info.keys():
-            raise UserError(f"{self.path} is not a run: its config.json is another program's.")
-        if info["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{self.path} was written by a newer vcc-jax. Upgrade to open it.")
-        return info
+        return RunRecord.read(self.info_file)
+
+    @property
+    def info(self) -> dict[str, Any]:
+        self.record  # noqa: B018
+        stored = read_stored(self.info_file, "a run's record")
+        return {key: value for key, value in stored.items() if key != "data" or value is not None}
 
     def write_info(self, info: dict[str, Any]) -> None:
-        self.info = {"format_version": FORMAT_VERSION, **info}
-        write_json(self.info_file, self.info)
+        self.info_file.parent.mkdir(parents=True, exist_ok=True)
+        self.info_file.write_text(json.dumps({"format_version": 2, **info}))
+        self.__dict__.pop("record", None)
 
-    def metrics(self) -> list[dict[str, Any]]:
+    def write_record(self, record: RunRecord) -> None:
+        record.write(self.info_file)
+        self.__dict__.pop("record", None)
+
+    def metrics(self) -> list[Stored]:
         """The lines of metrics.jsonl, less a last one that a crash cut short."""
-        lines = self.metrics_file.read_text().split("\n")[:-1] if self.metrics_file.exists() else []
-        return [json.loads(line) for line in lines]
+        content = self.metrics_file.read_bytes() if self.metrics_file.exists() else b""
+        lines = []
+        for number, text in enumerate(content.split(b"\n")[:-1], 1):
+            with reading(self.metrics_file, f"Delete its line {number}, or restore the file from a copy."):
+                line = json.loads(text)
+                lines.append(line | {"step": int(line["step"]), "time": line["time"]})
+        return lines
 
     def cases(self) -> list[dict[str, Any]]:
         """The id, split, patient and pixel hash of each case that the run was made with."""
@@ -76,19 +80,9 @@ class Run:
 
     def prune(self, keep_best: bool = True) -> None:
         """Deletes the checkpoint that only resuming needs, or both. The run can then train no further."""
-        self.write_info(self.info | {"pruned": True})
+        self.write_record(dataclasses.replace(self.record, pruned=True))
         shutil.rmtree(self.latest if keep_best else self.checkpoints, ignore_errors=True)
 
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        """Keeps other writers out. The system drops the lock when its process dies."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / ".lock")
-        try:
-            lock.acquire(timeout=0)
-        except filelock.Timeout:
-            raise UserError(f"Another process is writing {self.path}.") from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def writing(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps other writers out."""
+        return locked(self.path / ".lock", f"Another process is writing {self.path}.")

@@ -1,7 +1,9 @@
 """The errors that users are meant to read."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+import errno
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -36,3 +38,53 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message, signal)
         self.message, self.signal = message, signal
+
+
+def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _reports(error: BaseException, *numbers: int) -> bool:
+    """Whether it is one of these system errors. Libraries written in C++ pass on only the system's words."""
+    if isinstance(error, OSError) and error.errno is not None:
+        return error.errno in numbers
+    return not isinstance(error, UserError) and any(os.strerror(number) in str(error) for number in numbers)
+
+
+def is_full_disk(error: BaseException) -> bool:
+    return any(_reports(cause, errno.ENOSPC, errno.EDQUOT) for cause in _with_causes(error))
+
+
+def _is_lack_of_memory(error: BaseException) -> bool:
+    from_xla = isinstance(error, RuntimeError | ValueError) and any(
+        words in str(error) for words in ("RESOURCE_EXHAUSTED", "Out of memory", "std::bad_alloc")
+    )
+    return isinstance(error, MemoryError) or from_xla or _reports(error, errno.ENOMEM)
+
+
+def machine_fault(error: BaseException) -> str | None:
+    """What happened and what to do, if the disk or the memory ran out. None for any other error.
+
+    Such a fault says nothing about the settings or the data, and the same work may succeed later.
+    """
+    if is_full_disk(error):
+        names = [cause.filename for cause in _with_causes(error) if isinstance(cause, OSError)]
+        where = next((f" ({name} could not be written)" for name in names if name), "")
+        return (
+            f"The disk is full, or its quota is used up{where}. What was saved before is kept. Free some space "
+            "for the output folder and the cache (VCC_CACHE moves it), then run the same command again."
+        )
+    if any(map(_is_lack_of_memory, _with_causes(error))):
+        return (
+            "There is not enough memory. Close other programs, or lower train.batch_size or data.image_size. "
+            "In training, remat=true and a small train.microbatch_size also need less."
+        )
+    for cause in _with_causes(error):
+        if _reports(cause, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ESTALE):
+            return (
+                f"The system failed to read or write a file: {str(cause)[:300]}. Check the disk, its mount and "
+                "the limit on open files, then run the same command again."
+            )
+    return None

@@ -13,13 +13,27 @@ from typing import Any
 
 import platformdirs
 
+from vcc_jax.errors import UserError
+
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+# Path() turns gs://bucket into gs:/bucket. A single letter is a Windows drive.
+_URL = re.compile(r"(?P<scheme>[A-Za-z][\w+.:-]+):([/\\]+|$)(?P<rest>.*)", re.DOTALL)
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """A path that a user gave. A URL is refused, since it would be taken for a folder such as `gs:`."""
+    if url := _URL.fullmatch(os.fspath(path)):
+        raise UserError(
+            f"{url['scheme']}://{url['rest']} is a URL, and only local paths are read and written. "
+            "Mount the bucket (with gcsfuse or s3fs, for instance) or copy the files, and give that path."
+        )
+    return Path(path)
 
 
 def cache_folder(name: str) -> Path:
     """A folder below $VCC_CACHE or the user's cache. It holds images, so only its owner may read it."""
-    root = Path(os.environ.get("VCC_CACHE") or platformdirs.user_cache_dir("vcc-jax")).absolute()
+    root = local_path(os.environ.get("VCC_CACHE") or platformdirs.user_cache_dir("vcc-jax")).absolute()
     root.mkdir(parents=True, exist_ok=True)
     (root / name).mkdir(mode=0o700, exist_ok=True)
     return root / name

@@ -13,7 +13,7 @@ from vcc_jax.data.inputs import Arrays
 from vcc_jax.training.devices import AXIS, Devices
 from vcc_jax.training.method import Method, Variables
 
-SMALL_OUTPUTS = ("probabilities", "heads", "attention", "patch_weights")
+SMALL_OUTPUTS = ("probabilities", "log_probabilities", "heads", "attention", "patch_weights")
 
 
 @functools.lru_cache(maxsize=8)
@@ -26,6 +26,24 @@ def _compiled(method: Method, devices: Devices) -> Any:
         return jax.lax.all_gather(kept, AXIS, tiled=True) if len(devices.all) > 1 else kept
 
     return devices.pmap(predict)
+
+
+def _in_float64(outputs: dict[str, Any]) -> dict[str, Any]:
+    """float32 rounds a probability above 1 - 3e-8 to 1, which would tie confident cases.
+
+    The other classes' small probabilities are not rounded away, so dividing by the sum restores it.
+    """
+
+    def normalised(values: np.ndarray) -> np.ndarray:
+        return values / values.sum(-1, keepdims=True)
+
+    logs = outputs["log_probabilities"].astype(np.float64)
+    widened = {"log_probabilities": logs, "probabilities": normalised(np.exp(logs))}
+    if "heads" in outputs:
+        widened["heads"] = {
+            name: normalised(own.astype(np.float64)) for name, own in outputs["heads"].items()
+        }
+    return outputs | widened
 
 
 class Forward:
@@ -53,7 +71,7 @@ class Forward:
         batch_size: int,
         longest: int | None = None,
     ) -> Iterator[dict[str, Any]]:
-        """The outputs of `load(0)` to `load(count - 1)`, one by one, on the host."""
+        """The outputs of `load(0)` to `load(count - 1)`, one by one, on the host. Probabilities are float64."""
         from vcc_jax.data.pipeline import ordered_batches  # Benchmarks use this class without Grain.
 
         size = math.ceil(batch_size / len(self.devices.all)) * len(self.devices.all)
@@ -62,6 +80,6 @@ class Forward:
             load, count, slots, self.devices.shard, batch_size=size, longest=longest
         ) as batches:
             for index, examples in enumerate(batches):
-                outputs = jax.device_get(self(variables, examples))
+                outputs = _in_float64(jax.device_get(self(variables, examples)))
                 for row in range(min(size, count - index * size)):
                     yield jax.tree.map(functools.partial(np.take, indices=row, axis=0), outputs)

@@ -133,13 +133,18 @@ class Method:
     def predict(
         self, variables: Variables, examples: Arrays, summary: Summary | None, context: Context | None = None
     ) -> Outputs:
-        """The model's outputs in prediction mode, with "probabilities"."""
+        """The model's outputs in prediction mode, with "probabilities" and "log_probabilities"."""
         outputs = self.model.apply(variables, self.batch(examples, summary), context or Context())
         assert isinstance(outputs, dict), "a model returns a dict of named outputs"
-        return {**outputs, "probabilities": probabilities_of(outputs)}
+        logs = log_probabilities_of(outputs)
+        return {**outputs, "probabilities": jnp.exp(logs), "log_probabilities": logs}
 
 
-def probabilities_of(outputs: Outputs) -> Float[Array, "b classes"]:
+def log_probabilities_of(outputs: Outputs) -> Float[Array, "b classes"]:
+    """Unlike `log_softmax`, it does not round a confident class's value to 0."""
     if "probabilities" in outputs:
-        return widen(outputs["probabilities"])
-    return jnp.exp(jax.nn.log_softmax(widen(outputs["logits"])))
+        return jnp.log(widen(outputs["probabilities"]))
+    logits = widen(outputs["logits"])
+    shifted = logits - logits.max(-1, keepdims=True)
+    is_top = jax.nn.one_hot(logits.argmax(-1), logits.shape[-1], dtype=bool)
+    return shifted - jnp.log1p(jnp.sum(jnp.exp(shifted), -1, keepdims=True, where=~is_top))

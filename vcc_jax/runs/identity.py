@@ -1,0 +1,81 @@
+"""The one definition of "the same experiment", for resuming, sweeps, comparisons and reports."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Collection, Mapping
+from typing import Self
+
+from vcc_jax.configuration.keys import differences, flatten, show_value
+from vcc_jax.runs.formats import Stored
+from vcc_jax.runs.record import RunRecord, Weights, stored_form
+
+# These change what is called what, logged, saved or kept in memory, but nothing that is learned.
+INCIDENTAL_KEYS = ("name", "file", "remat", "train.log_every", "train.checkpoint_every")
+# Runs that differ only in these are repeats of one method.
+REPEAT_KEYS = ("seed", "data.fold")
+# A run may be launched again with more of these.
+LENGTH_KEYS = ("train.epochs", "train.steps")
+
+
+def settings_of(config: Mapping[str, object], ignoring: Collection[str] = ()) -> Stored:
+    """The flat keys of a config that decide what is learned. Keys newer than it have their defaults."""
+    flat = flatten(stored_form(config))
+    return {key: value for key, value in flat.items() if key not in INCIDENTAL_KEYS and key not in ignoring}
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def _content(weights: Weights) -> object:
+    """The same file under another name is the same weights."""
+    return (
+        weights.target,
+        weights.sha256 or weights.source,
+        weights.step,
+        list(map(_content, weights.earlier)),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    """All that decides a run's results, but for its seed and fold. Equal experiments are one method."""
+
+    settings: Stored
+    inputs: dict[str, str]  # Short digests of its "data", "code", "weights" and "schedule".
+    seed: int = dataclasses.field(compare=False)
+    fold: int | None = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(cls, record: RunRecord) -> Self:
+        fold = record.config["data"]["fold"]
+        # Each fold has splits of its own, and with them its own numbering of domains.
+        data = {
+            part: digest
+            for part, digest in (record.data or {}).items()
+            if fold is None or part not in ("splits", "domains")
+        }
+        inputs = {
+            "data": data,
+            "code": record.code,
+            "weights": list(map(_content, record.pretrained)),
+            "schedule": [
+                (entry.at_step, entry.old_steps) for entry in record.extensions if entry.changed_schedule
+            ],
+        }
+        digests = {name: _digest(value) for name, value in inputs.items()}
+        return cls(settings_of(record.config, REPEAT_KEYS), digests, record.config["seed"], fold)
+
+
+def changed_settings(
+    old: Mapping[str, object], new: Mapping[str, object], ignoring: Collection[str] = ()
+) -> list[str]:
+    """How two configs differ in what they learn, as phrases for a message."""
+    pairs = differences(settings_of(old, ignoring), settings_of(new, ignoring))
+    return [f"{key} was {show_value(was)} and is now {show_value(now)}" for key, (was, now) in pairs.items()]
+
+
+def changed_data(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """How two sets of data fingerprints differ, as phrases for a message."""
+    return [f"the data differs in its {part}" for part in differences(old, new)]

@@ -1,0 +1,122 @@
+"""config.json: what a run stores about itself, and the migration of earlier formats."""
+
+import dataclasses
+import hashlib
+import urllib.parse
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Self
+
+from vcc_jax.configuration.defaults import base_config
+from vcc_jax.configuration.keys import to_plain
+from vcc_jax.runs.formats import FORMAT_VERSION, Stored, read_stored, reading, write_stored
+
+_GROUPS = ("data", "train", "augment")
+
+
+def portable_source(source: str) -> str:
+    """Where weights came from, without this machine's folders or a URL's password and token."""
+    if source.startswith(("https://", "http://")):
+        url = urllib.parse.urlsplit(source)
+        return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+    path = PurePath(source)
+    return path.name if path.is_absolute() or source.startswith(("~", "..")) else source
+
+
+def _portable_option(value: object) -> object:
+    """A file that a loss term is given keeps its name, and a hash that tells it from its namesakes."""
+    if isinstance(value, str) and PurePath(value).is_absolute():
+        return f"{PurePath(value).name}#{hashlib.sha256(value.encode()).hexdigest()[:8]}"
+    return value
+
+
+def stored_form(config: Mapping[str, object]) -> Stored:
+    """A config as records hold it: plain JSON, without paths, and with the keys that are newer than it."""
+    plain, defaults = to_plain(config), to_plain(base_config())
+    plain.pop("file", None)
+    plain = defaults | plain | {group: defaults[group] | plain.get(group, {}) for group in _GROUPS}
+    if plain["pretrained"] is not None:
+        plain["pretrained"] = portable_source(plain["pretrained"])
+    plain["loss"] = {
+        name: {key: _portable_option(value) for key, value in entry.items()}
+        for name, entry in plain["loss"].items()
+    }
+    return plain
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """Weights that a run started from."""
+
+    target: str  # The part of the model that they filled, or "all".
+    source: str
+    sha256: str | None = None
+    step: int | None = None  # Of the checkpoint, if the source is a run.
+    earlier: tuple["Weights", ...] = ()  # What that run started from.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "source", portable_source(self.source))
+
+    @classmethod
+    def from_stored(cls, stored: Stored) -> Self:
+        earlier = stored.get("earlier", stored.get("from", ()))  # "from" in format 1.
+        return cls(
+            stored["target"],
+            stored["source"],
+            stored.get("sha256"),
+            stored.get("step"),
+            tuple(map(cls.from_stored, earlier)),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Extension:
+    """A launch that changed the run's length. The steps after `at_step` follow the new length's schedules."""
+
+    at_step: int
+    old_steps: int
+    new_steps: int
+    # Whether a run of the new length would have taken the earlier steps with other rates or weights.
+    changed_schedule: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class RunRecord:
+    config: Stored
+    classes: tuple[str, ...]
+    positive: int | None
+    preprocessing: Stored
+    code: dict[str, str]  # Fingerprints of the user's code.
+    versions: dict[str, str]
+    pretrained: tuple[Weights, ...] = ()
+    data: dict[str, str] | None = None  # Fingerprints of the data's parts. None for imported weights.
+    bit_depth: int | None = None
+    appearance: Stored | None = None  # Coarse statistics of the training images.
+    domains: int = 1
+    categories: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    first_steps: int = 0  # The length that the stages' starts were worked out from.
+    steps: int = 0
+    extensions: tuple[Extension, ...] = ()
+    checkpointed: bool = False  # Whether checkpoints/latest has ever been written.
+    pruned: bool = False
+    format_version: int = FORMAT_VERSION  # Of the file that it was read from.
+
+    @property
+    def positive_class(self) -> str | None:
+        return None if self.positive is None else self.classes[self.positive]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Any released format. The file stays as it is until the run is next written."""
+        stored = read_stored(path, "a run's record")
+        with reading(path):
+            typed = {
+                "config": stored_form(stored["config"]),
+                "classes": tuple(stored["classes"]),
+                "pretrained": tuple(map(Weights.from_stored, stored["pretrained"])),
+                "extensions": tuple(Extension(**entry) for entry in stored.get("extensions", ())),
+            }
+            return cls(**stored | typed)
+
+    def write(self, path: Path) -> None:
+        write_stored(path, dataclasses.asdict(self))

@@ -7,6 +7,7 @@ from jaxtyping import Bool, Float, Int
 from scipy import sparse
 
 from vcc_jax.evaluation.intervals import Draws, Weights
+from vcc_jax.evaluation.log_odds import LogOdds, from_probabilities
 
 Labels: TypeAlias = Int[np.ndarray, " n"]
 Probabilities: TypeAlias = Float[np.ndarray, "n classes"]
@@ -110,12 +111,19 @@ def calibration_bins(
 
 
 class Metrics:
-    """All of `METRICS` for one set of predictions."""
+    """All of `METRICS` for one set of predictions. Cases are ranked by `log_odds`, where those are known."""
 
-    def __init__(self, labels: Labels, probabilities: Probabilities, positive: int | None) -> None:
+    def __init__(
+        self,
+        labels: Labels,
+        probabilities: Probabilities,
+        positive: int | None,
+        log_odds: LogOdds | None = None,
+    ) -> None:
+        scores = from_probabilities(probabilities) if log_odds is None else log_odds
         self.decisions = Decisions(labels, probabilities.argmax(1), probabilities.shape[1], positive)
         ranked = range(probabilities.shape[1]) if positive is None else [positive]
-        self.rankings = [Ranking(labels == index, probabilities[:, index]) for index in ranked]
+        self.rankings = [Ranking(labels == index, scores[:, index]) for index in ranked]
         bins, stated, happened = calibration_bins(labels, probabilities, positive)
         self.gaps = _summing(bins, happened - stated, CALIBRATION_BINS)
 

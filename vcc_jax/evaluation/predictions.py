@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from vcc_jax.errors import UserError
+from vcc_jax.evaluation.log_odds import LogOdds, from_probabilities
 from vcc_jax.evaluation.metrics import Labels, Probabilities
 from vcc_jax.files import write_csv
 from vcc_jax.tables import Table, column_key, read_table
@@ -16,6 +18,8 @@ from vcc_jax.tables import Table, column_key, read_table
 log = logging.getLogger(__name__)
 
 FILE_NAME = "predictions.csv"
+IMAGE_COLUMN = "image_sha256"
+_LOG_ODDS = "log_odds_"
 _COLUMNS = ("id", "split", "patient", "label", "predicted")
 _ROUNDING = 0.0051  # For each class: other tools may keep two decimals.
 
@@ -31,6 +35,12 @@ class Predictions:
     probabilities: Probabilities
     classes: Sequence[str]
     extra: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    log_odds: LogOdds | None = None
+
+    @property
+    def scores(self) -> LogOdds:
+        """What cases are ranked by."""
+        return from_probabilities(self.probabilities) if self.log_odds is None else self.log_odds
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -42,7 +52,10 @@ class Predictions:
         index = np.asarray(rows, int)
         columns = pick(self.ids), pick(self.splits), pick(self.patients)
         extra = {name: pick(column) for name, column in self.extra.items()}
-        return Predictions(*columns, self.labels[index], self.probabilities[index], self.classes, extra)
+        log_odds = None if self.log_odds is None else self.log_odds[index]
+        return Predictions(
+            *columns, self.labels[index], self.probabilities[index], self.classes, extra, log_odds
+        )
 
     def of_split(self, split: str) -> "Predictions":
         return self.take([row for row, name in enumerate(self.splits) if name == split])
@@ -51,7 +64,7 @@ class Predictions:
 def write_predictions(path: Path, predictions: Predictions) -> None:
     """Probabilities keep every digit, so that the file gives the same metrics again."""
     classes, probabilities = predictions.classes, np.asarray(predictions.probabilities, float)
-    if taken := [name for name in predictions.extra if column_key(name) in _COLUMNS or _class_of(name)]:
+    if taken := [name for name in predictions.extra if _is_reserved(name, classes)]:
         raise ValueError(f"An extra column cannot be called {taken[0]!r}: it would be read as another.")
     columns = [
         predictions.ids,
@@ -63,6 +76,9 @@ def write_predictions(path: Path, predictions: Predictions) -> None:
         *predictions.extra.values(),
     ]
     header = [*_COLUMNS, *(f"p_{name}" for name in classes), *predictions.extra]
+    if predictions.log_odds is not None:
+        header += [_LOG_ODDS + name for name in classes]
+        columns += predictions.log_odds.T.tolist()
     write_csv(Path(path), header, zip(*columns, strict=True))
 
 
@@ -85,9 +101,10 @@ def read_predictions(path: Path) -> Predictions:
             log.warning(
                 f"{path}: `predicted` is not the most probable class in {differing} rows; using that."
             )
-    others = [name for name in table.header if column_key(name) not in _COLUMNS and not _class_of(name)]
+    others = [name for name in table.header if not _is_reserved(name, classes)]
     extra = {column_key(name): table.text(name) for name in others}
-    return Predictions(table.text("id"), splits, patients, labels, probabilities, classes, extra)
+    log_odds = _read_log_odds(table, classes, probabilities)
+    return Predictions(table.text("id"), splits, patients, labels, probabilities, classes, extra, log_odds)
 
 
 def class_key(name: str) -> str:
@@ -107,11 +124,34 @@ def _class_of(column: str) -> str:
     return column[2:].strip() if column_key(column).startswith("p_") else ""
 
 
+def _is_reserved(column: str, classes: Sequence[str]) -> bool:
+    is_log_odds = column.startswith(_LOG_ODDS) and column.removeprefix(_LOG_ODDS) in classes
+    return column_key(column) in _COLUMNS or bool(_class_of(column)) or is_log_odds
+
+
+def _numbers(table: Table, place: int) -> np.ndarray:
+    """The column is read apart from the others, as two classes may differ only in case."""
+    name = table.header[place]
+    return replace(table, header=(name,), cells=(table.cells[place],)).numbers(name)
+
+
+def _read_log_odds(table: Table, classes: Sequence[str], probabilities: Probabilities) -> LogOdds | None:
+    names = [_LOG_ODDS + name for name in classes]
+    if not set(names) <= set(table.header):
+        return None
+    log_odds = np.column_stack([_numbers(table, table.header.index(name)) for name in names])
+    if (wrong := (np.abs(special.expit(log_odds) - probabilities) > _ROUNDING).any(1)).any():
+        raise UserError(
+            f"{table.where(int(wrong.argmax()))}: the {_LOG_ODDS} columns disagree with the p_ columns. "
+            f"If you changed the probabilities, delete the {_LOG_ODDS} columns."
+        )
+    return log_odds
+
+
 def _read_probabilities(table: Table) -> tuple[list[str], Probabilities]:
-    # Each column is read apart, as two classes may differ only in case.
     found = [
-        (_class_of(name), replace(table, header=(name,), cells=(cells,)).numbers(name))
-        for name, cells in zip(table.header, table.cells, strict=True)
+        (_class_of(name), _numbers(table, place))
+        for place, name in enumerate(table.header)
         if _class_of(name)
     ]
     if not found:

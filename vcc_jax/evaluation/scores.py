@@ -1,10 +1,11 @@
 """Scores a classifier's probabilities, with a 95% interval on every metric."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import special
 
 from vcc_jax.errors import UserError
 from vcc_jax.evaluation import delong
@@ -23,6 +24,13 @@ from vcc_jax.evaluation.intervals import (
     wilson_bound,
     without_interval,
 )
+from vcc_jax.evaluation.log_odds import (
+    LogOdds,
+    from_log_probabilities,
+    from_probabilities,
+    halfway,
+    of_probability,
+)
 from vcc_jax.evaluation.metrics import (
     METRICS,
     Decisions,
@@ -36,6 +44,7 @@ from vcc_jax.evaluation.metrics import (
 
 AT_THRESHOLD = ("accuracy", "balanced_accuracy", "f1", "precision", "recall", "specificity")
 FEW_PATIENTS = 10
+_HIGHEST_LOSS = -np.log(1e-30)  # Of one case, whose class a model may give a probability of 0.
 
 
 def score_predictions(
@@ -47,12 +56,17 @@ def score_predictions(
     threshold: float | None = None,
     majority: int | None = None,
     seed: int = 0,
+    *,
+    log_odds: LogOdds | None = None,
+    threshold_log_odds: float | None = None,
 ) -> dict[str, Any]:
     """What `vcc evaluate --json` prints. `labels`, `positive` and `majority` are indices into `classes`.
 
     The predicted class is the most probable one. With two classes and a `threshold`, the metrics named
     `*_at_threshold` call a case positive where that class's probability reaches it. `majority` is the
     training set's commonest class: the result holds the scores of always answering it.
+
+    `log_odds` and `threshold_log_odds` are the exact forms of probabilities that may have rounded to 0 or 1.
     """
     labels, probabilities = _checked(labels, probabilities, len(classes))
     positive = (1 if positive is None else positive) if len(classes) == 2 else None
@@ -72,7 +86,12 @@ def score_predictions(
     }
     if not len(labels):
         return result
-    result["metrics"] = _estimates(labels, probabilities, classes, positive, units, result["threshold"], seed)
+    scores = from_probabilities(probabilities) if log_odds is None else log_odds
+    if threshold_log_odds is None and threshold is not None:
+        threshold_log_odds = of_probability(threshold)
+    result["metrics"] = _estimates(
+        labels, probabilities, scores, classes, positive, units, threshold_log_odds, seed
+    )
     result["notes"] = _notes(labels, classes, units)
     if majority is not None:
         constant = np.tile(np.arange(len(classes)) == majority, (len(labels), 1)).astype(float)
@@ -82,16 +101,31 @@ def score_predictions(
     return result
 
 
-def auc(labels: ArrayLike, probabilities: ArrayLike) -> float | None:
+def validation_scores(
+    labels: Labels, log_probabilities: ArrayLike, positive: int | None
+) -> dict[str, float | None]:
+    """AUC (None with one class), accuracy, cross-entropy, and the threshold in both of its forms."""
+    logs = np.asarray(log_probabilities, float)
+    scores = from_log_probabilities(logs)
+    cut = None if positive is None else choose_threshold_log_odds(labels == positive, scores[:, positive])
+    of_true_class = logs[np.arange(len(labels)), labels]
+    return {
+        "auc": auc(labels, scores),
+        "accuracy": float(np.mean(logs.argmax(1) == labels)),
+        "loss": float(np.minimum(-of_true_class, _HIGHEST_LOSS).mean()),
+        "threshold": None if cut is None else float(special.expit(cut)),
+        "threshold_log_odds": cut,
+    }
+
+
+def auc(labels: ArrayLike, scores: ArrayLike) -> float | None:
     """The AUC alone; beyond two classes, the mean of each present class against the rest."""
-    labels, probabilities = np.asarray(labels), np.asarray(probabilities, float)
+    labels, scores = np.asarray(labels), np.asarray(scores, float)
     present = np.unique(labels).astype(int)
-    if len(present) < 2 or not np.isfinite(probabilities).all():
+    if len(present) < 2 or not np.isfinite(scores).all():
         return None
-    ranked = [1] if probabilities.shape[1] == 2 else present
-    return float(
-        np.mean([delong.placements(labels == i, probabilities[:, i])[labels == i].mean() for i in ranked])
-    )
+    ranked = [1] if scores.shape[1] == 2 else present
+    return float(np.mean([delong.placements(labels == i, scores[:, i])[labels == i].mean() for i in ranked]))
 
 
 def auc_estimate(truth: Truth, scores: Scores, units: Units) -> Estimate:
@@ -108,6 +142,15 @@ def choose_threshold(labels: ArrayLike, scores: ArrayLike) -> float | None:
     It lies halfway between two scores, and of equally good cuts the middle one wins. None if there is one
     class or one score.
     """
+    return _best_cut(labels, scores, lambda lower, upper: (lower + upper) / 2)
+
+
+def choose_threshold_log_odds(labels: ArrayLike, log_odds: ArrayLike) -> float | None:
+    """The same cut, from and as log odds."""
+    return _best_cut(labels, log_odds, halfway)
+
+
+def _best_cut(labels: ArrayLike, scores: ArrayLike, between: Callable[[float, float], float]) -> float | None:
     truth = np.asarray(labels, bool)
     levels, level_of = np.unique(np.asarray(scores, float), return_inverse=True)
     if truth.all() or not truth.any() or len(levels) < 2:
@@ -118,7 +161,8 @@ def choose_threshold(labels: ArrayLike, scores: ArrayLike) -> float | None:
     youden = (cleared * missed[-1] - missed * cleared[-1])[:-1]  # In whole numbers, so that ties are exact.
     best = np.flatnonzero(youden == youden.max())
     cut = best[len(best) // 2]
-    return float(max(levels[cut : cut + 2].mean(), np.nextafter(levels[cut], np.inf)))
+    lower, upper = levels[cut : cut + 2]
+    return float(np.clip(between(lower, upper), np.nextafter(lower, np.inf), upper))
 
 
 def rarest_class_size(labels: np.ndarray, units: Units) -> int:
@@ -145,16 +189,17 @@ def _checked(labels: ArrayLike, probabilities: ArrayLike, classes: int) -> tuple
 def _estimates(
     labels: Labels,
     probabilities: Probabilities,
+    scores: LogOdds,
     classes: Sequence[str],
     positive: int | None,
     units: Units,
-    threshold: float | None,
+    cut: float | None,
     seed: int,
 ) -> dict[str, Estimate]:
-    metrics, strict = Metrics(labels, probabilities, positive), None
+    metrics, strict = Metrics(labels, probabilities, positive, scores), None
     predicted = {"": probabilities.argmax(1)}
-    if threshold is not None and positive is not None:
-        predicted["_at_threshold"] = np.where(probabilities[:, positive] >= threshold, positive, 1 - positive)
+    if cut is not None and positive is not None:
+        predicted["_at_threshold"] = np.where(scores[:, positive] >= cut, positive, 1 - positive)
         strict = Decisions(labels, predicted["_at_threshold"], 2, positive)
 
     def statistics(weights: Weights) -> dict[str, Draws]:
@@ -174,7 +219,7 @@ def _estimates(
         elif independent and among is not None:
             results[name] = estimate(value, wilson(value, among.sum()), "Wilson")
         elif independent and name == "auc" and positive is not None:
-            results[name] = auc_estimate(labels == positive, probabilities[:, positive], units)
+            results[name] = auc_estimate(labels == positive, scores[:, positive], units)
         elif bounds := percentile_interval(draws[name], patients):
             results[name] = estimate(value, bounds, bootstrap_name(units))
         else:

@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+from scipy import special
+from sklearn.metrics import average_precision_score, roc_auc_score
+
+from vcc_jax.errors import UserError
+from vcc_jax.evaluation.log_odds import from_log_probabilities
+from vcc_jax.evaluation.predictions import Predictions, read_predictions, write_predictions
+from vcc_jax.evaluation.scores import choose_threshold, score_predictions, validation_scores
+
+CLASSES = ["well", "ill"]
+
+
+def confident(offset):
+    """Labels, logit gaps around `offset`, and the float32 log-probabilities that a model gives for them."""
+    rng = np.random.default_rng(0)
+    labels = np.arange(60) % 2
+    gaps = (offset + 2 * labels + rng.normal(size=60)).astype(np.float32)
+    return labels, gaps, special.log_softmax(np.column_stack([np.zeros_like(gaps), gaps]), axis=1)
+
+
+def predictions_of(labels, logs):
+    ids, probabilities = list(map(str, range(len(labels)))), np.exp(logs.astype(float))
+    return Predictions(
+        ids, ["test"] * len(ids), ids, labels, probabilities, CLASSES, {}, from_log_probabilities(logs)
+    )
+
+
+@pytest.mark.parametrize("offset", [0, 25, 60, 900, -900])
+def test_order_survives_validation_the_file_and_scoring(offset, tmp_path):
+    labels, gaps, logs = confident(offset)
+    validation = validation_scores(labels, logs, 1)
+    assert validation["auc"] == pytest.approx(roc_auc_score(labels, gaps))
+
+    write_predictions(tmp_path / "p.csv", predictions_of(labels, logs))
+    read = read_predictions(tmp_path / "p.csv")
+    thresholds = {name: validation[name] for name in ("threshold", "threshold_log_odds")}
+    result = score_predictions(
+        read.labels, read.probabilities, CLASSES, 1, log_odds=read.scores, **thresholds
+    )
+    values = {name: estimate["value"] for name, estimate in result["metrics"].items()}
+    assert values["auc"] == pytest.approx(roc_auc_score(labels, gaps))
+    assert values["average_precision"] == pytest.approx(average_precision_score(labels, gaps))
+    assert values["accuracy_at_threshold"] == pytest.approx(
+        max(np.mean((gaps >= cut) == labels) for cut in gaps)
+    )
+
+
+def test_the_threshold_lies_halfway_between_two_probabilities():
+    labels, _, logs = confident(0)
+    expected = choose_threshold(labels, np.exp(logs[:, 1]))
+    assert validation_scores(labels, logs, 1)["threshold"] == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_probability_of_one_is_ranked_by_the_other_class():
+    labels, gaps, logs = confident(30)
+    probabilities = np.exp(logs)
+    assert (probabilities[:, 1] == 1).all()
+    found = score_predictions(labels, probabilities, CLASSES, 1)["metrics"]["auc"]["value"]
+    assert found == pytest.approx(roc_auc_score(labels, gaps))
+
+
+@pytest.mark.parametrize("scale", [1, 50, 2000])
+def test_each_class_is_set_against_the_rest(scale):
+    logits = np.random.default_rng(scale).normal(size=(40, 4)) * scale
+    expected = [logits[:, k] - special.logsumexp(np.delete(logits, k, axis=1), axis=1) for k in range(4)]
+    found = from_log_probabilities(special.log_softmax(logits, axis=1))
+    np.testing.assert_allclose(found.T, expected, atol=1e-9)
+
+
+def test_a_probability_of_zero_gives_finite_scores():
+    scores = validation_scores(np.array([0, 1, 1]), [[0, -np.inf], [-np.inf, 0], [0, -np.inf]], 1)
+    assert scores["auc"] == 0.75 and np.isfinite(list(scores.values())).all()
+
+
+def test_edited_probabilities_are_not_ranked_by_the_old_log_odds(tmp_path):
+    (tmp_path / "p.csv").write_text(
+        "id,label,p_a,p_b,log_odds_a,log_odds_b\n1,a,0.5,0.5,0,0\n2,b,0.9,0.1,-3,3\n"
+    )
+    with pytest.raises(UserError, match="line 3.*disagree"):
+        read_predictions(tmp_path / "p.csv")

@@ -1,0 +1,46 @@
+"""Log odds, by which cases are ranked: they keep their order where probabilities round to 0 or 1."""
+
+from typing import TypeAlias
+
+import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+from scipy import special
+
+LogOdds: TypeAlias = Float[np.ndarray, "n classes"]  # Of each class against the rest.
+
+# Stands for the logarithm of 0, so that every score is a number that JSON and CSV can hold.
+_LOWEST = float(np.finfo(np.float32).min)
+_NEARLY_CERTAIN = 1e-4
+
+
+def from_log_probabilities(log_probabilities: ArrayLike) -> LogOdds:
+    logs = np.maximum(np.asarray(log_probabilities, float), _LOWEST)
+    if logs.shape[1] == 2:
+        return logs - logs[:, ::-1]
+    # Only the likeliest class can be too close to 1 for "1 - p", so only its rivals are summed.
+    is_likeliest = np.arange(logs.shape[1]) == logs.argmax(1, keepdims=True)
+    rivals = special.logsumexp(np.where(is_likeliest, -np.inf, logs), axis=1, keepdims=True)
+    others = np.where(is_likeliest, 0.0, special.softmax(logs, axis=1))
+    rest = np.log1p(-others) + special.logsumexp(logs, axis=1, keepdims=True)
+    return logs - np.where(is_likeliest, rivals, rest)
+
+
+def from_probabilities(probabilities: ArrayLike) -> LogOdds:
+    """In the order of the probabilities. Next to 1, the other classes' probabilities settle it."""
+    probabilities = np.asarray(probabilities, float)
+    is_certain = probabilities > 1 - _NEARLY_CERTAIN
+    rivals = np.sum(probabilities, axis=1, where=~is_certain, keepdims=True)
+    rest = np.where(is_certain, np.minimum(rivals, _NEARLY_CERTAIN), 1 - probabilities)
+    with np.errstate(divide="ignore"):
+        return np.maximum(np.log(probabilities), _LOWEST) - np.maximum(np.log(rest), _LOWEST)
+
+
+def of_probability(probability: float) -> float:
+    return float(from_probabilities([[probability, 1 - probability]])[0, 0])
+
+
+def halfway(lower: float, upper: float) -> float:
+    """The log odds of the mean of two probabilities, which are given as log odds."""
+    both = np.array([lower, upper])
+    return float(special.logsumexp(special.log_expit(both)) - special.logsumexp(special.log_expit(-both)))

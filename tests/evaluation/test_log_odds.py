@@ -77,5 +77,5 @@ def test_edited_probabilities_are_not_ranked_by_the_old_log_odds(tmp_path):
     (tmp_path / "p.csv").write_text(
         "id,label,p_a,p_b,log_odds_a,log_odds_b\n1,a,0.5,0.5,0,0\n2,b,0.9,0.1,-3,3\n"
     )
-    with pytest.raises(UserError, match="line 3.*disagree"):
+    with pytest.raises(UserError, match=r"line 3.*disagree"):
         read_predictions(tmp_path / "p.csv")

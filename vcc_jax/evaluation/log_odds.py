@@ -26,18 +26,13 @@ def from_log_probabilities(log_probabilities: ArrayLike) -> LogOdds:
     return logs - np.where(is_likeliest, rivals, rest)
 
 
-def from_probabilities(probabilities: ArrayLike) -> LogOdds:
-    """In the order of the probabilities. Next to 1, the other classes' probabilities settle it."""
+def scores_without_log_odds(probabilities: ArrayLike) -> Float[np.ndarray, "n classes"]:
+    """The probabilities, but next to 1 the log odds, which the other classes' probabilities still hold."""
     probabilities = np.asarray(probabilities, float)
     is_certain = probabilities > 1 - _NEARLY_CERTAIN
     rivals = np.sum(probabilities, axis=1, where=~is_certain, keepdims=True)
-    rest = np.where(is_certain, np.minimum(rivals, _NEARLY_CERTAIN), 1 - probabilities)
-    with np.errstate(divide="ignore"):
-        return np.maximum(np.log(probabilities), _LOWEST) - np.maximum(np.log(rest), _LOWEST)
-
-
-def of_probability(probability: float) -> float:
-    return float(from_probabilities([[probability, 1 - probability]])[0, 0])
+    log_odds = -np.log(np.clip(rivals, np.finfo(float).smallest_subnormal, _NEARLY_CERTAIN))
+    return np.where(is_certain, log_odds, probabilities)
 
 
 def halfway(lower: float, upper: float) -> float:

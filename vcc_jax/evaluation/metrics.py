@@ -7,7 +7,7 @@ from jaxtyping import Bool, Float, Int
 from scipy import sparse
 
 from vcc_jax.evaluation.intervals import Draws, Weights
-from vcc_jax.evaluation.log_odds import LogOdds, from_probabilities
+from vcc_jax.evaluation.log_odds import LogOdds, scores_without_log_odds
 
 Labels: TypeAlias = Int[np.ndarray, " n"]
 Probabilities: TypeAlias = Float[np.ndarray, "n classes"]
@@ -120,7 +120,7 @@ class Metrics:
         positive: int | None,
         log_odds: LogOdds | None = None,
     ) -> None:
-        scores = from_probabilities(probabilities) if log_odds is None else log_odds
+        scores = scores_without_log_odds(probabilities) if log_odds is None else log_odds
         self.decisions = Decisions(labels, probabilities.argmax(1), probabilities.shape[1], positive)
         ranked = range(probabilities.shape[1]) if positive is None else [positive]
         self.rankings = [Ranking(labels == index, scores[:, index]) for index in ranked]

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from vcc_jax.errors import UserError
-from vcc_jax.evaluation.log_odds import LogOdds, from_probabilities
+from vcc_jax.evaluation.log_odds import LogOdds, scores_without_log_odds
 from vcc_jax.evaluation.metrics import Labels, Probabilities
 from vcc_jax.files import write_csv
 from vcc_jax.tables import Table, column_key, read_table
@@ -39,8 +39,8 @@ class Predictions:
 
     @property
     def scores(self) -> LogOdds:
-        """What cases are ranked by."""
-        return from_probabilities(self.probabilities) if self.log_odds is None else self.log_odds
+        """What cases are ranked by: the log odds or, for a file without them, numbers in their order."""
+        return scores_without_log_odds(self.probabilities) if self.log_odds is None else self.log_odds
 
     def __len__(self) -> int:
         return len(self.ids)

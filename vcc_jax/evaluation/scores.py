@@ -27,9 +27,8 @@ from vcc_jax.evaluation.intervals import (
 from vcc_jax.evaluation.log_odds import (
     LogOdds,
     from_log_probabilities,
-    from_probabilities,
     halfway,
-    of_probability,
+    scores_without_log_odds,
 )
 from vcc_jax.evaluation.metrics import (
     METRICS,
@@ -86,12 +85,13 @@ def score_predictions(
     }
     if not len(labels):
         return result
-    scores = from_probabilities(probabilities) if log_odds is None else log_odds
-    if threshold_log_odds is None and threshold is not None:
-        threshold_log_odds = of_probability(threshold)
-    result["metrics"] = _estimates(
-        labels, probabilities, scores, classes, positive, units, threshold_log_odds, seed
-    )
+    scores = scores_without_log_odds(probabilities) if log_odds is None else log_odds
+    called = None
+    if positive is not None and log_odds is not None and threshold_log_odds is not None:
+        called = log_odds[:, positive] >= threshold_log_odds
+    elif positive is not None and threshold is not None:
+        called = probabilities[:, positive] >= threshold
+    result["metrics"] = _estimates(labels, probabilities, scores, classes, positive, units, called, seed)
     result["notes"] = _notes(labels, classes, units)
     if majority is not None:
         constant = np.tile(np.arange(len(classes)) == majority, (len(labels), 1)).astype(float)
@@ -193,13 +193,14 @@ def _estimates(
     classes: Sequence[str],
     positive: int | None,
     units: Units,
-    cut: float | None,
+    called: Truth | None,
     seed: int,
 ) -> dict[str, Estimate]:
+    """`called` is true for the cases that reach the threshold, if there is one."""
     metrics, strict = Metrics(labels, probabilities, positive, scores), None
     predicted = {"": probabilities.argmax(1)}
-    if cut is not None and positive is not None:
-        predicted["_at_threshold"] = np.where(scores[:, positive] >= cut, positive, 1 - positive)
+    if called is not None and positive is not None:
+        predicted["_at_threshold"] = np.where(called, positive, 1 - positive)
         strict = Decisions(labels, predicted["_at_threshold"], 2, positive)
 
     def statistics(weights: Weights) -> dict[str, Draws]:

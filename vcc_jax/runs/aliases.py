@@ -1,0 +1,99 @@
+"""Names that stand in for patient ids in stored predictions.
+
+They are made from the images' hashes alone, so nothing in them leads back to an id.
+"""
+
+import dataclasses
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+
+from vcc_jax.evaluation.predictions import IMAGE_COLUMN, Predictions
+from vcc_jax.files import cache_folder, write_json
+
+_CASE_ALIAS = re.compile(r"image-[0-9a-f]{16}(-\d+)?")
+_RARELY_BY_CHANCE = 4  # Characters. A shorter patient id counts only where it is a whole word or number.
+
+
+def _words(text: str) -> list[str]:
+    return [word.lstrip("0") or "0" for word in re.findall(r"\d+|[^\W\d_]+", text.casefold())]
+
+
+def gives_away(text: str, patient: str | None) -> bool:
+    """Whether `text` is an absolute path or holds the patient's id, in any case, punctuation or padding."""
+    if PurePath(text).is_absolute():
+        return True
+    wanted, words = _words(patient or ""), _words(text)
+    if len("".join(wanted)) >= _RARELY_BY_CHANCE:
+        return "".join(wanted) in "".join(words)
+    return bool(wanted) and f" {' '.join(wanted)} " in f" {' '.join(words)} "
+
+
+def _image_hashes(predictions: Predictions) -> Sequence[str]:
+    return predictions.extra.get(IMAGE_COLUMN) or [f"{row:016x}" for row in range(len(predictions))]
+
+
+def _aliases(prefix: str, hashes: dict[str, str]) -> dict[str, str]:
+    """A different alias for each name, also where two names have the same image."""
+    aliases, uses = {}, Counter[str]()
+    for name, image in sorted(hashes.items()):
+        uses[image] += 1
+        suffix = f"-{uses[image]}" if uses[image] > 1 else ""
+        aliases[name] = f"{prefix}-{image[:16]}{suffix}"
+    return aliases
+
+
+def _case_aliases(predictions: Predictions) -> dict[str, str]:
+    return _aliases("image", dict(zip(predictions.ids, _image_hashes(predictions), strict=True)))
+
+
+def without_patient_ids(predictions: Predictions) -> Predictions:
+    """The patient column with an alias for each patient."""
+    first_image: dict[str, str] = {}
+    for patient, image in zip(predictions.patients, _image_hashes(predictions), strict=True):
+        if patient:
+            first_image[patient] = min(image, first_image.get(patient, image))
+    aliases = _aliases("patient", first_image)
+    return dataclasses.replace(
+        predictions, patients=[aliases.get(name or "") for name in predictions.patients]
+    )
+
+
+def _real_ids_file(ids: Sequence[str]) -> Path:
+    aliases = sorted(filter(_CASE_ALIAS.fullmatch, ids))
+    return cache_folder("case_ids") / f"{hashlib.sha256(ascii(aliases).encode()).hexdigest()}.json"
+
+
+def without_telling_case_ids(predictions: Predictions) -> Predictions:
+    """An alias for each case id that gives its patient away. The user's cache remembers the real ones."""
+    pairs = zip(predictions.ids, predictions.patients, strict=True)
+    telling = {case for case, patient in pairs if gives_away(case, patient)}
+    if not telling:
+        return predictions
+    aliases = _case_aliases(predictions)
+    ids = [aliases[case] if case in telling else case for case in predictions.ids]
+    write_json(_real_ids_file(ids), {aliases[case]: case for case in sorted(telling)})
+    return dataclasses.replace(predictions, ids=ids)
+
+
+def _remembered_ids(ids: Sequence[str]) -> dict[str, str]:
+    try:
+        return json.loads(_real_ids_file(ids).read_bytes())
+    except (FileNotFoundError, ValueError):  # Evaluated by another user, or the cache was cleared.
+        return {}
+
+
+def align_ids(files: Sequence[Predictions]) -> list[Predictions]:
+    """The same predictions with real case ids for aliases, where another file or the user's cache has them."""
+    real: dict[str, str] = {}
+    for one in files:
+        if any(map(_CASE_ALIAS.fullmatch, one.ids)):
+            real = _remembered_ids(one.ids) | real
+        if IMAGE_COLUMN in one.extra:
+            real |= {
+                alias: case for case, alias in _case_aliases(one).items() if not _CASE_ALIAS.fullmatch(case)
+            }
+    return [dataclasses.replace(one, ids=[real.get(case, case) for case in one.ids]) for one in files]

@@ -1,0 +1,272 @@
+"""evaluation.json and predictions.csv: how an evaluation was made, where it goes, and whether it still holds."""
+
+import dataclasses
+import hashlib
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from vcc_jax.errors import UserError
+from vcc_jax.evaluation.predictions import (
+    FILE_NAME,
+    IMAGE_COLUMN,
+    Predictions,
+    read_predictions,
+    write_predictions,
+)
+from vcc_jax.files import cache_folder, write_atomically
+from vcc_jax.runs.aliases import gives_away, without_patient_ids, without_telling_case_ids
+from vcc_jax.runs.checkpoint_notes import read_notes
+from vcc_jax.runs.formats import FORMAT_VERSION, Stored, read_stored, reading, write_stored
+from vcc_jax.runs.run import Run
+
+log = logging.getLogger(__name__)
+
+RESULT_NAME = "evaluation.json"
+KEPT_APART = "evaluations"  # The run's folder for every evaluation but the plain one.
+_AGAIN = "Run `vcc evaluate` again."
+
+
+def short_digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    """How an evaluation was made. The defaults are the plain one, and only equal kinds can be compared."""
+
+    split: str = "test"
+    gaze: bool = False
+    checkpoint: str = "best"
+    overrides: tuple[str, ...] = ()  # Sorted, each as "key=value".
+    own_data: bool = True
+
+    @property
+    def is_plain(self) -> bool:
+        return self == Kind()
+
+    def describe(self) -> str:
+        parts = ["all splits" if self.split == "all" else f"the {self.split} split"]
+        if not self.own_data:
+            parts[0] += " of other data"
+        if self.gaze:
+            parts.append("with gaze")
+        if self.checkpoint != "best":
+            parts.append(f"{self.checkpoint} checkpoint")
+        return ", ".join([*parts, *self.overrides])
+
+    def folder_name(self, data: str) -> str:
+        parts = [self.split]
+        if self.gaze:
+            parts.append("gaze")
+        if self.checkpoint != "best":
+            parts.append(self.checkpoint)
+        if self.overrides:
+            parts.append(f"overrides-{short_digest(self.overrides)[:8]}")
+        if not self.own_data:
+            parts.append(f"data-{data[:8]}")
+        return "-".join(parts)
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoredWeights:
+    """Which weights were scored. Format 1 has no checksum."""
+
+    step: int
+    checksum: str | None = None
+
+    @classmethod
+    def of(cls, notes: Stored) -> Self:
+        return cls(notes["step"], notes.get("checksum"))
+
+    def are(self, other: "ScoredWeights") -> bool:
+        checksums = {self.checksum, other.checksum} - {None}
+        return self.step == other.step and len(checksums) <= 1
+
+
+def _saved_weights(run: Run, checkpoint: str) -> ScoredWeights | None:
+    notes = read_notes(run.checkpoints / checkpoint)
+    return None if notes is None else ScoredWeights.of(notes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    folder: Path
+    run: Run | None  # The run whose folder holds it.
+    kind: Kind
+    weights: ScoredWeights
+    data: str  # A fingerprint of the data set.
+    result: Stored  # What `vcc evaluate --json` prints.
+    format_version: int = FORMAT_VERSION
+
+    def predictions(self) -> Predictions:
+        return read_predictions(self.folder / FILE_NAME)
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the run has replaced the weights that were scored. Pruning replaces none."""
+        saved = None if self.run is None else _saved_weights(self.run, self.kind.checkpoint)
+        return saved is not None and not saved.are(self.weights)
+
+    def require_current(self) -> None:
+        if self.is_stale:
+            raise UserError(
+                f"{self.folder} holds the scores of step {self.weights.step}, but the run has trained on and "
+                f"its {self.kind.checkpoint} checkpoint has changed. {_AGAIN}"
+            )
+
+    def data_folder(self) -> Path | None:
+        """Where the data was, if this user made the evaluation."""
+        if self.format_version == 1 and "data" in self.result:
+            return Path(self.result["data"])
+        file = _data_folder_file(self.data)
+        return Path(file.read_text()) if file.is_file() else None
+
+
+def _data_folder_file(data: str) -> Path:
+    return cache_folder("data_folders") / short_digest(data)
+
+
+def remember_data_folder(data: str, folder: Path) -> None:
+    """In the user's cache, because a run is passed on to others."""
+    write_atomically(_data_folder_file(data), str(folder.absolute()))
+
+
+def _run_holding(folder: Path) -> Run | None:
+    whole = folder.resolve()
+    run = Run(whole.parent.parent if whole.parent.name == KEPT_APART else folder)
+    return run if run.info_file.is_file() else None
+
+
+def read_evaluation(folder: str | Path | Run) -> Evaluation | None:
+    """What a run's folder, one of its evaluations/NAME or an `--out` folder holds, of any kind and age."""
+    folder = Path(folder)
+    file, run = folder / RESULT_NAME, _run_holding(folder)
+    if not file.is_file():
+        return None
+    result = read_stored(file, "an evaluation", _AGAIN)
+    with reading(file, _AGAIN):
+        if result.pop("format_version") == 1:
+            return _from_format_1(folder, run, result)
+        overrides = tuple(result["overrides"])
+        kind = Kind(result["split"], result["gaze"], result["checkpoint"], overrides, result["own_data"])
+        return Evaluation(folder, run, kind, ScoredWeights.of(result), result["data"], result)
+
+
+def _from_format_1(folder: Path, run: Run | None, result: Stored) -> Evaluation:
+    """It names neither its checkpoint nor its data, so both are worked out. Overrides left no trace."""
+    weights, kind = ScoredWeights(result["step"]), Kind(result["split"], result["gaze"])
+    images = set(read_predictions(folder / FILE_NAME).extra.get(IMAGE_COLUMN, ()))
+    if run is not None:
+        best, latest = (_saved_weights(run, checkpoint) for checkpoint in ("best", "latest"))
+        if best and latest and latest.are(weights) and not best.are(weights):
+            kind = dataclasses.replace(kind, checkpoint="latest")
+        if images and run.record.data is not None:
+            kind = dataclasses.replace(kind, own_data=images == _own_images(run, kind.split))
+    return Evaluation(folder, run, kind, weights, short_digest(sorted(images)), result, format_version=1)
+
+
+def _own_images(run: Run, split: str) -> set[str]:
+    return {case["pixels"] for case in run.cases() if split in ("all", case["split"])}
+
+
+def evaluation_of_split(run: Run, split: str) -> Evaluation | None:
+    """The run's evaluation that is plain in all but its split. It may be stale."""
+    kind = Kind(split=split)
+    found = (read_evaluation(folder) for folder in (folder_for(run, kind, data=""), run.path))
+    return next((one for one in found if one and one.kind == kind), None)
+
+
+def plain_evaluation(run: Run) -> Evaluation | None:
+    """The test results of the run's best checkpoint, as it is now, on the run's own data."""
+    found = read_evaluation(run)
+    return found if found and found.kind.is_plain and not found.is_stale else None
+
+
+def require_plain_evaluation(run: Run) -> Evaluation:
+    advice = f"Run `vcc evaluate {run} --data DATA` with the data that it was trained on."
+    if (found := read_evaluation(run)) is None:
+        raise UserError(f"{run} has no test results. {advice}")
+    found.require_current()
+    if not found.kind.is_plain:
+        raise UserError(
+            f"{run} holds an evaluation of {found.kind.describe()}, not its test results. {advice}"
+        )
+    return found
+
+
+def folder_for(run: Run, kind: Kind, data: str) -> Path:
+    return run.path if kind.is_plain else run.path / KEPT_APART / kind.folder_name(data)
+
+
+def check_out_folder(run: Run, out: Path) -> Path | None:
+    """None if `out` is the run itself, which chooses the place by the evaluation's kind."""
+    holder = _run_holding(out)
+    if holder is None:
+        return out
+    if holder.path.resolve() != run.path.resolve():
+        raise UserError(f"--out {out} belongs to another run, whose results these would pass for.")
+    return None if out.resolve() == run.path.resolve() else out
+
+
+def _without_telling_names(groups: Mapping[str, Stored], patients: Sequence[str | None]) -> Stored:
+    """The results for each value of a column, with a number for a value that is a patient's id or a path."""
+    stored = {}
+    for number, (value, group) in enumerate(groups.items(), 1):
+        suspects = patients if group["patients"] == 1 else [None]
+        is_telling = any(gives_away(value, patient) for patient in suspects)
+        stored[f"group {number}" if is_telling else value] = group
+    return stored
+
+
+def save_evaluation(
+    run: Run,
+    result: Stored,
+    predictions: Predictions,
+    kind: Kind,
+    weights: ScoredWeights,
+    data: str,
+    out: Path | None = None,
+) -> Evaluation:
+    """Writes into `out`, or else where the run keeps this kind. The returned result has the real groups."""
+    folder = out or folder_for(run, kind, data)
+    how = dataclasses.asdict(kind) | dataclasses.asdict(weights)
+    result = stored = result | how | {"overrides": list(kind.overrides), "data": data}
+    if folder.resolve().is_relative_to(run.path.resolve()):
+        by = result.get("by", {})
+        stored = result | {
+            "by": {name: _without_telling_names(by[name], predictions.patients) for name in by}
+        }
+        predictions = without_telling_case_ids(predictions)
+    write_predictions(folder / FILE_NAME, without_patient_ids(predictions))
+    write_stored(folder / RESULT_NAME, stored)
+    return Evaluation(folder, _run_holding(folder), kind, weights, data, result)
+
+
+def tidy_evaluations(run: Run) -> None:
+    """Leaves only current, plain results in RUN/predictions.csv, in today's format. Others are moved."""
+    try:
+        found = read_evaluation(run)
+    except UserError as error:  # Scores can be made again, so they never stop training or a new evaluation.
+        log.warning(f"Warning: {error}")
+        return
+    if found is None:
+        return
+    folder = folder_for(run, found.kind, found.data)
+    if found.is_stale:
+        folder = run.path / KEPT_APART / f"{found.kind.folder_name(found.data)}-step-{found.weights.step}"
+    if found.format_version == 1:
+        if data_folder := found.data_folder():
+            remember_data_folder(found.data, data_folder)
+        save_evaluation(
+            run, found.result, found.predictions(), found.kind, found.weights, found.data, run.path
+        )
+    if folder != run.path:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in (FILE_NAME, RESULT_NAME):  # The scores go first, so that they never lack their record.
+            if (run.path / name).exists():
+                (run.path / name).replace(folder / name)
+        log.info(
+            f"The evaluation of step {found.weights.step} ({found.kind.describe()}) is moved to {folder}."
+        )

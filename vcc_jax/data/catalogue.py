@@ -3,24 +3,25 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from vcc_jax.data import overlays
 from vcc_jax.data.cases import Case
+from vcc_jax.data.copies import group_copies
 from vcc_jax.data.gaze import check_readers, join_fixations, match_ids, no_match
 from vcc_jax.data.labels import assign_classes
 from vcc_jax.data.layouts.detect import read_listing
 from vcc_jax.data.layouts.listing import Entry, Listing
+from vcc_jax.data.patients import names_a_patient, usual_spellings
 from vcc_jax.data.problems import Problems, some
+from vcc_jax.data.scaling import describe_depth
 from vcc_jax.data.settings import Settings
 from vcc_jax.data.splits import assign_splits
 from vcc_jax.data.survey import Facts, survey
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.fixations import Fixations
-
-_NO_NAME = ("", "na", "n/a", "#n/a", "nan", "null", "none", "unknown", "-", "?")
 
 
 @dataclass
@@ -32,6 +33,13 @@ class Sources:
     mask: Facts | None = None
     gaze_map: Facts | None = None
     fixations: Fixations | None = None  # Of the chosen readers, including those off the image.
+
+    @property
+    def patient(self) -> str | None:
+        """As the table, or else the DICOM file, spells it."""
+        return next(
+            filter(names_a_patient, (self.entry.columns.get("patient", ""), self.image.patient)), None
+        )
 
     @property
     def has_fixations(self) -> bool:
@@ -58,6 +66,7 @@ class Catalogue:
     listed: list[Case] = field(default_factory=list)  # Every readable case, with the folder's split or none.
     cases: list[Case] = field(default_factory=list)  # Those that are used, sorted by id.
     sources: dict[str, Sources] = field(default_factory=dict)
+    bit_depth: int | None = None  # Of all 16-bit images.
     problems: Problems = field(default_factory=Problems)
 
     def fingerprint(self) -> dict[str, str]:
@@ -74,7 +83,7 @@ class Catalogue:
             "gaze": digest(source.gaze_content() for source in sources),
             "masks": digest(source.mask_content() for source in sources),
             "splits": digest(case.split for case in self.cases),
-            "patients": digest(case.patient for case in self.cases),
+            "patients": digest(source.patient for source in sources),
             "domains": digest(case.domain for case in self.cases),
         }
 
@@ -95,14 +104,16 @@ def read_catalogue(
         catalogue.classes, labelled = assign_classes(listing, settings, classes, problems)
         if not labelled:
             raise UserError(f"data.drop_classes leaves no case of {listing.source}.")
-        sources = catalogue.sources = _read_files(
+        sources, catalogue.bit_depth = _read_files(
             data, listing, [entry for entry, _ in labelled], settings, problems
         )
+        catalogue.sources = sources
+        _report_depth(catalogue)
         gazed = _attach_fixations(listing, sources, settings, problems, for_training=classes is None)
         usable = [
             _case(sources[entry.id], label) for entry, label in labelled if entry.id in sources and label >= 0
         ]
-        catalogue.listed = sorted(usable, key=lambda case: case.id)
+        catalogue.listed = _relate(sorted(usable, key=lambda case: case.id), problems)
         catalogue.cases = assign_splits(catalogue.listed, settings, problems, make=make_splits, gazed=gazed)
         if classes is None and not problems.errors:
             _check_classes(catalogue, listing, settings, make_splits)
@@ -120,12 +131,14 @@ def _drop_repeated_ids(listing: Listing, problems: Problems) -> None:
 
 def _read_files(
     data: Path, listing: Listing, entries: Sequence[Entry], settings: Settings, problems: Problems
-) -> dict[str, Sources]:
+) -> tuple[dict[str, Sources], int | None]:
+    """The readable cases' sources, and the bit depth."""
+
     def files(entry: Entry) -> list[tuple[str, Path]]:
         roles = {"image": entry.image, "mask": entry.mask, "gaze_map": entry.gaze_map}
         return [(role, path) for role, path in roles.items() if isinstance(path, Path)]
 
-    found = survey(data, (file for entry in entries for file in files(entry)), settings.bit_depth)
+    found, bit_depth = survey(data, (file for entry in entries for file in files(entry)), settings.bit_depth)
     sources = {}
     for entry in entries:
         good: dict[str, Facts] = {}
@@ -140,7 +153,21 @@ def _read_files(
                 problems.errors.append(str(error) if entry.where == str(path) else f"{entry.where}: {error}")
         if "image" in good:
             sources[entry.id] = Sources(entry, good["image"], good.get("mask"), good.get("gaze_map"))
-    return sources
+    return sources, bit_depth
+
+
+def _report_depth(catalogue: Catalogue) -> None:
+    images = (source.image for source in catalogue.sources.values())
+    depths = Counter(image.inferred_bits for image in images if image.inferred_bits and not image.is_flat)
+    if not depths or not catalogue.bit_depth:
+        return
+    catalogue.problems.notes.append(describe_depth(catalogue.bit_depth))
+    if min(depths) <= catalogue.bit_depth - 4:
+        counts = some(f"{count:,} fit in {bits} bits" for bits, count in sorted(depths.items()))
+        catalogue.problems.warnings.append(
+            f"At a bit depth of {catalogue.bit_depth}, some 16-bit images are nearly black ({counts}). "
+            "If they come from a detector with fewer bits, save all images at one depth."
+        )
 
 
 def _attach_fixations(
@@ -190,20 +217,31 @@ def _attach_fixations(
 
 def _case(source: Sources, label: int) -> Case:
     entry = source.entry
-    names = (entry.columns.get("patient", ""), source.image.patient)
-    patient = next((name for name in names if name.casefold() not in _NO_NAME), None)
     domain = entry.columns.get("domain") or None
     return Case(
         entry.id,
         entry.image,
         label,
         entry.split,
-        patient,
+        source.patient,
         domain,
         source.image.pixels,
         source.has_gaze,
         entry.columns,
+        source.image.signature,
     )
+
+
+def _relate(cases: Sequence[Case], problems: Problems) -> list[Case]:
+    """Gives each patient one spelling, and marks the copies of each picture."""
+    spellings = usual_spellings(case.patient for case in cases if case.patient)
+    if respelt := [f"{name!r} is {usual!r}" for name, usual in spellings.items() if name != usual]:
+        problems.notes.append(f"Patients spelt in several ways count once: {some(respelt, 4)}.")
+    originals = group_copies([case.signature for case in cases])
+    return [
+        replace(case, patient=spellings.get(case.patient or ""), copy_of=cases[original].pixels)
+        for case, original in zip(cases, originals, strict=True)
+    ]
 
 
 def _check_classes(catalogue: Catalogue, listing: Listing, settings: Settings, for_training: bool) -> None:

@@ -9,6 +9,7 @@ from vcc_jax.data.catalogue import read_catalogue
 from vcc_jax.data.hazards import find_hazards
 from vcc_jax.data.labels import positive_index
 from vcc_jax.data.settings import settle
+from vcc_jax.files import local_path
 
 
 def check_data(data: Path | str, settings: Any = None) -> dict[str, Any]:
@@ -18,7 +19,7 @@ def check_data(data: Path | str, settings: Any = None) -> dict[str, Any]:
     cases as the folder assigns them, and `used` as training would, by split and class.
     """
     settings = settle(settings)
-    catalogue = read_catalogue(Path(data), settings)
+    catalogue = read_catalogue(local_path(data), settings)
     classes, listed, problems = catalogue.classes, catalogue.listed, catalogue.problems
     used_split = {case.id: case.split for case in catalogue.cases}
     splits = Counter(case.split or used_split.get(case.id) for case in listed)
@@ -36,6 +37,7 @@ def check_data(data: Path | str, settings: Any = None) -> dict[str, Any]:
         "with_gaze": gazed.total(),
         "with_mask": sum(catalogue.sources[case.id].entry.mask is not None for case in listed),
         "patients": len({case.patient for case in listed if case.patient}),
+        "bit_depth": catalogue.bit_depth,
         "classes": {name: labels[label] for label, name in enumerate(classes)},
         "positive_class": None if positive is None else classes[positive],
         "gaze_by_class": {name: gazed[label] for label, name in enumerate(classes)},

@@ -12,13 +12,14 @@ from vcc_jax.data import overlays, records
 from vcc_jax.data.cases import SPLITS, Case
 from vcc_jax.data.catalogue import Catalogue, Sources, read_catalogue
 from vcc_jax.data.hazards import find_hazards
-from vcc_jax.data.images import read_picture
+from vcc_jax.data.images import read_overlay, read_picture
 from vcc_jax.data.labels import positive_index
 from vcc_jax.data.pictures import Picture
 from vcc_jax.data.records import Frame, Record
 from vcc_jax.data.settings import Settings, settle
 from vcc_jax.data.survey import Facts
 from vcc_jax.errors import UserError, choose
+from vcc_jax.files import local_path
 from vcc_jax.gaze.fixations import Fixations
 
 __all__ = ["Case", "Dataset", "open_dataset"]
@@ -37,6 +38,7 @@ class Dataset:
         self.classes: tuple[str, ...] = catalogue.classes
         self.positive: int | None = positive_index(self.classes, settings)
         self.fingerprint: dict[str, str] = catalogue.fingerprint()
+        self.bit_depth: int | None = catalogue.bit_depth  # None if no image needs one and none was set.
         self._settings = settings
         self._sources = [catalogue.sources[case.id] for case in self.cases]
 
@@ -100,12 +102,12 @@ class Dataset:
 
     def _image_example(self, source: Sources) -> dict[str, np.ndarray]:
         entry, frame = source.entry, Frame.of(source.image.size, self._settings)
-        picture = _read_again(entry.image, source.image, self._settings.bit_depth)
+        picture = _unchanged(read_picture(entry.image, self.bit_depth), entry.image, source.image)
         mask = np.zeros((1, 1), bool)
         if isinstance(entry.mask, overlays.RunLengths):
             mask = records.fit_mask(entry.mask.decode(), frame)
         elif entry.mask and source.mask:
-            mask = overlays.mask_of(_read_again(entry.mask, source.mask))
+            mask = overlays.mask_of(_unchanged(read_overlay(entry.mask), entry.mask, source.mask))
             mask = records.fit_mask(overlays.upright(mask, picture.size, picture.orientation), frame)
         return {"image": records.fit_image(picture.levels, frame), "mask": mask}
 
@@ -113,13 +115,12 @@ class Dataset:
         path, image = source.entry.gaze_map, source.image
         gaze: Any = source.fixations
         if not source.has_fixations and path and source.gaze_map:
-            gaze = overlays.heat_map_of(_read_again(path, source.gaze_map), path)
+            gaze = overlays.heat_map_of(_unchanged(read_overlay(path), path, source.gaze_map), path)
             gaze = overlays.upright(gaze, image.size, image.orientation)
         return {"gaze": records.fit_gaze(gaze, Frame.of(image.size, self._settings), self._settings)}
 
 
-def _read_again(path: Path, facts: Facts, bit_depth: int | None = None) -> Picture:
-    picture = read_picture(path, bit_depth)
+def _unchanged(picture: Picture, path: Path, facts: Facts) -> Picture:
     if picture.digest() != facts.pixels:
         raise UserError(f"{path} changed while the data was being prepared. Run the command again.")
     return picture
@@ -137,7 +138,7 @@ def open_dataset(
     For a trained run, give its `classes`, to which labels then map by name. With `make_splits=False`,
     a case without a split is a test case.
     """
-    data, settings = Path(data), settle(settings)
+    data, settings = local_path(data), settle(settings)
     catalogue = read_catalogue(data, settings, classes=classes, make_splits=make_splits)
     problems = catalogue.problems
     problems.stop_on_errors(data)

@@ -12,7 +12,8 @@ import pydicom
 from pydicom import encaps, filereader, pixels, uid
 from pydicom.multival import MultiValue
 
-from vcc_jax.data.pictures import MAX_FILE_BYTES, Picture, check_size, quantise, stretch, used_bits
+from vcc_jax.data.pictures import MAX_FILE_BYTES, Picture, check_size, quantise
+from vcc_jax.data.scaling import Scaling
 from vcc_jax.errors import UserError
 
 _END_OF_IMAGE = b"\xff\xd9"
@@ -26,7 +27,7 @@ sys.stdout.buffer.write(saved.getbuffer())
 """
 
 
-def read_dicom(path: Path, bit_depth: int | None = None) -> Picture:
+def read_dicom(path: Path, scaling: Scaling) -> Picture:
     _check_inflated_size(path)
     file = pydicom.dcmread(path, defer_size="1 MB", force=True)
     if not any(name in file for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
@@ -41,9 +42,16 @@ def read_dicom(path: Path, bit_depth: int | None = None) -> Picture:
     elif stored.ndim == 3:  # pydicom has turned YBR into RGB.
         levels = stored if file.BitsStored == 8 else quantise(stored / (2**file.BitsStored - 1))
     else:
-        levels, inferred = _grey_levels(stored, file, bit_depth)
+        levels, inferred = _grey_levels(stored, file, scaling)
     patient, view = (str(file.get(name) or "").strip() for name in ("PatientID", "ViewPosition"))
     return Picture(levels, patient, view.upper(), inferred_bits=inferred)
+
+
+def leaves_depth_open(path: Path) -> bool:
+    """Whether the header claims all 16 bits and gives no window, as exporters do whatever the detector."""
+    _check_inflated_size(path)
+    file = pydicom.dcmread(path, stop_before_pixels=True, force=True)
+    return file.get("BitsStored") == 16 and not _has_window(file)
 
 
 def _check_inflated_size(path: Path) -> None:
@@ -89,7 +97,7 @@ def _decode_apart(path: Path) -> np.ndarray:
     return np.load(io.BytesIO(done.stdout), allow_pickle=False)
 
 
-def _grey_levels(stored: np.ndarray, file: pydicom.Dataset, bit_depth: int | None) -> tuple[np.ndarray, int]:
+def _grey_levels(stored: np.ndarray, file: pydicom.Dataset, scaling: Scaling) -> tuple[np.ndarray, int]:
     # Up to 16 bits, each possible value is mapped once, and the image looks its pixels up.
     by_table = stored.dtype.itemsize <= 2
     values = np.arange(int(stored.min()), int(stored.max()) + 1) if by_table else stored
@@ -98,16 +106,17 @@ def _grey_levels(stored: np.ndarray, file: pydicom.Dataset, bit_depth: int | Non
     if file.get("VOILUTSequence"):
         mapped = pixels.apply_voi(np.rint(measured).astype(np.int64), file)
         shown = mapped / (2 ** file.VOILUTSequence[0].LUTDescriptor[2] - 1)
-    elif _first(file.get("WindowCenter")) is not None and (_first(file.get("WindowWidth")) or 0) > 0:
+    elif _has_window(file):
         shown = _window(measured, file)
     elif stored.dtype.kind == "u" and by_table and np.array_equal(measured, values):
         bits = file.BitsStored
         if bits == 16:
-            inferred = 0 if bit_depth else used_bits(stored)
-            bits = bit_depth or inferred
+            bits, inferred = scaling.depth(stored)
         shown = values / (2**bits - 1)
     else:
-        shown = stretch(measured)
+        low, high = scaling.value_range(stored)
+        usual = measured[(values >= low) & (values <= high)].astype(np.float64)
+        shown = (measured - usual.min()) / (np.ptp(usual) or 1)
     if file.PhotometricInterpretation == "MONOCHROME1" or file.get("PresentationLUTShape") == "INVERSE":
         shown = 1 - shown
     levels = quantise(shown)
@@ -116,6 +125,10 @@ def _grey_levels(stored: np.ndarray, file: pydicom.Dataset, bit_depth: int | Non
         table[values] = levels  # Negative values index from the end, here and below.
         levels = table[stored]
     return levels[..., None], inferred
+
+
+def _has_window(file: pydicom.Dataset) -> bool:
+    return _first(file.get("WindowCenter")) is not None and (_first(file.get("WindowWidth")) or 0) > 0
 
 
 def _first(value: Any) -> float | None:

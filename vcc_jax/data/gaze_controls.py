@@ -19,7 +19,7 @@ def _donors(indices: Sequence[int], cases: Sequence[Case], rng: np.random.Genera
     """A derangement. No case gets its own patient's gaze, unless one patient has most of the cases."""
     if len(indices) == 1:
         raise UserError("train.gaze=other needs two training cases with gaze, and there is one.")
-    owners = {index: cases[index].patient or cases[index].pixels for index in indices}
+    owners = {index: cases[index].patient or cases[index].picture for index in indices}
     counts = Counter(owners.values())
     places = dict(zip(counts, rng.permutation(len(counts)).tolist(), strict=True))
     order = sorted(indices, key=lambda index: places[owners[index]])

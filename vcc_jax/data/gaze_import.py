@@ -12,6 +12,7 @@ from vcc_jax.data.layouts.listing import Entry, find_file
 from vcc_jax.data.problems import Problems
 from vcc_jax.data.settings import settle
 from vcc_jax.errors import UserError, choose
+from vcc_jax.files import local_path
 from vcc_jax.gaze.conversion import Conversion, Fixation, convert
 from vcc_jax.gaze.geometry import Geometry, check_size
 from vcc_jax.gaze.trackers.export import SECONDS, Hints
@@ -46,9 +47,9 @@ def convert_gaze(
 
     The options are those of `vcc gaze`, which docs/trackers.md explains. Sizes are (width, height).
     """
-    paths = [Path(file) for file in ([files] if isinstance(files, str | Path) else files)]
+    paths = [local_path(file) for file in ([files] if isinstance(files, str | Path) else files)]
     if out:
-        _check_replaceable(Path(out), paths, force)
+        _check_replaceable(local_path(out), paths, force)
     check_size(image_size, "--image-size")
     geometry = Geometry(screen, Box(*image_box) if image_box else None, shown, ignore_file_position)
     hints = Hints(
@@ -62,7 +63,7 @@ def convert_gaze(
         stimulus_message=_compiled(stimulus_message),
         screen=screen,
     )
-    images = {entry.id: entry.image for entry in find_images(Path(data))} if data else None
+    images = {entry.id: entry.image for entry in find_images(local_path(data))} if data else None
 
     @functools.cache
     def size_of(case: str) -> Size | None:
@@ -79,7 +80,7 @@ def convert_gaze(
         images={case: path.as_posix() for case, path in images.items()} if images else None,
         reader=reader,
         stimulus=id,
-        trials=Path(trials) if trials else None,
+        trials=local_path(trials) if trials else None,
     )
     if out:
         result.write(Path(out))

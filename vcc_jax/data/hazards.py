@@ -9,10 +9,11 @@ import numpy as np
 from vcc_jax.data.cases import Case
 from vcc_jax.data.catalogue import Catalogue
 from vcc_jax.data.problems import some
+from vcc_jax.data.splits import likeness
 
 
 def find_hazards(catalogue: Catalogue) -> list[str]:
-    checks = (_empty_splits, _copies, _blank_images, _mixed_kinds, _gaze_coverage, _gaze_positions)
+    checks = (_empty_splits, _copies, _blank_images, _mixed_views, _gaze_coverage, _gaze_positions)
     return [warning for check in checks for warning in check(catalogue)] if catalogue.listed else []
 
 
@@ -26,18 +27,18 @@ def _empty_splits(catalogue: Catalogue) -> Iterator[str]:
 
 
 def _copies(catalogue: Catalogue) -> Iterator[str]:
-    by_pixels = defaultdict(list)
+    by_picture = defaultdict(list)
     for case in catalogue.cases:
-        by_pixels[case.pixels].append(case)
-    copies = [group for group in by_pixels.values() if len(group) > 1]
-    agreeing = [group for group in copies if len({case.label for case in group}) == 1]
-    for group in copies:
+        by_picture[case.picture].append(case)
+    agreeing = defaultdict(list)
+    for group in by_picture.values():
         if len({case.label for case in group}) > 1:
             names = some(f"{case.id} ({catalogue.classes[case.label]})" for case in group)
-            yield f"Identical pixels with different labels: {names}."
-    if agreeing:
-        names = some(" = ".join(case.id for case in group[:4]) for group in agreeing)
-        yield f"Identical pixels within a split: {names}."
+            yield f"{likeness(group).capitalize()} with different labels: {names}."
+        elif len(group) > 1:
+            agreeing[likeness(group)].append(" = ".join(case.id for case in group[:4]))
+    for kind, groups in agreeing.items():
+        yield f"{kind.capitalize()} within a split: {some(groups)}."
 
 
 def _blank_images(catalogue: Catalogue) -> Iterator[str]:
@@ -45,16 +46,12 @@ def _blank_images(catalogue: Catalogue) -> Iterator[str]:
         yield f"Blank images, with every pixel alike: {some(blank)}."
 
 
-def _mixed_kinds(catalogue: Catalogue) -> Iterator[str]:
+def _mixed_views(catalogue: Catalogue) -> Iterator[str]:
     images = [catalogue.sources[case.id].image for case in catalogue.listed]
     views = Counter(image.view for image in images if image.view)
     if len(views) > 1:
         counts = some(f"{count:,} {view}" for view, count in views.most_common())
         yield f"The DICOM views are mixed ({counts}). A model can learn the view in place of the finding."
-    depths = Counter(image.inferred_bits for image in images if image.inferred_bits and not image.is_flat)
-    if len(depths) > 1:
-        counts = some(f"{count:,} use {bits} bits" for bits, count in sorted(depths.items()))
-        yield f"16-bit images are scaled differently ({counts}). data.bit_depth sets one depth for all."
 
 
 def _share_with_gaze(cases: Sequence[Case]) -> float:

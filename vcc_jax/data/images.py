@@ -8,17 +8,10 @@ import numpy as np
 from jaxtyping import Float
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from vcc_jax.data.pictures import (
-    MAX_FILE_BYTES,
-    MAX_PIXELS,
-    WHITE,
-    Picture,
-    check_size,
-    quantise,
-    stretch,
-    used_bits,
-)
+from vcc_jax.data.pictures import MAX_FILE_BYTES, MAX_PIXELS, WHITE, Picture, check_size
+from vcc_jax.data.scaling import Scaling
 from vcc_jax.errors import UserError
+from vcc_jax.files import local_path
 
 DICOM_SUFFIXES = frozenset({".dcm", ".dicom", ".dic", ".ima"})
 SUFFIXES = DICOM_SUFFIXES | {
@@ -83,7 +76,30 @@ def read_image(path: Path, bit_depth: int | None = None) -> Float[np.ndarray, "h
 
 def read_picture(path: Path, bit_depth: int | None = None) -> Picture:
     """Decodes a file or refuses it by name. `bit_depth` is the number of bits in use in 16-bit files."""
-    path = Path(path)
+    return _read(local_path(path), Scaling(path, bit_depth))
+
+
+def read_overlay(path: Path) -> Picture:
+    """Decodes a mask or a heat map, whose brightest pixels count however few they are."""
+    return _read(Path(path), Scaling(path, keeps_peaks=True))
+
+
+def may_need_depth(path: Path) -> bool:
+    """From the header alone: whether a bit depth can change how the file is read."""
+    try:
+        if not path.is_file():
+            return False
+        if is_dicom(path):
+            from vcc_jax.data.dicom import leaves_depth_open
+
+            return leaves_depth_open(path)
+        with Image.open(path, formats=_FORMATS) as image:
+            return image.mode.startswith("I")
+    except Exception:  # Decoders raise every kind of error; reading the file will name it.
+        return False
+
+
+def _read(path: Path, scaling: Scaling) -> Picture:
     try:
         if not path.is_file():
             raise UserError(f"{path}: no such image file.")
@@ -94,10 +110,10 @@ def read_picture(path: Path, bit_depth: int | None = None) -> Picture:
         if is_dicom(path):
             from vcc_jax.data.dicom import read_dicom  # pydicom is slow to import.
 
-            return read_dicom(path, bit_depth)
+            return read_dicom(path, scaling)
         # Given a name, Pillow maps the file into memory, and then turns an uncompressed TIFF wrongly.
         with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
-            return _decode(path, image, bit_depth)
+            return _decode(path, image, scaling)
     except (UserError, MemoryError):
         raise
     except Image.DecompressionBombError:
@@ -111,7 +127,7 @@ def read_picture(path: Path, bit_depth: int | None = None) -> Picture:
         raise UserError(f"{path} cannot be decoded: {cause}") from error
 
 
-def _decode(path: Path, image: ImageFile.ImageFile, bit_depth: int | None) -> Picture:
+def _decode(path: Path, image: ImageFile.ImageFile, scaling: Scaling) -> Picture:
     check_size(path, image.height, image.width)
     ImageFile.LOAD_TRUNCATED_IMAGES = (
         False  # Other libraries turn it on, and missing rows then read as black.
@@ -133,7 +149,7 @@ def _decode(path: Path, image: ImageFile.ImageFile, bit_depth: int | None) -> Pi
     ImageOps.exif_transpose(image, in_place=True)
     inferred = 0
     if image.mode.startswith(("I", "F")):
-        levels, inferred = _deep_levels(path, np.asarray(image), bit_depth)
+        levels, inferred = scaling.levels(np.asarray(image))
         levels = WHITE - levels if white_is_zero else levels  # Pillow inverts up to 8 bits only.
     else:
         levels = np.asarray(_opaque(image))
@@ -148,15 +164,3 @@ def _opaque(image: Image.Image) -> Image.Image:
         return image if image.mode == mode else image.convert(mode)
     layered = image.convert("RGBA")
     return Image.composite(layered.convert(mode), Image.new(mode, image.size), layered.getchannel("A"))
-
-
-def _deep_levels(path: Path, values: np.ndarray, bit_depth: int | None) -> tuple[np.ndarray, int]:
-    low, high = values.min(), values.max()
-    if not (np.isfinite(low) and np.isfinite(high)):
-        raise UserError(f"{path} has pixels that are not finite numbers.")
-    if values.dtype.kind == "f" and low >= 0 and high <= 1:
-        return quantise(values), 0
-    if values.dtype.kind == "f" or low < 0 or high > WHITE:
-        return quantise(stretch(values)), 0
-    bits = bit_depth or used_bits(values)
-    return quantise(np.arange(WHITE + 1) / (2**bits - 1))[values], 0 if bit_depth else bits

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Bool
 
-from vcc_jax.data.images import read_picture
+from vcc_jax.data.images import read_overlay
 from vcc_jax.data.pictures import Picture
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.heatmaps import HeatMap, scale_to_peak
@@ -71,9 +71,9 @@ def upright(values: np.ndarray, image_size: Size, orientation: int) -> np.ndarra
 
 
 def read_mask(source: Path | RunLengths, image_size: Size, orientation: int = 1) -> Mask:
-    values = source.decode() if isinstance(source, RunLengths) else mask_of(read_picture(source))
+    values = source.decode() if isinstance(source, RunLengths) else mask_of(read_overlay(source))
     return upright(values, image_size, orientation)
 
 
 def read_heat_map(path: Path, image_size: Size, orientation: int = 1) -> HeatMap:
-    return upright(heat_map_of(read_picture(path), path), image_size, orientation)
+    return upright(heat_map_of(read_overlay(path), path), image_size, orientation)

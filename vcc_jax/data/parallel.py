@@ -18,7 +18,8 @@ def map_with_progress(
     """Results in order. Only a few wait at any time, so memory does not grow with the items."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     waiting: collections.deque[Future[Result]] = collections.deque()
-    with ThreadPoolExecutor(cores) as pool, tqdm(total=len(items), desc=what, unit=" files", delay=1) as bar:
+    bar = tqdm(total=len(items), desc=what, unit=" files", delay=1, disable=None)
+    with ThreadPoolExecutor(cores) as pool, bar:
         try:
             for number, item in enumerate(items, 1):
                 waiting.append(pool.submit(function, item))

@@ -1,11 +1,11 @@
-"""A decoded image as whole grey levels, and the rules that bring any pixel type to them."""
+"""A decoded image as whole grey levels."""
 
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Shaped, UInt
+from jaxtyping import UInt
 
 from vcc_jax.errors import UserError
 
@@ -26,7 +26,7 @@ class Picture:
     view: str = ""
     orientation: int = 1  # The EXIF orientation that has been applied.
     lossy: bool = False
-    inferred_bits: int = 0  # The depth taken from the values of a 16-bit file, if any.
+    inferred_bits: int = 0  # The depth that its values suggest; 0 if it needs no depth to be read.
 
     @property
     def size(self) -> tuple[int, int]:
@@ -62,16 +62,3 @@ def is_widened(values: np.ndarray) -> bool:
 
 def quantise(fractions: np.ndarray) -> UInt[np.ndarray, "..."]:
     return np.rint(np.clip(fractions, 0, 1) * WHITE).astype(np.uint16)
-
-
-def stretch(values: np.ndarray) -> np.ndarray:
-    """Fractions of the range from the lowest value to the highest."""
-    low, high = float(values.min()), float(values.max())
-    return (values.astype(np.float64) - low) / ((high - low) or 1)
-
-
-def used_bits(values: Shaped[np.ndarray, "..."]) -> int:
-    """The depth of the detector behind a 16-bit file: left unscaled, 12-bit values would look black."""
-    if is_widened(values):
-        return 16
-    return next(bits for bits in (8, 10, 12, 14, 16) if values.max() < 2**bits)

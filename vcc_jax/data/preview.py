@@ -14,7 +14,7 @@ from vcc_jax.data.images import read_picture
 from vcc_jax.data.records import Frame, Gaze, fit_gaze
 from vcc_jax.data.settings import Settings, settle
 from vcc_jax.errors import UserError
-from vcc_jax.files import write_atomically
+from vcc_jax.files import local_path, write_atomically
 from vcc_jax.gaze.fixations import Fixations
 
 logger = logging.getLogger(__name__)
@@ -32,9 +32,9 @@ def preview_image(
     With `gaze` (a fixation table or a heat map), the training target is laid over it in orange,
     with a ring at each fixation: its area follows the duration, and its colour the reader.
     """
-    image, settings = Path(image), settle(settings)
+    image, settings = local_path(image), settle(settings)
     if out is not None:
-        out = Path(out)
+        out = local_path(out)
         if out.exists() and any(Path(path).exists() and out.samefile(path) for path in (image, gaze) if path):
             raise UserError(f"{out} is an input, which the preview would overwrite. Choose another name.")
         if out.suffix.lower() != ".png":
@@ -43,7 +43,7 @@ def preview_image(
     if levels.dtype == np.uint16:
         levels = np.rint(np.arange(1 << 16) / 257).astype(np.uint8)[levels]
     drawing = Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
-    if gaze is not None and (own := read_gaze(Path(gaze), [image], settings)[0]) is not None:
+    if gaze is not None and (own := read_gaze(local_path(gaze), [image], settings)[0]) is not None:
         drawing = drawing.convert("RGB")
         _draw_gaze(drawing, own, settings)
     if out is not None:

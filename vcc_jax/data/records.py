@@ -12,6 +12,7 @@ from vcc_jax.data import overlays
 from vcc_jax.data.images import read_picture
 from vcc_jax.data.overlays import Mask, Size
 from vcc_jax.data.pictures import WHITE, Levels, Picture, quantise, without_equal_channels
+from vcc_jax.data.scaling import Scaling
 from vcc_jax.data.settings import settle
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.fixations import Fixations
@@ -130,8 +131,11 @@ def assemble(
     }
 
 
-def as_picture(image: Path | np.ndarray, settings: Any = None) -> Picture:
-    """A file, or an array (h, w), (h, w, 1) or (h, w, 3) of uint8, uint16 or floats from 0 to 1."""
+def as_picture(image: Path | str | np.ndarray, settings: Any = None) -> Picture:
+    """A file, or an array (h, w), (h, w, 1) or (h, w, 3) of uint8, uint16 or floats from 0 to 1.
+
+    Grey uint16 values are scaled by the bit depth, as those of a 16-bit file are.
+    """
     if isinstance(image, str | Path):
         return read_picture(Path(image), settle(settings).bit_depth)
     values = np.asarray(image)
@@ -139,7 +143,13 @@ def as_picture(image: Path | np.ndarray, settings: Any = None) -> Picture:
         raise UserError(
             f"An image must have the shape (height, width) or (height, width, 1 or 3), not {values.shape}."
         )
-    if values.dtype not in (np.uint8, np.uint16):
+    if values.dtype.type is np.uint16:
+        levels = without_equal_channels(np.atleast_3d(values.astype(np.uint16, copy=False)))
+        if levels.shape[2] == 3:
+            return Picture(levels)
+        levels, own_bits = Scaling("The uint16 array", settle(settings).bit_depth).levels(levels)
+        return Picture(levels, inferred_bits=own_bits)
+    if values.dtype != np.uint8:
         if values.dtype.kind != "f" or not (values.min() >= 0 and values.max() <= 1):
             raise UserError(
                 f"An image must be uint8, uint16, or floats from 0 to 1; this {values.dtype} array is not."

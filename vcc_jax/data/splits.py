@@ -12,11 +12,16 @@ from vcc_jax.errors import UserError
 
 
 def _ties(case: Case) -> list[tuple[str, str]]:
-    return [("pixels", case.pixels), *([("patient", case.patient)] if case.patient else [])]
+    return [("picture", case.picture), *([("patient", case.patient)] if case.patient else [])]
+
+
+def likeness(copies: Sequence[Case]) -> str:
+    """What copies of one picture have in common, for a message."""
+    return "identical pixels" if len({case.pixels for case in copies}) == 1 else "near-identical pictures"
 
 
 def find_leaks(cases: Sequence[Case]) -> dict[str, str]:
-    """The ids to leave out, each with the reason: a later split has the same pixels or patient."""
+    """The ids to leave out, each with the reason: a later split has the same picture or patient."""
     latest: dict[tuple[str, str], Case] = {}
     for case in sorted((case for case in cases if case.split), key=lambda case: SPLITS.index(case.split)):
         latest.update(dict.fromkeys(_ties(case), case))
@@ -24,13 +29,13 @@ def find_leaks(cases: Sequence[Case]) -> dict[str, str]:
     for case in cases:
         for tie in _ties(case)[::-1] if case.split else ():
             if (other := latest[tie]).split != case.split:
-                shared = "identical pixels" if tie[0] == "pixels" else f"the same patient, {tie[1]}"
+                shared = likeness([case, other]) if tie[0] == "picture" else f"the same patient, {tie[1]}"
                 leaks[case.id] = f"{case.id} ({case.split}) and {other.id} ({other.split}) have {shared}"
     return leaks
 
 
 def related_groups(cases: Sequence[Case]) -> list[list[Case]]:
-    """Cases joined, directly or through others, by a patient or by identical pixels."""
+    """Cases joined, directly or through others, by a patient or by copies of a picture."""
     parents = list(range(len(cases)))
 
     def root(index: int) -> int:

@@ -4,11 +4,11 @@ import hashlib
 import logging
 import os
 import shutil
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 import tensorflow_datasets as tfds
 from array_record.python.array_record_module import ArrayRecordWriter
@@ -16,13 +16,16 @@ from tensorflow_datasets.core import writer
 
 from vcc_jax.data.parallel import map_with_progress
 from vcc_jax.data.survey import FORMAT_VERSION
+from vcc_jax.errors import UserError, machine_fault
 from vcc_jax.files import cache_folder
+from vcc_jax.runs.locks import locked
 
 logger = logging.getLogger(__name__)
 
 Example = dict[str, np.ndarray]
 _SPLIT = "cases"  # Splits are lists of indices, so that changing them rebuilds nothing.
 _SHARD_LENGTH = 4096
+_CHECKSUMS = "checksums"
 
 _FEATURES = {
     "images": {
@@ -87,52 +90,75 @@ class VccCases(tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ig
         return {_SPLIT: [shard(start) for start in range(0, self._count, _SHARD_LENGTH)]}
 
 
+class Source:
+    """The examples of a cached data set, by row."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._examples = tfds.builder_from_directory(folder).as_data_source(_SPLIT)
+
+    def __getitem__(self, row: int) -> Example:
+        try:
+            return self._examples[row]
+        except Exception as error:  # ArrayRecord checks each record, and raises several kinds of error.
+            if machine_fault(error):
+                raise
+            raise UserError(
+                f"The cache {self._folder} was damaged or deleted while in use. "
+                "Run the same command again, which rebuilds it."
+            ) from error
+
+
 def cached_source(
     kind: str, contents: Iterable[Any], items: Sequence[Any], make: Callable[[Any], Example]
-) -> Any:
+) -> Source:
     """A TFDS data source of `make(item)`, built unless the cache has one for the same `contents`."""
     digest = hashlib.sha256(str(FORMAT_VERSION).encode())
     for content in contents:
         digest.update(ascii(content).encode())
     folder = cache_folder("datasets") / f"{kind}-{digest.hexdigest()[:32]}"
     if not _is_whole(folder):
-        lock = filelock.FileLock(folder.with_suffix(".lock"))
-        try:
-            lock.acquire(timeout=1)
-        except filelock.Timeout:
-            logger.info("Waiting for another process, which is preparing the same data.")
-            lock.acquire()
-        try:
+        busy = "Waiting for another process, which is preparing the same data."
+        with locked(folder.with_suffix(".lock"), busy, wait=True):
             if not _is_whole(folder):
                 _build(folder, kind, items, make)
-        finally:
-            lock.release()
-    return tfds.builder_from_directory(folder).as_data_source(_SPLIT)
+    return Source(folder)
 
 
-def _listing(folder: Path) -> str:
-    return "".join(f"{path.name} {path.stat().st_size}\n" for path in sorted(folder.glob("*.*")))
+def _checksums(folder: Path) -> bytes:
+    lines = []
+    for path in sorted(folder.glob("*.*")):
+        checksum = 0
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                checksum = zlib.crc32(block, checksum)
+            lines.append(f"{path.name} {file.tell()} {checksum:08x}\n")
+    return "".join(lines).encode()
 
 
 def _is_whole(folder: Path) -> bool:
-    """Scratch disks delete old files one by one, so a folder's presence is not enough."""
+    """Reads every byte, since damage that shows only during training would stop it."""
     try:
-        return (folder / "sizes").read_text() == _listing(folder)
-    except FileNotFoundError:
+        expected = (folder / _CHECKSUMS).read_bytes()
+        return bool(expected) and expected == _checksums(folder)
+    except OSError:
         return False
 
 
 def _build(folder: Path, kind: str, items: Sequence[Any], make: Callable[[Any], Example]) -> None:
     partial = folder.with_suffix(".partial")
+    if folder.exists():
+        logger.info(f"The cache {folder} is damaged, and is built again.")
     for stale in (partial, folder):
         shutil.rmtree(stale, ignore_errors=True)
+    tfds.disable_progress_bar()  # Ours counts the same work, and stays out of log files.
     examples = map_with_progress(make, items, f"Preparing {kind}")
     try:
         builder = VccCases(partial, _FEATURES[kind], examples, len(items))
         builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
         next(examples, None)  # Lets the progress bar finish.
         built = Path(builder.data_dir)
-        (built / "sizes").write_text(_listing(built))
+        (built / _CHECKSUMS).write_bytes(_checksums(built))
         built.rename(folder)
     finally:
         examples.close()

@@ -1,21 +1,22 @@
 """Decodes every file once, to find the bad ones and to learn what splits and the cache need to know."""
 
-import contextlib
 import hashlib
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from vcc_jax.data import overlays
-from vcc_jax.data.images import read_picture
+from vcc_jax.data.images import read_overlay, read_picture
 from vcc_jax.data.parallel import map_with_progress
+from vcc_jax.data.scaling import common_depth
+from vcc_jax.data.signatures import signature_of
 from vcc_jax.errors import UserError
 from vcc_jax.files import cache_folder, write_atomically
 
 # Raise it whenever a file would decode, or a record come out, differently.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # File clocks tick slowly: a file this new could change again and keep its time stamps.
 _SETTLED_NS = 2 * 10**9
 
@@ -31,28 +32,38 @@ class Facts(NamedTuple):
     inferred_bits: int
     is_flat: bool
     is_black: bool
+    signature: str
 
     @property
     def size(self) -> tuple[int, int]:
         return self.height, self.width
 
 
-def survey(
-    data: Path, files: Iterable[tuple[str, Path]], bit_depth: int | None
-) -> dict[tuple[str, Path], Facts | str]:
-    """For each (role, path), its facts or why it cannot be used. Unchanged files are not decoded again.
+File = tuple[str, Path]  # Its role, which is "image", "mask" or "gaze_map", and its path.
+Findings = dict[File, Facts | str]  # A file's facts, or why it cannot be used.
 
-    The role is "image", "mask" or "gaze_map".
-    """
+
+def survey(data: Path, files: Iterable[File], bit_depth: int | None) -> tuple[Findings, int | None]:
+    """What the files hold, and the one depth at which the images are read: `bit_depth`, if it is given."""
+    found = _survey_at(data, list(dict.fromkeys(files)), None)
+    images = {file: facts for file, facts in found.items() if file[0] == "image" and isinstance(facts, Facts)}
+    bit_depth = bit_depth or common_depth(facts.inferred_bits for facts in images.values())
+    rescaled = [file for file, facts in images.items() if facts.inferred_bits not in (0, bit_depth)]
+    for file, facts in _survey_at(data, rescaled, bit_depth).items():
+        # The signature stays that of the image by itself, and so is the same in every data set.
+        found[file] = facts if isinstance(facts, str) else facts._replace(signature=images[file].signature)
+    return found, bit_depth
+
+
+def _survey_at(data: Path, files: Sequence[File], bit_depth: int | None) -> Findings:
+    """Unchanged files are not decoded again."""
     name = hashlib.sha256(ascii((FORMAT_VERSION, data.resolve(), bit_depth)).encode()).hexdigest()[:32]
-    memo_path = cache_folder("surveys") / f"{name}.json"
-    memo: dict[str, Any] = {}
-    with contextlib.suppress(FileNotFoundError, ValueError):
-        memo = json.loads(memo_path.read_bytes())
+    memo_path = cache_folder("surveys") / f"{name}.memo"
+    memo = _read_memo(memo_path)
 
-    found: dict[tuple[str, Path], Facts | str] = {}
+    found: Findings = {}
     pending = []
-    for role, path in dict.fromkeys(files):
+    for role, path in files:
         key, stamp = f"{role} {path.absolute()}", _stamp(path)
         if stamp and key in memo and memo[key][0] == stamp:
             found[role, path] = Facts(*memo[key][1])
@@ -68,8 +79,26 @@ def survey(
                 memo[key] = stamp, result
     finally:
         if any(stamp for *_, stamp in pending):
-            write_atomically(memo_path, json.dumps(memo))
+            _write_memo(memo_path, memo)
     return found
+
+
+def _read_memo(path: Path) -> dict[str, Any]:
+    """A memo that is missing or damaged is empty, so that the files are decoded again."""
+    try:
+        checksum, _, content = path.read_bytes().partition(b"\n")
+    except OSError:
+        return {}
+    return json.loads(content) if checksum == _checksum(content) else {}
+
+
+def _write_memo(path: Path, memo: dict[str, Any]) -> None:
+    content = json.dumps(memo).encode()
+    write_atomically(path, _checksum(content) + b"\n" + content)
+
+
+def _checksum(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest().encode()
 
 
 def _stamp(path: Path) -> list[int] | None:
@@ -84,7 +113,7 @@ def _stamp(path: Path) -> list[int] | None:
 
 def _look_at(role: str, path: Path, bit_depth: int | None) -> Facts | str:
     try:
-        picture = read_picture(path, bit_depth if role == "image" else None)
+        picture = read_picture(path, bit_depth) if role == "image" else read_overlay(path)
         if role == "gaze_map":
             overlays.heat_map_of(picture, path)
     except UserError as error:
@@ -100,4 +129,5 @@ def _look_at(role: str, path: Path, bit_depth: int | None) -> Facts | str:
         picture.inferred_bits,
         is_flat=bool(low == high),
         is_black=bool(high == 0),
+        signature=signature_of(picture.levels) if role == "image" else "",
     )

@@ -87,7 +87,7 @@ def read(folder: Path, sheets: Sequence[Path], problems: Problems) -> Listing:
     images = images_by_id(folder, readings)
     report_absent(sheets[0].parent, readings, images, problems)
     entries, by_id = [], {}
-    for name, path in tqdm(images.items(), desc="Reading fixations", unit=" cases", delay=1):
+    for name, path in tqdm(images.items(), desc="Reading fixations", unit=" cases", delay=1, disable=None):
         own = readings[name]
         split = SPLIT_NAMES.get(own[0].row.get("split", "").casefold(), "")
         entries.append(Entry(name, path, own[0].where, _columns(own), split))

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from vcc_jax.data.synthetic.fundus import draw_fundus
 from vcc_jax.data.synthetic.xray import draw_xray
 from vcc_jax.errors import UserError, choose
-from vcc_jax.files import write_csv
+from vcc_jax.files import local_path, write_csv
 
 CASES = range(6, 1_000_001)
 SIZES = range(32, 4097)
@@ -57,7 +57,7 @@ def make_synthetic(
             raise UserError(
                 f"{name} must be a whole number from {allowed[0]} to {allowed[-1]:,}, not {value!r}."
             )
-    out = Path(out)
+    out = local_path(out)
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as draft:
         _write(Path(draft), task, cases, size, seed)
@@ -81,7 +81,9 @@ def _write(folder: Path, task: str, cases: int, size: int, seed: int) -> None:
     (folder / "masks").mkdir()
     labels, fixations = [], []
     plan = _plan(cases, np.random.default_rng(seed))
-    for index, (split, lesion, marker) in enumerate(tqdm(plan, "Drawing", delay=2, leave=False)):
+    for index, (split, lesion, marker) in enumerate(
+        tqdm(plan, "Drawing", delay=2, leave=False, disable=None)
+    ):
         rng = np.random.default_rng([seed, index + 1])
         if task == "fundus":
             drawing = draw_fundus(rng, size, lesion)

@@ -54,7 +54,8 @@ def _reports(error: BaseException, *numbers: int) -> bool:
 
 
 def is_full_disk(error: BaseException) -> bool:
-    return any(_reports(cause, errno.ENOSPC, errno.EDQUOT) for cause in _with_causes(error))
+    """A quota, or a limit on the size of files, counts too."""
+    return any(_reports(cause, errno.ENOSPC, errno.EDQUOT, errno.EFBIG) for cause in _with_causes(error))
 
 
 def _is_lack_of_memory(error: BaseException) -> bool:

@@ -21,7 +21,7 @@ from vcc_jax.figures.subjects import DataFolder, read_subject
 
 def first_positive_test_case(demo: Path) -> Explanation:
     predictor = vcc_jax.load(demo / "run")
-    settings, positive = settle(predictor.config.data), predictor.run.info["positive"]
+    settings, positive = settle(predictor.config.data), predictor.run.record.positive
     data = DataFolder(demo / "data", settings, predictor.classes)
     case = next(case for case in data.catalogue.cases if (case.split, case.label) == ("test", positive))
     return explanations_of(predictor, "", [read_subject(case.image, settings, data=data)], False, Choices())[

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from vcc_jax.cli.main import main
-from vcc_jax.runs import Run
+from vcc_jax.runs.run import Run
 from vcc_jax.training.checkpoints import Slot
 
 EXAMPLE_DATA = Path(__file__).resolve().parents[2] / "data" / "example"

@@ -1,18 +1,20 @@
-"""Parses the command line and turns a user's mistake into one message."""
+"""Parses the command line and turns a user's mistake, or a fault of the machine, into one message."""
 
 import argparse
 import contextlib
 import importlib
 import io
 import logging
+import os
 import pkgutil
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 
 from vcc_jax.cli import commands
 from vcc_jax.cli.huge_pages import restart_with_huge_pages
-from vcc_jax.cli.options import take_overrides
-from vcc_jax.errors import Interrupted, TrainingError, UserError
+from vcc_jax.cli.options import refuse_urls, take_overrides
+from vcc_jax.errors import Interrupted, TrainingError, UserError, machine_fault
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -40,6 +42,22 @@ def showing_logs() -> Iterator[None]:
         logger.propagate = True
 
 
+def _report(error: Exception) -> int:
+    """Prints what happened and returns the exit code. A bug keeps its traceback."""
+    if fault := machine_fault(error):
+        message, code = fault, 1
+    elif isinstance(error, TrainingError):
+        message, code = str(error), 1
+    elif isinstance(error, BrokenPipeError):  # The reader has had enough, as in `vcc predict ... | head`.
+        return 128 + signal.SIGPIPE
+    elif isinstance(error, UserError | OSError):
+        message, code = str(error), 2
+    else:
+        raise error
+    print(f"vcc: error: {message}", file=sys.stderr)
+    return code
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
     args, extra = parser.parse_known_args(argv)
@@ -49,14 +67,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         )  # A name that the locale lacks is no reason to fail.
     try:
         take_overrides(args, extra)
+        refuse_urls(args)
         with showing_logs():
             return args.run(args) or 0
-    except (UserError, OSError) as error:
-        print(f"vcc: error: {error}", file=sys.stderr)
-        return 2
-    except TrainingError as error:
-        print(f"vcc: error: {error}", file=sys.stderr)
-        return 1
+    except Exception as error:
+        return _report(error)
     except Interrupted as stop:
         print(f"vcc: {stop.message}", file=sys.stderr)
         return 128 + stop.signal
@@ -68,4 +83,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def command() -> int:
     """The `vcc` program, which unlike `main` owns its process."""
     restart_with_huge_pages()
-    return main()
+    code = main()
+    if code == 128 + signal.SIGPIPE:  # Otherwise Python complains of the closed pipe again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return code

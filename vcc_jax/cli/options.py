@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from vcc_jax.errors import UserError
+from vcc_jax.files import local_path
 
 if TYPE_CHECKING:
     from vcc_jax.inference.predictor import Predictor
@@ -70,6 +71,14 @@ def take_overrides(args: argparse.Namespace, extra: list[str]) -> None:
         args.overrides = dict(word.split("=", 1) for word in words)
     if unknown := [word for word in extra if word not in words]:
         raise UserError(f"Unrecognised arguments: {' '.join(unknown)}. See --help.")
+
+
+def refuse_urls(args: argparse.Namespace) -> None:
+    """No argument of any command is a URL. An override's value is left to its config key."""
+    for given in vars(args).values():
+        for value in given if isinstance(given, list) else [given]:
+            if isinstance(value, Path) or (isinstance(value, str) and "://" in value):
+                local_path(value)
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:

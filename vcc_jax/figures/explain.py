@@ -17,8 +17,9 @@ from vcc_jax.figures.explanations import Choices, explanations_of
 from vcc_jax.figures.names import run_names
 from vcc_jax.figures.style import save, styled
 from vcc_jax.figures.subjects import DataFolder, read_subject
+from vcc_jax.files import local_path
 from vcc_jax.inference.predictor import Predictor, expand_images, load
-from vcc_jax.runs import Run
+from vcc_jax.runs.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -75,18 +76,19 @@ def explain(
     which only models that need gaze get. `target` is the class to explain (default: the predicted one);
     `node` (x and y in pixels) and `block` choose the graph's node.
     """
-    sources, paths, out = [runs] if isinstance(runs, Source) else list(runs), _image_paths(images), Path(out)
+    sources = [runs] if isinstance(runs, Source) else list(runs)
+    paths, out = _image_paths(images), local_path(out)
+    gaze, mask, data = (None if path is None else local_path(path) for path in (gaze, mask, data))
     if not 1 <= len(sources) <= MAX_RUNS:
         raise UserError(f"Name from 1 to {MAX_RUNS} runs, not {len(sources)}.")
     if mask is not None and len(paths) > 1:
         raise UserError(f"A mask fits one image, not {len(paths)}. Give their data folder with --data.")
     predictors = [one if isinstance(one, Predictor) else load(one, overrides) for one in sources]
     settings = settle(predictors[0].config.data)
-    gazes = [None] * len(paths) if gaze is None else read_gaze(Path(gaze), paths, settings)
-    folder = None if data is None else DataFolder(Path(data), settings, predictors[0].classes)
+    gazes = [None] * len(paths) if gaze is None else read_gaze(gaze, paths, settings)
+    folder = None if data is None else DataFolder(data, settings, predictors[0].classes)
     subjects = [
-        read_subject(path, settings, own, None if mask is None else Path(mask), folder)
-        for path, own in zip(paths, gazes, strict=True)
+        read_subject(path, settings, own, mask, folder) for path, own in zip(paths, gazes, strict=True)
     ]
 
     log.info("Compiling, then drawing.")
@@ -95,7 +97,7 @@ def explain(
         explanations_of(predictor, name, subjects, gaze is not None, choices)
         for predictor, name in zip(predictors, names, strict=True)
     ]
-    inputs = {Path(path).resolve() for path in (*paths, gaze, mask) if path is not None}
+    inputs = {path.resolve() for path in (*paths, gaze, mask) if path is not None}
     written = []
     with styled():
         for name, figure in _figures(list(zip(*by_run, strict=True))):

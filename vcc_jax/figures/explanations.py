@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from vcc_jax.data.examples import unlabelled
 from vcc_jax.data.inputs import Arrays
 from vcc_jax.data.records import Frame, make_record, resize
 from vcc_jax.errors import UserError, choose
@@ -75,8 +74,7 @@ def explanations_of(
 
     def load(place: int) -> Arrays:
         record = make_record(subjects[place].path, settings, subjects[place].gaze)
-        example = method.input.example(record, None) | unlabelled(method.input.columns)
-        return example | {"target": np.int32(target)}
+        return predictor.example(record) | {"target": np.int32(target)}
 
     found = []
     # One image at a time: a single compilation serves any number, and graphs are large.

@@ -23,10 +23,10 @@ from vcc_jax.configuration.keys import to_plain
 from vcc_jax.data.inputs import Arrays
 from vcc_jax.data.pictures import WHITE
 from vcc_jax.errors import UserError
-from vcc_jax.files import write_atomically
+from vcc_jax.files import local_path, write_atomically
 from vcc_jax.inference.predictor import Predictor, load
 from vcc_jax.ops.platform import tracing_for
-from vcc_jax.runs import Run
+from vcc_jax.runs.run import Run
 from vcc_jax.training.forward import SMALL_OUTPUTS
 from vcc_jax.training.method import Method, Variables
 
@@ -117,19 +117,19 @@ def _describe(predictor: Predictor, exported: jax.export.Exported, keys: Sequenc
         shape = [side if isinstance(side, int) else str(side) for side in like.shape]
         return {"shape": shape, "dtype": like.dtype.name}
 
-    config, positive = predictor.config, predictor.run.info["positive"]
+    config, record = predictor.config, predictor.run.record
     data = {name: config.data[name] for name in ("resize", "bit_depth", "gaze_sigma", "gaze_cutoff")}
     return {
         "format_version": FORMAT_VERSION,
         "name": config.name,
         "classes": list(predictor.classes),
-        "positive_class": None if positive is None else predictor.classes[positive],
+        "positive_class": record.positive_class,
         # It was chosen on predictions made without a reader's gaze.
         "threshold": None if gaze and not predictor.needs_gaze else predictor.notes.get("threshold"),
         "step": predictor.notes["step"],
         "precision": config.precision,
         "preprocessing": to_plain({"image_size": predictor.method.canvas, **data, **config.input}),
-        "categories": predictor.run.info.get("categories", {}),
+        "categories": {name: words for name, words in record.categories.items() if ("columns", name) in keys},
         "inputs": [
             {"name": ".".join(key), **spec(like)} for key, like in zip(keys, exported.in_avals, strict=True)
         ],
@@ -157,7 +157,7 @@ def export(
 
     With `gaze`, a model that can do without a reader's gaze takes it too.
     """
-    out = Path(out)
+    out = local_path(out)
     if out.is_dir() or (out.exists() and out.stat().st_size and not _is_export(out)):
         raise UserError(f"{out} exists and is not an exported model. Choose another --out.")
     predictor = run if isinstance(run, Predictor) else load(run, overrides)

@@ -1,25 +1,30 @@
 """`load`: a trained run, ready to predict."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
+from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from vcc_jax.data.examples import unlabelled
+from vcc_jax.data.appearance import Statistics, find_oddities
+from vcc_jax.data.examples import blank_record, unlabelled
 from vcc_jax.data.gaze import read_gaze
 from vcc_jax.data.images import list_images
 from vcc_jax.data.inputs import Arrays
-from vcc_jax.data.records import Frame, Gaze, as_picture, make_record
+from vcc_jax.data.records import Frame, Gaze, Record, as_picture, make_record
+from vcc_jax.data.settings import Settings, settle
 from vcc_jax.errors import UserError
+from vcc_jax.files import local_path
 from vcc_jax.inference.stored_config import stored_config
 from vcc_jax.models.base import Model
-from vcc_jax.runs import Run
+from vcc_jax.runs.run import Run
 from vcc_jax.training.checkpoints import Slot
 from vcc_jax.training.devices import select_devices
 from vcc_jax.training.forward import Forward
@@ -29,6 +34,7 @@ from vcc_jax.training.record import read_summary
 log = logging.getLogger(__name__)
 
 Image = str | Path | np.ndarray
+GivenGaze = str | Path | Sequence[Gaze | None] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +44,10 @@ class Prediction:
     probabilities: dict[str, float]
     used_gaze: bool
     frame: Frame = dataclasses.field(repr=False)
-    # On the canvas: any of "attention", "heads", "patch_weights", "windows" and "patch_valid".
+    # "log_probabilities" and, on the canvas, any of "attention", "graph_attention", "heads", "patch_weights",
+    # "windows" and "patch_valid".
     outputs: dict[str, Any] = dataclasses.field(repr=False)
+    warnings: tuple[str, ...] = ()  # How the image differs from those that the model was trained on.
 
     @property
     def attention(self) -> Float[np.ndarray, "h w"] | None:
@@ -47,13 +55,36 @@ class Prediction:
         return self.frame.map_to_image(self.outputs["attention"]) if "attention" in self.outputs else None
 
     def to_json(self) -> dict[str, Any]:
-        result = {"image": self.image, "label": self.label, "probabilities": self.probabilities}
+        result: dict[str, Any] = {
+            "image": self.image,
+            "label": self.label,
+            "probabilities": self.probabilities,
+        }
         heads = self.outputs.get("heads", {})
         named = {
             name: dict(zip(self.probabilities, values.tolist(), strict=True))
             for name, values in heads.items()
         }
-        return result | {"used_gaze": self.used_gaze} | ({"heads": named} if named else {})
+        result |= {"used_gaze": self.used_gaze, "warnings": list(self.warnings)}
+        return result | ({"heads": named} if named else {})
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """An image that has no prediction, such as a damaged file."""
+
+    image: str
+    error: str
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loaded:
+    """What is known of an image before the model has seen it."""
+
+    name: str
+    frame: Frame
+    used_gaze: bool
+    oddities: tuple[str, ...]
 
 
 def expand_images(images: Image | Sequence[Image]) -> list[Path | np.ndarray]:
@@ -64,7 +95,7 @@ def expand_images(images: Image | Sequence[Image]) -> list[Path | np.ndarray]:
     for image in given:
         if isinstance(image, np.ndarray):
             found.append(image)
-        elif not (path := Path(str(image))).is_dir():
+        elif not (path := local_path(str(image))).is_dir():
             found.append(path)
         elif inside := list_images(path):
             found += inside
@@ -76,21 +107,24 @@ def expand_images(images: Image | Sequence[Image]) -> list[Path | np.ndarray]:
 class Predictor:
     """Made by `load`."""
 
-    def __init__(self, run: Run, config: Any, checkpoint: str, devices: int | None) -> None:
-        self.run, self.config = run, config
-        self.classes: tuple[str, ...] = tuple(run.info["classes"])
+    def __init__(
+        self, run: Run, config: ConfigDict, overrides: Mapping[str, Any], checkpoint: str, devices: int | None
+    ) -> None:
+        self.run, self.config, self.overrides, self.checkpoint = run, config, dict(overrides), checkpoint
+        self.classes = run.record.classes
         self.devices = select_devices(devices)
-        self.method = Method.from_config(config, len(self.classes), run.info.get("domains", 1))
+        self.method = Method.from_config(config, len(self.classes), run.record.domains)
         self.summary = read_summary(run)
         slot = Slot(run.checkpoints / checkpoint)
-        if (notes := slot.notes()) is None:
+        if slot.notes() is None:
             raise UserError(
                 f"{run} has no {checkpoint} checkpoint. It is saved at each validation: train for longer."
             )
-        self.notes: dict[str, Any] = notes
+        saved = slot.read()
+        self.notes = saved.notes
         with self.method.numerics():
             self.variables = self.devices.replicate(
-                self.method.cast(slot.restore(self.method.variable_shapes()))
+                self.method.cast(saved.shaped_like(self.method.variable_shapes()))
             )
         self._forward: Callable[..., Forward] = functools.cache(
             lambda kind, method: kind(method, self.devices, self.summary)
@@ -127,56 +161,88 @@ class Predictor:
             yield output
 
     def predict(
-        self,
-        images: Image | Sequence[Image],
-        gaze: str | Path | Sequence[Gaze | None] | None = None,
-        batch_size: int | None = None,
+        self, images: Image | Sequence[Image], gaze: GivenGaze = None, batch_size: int | None = None
     ) -> list[Prediction]:
-        """Images are files, folders or arrays. `gaze` is a file, or each image's `Fixations` or heat map."""
+        """Images are files, folders or arrays. `gaze` is a file, or each image's `Fixations` or heat map.
+
+        The first image that cannot be used raises a `UserError`.
+        """
+        predictions = []
+        with contextlib.closing(self.predict_each(images, gaze, batch_size)) as results:
+            for result in results:
+                if isinstance(result, Failure):
+                    raise UserError(result.error)
+                predictions.append(result)
+        return predictions
+
+    def predict_each(
+        self, images: Image | Sequence[Image], gaze: GivenGaze = None, batch_size: int | None = None
+    ) -> Generator[Prediction | Failure, None, None]:
+        """Like `predict`, but it yields each result when it is ready, and a `Failure` for an unusable image."""
         found = expand_images(images)
-        names = [
-            str(image) if isinstance(image, Path) else f"array {place}" for place, image in enumerate(found)
-        ]
         gazes = self._gaze_for(found, gaze)
-        self.method.require_gaze(
-            [name for name, own in zip(names, gazes, strict=True) if not _is_usable(own)]
-        )
+        if not any(map(_is_usable, gazes)):
+            self.method.require_gaze([_name_of(image, place) for place, image in enumerate(found)])
         if gaze is not None and not self.uses_gaze:
             log.warning(
                 f"Warning: {self.config.name} takes no gaze when it predicts, so the gaze changes nothing."
             )
-        frames: dict[int, Frame] = {}
+        settings = settle(self.config.data)
+        waiting: dict[int, _Loaded | Failure] = {}  # Only the batches that are under way.
 
         def load(place: int) -> Arrays:
-            picture = as_picture(found[place], self.config.data)
-            frames[place] = Frame.of(picture.size, self.config.data)
-            record = make_record(picture, self.config.data, gazes[place])
-            return self.method.input.example(record, None) | unlabelled(self.method.input.columns)
+            name = _name_of(found[place], place)
+            try:
+                record, waiting[place] = self._read(name, found[place], gazes[place], settings)
+                return self.example(record)
+            except UserError as error:
+                waiting[place] = Failure(name, str(error))
+                return self.example(blank_record(self.method.canvas))  # The batch keeps its compiled shape.
 
-        predictions = []
-        for place, outputs in enumerate(
-            self.outputs(load, len(found), gaze is not None, batch_size) if found else ()
-        ):
-            values = outputs.pop("probabilities")
-            label, probabilities = (
-                self.classes[values.argmax()],
-                dict(zip(self.classes, values.tolist(), strict=True)),
-            )
-            used = self.uses_gaze and _is_usable(gazes[place])
-            predictions.append(Prediction(names[place], label, probabilities, used, frames[place], outputs))
-        return predictions
+        each = self.outputs(load, len(found), gaze is not None, batch_size) if found else ()
+        return (self._result(waiting.pop(place), outputs) for place, outputs in enumerate(each))
 
-    def _gaze_for(
-        self, images: list[Path | np.ndarray], gaze: str | Path | Sequence[Gaze | None] | None
-    ) -> Sequence[Gaze | None]:
+    def example(self, record: Record) -> Arrays:
+        """What the model takes, for an image without a row in labels.csv."""
+        return self.method.input.example(record, None) | unlabelled(self.method.input.columns)
+
+    def _read(
+        self, name: str, image: Path | np.ndarray, gaze: Gaze | None, settings: Settings
+    ) -> tuple[Record, _Loaded]:
+        picture = as_picture(image, settings)
+        if not _is_usable(gaze):
+            self.method.require_gaze([name])
+        record, frame = make_record(picture, settings, gaze), Frame.of(picture.size, settings)
+        oddities = find_oddities(picture, Statistics.of(record, frame), self.run.record.appearance)
+        return record, _Loaded(name, frame, self.uses_gaze and _is_usable(gaze), oddities)
+
+    def _result(self, loaded: _Loaded | Failure, outputs: dict[str, Any]) -> Prediction | Failure:
+        if isinstance(loaded, Failure):
+            return loaded
+        values = outputs.pop("probabilities")
+        return Prediction(
+            image=loaded.name,
+            label=self.classes[values.argmax()],
+            probabilities=dict(zip(self.classes, values.tolist(), strict=True)),
+            used_gaze=loaded.used_gaze,
+            frame=loaded.frame,
+            outputs=outputs,
+            warnings=loaded.oddities,
+        )
+
+    def _gaze_for(self, images: list[Path | np.ndarray], gaze: GivenGaze) -> Sequence[Gaze | None]:
         if isinstance(gaze, str | Path):
             paths = [image for image in images if isinstance(image, Path)]
             if len(paths) < len(images):
                 raise UserError("A gaze file is joined by file name. With arrays, give a list of Fixations.")
-            return read_gaze(Path(gaze), paths, self.config.data)
+            return read_gaze(local_path(gaze), paths, self.config.data)
         if gaze is not None and len(gaze) != len(images):
             raise UserError(f"There are {len(images)} images, but gaze for {len(gaze)}.")
         return [None] * len(images) if gaze is None else gaze
+
+
+def _name_of(image: Path | np.ndarray, place: int) -> str:
+    return str(image) if isinstance(image, Path) else f"array {place}"
 
 
 def _is_usable(gaze: Gaze | None) -> bool:
@@ -197,5 +263,8 @@ def load(
     A run of the user's own model needs its class: pass `network`, or let the run's copy of the config file
     run, which needs `trust_code` unless this user trained it.
     """
-    run = Run(Path(run))
-    return Predictor(run, stored_config(run, overrides or {}, network, trust_code), checkpoint, devices)
+    run, overrides = Run(local_path(run)), overrides or {}
+    config = stored_config(run, overrides, network, trust_code)
+    if config.data.bit_depth is None:
+        config.data.bit_depth = run.record.bit_depth
+    return Predictor(run, config, overrides, checkpoint, devices)

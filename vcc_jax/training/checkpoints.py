@@ -1,18 +1,24 @@
-"""Orbax checkpoints of host arrays, so that they open on any number and kind of device."""
+"""Checkpoints of host arrays, so that they open on any number and kind of device. Each has a checksum."""
 
 import dataclasses
-import json
+import errno
+import hashlib
+import os
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
-from vcc_jax.errors import UserError
+from vcc_jax.errors import UserError, is_full_disk, machine_fault
+from vcc_jax.files import flush_to_disk
+from vcc_jax.runs.checkpoint_notes import newest_in, notes_of, read_newest, read_notes, sealed
+from vcc_jax.runs.formats import Stored
+from vcc_jax.training import orbax_folders
 
-FORMAT_VERSION = 1
+_UNCHECKED = "unchecked"  # A new checkpoint's name until it has been read back.
 
 
 def _named(tree: Any) -> dict[str, Any]:
@@ -23,79 +29,95 @@ def _named(tree: Any) -> dict[str, Any]:
     }
 
 
-def _checkpointer() -> Any:
-    alone = ocp.options.MultiprocessingOptions(
-        primary_host=jax.process_index(),
-        active_processes={jax.process_index()},
-        barrier_sync_key_prefix="vcc",
-    )
-    arrays = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    notes = ocp.JsonCheckpointHandler(multiprocessing_options=alone)
-    handler = ocp.CompositeCheckpointHandler(
-        arrays=arrays,
-        notes=notes,
-        composite_options=ocp.CompositeOptions(multiprocessing_options=alone),
-    )
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+def _checksum(arrays: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.name} {array.shape}\n".encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    notes: Stored  # What was saved beside the arrays, such as "step", and the arrays' "checksum".
+    arrays: dict[str, np.ndarray]  # By dotted path, such as "params.head.logits.kernel".
+
+    def shaped_like(self, like: Any) -> Any:
+        """A tree shaped like `like`, in the dtypes that were saved."""
+        wanted = _named(like)
+        for name, leaf in wanted.items():
+            found = self.arrays[name].shape if name in self.arrays else "nothing"
+            if found != leaf.shape:
+                raise UserError(
+                    f"{self.path.parent} does not fit the model: {name} needs {leaf.shape}, but it has {found}."
+                )
+        return jax.tree.unflatten(jax.tree.structure(like), [self.arrays[name] for name in wanted])
+
+
+def _read_checkpoint(path: Path) -> Checkpoint:
+    notes, arrays = notes_of(path), orbax_folders.read_arrays(path)
+    checksum = _checksum(arrays)
+    if notes.setdefault("checksum", checksum) != checksum:
+        raise ValueError("its weights do not match their checksum")
+    return Checkpoint(path, notes, arrays)
+
+
+def _write_and_check(path: Path, arrays: dict[str, np.ndarray], notes: Stored) -> None:
+    orbax_folders.write(path, arrays, sealed(notes | {"checksum": _checksum(arrays)}))
+    flush_to_disk(*path.rglob("*"), path)
+    try:
+        _read_checkpoint(path)
+    except Exception as error:
+        if machine_fault(error):
+            raise
+        message = "The new checkpoint did not read back as it was written, so any earlier one is kept"
+        raise OSError(errno.EIO, message, str(path.parent)) from error
 
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """Holds one checkpoint. The old one is deleted only after the new one is whole."""
+    """Holds one checkpoint. The old one is deleted only after the new one has been read back.
+
+    One process writes it, and any number may read it meanwhile.
+    """
 
     folder: Path
 
-    def _newest(self) -> Path | None:
-        # Orbax gives a folder its final name last, so a half-written one is not a number.
-        return max(
-            (path for path in self.folder.glob("*") if path.name.isdecimal()),
-            key=lambda path: int(path.name),
-            default=None,
-        )
+    def notes(self) -> Stored | None:
+        """The notes alone, which is quick; None if the slot is empty. Format 1 stored no "checksum"."""
+        return read_notes(self.folder)
 
-    def notes(self) -> dict[str, Any] | None:
-        """What was saved beside the arrays, such as "step"; None if the slot is empty."""
-        if (path := self._newest()) is None:
-            return None
-        try:
-            notes = json.loads((path / "notes" / "metadata").read_bytes())
-        except (OSError, ValueError) as error:
-            raise UserError(f"The checkpoint {path} is damaged: {error}") from error
-        if notes["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{path} was written by a newer vcc-jax. Upgrade to open it.")
-        return notes
-
-    def save(self, tree: Any, notes: dict[str, Any]) -> None:
-        old = self._newest()
-        path = self.folder.absolute() / str(int(old.name) + 1 if old else 1)
-        self.folder.mkdir(parents=True, exist_ok=True)
-        arguments = ocp.args.Composite(
-            arrays=ocp.args.PyTreeSave(_named(tree)),
-            notes=ocp.args.JsonSave(notes | {"format_version": FORMAT_VERSION}),
-        )
-        _checkpointer().save(path, arguments)
-        for other in self.folder.iterdir():
-            if other.name != path.name:
-                shutil.rmtree(other, ignore_errors=True)
+    def read(self) -> Checkpoint:
+        """The notes and arrays of one and the same checkpoint, verified."""
+        if (checkpoint := read_newest(self.folder, _read_checkpoint)) is None:
+            raise UserError(f"{self.folder} holds no checkpoint.")
+        return checkpoint
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """By dotted path, such as "params.head.logits.kernel"."""
-        if self.notes() is None or (path := self._newest()) is None:
-            raise UserError(f"{self.folder} holds no checkpoint.")
-        try:
-            return _checkpointer().restore(
-                path.absolute(), ocp.args.Composite(arrays=ocp.args.PyTreeRestore())
-            )["arrays"]
-        except Exception as error:  # Orbax wraps its storage errors in plain Exceptions.
-            raise UserError(f"The checkpoint {path} is damaged: {str(error)[:300]}") from error
+        return self.read().arrays
 
     def restore(self, like: Any) -> Any:
-        """A tree shaped like `like`, in the dtypes that were saved."""
-        saved, wanted = self.arrays(), _named(like)
-        for name, leaf in wanted.items():
-            if name not in saved or saved[name].shape != leaf.shape:
-                found = saved[name].shape if name in saved else "nothing"
-                raise UserError(
-                    f"{self.folder} does not fit the model: {name} needs {leaf.shape}, but it has {found}."
-                )
-        return jax.tree.unflatten(jax.tree.structure(like), [saved[name] for name in wanted])
+        return self.read().shaped_like(like)
+
+    def save(self, tree: Any, notes: Stored) -> None:
+        arrays = {name: np.asarray(leaf) for name, leaf in _named(tree).items()}
+        old = newest_in(self.folder)
+        new = self.folder / str(int(old.name) + 1 if old else 1)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._delete_all_but(old)  # A killed process may have left a half-written one.
+        try:
+            _write_and_check(self.folder / _UNCHECKED, arrays, notes)
+            (self.folder / _UNCHECKED).rename(new)
+            flush_to_disk(self.folder)
+        except Exception as error:
+            self._delete_all_but(old)
+            if is_full_disk(error):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.folder)) from error
+            raise
+        self._delete_all_but(new)
+
+    def _delete_all_but(self, kept: Path | None) -> None:
+        for path in self.folder.iterdir():
+            if path != kept:
+                shutil.rmtree(path, ignore_errors=True)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Int
 
 from vcc_jax.errors import UserError
-from vcc_jax.files import cache_folder
+from vcc_jax.training.compilation_cache import use_compilation_cache
 from vcc_jax.training.heap import trim_after_compiling
 from vcc_jax.training.hosts import refuse_idle_gpus
 
@@ -99,9 +98,7 @@ def select_devices(count: int | None = None) -> Devices:
             local[0].platform == "cpu"
         )
         raise UserError(f"{count} devices were asked for, but there are {len(local)}.{hint}")
-    settings = jax.config.values
-    if settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", os.fspath(cache_folder("compiled")))
+    use_compilation_cache()
     trim_after_compiling()
     groups = (jax.local_devices(process_index=index)[:count] for index in range(jax.process_count()))
     return Devices(tuple(device for group in groups for device in group))

@@ -20,7 +20,7 @@ SMALL_OUTPUTS = ("probabilities", "log_probabilities", "heads", "attention", "pa
 def _compiled(method: Method, devices: Devices) -> Any:
     def predict(variables: Variables, examples: Arrays, extras: dict[str, Any]) -> dict[str, Any]:
         outputs = method.with_model(**extras["model"]).predict(variables, examples, extras["summary"])
-        kept = {name: outputs[name] for name in SMALL_OUTPUTS if name in outputs}
+        kept = {name: outputs[name] for name in (*SMALL_OUTPUTS, "graph_attention") if name in outputs}
         if "windows" in examples:
             kept |= {name: examples[name] for name in ("windows", "patch_valid")}
         return jax.lax.all_gather(kept, AXIS, tiled=True) if len(devices.all) > 1 else kept

@@ -32,7 +32,7 @@ def register(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from vcc_jax.figures.explain import explain
-    from vcc_jax.runs import Run
+    from vcc_jax.runs.run import Run
 
     others = list(itertools.takewhile(lambda path: Run(path).info_file.is_file(), args.paths))
     runs = [load_run(argparse.Namespace(**vars(args) | {"folder": one})) for one in (args.folder, *others)]

@@ -1,11 +1,18 @@
 """`vcc predict`."""
 
 import argparse
+import json
 import logging
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from vcc_jax.cli.options import Commands, add_json, add_run, load_run, print_json
+from vcc_jax.cli.options import Commands, add_json, add_run, load_run
 from vcc_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from vcc_jax.inference.predictor import Prediction
 
 log = logging.getLogger(__name__)
 
@@ -20,17 +27,70 @@ def register(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from vcc_jax.evaluation.display import format_number, format_table
+    from vcc_jax.evaluation.display import printable
+    from vcc_jax.inference.predictor import Failure, expand_images
 
     if not args.images:
         raise UserError("Name at least one image.")
+    images = expand_images(args.images)
     predictor = load_run(args)
+    results = predictor.predict_each(images, args.gaze)
     log.info("Compiling, then predicting.")
-    predictions = predictor.predict(args.images, args.gaze)
+    errors: list[str] = []
+    flagged = 0
+
+    def predictions() -> Iterator["Prediction"]:
+        nonlocal flagged
+        for result in results:
+            if isinstance(result, Failure):
+                errors.append(printable(result.error))
+            else:
+                flagged += bool(result.warnings)
+                yield result
+
     if args.json:
-        print_json([prediction.to_json() for prediction in predictions])
+        _print_lines(_json_lines(predictions()))
     else:
-        rows = [
-            [one.image, one.label, *map(format_number, one.probabilities.values())] for one in predictions
-        ]
-        print(format_table([["image", "label", *(f"p({name})" for name in predictor.classes)], *rows]))
+        _print_lines(_table_lines(predictions(), list(map(str, images)), predictor.classes))
+    if flagged:
+        log.warning(f"Warning: {flagged:,} of {len(images):,} predictions are flagged. Do not rely on those.")
+    if errors:
+        heading = [f"No prediction for {len(errors):,} of {len(images):,} images:"] if len(images) > 1 else []
+        raise UserError("\n  ".join([*heading, *errors]))
+
+
+def _print_lines(lines: Iterable[str]) -> None:
+    from tqdm import tqdm
+
+    for line in lines:
+        tqdm.write(line)  # Unlike print, it does not run into the progress bar.
+        sys.stdout.flush()
+
+
+def _json_lines(predictions: Iterable["Prediction"]) -> Iterator[str]:
+    """One JSON list. Each comma comes before its item, so that no item waits for the next."""
+    lead = "["
+    for prediction in predictions:
+        yield f"{lead} {json.dumps(prediction.to_json(), allow_nan=False)}"
+        lead = ","
+    yield "[]" if lead == "[" else "]"
+
+
+def _table_lines(
+    predictions: Iterable["Prediction"], names: Sequence[str], classes: Sequence[str]
+) -> Iterator[str]:
+    """The columns' widths follow from the names, so that no row waits for the rest."""
+    from vcc_jax.evaluation.display import format_number, printable
+
+    header = ["image", "label", *(f"p({name})" for name in classes)]
+    columns = [["image", *names], ["label", *classes], *([title, format_number(1)] for title in header[2:])]
+    widths = [max(map(len, column)) for column in columns]
+
+    def line(cells: Sequence[str], note: str = "") -> str:
+        return printable("  ".join([*map(str.ljust, cells, widths), note])).rstrip()
+
+    for place, one in enumerate(predictions):
+        if place == 0:
+            yield line(header)
+        note = " ".join(["Warning:", *one.warnings]) if one.warnings else ""
+        yield line([one.image, one.label, *map(format_number, one.probabilities.values())], note)

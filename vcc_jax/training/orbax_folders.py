@@ -1,0 +1,67 @@
+"""Named arrays and JSON notes in one Orbax folder, under any path."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils.epath import gpath
+
+from vcc_jax.runs.formats import Stored
+
+
+class _LiteralPath(gpath.PosixGPath):
+    """Orbax's own paths take the folder's name as part of a pattern, and so find nothing below `run[1]`."""
+
+    def glob(self, pattern: str) -> Iterator["_LiteralPath"]:
+        return map(_LiteralPath, Path(self).glob(pattern))
+
+
+def _checkpointer() -> Any:
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=jax.process_index(),
+        active_processes={jax.process_index()},
+        barrier_sync_key_prefix="vcc",
+    )
+    arrays = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    notes = ocp.JsonCheckpointHandler(multiprocessing_options=alone)
+    handler = ocp.CompositeCheckpointHandler(
+        arrays=arrays,
+        notes=notes,
+        composite_options=ocp.CompositeOptions(multiprocessing_options=alone),
+    )
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def write(folder: Path, arrays: dict[str, np.ndarray], notes: Stored) -> None:
+    content = ocp.args.Composite(arrays=ocp.args.PyTreeSave(arrays), notes=ocp.args.JsonSave(notes))
+    _checkpointer().save(_LiteralPath(folder.absolute()), content)
+    erase_paths(folder)
+
+
+def erase_paths(folder: Path) -> None:
+    """Orbax needs its markers only to exist, but writes the absolute path into them."""
+    for marker in folder.rglob("commit_success.txt"):
+        marker.write_bytes(b"")
+
+
+def read_arrays(folder: Path) -> dict[str, np.ndarray]:
+    own_store = Path("arrays", "ocdbt.process_0")
+    if (folder / "arrays" / "manifest.ocdbt").exists() or not (folder / own_store).exists():
+        return _restore(folder)
+    # Format 1 wrote no main index under a path such as `run[1]`. The writing process's own store is whole.
+    with tempfile.TemporaryDirectory() as temporary:
+        copy = Path(temporary, "checkpoint")
+        shutil.copytree(folder, copy, ignore=shutil.ignore_patterns(own_store.name))
+        shutil.copytree(folder / own_store, copy / "arrays", dirs_exist_ok=True)
+        return _restore(copy)
+
+
+def _restore(folder: Path) -> dict[str, np.ndarray]:
+    wanted = ocp.args.Composite(arrays=ocp.args.PyTreeRestore())
+    arrays = _checkpointer().restore(_LiteralPath(folder.absolute()), wanted)["arrays"]
+    return {name: np.asarray(array) for name, array in arrays.items()}

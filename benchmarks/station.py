@@ -35,26 +35,35 @@ def synthetic_trace(seconds: float, size: int, rng: np.random.Generator) -> list
 
 
 def ask(url: str, **body: Any) -> bytes:
-    content = json.dumps({"reader": "benchmark", **body}).encode() if body else None
+    content = json.dumps({"reader": "benchmark", **body}).encode()
     with _DIRECT.open(urllib.request.Request(url, content, {"Content-Type": "application/json"})) as reply:
         return reply.read()
 
 
+def fetch_image(url: str) -> str:
+    """Returns the version, which an answer must name."""
+    with _DIRECT.open(url) as reply:
+        reply.read()
+        return reply.headers["X-Version"]
+
+
 def measure(url: str, args: argparse.Namespace) -> dict[str, float]:
     rng, saves, waits = np.random.default_rng(0), [], []
-    session = json.loads(ask(f"{url}api/session", reader="benchmark"))
+    session = json.loads(ask(f"{url}api/session"))
     for item in session["queue"][: args.readings]:
-        image = f"{url}api/images/{item['number']}"
-        ask(image)
+        image = f"{url}api/images/{item['key']}"
+        version = fetch_image(image)
         time.sleep(2)  # The reader looks at the image.
         trace = synthetic_trace(args.seconds, args.size, rng)
         start = time.perf_counter()
-        ask(f"{image}/answer", label=session["classes"][0], trace=trace)
+        ask(f"{image}/answer", label=session["classes"][0], trace=trace, version=version)
         saves.append(time.perf_counter() - start)
-        opinions = json.loads(ask(f"{image}/model", reader="benchmark"))["opinions"]
+        opinions = json.loads(ask(f"{image}/model"))["opinions"]
         waits.append(time.perf_counter() - start)
         if "with_trace" not in opinions:
-            raise SystemExit("This run takes no gaze when it predicts, so there is nothing to measure.")
+            raise SystemExit(
+                "This run takes no gaze, or needs a longer trace, so there is nothing to measure."
+            )
     return {
         "wait_s": statistics.median(waits),
         "longest_wait_s": max(waits),

@@ -1,6 +1,8 @@
 import contextlib
 import json
+import shutil
 import socket
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,13 +10,15 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from support.folders import make_folder, noise, save, save_dicom
-from support.station import post, resting_at
+from support.station import address, post, queue_of, resting_at
 
 from vcc_jax import Station, UserError, convert_gaze
 from vcc_jax.gaze.fixations import read_fixations
 from vcc_jax.station.app import MAX_REQUEST_BYTES, create_app
 from vcc_jax.station.guard import Guard
 from vcc_jax.tables import read_table
+
+RELEASED = Path(__file__).parents[1] / "released" / "format-1"
 
 
 @pytest.fixture
@@ -25,7 +29,7 @@ def images(tmp_path):
 
 
 def opened(data, **options):
-    return contextlib.closing(Station(data, port=0, **options))
+    return contextlib.closing(Station(data, **{"port": 0, "shuffle": False} | options))
 
 
 @pytest.fixture
@@ -74,13 +78,10 @@ def test_readers_vote_and_a_tie_waits(station, client):
     assert len(rows(station.out / "answers.csv")) == 3
 
 
-def test_the_datas_labels_are_kept_but_never_shown(tmp_path):
+def test_the_datas_labels_are_kept(tmp_path):
     data = make_folder(tmp_path / "data", patient=lambda n: f"p{n}", split=lambda n: "test")
     with opened(data) as station:
         client = station.app.test_client()
-        queues = [client.post("/api/session", json={"reader": name}).json["queue"] for name in ("ann", "bo")]
-        assert queues[0] != queues[1]
-        assert sorted(queues[0], key=lambda item: item["id"])[1] == {"number": 1, "id": "c01", "answer": None}
         post(client, 1, "answer", label="0", trace=[])
         (row,) = rows(station.out / "labels.csv")
     assert [row[key] for key in ("label", "reader_label", "patient", "split")] == ["1", "0", "p1", "test"]
@@ -89,14 +90,58 @@ def test_the_datas_labels_are_kept_but_never_shown(tmp_path):
 def test_a_reader_goes_on_later_and_cannot_change_an_answer(station, client, images):
     post(client, 1, "answer", reader="Ann", label="no", trace=resting_at(5, 5))
     station.close()
-    with opened(images, shuffle=False) as again:
+    with opened(images) as again:
         client = again.app.test_client()
         session = client.post("/api/session", json={"reader": " ann "}).json
-        assert (session["reader"], [item["id"] for item in session["queue"]]) == ("Ann", ["=a", "c"])
+        assert (session["reader"], [item["place"] for item in session["queue"]]) == ("Ann", [1, 3])
         kept = {path: path.read_bytes() for path in again.out.rglob("*.*")}
         assert post(client, 1, "answer", label="no", trace=[]).status_code == 200
         assert post(client, 1, "answer", label="+yes", trace=[]).status_code == 409
         assert kept == {path: path.read_bytes() for path in again.out.rglob("*.*")}
+
+
+def test_nothing_that_a_reader_is_sent_holds_a_name_or_the_datas_order(tmp_path, caplog):
+    for number in range(12):
+        save(
+            tmp_path / "data" / ("effusion", "healthy")[number // 6] / f"scan{number % 6}.png", noise(number)
+        )
+    (tmp_path / "data" / "effusion" / "scan0.png").write_bytes(b"\x89PNG")
+    with opened(tmp_path / "data", classes=["a", "b"], shuffle=True) as station:
+        (tmp_path / "data" / "healthy" / "scan0.png").unlink()
+        client = station.app.test_client()
+        queue = queue_of(client)
+        replies = [client.get(f"/api/images/{item['key']}") for item in queue]
+        assert queue != queue_of(client, "bo")
+    sent = str([queue, *((reply.headers, reply.json) for reply in replies)])
+    assert not [word for word in ("effusion", "healthy", "scan") if word in sent]
+    assert {tuple(item) for item in queue} == {("answer", "key", "place")}
+    assert [item["place"] for item in queue] == list(range(1, 13))
+    assert sorted(reply.status_code for reply in replies) == [200] * 10 + [400] * 2
+    assert "effusion/scan0.png is damaged" in caplog.text
+
+
+def test_an_answer_is_refused_for_a_file_that_has_changed_since_it_was_shown(station, client, images):
+    image = address(client, 1)
+    version = client.get(image).headers["X-Version"]
+    save(images / "b.png", noise(9, (50, 200)))
+    answer = {"reader": "ann", "label": "no", "trace": [], "version": version}
+    assert client.post(f"{image}/answer", json=answer).status_code == 410
+    assert not len(station.readings)
+
+
+def test_released_readings_go_on(tmp_path):
+    for name in ("data", "readings"):
+        shutil.copytree(RELEASED / name, tmp_path / name)
+    released = rows(tmp_path / "readings" / "answers.csv")
+    with opened(tmp_path / "data", out=tmp_path / "readings") as station:
+        next_of_a = queue_of(station.app.test_client(), "A")[0]
+    with opened(tmp_path / "data", out=tmp_path / "readings") as station:
+        client = station.app.test_client()
+        assert next_of_a == queue_of(client, "A")[0]
+        post(client, next_of_a["place"] - 1, "answer", reader="A", label="normal", trace=[])
+    *earlier, new = rows(tmp_path / "readings" / "answers.csv")
+    assert earlier == released
+    assert (new["id"], new["reader"], new["before"]) == ("case0003", "A", "normal")
 
 
 def test_an_edited_table_is_set_aside(station, client):
@@ -124,25 +169,38 @@ def test_mistakes_at_the_start_are_explained(station, client, images, tmp_path):
     station.close()
     refuses("not in this data", data=make_folder(tmp_path / "other"), out=station.out)
     (stored,) = station.out.glob("readings/*/*.json")
-    stored.write_text(json.dumps(json.loads(stored.read_text()) | {"format_version": 2}))
-    refuses("format version 2")
+    stored.write_text(json.dumps(json.loads(stored.read_text()) | {"format_version": 99}))
+    refuses("newer vcc-jax")
+    stored.write_text('{"format_version": 2}')
+    refuses(f"{stored.name} is damaged")
+    stored.unlink()
+    (station.out / ".tables.json").write_text("{")
+    refuses("tables.json is damaged")
 
 
 def test_images_arrive_at_full_depth_without_their_tags(tmp_path):
     values = np.array([[0, 1000, 1001], [30000, 50000, 65535]], np.uint16)
     save_dicom(tmp_path / "data" / "a.dcm", values, PatientName="Secret^Name")
-    (tmp_path / "data" / "b.png").write_bytes(b"\x89PNG")
     with opened(tmp_path / "data", classes=["a", "b"]) as station:
-        good, bad = map(station.app.test_client().get, ["/api/images/0", "/api/images/1"])
+        client = station.app.test_client()
+        good = client.get(address(client, 0))
     assert good.headers["X-Shape"] == "2,3,1"
     assert_array_equal(np.frombuffer(good.data, "<u2"), values.ravel())
-    assert "b.png is damaged" in bad.json["error"]
+
+
+def test_a_dark_image_is_shown_at_the_bit_depth_of_the_others(tmp_path):
+    for name, level in {"a": 1000, "b": 4000, "c": 4000}.items():
+        save(tmp_path / "data" / f"{name}.png", np.full((8, 8), level, np.uint16))
+    with opened(tmp_path / "data", classes=["a", "b"]) as station:
+        client = station.app.test_client()
+        levels = np.frombuffer(client.get(address(client, 0)).data, "<u2")
+    assert_allclose(levels / 65535, 1000 / 4095, atol=1e-4)
 
 
 @pytest.mark.parametrize(
     "path",
     [
-        "/api/images/3",
+        "/api/images/0",
         "/api/images/-1",
         "/api/images/b.png",
         "/static/../app.py",
@@ -151,7 +209,7 @@ def test_images_arrive_at_full_depth_without_their_tags(tmp_path):
     ],
 )
 def test_nothing_but_the_images_and_the_page_is_served(client, path):
-    assert client.get(path).status_code == 404
+    assert client.get(path).status_code in (404, 410)
 
 
 @pytest.mark.parametrize(
@@ -168,7 +226,7 @@ def test_nothing_but_the_images_and_the_page_is_served(client, path):
     ],
 )
 def test_other_hosts_and_origins_are_refused(client, headers, status):
-    assert client.get("/api/images/0", headers=headers).status_code == status
+    assert client.get(address(client, 0), headers=headers).status_code == status
     assert client.post("/api/session", json={"reader": "a"}, headers=headers).status_code == status
 
 
@@ -176,11 +234,12 @@ def test_beyond_loopback_a_token_is_needed(station, images, tmp_path):
     with pytest.raises(ValueError, match="token"):
         Guard("0.0.0.0")
     client = create_app(station.study, station.readings, Guard("0.0.0.0", "secret")).test_client()
+    image = address(station.app.test_client(), 0)
     own = {"base_url": "http://192.0.2.7:8750"}
-    assert {client.get(path, **own).status_code for path in ("/", "/api/images/0", "/?token=wröng")} == {401}
+    assert {client.get(path, **own).status_code for path in ("/", image, "/?token=wröng")} == {401}
     assert client.get("/?token=secret", base_url="http://elsewhere.example").status_code == 403
     assert "HttpOnly" in client.get("/?token=secret", **own).headers["Set-Cookie"]
-    assert client.get("/api/images/0", **own).status_code == 200
+    assert client.get(image, **own).status_code == 200
     with opened(images, out=tmp_path / "new", classes=["a", "b"], token=True) as locked:
         assert locked.app.test_client().get("/").status_code == 401
         assert locked.app.test_client().get(locked.url).status_code == 302

@@ -98,7 +98,7 @@ def test_reading_survives_a_kill_finds_each_dwell_and_trains(page, tmp_path):
     with running_station(*options) as (url, server):
         sign_in(page, url)
         wait_for(page, "reading", 0)
-        assert page.inner_text("#case") == next(iter(SPOTS))
+        assert page.inner_text("#case") == "Image 1"
         assert page.locator("#classes span").all_inner_texts() == CLASSES
         dwell_on_the_spot(page)
         answer(page, "1")
@@ -126,7 +126,7 @@ def test_reading_survives_a_kill_finds_each_dwell_and_trains(page, tmp_path):
         assert stays[name].weight[near].sum() > 0.6
 
     run = vcc_jax.train(PRESET, data=out, out=tmp_path / "run", overrides=TINY)
-    assert sorted(run.info["classes"]) == CLASSES
+    assert sorted(run.record.classes) == CLASSES
 
 
 def test_the_model_is_shown_between_two_answers(page, tiny_run, tmp_path):
@@ -134,8 +134,9 @@ def test_the_model_is_shown_between_two_answers(page, tiny_run, tmp_path):
         sign_in(page, url)
         wait_for(page, "reading", 0)
         first, second = page.locator("#classes span").all_inner_texts()
-        page.mouse.move(300, 280, steps=2)
-        page.wait_for_timeout(400)
+        for turn in range(7):
+            page.mouse.move(120 + 60 * turn, 150 + 250 * (turn % 2))
+            page.wait_for_timeout(350)
         assert not page.locator(".opinion").count()
         answer(page, "1")
         wait_for(page, "review")
@@ -144,12 +145,103 @@ def test_the_model_is_shown_between_two_answers(page, tiny_run, tmp_path):
         wait_for(page, "review")
         assert page.locator(".opinion h3").all_inner_texts() == ["From the image alone", "With your trace"]
         assert page.evaluate(FIND_SPOT)[2] > 0  # The attention, in orange.
+        alone = page.evaluate(FIND_SPOT)[2]
+        page.click("#overlays [value=with_trace]")
+        assert page.evaluate(FIND_SPOT)[2] != alone
+        assert not page.is_visible("#objection")
         page.click("#overlays [value=none]")
         assert page.evaluate(FIND_SPOT)[2] == 0
         answer(page, "2")
         wait_for(page, "reading", 1)
-    (row,) = read_table(tmp_path / "answers.csv").rows()
+
+        page.mouse.move(60, 30)
+        page.wait_for_timeout(600)
+        answer(page, "1")
+        wait_for(page, "review")
+        assert page.locator(".opinion h3").all_inner_texts() == ["From the image alone"]
+        assert page.locator("#overlays button").all_inner_texts() == ["None", "Your trace", "Model"]
+        assert "too short" in page.inner_text("#objection")
+    row = next(read_table(tmp_path / "answers.csv").rows())
     assert (row["before"], row["after"]) == (first, second)
+
+
+def save_grey(path, level):
+    save(path, np.full((40, 40), level, np.uint8))
+
+
+def answers_in(folder):
+    return {row["id"]: row["before"] for row in read_table(folder / "answers.csv").rows()}
+
+
+def test_an_open_page_stores_answers_only_on_the_images_that_it_showed(page, tmp_path):
+    for name, level in {"b": 60, "c": 120}.items():
+        save_grey(tmp_path / "images" / f"{name}.png", level)
+    options = (tmp_path / "images", "--in-order", "--classes", "dark,light")
+    with running_station(*options) as (url, _):
+        sign_in(page, url)
+        wait_for(page, "reading", 0)
+        assert page.evaluate(CENTRE_GREY) == 60
+    port = urlsplit(url).port
+
+    save_grey(tmp_path / "images" / "a.png", 180)
+    with running_station(*options, port=port):
+        answer(page, "1")
+        wait_for(page, "reading", 1)
+        assert page.evaluate(CENTRE_GREY) == 120
+        answer(page, "2")
+        page.wait_for_selector("#count:text-matches('^2 of')")
+        assert answers_in(tmp_path / "images-readings") == {"b": "dark", "c": "light"}
+        wait_for(page, "reading", 2)  # The new image follows before the page says that all are read.
+        assert page.evaluate(CENTRE_GREY) == 180
+
+    with running_station(*options, "--out", tmp_path / "other", port=port):
+        answer(page, "2")
+        wait_for(page, "welcome")
+        assert "Your last answer was not saved" in page.inner_text("#error")
+        assert not (tmp_path / "other" / "answers.csv").exists()
+        page.keyboard.press("Enter")
+        wait_for(page, "reading", 0)
+
+
+def test_the_page_never_shows_the_folder_that_an_image_is_in(page, tmp_path):
+    for folder in ("pneumothorax", "healthy"):
+        save_grey(tmp_path / "images" / folder / "scan7.png", 90)
+    with running_station(tmp_path / "images", "--classes", "no,yes") as (url, _):
+        sign_in(page, url)
+        for read in range(2):
+            wait_for(page, "reading", read)
+            assert not [word for word in ("pneumothorax", "healthy", "scan7") if word in page.content()]
+            answer(page, "1")
+        wait_for(page, "done", 2)
+
+
+def test_enter_acts_on_the_button_that_has_the_focus(page, tmp_path):
+    for name in "abcd":
+        save_grey(tmp_path / "images" / f"{name}.png", 90)
+    with running_station(tmp_path / "images", "--in-order", "--classes", "no,yes") as (url, _):
+        sign_in(page, url)
+        wait_for(page, "reading", 0)
+        page.keyboard.press("1")
+        page.focus("#classes button:nth-child(2)")
+        page.keyboard.press("Enter")
+        assert page.locator("#classes [aria-pressed=true] span").all_inner_texts() == ["yes"]
+        page.keyboard.press("Enter")
+
+        wait_for(page, "reading", 1)
+        page.click("#classes button:nth-child(2)")
+        answer(page, "1")  # A digit takes the focus from the class that was clicked.
+
+        wait_for(page, "reading", 2)
+        page.keyboard.press("2")
+        page.click("#invert")  # A click leaves no focus behind.
+        page.keyboard.press("Enter")
+
+        wait_for(page, "reading", 3)
+        page.keyboard.press("1")
+        page.focus("#skip")
+        page.keyboard.press("Enter")
+        wait_for(page, "done", 3)
+    assert answers_in(tmp_path / "images-readings") == {"a": "yes", "b": "no", "c": "yes"}
 
 
 def test_window_shows_sixteen_bit_detail_and_a_pause_is_not_recorded(page, tmp_path):

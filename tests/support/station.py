@@ -20,5 +20,25 @@ def resting_at(x, y, seconds=1.0):
     return [[0.5, x, y, 1], [0.5 + seconds, None, None, 1]]
 
 
+def resting_in_turn(points, seconds=0.5):
+    """One stay at each point, with the pointer away in between."""
+    return [
+        event
+        for turn, (x, y) in enumerate(points)
+        for event in ([2 * turn * seconds, x, y, 10], [(2 * turn + 1) * seconds, None, None, 10])
+    ]
+
+
+def queue_of(client, reader="ann"):
+    return client.post("/api/session", json={"reader": reader}).json["queue"]
+
+
+def address(client, number):
+    """Of the image with this number, from 0, at a station that keeps its data's order."""
+    return f"/api/images/{queue_of(client, 'nobody')[number]['key']}"
+
+
 def post(client, number, step, reader="ann", **body):
-    return client.post(f"/api/images/{number}/{step}", json={"reader": reader, **body})
+    image = address(client, number)
+    version = client.get(image).headers["X-Version"]
+    return client.post(f"{image}/{step}", json={"reader": reader, "version": version, **body})

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from vcc_jax.data.settings import settle
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.station.records import Reading
+from vcc_jax.station.trace_length import TraceLength
 
 if TYPE_CHECKING:  # A station without a run needs no JAX.
     from vcc_jax.inference.predictor import Prediction, Predictor
@@ -25,9 +27,19 @@ class Opinion(NamedTuple):
     attention: list[list[int]] | None  # Rows over the whole image, from 0 to 255.
 
 
+class Advice(NamedTuple):
+    opinions: dict[str, Opinion]  # Under "alone" and "with_trace", each where the model can give it.
+    objection: str | None  # Why the trace is not used, although the model takes one.
+
+    @property
+    def probabilities(self) -> dict[str, dict[str, float]]:
+        return {kind: opinion.probabilities for kind, opinion in self.opinions.items()}
+
+
 class Assistant:
     def __init__(self, predictor: "Predictor", name: str) -> None:
         self.name, self._predictor = name, predictor
+        self._length = TraceLength.of_training(predictor.summary, settle(predictor.config.data))
         self._worker = ThreadPoolExecutor(1, "assistant")
         self._ask = functools.lru_cache(_REMEMBERED)(self._submit)
 
@@ -44,16 +56,16 @@ class Assistant:
         if not self._predictor.needs_gaze:
             self._ask(image, ())
 
-    def opinions(self, image: Path, reading: Reading) -> dict[str, Opinion]:
-        """Under "alone" and "with_trace", each where the model can give it."""
+    def advise(self, image: Path, reading: Reading) -> Advice:
         asked, stays = {}, tuple(map(tuple, reading.stays))
         if not self._predictor.needs_gaze:
             asked["alone"] = self._ask(image, ())
-        if self._predictor.uses_gaze and stays:
+        objection = self._length.objection(len(stays)) if self._predictor.uses_gaze else None
+        if self._predictor.uses_gaze and not objection:
             asked["with_trace"] = self._ask(image, stays)
         if any(future.exception() for future in asked.values()):
             self._ask.cache_clear()  # So that asking again tries again.
-        return {key: future.result() for key, future in asked.items()}
+        return Advice({kind: future.result() for kind, future in asked.items()}, objection)
 
     def close(self) -> None:
         self._worker.shutdown(cancel_futures=True)
@@ -68,9 +80,11 @@ class Assistant:
 
 
 def _attention(prediction: "Prediction") -> list[list[int]] | None:
-    """The generated attention or, for a bag of windows, their weights averaged over the heads."""
+    """The map that the prediction used or, for a bag of windows, their weights averaged over the heads."""
     outputs, frame = prediction.outputs, prediction.frame
-    if "attention" in outputs:
+    if "graph_attention" in outputs:  # With a trace, VCC-Net classifies by more than it generates.
+        values = outputs["graph_attention"]
+    elif "attention" in outputs:
         values = outputs["attention"]
     elif outputs.get("patch_weights") and "windows" in outputs:
         values, valid = np.zeros(frame.canvas, np.float32), outputs["patch_valid"]

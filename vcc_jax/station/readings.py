@@ -1,29 +1,33 @@
 """Finished readings on disk: a file each, written once, from which the data folder's tables follow."""
 
+import contextlib
 import hashlib
-import json
 import re
+import secrets
 import threading
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import filelock
 import numpy as np
 
 from vcc_jax.data.problems import some
 from vcc_jax.errors import UserError
-from vcc_jax.files import write_csv, write_json
-from vcc_jax.station.records import Reading, Review
+from vcc_jax.files import write_csv
+from vcc_jax.runs import formats
+from vcc_jax.runs.locks import locked
+from vcc_jax.station.records import Reading, Review, Setup
 from vcc_jax.station.study import Study
 from vcc_jax.station.tables import Tables
 from vcc_jax.station.traces import COLUMNS, Trace
 
-FORMAT_VERSION = 1
 _SETTINGS = "station.json"
+_MOVE_AWAY = "Restore it, or move it out of the folder."
+
+Record = TypeVar("Record", Setup, Reading, Review)
 
 
 class AlreadyAnsweredError(UserError):
@@ -37,20 +41,27 @@ def reader_name(text: Any) -> str:
     return name
 
 
-def stored_classes(folder: Path) -> list[str] | None:
+def stored_classes(folder: Path) -> Sequence[str] | None:
     """The classes with which reading began in this folder."""
-    return _read(folder / _SETTINGS)["classes"] if (folder / _SETTINGS).is_file() else None
+    return _read(folder / _SETTINGS, Setup).classes if (folder / _SETTINGS).is_file() else None
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-        version = content.pop("format_version")
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise UserError(f"{path} is damaged. Restore it, or move it out of the folder.") from None
-    if version != FORMAT_VERSION:
-        raise UserError(f"{path} has format version {version}; this program reads version {FORMAT_VERSION}.")
-    return content
+def _read(path: Path, kind: type[Record]) -> Record:
+    advice = formats.RESTORE if kind is Setup else _MOVE_AWAY
+    content = formats.read_stored(path, "a reading station's file", advice)
+    del content["format_version"]
+    with formats.reading(path, advice):
+        return kind(**content)
+
+
+def _secret_of(folder: Path, study: Study) -> str:
+    """A new folder gets its secret here, and so does one of format 1."""
+    path = folder / _SETTINGS
+    setup = _read(path, Setup) if path.is_file() else Setup(study.classes)
+    if not setup.secret:
+        setup = replace(setup, secret=secrets.token_hex(16))
+        formats.write_stored(path, asdict(setup))
+    return setup.secret
 
 
 def _file_name(text: str) -> str:
@@ -82,29 +93,22 @@ class Readings:
                 f"{folder} was read with the classes {some(began_with)}, not {some(study.classes)}. "
                 "Give the same classes, or another --out."
             )
-        folder.mkdir(parents=True, exist_ok=True)
-        self._lock = filelock.FileLock(folder / ".lock", thread_local=False)
-        try:
-            self._lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise UserError(f"Another station is writing to {folder}. Readers can share that one.") from None
-        try:
-            if began_with is None:
-                self._write(folder / _SETTINGS, {"classes": study.classes})
+        with contextlib.ExitStack() as stack:
+            busy = f"Another station is writing to {folder}. Readers can share that one."
+            stack.enter_context(locked(folder / ".lock", busy))
+            self.secret = _secret_of(folder, study)
             self._readings = self._load(study)
             self._names = {reader.casefold(): reader for reader, _ in self._readings}
             self._tables = Tables(folder, study)
             self._tables.write(self._readings.values())
-        except BaseException:
-            self.close()
-            raise
+            self._lock = stack.pop_all()
 
     def __len__(self) -> int:
         return len(self._readings)
 
     def close(self) -> None:
         with self._mutex:
-            self._lock.release()
+            self._lock.close()
 
     def known_as(self, reader: str) -> str:
         """The spelling under which a reader began, so that another letter case is not another reader."""
@@ -131,7 +135,7 @@ class Readings:
             events = [["" if np.isnan(value) else value for value in event] for event in trace.tolist()]
             write_csv(self._path("traces", reading, ".csv"), COLUMNS, events)
             own = {key: value for key, value in asdict(reading).items() if key != "review"}
-            self._write(self._path("readings", reading), own)
+            formats.write_stored(self._path("readings", reading), own)
             self._names.setdefault(reader.casefold(), reader)
             return self._keep(reading)
 
@@ -144,7 +148,7 @@ class Readings:
             if reading.review:
                 return _same(reading, reading.review.label, label)
             review = Review(label, _now(), run, shown)
-            self._write(self._path("reviews", reading), asdict(review))
+            formats.write_stored(self._path("reviews", reading), asdict(review))
             return self._keep(replace(reading, review=review))
 
     def _keep(self, reading: Reading) -> Reading:
@@ -155,18 +159,12 @@ class Readings:
     def _path(self, kind: str, reading: Reading, suffix: str = ".json") -> Path:
         return self.folder / kind / _file_name(reading.reader) / (_file_name(reading.id) + suffix)
 
-    def _write(self, path: Path, content: dict[str, Any]) -> None:
-        write_json(path, {"format_version": FORMAT_VERSION, **content})
-
     def _load(self, study: Study) -> dict[tuple[str, str], Reading]:
         readings = []
         for path in self.folder.glob("readings/*/[!.]*.json"):
-            try:
-                reading = Reading(**_read(path))
-                if (review := self._path("reviews", reading)).is_file():
-                    reading = replace(reading, review=Review(**_read(review)))
-            except TypeError:
-                raise UserError(f"{path} or its review is damaged. Restore it, or move it away.") from None
+            reading = _read(path, Reading)
+            if (review := self._path("reviews", reading)).is_file():
+                reading = replace(reading, review=_read(review, Review))
             readings.append(reading)
         if strays := {reading.id for reading in readings} - {entry.id for entry in study.entries}:
             raise UserError(

@@ -5,6 +5,14 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Setup:
+    """What holds for a whole folder of readings."""
+
+    classes: Sequence[str]
+    secret: str = ""  # From which its images' keys are made. Format 1 has none.
+
+
+@dataclass(frozen=True)
 class Review:
     """The reader's answer after seeing the model."""
 
@@ -24,5 +32,5 @@ class Reading:
     finished: str  # ISO 8601, UTC.
     seconds: float
     stays: Sequence[Sequence[float]]  # x and y as fractions, duration, start.
-    run: str | None  # The run whose prediction was to follow.
+    run: str | None  # The run whose prediction was to follow, as a path from the folder of readings.
     review: Review | None = None

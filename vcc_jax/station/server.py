@@ -13,11 +13,13 @@ import waitress
 import vcc_jax
 from vcc_jax.data.problems import some
 from vcc_jax.errors import UserError
+from vcc_jax.files import local_path
 from vcc_jax.station.app import MAX_REQUEST_BYTES, create_app
 from vcc_jax.station.assistant import Assistant
 from vcc_jax.station.guard import Guard, is_loopback
 from vcc_jax.station.readings import Readings, stored_classes
 from vcc_jax.station.study import read_study
+from vcc_jax.station.tables import relative_path
 from vcc_jax.station.traces import find_stays
 
 logger = logging.getLogger(__name__)
@@ -39,16 +41,17 @@ class Station:
         allow_hosts: Sequence[str] = (),
         shuffle: bool = True,
     ) -> None:
-        data = Path(data)
+        data = local_path(data)
         folder = (data.parent if data.is_file() else data).resolve()
-        self.out = Path(out) if out else folder.parent / f"{folder.name}-readings"
+        self.out = local_path(out) if out else folder.parent / f"{folder.name}-readings"
         is_open = not is_loopback(host) or bool(allow_hosts)
         guard = Guard(host, secrets.token_urlsafe(24) if token or is_open else None, allow_hosts)
         with contextlib.ExitStack() as stack:
             self._socket = stack.enter_context(_listen(host, port))
             predictor = vcc_jax.load(run) if run else None
             classes = classes or stored_classes(self.out) or (predictor and predictor.classes)
-            self.study = read_study(data, classes, shuffle)
+            bit_depth = predictor.config.data.bit_depth if predictor else None
+            self.study = read_study(data, classes, shuffle, bit_depth)
             assistant = None
             if predictor and run:
                 if set(predictor.classes) != set(self.study.classes):
@@ -56,7 +59,8 @@ class Station:
                         f"{run} tells {some(predictor.classes)} apart, but readers choose from "
                         f"{some(self.study.classes)}. Give the run's classes, or another --out."
                     )
-                assistant = Assistant(predictor, str(Path(run).resolve()))
+                predictor.config.data.bit_depth = self.study.bit_depth  # It sees what readers see.
+                assistant = Assistant(predictor, relative_path(Path(run).resolve(), self.out))
                 stack.callback(assistant.close)
             self.readings = Readings(self.out, self.study)
             stack.callback(self.readings.close)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from vcc_jax.data.depth_survey import with_bit_depth
 from vcc_jax.data.gaze_import import find_images
 from vcc_jax.data.labels import label_key, spelling
 from vcc_jax.data.layouts.listing import Entry
@@ -19,19 +20,19 @@ class Study:
     entries: Sequence[Entry]
     classes: tuple[str, ...]
     shuffle: bool = True
+    bit_depth: int | None = None
 
-    def order_for(self, reader: str) -> list[int]:
+    def order_for(self, reader: str) -> list[Entry]:
         """Each reader's own lasting order. A folder's order often gives the classes away."""
-        numbers = range(len(self.entries))
         if not self.shuffle:
-            return list(numbers)
+            return list(self.entries)
         return sorted(
-            numbers, key=lambda n: hashlib.sha256(ascii((reader, self.entries[n].id)).encode()).digest()
+            self.entries, key=lambda entry: hashlib.sha256(ascii((reader, entry.id)).encode()).digest()
         )
 
 
-def read_study(data: Path, classes: Sequence[str] | None, shuffle: bool) -> Study:
-    """Without `classes`, the answers are the labels that the folder has."""
+def read_study(data: Path, classes: Sequence[str] | None, shuffle: bool, bit_depth: int | None) -> Study:
+    """Without `classes`, the answers are the labels that the folder has. Without `bit_depth`, its images decide."""
     entries = find_images(data)
     first: dict[str, Entry] = {}
     for entry in entries:
@@ -51,4 +52,5 @@ def read_study(data: Path, classes: Sequence[str] | None, shuffle: bool) -> Stud
             f"Readers need 2 to {MAX_CLASSES} different classes to choose from, not {some(map(repr, names))}. "
             "Name them, as in --classes normal,abnormal."
         )
-    return Study(entries, names, shuffle)
+    settings = with_bit_depth({"bit_depth": bit_depth}, [entry.image for entry in entries])
+    return Study(entries, names, shuffle, settings.bit_depth)

@@ -16,6 +16,7 @@ from vcc_jax.data.labels import label_key
 from vcc_jax.data.layouts.listing import Entry
 from vcc_jax.files import escape_cell, sha256_of, write_atomically, write_json
 from vcc_jax.gaze.units import IMAGE_FRACTIONS
+from vcc_jax.runs import formats
 from vcc_jax.station.records import Reading
 from vcc_jax.station.study import Study
 
@@ -30,6 +31,11 @@ def _text(rows: Iterable[Sequence[Any]]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows(map(escape_cell, row) for row in rows)
     return text.getvalue()
+
+
+def relative_path(path: Path, folder: Path) -> str:
+    """The way from the folder to a file, which holds when the two are moved together."""
+    return Path(os.path.relpath(path.parent.resolve() / path.name, folder.resolve())).as_posix()
 
 
 class Tables:
@@ -47,7 +53,10 @@ class Tables:
         # Stay points are most of the text, and never change.
         self._stay_rows: dict[tuple[str, str], str] = {}
         self._record = folder / ".tables.json"
-        self._written = json.loads(self._record.read_bytes()) if self._record.is_file() else {}
+        self._written: dict[str, list[str]] = {}
+        if self._record.is_file():
+            with formats.reading(self._record, "Delete it. The tables are then set aside and written anew."):
+                self._written.update(json.loads(self._record.read_bytes()))
 
     def write(self, readings: Collection[Reading]) -> None:
         if not readings:
@@ -74,11 +83,11 @@ class Tables:
         majority = "" if others and others[0][1] == most else first
         own = entry.columns.get("label", "")
         label = own if self._keeps_labels and label_key(own) else majority
-        mask = self._relative(entry.mask) if isinstance(entry.mask, Path) else ""
+        mask = relative_path(entry.mask, self._folder) if isinstance(entry.mask, Path) else ""
         carried = (entry.columns.get(name, "") for name in self._carried)
         return [
             entry.id,
-            self._relative(entry.image),
+            relative_path(entry.image, self._folder),
             label,
             majority,
             votes.total(),
@@ -86,9 +95,6 @@ class Tables:
             mask,
             *carried,
         ]
-
-    def _relative(self, path: Path) -> str:
-        return Path(os.path.relpath(path.parent.resolve() / path.name, self._folder.resolve())).as_posix()
 
     def _replace(self, contents: dict[str, bytes]) -> None:
         """Replaces only what the station itself wrote. A table that someone has edited is set aside."""

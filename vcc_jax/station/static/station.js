@@ -7,13 +7,14 @@ const TITLES = { alone: "From the image alone", with_trace: "With your trace" };
 const OVERLAYS = { none: "None", stays: "Your trace", alone: "Model", with_trace: "Model + trace" };
 const PAN_STEP = 80;
 const IDLE_MINUTES = 10;
+const GONE = 410;
 
 const $ = (id) => document.getElementById(id);
 const stage = () => document.body.dataset.stage;
 const isViewing = () => ["reading", "review"].includes(stage());
 
 let session, trace, choice, model, overlay, idleTimer;
-let skipped = 0;
+let skipped = new Set();
 let isBusy = false;
 let upcoming = null;
 
@@ -38,6 +39,9 @@ const viewer = new Viewer($("view"), {
   },
 });
 
+// The station now serves something other than what this page shows.
+class StaleError extends Error {}
+
 async function ask(path, body) {
   const options = body && {
     method: "POST",
@@ -47,16 +51,19 @@ async function ask(path, body) {
   const response = await fetch(`api/${path}`, options).catch(() => {
     throw new Error("The station does not answer. Start it again and repeat this step: the page keeps your work.");
   });
-  if (!response.ok) throw new Error((await response.json().catch(() => ({}))).error ?? response.statusText);
+  if (!response.ok) {
+    const message = (await response.json().catch(() => ({}))).error ?? response.statusText;
+    throw response.status === GONE ? new StaleError(message) : new Error(message);
+  }
   return body ? response.json() : response;
 }
 
-async function fetchImage(number) {
-  const response = await ask(`images/${number}`);
+async function fetchImage(key) {
+  const response = await ask(`images/${key}`);
   const [height, width, channels] = response.headers.get("X-Shape").split(",").map(Number);
   const bits = Number(response.headers.get("X-Bits"));
   const levels = new (bits === 8 ? Uint8Array : Uint16Array)(await response.arrayBuffer());
-  return { levels, width, height, channels, white: 2 ** bits - 1 };
+  return { levels, width, height, channels, white: 2 ** bits - 1, version: response.headers.get("X-Version") };
 }
 
 // Runs one step at a time, and shows why it failed.
@@ -67,40 +74,59 @@ async function attempt(step) {
   try {
     await step();
   } catch (error) {
-    Object.assign($("error"), { textContent: error.message, hidden: false });
+    const message = error instanceof StaleError ? signOut(error.message) : error.message;
+    Object.assign($("error"), { textContent: message, hidden: false });
   }
   isBusy = false;
   showChoice();
 }
 
+// Leaves a session that cannot go on, and returns what the reader must be told.
+function signOut(cause) {
+  const loss = isViewing() && choice !== null ? " Your last answer was not saved." : "";
+  document.body.dataset.stage = "welcome";
+  $("reader").focus();
+  return `${cause}${loss} Start again to go on.`;
+}
+
 async function begin(reader) {
   session = await ask("session", { reader });
   localStorage.setItem("reader", session.reader);
-  skipped = 0;
+  skipped = new Set();
+  upcoming = null;
   $("who").textContent = session.reader;
   await showNext();
 }
 
+// The station may have been started again with more images, so only it can say that none is left.
+async function refillQueue() {
+  session = await ask("session", {});
+  const unread = session.queue.map((item) => item.key);
+  skipped = new Set(unread.filter((key) => skipped.has(key)));
+  session.queue = session.queue.filter((item) => !skipped.has(item.key));
+}
+
 async function showNext() {
+  document.body.dataset.stage = "loading";
+  choice = model = null;
+  if (!session.queue.length) await refillQueue();
   const [current, following] = session.queue;
-  const done = session.total - session.queue.length - skipped;
+  const done = session.total - session.queue.length - skipped.size;
   $("count").textContent = `${done} of ${session.total} read`;
   Object.assign($("progress"), { max: session.total, value: done });
-  choice = model = null;
   if (!current) {
-    $("farewell").textContent = skipped ? `Done, with ${skipped} skipped` : "All images are read";
-    $("again").hidden = !skipped;
+    $("farewell").textContent = skipped.size ? `Done, with ${skipped.size} skipped` : "All images are read";
+    $("again").hidden = !skipped.size;
     document.body.dataset.stage = "done";
     return;
   }
-  document.body.dataset.stage = "loading";
   showQuestion("Your answer");
-  const ready = upcoming?.number === current.number && (await upcoming.image);
-  const image = ready || (await fetchImage(current.number));
-  $("case").textContent = current.id;
+  const ready = upcoming?.key === current.key && (await upcoming.image);
+  const image = ready || (await fetchImage(current.key));
+  $("case").textContent = `Image ${current.place}`;
   viewer.show(image);
   // The next image's failure, if any, is shown when its turn comes.
-  upcoming = following && { number: following.number, image: fetchImage(following.number).catch(() => null) };
+  upcoming = following && { key: following.key, image: fetchImage(following.key).catch(() => null) };
   if (current.answer !== null) return showModel();
   trace = new Trace(session.maxEvents);
   document.body.dataset.stage = "reading";
@@ -123,9 +149,19 @@ function showQuestion(title, earlier = null) {
   showChoice();
 }
 
+// The focus goes with the choice, so that Enter then confirms it.
 function choose(name) {
-  if (isViewing() && !isBusy && name !== undefined) choice = name;
+  if (!isViewing() || isBusy || name === undefined) return;
+  choice = name;
   showChoice();
+  $("classes").children[session.classes.indexOf(name)].focus();
+}
+
+// Enter presses the button that has the focus. On the chosen class, or on no button, it confirms.
+function enter() {
+  const button = document.activeElement.closest("aside button");
+  if (button && !button.matches("#classes [aria-pressed=true]")) button.click();
+  else attempt(confirm);
 }
 
 function showChoice() {
@@ -139,11 +175,13 @@ async function confirm() {
   if (stage() === "loading") return showNext();
   if (choice === null || !isViewing()) return;
   if (stage() === "review") {
-    await ask(`images/${current.number}/review`, { label: choice });
+    const shown = Object.entries(model.opinions).map(([kind, { probabilities }]) => [kind, probabilities]);
+    await ask(`images/${current.key}/review`, { label: choice, shown: Object.fromEntries(shown) });
   } else {
-    await ask(`images/${current.number}/answer`, { label: choice, trace: trace.finish(viewer.zoom) });
+    const answer = { label: choice, trace: trace.finish(viewer.zoom), version: viewer.image.version };
+    const { assisted } = await ask(`images/${current.key}/answer`, answer);
     current.answer = choice;
-    if (session.assisted) return showModel();
+    if (assisted) return showModel();
   }
   session.queue.shift();
   await showNext();
@@ -151,10 +189,10 @@ async function confirm() {
 
 async function showModel() {
   const [current] = session.queue;
-  model = await ask(`images/${current.number}/model`, {});
+  model = await ask(`images/${current.key}/model`, {});
   const cards = Object.keys(TITLES).filter((key) => key in model.opinions).map(opinionCard);
-  const hint = model.stays.length ? "" : "Your pointer did not stay on the image, so there is no trace to add.";
-  $("opinions").replaceChildren(...cards, hint && element("p", { className: "hint" }, hint));
+  $("opinions").replaceChildren(...cards);
+  $("objection").textContent = model.objection ?? "";
   const offered = Object.keys(OVERLAYS).filter(
     (key) => key === "none" || (key === "stays" ? model.stays.length : model.opinions[key]?.attention),
   );
@@ -214,8 +252,7 @@ function notIdle() {
 }
 
 async function skip() {
-  session.queue.shift();
-  skipped += 1;
+  if (session.queue.length) skipped.add(session.queue.shift().key);
   await showNext();
 }
 
@@ -226,7 +263,7 @@ const ACTIONS = {
   reset: () => viewer.reset(),
   invert: () => viewer.setWindow(viewer.window, viewer.level, !viewer.inverted),
 };
-const KEYS = { enter: ACTIONS.confirm, s: ACTIONS.skip, p: togglePause, r: ACTIONS.reset, i: ACTIONS.invert, o: nextOverlay };
+const KEYS = { enter, s: ACTIONS.skip, p: togglePause, r: ACTIONS.reset, i: ACTIONS.invert, o: nextOverlay };
 const REPEATING_KEYS = {
   "+": () => viewer.zoomBy(1.25),
   "=": () => viewer.zoomBy(1.25),
@@ -253,6 +290,12 @@ addEventListener("blur", () => viewer.forgetPointer());
 document.addEventListener("visibilitychange", () => document.hidden && stage() === "reading" && togglePause());
 
 for (const [id, action] of Object.entries(ACTIONS)) $(id).onclick = action;
+// A click must not leave the focus on a button such as Skip, which the next Enter would press again.
+document.querySelector("aside").addEventListener("mousedown", (event) => {
+  if (!event.target.closest("button")) return;
+  event.preventDefault();
+  document.activeElement.blur();
+});
 for (const id of ["window", "level"]) $(id).oninput = () => viewer.setWindow($("window").value, $("level").value);
 $("again").onclick = () => attempt(() => begin(session.reader));
 $("reader").value = localStorage.getItem("reader") ?? "";

@@ -1,0 +1,53 @@
+"""How long a reader's trace must be before a model may predict with it.
+
+A gaze map is scaled to a peak of 1, so one brief stay becomes as strong as the finding of a whole reading.
+A model that never met such a map answers it with confidence, and wrongly.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from vcc_jax.data.records import Frame, fit_gaze
+from vcc_jax.data.settings import Settings
+from vcc_jax.gaze.fixations import Fixations
+
+if TYPE_CHECKING:  # A station without a run needs no JAX.
+    from vcc_jax.data.batch import Summary
+
+FAR_SHORTER = 3  # A trace with less than one part in this many of the usual length is not used.
+FEWEST_IF_UNCOUNTED = 5
+
+
+@dataclass(frozen=True)
+class TraceLength:
+    fewest_stays: int
+    reason: str  # What the model was trained on, as a sentence for the reader.
+
+    @classmethod
+    def of_training(cls, summary: "Summary | None", settings: Settings) -> "TraceLength":
+        """Imported weights have no summary."""
+        if summary is None or not summary.mean_map.any():
+            return cls(FEWEST_IF_UNCOUNTED, "The run records no traces that the model was trained on.")
+        if usual := float(summary.fixation_count_mean):
+            return cls(
+                math.ceil(usual / FAR_SHORTER),
+                f"The model was trained on traces of about {usual:.0f} points.",
+            )
+        # Heat maps have no points to count, but it takes at least this many to cover their area.
+        frame = Frame.of(summary.mean_map.shape, settings)
+        area_of_one_stay = fit_gaze(Fixations.of([0.5], [0.5]), frame, settings).sum()
+        covering = float(summary.mean_map.sum() / area_of_one_stay)
+        return cls(
+            max(FEWEST_IF_UNCOUNTED, math.ceil(covering / FAR_SHORTER)),
+            "The model was trained on heat maps of whole readings.",
+        )
+
+    def objection(self, stays: int) -> str | None:
+        """Why a trace with this many stay points is not used, or None if it is."""
+        if stays >= self.fewest_stays:
+            return None
+        return (
+            f"Your trace is too short to predict with: it needs {self.fewest_stays} or more stay points "
+            f"on the image, and has {stays}. {self.reason}"
+        )

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
+from vcc_jax.data.cases import SPLITS
 from vcc_jax.errors import UserError
 from vcc_jax.evaluation.predictions import (
     FILE_NAME,
@@ -20,6 +21,7 @@ from vcc_jax.runs.aliases import gives_away, without_patient_ids, without_tellin
 from vcc_jax.runs.checkpoint_notes import read_notes
 from vcc_jax.runs.formats import FORMAT_VERSION, Stored, read_stored, reading, write_stored
 from vcc_jax.runs.run import Run
+from vcc_jax.runs.seen import read_seen
 
 log = logging.getLogger(__name__)
 
@@ -168,7 +170,7 @@ def _from_format_1(folder: Path, run: Run | None, result: Stored) -> Evaluation:
 
 
 def _own_images(run: Run, split: str) -> set[str]:
-    return {case["pixels"] for case in run.cases() if split in ("all", case["split"])}
+    return read_seen(run).sources[0].images(*(SPLITS if split == "all" else [split]))
 
 
 def evaluation_of_split(run: Run, split: str) -> Evaluation | None:

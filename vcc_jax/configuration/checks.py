@@ -2,10 +2,11 @@
 
 import fnmatch
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
-from vcc_jax.configuration.defaults import base_config
+from vcc_jax.configuration.defaults import base_config, stage
 from vcc_jax.configuration.keys import flatten
 from vcc_jax.errors import UserError, suggest
 
@@ -43,6 +44,10 @@ _POSITIVE: Rule = "a number above 0", lambda value: _is_number(value) and value 
 _NOT_NEGATIVE: Rule = "a number, 0 or more", lambda value: _is_number(value) and value >= 0
 _SHARE: Rule = "a number from 0 to 1", lambda value: _is_number(value) and 0 <= value <= 1
 _BELOW_ONE: Rule = "a number from 0 to below 1", lambda value: _is_number(value) and 0 <= value < 1
+_NAMES: Rule = (
+    "a list of names",
+    lambda value: isinstance(value, tuple) and all(isinstance(name, str) for name in value),
+)
 
 RULES: dict[str, Rule] = {
     "seed": _whole(0),
@@ -71,7 +76,11 @@ RULES: dict[str, Rule] = {
     "model.sigma": _POSITIVE,
     "model.radius": _whole(0, 256),
     "loss.*.weight": ("a number", _is_number),
+    "loss.*.per_example": ("true or false", lambda value: isinstance(value, bool)),
     "stages.*.share": _POSITIVE,
+    "stages.*.terms": _NAMES,
+    "stages.*.freeze": _NAMES,
+    "train.freeze": _NAMES,
     "train.epochs": _POSITIVE,
     "train.steps": _optional(_whole(1)),
     "train.batch_size": _whole(1, 65536),
@@ -97,22 +106,38 @@ def _check_keys(config: dict[str, Any]) -> None:
     groups = {"": (config, [*base, "name", "file"])}
     groups |= {f"{name}.": (config.get(name, {}), list(base[name])) for name in ("data", "train", "augment")}
     for prefix, (group, known) in groups.items():
-        for key in group.keys() - known:
+        if unknown := sorted(group.keys() - known):
+            key = unknown[0]
             raise UserError(
                 f"Unknown key '{prefix}{key}'. {suggest(prefix + key, [prefix + k for k in known])}"
             )
-        for key in set(known) - group.keys() - {"file"}:
-            raise UserError(f"The config has no {prefix}{key}. Start from vcc_jax.get_config(PRESET).")
+        if missing := sorted(set(known) - group.keys() - {"file"}):
+            raise UserError(f"The config has no {prefix}{missing[0]}. Start from vcc_jax.get_config(PRESET).")
+
+
+def _check_stages(config: dict[str, Any]) -> None:
+    for name, entry in config["stages"].items():
+        if not isinstance(entry, dict) or not stage(1, ()).keys() <= entry.keys():
+            raise UserError(f"stages.{name} must be made by vcc_jax.stage(share, terms).")
+        if unknown := sorted(entry.keys() - stage(1, ()).keys()):
+            raise UserError(f"Unknown key 'stages.{name}.{unknown[0]}'. {suggest(unknown[0], stage(1, ()))}")
+        if absent := [term for term in entry["terms"] if term not in config["loss"]]:
+            raise UserError(
+                f"stages.{name}.terms names {absent[0]!r}, which is no entry of loss. "
+                f"{suggest(absent[0], config['loss'])}"
+            )
 
 
 def check(config: dict[str, Any]) -> None:
     _check_keys(config)
     for key, value in flatten(config).items():
+        ruled_as = re.sub(r"^stages\.[^.]+\.model\.", "model.", key)
         for pattern, (expected, accepts) in RULES.items():
-            if fnmatch.fnmatchcase(key, pattern) and not accepts(value):
+            if fnmatch.fnmatchcase(ruled_as, pattern) and not accepts(value):
                 raise UserError(f"{key} must be {expected}, not {value!r}.")
     if not config["loss"]:
         raise UserError("The config has no loss term.")
     for name, entry in config["loss"].items():
         if not isinstance(entry, dict) or not {"function", "weight", "schedule"} <= entry.keys():
             raise UserError(f"loss.{name} must be made by vcc_jax.term(function, weight).")
+    _check_stages(config)

@@ -1,6 +1,6 @@
 """The keys that every method has. docs/configuration.md explains each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -11,7 +11,7 @@ def data_defaults() -> ConfigDict:
         {
             "image_size": 224,  # One number, or (height, width).
             "resize": "pad",  # Or "stretch".
-            "bit_depth": None,  # Bits in use in 16-bit files; None takes it from each image's values.
+            "bit_depth": None,  # Bits in use in 16-bit files; None decides it once for the data set.
             "label_column": "label",
             "classes": None,  # Their names in order; any other label is then an error.
             "merge_classes": None,  # Such as {"referable": [2, 3, 4]}.
@@ -33,7 +33,11 @@ def data_defaults() -> ConfigDict:
 
 
 def term(function: str | Callable[..., Any], weight: float = 1.0, **options: Any) -> dict[str, Any]:
-    """An entry of `config.loss`: a shipped term's name or your own function, and its keyword options."""
+    """An entry of `config.loss`: a shipped term's name or your own function, and its keyword options.
+
+    A term sees the whole batch. `per_example=True` promises that its rows do not interact, which lets each
+    device compute it on its own rows.
+    """
     return {"function": function, "weight": weight, "schedule": "constant", **options}
 
 
@@ -93,6 +97,12 @@ def base_config() -> ConfigDict:
     )
 
 
-def stage(share: float, terms: tuple[str, ...], freeze: tuple[str, ...] = (), **model: Any) -> dict[str, Any]:
+def stage(
+    share: float, terms: str | Iterable[str], freeze: str | Iterable[str] = (), **model: Any
+) -> dict[str, Any]:
     """An entry of `config.stages`: its share of the steps, its terms, frozen parts and model fields."""
-    return {"share": share, "terms": terms, "freeze": freeze, "model": model}
+    return {"share": share, "terms": _names(terms), "freeze": _names(freeze), "model": model}
+
+
+def _names(names: str | Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)

@@ -25,13 +25,25 @@ def to_nested(value: Any) -> Any:
     return tuple(map(to_nested, value)) if isinstance(value, list | tuple) else value
 
 
+def _is_opaque(value: object) -> bool:
+    """Whether printing it shows a place in memory instead of what it holds."""
+    return callable(value) or (not isinstance(value, str) and " at 0x" in str(value))
+
+
+def holds_code(value: object) -> bool:
+    """Whether it is, or lists, something that JSON cannot stand for, such as a function."""
+    if isinstance(value, Mapping | ConfigDict):
+        return any(map(holds_code, value.values()))
+    return any(map(holds_code, value)) if isinstance(value, list | tuple) else _is_opaque(value)
+
+
 def to_plain(value: Any) -> Any:
     """A copy that JSON can hold. A function or class becomes "python:" and its name."""
     if isinstance(value, Mapping | ConfigDict):
         return {str(key): to_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [to_plain(item) for item in value]
-    if callable(value):
+    if _is_opaque(value):
         return f"python:{name_of(value)}"
     if hasattr(value, "tolist"):
         return value.tolist()

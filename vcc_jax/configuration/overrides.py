@@ -2,11 +2,12 @@
 
 import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from vcc_jax.configuration.defaults import term
 from vcc_jax.configuration.keys import flatten, to_nested
+from vcc_jax.configuration.signatures import optional_keys, where_it_belongs
 from vcc_jax.errors import UserError, suggest
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
@@ -47,26 +48,52 @@ def _checked(key: str, value: Any, current: Any) -> Any:
     return value
 
 
+def _current(config: dict[str, Any], key: str) -> tuple[dict[str, Any], Any]:
+    """The group that holds a key, and the key's value or else its default."""
+    *path, last = key.split(".")
+    group: Any = config
+    for name in path:
+        group = group.get(name) if isinstance(group, dict) else None
+    if not isinstance(group, dict):
+        raise UserError(f"Unknown key {key!r}. {suggest(key, flatten(config))}")
+    if last in group:
+        return group, group[last]
+    optional = optional_keys(config, path)
+    if optional is None or last in optional:
+        return group, to_nested((optional or {}).get(last))
+    known = [*flatten(config), *(".".join([*path, name]) for name in optional)]
+    raise UserError(f"Unknown key {key!r}. {where_it_belongs(path, last) or suggest(key, known)}")
+
+
+def _unstage(config: dict[str, Any], is_gone: Callable[[str], bool]) -> None:
+    for entry in config.get("stages", {}).values():
+        if isinstance(entry, dict) and isinstance(terms := entry.get("terms"), list | tuple):
+            entry["terms"] = type(terms)(name for name in terms if not is_gone(name))
+
+
+def unstage_absent_terms(config: dict[str, Any]) -> None:
+    """In a config of format 1, stages still name the terms that were removed. This takes them out, in place."""
+    _unstage(config, lambda name: name not in config["loss"])
+
+
+def _drop_removed(config: dict[str, Any]) -> None:
+    removed = [name for name, entry in (config["loss"] or {}).items() if entry is None]
+    for group in config.keys() & {"loss", "stages"}:
+        config[group] = {name: entry for name, entry in (config[group] or {}).items() if entry is not None}
+    _unstage(config, lambda name: name in removed)
+
+
 def apply_overrides(config: dict[str, Any], overrides: Mapping[str, Any]) -> None:
-    """Changes nested dicts in place. Naming a function adds a loss term, and None removes one."""
+    """Changes nested dicts in place. Naming a function adds a loss term, and None removes a term or stage."""
     for key, value in overrides.items():
         if (match := _TERM_KEY.fullmatch(key)) and match[2] == "function":
             old = config["loss"].get(match[1]) or term(value)
             if old["function"] != value:  # The old function's options do not carry over.
                 old = {name: old[name] for name in ("weight", "schedule", "output") if name in old}
             config["loss"][match[1]] = old | {"function": value}
-    for key, value in overrides.items():
-        *path, last = key.split(".")
-        group: Any = config
-        for name in path:
-            group = group.get(name) if isinstance(group, dict) else None
-        # A term's options are checked against its function's signature when it is bound.
-        is_option = _TERM_KEY.fullmatch(key) and not suggest(
-            last, ["weight", "schedule", "function"]
-        ).startswith("Did")
-        if not isinstance(group, dict) or (last not in group and not is_option):
-            raise UserError(f"Unknown key {key!r}. {suggest(key, flatten(config))}")
-        current = group.get(last)
-        value = _parse(value, current) if isinstance(value, str) else value
-        group[last] = _checked(key, to_nested(value), current)
-    config["loss"] = {name: entry for name, entry in config["loss"].items() if entry is not None}
+    # These two decide which other keys there are.
+    for key in sorted(overrides, key=lambda key: key not in ("model.network", "input.kind")):
+        group, current = _current(config, key)
+        value = _parse(overrides[key], current) if isinstance(overrides[key], str) else overrides[key]
+        group[key.rpartition(".")[2]] = _checked(key, to_nested(value), current)
+    _drop_removed(config)

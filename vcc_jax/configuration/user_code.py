@@ -1,38 +1,119 @@
-"""Running a user's config file, and noticing when the code that it passes has changed."""
+"""Running a user's config file, together with the neighbours that it imports."""
 
-import ast
+import builtins
 import functools
 import hashlib
-import importlib.util
-import inspect
+import importlib
+import importlib.abc
+import importlib.machinery
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
+from vcc_jax.configuration.local_modules import Source, find_source, is_installed, with_imports
 from vcc_jax.errors import UserError
-from vcc_jax.files import sha256_of
+
+# The module name of a config file. The file's own name could be that of a library which it imports.
+CONFIG_MODULE = "user_config"
+
+
+class Bundle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Modules that import each other from a package of their own, so that namesakes elsewhere stay apart."""
+
+    def __init__(self, package: str, sources: Iterable[Source]) -> None:
+        self.package = package
+        self.sources = {source.name: source for source in sources}
+
+    @classmethod
+    def of(cls, sources: Sequence[Source]) -> Self:
+        """Modules run once for each content, so that their functions keep sharing a compilation."""
+        package = f"vcc_user_{hashlib.sha256(repr(sources).encode()).hexdigest()[:12]}"
+        for finder in sys.meta_path:
+            if isinstance(finder, cls) and finder.package == package:
+                return finder
+        bundle = cls(package, sources)
+        sys.meta_path.insert(0, bundle)
+        return bundle
+
+    def module(self, name: str) -> ModuleType:
+        """One of these modules, or else an installed one."""
+        return importlib.import_module(f"{self.package}.{name}" if name in self.sources else name)
+
+    def source_of(self, full_name: str) -> Source | None:
+        package, _, name = full_name.partition(".")
+        return self.sources.get(name) if package == self.package else None
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if fullname == self.package:
+            return importlib.machinery.ModuleSpec(fullname, None, is_package=True)
+        if not (source := self.source_of(fullname)):
+            return None
+        spec = importlib.machinery.ModuleSpec(fullname, self, origin=str(source.path))
+        spec.has_location = True
+        spec.submodule_search_locations = [str(source.path.parent)] if source.is_package else None
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        source = self.source_of(module.__name__)
+        assert source is not None
+        vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import}
+        exec(compile(source.text, source.path, "exec"), vars(module))
+
+    def _import(
+        self, name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] = (), level: int = 0
+    ) -> ModuleType:
+        """What an import statement in these modules does."""
+        top = name.partition(".")[0]
+        if level or top not in self.sources:
+            return builtins.__import__(name, globals, locals, fromlist, level)
+        module = builtins.__import__(f"{self.package}.{name}", fromlist=fromlist)
+        return module if fromlist else self.module(top)
+
+
+def file_with_neighbours(path: Path) -> list[Source]:
+    """A config file, then the modules that it imports from its folder."""
+    start = Source.read(CONFIG_MODULE, path)
+    return with_imports(start, lambda name: find_source(name, [start.folder]))
 
 
 def run_file(path: Path) -> ModuleType:
-    """The file as a module. It runs once for each content, so its functions keep sharing a compilation."""
-    name = f"vcc_config_{path.stem}_{sha256_of(path)[:12]}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path.absolute())
-        assert spec is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        sys.path.append(str(path.absolute().parent))  # It may import its neighbours, as a script can.
-        try:
-            # Compiled here because a cached .pyc misses an edit made within the same second.
-            blame(path, lambda: exec(compile(path.read_bytes(), path.absolute(), "exec"), vars(module)))
-        except BaseException:
-            del sys.modules[name]
-            raise
-        finally:
-            sys.path.pop()
-    return sys.modules[name]
+    """The file as a module."""
+    bundle, folder = Bundle.of(file_with_neighbours(path)), str(path.absolute().parent)
+    sys.path.append(folder)  # For neighbours that no import statement names, or that are compiled.
+    try:
+        return blame(path, lambda: bundle.module(CONFIG_MODULE))
+    finally:
+        sys.path.remove(folder)
+
+
+def source_of(module: ModuleType | None) -> Source | None:
+    """None if it is installed. A script or notebook holds much besides code, so it has none either."""
+    if module is None or module.__name__ in ("__main__", "__mp_main__"):
+        return None
+    loader = getattr(module, "__loader__", None)
+    if isinstance(loader, Bundle):
+        return loader.source_of(module.__name__)
+    path = Path(getattr(module, "__file__", None) or "")
+    if path.suffix != ".py" or not path.is_file() or is_installed(path):
+        return None
+    source = Source.read(module.__name__, path)
+    is_named_by_place = source.path.as_posix().endswith(f"/{source.relative_path}")
+    return source if is_named_by_place else Source.read(path.stem, path)
+
+
+def sources_behind(module: ModuleType, whole: bool) -> list[Source]:
+    """A user's module, then those of the user's that it imports. `whole` is as in `syntax_of`."""
+    if not (start := source_of(module)):
+        return []
+    loader = getattr(module, "__loader__", None)
+    loaded = loader.sources if isinstance(loader, Bundle) else {}
+    folders = [start.folder, *(Path(entry) for entry in sys.path if not is_installed(Path(entry)))]
+    return with_imports(start, lambda name: loaded.get(name) or find_source(name, folders), whole)
 
 
 def blame(path: Path, action: Callable[[], Any]) -> Any:
@@ -42,49 +123,19 @@ def blame(path: Path, action: Callable[[], Any]) -> Any:
     except UserError:
         raise
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == str(path.absolute())]
-        place = f"{path}, line {lines[-1]}" if lines else str(path)
-        raise UserError(f"{place}: {type(error).__name__}: {error}") from error
+        places = [str(path)]
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            file = Path(frame.f_code.co_filename)
+            if isinstance(frame.f_globals.get("__loader__"), Bundle):
+                places.append(f"{path if file == path.absolute() else file}, line {line}")
+        raise UserError(f"{places[-1]}: {type(error).__name__}: {error}") from error
 
 
-def name_of(code: Callable[..., Any]) -> str:
+def name_of(code: object) -> str:
     if isinstance(code, functools.partial):
         return f"partial({name_of(code.func)})"
     return getattr(code, "__qualname__", type(code).__qualname__)
 
 
-def _describe(code: Any) -> str:
-    """Text that changes with the code's behaviour, but not with its comments or the config's other keys."""
-    if isinstance(code, functools.partial):
-        return _describe(code.func) + repr((code.args, code.keywords))
-    if not (inspect.isfunction(code) or inspect.isclass(code)):
-        return _describe(type(code)) + repr(getattr(code, "__dict__", ""))
-    cells = [cell.cell_contents for cell in getattr(code, "__closure__", None) or ()]
-    parts = [repr([value for value in cells if isinstance(value, str | int | float | tuple)])]
-    if inspect.isfunction(code) and ("<" in code.__qualname__ or not _file_of(code)):
-        constants = [value for value in code.__code__.co_consts if not inspect.iscode(value)]
-        parts.append(_source(code) or repr((code.__code__.co_code, constants)))
-    if path := _file_of(code):
-        nodes = ast.parse(path.read_bytes()).body
-        parts += [ast.dump(node) for node in nodes if getattr(node, "name", None) != "get_config"]
-    if inspect.isclass(code) and ("<" in code.__qualname__ or not path):
-        parts.append(_source(code) or code.__qualname__)
-    return "\n".join(parts)
-
-
-def _file_of(code: Any) -> Path | None:
-    """The module that defines the code. A script or notebook holds much else, so it does not count."""
-    name = getattr(sys.modules.get(code.__module__), "__file__", None)
-    return Path(name) if name and name.endswith(".py") and code.__module__ != "__main__" else None
-
-
-def _source(code: Any) -> str | None:
-    try:
-        return inspect.getsource(code)
-    except (OSError, TypeError):
-        return None
-
-
-def fingerprint(code: Callable[..., Any]) -> str:
-    return hashlib.sha256(_describe(code).encode()).hexdigest()
+def fingerprint(code: Any) -> str:
+    return importlib.import_module("vcc_jax.runs.released_fingerprints").released_fingerprint(code)

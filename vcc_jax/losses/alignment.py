@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from vcc_jax.data.batch import Batch, Outputs
 from vcc_jax.errors import UserError, choose
-from vcc_jax.losses.term import Term
+from vcc_jax.losses.term import Term, declare
 from vcc_jax.ops.distances import Graph, Matrix, map_normalised
 
 
@@ -35,11 +35,13 @@ def _squared_gap(graph: Graph) -> tuple[Float[Array, " b"], Bool[Array, " b"]]:
     return rows.mean(-1), flat
 
 
+@declare(per_example=True)
 def alignment(outputs: Outputs, batch: Batch, *, blocks: str = "all", gradient: bool = True) -> Term:
     """mean((norm(D_f) - norm(D_a))^2). The authors' code takes the last block only, without a gradient."""
     return _over_blocks(_squared_gap, outputs, batch, blocks, gradient)
 
 
+@declare(per_example=True)
 def alignment_kl(
     outputs: Outputs, batch: Batch, *, blocks: str = "all", gradient: bool = True, temperature: float = 0.1
 ) -> Term:

@@ -4,19 +4,21 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from vcc_jax.data.batch import Batch, Outputs
-from vcc_jax.losses.term import Term, gaze_target
+from vcc_jax.losses.term import Term, declare, gaze_target
 from vcc_jax.ops.elementwise import widen
 
 Maps = Float[Array, "b h w"]
 PIXELS = (1, 2)
 
 
+@declare(per_example=True, needs="gaze")
 def gaze_mse(outputs: Outputs, batch: Batch, *, output: str = "attention", scale: float = 10.0) -> Term:
     """Squared error with both maps multiplied by `scale`; 10 is the authors' code."""
     target, keep = gaze_target(batch)
     return Term.mean_of(jnp.mean((scale * (widen(outputs[output]) - target)) ** 2, PIXELS), keep)
 
 
+@declare(per_example=True, needs="gaze")
 def gaze_dice(outputs: Outputs, batch: Batch, *, output: str = "hard", threshold: float = 0.1) -> Term:
     """Dice loss of the two channels (background, attended) against y_soft > threshold."""
     target, keep = gaze_target(batch)
@@ -38,6 +40,7 @@ def _inside(batch: Batch) -> Bool[Array, "b h w"]:
     return batch.inside
 
 
+@declare(per_example=True, needs="gaze")
 def gaze_kl(outputs: Outputs, batch: Batch, *, output: str = "attention", epsilon: float = 1e-6) -> Term:
     """KL(gaze || predicted), with both as distributions over the picture. `epsilon` is added to each pixel."""
     target, keep = gaze_target(batch)
@@ -51,6 +54,7 @@ def gaze_kl(outputs: Outputs, batch: Batch, *, output: str = "attention", epsilo
     return Term.mean_of(jnp.sum(q * jnp.log(q / p), PIXELS, where=inside), keep)
 
 
+@declare(per_example=True, needs="gaze")
 def gaze_cc(outputs: Outputs, batch: Batch, *, output: str = "attention") -> Term:
     """One minus Pearson's correlation over the picture."""
     target, keep = gaze_target(batch)
@@ -59,6 +63,7 @@ def gaze_cc(outputs: Outputs, batch: Batch, *, output: str = "attention") -> Ter
     return Term.mean_of(1 - products.sum(PIXELS) / jnp.maximum(inside.sum(PIXELS), 1), keep)
 
 
+@declare(per_example=True, needs="fixations")
 def gaze_nss(outputs: Outputs, batch: Batch, *, output: str = "attention") -> Term:
     """Minus the standardised map's mean at the fixations. Cases with only a heat map add nothing."""
     assert batch.fixations is not None
@@ -70,6 +75,3 @@ def gaze_nss(outputs: Outputs, batch: Batch, *, output: str = "attention") -> Te
     used = duration > 0
     total = jnp.sum(maps[jnp.arange(b)[:, None], rows, columns], -1, where=used)
     return Term.mean_of(-total / jnp.maximum(used.sum(-1), 1), batch.valid & batch.has_gaze & used.any(-1))
-
-
-gaze_nss.needs_fixations = True  # type: ignore[attr-defined]

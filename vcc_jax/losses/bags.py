@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Int
 from vcc_jax.data.batch import Batch, Outputs
 from vcc_jax.errors import UserError
 from vcc_jax.losses.registry import resolve
-from vcc_jax.losses.term import Term
+from vcc_jax.losses.term import Term, declare
 from vcc_jax.ops.elementwise import safe_divide, widen
 
 
@@ -27,12 +27,14 @@ def _patch_surprise(logits: Float[Array, "b n c"], targets: Int[Array, " b"]) ->
     return -jnp.take_along_axis(jax.nn.log_softmax(widen(logits)), targets[:, None, None], -1)[..., 0]
 
 
+@declare(per_example=True)
 def each_head(outputs: Outputs, batch: Batch, *, per_head: str = "cross_entropy") -> Term:
     """The sum over "head_logits" of the classification term `per_head`."""
     terms = [resolve(per_head)({"logits": logits}, batch) for logits in outputs["head_logits"].values()]
     return Term(jnp.stack([term.total for term in terms]).sum(), terms[0].count)
 
 
+@declare(per_example=True)
 def contrastive(outputs: Outputs, batch: Batch, *, temperature: float = 0.5) -> Term:
     """Draws a patch's two branches together, and away from the other patches of its bag.
 
@@ -50,11 +52,13 @@ def contrastive(outputs: Outputs, batch: Batch, *, temperature: float = 0.5) -> 
     return mean_over_bags(jax.nn.logsumexp(likeness, (2, 3, 4)) - together, real & others.any(-1))
 
 
+@declare(per_example=True)
 def domain_cross_entropy(outputs: Outputs, batch: Batch, *, output: str = "domain_logits") -> Term:
     """How badly each patch's domain is told. The model reverses the gradient on its way to the backbone."""
     return mean_over_bags(_patch_surprise(outputs[output], batch.domain), _real_patches(batch))
 
 
+@declare(per_example=True)
 def instance_clustering(
     outputs: Outputs, batch: Batch, *, extremes: int = 4, subtyping: bool = False
 ) -> Term:
@@ -82,6 +86,7 @@ def instance_clustering(
     return mean_over_bags(jnp.where(is_own, errors, 2 * errors * top[..., None]).mean(-1), top | bottom)
 
 
+@declare(per_example=True)
 def one_against_rest(outputs: Outputs, batch: Batch, *, output: str = "bag_scores") -> Term:
     """Binary cross-entropy of each class's log-odds, averaged over the classes."""
     scores = widen(outputs[output])
@@ -89,6 +94,7 @@ def one_against_rest(outputs: Outputs, batch: Batch, *, output: str = "bag_score
     return Term.mean_of(jax.nn.softplus(jnp.where(is_own, -scores, scores)).mean(-1), batch.valid)
 
 
+@declare(per_example=True)
 def attended_cross_entropy(outputs: Outputs, batch: Batch) -> Term:
     """Each patch's cross-entropy against its bag's label, times the patch's weight."""
     surprise = _patch_surprise(outputs["patch_logits"], batch.label)

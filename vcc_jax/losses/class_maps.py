@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from vcc_jax.data.batch import Batch, Outputs
 from vcc_jax.losses.classification import cross_entropy
-from vcc_jax.losses.term import Term, gaze_target
+from vcc_jax.losses.term import Term, declare, gaze_target
 from vcc_jax.ops.elementwise import widen
 from vcc_jax.ops.maps import PIXELS, Maps, Weights, enlarge_to, minmax, resample, to_peak
 from vcc_jax.ops.pooling import pool
@@ -25,6 +25,7 @@ def _affine(term: Term, factor: Float[Array, ""], added: Float[Array, ""]) -> Te
     return Term(factor * term.total + added * term.count, term.count)
 
 
+@declare(per_example=True, needs="gaze")
 def map_consistency(outputs: Outputs, batch: Batch) -> Term:
     """GA-Net: the squared error at the image's size, weighed by a learned uncertainty. It can be negative."""
     target, keep = gaze_target(batch)
@@ -40,6 +41,7 @@ def _blur_weights(side: int) -> Weights:
     return (mirrored[:-2] + 2 * mirrored[1:-1] + mirrored[2:]) / 4
 
 
+@declare(per_example=True, needs="gaze")
 def map_l1(outputs: Outputs, batch: Batch) -> Term:
     """IAA: the absolute error against blurred gaze, at the map's size."""
     (target, keep), own = gaze_target(batch), _true_map(outputs, batch)
@@ -47,6 +49,7 @@ def map_l1(outputs: Outputs, batch: Batch) -> Term:
     return Term.mean_of(jnp.mean(jnp.abs(minmax(own) - target), PIXELS), keep)
 
 
+@declare(per_example=True, needs="gaze")
 def map_sigmoid_mse(outputs: Outputs, batch: Batch) -> Term:
     """GG-CAM: the squared error of the scaled map's sigmoid, weighed by a learned uncertainty."""
     (target, keep), own = gaze_target(batch), _true_map(outputs, batch)
@@ -55,6 +58,7 @@ def map_sigmoid_mse(outputs: Outputs, batch: Batch) -> Term:
     return _affine(Term.mean_of(errors.mean(PIXELS), keep), jnp.exp(-2 * log_v) / 2, jax.nn.softplus(log_v))
 
 
+@declare(per_example=True)
 def uncertain_cross_entropy(outputs: Outputs, batch: Batch) -> Term:
     """GG-CAM: cross-entropy, weighed by a learned uncertainty."""
     log_u = outputs["log_class_uncertainty"]

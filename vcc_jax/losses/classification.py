@@ -2,11 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from vcc_jax.data.batch import Batch, Outputs
 from vcc_jax.errors import UserError
-from vcc_jax.losses.term import Term
+from vcc_jax.losses.term import Term, declare
 from vcc_jax.ops.elementwise import safe_divide, widen
 
 
@@ -14,10 +15,12 @@ def _true_class(values: Float[Array, "b classes"], batch: Batch) -> Float[Array,
     return jnp.take_along_axis(values, batch.label[:, None], -1)[:, 0]
 
 
+@declare(per_example=True)
 def cross_entropy(outputs: Outputs, batch: Batch, *, output: str = "logits") -> Term:
     return smoothed_cross_entropy(outputs, batch, output=output, smoothing=0.0)
 
 
+@declare(per_example=True)
 def smoothed_cross_entropy(
     outputs: Outputs, batch: Batch, *, output: str = "logits", smoothing: float = 0.1
 ) -> Term:
@@ -28,6 +31,7 @@ def smoothed_cross_entropy(
     )
 
 
+@declare(per_example=True)
 def weighted_cross_entropy(
     outputs: Outputs, batch: Batch, *, output: str = "logits", class_weights: tuple[float, ...] | None = None
 ) -> Term:
@@ -36,7 +40,10 @@ def weighted_cross_entropy(
     if class_weights is None:
         assert batch.summary is not None
         weights = safe_divide(1, batch.summary.class_counts)
-    elif len(class_weights) != outputs[output].shape[-1]:
+    elif (
+        np.shape(class_weights) != outputs[output].shape[-1:]
+        or np.asarray(class_weights).dtype.kind not in "iuf"
+    ):
         raise UserError(f"class_weights needs {outputs[output].shape[-1]} numbers, one for each class.")
     else:
         weights = jnp.asarray(class_weights)
@@ -44,6 +51,7 @@ def weighted_cross_entropy(
     return Term(jnp.sum(weights * surprise, where=batch.valid), weights.sum())
 
 
+@declare(per_example=True)
 def focal(outputs: Outputs, batch: Batch, *, output: str = "logits", gamma: float = 2.0) -> Term:
     """Cross-entropy times (1 - p) ** gamma (Lin et al., ICCV 2017)."""
     log_p = _true_class(jax.nn.log_softmax(widen(outputs[output])), batch)

@@ -6,7 +6,7 @@ from einops import rearrange
 from jaxtyping import Array, Bool, Float
 
 from vcc_jax.data.batch import Batch, Outputs
-from vcc_jax.losses.term import Term, gaze_target
+from vcc_jax.losses.term import Term, declare, gaze_target
 from vcc_jax.ops.elementwise import safe_divide, widen
 from vcc_jax.ops.maps import PIXELS, Maps, area_weights, resample, sum_on_grid, to_density
 
@@ -24,6 +24,7 @@ def _against(logits: Float[Array, "b n"], target: Float[Array, "b n"], keep: Boo
     return Term.mean_of(-jnp.sum(target * jax.nn.log_softmax(widen(logits)), -1), keep)
 
 
+@declare(per_example=True, needs="gaze")
 def gaze_diffusivity(outputs: Outputs, batch: Batch) -> Term:
     """The largest share of the time within any 2x2 cells of a 10x10 grid."""
     time, keep = _time_on_grid(batch, 10)
@@ -32,6 +33,7 @@ def gaze_diffusivity(outputs: Outputs, batch: Batch) -> Term:
     return _against(outputs["diffusivity_logits"], jnp.stack([1 - share, share], -1), keep)
 
 
+@declare(per_example=True, needs="gaze")
 def gaze_location(outputs: Outputs, batch: Batch) -> Term:
     """The fullest cell of a 3x3 grid, counted down the columns; 0 for an image of the negative class."""
     assert batch.summary is not None and batch.summary.negative is not None
@@ -41,6 +43,7 @@ def gaze_location(outputs: Outputs, batch: Batch) -> Term:
     return _against(outputs["location_logits"], jax.nn.one_hot(cell, 9, dtype=time.dtype), keep)
 
 
+@declare(per_example=True, needs="fixations")
 def gaze_time(outputs: Outputs, batch: Batch) -> Term:
     """The number of fixations, over the training split's mean plus two deviations. A heat map adds nothing."""
     assert batch.summary is not None and batch.fixations is not None
@@ -49,6 +52,3 @@ def gaze_time(outputs: Outputs, batch: Batch) -> Term:
     share = jnp.minimum(1, safe_divide(count, usual))
     keep = batch.valid & batch.has_gaze & (count > 0)
     return _against(outputs["time_logits"], jnp.stack([1 - share, share], -1), keep)
-
-
-gaze_time.needs_fixations = True  # type: ignore[attr-defined]

@@ -8,7 +8,7 @@ from typing import Any
 
 from vcc_jax.data.batch import Batch, Outputs
 from vcc_jax.errors import UserError, choose, suggest
-from vcc_jax.losses.term import Term
+from vcc_jax.losses.term import Term, traits_of
 
 # Each name is a function of that module in this package.
 TERMS = {
@@ -26,16 +26,17 @@ TERMS = {
     **dict.fromkeys(["each_head", "contrastive", "domain_cross_entropy"], "bags"),
     **dict.fromkeys(["instance_clustering", "one_against_rest", "attended_cross_entropy"], "bags"),
 }
-_NOT_OPTIONS = ("function", "weight", "schedule")
+_NOT_OPTIONS = ("function", "weight", "schedule", "per_example")
 
 
 @dataclasses.dataclass(frozen=True)
 class BoundTerm:
-    """A term with its options. Equal terms share a compilation."""
+    """A term with its options."""
 
     name: str
     function: Callable[..., Term]
     options: tuple[tuple[str, Any], ...]
+    per_example: bool  # If not, it must see the whole batch.
 
     def __call__(self, outputs: Outputs, batch: Batch) -> Term:
         try:
@@ -58,12 +59,34 @@ def resolve(function: str | Callable[..., Term]) -> Callable[..., Term]:
     return function
 
 
+def options_of(function: str | Callable[..., Term]) -> dict[str, Any] | None:
+    """A term's options, each with its default or else None. None if it takes any option."""
+    function = resolve(function)
+    if not callable(function):
+        raise UserError(f"A loss term must be a function or the name of a shipped one, not {function!r}.")
+    parameters = list(inspect.signature(function).parameters.values())[2:]
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return None
+    return {each.name: None if each.default is each.empty else each.default for each in parameters}
+
+
+def shipped_terms_taking(option: str) -> list[str]:
+    return [name for name in TERMS if option in (options_of(name) or ())]
+
+
+def _is_per_example(function: object) -> bool:
+    traits = traits_of(function)
+    return traits is not None and traits.per_example
+
+
 def bind_term(name: str, entry: Mapping[str, Any]) -> BoundTerm:
     function = resolve(entry["function"])
     options = {key: value for key, value in entry.items() if key not in _NOT_OPTIONS}
-    parameters = list(inspect.signature(function).parameters.values())[2:]
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        known = [parameter.name for parameter in parameters]
-        for key in options.keys() - known:
-            raise UserError(f"Unknown key loss.{name}.{key}. {suggest(key, [*known, *_NOT_OPTIONS])}")
-    return BoundTerm(name, function, tuple(sorted(options.items())))
+    known = options_of(function)
+    if known is not None and (unknown := sorted(options.keys() - known)):
+        raise UserError(
+            f"Unknown key loss.{name}.{unknown[0]}. {suggest(unknown[0], [*known, *_NOT_OPTIONS])}"
+        )
+    # A shipped term that is handed a function of the user's, as `each_head` can be, cannot vouch for it.
+    declared = all(map(_is_per_example, [function, *filter(callable, options.values())]))
+    return BoundTerm(name, function, tuple(sorted(options.items())), entry.get("per_example", declared))

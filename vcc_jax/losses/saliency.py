@@ -6,17 +6,19 @@ import jax
 import jax.numpy as jnp
 
 from vcc_jax.data.batch import Batch, Outputs
-from vcc_jax.losses.term import Term, gaze_target
+from vcc_jax.losses.term import Term, declare, gaze_target
 from vcc_jax.ops.elementwise import safe_divide, widen
 from vcc_jax.ops.maps import PIXELS, Maps, sum_on_grid, to_density
 
 
+@declare(per_example=True, needs="gaze")
 def saliency_bce(outputs: Outputs, batch: Batch) -> Term:
     """M-SEN: binary cross-entropy at each pixel."""
     (target, keep), logits = gaze_target(batch), widen(outputs["saliency_logits"])
     return Term.mean_of(jnp.mean(jax.nn.softplus(logits) - target * logits, PIXELS), keep)
 
 
+@declare(per_example=True, needs="gaze")
 def saliency_adversarial(outputs: Outputs, batch: Batch) -> Term:
     """M-SEN: the discriminator's cross-entropy. The model reverses its gradient into the map."""
     values = jax.nn.softplus(-outputs["real_logit"]) + jax.nn.softplus(outputs["generated_logit"])
@@ -29,6 +31,7 @@ def _standardised(maps: Maps) -> Maps:
     )
 
 
+@declare(per_example=True, needs="gaze")
 def saliency_kl_cc_nss(
     outputs: Outputs, batch: Batch, *, epsilon: float = 1e-6, threshold: float = 0.1
 ) -> Term:
@@ -44,6 +47,7 @@ def saliency_kl_cc_nss(
     return Term.mean_of(kl + 1 - cc + nss, keep)
 
 
+@declare(per_example=True, needs="gaze")
 def saliency_likelihood(outputs: Outputs, batch: Batch) -> Term:
     """DeepGaze: minus the gaze's log-likelihood, counted from a uniform map's. Below 0 is better than that."""
     (target, keep), log_density = gaze_target(batch), widen(outputs["log_saliency"])

@@ -1,6 +1,8 @@
-"""What a loss term returns."""
+"""What a loss term returns, and what a shipped one declares about itself."""
 
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -24,6 +26,33 @@ class Term(NamedTuple):
             )
         values = widen(values)
         return cls(jnp.where(keep, values, 0).sum(), keep.sum(dtype=values.dtype))
+
+
+Need = Literal["nothing", "gaze", "fixations"]
+Function = TypeVar("Function", bound=Callable[..., Term])
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    per_example: bool  # No row's share of the total or count depends on another row.
+    needs: Need  # Of the training cases, to train anything.
+
+
+# By identity: an attribute would be copied to a wrapper, of which it may not be true.
+_TRAITS: dict[int, Traits] = {}
+
+
+def declare(*, per_example: bool, needs: Need = "nothing") -> Callable[[Function], Function]:
+    def remember(function: Function) -> Function:
+        _TRAITS[id(function)] = Traits(per_example, needs)
+        return function
+
+    return remember
+
+
+def traits_of(function: object) -> Traits | None:
+    """None for a user's term."""
+    return _TRAITS.get(id(function))
 
 
 def gaze_target(batch: Batch) -> tuple[Float[Array, "b h w"], Bool[Array, " b"]]:

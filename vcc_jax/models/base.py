@@ -32,6 +32,11 @@ class Model(nn.Module):
         return False
 
     @nn.nowrap
+    def gaze_guided_fields(self) -> tuple[str, ...]:
+        """The fields that, until they are set to 0, let gaze guide its training without a loss term."""
+        return ()
+
+    @nn.nowrap
     def with_gaze(self) -> "Model | None":
         """The model, over the same weights, that predicts with a reader's gaze; None if it has no use for it."""
         return self if self.needs_gaze() else None

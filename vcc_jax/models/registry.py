@@ -34,17 +34,30 @@ MODELS = {
 }
 
 
-def build_model(settings: Mapping[str, Any], classes: int, domains: int) -> Model:
-    """`settings["network"]` is a name above or a subclass of Model. The other keys are its fields."""
-    fields = dict(settings)
-    network = fields.pop("network")
+def _resolve(network: object) -> type[Model]:
     if isinstance(network, str):
         network = pkgutil.resolve_name(choose(MODELS, network, "model.network"))
     if not (isinstance(network, type) and issubclass(network, Model)):
         raise UserError(f"model.network must be a name or a subclass of vcc_jax.Model, not {network!r}.")
-    known = {field.name for field in dataclasses.fields(network)} - {"name", "parent", "classes"}
-    for key in fields.keys() - known:
-        raise UserError(f"{network.__name__} has no field model.{key}. {suggest(key, known)}")
+    return network
+
+
+def fields_of(network: str | type[Model]) -> dict[str, Any]:
+    """The fields that a config can set, each with its default or else None."""
+    return {
+        field.name: None if field.default is dataclasses.MISSING else field.default
+        for field in dataclasses.fields(_resolve(network))
+        if field.name not in ("name", "parent", "classes")
+    }
+
+
+def build_model(settings: Mapping[str, Any], classes: int, domains: int) -> Model:
+    """`settings["network"]` is a name above or a subclass of Model. The other keys are its fields."""
+    fields = dict(settings)
+    network = _resolve(fields.pop("network"))
+    known = fields_of(network)
+    if unknown := sorted(fields.keys() - known):
+        raise UserError(f"{network.__name__} has no field model.{unknown[0]}. {suggest(unknown[0], known)}")
     if "domains" in known:
         fields["domains"] = domains
     return network(classes=classes, **fields)

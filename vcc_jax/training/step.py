@@ -12,7 +12,8 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from vcc_jax.data.batch import Summary
+from vcc_jax.configuration.keys import holds_code
+from vcc_jax.data.batch import Batch, Outputs, Summary
 from vcc_jax.data.inputs import Arrays
 from vcc_jax.errors import UserError, suggest
 from vcc_jax.layers.context import Context, is_below
@@ -20,10 +21,12 @@ from vcc_jax.losses.registry import BoundTerm, bind_term
 from vcc_jax.losses.term import Term
 from vcc_jax.ops.elementwise import safe_divide
 from vcc_jax.ops.platform import materialise, on_cpu
+from vcc_jax.runs.fingerprints import fingerprint
 from vcc_jax.training.devices import AXIS, Devices
 from vcc_jax.training.method import Method, Variables
 from vcc_jax.training.optimizers import build_optimizer
 from vcc_jax.training.plan import Plan, Stage
+from vcc_jax.training.whole_batch import gather, gather_outputs, shapes_of
 
 State = dict[str, Any]  # "params", "batch_stats" and "optimizer".
 Params = dict[str, Array]  # By path, such as "classifier/stem/layer0/conv/kernel".
@@ -38,7 +41,7 @@ def split_params(params: Variables, freeze: tuple[str, ...]) -> tuple[Params, Pa
             parts = {"/".join(path.split("/")[:depth]) for path in flat for depth in (1, 2)}
             raise UserError(f"The model has no part {part!r} to freeze. {suggest(part, parts)}")
     if len(frozen) == len(flat):
-        raise UserError("train.freeze leaves nothing to train.")
+        raise UserError(f"Freezing {', '.join(freeze)} (train.freeze) leaves nothing to train.")
     return {path: value for path, value in flat.items() if path not in frozen}, frozen
 
 
@@ -70,7 +73,9 @@ class Program:
     """All that shapes the compiled step. The numbers that sweeps vary are its arguments instead."""
 
     method: Method
-    terms: tuple[BoundTerm, ...]
+    terms: tuple[BoundTerm, ...] = dataclasses.field(compare=False)
+    # It stands for the terms, which may be unhashable, and notices a list that was changed in place.
+    code: tuple[int | str, ...]
     optimizer: str
     freeze: tuple[str, ...]
     freeze_norm: bool
@@ -80,10 +85,9 @@ class Program:
     # Filled while tracing: the terms whose gradient reaches a trained parameter.
     reached: set[str] = dataclasses.field(default_factory=set, compare=False)
 
-    def _forward(
+    def _run_model(
         self, params: Params, statistics: Variables, examples: Arrays, extras: dict[str, Any]
-    ) -> tuple[dict[str, Term], Variables]:
-        """One microbatch's terms and monitored values on this device, and the new running statistics."""
+    ) -> tuple[Outputs, Batch, Variables]:
         root = jax.random.key(extras["seed"])
 
         def keys(purpose: int) -> PRNGKeyArray:
@@ -108,11 +112,49 @@ class Program:
         outputs, changed = self.method.model.clone(**extras["model"]).apply(
             variables, batch, context, mutable=["batch_stats"]
         )
-        values = {f"loss/{term.name}": term(outputs, batch) for term in self.terms}
+        return outputs, batch, changed["batch_stats"]
+
+    def _whole(
+        self,
+        outputs: Outputs,
+        batch: Batch,
+        params: Params,
+        statistics: Variables,
+        examples: Arrays,
+        extras: dict[str, Any],
+    ) -> tuple[Outputs, Batch]:
+        """The outputs and batch as one device would have them. The compiler drops what no term reads."""
+        shapes = []
+
+        def note_shapes(examples: Arrays) -> None:
+            outputs, batch, _ = self._run_model(params, statistics, examples, extras)
+            shapes.extend([{name: shapes_of(output) for name, output in outputs.items()}, shapes_of(batch)])
+
+        one_more = jax.tree.map(lambda x: jax.ShapeDtypeStruct((len(x) + 1, *x.shape[1:]), x.dtype), examples)
+        jax.eval_shape(note_shapes, one_more)
+        size = self.microbatch_size
+        return gather_outputs(outputs, shapes[0], size), gather(batch, shapes[1], size)
+
+    def forward(
+        self, params: Params, statistics: Variables, examples: Arrays, extras: dict[str, Any]
+    ) -> tuple[dict[str, Term], Variables]:
+        """This device's share of one microbatch's terms and monitored values, and the new running statistics."""
+        outputs, batch, new_statistics = self._run_model(params, statistics, examples, extras)
+        devices = len(self.devices.all)
+        local = [term for term in self.terms if term.per_example or devices == 1]
+        values = {f"loss/{term.name}": term(outputs, batch) for term in local}
+        if len(local) < len(self.terms):
+            whole = self._whole(outputs, batch, params, statistics, examples, extras)
+            # Every device computes the same term, and the devices' shares are added up.
+            values |= {
+                f"loss/{term.name}": Term(*(part / devices for part in term(*whole)))
+                for term in self.terms
+                if not term.per_example
+            }
         values |= {
             name: Term.mean_of(value, batch.valid) for name, value in outputs.get("monitor", {}).items()
         }
-        return jax.tree.map(lambda x: jnp.asarray(x, self.method.wide_dtype), values), changed["batch_stats"]
+        return jax.tree.map(lambda x: jnp.asarray(x, self.method.wide_dtype), values), new_statistics
 
     def _sum(self, tree: Any) -> Any:
         return jax.lax.psum(tree, AXIS) if len(self.devices.all) > 1 else tree
@@ -129,7 +171,7 @@ class Program:
         def share_of_loss(
             trained: Params, statistics: Variables, examples: Arrays, counts: dict[str, Array] | None
         ) -> tuple[Any, tuple[Variables, dict[str, Any]]]:
-            values, statistics = self._forward(trained | frozen, statistics, examples, extras)
+            values, statistics = self.forward(trained | frozen, statistics, examples, extras)
             counts = counts or self._sum(counts_in(values))
             shares = {name: safe_divide(term.total, counts[name]) for name, term in values.items()}
             loss = sum(
@@ -148,7 +190,7 @@ class Program:
         # drops whatever part of this forward pass they do not depend on.
         counted = jax.lax.map(
             lambda examples: counts_in(
-                self._forward(trained | frozen, state["batch_stats"], examples, extras)[0]
+                self.forward(trained | frozen, state["batch_stats"], examples, extras)[0]
             ),
             microbatches,
         )
@@ -192,10 +234,12 @@ class Step:
         method, self._model_numbers = method.with_model(**stage.model).split_traced()
         microbatch_size = config.train.microbatch_size or config.train.batch_size
         terms = tuple(bind_term(name, config.loss[name].to_dict()) for name in stage.terms)
+        model_code = [value for value in config.model.values() if holds_code(value)]
         self.program, self.function = _compiled(
             Program(
                 method,
                 terms,
+                (fingerprint([terms, model_code]), *(id(term.function) for term in terms)),
                 config.train.optimizer,
                 stage.freeze,
                 config.train.freeze_norm,

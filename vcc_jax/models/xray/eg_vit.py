@@ -48,6 +48,10 @@ class EGViT(ViT):
     mask_probability: float = 0.5
 
     @nn.nowrap
+    def gaze_guided_fields(self) -> tuple[str, ...]:
+        return ("mask_probability",) if self.mask_probability else ()
+
+    @nn.nowrap
     def encode(self, batch: Batch, context: Context) -> Encoded:
         if not context.train or context.step_key is None:
             return super().encode(batch, context)

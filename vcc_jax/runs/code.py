@@ -1,0 +1,188 @@
+"""The user's code in a run: its fingerprints, the copy that the run keeps, and whether that may be run."""
+
+import ast
+import functools
+import hashlib
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from vcc_jax.configuration.keys import flatten, holds_code
+from vcc_jax.configuration.local_modules import Source, syntax_of
+from vcc_jax.configuration.user_code import (
+    CONFIG_MODULE,
+    Bundle,
+    blame,
+    file_with_neighbours,
+    run_file,
+    source_of,
+    sources_behind,
+)
+from vcc_jax.errors import UserError
+from vcc_jax.files import cache_folder, write_atomically
+from vcc_jax.runs.fingerprints import Fingerprint, fingerprint, is_importable, is_library
+from vcc_jax.runs.formats import reading
+from vcc_jax.runs.released_fingerprints import held_an_address, released_fingerprint
+from vcc_jax.runs.run import Run
+
+Files = dict[Path, bytes]
+
+_PREFIX = "sha256:"  # Format 1's fingerprints have none.
+# For each of the model's keys that holds code: "module:name", or else that `get_config` makes it.
+_INDEX, _FROM_GET_CONFIG = "model.json", "get_config"
+_ADVICE = "Open it with vcc_jax.load(run, network=TheClass), and give any other code in `overrides`."
+
+
+def _code_in(config: Mapping[str, Any] | ConfigDict) -> dict[str, Any]:
+    return {key: value for key, value in flatten(config).items() if holds_code(value)}
+
+
+def code_of(config: ConfigDict) -> dict[str, str]:
+    """The fingerprint of each key that holds code."""
+    return {key: _PREFIX + fingerprint(value) for key, value in _code_in(config).items()}
+
+
+def _is_as_in_format_1(run: Run, config: ConfigDict, value: Any, stored: str | None) -> bool:
+    if stored is None:  # It knew only of functions and classes.
+        return not callable(value)
+    if getattr(value, "__module__", "").startswith("vcc_jax.") or stored == released_fingerprint(value):
+        return True
+    if held_an_address(value) and "file" in config and run.code_file.exists():
+        before, now = (syntax_of(path.read_bytes(), True) for path in (run.code_file, Path(config.file)))
+        return ast.dump(before) == ast.dump(now)
+    return False
+
+
+def code_changes(run: Run, config: ConfigDict) -> list[str]:
+    """How a config's code differs from the run's, as phrases for a message."""
+    stored, code = run.record.code, _code_in(config)
+
+    def is_same(key: str) -> bool:
+        if key not in code:
+            return False
+        if stored.get(key, "").startswith(_PREFIX):
+            return stored[key] == _PREFIX + fingerprint(code[key])
+        return _is_as_in_format_1(run, config, code[key], stored.get(key))
+
+    return [f"the code of {key} has changed" for key in sorted(stored.keys() | code) if not is_same(key)]
+
+
+def _trust_mark(run: Run, files: Files) -> Path:
+    """It stands for the names and contents of all files together, wherever the run is."""
+    digests = {
+        path.relative_to(run.path).as_posix(): hashlib.sha256(text).hexdigest()
+        for path, text in files.items()
+    }
+    if files.keys() == {run.code_file}:
+        return cache_folder("trusted") / digests[run.code_file.name]
+    return cache_folder("trusted") / hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
+
+
+def _reference(key: str, value: Any, file: Path | None) -> str | None:
+    """How the copy can make a value again, if it can."""
+    if is_importable(value):
+        module = sys.modules[value.__module__]
+        if source := source_of(module):
+            return f"{_name_in_copy(source, file)}:{value.__qualname__}"
+        if is_library(module):
+            return f"{module.__name__}:{value.__qualname__}"
+    # The config may have been changed since its file made it.
+    if file and fingerprint(flatten(blame(file, run_file(file).get_config)).get(key)) == fingerprint(value):
+        return _FROM_GET_CONFIG
+    return None
+
+
+def _name_in_copy(source: Source, file: Path | None) -> str:
+    """A config file that the run's own has merely started from is copied under a name of its own."""
+    if source.name == CONFIG_MODULE and source.path != file:
+        return f"config_{hashlib.sha256(source.text).hexdigest()[:8]}"
+    return source.name
+
+
+def _files_of(run: Run, config: ConfigDict) -> Files:
+    file, code = Path(config.file) if "file" in config else None, _code_in(config)
+    sources = sources_behind(run_file(file), whole=True) if file else []
+    # Later ones replace earlier namesakes. The model's come last, because prediction runs them.
+    for key in sorted(code, key=lambda key: key.startswith("model.")):
+        for module in Fingerprint(code[key]).modules:
+            sources += sources_behind(module, whole=True)
+    files: Files = {}
+    for source in sources:
+        name = _name_in_copy(source, file)
+        place = source.relative_path if name == source.name else f"{name}.py"
+        files[run.code_file if name == CONFIG_MODULE else (run.path / "user_code") / place] = source.text
+    references = {
+        key: _reference(key, value, file) for key, value in code.items() if key.startswith("model.")
+    }
+    if references and (files or any(references.values())):
+        files[(run.path / "user_code") / _INDEX] = (json.dumps(references, indent=2) + "\n").encode()
+    return files
+
+
+def _kept_files(run: Run) -> Files:
+    if (run.path / "user_code").is_dir():
+        paths = [run.code_file, (run.path / "user_code") / _INDEX, *sorted((run.path / "user_code").rglob("*.py"))]
+        return {path: path.read_bytes() for path in paths if path.is_file()}
+    return {run.code_file: run.code_file.read_bytes()} if run.code_file.is_file() else {}
+
+
+def keep_code(run: Run, config: ConfigDict) -> None:
+    """Copies the user's config file and modules into the run, and remembers that this user has run them."""
+    if not (files := _files_of(run, config)):
+        return
+    for path, text in files.items():
+        write_atomically(path, text)
+    for path in _kept_files(run).keys() - files.keys():
+        path.unlink()
+    _trust_mark(run, files).touch()
+
+
+def _open_copy(run: Run, trust_code: bool) -> tuple[Bundle, dict[str, str | None] | None]:
+    """The copy's modules, none of which has run yet, and its index."""
+    files = _kept_files(run)
+    index = files.get((run.path / "user_code") / _INDEX)
+    sources = [
+        Source(_module_name(run, path), path.absolute(), text)
+        for path, text in files.items()
+        if path.suffix == ".py"
+    ]
+    if index is None and run.code_file in files:  # Format 1 finds the neighbours that were put beside it.
+        sources = file_with_neighbours(run.code_file)
+        files = {run.path / source.relative_path: source.text for source in sources}
+    if files and not (trust_code or _trust_mark(run, files).exists()):
+        names = ", ".join(str(path) for path in files)
+        raise UserError(
+            f"{run} needs to run code that was not trained with here: {names}. Read it, then pass --trust-code."
+        )
+    with reading((run.path / "user_code") / _INDEX, _ADVICE):
+        return Bundle.of(sources), None if index is None else dict(json.loads(index))
+
+
+def _module_name(run: Run, path: Path) -> str:
+    if path == run.code_file:
+        return CONFIG_MODULE
+    return ".".join(path.relative_to((run.path / "user_code")).with_suffix("").parts).removesuffix(".__init__")
+
+
+def load_code(run: Run, keys: Sequence[str], trust_code: bool) -> dict[str, Any]:
+    """The values of the model's keys that hold code, from the run's copy."""
+    bundle, index = _open_copy(run, trust_code)
+    if index is None:
+        index = dict.fromkeys(keys, _FROM_GET_CONFIG) if bundle.sources else {}
+    if lost := [key for key in keys if not index.get(key)]:
+        raise UserError(f"{run} has no copy of {', '.join(lost)}, which was defined in Python. {_ADVICE}")
+
+    def load(key: str) -> Any:
+        if index[key] == _FROM_GET_CONFIG:
+            return flatten(bundle.module(CONFIG_MODULE).get_config())[key]
+        module, _, name = str(index[key]).partition(":")
+        return functools.reduce(getattr, name.split("."), bundle.module(module))
+
+    try:
+        return blame(run.code_file, lambda: {key: load(key) for key in keys})
+    except UserError as error:
+        raise UserError(f"The code in {run} does not run. {error}. {_ADVICE}") from error

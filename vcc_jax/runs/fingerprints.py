@@ -1,0 +1,174 @@
+"""A digest of a user's function, class or object that is the same in every process until it is changed.
+
+Code in the user's modules counts by those files. What no file shows counts by its value: whatever is bound into
+a partial, a closure or an object, and code that a script, a notebook or `get_config` defines.
+"""
+
+import ast
+import copyreg
+import dis
+import hashlib
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from vcc_jax.configuration.keys import flatten
+from vcc_jax.configuration.local_modules import Source, is_installed, syntax_of
+from vcc_jax.configuration.user_code import name_of, source_of, sources_behind
+from vcc_jax.runs.identity import INCIDENTAL_KEYS, LENGTH_KEYS
+
+
+def is_importable(code: object) -> bool:
+    """Whether its module's name and its own are enough to find it."""
+    found: object = sys.modules.get(getattr(code, "__module__", None) or "")
+    for name in getattr(code, "__qualname__", "<nameless>").split("."):
+        found = getattr(found, name, None)
+    return found is code
+
+
+def is_library(module: ModuleType | None) -> bool:
+    if module is None or module.__name__ == "__main__":
+        return False
+    file = getattr(module, "__file__", None)
+    return is_installed(Path(file)) if file else module.__name__ in sys.stdlib_module_names
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    yield from (
+        step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+    )
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_names(constant)
+
+
+def _closure(function: FunctionType) -> Iterator[object]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # A variable that was never assigned.
+            yield None
+
+
+def _normal_text(source: Source) -> str:
+    """Without comments and layout."""
+    return ast.unparse(syntax_of(source.text, whole=False))
+
+
+class Fingerprint:
+    """`digest` is the fingerprint, and `modules` are the user's modules that went into it."""
+
+    def __init__(self, value: object) -> None:
+        self.modules: list[ModuleType] = []
+        # Holding each value keeps its id from being given to another.
+        self._known: dict[int, tuple[object, str]] = {}
+        self.digest = self._digest(value)
+
+    def _digest(self, value: object) -> str:
+        if value is None or type(value) in (bool, int, float, complex, str, bytes):
+            return hashlib.sha256(repr(value).encode()).hexdigest()
+        if id(value) not in self._known:
+            self._known[id(value)] = value, "itself"
+            parts = [name_of(type(value)), *map(self._digest, self._parts(value))]
+            self._known[id(value)] = value, self._digest(" ".join(parts))
+        return self._known[id(value)][1]
+
+    def _parts(self, value: Any) -> list[object]:
+        """What it is made of."""
+        match value:
+            case ConfigDict():  # A closure may hold the whole config, whose length may be raised.
+                free = (*INCIDENTAL_KEYS, *LENGTH_KEYS)
+                return [item for item in flatten(value).items() if item[0] not in free]
+            case Mapping():
+                return list(value.items())
+            case list() | tuple():
+                return list(value)
+            case set() | frozenset():
+                return sorted(map(self._digest, value))
+            case partial():
+                return [value.func, value.args, sorted(value.keywords.items())]
+            case MethodType():
+                return [value.__func__, value.__self__]
+            case staticmethod() | classmethod():
+                return [value.__func__]
+            case property():
+                return [value.fget]
+            case ModuleType():
+                return self._module_parts(value)
+            case CodeType():
+                return [value.co_code, value.co_consts, value.co_names]
+            case FunctionType():
+                return self._function_parts(value)
+            case type():
+                return self._class_parts(value)
+        return self._object_parts(value)
+
+    def _module_parts(self, module: ModuleType) -> list[object]:
+        if not (sources := sources_behind(module, whole=False)):
+            return [module.__name__]
+        self.modules.append(module)
+        own, *imported = sources  # Its own name is left out: a config file may be renamed.
+        return [_normal_text(own), sorted((source.name, _normal_text(source)) for source in imported)]
+
+    def _function_parts(self, function: FunctionType) -> list[object]:
+        if is_importable(function) and is_library(sys.modules[function.__module__]):
+            return [function.__module__, function.__qualname__]
+        code, module = function.__code__, sys.modules.get(function.__globals__.get("__name__", ""))
+        parts = [code.co_qualname, function.__defaults__, function.__kwdefaults__, *_closure(function)]
+        if is_library(module):
+            return parts
+        if source_of(module):
+            # A name does not tell lambdas apart, and the module's digest leaves `get_config` out.
+            return [*parts, module, code if "<" in code.co_qualname else None]
+        names = [name for name in _global_names(code) if name in function.__globals__]
+        return [*parts, code, *(function.__globals__[name] for name in names)]
+
+    def _class_parts(self, kind: type) -> list[object]:
+        module = sys.modules.get(kind.__module__)
+        if is_library(module):
+            return [kind.__module__, kind.__qualname__]
+        parts: list[object] = [kind.__qualname__]
+        if source_of(module):
+            parts.append(module)
+            if is_importable(kind):
+                return parts
+        for name, member in vars(kind).items():
+            # Flax and dataclasses wrap methods, and add bookkeeping under names that start with "_".
+            member = inspect.unwrap(getattr(member, "wrapped", member))
+            if isinstance(member, FunctionType):
+                if member.__code__.co_qualname.startswith(f"{kind.__qualname__}."):
+                    parts += [name, member]
+            elif not name.startswith(("__", "_abc_", "_state", "_parent")):
+                parts += [name, member]
+        return [*parts, kind.__bases__]
+
+    def _object_parts(self, value: Any) -> list[object]:
+        state = getattr(value, "__dict__", {})
+        if "__wrapped__" in state:  # Such as jax.jit's, which keep their caches under private names.
+            return [value.__wrapped__, {name: item for name, item in state.items() if name[0] != "_"}]
+        try:
+            if hasattr(value, "__array__"):
+                array = np.asarray(value)
+                content = (
+                    array.tolist() if array.dtype.hasobject else hashlib.sha256(array.tobytes()).digest()
+                )
+                return [str(array.dtype), array.shape, content]
+            # What pickling would store: how to make it, and its state.
+            reducer = copyreg.dispatch_table.get(type(value))
+            recipe = reducer(value) if reducer else value.__reduce_ex__(4)
+        except TypeError:  # Such as an open file, or a JAX random key.
+            return [type(value), state, repr(value) if hasattr(value, "__array__") else None]
+        if isinstance(recipe, str):
+            return [recipe]
+        return [list(part) if isinstance(part, Iterator) else part for part in recipe]
+
+
+def fingerprint(value: object) -> str:
+    return Fingerprint(value).digest

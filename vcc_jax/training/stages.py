@@ -1,0 +1,66 @@
+"""Refuses a mistake in any stage before the first stage trains."""
+
+import jax
+import numpy as np
+from flax.traverse_util import flatten_dict
+from ml_collections import ConfigDict
+
+from vcc_jax.data.examples import blank_summary
+from vcc_jax.errors import UserError, suggest
+from vcc_jax.models.registry import fields_of
+from vcc_jax.training.devices import Devices
+from vcc_jax.training.method import Method, Variables
+from vcc_jax.training.plan import Plan, Stage
+from vcc_jax.training.step import Step
+
+
+def check_stage_fields(config: ConfigDict, method: Method) -> None:
+    """What can be told without tracing the model."""
+    known = fields_of(type(method.model))
+    for name, entry in config.stages.items():
+        if unknown := sorted(set(entry.model) - set(known)):
+            field = unknown[0]
+            advice = (
+                f"train.{field} holds for all stages." if field in config.train else suggest(field, known)
+            )
+            raise UserError(
+                f"Stage {name} sets {field}, but a stage sets only fields of the model, and "
+                f"{type(method.model).__name__} has none of that name. {advice}"
+            )
+
+
+def _shapes(variables: Variables) -> dict[str, tuple[int, ...]]:
+    return {path: like.shape for path, like in flatten_dict(variables, sep="/").items()}
+
+
+def _trace(method: Method, plan: Plan, stage: Stage, variables: Variables) -> None:
+    """Goes through the stage's forward pass and terms with shapes only."""
+    if stage.model:
+        have, need = _shapes(variables), _shapes(method.with_model(**stage.model).variable_shapes())
+        if misfits := [path for path, shape in need.items() if have.get(path) != shape]:
+            raise UserError(
+                f"Its model fields change the weights, such as {misfits[0]}, which all stages share."
+            )
+    summary = blank_summary(method.canvas, method.model.classes)
+    step = Step(method, plan, stage, Devices(tuple(jax.local_devices()[:1])), summary)
+    step.fresh_state(variables)  # It looks for the frozen parts.
+    size = min(2, step.program.microbatch_size)
+    examples = method.blank_examples(size) | {"position": np.arange(size, dtype=np.uint32)}
+    params = flatten_dict(variables["params"], sep="/")
+    jax.eval_shape(step.program.forward, params, variables["batch_stats"], examples, step.extras(stage.start))
+
+
+def check_stages(config: ConfigDict, method: Method) -> None:
+    """Traces each stage of a config that has stages. `method` must have the data's classes."""
+    if not config.stages:
+        return
+    check_stage_fields(config, method)
+    plan, variables = Plan(config, cases=10**6, first_steps=10**6), method.variable_shapes()
+    for stage in plan.stages():
+        try:
+            if not stage.terms:
+                raise UserError("It has no loss term.")
+            with method.numerics():
+                _trace(method, plan, stage, variables)
+        except UserError as error:
+            raise UserError(f"Stage {stage.name}: {error}") from error

@@ -18,6 +18,10 @@ _CASE_ALIAS = re.compile(r"image-[0-9a-f]{16}(-\d+)?")
 _RARELY_BY_CHANCE = 4  # Characters. A shorter patient id counts only where it is a whole word or number.
 
 
+def is_case_alias(case: str) -> bool:
+    return bool(_CASE_ALIAS.fullmatch(case))
+
+
 def _words(text: str) -> list[str]:
     return [word.lstrip("0") or "0" for word in re.findall(r"\d+|[^\W\d_]+", text.casefold())]
 
@@ -63,7 +67,7 @@ def without_patient_ids(predictions: Predictions) -> Predictions:
 
 
 def _real_ids_file(ids: Sequence[str]) -> Path:
-    aliases = sorted(filter(_CASE_ALIAS.fullmatch, ids))
+    aliases = sorted(filter(is_case_alias, ids))
     return cache_folder("case_ids") / f"{hashlib.sha256(ascii(aliases).encode()).hexdigest()}.json"
 
 
@@ -90,10 +94,8 @@ def align_ids(files: Sequence[Predictions]) -> list[Predictions]:
     """The same predictions with real case ids for aliases, where another file or the user's cache has them."""
     real: dict[str, str] = {}
     for one in files:
-        if any(map(_CASE_ALIAS.fullmatch, one.ids)):
+        if any(map(is_case_alias, one.ids)):
             real = _remembered_ids(one.ids) | real
         if IMAGE_COLUMN in one.extra:
-            real |= {
-                alias: case for case, alias in _case_aliases(one).items() if not _CASE_ALIAS.fullmatch(case)
-            }
+            real |= {alias: case for case, alias in _case_aliases(one).items() if not is_case_alias(case)}
     return [dataclasses.replace(one, ids=[real.get(case, case) for case in one.ids]) for one in files]

@@ -212,7 +212,7 @@ def check_out_folder(run: Run, out: Path) -> Path | None:
     return None if out.resolve() == run.path.resolve() else out
 
 
-def _without_telling_names(groups: Mapping[str, Stored], patients: Sequence[str | None]) -> Stored:
+def without_telling_names(groups: Mapping[str, Stored], patients: Sequence[str | None]) -> Stored:
     """The results for each value of a column, with a number for a value that is a patient's id or a path."""
     stored = {}
     for number, (value, group) in enumerate(groups.items(), 1):
@@ -237,9 +237,7 @@ def save_evaluation(
     result = stored = result | how | {"overrides": list(kind.overrides), "data": data}
     if folder.resolve().is_relative_to(run.path.resolve()):
         by = result.get("by", {})
-        stored = result | {
-            "by": {name: _without_telling_names(by[name], predictions.patients) for name in by}
-        }
+        stored = result | {"by": {name: without_telling_names(by[name], predictions.patients) for name in by}}
         predictions = without_telling_case_ids(predictions)
     write_predictions(folder / FILE_NAME, without_patient_ids(predictions))
     write_stored(folder / RESULT_NAME, stored)

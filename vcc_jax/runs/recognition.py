@@ -107,13 +107,15 @@ def _without_shared_pictures(source: Source, by_id: Matches) -> dict[Name, bool 
         return {"id": None, "patient": None}
     if _resemble(source, comparable):
         return {"id": True, "patient": True}
+    if source.hash_of_labels(by_id) == source.labels:  # The run's own table, perhaps with altered pictures.
+        return {"id": None, "patient": None}
     # Other pictures under the same ids: they were numbered anew, and so were patients that follow the numbers.
     agreements = _agreements(source, comparable, "patient")
     return {"id": False, "patient": False if 2 * sum(agreements) > len(agreements) else None}
 
 
 def _resemble(source: Source, namesakes: Matches) -> bool:
-    """Whether cases look more like their namesakes than like other cases, as cropped or retouched ones do."""
+    """Whether cases look more like their namesakes than like other cases, as retouched ones do."""
     others = [trace.signature for trace in source.traces if trace.signature][:_COMPARED]
     shares = []
     for case, trace in list(namesakes.items())[:_COMPARED]:

@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -22,6 +22,14 @@ _ADVICE = (
     "Without it, training cases cannot be told from test cases. "
     "Restore it from a copy, or repeat the run's `vcc train` command, which writes it again."
 )
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def _new_salt() -> str:
+    return secrets.token_hex(16)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +49,7 @@ class Source:
 
     salt: str
     traces: tuple[Trace, ...] = ()
+    labels: str | None = None  # The `hash_of_labels` of the cases that were seen. Format 1 has none.
 
     def hashed(self, name: str | None) -> str | None:
         """Of a case's or a patient's id, however it is spelled."""
@@ -53,6 +62,10 @@ class Source:
             return Trace(split, pixels, signature)
         return Trace(split, pixels, signature, self.hashed(case_id), self.hashed(patient))
 
+    def hash_of_labels(self, cases: Iterable[Case]) -> str:
+        """One hash for all cases together, so that it tells no case's label."""
+        return _digest(sorted((self.hashed(case.id), case.label) for case in cases))
+
     def images(self, *splits: str) -> set[str]:
         return {trace.pixels for trace in self.traces if trace.split in splits}
 
@@ -60,12 +73,26 @@ class Source:
         return other.images("train", "validation") <= self.images("train", "validation")
 
     @classmethod
-    def of(cls, rows: Sequence[tuple[str, str, str, str, str | None]], salt: str | None = None) -> Self:
-        """Each row has the arguments of `trace`."""
-        empty = cls(salt or secrets.token_hex(16))
-        # The cases come sorted by id, which would say much about each id.
-        traces = sorted((empty.trace(*row) for row in rows), key=lambda trace: trace.pixels)
-        return dataclasses.replace(empty, traces=tuple(traces))
+    def of(cls, cases: Sequence[Case], salt: str) -> Self:
+        salted = cls(salt)
+        traces = [
+            salted.trace(case.split, case.pixels, case.signature, case.id, case.patient) for case in cases
+        ]
+        traces.sort(key=lambda trace: trace.pixels)  # In the order of the ids, they would hint at the ids.
+        return cls(salt, tuple(traces), salted.hash_of_labels(case for case in cases if case.split != "test"))
+
+    @classmethod
+    def from_format_1(cls, rows: list[Stored]) -> Self:
+        splits = {row["split"] for row in rows}
+        if "train" not in splits or not splits <= set(SPLITS):
+            raise ValueError("it has no training case, or an unknown split")
+        salted = cls(_new_salt())
+        traces = [salted.trace(row["split"], row["pixels"], "", row["id"], row["patient"]) for row in rows]
+        return cls(salted.salt, tuple(sorted(traces, key=lambda trace: trace.pixels)))
+
+    @classmethod
+    def from_stored(cls, stored: Stored) -> Self:
+        return cls(**stored | {"traces": tuple(Trace(**trace) for trace in stored["traces"])})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,8 +101,8 @@ class Seen:
     is_complete: bool = True  # False if it started from a run whose cases are unknown.
 
     @property
-    def has_signatures(self) -> bool:
-        return all(any(trace.signature for trace in source.traces) for source in self.sources)
+    def has_format_1_source(self) -> bool:
+        return any(source.labels is None for source in self.sources)
 
 
 def read_seen(run: Run) -> Seen:
@@ -88,30 +115,20 @@ def read_seen(run: Run) -> Seen:
         stored = json.loads(run.splits_file.read_bytes())
         if not isinstance(stored, list):
             return _from_stored(stored, run.splits_file)
-        own = _from_format_1(stored)
+        own = Source.from_format_1(stored)
     inherited = _inherited_by(run)
     return Seen((own, *inherited.sources), inherited.is_complete)
 
 
 def _checksum(seen: Stored) -> str:
-    return hashlib.sha256(json.dumps([seen["sources"], seen["is_complete"]]).encode()).hexdigest()[:16]
+    return _digest([seen["sources"], seen["is_complete"]])
 
 
 def _from_stored(stored: Stored, path: Path) -> Seen:
     check_version(stored, path, "a run's list of cases")
     if stored["checksum"] != _checksum(stored):
         raise ValueError("its checksum does not match")
-    sources = (
-        Source(one["salt"], tuple(Trace(**trace) for trace in one["traces"])) for one in stored["sources"]
-    )
-    return Seen(tuple(sources), stored["is_complete"])
-
-
-def _from_format_1(rows: list[Stored]) -> Source:
-    splits = {row["split"] for row in rows}
-    if "train" not in splits or not splits <= set(SPLITS):
-        raise ValueError("it has no training case, or an unknown split")
-    return Source.of([(row["split"], row["pixels"], "", row["id"], row["patient"]) for row in rows])
+    return Seen(tuple(map(Source.from_stored, stored["sources"])), stored["is_complete"])
 
 
 def _seen_by_parent(parent: Run) -> Seen:
@@ -152,8 +169,7 @@ def record_seen(run: Run, cases: Sequence[Case], parent: Run | None = None) -> N
     earlier = _seen_so_far(run) if parent is None else _seen_by_parent(parent)
     kept = earlier.sources
     is_resumed = parent is None and bool(kept)
-    rows = [(case.split, case.pixels, case.signature, case.id, case.patient) for case in cases]
-    own = Source.of(rows, kept[0].salt if is_resumed else None)
+    own = Source.of(cases, kept[0].salt if is_resumed else _new_salt())
     if is_resumed and own.covers(kept[0]):
         kept = kept[1:]
     stored = dataclasses.asdict(Seen((own, *kept), earlier.is_complete))

@@ -139,8 +139,8 @@ class Metrics:
 
 
 def metric_values(
-    labels: Labels, probabilities: Probabilities, positive: int | None
+    labels: Labels, probabilities: Probabilities, positive: int | None, log_odds: LogOdds | None = None
 ) -> dict[str, float | None]:
     """The metrics of the cases as they are; None where undefined."""
-    values = Metrics(labels, probabilities, positive)(np.ones((1, len(labels))))
+    values = Metrics(labels, probabilities, positive, log_odds)(np.ones((1, len(labels))))
     return {name: float(value[0]) if np.isfinite(value[0]) else None for name, value in values.items()}

@@ -6,6 +6,7 @@ import os
 import shutil
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -45,12 +46,12 @@ class _PlainWriter(writer.ExampleWriter):
     """Without compression, which would take most of the time to write or read a record."""
 
     def write(self, path: Any, examples: Iterable[tuple[Any, bytes]]) -> None:
-        file = ArrayRecordWriter(os.fspath(path), "group_size:1,uncompressed")
         try:
-            for _, serialised in examples:
-                file.write(serialised)
-        finally:
-            file.close()
+            with closing(ArrayRecordWriter(os.fspath(path), "group_size:1,uncompressed")) as file:
+                for _, serialised in examples:
+                    file.write(serialised)
+        except RuntimeError as error:  # How ArrayRecord reports a failed write.
+            raise OSError(f"The cache could not be written (VCC_CACHE moves it): {error}") from error
 
 
 class VccCases(tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ignore[call-arg]

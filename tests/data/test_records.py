@@ -89,3 +89,11 @@ def test_gaze_for_prediction(tmp_path):
     for values, message in ((noise(1, (12, 12)), "same field"), (noise(1, (12, 16, 3)), "in colour")):
         with pytest.raises(UserError, match=message):
             read_gaze(save(tmp_path / "heat.png", values), images[:1])
+
+
+def test_a_bad_image_does_not_stop_the_gaze_of_the_others(tmp_path):
+    good, bad = save(tmp_path / "a.png", noise(0, (100, 200))), tmp_path / "b.png"
+    bad.write_text("no image")
+    (tmp_path / "gaze.csv").write_text("id,x,y\na,150,30\nb,20,40\n")
+    found, absent = read_gaze(tmp_path / "gaze.csv", [good, bad])
+    assert absent is None and (found.x[0], found.y[0]) == pytest.approx((0.75, 0.3))

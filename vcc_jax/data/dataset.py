@@ -34,6 +34,7 @@ class Dataset:
     def __init__(self, catalogue: Catalogue, settings: Settings) -> None:
         from vcc_jax.data.store import cached_source  # TFDS is slow to import.
 
+        self.catalogue = catalogue
         self.cases: list[Case] = catalogue.cases
         self.classes: tuple[str, ...] = catalogue.classes
         self.positive: int | None = positive_index(self.classes, settings)

@@ -12,6 +12,7 @@ from vcc_jax.data.problems import some
 from vcc_jax.data.records import Gaze
 from vcc_jax.data.settings import settle
 from vcc_jax.errors import UserError, suggest
+from vcc_jax.files import local_path
 from vcc_jax.gaze.fixations import Fixations, FixationTable, read_fixations
 
 logger = logging.getLogger(__name__)
@@ -60,8 +61,9 @@ def read_gaze(file: Path, images: Sequence[Path], settings: Any = None) -> list[
 
     The table is joined by id, which is the image's name without its suffix. One image needs no id column.
     `data.readers` is not applied: it chooses among a training set's readers, and these may be others.
+    An image that cannot be decoded gets no gaze in pixels; whoever goes on to read it reports it.
     """
-    file, settings = Path(file), settle(settings)
+    file, settings = local_path(file), settle(settings)
     if is_image(file):
         if len(images) != 1:
             raise UserError(
@@ -84,9 +86,13 @@ def read_gaze(file: Path, images: Sequence[Path], settings: Any = None) -> list[
             raise UserError(
                 f"{paths[name]} and {path} both have the id {name!r}, so {file} cannot tell them apart."
             )
-    sizes = {
-        case: read_picture(paths[case]).size for name, case in matches.items() if name in table.in_pixels
-    }
+    sizes = {}
+    for name, case in list(matches.items()):
+        if name in table.in_pixels:
+            try:
+                sizes[case] = read_picture(paths[case]).size
+            except UserError:
+                del matches[name]
     joined = join_fixations(table, matches, sizes)
     for note in table.notes:
         logger.info(note)

@@ -34,7 +34,8 @@ def signature_of(levels: Levels) -> str:
     if texture is None:
         return ""
     directions, offsets = _projections()
-    intervals = np.floor(directions @ texture + offsets).astype(np.int64)
+    projected = np.einsum("bn,n->b", directions, texture)  # `@` would start threads inside each worker.
+    intervals = np.floor(projected + offsets).astype(np.int64)
     return np.packbits(intervals % 2).tobytes().hex()
 
 

@@ -14,7 +14,7 @@ from tensorboardX.proto.event_pb2 import Event
 import vcc_jax
 from vcc_jax import Term, UserError
 from vcc_jax.errors import Interrupted, TrainingError
-from vcc_jax.runs import Run
+from vcc_jax.runs.run import Run
 from vcc_jax.training.checkpoints import Slot
 
 
@@ -143,7 +143,7 @@ def test_starting_from_another_run(finished, tmp_path):
     run = train(tmp_path / "next", pretrained=str(finished), train__learning_rate=0.0, seed=5)
     ours, theirs = Slot(run.best).arrays(), Slot(finished.best).arrays()
     assert all(np.array_equal(ours[name], theirs[name]) for name in theirs if name.startswith("params"))
-    assert run.info["pretrained"][0]["source"] == str(finished)
+    assert run.record.pretrained[0].source == finished.path.name
     with pytest.raises(UserError, match="does not fit this model"):
         train(tmp_path / "other", "vcc_net_small", pretrained=str(finished), data__image_size=32)
 
@@ -161,6 +161,6 @@ def test_terms_see_label_columns(tmp_path):
 
 
 def test_a_run_from_a_newer_release_is_refused(copied):
-    replace_in(copied.info_file, '"format_version": 1', '"format_version": 99')
+    replace_in(copied.info_file, '"format_version": 2', '"format_version": 99')
     with pytest.raises(UserError, match="newer vcc-jax"):
         vcc_jax.load(copied.path)

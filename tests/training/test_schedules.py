@@ -20,7 +20,7 @@ def plan_for(first_steps=100, **train):
     [
         ({}, {0: 1, 99: 1}),
         ({"schedule": "cosine", "warmup_share": 0.2}, {0: 0.05, 9: 0.5, 20: 1, 60: 0.505, 100: 0.01}),
-        ({"schedule": "linear", "steps": 300}, {50: 0.505, 100: 0.01, 250: 0.01}),
+        ({"schedule": "linear", "steps": 300}, {0: 1, 150: 0.505, 300: 0.01}),
         ({"schedule": "step", "decay_epochs": 10}, {24: 1, 25: 0.5, 50: 0.25}),
     ],
 )

@@ -1,5 +1,6 @@
 """`import_torch`: a checkpoint of the VCC-Net authors' code as a run."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,9 +10,10 @@ from vcc_jax.configuration.loading import get_config
 from vcc_jax.data.labels import positive_index
 from vcc_jax.data.settings import settle
 from vcc_jax.errors import UserError
-from vcc_jax.files import sha256_of
+from vcc_jax.files import local_path, sha256_of
+from vcc_jax.runs.record import Weights
 from vcc_jax.runs.run import Run
-from vcc_jax.training import record
+from vcc_jax.training import record, resuming
 from vcc_jax.training.checkpoints import Slot
 from vcc_jax.training.method import Method
 from vcc_jax.weights.tensors import read_tensors
@@ -29,7 +31,7 @@ def import_torch(
     overrides: Mapping[str, Any] | None = None,
 ) -> Run:
     """The run has the `vcc_net_released` preset. `classes` name the outputs in order (default: 0, 1, ...)."""
-    file, run = Path(file), Run(Path(out))
+    file, run = local_path(file), Run(Path(out))
     config = get_config("vcc_net_released", {"pretrained": str(file), **(overrides or {})})
     tensors, names = read_tensors(file), vcc_net_names(config.model.size)
     last_layer = names["head/logits/kernel"][0]
@@ -44,12 +46,12 @@ def import_torch(
     variables = fill(Method.from_config(config, count).variable_shapes(), "", names.get, tensors, str(file))
 
     with run.writing():
-        record.refuse_foreign_files(run)
+        resuming.refuse_foreign_files(run)
         if run.has_started():
             raise UserError(f"{run} already holds a run. Choose another --out.")
-        source = {"target": "all", "source": str(file), "sha256": sha256_of(file)}
-        info = record.describe(config, classes, positive_index(classes, settle(config.data)))
-        run.write_info(info | {"pretrained": [source]})
+        source = Weights("all", str(file), sha256_of(file))
+        described = record.describe(config, classes, positive_index(classes, settle(config.data)))
+        run.write_record(dataclasses.replace(described, pretrained=(source,)))
         Slot(run.best).save(variables, {"step": 0})
     log.info(f"Imported {file} with the classes {', '.join(classes)}.")
     return run

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -11,6 +13,7 @@ from vcc_jax.files import write_json
 
 FORMAT_VERSION = 2
 RESTORE = "Restore it from a copy."
+_SURPRISES = (ValueError, LookupError, TypeError, AttributeError, EOFError, zipfile.BadZipFile, zlib.error)
 
 Stored: TypeAlias = dict[str, Any]  # A JSON object, before it becomes a typed record.
 
@@ -20,7 +23,7 @@ def reading(path: Path, advice: str = RESTORE) -> Iterator[None]:
     """Turns any surprise in a stored file's content into one message."""
     try:
         yield
-    except (ValueError, LookupError, TypeError, AttributeError, EOFError) as error:
+    except _SURPRISES as error:
         raise UserError(f"{path} is damaged ({type(error).__name__}: {error}). {advice}") from error
 
 

@@ -9,6 +9,7 @@ from typing import Self
 
 from vcc_jax.configuration.defaults import base_config
 from vcc_jax.configuration.keys import to_plain
+from vcc_jax.configuration.overrides import unstage_absent_terms
 from vcc_jax.runs.formats import FORMAT_VERSION, Stored, read_stored, reading, write_stored
 
 _GROUPS = ("data", "train", "augment")
@@ -35,6 +36,7 @@ def stored_form(config: Mapping[str, object]) -> Stored:
     plain, defaults = to_plain(config), to_plain(base_config())
     plain.pop("file", None)
     plain = defaults | plain | {group: defaults[group] | plain.get(group, {}) for group in _GROUPS}
+    unstage_absent_terms(plain)
     if plain["pretrained"] is not None:
         plain["pretrained"] = portable_source(plain["pretrained"])
     plain["loss"] = {

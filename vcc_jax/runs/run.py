@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vcc_jax.errors import UserError
+from vcc_jax.files import local_path
 from vcc_jax.runs.formats import Stored, read_stored, reading
 from vcc_jax.runs.locks import locked
 from vcc_jax.runs.record import RunRecord
@@ -21,12 +22,13 @@ class Run:
     path: Path
 
     def __post_init__(self) -> None:
-        self.path = Path(self.path)
+        self.path = local_path(self.path)
         self.info_file = self.path / "config.json"
         self.metrics_file = self.path / "metrics.jsonl"
         self.splits_file = self.path / "splits.json"
         self.summary_file = self.path / "summary.npz"
         self.code_file = self.path / "user_config.py"
+        self.code_folder = self.path / "user_code"
         self.events = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"
         self.latest, self.best = self.checkpoints / "latest", self.checkpoints / "best"

@@ -1,6 +1,7 @@
 """`train`: checks everything that can be checked, then starts or resumes a run."""
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,19 +10,28 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from vcc_jax.configuration.loading import ConfigSource, get_config
+from vcc_jax.data.appearance import describe_appearance
 from vcc_jax.data.case_examples import CaseExamples, columns_fingerprint, find_categories, summarise
 from vcc_jax.data.dataset import Dataset, open_dataset
 from vcc_jax.data.gaze_controls import control_gaze
 from vcc_jax.errors import UserError
-from vcc_jax.losses.registry import bind_term, resolve
+from vcc_jax.files import local_path
+from vcc_jax.losses.registry import bind_term
+from vcc_jax.runs.code import keep_code
+from vcc_jax.runs.evaluations import tidy_evaluations
+from vcc_jax.runs.identity import changed_data
+from vcc_jax.runs.record import Extension
 from vcc_jax.runs.run import Run
-from vcc_jax.training import hosts, record
+from vcc_jax.runs.seen import record_seen
+from vcc_jax.training import hosts, record, resuming
 from vcc_jax.training.checkpoints import Slot
 from vcc_jax.training.devices import Devices, select_devices
+from vcc_jax.training.gaze_terms import require_gaze_for_terms
 from vcc_jax.training.loop import OnValidation, Trainer
 from vcc_jax.training.method import Method
 from vcc_jax.training.optimizers import build_optimizer
 from vcc_jax.training.plan import Plan, total_steps
+from vcc_jax.training.stages import check_stage_fields, check_stages
 from vcc_jax.training.start import fetch_weights, starting_variables
 
 log = logging.getLogger(__name__)
@@ -44,7 +54,7 @@ def train(
     chosen = select_devices(devices)
     check_method(config)
     with run.writing() if hosts.is_writer() else contextlib.nullcontext():
-        _launch(config, Path(data), run, chosen, on_validation)
+        _launch(config, local_path(data), run, chosen, on_validation)
     return run
 
 
@@ -58,6 +68,7 @@ def check_method(config: ConfigDict) -> Method:
     for stage in plan.stages():
         build_optimizer(config.train.optimizer, plan.numbers(stage, stage.start)["optimizer"])
     method = Method.from_config(config, classes=2)
+    check_stage_fields(config, method)
     if config.train.gaze_share < 1 and method.needs_gaze():
         raise UserError("This method needs every case's gaze, so train.gaze_share must be 1.")
     return method
@@ -70,79 +81,79 @@ def _check_cases(dataset: Dataset, method: Method, data: Path) -> None:
     used = [case for case in dataset.cases if case.split != "test"]
     method.require_gaze([case.id for case in used if not case.has_gaze])
     if len({case.label for case in used if case.split == "validation"}) < 2:
-        log.warning(
-            "Warning: the validation split has one class, so its loss picks the checkpoint instead of its AUC."
-        )
+        log.info("The validation split has one class and so no AUC: the latest weights are kept as the best.")
 
 
 def _launch(
     config: ConfigDict, data: Path, run: Run, devices: Devices, on_validation: OnValidation | None
 ) -> None:
-    record.refuse_foreign_files(run)
-    started, saved = run.has_started(), Slot(run.latest).notes()
+    resuming.refuse_foreign_files(run)
+    started = run.has_started()
     if started:
-        record.refuse_changes(run, record.describe(config, (), None))
-    weights = [] if saved else fetch_weights(Method.from_config(config, classes=2), config.pretrained)
+        resuming.refuse_changes(run, record.changes(run, config))
+    saved_step = (Slot(run.latest).notes() or {"step": 0})["step"]
+    weights = [] if saved_step else fetch_weights(Method.from_config(config, classes=2), config.pretrained)
+    parent = weights if isinstance(weights, Run) else None
 
     dataset = open_dataset(data, config.data)
-    info = record.describe(config, dataset.classes, dataset.positive)
-    info["data"] = dataset.fingerprint | columns_fingerprint(dataset, config.input.columns)
+    fingerprints = dataset.fingerprint | columns_fingerprint(dataset, config.input.columns)
     cases = len(dataset.indices("train"))
-    plan = Plan(config, cases, run.info.get("first_steps", 0) if started else total_steps(config, cases))
+    plan = Plan(config, cases, total_steps(config, cases))
+    extensions: tuple[Extension, ...] = ()
     if started:
-        record.refuse_changes(run, info)
-        if _is_finished(run, plan, saved["step"] if saved else 0):
+        resuming.refuse_changes(run, changed_data(run.record.data or {}, fingerprints))
+        if resuming.is_finished(run, plan.steps, saved_step):
+            if hosts.is_writer() and not run.splits_file.exists():
+                record_seen(run, dataset.cases, parent)
             log.info(f"{run} has already trained for {plan.steps} steps.")
             return
+        plan, extensions = resuming.continued_plan(run, config, cases, saved_step)
 
-    dataset = control_gaze(dataset, config.train.gaze, config.train.gaze_share, config.seed)
-    categories = find_categories(dataset, config.input.columns)
-    examples = CaseExamples(dataset, Method.from_config(config, classes=2).input, categories)
+    guided = control_gaze(dataset, config.train.gaze, config.train.gaze_share, config.seed)
+    categories = find_categories(guided, config.input.columns)
+    examples = CaseExamples(guided, Method.from_config(config, classes=2).input, categories)
     domains = int(examples.domains.max()) + 1
     method = Method.from_config(config, len(dataset.classes), domains)
-    _check_cases(dataset, method, data)
+    _check_cases(guided, method, data)
     plan.stages()
-    variables, loaded = (
-        (None, run.info["pretrained"])
-        if saved
-        else starting_variables(method, config.seed, weights, dataset.classes)
+    check_stages(config, method)
+    summary = (record.read_summary(run) if started else None) or summarise(guided)
+    require_gaze_for_terms(
+        config, method, has_gaze=bool(summary.mean_map.any()), has_fixations=bool(summary.fixation_count_mean)
     )
-    summary = (record.read_summary(run) if started else None) or summarise(dataset)
-    for name, entry in config.loss.items():
-        if getattr(resolve(entry.function), "needs_fixations", False) and not summary.fixation_count_mean:
-            raise UserError(
-                f"loss.{name} needs fixations, and training has only heat maps or no gaze at all."
-            )
+    if saved_step:
+        variables, loaded = None, run.record.pretrained
+        origin = f"resuming at step {saved_step}"
+    else:
+        variables, loaded = starting_variables(method, config.seed, weights, dataset.classes)
+        origin = f"from {loaded[0].source if loaded else 'random weights'}"
 
     hosts.wait_for_all()  # Every process has looked at the folder before it changes.
     if hosts.is_writer():
-        info |= {"pretrained": loaded, "domains": domains, "categories": categories}
-        run.write_info(info | {"first_steps": plan.first_steps, "steps": plan.steps})
-        record.write_cases(run, dataset.cases)
+        new_record = dataclasses.replace(
+            record.describe(config, dataset.classes, dataset.positive),
+            pretrained=loaded,
+            data=fingerprints,
+            bit_depth=dataset.bit_depth,
+            appearance=(started and run.record.appearance) or describe_appearance(dataset),
+            domains=domains,
+            categories=categories,
+            first_steps=plan.first_steps,
+            steps=plan.steps,
+            extensions=extensions,
+            checkpointed=saved_step > 0,
+        )
+        if started:  # These read the old record, which says what a run of format 1 started from.
+            tidy_evaluations(run)
+            record_seen(run, dataset.cases, parent)
+            run.write_record(new_record)
+        else:
+            run.write_record(new_record)
+            record_seen(run, dataset.cases, parent)
         record.write_summary(run, summary)
-        record.keep_user_file(run, config)
-    origin = (
-        f"resuming at step {saved['step']}"
-        if saved
-        else f"from {loaded[0]['source'] if loaded else 'random weights'}"
-    )
+        keep_code(run, config)
     log.info(
         f"Training {config.name} on {cases:,} cases for {plan.steps:,} steps on {devices.describe()}, {origin}."
     )
     trainer = Trainer(run, method, plan, examples, summary, devices, on_validation)
     trainer.train(variables)
-
-
-def _is_finished(run: Run, plan: Plan, saved_step: int) -> bool:
-    if plan.steps < max(saved_step, plan.first_steps):
-        raise UserError(
-            f"{run} was planned for {max(saved_step, plan.first_steps)} steps, and cannot be cut to {plan.steps} "
-            "(train.steps, train.epochs). Choose another --out."
-        )
-    if run.info.get("pruned"):
-        if run.metrics()[-1]["step"] < plan.steps:
-            raise UserError(
-                f"{run} cannot train further: its latest checkpoint was pruned. Choose another --out."
-            )
-        return True
-    return saved_step == plan.steps

@@ -1,5 +1,6 @@
 """metrics.jsonl and TensorBoard."""
 
+import dataclasses
 import json
 from typing import Any
 
@@ -9,6 +10,24 @@ from tensorboardX.proto.summary_pb2 import Summary
 
 from vcc_jax.files import write_atomically
 from vcc_jax.runs.run import Run
+
+
+@dataclasses.dataclass
+class RunningMeans:
+    """The steps' metrics since the last logged line. Checkpoints keep them, so that resuming changes no line."""
+
+    steps: int = 0
+    totals: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    def add(self, metrics: dict[str, float]) -> None:
+        self.steps += 1
+        self.totals = {name: self.totals.get(name, 0.0) + value for name, value in metrics.items()}
+
+    def take(self) -> dict[str, float]:
+        """The means so far. The next ones start from nothing."""
+        means = {name: total / self.steps for name, total in self.totals.items()}
+        self.steps, self.totals = 0, {}
+        return means
 
 
 class Logs:

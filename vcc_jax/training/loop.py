@@ -14,18 +14,19 @@ from vcc_jax.data.batch import Summary
 from vcc_jax.data.case_examples import CaseExamples
 from vcc_jax.data.pipeline import training_batches
 from vcc_jax.errors import Interrupted, TrainingError
+from vcc_jax.runs.evaluations import tidy_evaluations
 from vcc_jax.runs.run import Run
 from vcc_jax.training import hosts
 from vcc_jax.training.checkpoints import Slot
 from vcc_jax.training.devices import Devices
 from vcc_jax.training.forward import Forward
-from vcc_jax.training.logs import Logs
+from vcc_jax.training.logs import Logs, RunningMeans
 from vcc_jax.training.method import Method, Variables
 from vcc_jax.training.plan import Plan, Stage
 from vcc_jax.training.progress import Progress
 from vcc_jax.training.signals import deferred_signals
 from vcc_jax.training.step import State, Step
-from vcc_jax.training.validation import merit, validate
+from vcc_jax.training.validation import is_better, validate
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,9 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.latest, self.best = Slot(self.run.latest), Slot(self.run.best)
-        self.saved_step = (self.latest.notes() or {"step": 0})["step"]
+        notes = self.latest.notes() or {"step": 0}
+        self.saved_step = notes["step"]
+        self.unlogged = RunningMeans(**notes.get("unlogged", {}))
         self.best_notes = self.best.notes()
 
     def train(self, variables: Variables | None) -> None:
@@ -112,8 +115,8 @@ class Trainer:
                 if not (logging_ or saving or stop_signal):
                     continue
 
-                line = self._read(unread)
-                line |= {
+                self._read(unread)
+                line = {
                     "learning_rate": self.plan.learning_rate(stage, done - stage.start),
                     **progress.rates(),
                 }
@@ -121,10 +124,9 @@ class Trainer:
                     scores = self._validate(forward, state, stage, step)
                     line |= {f"validation/{name}": scores[name] for name in ("auc", "accuracy", "loss")}
                 if logging_:
-                    self._log(step, line, progress)
+                    self._log(step, self.unlogged.take() | line, progress)
                 if saving or stop_signal:
-                    self._save(self.latest, state, {"step": step})
-                    self.saved_step = step
+                    self._save_latest(state, step)
                 if stop_signal and step < self.plan.steps:
                     raise Interrupted(
                         f"Stopped and saved at step {step}. The same command resumes.", stop_signal
@@ -141,21 +143,23 @@ class Trainer:
                     f"Warning: loss.{name} has a weight, but its gradient reaches no parameter: it trains nothing."
                 )
 
-    def _read(self, unread: dict[int, dict[str, jax.Array]]) -> dict[str, Any]:
-        """The last step's metrics. Every step since the last reading must have been finite."""
+    def _read(self, unread: dict[int, dict[str, jax.Array]]) -> None:
+        """Fetches the metrics of the steps since the last reading, all of which must have been finite."""
         for step, found in jax.device_get(unread).items():
             metrics = {name: float(value) for name, value in found.items()}
             if name := _first_non_finite(metrics):
                 raise TrainingError(f"{name} is not finite ({metrics[name]}) at step {step}.")
+            self.unlogged.add(metrics)
         unread.clear()
-        return metrics
 
     def _validate(self, forward: Forward, state: State, stage: Stage, step: int) -> dict[str, Any]:
         scores = validate(forward, state, self.examples, self.plan.config.train.batch_size, step)
-        is_better = self.best_notes is None or merit(scores) > merit(self.best_notes)
-        if is_better and stage.stop == self.plan.steps:  # Only the last stage's model predicts.
+        is_last_stage = stage.stop == self.plan.steps  # Only its model predicts.
+        if is_last_stage and is_better(scores, self.best_notes):
             self.best_notes = scores | {"step": step}
             self._save(self.best, {name: state[name] for name in ("params", "batch_stats")}, self.best_notes)
+            if hosts.is_writer():
+                tidy_evaluations(self.run)
         return scores
 
     def _log(self, step: int, line: dict[str, Any], progress: Progress) -> None:
@@ -164,6 +168,12 @@ class Trainer:
                 {"step": step, "epoch": step / self.plan.steps_per_epoch, **line, "time": int(time.time())}
             )
             progress.show(step, line)
+
+    def _save_latest(self, state: State, step: int) -> None:
+        self._save(self.latest, state, {"step": step, "unlogged": dataclasses.asdict(self.unlogged)})
+        self.saved_step = step
+        if hosts.is_writer() and not self.run.record.checkpointed:
+            self.run.write_record(dataclasses.replace(self.run.record, checkpointed=True))
 
     def _save(self, slot: Slot, state: State, notes: dict[str, Any]) -> None:
         arrays = jax.device_get(state)

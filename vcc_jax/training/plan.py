@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from vcc_jax.errors import UserError, choose
 
-# Where cosine and linear schedules end, as a share of the rate. Above zero, so that more epochs still train.
+# Where cosine and linear schedules end, as a share of the rate.
 FINAL_RATE = 0.01
 
 # From the share of a stage that has run to a factor on a term's weight.
@@ -26,10 +26,13 @@ class Stage:
     name: str
     start: int  # Steps done before it.
     stop: int
-    horizon: int  # The steps over which its schedules run. A longer run stays at their last values.
     terms: tuple[str, ...]
     freeze: tuple[str, ...]
     model: dict[str, Any]
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
 
 
 def total_steps(config: ConfigDict, cases: int) -> int:
@@ -38,7 +41,7 @@ def total_steps(config: ConfigDict, cases: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """`first_steps` is the run's length at its first launch, which fixes stages and schedules for good."""
+    """The stages start where they would in a run of `first_steps`. Further steps lengthen the last stage."""
 
     config: ConfigDict
     cases: int
@@ -66,8 +69,19 @@ class Plan:
             # A term that no stage names, such as one that the user added, runs in every stage.
             terms += tuple(t for t in self.config.loss if not any(t in e["terms"] for e in entries.values()))
             freeze = (*self.config.train.freeze, *entry["freeze"])
-            stages.append(Stage(name, start, stop, stop - start, terms, freeze, entry["model"]))
+            stages.append(Stage(name, start, stop, terms, freeze, entry["model"]))
         return [*stages[:-1], dataclasses.replace(stages[-1], stop=self.steps)]
+
+    def takes_same_steps(self, other: "Plan", steps: int) -> bool:
+        """Whether both plans give the first `steps` steps the same rates and weights."""
+
+        def schedule(plan: Plan) -> Iterator[object]:
+            for stage in plan.stages():
+                for step in range(stage.start, min(stage.stop, steps)):
+                    numbers = plan.numbers(stage, step)
+                    yield stage.name, numbers["optimizer"], numbers["weights"]
+
+        return all(ours == theirs for ours, theirs in zip(schedule(self), schedule(other), strict=True))
 
     def validates_at(self, step: int) -> bool:
         """By default, at the step that ends each epoch."""
@@ -77,8 +91,8 @@ class Plan:
     def learning_rate(self, stage: Stage, done: int) -> float:
         """After `done` steps of the stage."""
         train = self.config.train
-        warmup = round(train.warmup_share * stage.horizon)
-        progress = min(1, max(0, done - warmup) / max(1, stage.horizon - warmup))
+        warmup = round(train.warmup_share * stage.length)
+        progress = min(1, max(0, done - warmup) / max(1, stage.length - warmup))
         factors = {
             "constant": 1.0,
             "cosine": FINAL_RATE + (1 - FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2,
@@ -91,7 +105,7 @@ class Plan:
     def numbers(self, stage: Stage, step: int) -> dict[str, Any]:
         """The compiled step's numeric arguments, after `step` steps of the run."""
         train, done = self.config.train, step - stage.start
-        progress = min(1.0, done / stage.horizon)
+        progress = min(1.0, done / stage.length)
         optimizer = {"learning_rate": self.learning_rate(stage, done), "momentum": train.momentum}
         optimizer |= {name: train[name] for name in ("weight_decay", "clip_norm") if train[name]}
         weights = {}

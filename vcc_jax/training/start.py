@@ -2,11 +2,11 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from vcc_jax.errors import UserError
+from vcc_jax.runs.record import Weights
 from vcc_jax.runs.run import Run
 from vcc_jax.training.checkpoints import Slot
 from vcc_jax.training.method import Method, Variables
@@ -23,7 +23,7 @@ def fetch_weights(method: Method, pretrained: str | Path | None) -> Run | list[P
     source = str(pretrained)
     if source != "imagenet" and (folder := Path(source).expanduser()).is_dir():
         run = Run(folder)
-        run.info  # noqa: B018  Raises unless it is a run.
+        run.record  # noqa: B018  Raises unless it is a run.
         return run
     parts = fetch_pretrained(method.model, source)
     for part in parts:
@@ -35,7 +35,7 @@ def _from_run(method: Method, variables: Variables, run: Run, classes: tuple[str
     """Every tensor must fit, except the layers that are as wide as the classes or domains, if those differ."""
     saved, flat = Slot(run.best).arrays(), flatten_dict(variables, sep=".")
     # Layers whose shape follows these counts are found by changing the counts.
-    counts = {"classes": len(classes) + 1} if list(classes) != run.info["classes"] else {}
+    counts = {"classes": len(classes) + 1} if classes != run.record.classes else {}
     counts |= {"domains": method.model.domains + 1} if hasattr(method.model, "domains") else {}
     other = flatten_dict(method.with_model(**counts).variable_shapes(), sep=".") if counts else flat
     fresh = [name for name, value in flat.items() if name not in other or other[name].shape != value.shape]
@@ -52,13 +52,13 @@ def _from_run(method: Method, variables: Variables, run: Run, classes: tuple[str
 
 def starting_variables(
     method: Method, seed: int, weights: Run | list[Part], classes: tuple[str, ...]
-) -> tuple[Variables, list[dict[str, Any]]]:
+) -> tuple[Variables, tuple[Weights, ...]]:
     """Also returns, for config.json, which weights were loaded."""
     variables = method.initial_variables(seed)
     if not isinstance(weights, Run):
-        return load_pretrained(variables, weights)
+        variables, loaded = load_pretrained(variables, weights)
+        return variables, tuple(Weights(**entry) for entry in loaded)
     variables = _from_run(method, variables, weights, classes)
-    step = (Slot(weights.best).notes() or {})["step"]
-    return variables, [
-        {"target": "all", "source": str(weights), "step": step, "from": weights.info["pretrained"]}
-    ]
+    notes = Slot(weights.best).notes() or {}
+    origin = Weights("all", str(weights), notes.get("checksum"), notes["step"], weights.record.pretrained)
+    return variables, (origin,)

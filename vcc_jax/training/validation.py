@@ -6,7 +6,7 @@ import numpy as np
 
 from vcc_jax.data.case_examples import CaseExamples
 from vcc_jax.errors import TrainingError
-from vcc_jax.evaluation.scores import auc, choose_threshold
+from vcc_jax.evaluation.scores import validation_scores
 from vcc_jax.training.forward import Forward
 from vcc_jax.training.method import Variables
 
@@ -20,21 +20,18 @@ def validate(
     outputs = forward.each(
         variables, lambda row: examples(cases[row]), len(cases), batch_size, examples.longest
     )
-    probabilities = np.array([output["probabilities"] for output in outputs], float)
-    if not np.isfinite(probabilities).all():
+    log_probabilities = np.array([output["log_probabilities"] for output in outputs])
+    if np.isnan(log_probabilities).any():
         raise TrainingError(f"The validation predictions are not finite at step {step}.")
     labels = np.array([dataset.cases[index].label for index in cases])
-    positive = dataset.positive
-    return {
-        "auc": auc(labels, probabilities),
-        "accuracy": float(np.mean(probabilities.argmax(1) == labels)),
-        "loss": float(-np.log(np.maximum(probabilities[np.arange(len(labels)), labels], 1e-30)).mean()),
-        "threshold": None
-        if positive is None
-        else choose_threshold(labels == positive, probabilities[:, positive]),
-    }
+    return validation_scores(labels, log_probabilities, dataset.positive)
 
 
-def merit(scores: dict[str, Any]) -> tuple[float, float]:
-    """Higher is better. The loss settles equal AUCs, which are common on small splits."""
-    return scores["auc"] or 0.0, -scores["loss"]
+def is_better(scores: dict[str, Any], best: dict[str, Any] | None) -> bool:
+    """The loss settles equal AUCs, which are common on small splits.
+
+    With one class there is no AUC, and the loss favours whichever weights lean to that class. The latest win.
+    """
+    if best is None or scores["auc"] is None or best["auc"] is None:
+        return True
+    return (scores["auc"], -scores["loss"]) > (best["auc"], -best["loss"])

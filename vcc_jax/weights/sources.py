@@ -8,11 +8,11 @@ import shutil
 import urllib.request
 from pathlib import Path
 
-from filelock import FileLock
 from tqdm import tqdm
 
 from vcc_jax.errors import UserError
-from vcc_jax.files import cache_folder
+from vcc_jax.files import cache_folder, local_path
+from vcc_jax.runs.locks import locked
 from vcc_jax.weights.tensors import read_tensors
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ ADVICE = (
 def _download(url: str) -> Path:
     path = cache_folder("weights") / hashlib.sha256(url.encode()).hexdigest()[:32]
     partial = path.with_suffix(".partial")
-    with FileLock(path.with_suffix(".lock")):
+    with locked(path.with_suffix(".lock"), "Waiting for another process to download the weights.", wait=True):
         if path.exists():
             return path
         log.info("Downloading %s", url)
@@ -63,7 +63,7 @@ def _from_hub(name: str) -> Path:
 def local_file(source: str) -> Path:
     if source.startswith(("https://", "http://")):
         return _download(source)
-    path = Path(source).expanduser()
+    path = local_path(source).expanduser()
     if path.is_file():
         return path
     if _HUB_NAME.fullmatch(source) and not source.endswith(_FILE_ENDINGS):

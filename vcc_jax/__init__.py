@@ -25,6 +25,8 @@ _PUBLIC = {
     "Study": "vcc_jax.sweeps.study",
     "Variant": "vcc_jax.sweeps.study",
     "load": "vcc_jax.inference.predictor",
+    "Prediction": "vcc_jax.inference.predictor",
+    "Failure": "vcc_jax.inference.predictor",
     "evaluate": "vcc_jax.inference.evaluation",
     "explain": "vcc_jax.figures.explain",
     "export": "vcc_jax.inference.export",

@@ -30,6 +30,10 @@ def in_a_copy(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "released"))
 
 
+def rows_of(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
 def released_predictions(name):
     rows = json.loads(Path(f"{name}.json").read_text())
     return [row["image"] for row in rows], [pytest.approx(row["probabilities"], abs=1e-5) for row in rows]
@@ -54,9 +58,9 @@ def test_a_run_trains_further_and_is_then_stored_without_patient_ids(name, capsy
     after = Run(name).metrics()
     assert after[: len(before)] == before and after[-1]["step"] == steps
 
-    released_ids = [row["id"] for row in csv.DictReader(Path(name, "predictions.csv").open())]
+    released_ids = [row["id"] for row in rows_of(Path(name, "predictions.csv"))]
     assert vcc(capsys, "evaluate", name, "--data", "data")[0] == 0
-    assert [row["id"] for row in csv.DictReader(Path(name, "predictions.csv").open())] == released_ids
+    assert [row["id"] for row in rows_of(Path(name, "predictions.csv"))] == released_ids
     for file in filter(Path.is_file, Path(name).rglob("*")):
         assert b"patient000" not in file.read_bytes() and b"/study/" not in file.read_bytes(), file
 
@@ -82,8 +86,7 @@ def test_the_export_gives_the_released_probabilities():
 def test_the_sweep_is_reported_and_rerun_without_repeating_a_trial(capsys):
     logs = {path: path.read_bytes() for path in Path("sweep/runs").glob("*/metrics.jsonl")}
     trials = [
-        (row["trial"], row["state"], row["validation_auc"])
-        for row in csv.DictReader(Path("sweep/trials.csv").open())
+        (row["trial"], row["state"], row["validation_auc"]) for row in rows_of(Path("sweep/trials.csv"))
     ]
     assert vcc(capsys, "report", "sweep", "--out", "sweep.html")[0] == 0
     assert "VCC-Net" in Path("sweep.html").read_text()
@@ -92,16 +95,13 @@ def test_the_sweep_is_reported_and_rerun_without_repeating_a_trial(capsys):
     rerun = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert rerun.returncode == 0 and "VCC-Net" in rerun.stdout, rerun.stderr
     assert len(logs) == 2 and {path: path.read_bytes() for path in logs} == logs
-    rows = csv.DictReader(Path("sweep/trials.csv").open())
+    rows = rows_of(Path("sweep/trials.csv"))
     assert [(row["trial"], row["state"], row["validation_auc"]) for row in rows] == trials
 
 
 def test_the_readings_keep_their_answers_and_open_as_data():
     def answers():
-        return {
-            (row["id"], row["reader"], row["before"])
-            for row in csv.DictReader(Path("readings/answers.csv").open())
-        }
+        return {(row["id"], row["reader"], row["before"]) for row in rows_of(Path("readings/answers.csv"))}
 
     released = answers()
     with contextlib.closing(vcc_jax.Station("data", out="readings", port=0)):

@@ -18,11 +18,11 @@ from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
 from vcc_jax.losses.registry import bind_term
 from vcc_jax.runs.code import keep_code
-from vcc_jax.runs.evaluations import tidy_evaluations
 from vcc_jax.runs.identity import changed_data
 from vcc_jax.runs.record import Extension
 from vcc_jax.runs.run import Run
 from vcc_jax.runs.seen import record_seen
+from vcc_jax.tables import column_key
 from vcc_jax.training import hosts, record, resuming
 from vcc_jax.training.checkpoints import Slot
 from vcc_jax.training.devices import Devices, select_devices
@@ -103,8 +103,8 @@ def _launch(
     if started:
         resuming.refuse_changes(run, changed_data(run.record.data or {}, fingerprints))
         if resuming.is_finished(run, plan.steps, saved_step):
-            if hosts.is_writer() and not run.splits_file.exists():
-                record_seen(run, dataset.cases, parent)
+            if hosts.is_writer():
+                record.bring_up_to_date(run, dataset.cases, parent)
             log.info(f"{run} has already trained for {plan.steps} steps.")
             return
         plan, extensions = resuming.continued_plan(run, config, cases, saved_step)
@@ -137,15 +137,15 @@ def _launch(
             bit_depth=dataset.bit_depth,
             appearance=(started and run.record.appearance) or describe_appearance(dataset),
             domains=domains,
-            categories=categories,
+            # The words of a patient column are patient ids.
+            categories={name: words for name, words in categories.items() if column_key(name) != "patient"},
             first_steps=plan.first_steps,
             steps=plan.steps,
             extensions=extensions,
             checkpointed=saved_step > 0,
         )
-        if started:  # These read the old record, which says what a run of format 1 started from.
-            tidy_evaluations(run)
-            record_seen(run, dataset.cases, parent)
+        if started:
+            record.bring_up_to_date(run, dataset.cases, parent)
             run.write_record(new_record)
         else:
             run.write_record(new_record)

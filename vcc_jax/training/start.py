@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from vcc_jax.errors import UserError
@@ -31,9 +32,11 @@ def fetch_weights(method: Method, pretrained: str | Path | None) -> Run | list[P
     return parts
 
 
-def _from_run(method: Method, variables: Variables, run: Run, classes: tuple[str, ...]) -> Variables:
+def _from_run(
+    method: Method, variables: Variables, run: Run, saved: dict[str, np.ndarray], classes: tuple[str, ...]
+) -> Variables:
     """Every tensor must fit, except the layers that are as wide as the classes or domains, if those differ."""
-    saved, flat = Slot(run.best).arrays(), flatten_dict(variables, sep=".")
+    flat = flatten_dict(variables, sep=".")
     # Layers whose shape follows these counts are found by changing the counts.
     counts = {"classes": len(classes) + 1} if classes != run.record.classes else {}
     counts |= {"domains": method.model.domains + 1} if hasattr(method.model, "domains") else {}
@@ -58,7 +61,7 @@ def starting_variables(
     if not isinstance(weights, Run):
         variables, loaded = load_pretrained(variables, weights)
         return variables, tuple(Weights(**entry) for entry in loaded)
-    variables = _from_run(method, variables, weights, classes)
-    notes = Slot(weights.best).notes() or {}
+    checkpoint = Slot(weights.best).read()
+    variables, notes = _from_run(method, variables, weights, checkpoint.arrays, classes), checkpoint.notes
     origin = Weights("all", str(weights), notes.get("checksum"), notes["step"], weights.record.pretrained)
     return variables, (origin,)

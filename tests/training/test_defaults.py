@@ -77,9 +77,10 @@ def test_with_one_class_in_validation_the_latest_weights_are_kept(tmp_path):
     column = labels[0].index("label")
     normal = [row[0] for row in labels if row[column] == "normal"]
     rows = [
-        f"{row[0]},{row[column]},{'validation' if row[0] in normal[:3] else 'train'}" for row in labels[1:]
+        f"{row[0]},{row[1]},{row[column]},{'validation' if row[0] in normal[:3] else 'train'}"
+        for row in labels[1:]
     ]
-    (data / "labels.csv").write_text("\n".join(["id,label,split", *rows]))
+    (data / "labels.csv").write_text("\n".join(["id,image,label,split", *rows]))
     # Climbing the loss makes the first weights the best by any loss.
     run = train(tmp_path / "run", data=data, train__validate_every=1, loss__cls__weight=-1.0)
     losses = [line["validation/loss"] for line in run.metrics()]

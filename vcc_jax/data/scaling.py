@@ -43,7 +43,7 @@ class Scaling:
         """
         strays = self._strays(values)
         uneven = np.count_nonzero(values % 257)
-        if uneven <= min(strays, np.count_nonzero(values) // 100):
+        if uneven <= strays and uneven <= np.count_nonzero(values) // 100:
             return 16, 0
         own_bits = next(bits for bits in _DEPTHS if np.count_nonzero(values >= 2**bits) <= strays)
         bits = self.bit_depth or own_bits

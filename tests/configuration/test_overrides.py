@@ -8,6 +8,7 @@ from support.tiny import vcc, vcc_json
 
 from vcc_jax import UserError, get_config, list_configs
 from vcc_jax.configuration.keys import flatten, to_plain
+from vcc_jax.losses.registry import TERMS, bind_term, resolve
 
 KEYS = sorted(flatten(get_config("vcc_net")))
 
@@ -93,3 +94,34 @@ def test_help_imports_nothing_heavy():
         "import sys, vcc_jax.cli.main as cli; cli.build_parser(); print({'jax', 'numpy'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("name", TERMS)
+def test_every_option_of_a_shipped_term_can_be_typed(name):
+    defaults = resolve(name).__kwdefaults__ or {}
+    typed = {f"loss.new.{option}": str(default) for option, default in defaults.items()}
+    entry = get_config("vcc_net", {"loss.new.function": name} | typed).loss.new
+    assert dict(bind_term("new", entry.to_dict()).options) == defaults
+
+
+@pytest.mark.parametrize(
+    ("preset", "words", "value"),
+    [
+        ("vcc_net", "loss.soft.scale=1", 1.0),
+        ("vcc_net", "loss.cls.class_weights=1,3 loss.cls.function=weighted_cross_entropy", (1, 3)),
+        ("vcc_net", "loss.soft.per_example=false", False),
+        ("swin", "model.depths=2,2,18,2", (2, 2, 18, 2)),
+        ("dcamil_dr", "input.shuffle=False", False),
+        ("ms_da_mil", "stages.2_joint.model.reversal_rate=0.5", 0.5),
+    ],
+)
+def test_keys_that_a_preset_leaves_at_their_defaults_are_accepted(preset, words, value):
+    overrides = dict(word.split("=") for word in words.split())
+    assert flatten(get_config(preset, overrides))[next(iter(overrides))] == value
+
+
+def test_an_option_of_another_term_names_that_term():
+    with pytest.raises(UserError, match=r"add loss.cls.function=weighted_cross_entropy"):
+        get_config("vcc_net", {"loss.cls.class_weights": "1,3"})
+    with pytest.raises(UserError, match=r"loss.soft.scale must be a number"):
+        get_config("vcc_net", {"loss.soft.scale": "large"})

@@ -18,7 +18,7 @@ from support.tiny import (
 )
 
 import vcc_jax
-from vcc_jax.runs import Run
+from vcc_jax.runs.run import Run
 from vcc_jax.training import hosts
 from vcc_jax.training.checkpoints import Slot
 

@@ -9,7 +9,7 @@ import pytest
 from support.tiny import EXAMPLE_DATA, TINY, vcc, vcc_json, words
 
 import vcc_jax
-from vcc_jax.runs import Run
+from vcc_jax.runs.run import Run
 
 PAGE = Path(__file__).parents[2] / "docs" / "extending.md"
 NEW_LOSS, NEW_MODEL = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)

@@ -1,0 +1,73 @@
+"""Training that is meant to be guided by gaze, on data that has none."""
+
+import re
+import shutil
+
+import jax.numpy as jnp
+import pytest
+from support.tiny import EXAMPLE_DATA, LINEAR, vcc
+
+import vcc_jax
+from vcc_jax import Term, UserError
+from vcc_jax.losses.attention import gaze_nss
+from vcc_jax.training.gaze_terms import require_gaze_for_terms
+from vcc_jax.training.method import Method
+
+
+def switches(config, has_gaze=False):
+    try:
+        require_gaze_for_terms(config, Method.from_config(config, 2), has_gaze=has_gaze, has_fixations=False)
+    except UserError as error:
+        return re.findall(r"\S+=0", str(error))
+    return []
+
+
+def test_it_is_refused_and_the_named_keys_train_without_gaze(tmp_path, capsys):
+    data = shutil.copytree(EXAMPLE_DATA, tmp_path / "data", ignore=shutil.ignore_patterns("fixations.csv"))
+    command = ["train", LINEAR, "--data", data, "--out", tmp_path / "run"]
+    code, _, err = vcc(capsys, *command)
+    assert code == 2 and "no training case has gaze" in err and err.strip().endswith(" loss.soft.weight=0")
+    assert vcc(capsys, *command, "loss.soft.weight=0")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("preset", "overrides", "expected"),
+    [
+        ("vcc_net", {}, ["loss.hard.weight=0", "loss.soft.weight=0"]),
+        ("vcc_net", {"loss.hard": None, "loss.soft.weight": 0}, []),
+        ("vcc_net", {"train.gaze_share": 0}, []),
+        ("iaa", {}, ["loss.attention.weight=0"]),
+        ("eg_vit", {}, ["model.mask_probability=0"]),
+        ("eg_vit", {"model.mask_probability": 0}, []),
+        ("resnet18", {}, []),
+    ],
+)
+def test_presets_name_their_switches(preset, overrides, expected):
+    assert switches(vcc_jax.get_config(preset, overrides)) == expected
+
+
+def unmasked_error(outputs, batch):
+    return Term.mean_of(jnp.mean((outputs["attention"] - batch.gaze) ** 2, (1, 2)), batch.valid)
+
+
+def only_where_gazed(outputs, batch):
+    return Term.mean_of(outputs["logits"][:, 0], batch.valid & batch.has_gaze)
+
+
+def only_where_not_gazed(outputs, batch):
+    return Term.mean_of(outputs["logits"][:, 0], batch.valid & ~batch.has_gaze)
+
+
+@pytest.mark.parametrize(
+    ("function", "without_gaze", "with_heat_maps"),
+    [
+        (unmasked_error, True, False),
+        (only_where_gazed, True, False),
+        (lambda outputs, batch: gaze_nss(outputs, batch), True, True),
+        (only_where_not_gazed, False, False),
+    ],
+)
+def test_a_users_term_is_judged_by_what_it_reads(function, without_gaze, with_heat_maps):
+    config = vcc_jax.get_config(LINEAR, {"loss.soft": None, "loss.mine.function": function})
+    assert switches(config) == ["loss.mine.weight=0"] * without_gaze
+    assert switches(config, has_gaze=True) == ["loss.mine.weight=0"] * with_heat_maps

@@ -54,7 +54,9 @@ def test_a_shipped_term_adds_up_over_rows_and_needs_what_it_declares(name):
     @jax.jit
     def measure(outputs, batch, summary):
         batch = batch.replace(summary=summary)
-        halves = jax.tree.map(lambda x: x.reshape(2, 2, *x.shape[1:]) if x.ndim else x[None].repeat(2), outputs)
+        halves = jax.tree.map(
+            lambda x: x.reshape(2, 2, *x.shape[1:]) if x.ndim else x[None].repeat(2), outputs
+        )
         rows = jax.tree.map(lambda x: x.reshape(2, 2, *x.shape[1:]), batch.replace(summary=None))
         parts = jax.vmap(lambda outputs, batch: bound(outputs, batch.replace(summary=summary)))(halves, rows)
         lacking = batch.replace(fixations=0 * batch.fixations), batch.replace(has_gaze=batch.has_gaze & False)

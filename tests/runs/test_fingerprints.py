@@ -1,5 +1,6 @@
 """Fingerprints of code as a script or notebook defines it."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -40,8 +41,21 @@ def test_a_bound_value_counts_and_the_rest_of_the_script_does_not(name):
 
 
 def test_another_process_gets_the_same():
-    found = subprocess.check_output([sys.executable, __file__], text=True, env=os.environ | {"PYTHONHASHSEED": "1"})
+    found = subprocess.check_output(
+        [sys.executable, __file__], text=True, env=os.environ | {"PYTHONHASHSEED": "1"}
+    )
     assert dict(zip(SCRIPTS, found.split(), strict=True)) == {name: digest(name, 1) for name in SCRIPTS}
+
+
+def test_a_change_in_an_installed_file_counts(tmp_path, monkeypatch):
+    file = tmp_path / "site-packages" / "installed_term.py"
+    file.parent.mkdir()
+    file.write_text("def term(): return 1")
+    monkeypatch.syspath_prepend(file.parent)
+    term = importlib.import_module("installed_term").term
+    before = fingerprint(term)
+    file.write_text("def term(): return 2")
+    assert fingerprint(term) != before
 
 
 if __name__ == "__main__":

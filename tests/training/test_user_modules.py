@@ -103,7 +103,9 @@ def test_comments_more_epochs_and_another_folder_resume(run, tmp_path):
     file = write_project(tmp_path / "moved", "epochs=1, batch_size=6)", "epochs=2, batch_size=6)  # Longer.")
     file.with_name("nets.py").write_text("# A comment.\n" + FILES["nets.py"])
     steps = run.record.steps
-    assert vcc_jax.train(file.rename(file.with_name("new.py")), data=EXAMPLE_DATA, out=run).record.steps > steps
+    assert (
+        vcc_jax.train(file.rename(file.with_name("new.py")), data=EXAMPLE_DATA, out=run).record.steps > steps
+    )
 
 
 @pytest.mark.parametrize(
@@ -154,7 +156,9 @@ def test_a_script_that_imports_its_model_needs_no_config_file(run, tmp_path, mon
     config.model.network = importlib.import_module("nets_of_a_script").Net
     before = log_odds(run)
     assert log_odds(kept_with(run, config)) == before
-    assert json.loads((run.code_folder / "model.json").read_text()) == {"model.network": "nets_of_a_script:Net"}
+    assert json.loads((run.code_folder / "model.json").read_text()) == {
+        "model.network": "nets_of_a_script:Net"
+    }
 
 
 def test_a_model_that_replaced_the_files_own_is_not_mistaken_for_it(run, tmp_path):

@@ -62,6 +62,17 @@ def _normal_text(source: Source) -> str:
     return ast.unparse(syntax_of(source.text, whole=False))
 
 
+def _installed_text(value: object) -> str | None:
+    """The file that defines an installed function or class, which may be the user's package. Ours may be upgraded."""
+    if isinstance(value, partial):
+        return _installed_text(value.func)
+    name = getattr(value, "__module__", None) or ""
+    path = Path(getattr(sys.modules.get(name), "__file__", None) or "")
+    if path.suffix != ".py" or not is_installed(path) or name.startswith("vcc_jax."):
+        return None
+    return _normal_text(Source.read(name, path))
+
+
 class Fingerprint:
     """`digest` is the fingerprint, and `modules` are the user's modules that went into it."""
 
@@ -69,7 +80,7 @@ class Fingerprint:
         self.modules: list[ModuleType] = []
         # Holding each value keeps its id from being given to another.
         self._known: dict[int, tuple[object, str]] = {}
-        self.digest = self._digest(value)
+        self.digest = self._digest([value, _installed_text(value)])
 
     def _digest(self, value: object) -> str:
         if value is None or type(value) in (bool, int, float, complex, str, bytes):
@@ -150,6 +161,8 @@ class Fingerprint:
         return [*parts, kind.__bases__]
 
     def _object_parts(self, value: Any) -> list[object]:
+        if type(value).__module__ == "flax.ids":  # A serial number that each Flax module is given.
+            return []
         state = getattr(value, "__dict__", {})
         if "__wrapped__" in state:  # Such as jax.jit's, which keep their caches under private names.
             return [value.__wrapped__, {name: item for name, item in state.items() if name[0] != "_"}]
@@ -163,7 +176,7 @@ class Fingerprint:
             # What pickling would store: how to make it, and its state.
             reducer = copyreg.dispatch_table.get(type(value))
             recipe = reducer(value) if reducer else value.__reduce_ex__(4)
-        except TypeError:  # Such as an open file, or a JAX random key.
+        except Exception:  # Objects refuse in their own ways: an open file, a lock, a JAX random key.
             return [type(value), state, repr(value) if hasattr(value, "__array__") else None]
         if isinstance(recipe, str):
             return [recipe]

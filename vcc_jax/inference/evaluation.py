@@ -1,5 +1,6 @@
 """`evaluate`: scores a run on one split of a data set."""
 
+import dataclasses
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,53 +9,39 @@ from typing import Any
 
 import numpy as np
 
-from vcc_jax.data.case_examples import CaseExamples, cells
-from vcc_jax.data.cases import SPLITS
+from vcc_jax.data.case_examples import CaseExamples, cells, columns_fingerprint
+from vcc_jax.data.cases import Case
 from vcc_jax.data.dataset import Dataset, open_dataset
 from vcc_jax.data.inputs import Arrays
-from vcc_jax.errors import UserError, choose
-from vcc_jax.evaluation.predictions import FILE_NAME, Predictions, write_predictions
+from vcc_jax.errors import UserError
+from vcc_jax.evaluation.log_odds import from_log_probabilities
+from vcc_jax.evaluation.predictions import IMAGE_COLUMN, Predictions
 from vcc_jax.evaluation.scores import score_predictions
-from vcc_jax.files import write_json
+from vcc_jax.files import local_path
 from vcc_jax.inference.grad_cam import GradCamForward, has_feature_map
 from vcc_jax.inference.map_scores import MapScores
 from vcc_jax.inference.predictor import Predictor, load
-from vcc_jax.runs import Run
+from vcc_jax.inference.selection import Selection, is_first_data, is_own_data, select
+from vcc_jax.runs.evaluations import (
+    Kind,
+    ScoredWeights,
+    check_out_folder,
+    remember_data_folder,
+    save_evaluation,
+    short_digest,
+    tidy_evaluations,
+)
+from vcc_jax.runs.run import Run
+from vcc_jax.runs.seen import read_seen
 
 log = logging.getLogger(__name__)
 
-RESULT_NAME = "evaluation.json"
-FORMAT_VERSION = 1
 MAX_GROUPS = 100
 _HEAD_METRICS = ("accuracy", "auc", "f1", "precision", "recall")
-
-
-def splits_for(run: Run, dataset: Dataset) -> list[str]:
-    """Each case's split. One that the run trained or validated on keeps that role, whatever the folder says."""
-    seen = [case for case in run.cases() if case["split"] != "test"]
-    by_pixels = {case["pixels"]: case["split"] for case in seen}
-    # Patient ids such as "1" recur between data sets, so they count only where the images overlap too.
-    pixels = {case["pixels"] for case in run.cases()}
-    is_same_source = any(case.pixels in pixels for case in dataset.cases)
-    by_patient = {case["patient"]: case["split"] for case in seen if case["patient"] and is_same_source}
-    return [
-        by_pixels.get(case.pixels) or by_patient.get(case.patient) or case.split for case in dataset.cases
-    ]
-
-
-def _select(run: Run, dataset: Dataset, split: str, data: Path) -> tuple[list[int], list[str]]:
-    wanted = choose({"all": SPLITS, **{name: (name,) for name in SPLITS}}, split, "split")
-    splits = splits_for(run, dataset)
-    indices = [index for index, name in enumerate(splits) if name in wanted]
-    if not indices:
-        raise UserError(
-            f"{data} has no {split} case that {run} has not used otherwise. --split all scores every case."
-        )
-    if split == "test" and (used := len(dataset.indices("test")) - len(indices)):
-        log.info(
-            f"{used:,} cases are left out, because the run trained or validated on them or their patients."
-        )
-    return indices, [splits[index] for index in indices]
+_NO_SIGNATURES = (
+    "Version 0.1.0 recorded this run's training images, so a copy that was both renamed and saved anew is not "
+    "recognised. Repeat the run's `vcc train` command once to record them fully."
+)
 
 
 def _groups(dataset: Dataset, indices: Sequence[int], column: str) -> dict[str, list[int]]:
@@ -68,16 +55,19 @@ def _groups(dataset: Dataset, indices: Sequence[int], column: str) -> dict[str, 
     return dict(sorted(rows.items()))
 
 
-def _score(predictor: Predictor, predictions: Predictions, threshold: float | None) -> dict[str, Any]:
+def _score(predictor: Predictor, predictions: Predictions, at_threshold: bool) -> dict[str, Any]:
     majority = None if predictor.summary is None else int(np.argmax(predictor.summary.class_counts))
+    notes = predictor.notes if at_threshold else {}
     return score_predictions(
         predictions.labels,
         predictions.probabilities,
         predictor.classes,
-        predictor.run.info["positive"],
+        predictor.run.record.positive,
         predictions.patients,
-        threshold,
+        notes.get("threshold"),
         majority,
+        log_odds=predictions.log_odds,
+        threshold_log_odds=notes.get("threshold_log_odds"),
     )
 
 
@@ -100,6 +90,70 @@ def _score_grad_cam(
     return list(output["grad_cam"].shape)
 
 
+def _predict(
+    predictor: Predictor, dataset: Dataset, selection: Selection, gaze: bool
+) -> tuple[Predictions, dict[str, Any]]:
+    """The predictions, and the part of the result that scores the model's other heads and its maps."""
+    indices = selection.indices
+    cases = [dataset.cases[index] for index in indices]
+    examples = CaseExamples(dataset, predictor.method.input, predictor.run.record.categories)
+    maps, heads = MapScores(dataset, predictor.summary, len(cases)), defaultdict(list)
+    probabilities, log_probabilities = [], []
+    log.info(
+        f"Compiling, then predicting {len(cases):,} cases with the checkpoint of step {predictor.notes['step']}."
+    )
+    outputs = predictor.outputs(
+        lambda row: examples(indices[row]), len(cases), gaze, longest=examples.longest
+    )
+    for row, output in enumerate(outputs):
+        probabilities.append(output["probabilities"])
+        log_probabilities.append(output["log_probabilities"])
+        for name, values in output.get("heads", {}).items():
+            heads[name].append(values)
+        if "attention" in output:
+            maps.add_attention(row, indices[row], output["attention"])
+    masked = {row: index for row, index in enumerate(indices) if dataset.has_mask(index)}
+    grad_cam_cells = _score_grad_cam(predictor, examples, masked, gaze, maps)
+
+    predictions = Predictions(
+        ids=[case.id for case in cases],
+        splits=selection.splits,
+        patients=[case.patient for case in cases],
+        labels=np.array([case.label for case in cases]),
+        probabilities=np.array(probabilities, float),
+        classes=predictor.classes,
+        extra={IMAGE_COLUMN: [case.pixels for case in cases]},  # Lets `vcc compare` tell data sets apart.
+        log_odds=from_log_probabilities(log_probabilities),
+    )
+    metrics = {}
+    for name, values in heads.items():
+        of_head = dataclasses.replace(predictions, probabilities=np.array(values, float), log_odds=None)
+        scores = _score(predictor, of_head, at_threshold=False)["metrics"]
+        metrics |= {f"{metric}_{name}": scores[metric] for metric in _HEAD_METRICS}
+    return predictions, {
+        "metrics": metrics | maps.metrics(predictions.patients),
+        "grad_cam_cells": grad_cam_cells,
+    }
+
+
+def _check_gaze(predictor: Predictor, cases: Sequence[Case], gaze: bool) -> None:
+    predictor.method.require_gaze([case.id for case in cases if not case.has_gaze])
+    if gaze and not predictor.uses_gaze:
+        raise UserError("--gaze would change nothing: this model takes no gaze.")
+    if gaze and not any(case.has_gaze for case in cases):
+        raise UserError("--gaze would change nothing: these cases have no gaze.")
+
+
+def _open(
+    run: str | Path | Run | Predictor, overrides: Mapping[str, Any] | None, devices: int | None
+) -> Predictor:
+    if not isinstance(run, Predictor):
+        return load(run, overrides, devices=devices)
+    if overrides:
+        raise UserError("A loaded run takes no further overrides. Give them to vcc_jax.load.")
+    return run
+
+
 def evaluate(
     run: str | Path | Run | Predictor,
     *,
@@ -110,67 +164,54 @@ def evaluate(
     by: Sequence[str] = (),
     out: str | Path | None = None,
     devices: int | None = None,
+    unrelated: bool = False,
 ) -> dict[str, Any]:
-    """Metrics with 95% intervals. Writes predictions.csv and evaluation.json into `out` (default: the run).
+    """Metrics with 95% intervals. Writes predictions.csv and evaluation.json into `out`.
 
+    By default, the plain test evaluation goes into the run's folder, and any other into RUN/evaluations/NAME.
     With `gaze`, the model is also given the readers' gaze. `by` names columns to break the results down by.
+    `unrelated` vouches that ids which the data shares with the run's name other cases and patients.
     """
-    predictor = run if isinstance(run, Predictor) else load(run, overrides, devices=devices)
-    run, data = predictor.run, Path(data)
+    data, predictor = local_path(data), _open(run, overrides, devices)
+    run = predictor.run
+    out = None if out is None else check_out_folder(run, local_path(out))
+    seen = read_seen(run)
     dataset = open_dataset(data, predictor.config.data, classes=predictor.classes, make_splits=False)
-    indices, splits = _select(run, dataset, split, data)
-    cases = [dataset.cases[index] for index in indices]
-    groups = {column: _groups(dataset, indices, column) for column in by}
-    predictor.method.require_gaze([case.id for case in cases if not case.has_gaze])
-    if gaze and not (predictor.uses_gaze and any(case.has_gaze for case in cases)):
-        raise UserError(
-            f"--gaze would change nothing: {'these cases have' if predictor.uses_gaze else 'this model takes'} no gaze."
-        )
+    selection = select(run, seen, dataset, data, split, unrelated)
+    groups = {column: _groups(dataset, selection.indices, column) for column in by}
+    _check_gaze(predictor, [dataset.cases[index] for index in selection.indices], gaze)
 
-    examples = CaseExamples(dataset, predictor.method.input, run.info.get("categories", {}))
-    maps, probabilities, heads = MapScores(dataset, predictor.summary, len(cases)), [], defaultdict(list)
-    log.info(
-        f"Compiling, then predicting {len(cases):,} cases with the checkpoint of step {predictor.notes['step']}."
-    )
-    outputs = predictor.outputs(
-        lambda row: examples(indices[row]), len(cases), gaze, longest=examples.longest
-    )
-    for row, output in enumerate(outputs):
-        probabilities.append(output["probabilities"])
-        for name, values in output.get("heads", {}).items():
-            heads[name].append(values)
-        if "attention" in output:
-            maps.add_attention(row, indices[row], output["attention"])
-    masked = {row: index for row, index in enumerate(indices) if dataset.has_mask(index)}
-    grad_cam_cells = _score_grad_cam(predictor, examples, masked, gaze, maps)
-
-    ids, patients = [case.id for case in cases], [case.patient for case in cases]
-    labels = np.array([case.label for case in cases])
-    hashes = {"image_sha256": [case.pixels for case in cases]}  # Lets `vcc compare` tell data sets apart.
-
-    def predictions_of(values: list[np.ndarray]) -> Predictions:
-        return Predictions(ids, splits, patients, labels, np.array(values, float), predictor.classes, hashes)
-
-    predictions = predictions_of(probabilities)
+    predictions, further = _predict(predictor, dataset, selection, gaze)
     # The threshold was chosen on predictions made without a reader's gaze.
-    threshold = None if gaze and not predictor.needs_gaze else predictor.notes.get("threshold")
-    result = _score(predictor, predictions, threshold)
-    for name, values in heads.items():
-        metrics = _score(predictor, predictions_of(values), None)["metrics"]
-        result["metrics"] |= {f"{metric}_{name}": metrics[metric] for metric in _HEAD_METRICS}
-    result["metrics"] |= maps.metrics(patients)
-    result["grad_cam_cells"] = grad_cam_cells
+    at_threshold = not gaze or predictor.needs_gaze
+    result = _score(predictor, predictions, at_threshold)
+    result |= further | {"metrics": result["metrics"] | further["metrics"], "bit_depth": dataset.bit_depth}
     result["by"] = {
-        column: {value: _score(predictor, predictions.take(rows), threshold) for value, rows in own.items()}
+        column: {
+            value: _score(predictor, predictions.take(rows), at_threshold) for value, rows in own.items()
+        }
         for column, own in groups.items()
     }
-    if split != "test" and any(name != "test" for name in splits) and run.cases():
-        result["notes"].append(
-            "These are not only test cases: where the run has seen them, the scores are optimistic."
-        )
-    result |= {"split": split, "data": str(data.absolute()), "gaze": gaze, "step": predictor.notes["step"]}
+    result["notes"] += selection.notes
 
-    folder = run.path if out is None else Path(out)
-    write_predictions(folder / FILE_NAME, predictions)
-    write_json(folder / RESULT_NAME, {"format_version": FORMAT_VERSION} | result)
-    return result
+    changes = tuple(sorted(f"{key}={value}" for key, value in predictor.overrides.items()))
+    kind = Kind(split, gaze, predictor.checkpoint, changes)
+    if out is None:
+        tidy_evaluations(run)
+    if seen.sources:
+        own_data = is_own_data(predictor, seen, dataset, selection)
+    else:
+        own_data = is_first_data(run, kind, predictions)
+    kind = dataclasses.replace(kind, own_data=own_data)
+    if not own_data and seen.has_format_1_source:
+        result["notes"].append(_NO_SIGNATURES)
+
+    fingerprint = short_digest(
+        dataset.fingerprint | columns_fingerprint(dataset, predictor.config.input.columns)
+    )
+    saved = save_evaluation(
+        run, result, predictions, kind, ScoredWeights.of(predictor.notes), fingerprint, out
+    )
+    remember_data_folder(fingerprint, data)
+    log.info(f"The results ({kind.describe()}) are in {saved.folder}.")
+    return saved.result

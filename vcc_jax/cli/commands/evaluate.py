@@ -16,7 +16,17 @@ def register(commands: Commands) -> None:
     parser.add_argument(
         "--by", action="append", default=[], metavar="COLUMN", help="results for each value of a column"
     )
-    parser.add_argument("--out", type=Path, metavar="DIR", help="where to write the results (default: RUN)")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="where to write the results (default: RUN if plain, else RUN/evaluations/NAME)",
+    )
+    parser.add_argument(
+        "--unrelated",
+        action="store_true",
+        help="ids shared with the run's data name other cases and patients",
+    )
     add_json(parser)
     parser.set_defaults(run=run)
 
@@ -42,6 +52,12 @@ def run(args: argparse.Namespace) -> None:
     from vcc_jax.inference.evaluation import evaluate
 
     result = evaluate(
-        load_run(args), data=args.data, split=args.split, gaze=args.gaze, by=args.by, out=args.out
+        load_run(args),
+        data=args.data,
+        split=args.split,
+        gaze=args.gaze,
+        by=args.by,
+        out=args.out,
+        unrelated=args.unrelated,
     )
     (print_json if args.json else print_result)(result)

@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import errno
 import math
 import os
 import signal
@@ -9,11 +10,13 @@ import time
 from pathlib import Path
 
 import numpy as np
+from support.notes import note_checkpoint
 
 from vcc_jax.errors import TrainingError
-from vcc_jax.evaluation.predictions import Predictions, write_predictions
-from vcc_jax.files import write_json
-from vcc_jax.sweeps.objective import Training
+from vcc_jax.evaluation.predictions import Predictions
+from vcc_jax.runs.evaluations import Kind, ScoredWeights, save_evaluation
+from vcc_jax.sweeps.objective import Prepared, Training
+from vcc_jax.training import record
 
 BEST_RATE = 1e-3
 
@@ -22,15 +25,18 @@ BEST_RATE = 1e-3
 class Trivial(Training):
     """The validation AUC peaks at BEST_RATE. Each call adds a line to DATA/calls.txt."""
 
-    scores: dict = dataclasses.field(default_factory=dict)  # By (rate, seed): an AUC, "raise" or "crash".
+    # By (rate, seed): an AUC, "raise", "full disk", an exception, or a signal that ends the process.
+    scores: dict = dataclasses.field(default_factory=dict)
     hold_at: int | None = None  # This call of train waits until DATA/go exists.
     published_set: str | None = None
     fingerprint: str = "same"
+    weights: str = "same"
+    one_class: bool = False  # In validation.
 
     def prepare(self, configs, data):
         data.mkdir(exist_ok=True)
         fingerprints = {name: {"labels": self.fingerprint} for name, _ in configs}
-        return {"fingerprints": fingerprints, "published_set": self.published_set}
+        return Prepared(fingerprints, {name: [self.weights] for name, _ in configs}, self.published_set)
 
     def start(self, devices):
         pass
@@ -46,15 +52,19 @@ class Trivial(Training):
                 raise
         rate = config.train.learning_rate
         auc = self.scores.get((rate, config.seed), 0.9 - 0.02 * math.log10(rate / BEST_RATE) ** 2)
-        if auc == "crash":
-            os.kill(os.getpid(), signal.SIGKILL)
+        if isinstance(auc, signal.Signals):
+            os.kill(os.getpid(), auc)
+        if isinstance(auc, Exception):
+            raise auc
+        if auc == "full disk":
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if auc == "raise":
             raise TrainingError("loss/cls is not finite.")
-        run.write_info({"config": {"seed": config.seed}, "classes": [], "pretrained": [], "positive": None})
-        run.best.mkdir(parents=True, exist_ok=True)
+        run.write_record(record.describe(config, ("normal", "ill"), 1))
+        note_checkpoint(run.best, 4)
         for step in range(1, 5):
             watch({"auc": auc - 0.01 * (4 - step), "accuracy": auc, "loss": 1 - auc}, step == 4)
-        return {"auc": auc, "accuracy": auc, "loss": 1 - auc, "step": 4}
+        return {"auc": None if self.one_class else auc, "accuracy": auc / 2, "loss": 1 - auc, "step": 4}
 
     def score(self, config, data, run, devices):
         _note(data, "score", run)
@@ -63,8 +73,8 @@ class Trivial(Training):
         ill = np.random.default_rng(config.seed).uniform(0, 0.7, 20) + 0.3 * labels
         ids, probabilities = [str(case) for case in range(20)], np.stack([1 - ill, ill], 1)
         predictions = Predictions(ids, ["test"] * 20, [None] * 20, labels, probabilities, ["normal", "ill"])
-        write_predictions(run.path / "predictions.csv", predictions)
-        write_json(run.path / "evaluation.json", {"metrics": {"accuracy": {"value": 0.6 + config.seed / 10}}})
+        result = {"metrics": {"accuracy": {"value": 0.6 + config.seed / 10}}}
+        save_evaluation(run, result, predictions, Kind(), ScoredWeights(4), "data")
 
 
 def _note(data, what, run):

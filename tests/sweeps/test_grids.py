@@ -54,7 +54,8 @@ def test_methods_and_plain_seeds_can_be_added_but_nothing_changed(sweep, tmp_pat
     for options, message in [
         ({"seeds": 3}, r"for b, seeds was \(0,1\) and is now \(0,1,2\)"),
         ({"seeds": 2, "overrides": {"model.alpha": "3"}}, "model.alpha was 2.0 and is now 3.0"),
-        ({"seeds": 2, "objective": Trivial(fingerprint="other")}, "the data's labels differ"),
+        ({"seeds": 2, "objective": Trivial(fingerprint="other")}, "the data differs in its labels"),
+        ({"seeds": 2, "objective": Trivial(weights="other")}, "the pretrained weights differ"),
     ]:
         with pytest.raises(UserError, match=message):
             sweep(study, **options)
@@ -68,7 +69,7 @@ def test_other_files_a_newer_sweep_and_a_second_launch_are_refused(sweep, tmp_pa
     (out / "results.csv").write_text("mine")
     with pytest.raises(UserError, match=r"not a sweep, but has results\.csv"):
         sweep(GRID)
-    (out / "sweep.json").write_text(json.dumps({"format_version": 2, "trials": []}))
+    (out / "sweep.json").write_text(json.dumps({"format_version": 99, "trials": []}))
     with pytest.raises(UserError, match="newer"):
         sweep(GRID)
     assert (out / "results.csv").read_text() == "mine"
@@ -132,8 +133,8 @@ def test_a_wrong_study_is_refused_before_anything_is_written(sweep, tmp_path, ch
 @pytest.mark.parametrize("budget", [None, True])
 def test_each_further_trial_costs_the_same_number_of_reads(sweep, tmp_path, monkeypatch, budget):
     monkeypatch.setattr("vcc_jax.sweeps.worker.TABLE_TIME_SHARE", 1e-12)  # Its cost is bounded by time.
-    reads, read_json = [], folder.read_json
-    monkeypatch.setattr(folder, "read_json", lambda path: reads.append(path) or read_json(path))
+    reads, state = [], folder.Folder.state
+    monkeypatch.setattr(folder.Folder, "state", lambda self, name: reads.append(name) or state(self, name))
     counts = []
     for size in (4, 8, 16):
         sweep(Study(NET, {"model.alpha": range(size)}, budget=budget and size), out=tmp_path / str(size))

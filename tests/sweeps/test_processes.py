@@ -45,13 +45,21 @@ def test_killed_halfway_it_ends_with_12_finished_trials_and_repeats_none(sweep, 
 
 def test_two_workers_share_the_trials_and_a_crash_fails_only_its_own(sweep, tmp_path):
     study = Study({"net": "vcc_net_small"}, {"train.learning_rate": [0.1, 0.2, 0.3]}, seeds=range(4))
-    results = sweep(study, workers=2, objective=Trivial({(0.2, 1): "crash"}))
+    results = sweep(study, workers=2, objective=Trivial({(0.2, 1): signal.SIGUSR1}))
     counts = Counter(calls(tmp_path / "data"))
     assert counts == {trial["name"]: 1 for trial in results.trials} | {"net-001-seed1": 2}
     assert Counter(states(results.path)) == {"finished": 11, "failed": 1}
-    assert "net-001-seed1 failed: Its process ended with signal 9" in results.format()
+    assert f"net-001-seed1 failed: Its process ended with signal {signal.SIGUSR1}" in results.format()
     assert results.chosen["net"]["setting"] == 0
     assert [path.name for path in results.plots.values()] == ["test.png", "curves.png", "settings.png"]
+
+
+def test_a_trial_that_the_system_kills_twice_stops_the_sweep(sweep, tmp_path):
+    study = Study({"net": "vcc_net_small"}, {"train.learning_rate": [0.1, 0.001]})
+    with pytest.raises(UserError, match=r"stopped in net-001-seed0.*memory"):
+        sweep(study, workers=1, objective=Trivial({(0.001, 0): signal.SIGKILL}))
+    assert states(tmp_path / "out") == ["finished", "interrupted"]
+    assert sweep(study).chosen["net"]["setting"] == 1
 
 
 def test_a_worker_without_its_devices_stops_the_sweep_and_fails_no_trial(sweep, tmp_path):

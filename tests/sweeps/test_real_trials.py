@@ -8,7 +8,7 @@ from support.tiny import EXAMPLE_DATA, PRESET, TINY, vcc, vcc_json, words
 
 import vcc_jax
 from vcc_jax import Study, UserError, Variant
-from vcc_jax.runs import Run
+from vcc_jax.runs.run import Run
 from vcc_jax.sweeps.objective import Training
 from vcc_jax.training import step
 
@@ -41,7 +41,7 @@ def test_12_trials_trace_the_step_once_and_equal_runs_made_alone(tiny_run, tmp_p
     assert losses(out / rows[7]["run"]) == losses(tiny_run)
     # At this size every node is every other's neighbour, so alpha changes nothing.
     assert len({json.dumps(losses(out / row["run"])) for row in rows}) == 6
-    assert [Run(out / row["run"]).info["config"]["model"]["alpha"] for row in rows] == [0.5, 0.5, 2, 2] * 3
+    assert [Run(out / row["run"]).record.config["model"]["alpha"] for row in rows] == [0.5, 0.5, 2, 2] * 3
 
     best = max(rows, key=lambda row: (float(row["validation_auc"]), -float(row["validation_loss"])))
     assert result["chosen"]["VCC-Net"]["trials"] == [best["trial"]]

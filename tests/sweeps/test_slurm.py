@@ -75,7 +75,7 @@ def test_a_real_job_saves_at_the_time_limit_is_requeued_and_resumes(sweep, tmp_p
             "--states=R",
             "--format=%A",
             "--name",
-            Folder(out).info["slurm_job"],
+            Folder(out).record.slurm_job,
         ]
         job = subprocess.check_output(running, text=True).strip()
         subprocess.run(["scontrol", "update", f"JobId={job}", "TimeLimit=2"], check=True)

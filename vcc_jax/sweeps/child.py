@@ -1,5 +1,6 @@
 """The program of a worker process. Its arguments are its cores, and its job arrives on stdin."""
 
+import contextlib
 import logging
 import os
 import pickle
@@ -7,6 +8,8 @@ import signal
 import sys
 import threading
 from typing import Any
+
+REFUSED = 2  # The exit code of a worker that stops the whole sweep.
 
 
 def _exit_with_parent() -> None:
@@ -28,6 +31,7 @@ def main() -> int:
     from vcc_jax.errors import UserError
     from vcc_jax.files import write_atomically
     from vcc_jax.sweeps.conclusion import conclude
+    from vcc_jax.sweeps.faults import stopping_on_faults
     from vcc_jax.sweeps.folder import Folder
     from vcc_jax.sweeps.worker import work
 
@@ -38,13 +42,15 @@ def main() -> int:
     log.setLevel(logging.INFO)
     try:
         signal.signal(signal.SIGTERM, _stop)
-        if works:
-            work(job, number)
-        if concludes:
-            conclude(job)
-    except (UserError, OSError) as error:
-        write_atomically(Folder(job.out).refusal_file(number), str(error))
-        return 2
+        with stopping_on_faults():
+            if works:
+                work(job, number)
+            if concludes:
+                conclude(job)
+    except UserError as error:
+        with contextlib.suppress(OSError):  # On a full disk, the exit code has to do.
+            write_atomically(Folder(job.out).refusal_file(number), str(error))
+        return REFUSED
     except KeyboardInterrupt:
         return 128 + signal.SIGTERM
     return 0

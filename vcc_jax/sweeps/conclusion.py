@@ -7,10 +7,11 @@ from typing import Any
 from vcc_jax.evaluation.comparison.compare import MAX_PAIRS, compare
 from vcc_jax.evaluation.comparison.formats import STYLES
 from vcc_jax.evaluation.metrics import METRICS
-from vcc_jax.files import write_atomically, write_csv, write_json
-from vcc_jax.sweeps.folder import ENDED, FORMAT_VERSION, Folder, read_json
+from vcc_jax.files import write_atomically, write_csv
+from vcc_jax.runs.evaluations import Evaluation, plain_evaluation, require_plain_evaluation
+from vcc_jax.sweeps.folder import ENDED, Folder
 from vcc_jax.sweeps.plan import Plan
-from vcc_jax.sweeps.results import SweepResults, read_sweep, show_setting
+from vcc_jax.sweeps.results import SweepResults, read_sweep, show_setting, write_ending
 from vcc_jax.sweeps.selection import Leaders, Outcome
 from vcc_jax.sweeps.worker import Job
 
@@ -24,7 +25,7 @@ def conclude(job: Job) -> None:
     plan, folder = job.open()
     if any(row["state"] not in ENDED for row in folder.write_table()):
         return
-    leaders = Leaders(folder, plan.study.metric, job.keep_checkpoints)
+    leaders = Leaders(folder)
     outcomes = list(filter(None, map(leaders.consider, plan.settings())))
     evaluations = {name: _score(job, plan, folder, best) for name, best in leaders.best.items()}
 
@@ -38,7 +39,7 @@ def conclude(job: Job) -> None:
         }
         for name, best in leaders.best.items()
     }
-    results.published = _published(plan, folder.info["published_set"], evaluations)
+    results.published = _published(plan, folder.record.published_set, evaluations)
     if results.chosen:
         results.comparison = _compare(plan, results)
         results.plots = draw_plots(results, outcomes, folder.plots)
@@ -47,21 +48,21 @@ def conclude(job: Job) -> None:
 
 
 def _score(job: Job, plan: Plan, folder: Folder, best: Outcome) -> list[dict[str, Any]]:
-    """Each run's test metrics. A run is scored again only if another evaluation has replaced ours."""
+    """Each run's test metrics. A run is scored again unless it holds, still current, what the sweep scored."""
     evaluations = []
     for trial in best.trials:
-        run, record = folder.run(trial.name), folder.record(trial.name)
-        file = run.path / "evaluation.json"
-        if "test" not in record or record["test"] != _values(read_json(file)):
+        run, state = folder.run(trial.name), folder.state(trial.name)
+        found = plain_evaluation(run) if "test" in state else None
+        if found is None or state["test"] != _values(found):
             log.info(f"Scoring {trial.name} on the test split.")
-            job.objective.score(plan.config(trial, record["point"]), job.data, run, job.devices)
-            record = folder.update(trial.name, test=_values(read_json(file)))
-        evaluations.append(record["test"])
+            job.objective.score(plan.config(trial, state["point"]), job.data, run, job.devices)
+            state = folder.update(trial.name, test=_values(require_plain_evaluation(run)))
+        evaluations.append(state["test"])
     return evaluations
 
 
-def _values(evaluation: dict[str, Any] | None) -> dict[str, float | None]:
-    return {name: found["value"] for name, found in (evaluation or {}).get("metrics", {}).items()}
+def _values(evaluation: Evaluation) -> dict[str, float | None]:
+    return {name: found["value"] for name, found in evaluation.result["metrics"].items()}
 
 
 def _compare(plan: Plan, results: SweepResults) -> dict[str, Any]:
@@ -92,15 +93,17 @@ def _notes(plan: Plan, folder: Folder, results: SweepResults) -> list[str]:
         )
     if any(trial["state"] == "failed" for trial in results.trials):
         notes.append("trials.csv has each failed trial's error. --retry-failed runs them again.")
+    if results.deciding_metric != results.metric:
+        notes.append("The validation split has one class, so its loss chose the settings instead of its AUC.")
     if plan.folds:
         notes.append(f"With {plan.folds} folds, each fold's model is scored on test and counts as a seed.")
     if plan.request.small:
         notes.append("These are small networks from random weights. Rows of one family may share a backbone.")
     if plan.request.overrides:
-        notes.append(f"Every trial ran with {show_setting(plan.request.overrides)}.")
+        notes.append(f"Every trial ran with {show_setting(folder.record.overrides)}.")
     if results.published:
         notes.append(
-            f"By its classes and split sizes, the data is {folder.info['published_set']}. VCC-Net's code "
+            f"By its classes and split sizes, the data is {folder.record.published_set}. VCC-Net's code "
             "and DCAMIL's paper keep the best test score, so their published figures lean high."
         )
     elif any(method.variant.published for method in plan.methods.values()):
@@ -138,7 +141,4 @@ def _write(results: SweepResults, folder: Folder) -> None:
         f"![{text(caption)}]({folder.plots.name}/{path.name})" for caption, path in results.plots.items()
     ]
     write_atomically(folder.page_file, "\n\n".join(filter(None, page)) + "\n")
-
-    ending = {key: getattr(results, key) for key in ("chosen", "comparison", "published", "notes")}
-    ending |= {"plots": {caption: path.name for caption, path in results.plots.items()}}
-    write_json(folder.results_file, {"format_version": FORMAT_VERSION} | ending)  # Last: it marks the end.
+    write_ending(results, folder)  # Last: it marks the end.

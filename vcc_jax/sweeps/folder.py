@@ -8,21 +8,21 @@ import dataclasses
 import functools
 import json
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from vcc_jax.configuration.keys import show_value
 from vcc_jax.errors import UserError
 from vcc_jax.files import write_csv, write_json
-from vcc_jax.runs import Run
+from vcc_jax.runs.formats import reading
+from vcc_jax.runs.locks import locked
+from vcc_jax.runs.run import Run
+from vcc_jax.sweeps.portable import portable, without_folders
+from vcc_jax.sweeps.record import SweepRecord
 
-FORMAT_VERSION = 1
 SCORES = ("auc", "accuracy", "loss")
-# The other states are "waiting", "running" and "interrupted".
 ENDED = ("finished", "failed", "pruned", "skipped")
+STATES = ("waiting", "running", "interrupted", *ENDED)
 
 Record = dict[str, Any]
 
@@ -38,14 +38,22 @@ class Trial:
     fold: int | None
 
 
-def read_json(path: Path) -> Any:
-    """None if there is no such file."""
-    try:
-        return json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return None
-    except ValueError as error:
-        raise UserError(f"{path} is damaged: {error}") from error
+def _checked(state: Record) -> Record:
+    """Raises unless a trial's state has what its readers need. It leaves out any folder of this machine."""
+    if state["state"] not in STATES:
+        raise ValueError(f"{state['state']!r} is no state of a trial")
+    needed = {"finished": ("point", "values", "curve", "scores"), "failed": ("error",)}
+    if missing := [key for key in needed.get(state["state"], ()) if state.get(key) is None]:
+        raise KeyError(missing[0])
+    if state["state"] == "finished":
+        for name in SCORES:
+            if not isinstance(state["scores"][name], int | float | None):
+                raise ValueError(f"the {name} is not a number")
+    if "values" in state:
+        state["values"] = portable(state["values"])
+    if state.get("error"):
+        state["error"] = without_folders(state["error"])
+    return state
 
 
 def count_states(rows: list[Record]) -> str:
@@ -57,7 +65,7 @@ def count_states(rows: list[Record]) -> str:
 class Folder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self.info_file = self.path / "sweep.json"
+        self.record_file = self.path / "sweep.json"
         self.table_file = self.path / "trials.csv"
         self.results_file = self.path / "results.json"
         self.results_table_file = self.path / "results.csv"
@@ -66,27 +74,23 @@ class Folder:
         self.plots, self.logs = self.path / "plots", self.path / "logs"
 
     @functools.cached_property
-    def info(self) -> dict[str, Any]:
-        """sweep.json."""
-        info = read_json(self.info_file) if self.path.is_dir() else None
-        if not isinstance(info, dict) or not {"format_version", "trials"} <= info.keys():
-            raise UserError(f"{self.path} is not a sweep: it has no sweep.json of vcc-jax.")
-        if info["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{self.path} was written by a newer vcc-jax. Upgrade to open it.")
-        return info
+    def record(self) -> SweepRecord:
+        if not self.record_file.is_file():
+            raise UserError(f"{self.path} is not a sweep: it has no sweep.json.")
+        return SweepRecord.read(self.record_file)
 
-    def write_info(self, info: dict[str, Any]) -> None:
-        self.info = info | {"format_version": FORMAT_VERSION}
-        write_json(self.info_file, self.info)
+    def write_record(self, record: SweepRecord) -> None:
+        record.write(self.record_file)
+        self.record = record
 
-    def earlier_info(self) -> dict[str, Any]:
-        """Empty for a new sweep, whose folder must hold nothing that the sweep would replace."""
-        if self.info_file.exists():
-            return self.info
+    def earlier_record(self) -> SweepRecord | None:
+        """None for a new sweep, whose folder must hold nothing that the sweep would replace."""
+        if self.record_file.exists():
+            return self.record
         ours = (self.table_file, *self.results_files(), self.runs, self.states, self.claims, self.plots)
         if taken := [path.name for path in ours if path.exists()]:
             raise UserError(f"{self.path} is not a sweep, but has {', '.join(taken)}. Choose another --out.")
-        return {}
+        return None
 
     def results_files(self) -> list[Path]:
         return [self.results_file, self.results_table_file, self.page_file]
@@ -94,17 +98,24 @@ class Folder:
     def run(self, name: str) -> Run:
         return Run(self.runs / name)
 
-    def record(self, name: str) -> Record:
-        return read_json(self.states / f"{name}.json") or {"state": "waiting"}
+    def state(self, name: str) -> Record:
+        file = self.states / f"{name}.json"
+        advice = f"Delete it and {self.runs / name}. The sweep's command then trains that one trial again."
+        try:
+            content = file.read_bytes()
+        except FileNotFoundError:
+            return {"state": "waiting"}
+        with reading(file, advice):
+            return _checked(json.loads(content))
 
     def update(self, name: str, **changes: Any) -> Record:
-        record = self.record(name) | changes
-        write_json(self.states / f"{name}.json", record)
-        return record
+        state = _checked(self.state(name) | changes)
+        write_json(self.states / f"{name}.json", state)
+        return state
 
     def rows(self) -> list[Record]:
-        """Every trial with its record."""
-        return [trial | self.record(trial["name"]) for trial in self.info["trials"]]
+        """Every trial with its state."""
+        return [trial | self.state(trial["name"]) for trial in self.record.trials]
 
     def write_table(self) -> list[Record]:
         rows = self.rows()
@@ -136,16 +147,11 @@ class Folder:
         """Why a worker of this launch could not go on."""
         return self.claims / f"worker-{worker}.refusal"
 
-    @contextlib.contextmanager
-    def launching(self) -> Iterator[None]:
-        """Keeps a second `vcc sweep` out. The system drops the lock when its process dies."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / ".lock")
-        try:
-            lock.acquire(timeout=0)
-        except filelock.Timeout:
-            raise UserError(f"Another process is running the sweep in {self.path}.") from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def refusal(self) -> str | None:
+        """Why the first worker of this launch that refused did so."""
+        files = sorted(self.claims.glob("*.refusal"))
+        return files[0].read_text(encoding="utf-8") if files else None
+
+    def launching(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps a second `vcc sweep` out."""
+        return locked(self.path / ".lock", f"Another process is running the sweep in {self.path}.")

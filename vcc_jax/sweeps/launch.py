@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import shutil
 import signal
 import threading
 import uuid
@@ -10,11 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vcc_jax.configuration.keys import differences, show_value, to_plain
 from vcc_jax.errors import Interrupted, TrainingError, UserError
+from vcc_jax.files import local_path
+from vcc_jax.sweeps import resuming
 from vcc_jax.sweeps import slurm as cluster
 from vcc_jax.sweeps.conclusion import conclude
-from vcc_jax.sweeps.folder import ENDED, Folder, Record, count_states
+from vcc_jax.sweeps.faults import stopping_on_faults
+from vcc_jax.sweeps.folder import Folder
 from vcc_jax.sweeps.objective import Training
 from vcc_jax.sweeps.placement import MAX_WORKERS, share_out
 from vcc_jax.sweeps.plan import Plan, Request
@@ -57,6 +58,7 @@ def sweep(
     slurm: Mapping[str, Any] | None = None,
     wait: bool = True,
     retry_failed: bool = False,
+    give_up: Sequence[str] = (),
     keep_checkpoints: bool = False,
     objective: Training | None = None,
 ) -> SweepResults:
@@ -64,37 +66,39 @@ def sweep(
 
     `study` is a shipped study's name, a Python file or a Study. `devices` counts each worker's, and
     `workers=0` runs the trials in this process. `slurm` holds sbatch options, and may be empty.
+    `give_up` names interrupted trials to go on without. `keep_checkpoints` holds for later launches too.
     """
-    if workers is not None and not (slurm is not None) <= workers <= MAX_WORKERS:
-        raise UserError(f"--workers must be from {int(slurm is not None)} to {MAX_WORKERS}.")
+    fewest = 0 if slurm is None else 1
+    if workers is not None and not fewest <= workers <= MAX_WORKERS:
+        raise UserError(f"--workers must be from {fewest} to {MAX_WORKERS}.")
     if devices is not None and devices < 1:
         raise UserError("--devices must be at least 1.")
     if not wait and slurm is None:
         raise UserError("--no-wait needs --slurm.")
     request = Request(study, dict(overrides or {}), small, seeds, tuple(only), tuple(skip))
-    plan, folder = Plan(request), Folder(out)
-    job = Job(
-        request,
-        Path(data).absolute(),
-        folder.path.absolute(),
-        devices,
-        keep_checkpoints,
-        objective or Training(),
-    )
+    data, folder, objective = local_path(data), Folder(local_path(out)), objective or Training()
+    plan = Plan(request)
+    job = Job(request, plan.code(), data.absolute(), folder.path.absolute(), devices, objective)
     settings = None if slurm is None else cluster.parameters(slurm)
     configs = list(plan.known_configs())
-    with folder.launching():
-        earlier = folder.earlier_info()
-        _refuse_changes(folder, earlier.get("definitions", {}), plan.definitions(), "")
-        if (name := earlier.get("slurm_job")) and cluster.is_queued(name):
-            if settings is None or plan.listing() != earlier["trials"]:
+    with stopping_on_faults(), folder.launching():
+        if earlier := folder.earlier_record():
+            resuming.refuse_changed_methods(plan, folder, earlier, objective)
+        name = earlier.slurm_job if earlier else None
+        if earlier and name and cluster.is_queued(name):
+            asks_more = give_up or (keep_checkpoints and not earlier.keep_checkpoints)
+            if settings is None or asks_more or plan.listing() != earlier.trials:
                 raise UserError(
                     f"{folder.path} has jobs in Slurm's queue. `scancel --name {name}` ends them."
                 )
         else:
             name = None if settings is None else f"vcc-sweep-{uuid.uuid4().hex[:8]}"
-            _record(plan, folder, earlier, job.objective.prepare(configs, Path(data)) | {"slurm_job": name})
-            left = _reopen(folder, retry_failed)
+            prepared = objective.prepare(configs, data)
+            resuming.write_record(
+                plan, folder, earlier, prepared, slurm_job=name, keep_checkpoints=keep_checkpoints
+            )
+            objective.bring_up_to_date(resuming.outdated_runs(plan, folder), data)
+            left = resuming.reopen(folder, retry_failed, give_up)
             if name and settings is not None:
                 cluster.submit(job, name, min(left, workers or cluster.DEFAULT_WORKERS), settings)
             else:
@@ -102,56 +106,12 @@ def sweep(
     if name and wait:
         cluster.follow(folder, name)
         if not folder.results_file.exists():
-            if (refusal := folder.refusal_file(0)).exists():
-                raise UserError(refusal.read_text(encoding="utf-8"))
+            if refusal := folder.refusal():
+                raise UserError(refusal)
             raise TrainingError(
                 f"The jobs ended before the sweep did: see {folder.logs}. The same command resumes."
             )
     return read_sweep(folder.path)
-
-
-def _refuse_changes(folder: Folder, old: Mapping[str, Any], new: Mapping[str, Any], prefix: str) -> None:
-    """A method may be added or left out, and a search may grow. Nothing else may change once trials have run."""
-    if not folder.states.exists():
-        return
-    for name in old.keys() & new.keys():
-        changes = differences(old[name], new[name])
-        if 0 < (old[name].get("budget") or 0) < (new[name].get("budget") or 0):
-            del changes["budget"]
-        if changes:
-            listed = "; ".join(
-                f"{prefix}{key} differ"
-                if prefix
-                else f"{key} was {show_value(before)} and is now {show_value(after)}"
-                for key, (before, after) in list(changes.items())[:8]
-            )
-            raise UserError(f"{folder.path} holds another sweep: for {name}, {listed}. Choose another --out.")
-
-
-def _record(plan: Plan, folder: Folder, earlier: dict[str, Any], prepared: dict[str, Any]) -> None:
-    _refuse_changes(folder, earlier.get("fingerprints", {}), prepared["fingerprints"], "the data's ")
-    study, request = plan.study, plan.request
-    about: dict[str, Any] = {"name": study.name, "description": study.description, "metric": study.metric}
-    about |= {"small": request.small, "overrides": to_plain(request.overrides)}
-    fixed = {"definitions": plan.definitions(), "fingerprints": prepared["fingerprints"]}
-    kept = {key: (earlier.get(key, {}) if folder.states.exists() else {}) | own for key, own in fixed.items()}
-    folder.write_info(about | prepared | kept | {"trials": plan.listing()})
-
-
-def _reopen(folder: Folder, retry_failed: bool) -> int:
-    """Clears what an earlier launch left half done, and counts the trials to run."""
-    shutil.rmtree(folder.claims, ignore_errors=True)
-    folder.claims.mkdir(exist_ok=True)
-    for row in folder.rows():
-        if row["state"] == "running":
-            folder.update(row["name"], state="interrupted")
-        elif retry_failed and row["state"] in ("failed", "skipped"):
-            folder.update(row["name"], state="waiting", error=None, crashes=0)
-    for path in folder.results_files():  # They may be of fewer trials.
-        path.unlink(missing_ok=True)
-    rows: list[Record] = folder.write_table()
-    log.info(f"{folder.info['name']} has {len(rows):,} trials: {count_states(rows)}.")
-    return sum(row["state"] not in ENDED for row in rows)
 
 
 def _run_here(job: Job, workers: int | None, left: int) -> None:

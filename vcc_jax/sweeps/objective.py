@@ -1,23 +1,37 @@
 """What a trial does. The rest of the package only keeps the books, and imports no JAX."""
 
 import contextlib
+import dataclasses
+import functools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ml_collections import ConfigDict
 
 import vcc_jax
 from vcc_jax.configuration.keys import to_plain
+from vcc_jax.data.cases import Case
 from vcc_jax.errors import UserError
-from vcc_jax.runs import Run
+from vcc_jax.files import sha256_of
+from vcc_jax.runs.run import Run
 from vcc_jax.sweeps.folder import SCORES
 from vcc_jax.sweeps.published import recognise
+
+if TYPE_CHECKING:
+    from vcc_jax.training.method import Method
 
 Scores = dict[str, Any]
 # Called with a validation's scores and whether the trial must go on. If not, it may raise to stop it.
 Watcher = Callable[[Scores, bool], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    fingerprints: dict[str, dict[str, str]]  # Of the data's parts, by method.
+    weights: dict[str, list[str]]  # Hashes of the pretrained weights, by method.
+    published_set: str | None  # The data's name, if it is a paper's.
 
 
 class _Facts(NamedTuple):
@@ -37,6 +51,17 @@ def _open(data: Path, config: ConfigDict) -> _Facts:
     return _Facts(dataset.fingerprint, test, without_gaze, published_set)
 
 
+def _fetch_and_hash(method: "Method", pretrained: str | None) -> list[str]:
+    """Records hold only a file's name, which does not tell one model.safetensors from another."""
+    from vcc_jax.training.checkpoints import Slot
+    from vcc_jax.training.start import fetch_weights
+
+    found = fetch_weights(method, pretrained)
+    if isinstance(found, Run):
+        return [Slot(found.best).read().notes["checksum"]]
+    return [sha256_of(part.file) for part in found]
+
+
 @contextlib.contextmanager
 def _blaming(method: str) -> Iterator[None]:
     try:
@@ -48,23 +73,18 @@ def _blaming(method: str) -> Iterator[None]:
 class Training:
     """Tests and benchmarks of the bookkeeping put a trivial class in its place."""
 
-    def prepare(self, configs: Sequence[tuple[str, ConfigDict]], data: Path) -> dict[str, Any]:
-        """Checks the methods, fetches their weights and builds their data, without touching a device.
-
-        Returns each method's data "fingerprints", and the "published_set" if the data is a paper's.
-        """
+    def prepare(self, configs: Sequence[tuple[str, ConfigDict]], data: Path) -> Prepared:
+        """Checks the methods, fetches their weights and builds their data, without touching a device."""
         from vcc_jax.training.launch import check_method
-        from vcc_jax.training.start import fetch_weights
 
         datasets: dict[str, _Facts] = {}
         fingerprints: dict[str, dict[str, str]] = {}
-        fetched = set()
+        weights: dict[str, list[str]] = {name: [] for name, _ in configs}
+        fetch = functools.cache(_fetch_and_hash)
         for name, config in configs:
             with _blaming(name):
-                model = check_method(config).split_traced()[0]
-                if (model, config.pretrained) not in fetched:
-                    fetched.add((model, config.pretrained))
-                    fetch_weights(model, config.pretrained)
+                hashes = fetch(check_method(config).split_traced()[0], config.pretrained)
+            weights[name] += [digest for digest in hashes if digest not in weights[name]]
         for name, config in configs:
             if (settings := json.dumps(to_plain(config.data))) not in datasets:
                 datasets[settings] = _open(data, config)
@@ -74,7 +94,24 @@ class Training:
                 if facts.test != first.test:
                     raise UserError(f"Its test cases differ from those of {configs[0][0]!r}.")
             fingerprints.setdefault(name, facts.fingerprint)
-        return {"fingerprints": fingerprints, "published_set": first.published_set}
+        return Prepared(fingerprints, weights, first.published_set)
+
+    def changes(self, config: ConfigDict, run: Run) -> list[str]:
+        """How a trial's config and code differ from those that its run was trained with."""
+        from vcc_jax.training.record import changes
+
+        return changes(run, config)
+
+    def bring_up_to_date(self, runs: Iterable[tuple[ConfigDict, Run]], data: Path) -> None:
+        """Rewrites runs of an earlier format, which drops their patient ids and paths."""
+        from vcc_jax.training.record import bring_up_to_date
+
+        cases: dict[str, list[Case]] = {}
+        for config, run in runs:
+            if (settings := json.dumps(to_plain(config.data))) not in cases:
+                cases[settings] = vcc_jax.open_dataset(data, config.data).cases
+            with run.writing():
+                bring_up_to_date(run, cases[settings])
 
     def start(self, devices: int | None) -> None:
         """A worker without its devices stops the sweep, instead of failing every trial."""
@@ -86,16 +123,18 @@ class Training:
         """Trains or resumes, and returns the best checkpoint's validation scores."""
         from vcc_jax.training.checkpoints import Slot
 
+        if run.info_file.exists() and run.record.pruned and not run.best.exists():
+            raise UserError(f"{run} has no checkpoint left. Delete it, so that it is trained again.")
         saved = (Slot(run.latest).notes() or {"step": 0})["step"]
         for line in run.metrics():  # The watcher hears of a resumed run's earlier validations too.
-            if "validation/loss" in line and (line["step"] <= saved or run.info.get("pruned")):
+            if "validation/loss" in line and (line["step"] <= saved or run.record.pruned):
                 watch({name: line[f"validation/{name}"] for name in SCORES}, True)
         vcc_jax.train(
             config,
             data=data,
             out=run.path,
             devices=devices,
-            on_validation=lambda step, scores: watch(scores, step == run.info["steps"]),
+            on_validation=lambda step, scores: watch(scores, step == Run(run.path).record.steps),
         )
         Run(run.path).prune()
         best = Slot(run.best).notes() or {}

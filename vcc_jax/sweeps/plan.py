@@ -10,13 +10,16 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from vcc_jax.configuration.keys import flatten, to_plain
+from vcc_jax.configuration.keys import flatten, holds_code
 from vcc_jax.configuration.loading import get_config
 from vcc_jax.configuration.small import small_overrides
-from vcc_jax.configuration.user_code import fingerprint
 from vcc_jax.data.settings import settle
 from vcc_jax.errors import UserError, choose
+from vcc_jax.runs.fingerprints import Fingerprint, fingerprint
+from vcc_jax.runs.record import stored_form
 from vcc_jax.sweeps.folder import SCORES, Trial
+from vcc_jax.sweeps.portable import portable
+from vcc_jax.sweeps.record import Definition
 from vcc_jax.sweeps.study import Range, Study, StudySource, Variant, load_study
 
 MAX_TRIALS = 100_000
@@ -67,6 +70,16 @@ class Entrant:
             for keys, options in self.space.items()
             for key in keys.split("+")
         }
+
+    def shown_values(self, point: Point) -> dict[str, Any]:
+        """As records hold them. A file has only its name and, if another option shares that, its place."""
+        shown = portable(self.values(point))
+        for keys, options in self.space.items():
+            for key in keys.split("+"):
+                is_text = isinstance(options, list) and isinstance(shown[key], str)
+                if is_text and portable(options).count(shown[key]) > 1:
+                    shown[key] += f" #{point[keys] + 1}"
+        return shown
 
     def known_points(self) -> Iterator[Point]:
         """Every point of a grid. Of a search, each option and each end of a range once."""
@@ -159,22 +172,33 @@ class Plan:
         rows = []
         for trials in self.settings():
             method = self.methods[trials[0].method]
-            values = {} if method.budget else to_plain(method.values(method.grid_point(trials[0].setting)))
+            values = {} if method.budget else method.shown_values(method.grid_point(trials[0].setting))
             rows += [vars(trial) | {"values": values} for trial in trials]
         return rows
 
-    def definitions(self) -> dict[str, dict[str, Any]]:
-        """For each method, what must stay the same for its earlier trials to count."""
+    def definitions(self) -> dict[str, Definition]:
         result = {}
         for name, method in self.methods.items():
-            keys = {key: value for key, value in flatten(method.base).items() if key not in ("file", "seed")}
-            keys |= {"data.folds": self.folds}
-            if method.space:  # A beaten setting's checkpoints are gone, so what beat it cannot change.
-                keys |= {f"vary {group}": options for group, options in method.space.items()}
-                keys |= {"the order of vary": list(method.space), "metric": self.study.metric}
-                keys |= {"seeds": self.seeds, "budget": method.budget}
-            result[_slug(name)] = {key: _comparable(value) for key, value in keys.items()}
+            config = stored_form(method.base)
+            config["data"]["folds"] = self.folds
+            choice: dict[str, Any] = {}
+            if method.space:
+                choice |= {f"vary {group}": options for group, options in method.space.items()}
+                choice |= {"the order of vary": list(method.space), "metric": self.study.metric}
+                choice |= {"seeds": self.seeds, "budget": method.budget}
+            result[_slug(name)] = Definition(config, portable(choice))
         return result
+
+    def code(self) -> list[str]:
+        """Fingerprints of the user's code that each worker reads from files anew."""
+        code: list[object] = []
+        for method in self.methods.values():
+            options = [option for own in method.space.values() if isinstance(own, list) for option in own]
+            for value in filter(holds_code, [*flatten(method.base).values(), *options]):
+                # The objects of a Study that was made in Python reach the workers pickled.
+                is_pickled = isinstance(self.request.study, Study)
+                code += Fingerprint(value).modules if is_pickled else [value]
+        return list(map(fingerprint, code))
 
 
 def _slug(name: str) -> str:
@@ -183,12 +207,6 @@ def _slug(name: str) -> str:
 
 def _listed(options: Any) -> list[Any]:
     return options.tolist() if hasattr(options, "tolist") else list(options)
-
-
-def _comparable(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_comparable(item) for item in value]
-    return f"{to_plain(value)} ({fingerprint(value)[:8]})" if callable(value) else to_plain(value)
 
 
 def _resolve(method: str, source: Any, overrides: Mapping[str, Any] | None) -> ConfigDict:

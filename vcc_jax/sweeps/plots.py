@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from vcc_jax.configuration.keys import show_value
 from vcc_jax.files import write_atomically
-from vcc_jax.runs import Run
+from vcc_jax.runs.run import Run
 from vcc_jax.sweeps.results import SweepResults
 from vcc_jax.sweeps.selection import Outcome
 
@@ -74,14 +74,14 @@ def _test_scores(results: SweepResults) -> Figure:
 
 def _curves(results: SweepResults) -> Figure:
     figure, axes = _panels(len(results.chosen))
-    key = f"validation/{results.metric}"
+    key = f"validation/{results.deciding_metric}"
     for axis, (name, paths) in zip(axes, results.runs.items(), strict=True):
         for path in paths:
             lines = [line for line in Run(path).metrics() if line.get(key) is not None]
             axis.plot([line["epoch"] for line in lines], [line[key] for line in lines], ".-", markersize=3)
         axis.set_title(name, fontsize="medium")
         axis.set_xlabel("epoch")
-    figure.supylabel(f"validation {results.metric}", fontsize="medium")
+    figure.supylabel(f"validation {results.deciding_metric}", fontsize="medium")
     return figure
 
 
@@ -92,7 +92,7 @@ def _settings(results: SweepResults, outcomes: Sequence[Outcome]) -> Figure:
             by_key[key].append(outcome)
     figure, axes = _panels(len(by_key))
     colours = {name: f"C{place}" for place, name in enumerate(results.chosen)}
-    handles = {}
+    handles, metric = {}, results.deciding_metric
     for axis, (key, own) in zip(axes, by_key.items(), strict=True):
         values = [outcome.values[key] for outcome in own]
         is_numeric = all(type(value) in (int, float) for value in values)
@@ -105,12 +105,12 @@ def _settings(results: SweepResults, outcomes: Sequence[Outcome]) -> Figure:
         place = (lambda value: value) if is_numeric else show_value
         for name, chosen in results.chosen.items():
             if mine := [outcome for outcome in own if outcome.trials[0].method == name]:
-                x, y = [place(one.values[key]) for one in mine], [one.scores[results.metric] for one in mine]
+                x, y = [place(one.values[key]) for one in mine], [one.scores[metric] for one in mine]
                 (handles[name],) = axis.plot(x, y, "o", color=colours[name], alpha=0.5, markersize=4)
-                best = [place(chosen["values"][key])], [chosen["validation"][results.metric]]
+                best = [place(chosen["values"][key])], [chosen["validation"][metric]]
                 axis.plot(*best, "*", color=colours[name], markersize=13, markeredgecolor="black")
         axis.set_xlabel(key)
     if len(handles) > 1:
         figure.legend(list(handles.values()), list(handles), loc="outside lower center", ncols=COLUMNS)
-    figure.supylabel(f"validation {results.metric}", fontsize="medium")
+    figure.supylabel(f"validation {results.deciding_metric}", fontsize="medium")
     return figure

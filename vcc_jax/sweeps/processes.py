@@ -13,6 +13,8 @@ from collections.abc import Mapping
 import cloudpickle
 
 from vcc_jax.errors import Interrupted, TrainingError, UserError
+from vcc_jax.sweeps import faults
+from vcc_jax.sweeps.child import REFUSED
 from vcc_jax.sweeps.folder import Folder, count_states
 from vcc_jax.sweeps.placement import Place
 from vcc_jax.sweeps.worker import Job
@@ -21,7 +23,7 @@ log = logging.getLogger(__name__)
 
 POLL_S = 0.2
 STOP_TIMEOUT_S = 75  # For a worker to finish its step and save.
-CRASHES_TO_FAIL = 2  # The first may be the machine's fault.
+ATTEMPTS = 2  # For a trial whose process dies.
 STOPPED = "Stopped. The same command resumes the sweep."
 _STOP_CODES = {code: number for number in (signal.SIGINT, signal.SIGTERM) for code in (-number, 128 + number)}
 
@@ -109,18 +111,25 @@ class Processes:
             raise Interrupted(STOPPED, _STOP_CODES[code])
         if (refusal := self._folder.refusal_file(number)).exists():
             raise UserError(refusal.read_text(encoding="utf-8"))
+        if code == REFUSED:
+            raise faults.stop_for(
+                f"Worker {number} could not write to {self._folder.path}. Is the disk full?"
+            )
         cause = f"signal {-code}" if code < 0 else f"exit code {code}"
         held = [row for row in self._folder.rows() if row["state"] == "running" and row["worker"] == number]
         if not held:
             where = f" See {self._folder.logs}." if len(self._places) > 1 else ""
             raise TrainingError(f"Worker {number} ended with {cause}, outside any trial.{where}")
         name, crashes = held[0]["name"], held[0].get("crashes", 0) + 1
-        error = f"Its process ended with {cause}." + " It may have run out of memory." * (
-            code == -signal.SIGKILL
-        )
-        ending = (
-            {"state": "failed", "error": error} if crashes >= CRASHES_TO_FAIL else {"state": "interrupted"}
-        )
-        self._folder.update(name, crashes=crashes, **ending)
+        error = f"Its process ended with {cause}."
+        if crashes < ATTEMPTS:
+            self._folder.update(name, state="interrupted", crashes=crashes)
+        elif -code in faults.SIGNALS:
+            self._folder.update(name, state="interrupted", crashes=0)
+            self._folder.write_table()
+            fault = f"Its process ended twice, now with {cause}: memory or disk space may have run out."
+            raise faults.stop_for(fault, name)
+        else:
+            self._folder.update(name, state="failed", error=error, crashes=crashes)
         log.warning(f"{name}: {error} A new worker goes on.")
         self._start(number)

@@ -2,16 +2,20 @@
 
 import dataclasses
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from vcc_jax.configuration.keys import show_value
 from vcc_jax.errors import choose
 from vcc_jax.evaluation.comparison.formats import STYLES, Rows, format_comparison
 from vcc_jax.evaluation.display import format_number
-from vcc_jax.sweeps.folder import Folder, count_states, read_json
+from vcc_jax.files import local_path
+from vcc_jax.runs.formats import Stored, read_stored, reading, write_stored
+from vcc_jax.sweeps.folder import Folder, count_states
+from vcc_jax.sweeps.portable import portable, without_folders
 
 MAX_FAILURES_SHOWN = 5
+_ADVICE = "The sweep's command writes it again, and repeats no trial."
 
 
 def show_setting(values: Mapping[str, Any]) -> str:
@@ -44,12 +48,18 @@ class SweepResults:
         folder = Folder(self.path)
         return {name: [folder.runs / trial for trial in own["trials"]] for name, own in self.chosen.items()}
 
+    @property
+    def deciding_metric(self) -> str:
+        """`metric`, or the loss where that had to stand in for it."""
+        scores = [trial["scores"][self.metric] for trial in self.trials if trial["state"] == "finished"]
+        return "loss" if scores and all(score is None for score in scores) else self.metric
+
     def choice_rows(self) -> Rows:
         """The header, then a row of plain text for each method."""
-        return [["method", f"validation {self.metric}", "chosen setting"]] + [
+        return [["method", f"validation {self.deciding_metric}", "chosen setting"]] + [
             [
                 name,
-                format_number(own["validation"][self.metric]),
+                format_number(own["validation"][self.deciding_metric]),
                 show_setting(own["values"]) or "(the only one)",
             ]
             for name, own in self.chosen.items()
@@ -82,18 +92,52 @@ class SweepResults:
 
 
 def is_sweep(path: str | Path) -> bool:
-    return Folder(path).info_file.is_file()
+    return Folder(path).record_file.is_file()
+
+
+def _moved(comparison: Stored | None, runs: Path) -> Stored | None:
+    """The comparison, with its runs' folders below `runs`."""
+    if comparison is None:
+        return None
+
+    def move(run: str) -> str:
+        return str(runs / PurePath(run).name)
+
+    return comparison | {
+        "runs": [row | {"run": move(row["run"])} for row in comparison["runs"]],
+        "methods": [row | {"runs": list(map(move, row["runs"]))} for row in comparison["methods"]],
+    }
+
+
+def write_ending(results: SweepResults, folder: Folder) -> None:
+    """results.json, which marks the sweep's end. Its paths are relative to the sweep's folder."""
+    ending = {
+        "chosen": results.chosen,
+        "comparison": _moved(results.comparison, Path(folder.runs.name)),
+        "published": results.published,
+        "notes": results.notes,
+        "plots": {caption: path.name for caption, path in results.plots.items()},
+    }
+    write_stored(folder.results_file, ending)
 
 
 def read_sweep(path: str | Path) -> SweepResults:
     """The trials of a sweep folder and, once it has ended, its results."""
-    folder = Folder(path)
+    folder = Folder(local_path(path))
     trials = [row | {"run": folder.runs / row["name"]} for row in folder.rows()]
-    ending = read_json(folder.results_file) or {}
-    return SweepResults(
-        folder.path,
-        **{key: folder.info[key] for key in ("name", "description", "metric")},
-        trials=trials,
-        plots={caption: folder.plots / Path(name).name for caption, name in ending.get("plots", {}).items()},
-        **{key: ending[key] for key in ("chosen", "comparison", "published", "notes") if key in ending},
-    )
+    record = folder.record
+    results = SweepResults(folder.path, record.name, record.description, record.metric, trials)
+    if not folder.results_file.exists():
+        return results
+    ending = read_stored(folder.results_file, "a sweep's results", _ADVICE)
+    with reading(folder.results_file, _ADVICE):
+        return dataclasses.replace(
+            results,
+            chosen={
+                name: own | {"values": portable(own["values"])} for name, own in ending["chosen"].items()
+            },
+            comparison=_moved(ending["comparison"], folder.runs),
+            published=ending["published"],
+            notes=list(map(without_folders, ending["notes"])),
+            plots={caption: folder.plots / Path(name).name for caption, name in ending["plots"].items()},
+        )

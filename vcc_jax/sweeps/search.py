@@ -64,9 +64,9 @@ class Search:
 
     def _read(self, setting: int) -> bool:
         trials = self._plan.trials_of(self._method, setting)
-        if self._folder.record(trials[-1].name)["state"] not in ENDED:
+        if self._folder.state(trials[-1].name)["state"] not in ENDED:
             return False
-        first, outcome = self._folder.record(trials[0].name), Outcome.read(self._folder, trials)
+        first, outcome = self._folder.state(trials[0].name), Outcome.read(self._folder, trials)
         value = merit(outcome.scores, self._plan.study.metric) if outcome else None
         # TPE ignores failures, and would keep proposing a rate that diverges. It avoids what was pruned.
         curve = first["curve"] if outcome or first["state"] == "pruned" else []

@@ -25,7 +25,7 @@ class Outcome:
     def read(cls, folder: Folder, trials: Sequence[Trial]) -> Self | None:
         records = []
         for trial in reversed(trials):  # The last is the likeliest to be unfinished.
-            records.append(folder.record(trial.name))
+            records.append(folder.state(trial.name))
             if records[-1]["state"] != "finished":
                 return None
         means = {}
@@ -42,8 +42,8 @@ class Outcome:
 class Leaders:
     """The best setting seen for each method. A beaten one can never be chosen, so its checkpoints go."""
 
-    def __init__(self, folder: Folder, metric: str, keep_checkpoints: bool) -> None:
-        self._folder, self._metric, self._keep = folder, metric, keep_checkpoints
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self._metric, self._keep = folder, folder.record.metric, folder.record.keep_checkpoints
         self.best: dict[str, Outcome] = {}
 
     def consider(self, trials: Sequence[Trial]) -> Outcome | None:

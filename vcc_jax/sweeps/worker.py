@@ -1,5 +1,6 @@
 """A worker takes trials that no other has claimed, and runs them in one process to share compilations."""
 
+import contextlib
 import dataclasses
 import logging
 import time
@@ -8,13 +9,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from vcc_jax.configuration.keys import to_plain
 from vcc_jax.errors import TrainingError, UserError
 from vcc_jax.evaluation.display import format_number
 from vcc_jax.files import write_atomically
+from vcc_jax.sweeps.faults import fault_of, stop_for
 from vcc_jax.sweeps.folder import ENDED, Folder, Trial
 from vcc_jax.sweeps.objective import Scores, Training
 from vcc_jax.sweeps.plan import Plan, Point, Request
+from vcc_jax.sweeps.portable import without_folders
 from vcc_jax.sweeps.results import show_setting
 from vcc_jax.sweeps.selection import Leaders, merit
 
@@ -29,17 +31,17 @@ class Job:
     """What a launch hands to its workers."""
 
     request: Request
+    code: list[str]  # Its fingerprints at the launch.
     data: Path
     out: Path
     devices: int | None
-    keep_checkpoints: bool
     objective: Training
 
     def open(self) -> tuple[Plan, Folder]:
         plan, folder = Plan(self.request), Folder(self.out)
-        stored = folder.info["definitions"]
+        stored = folder.record.definitions
         is_same = all(stored.get(name) == own for name, own in plan.definitions().items())
-        if not is_same or plan.listing() != folder.info["trials"]:
+        if not is_same or plan.code() != self.code or plan.listing() != folder.record.trials:
             raise UserError("The study or a config was edited after the sweep was launched. Launch it again.")
         self.objective.start(self.devices)
         return plan, folder
@@ -53,8 +55,8 @@ class Worker:
     def __init__(self, job: Job, number: int) -> None:
         self.job, self.number = job, number
         self.plan, self.folder = job.open()
-        self._leaders = Leaders(self.folder, self.plan.study.metric, job.keep_checkpoints)
-        self._places = {trial["name"]: place for place, trial in enumerate(self.folder.info["trials"], 1)}
+        self._leaders = Leaders(self.folder)
+        self._places = {trial["name"]: place for place, trial in enumerate(self.folder.record.trials, 1)}
         self._searches: dict[str, Any] = {}
         self._table_due = 0.0
 
@@ -69,11 +71,14 @@ class Worker:
                         if self._is_open(trial) and self.folder.claim(trial.name, self.number):
                             self._run(trial, method.grid_point(trial.setting))
                 self._leaders.consider(trials)
-        finally:
-            self.folder.write_table()
+        except BaseException:
+            with contextlib.suppress(OSError):  # A full disk must not hide why the worker stopped.
+                self.folder.write_table()
+            raise
+        self.folder.write_table()
 
     def _is_open(self, trial: Trial) -> bool:
-        return self.folder.record(trial.name)["state"] not in ENDED
+        return self.folder.state(trial.name)["state"] not in ENDED
 
     def _search(self, trials: Sequence[Trial]) -> None:
         """One worker takes the whole setting, since its first trial decides whether the others run."""
@@ -87,8 +92,9 @@ class Worker:
                 self._searches[first.method] = Search(self.plan, first.method, self.folder)
             search = self._searches[first.method]
             proposed = search.propose(first.setting)
-            self._run(first, self.folder.record(first.name).get("point", proposed), search.should_prune)
-        record = self.folder.record(first.name)
+            begun = [own["point"] for trial in trials if "point" in (own := self.folder.state(trial.name))]
+            self._run(first, begun[0] if begun else proposed, search.should_prune)
+        record = self.folder.state(first.name)
         for trial in filter(self._is_open, others):
             if record["state"] == "finished":
                 self._run(trial, record["point"])
@@ -99,7 +105,7 @@ class Worker:
         self, trial: Trial, point: Point, should_prune: Callable[[list[float]], bool] | None = None
     ) -> None:
         job, folder, metric = self.job, self.folder, self.plan.study.metric
-        values = to_plain(self.plan.methods[trial.method].values(point))
+        values = self.plan.methods[trial.method].shown_values(point)
         record = folder.update(trial.name, state="running", worker=self.number, point=point, values=values)
         self._refresh_table()
         log.info(
@@ -116,19 +122,27 @@ class Worker:
             seconds = round(record.get("seconds", 0) + time.perf_counter() - started, 2)
             folder.update(trial.name, state=state, seconds=seconds, curve=curve, **changes)
 
+        run = folder.run(trial.name)
+        had_started = run.has_started()
         try:
             config = self.plan.config(trial, point)
-            scores = job.objective.train(config, job.data, folder.run(trial.name), job.devices, watch)
+            scores = job.objective.train(config, job.data, run, job.devices, watch)
         except _Pruned:
             end("pruned")
             self._leaders.discard([trial])
             log.info(f"{trial.name} was pruned after {len(curve)} validations.")
         except Exception as error:
+            # Its settings were accepted once, so a refusal to resume is about its files.
+            cannot_resume = had_started and isinstance(error, UserError)
+            if fault := str(error) if cannot_resume else fault_of(error):
+                with contextlib.suppress(OSError):  # Else the next launch finds it running, which is as good.
+                    end("interrupted")
+                raise stop_for(fault, trial.name) from error
             is_ours = isinstance(error, UserError | TrainingError)
             message = str(error) if is_ours else f"{type(error).__name__}: {error}"
-            end("failed", error=message.strip().partition("\n")[0][:500])
+            end("failed", error=without_folders(message.strip().partition("\n")[0])[:500])
             details = folder.logs / f"{trial.name}.error.txt"
-            write_atomically(details, traceback.format_exc())
+            write_atomically(details, without_folders(traceback.format_exc()))
             log.warning(f"{trial.name} failed, and the sweep goes on: {message} (see {details})")
         except KeyboardInterrupt:
             end("interrupted")
@@ -139,9 +153,8 @@ class Worker:
 
     def _refresh_table(self) -> None:
         if (started := time.perf_counter()) >= self._table_due:
-            used = (
-                time.thread_time()
-            )  # Waiting for a busy disk or processor says nothing of the table's size.
+            # Waiting for a busy disk or processor says nothing of the table's size.
+            used = time.thread_time()
             self.folder.write_table()
             self._table_due = started + (time.thread_time() - used) / TABLE_TIME_SHARE
 

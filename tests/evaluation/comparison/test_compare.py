@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 
@@ -5,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 from sklearn.metrics import f1_score, roc_auc_score
+from support.notes import note_checkpoint
 
 from vcc_jax import UserError, compare, compare_groups
 from vcc_jax.cli.main import main
@@ -12,10 +14,13 @@ from vcc_jax.evaluation import intervals
 from vcc_jax.evaluation.comparison.formats import format_comparison
 from vcc_jax.evaluation.predictions import Predictions, write_predictions
 from vcc_jax.files import write_csv, write_json
+from vcc_jax.runs.evaluations import Kind, ScoredWeights, save_evaluation
+from vcc_jax.runs.run import Run
 
 CLASSES = ["ill", "normal"]
 LABELS = np.arange(120) % 2
 ILL = LABELS == 0
+PLAIN = Kind()
 
 
 def scores_of(skill, seed):
@@ -25,31 +30,39 @@ def scores_of(skill, seed):
     return special.expit(skill * (ILL - 0.5) + noise)
 
 
+def predictions_of(scores, **columns):
+    usual = {
+        "ids": [f"case{row}" for row in range(120)],
+        "splits": ["test"] * 120,
+        "patients": [""] * 120,
+        "labels": LABELS,
+        "probabilities": np.column_stack([scores, 1 - scores]),
+        "classes": CLASSES,
+    }
+    return Predictions(**usual | columns)
+
+
+def evaluate(run, predictions, kind=PLAIN, step=5):
+    return save_evaluation(Run(run), {}, predictions, kind, ScoredWeights(step), "data").folder
+
+
+def area(result):
+    return result["methods"][0]["metrics"]["auc"]["value"]
+
+
 @pytest.fixture
 def make_run(tmp_path):
-    def make(name="net", skill=2.0, seed=0, rows=range(120), settings=None, record=None, **columns):
+    def make(
+        name="net", skill=2.0, seed=0, rows=range(120), settings=None, record=None, kind=PLAIN, **columns
+    ):
         folder = tmp_path / f"run{len(list(tmp_path.iterdir()))}"
-        scores = columns.pop("scores", scores_of(skill, seed))
-        columns = {
-            "ids": [f"case{row}" for row in range(120)],
-            "splits": ["test"] * 120,
-            "patients": [""] * 120,
-            "labels": LABELS,
-            "probabilities": np.column_stack([scores, 1 - scores]),
-            "classes": CLASSES,
-        } | columns
-        write_predictions(folder / "predictions.csv", Predictions(**columns).take(rows))
-        config = {"name": name, "seed": seed, "model": {"alpha": 2}, "data": {"fold": None}} | (
-            settings or {}
-        )
-        known = {
-            "format_version": 1,
-            "classes": CLASSES,
-            "positive": 0,
-            "pretrained": [],
-            "data": {"images": "a"},
-        }
+        config = {"name": name, "seed": seed, "model": {"alpha": 2}, "loss": {}} | (settings or {})
+        known = {"format_version": 1, "classes": CLASSES, "positive": 0, "data": {"images": "a"}}
+        known |= {"pretrained": [], "preprocessing": {}, "code": {}, "versions": {}}
         write_json(folder / "config.json", known | {"config": config} | (record or {}))
+        note_checkpoint(Run(folder).best, 5)
+        scores = columns.pop("scores", scores_of(skill, seed))
+        evaluate(folder, predictions_of(scores, **columns).take(rows), kind)
         return folder
 
     return make
@@ -65,8 +78,8 @@ def test_seeds_are_one_method_and_are_paired_by_seed(make_run):
     )
     rows = [(row["name"], row["seeds"], row["pretraining"]) for row in result["methods"]]
     assert rows == [("good", 3, "resnet18.a1_in1k"), ("weak", 3, "none")] and len(result["runs"]) == 6
-    area = result["methods"][0]["metrics"]["auc"]
-    assert (area["value"], area["sd"]) == pytest.approx((good.mean(), good.std(ddof=1)))
+    found = result["methods"][0]["metrics"]["auc"]
+    assert (found["value"], found["sd"]) == pytest.approx((good.mean(), good.std(ddof=1)))
     (pair,) = result["pairs"]
     assert pair["difference"]["value"] == pytest.approx(good.mean() - weak.mean())
     by_seeds = stats.ttest_rel(good, weak)
@@ -174,12 +187,12 @@ def test_three_classes_and_one_class_present(make_run):
         ({"rows": range(119)}, "different cases: 1 of .* 'case119'"),
         ({"labels": 1 - LABELS}, "label of case 'case0' is 'ill' in .* but 'normal'"),
         ({"extra": {"image_sha256": ["b"] * 120}}, "image of case 'case0'"),
-        ({"splits": ["validation"] * 120}, "split is 'test' in .* but 'validation'"),
+        ({"splits": ["validation"] * 120, "kind": Kind("validation")}, "test split, but .* validation split"),
         ({"splits": ["train", "validation"] * 60}, "no case of the split 'test'"),
         ({"classes": ["sick", "normal"]}, "has the classes sick, normal"),
         ({"record": {"positive": 1}}, "disagree on which class is positive"),
-        ({"record": {"format_version": 2}}, "format version 2"),
-        ({"record": {"config": 3}}, "not a run's record"),
+        ({"record": {"format_version": 99}}, "newer vcc-jax"),
+        ({"record": {"config": 3}}, "config.json is damaged"),
     ],
 )
 def test_runs_that_cannot_be_paired_are_refused(make_run, other, message):
@@ -206,3 +219,100 @@ def test_a_run_that_was_not_evaluated_says_what_to_do(make_run, capsys):
     (run / "predictions.csv").unlink()
     assert main(["compare", str(run)]) == 2
     assert "vcc evaluate" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "incidental",
+    [
+        {"train": {"log_every": 1}},
+        {"train": {"checkpoint_every": 1}},
+        {"remat": True},
+        {"file": "/b/mine.py"},
+    ],
+)
+def test_seeds_that_differ_in_what_changes_no_result_are_one_method(make_run, incidental):
+    result = compare([make_run(settings={"file": "/a/mine.py"}), make_run(seed=1, settings=incidental)])
+    assert [(row["name"], row["seeds"]) for row in result["methods"]] == [("net", 2)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        (Kind(gaze=True), "with gaze"),
+        (Kind(checkpoint="latest"), "latest checkpoint"),
+        (Kind(overrides=("model.alpha=0",)), "model.alpha=0"),
+        (Kind(own_data=False), "other data"),
+    ],
+)
+def test_another_kind_of_evaluation_is_labelled_and_never_mixed_with_the_plain_one(make_run, kind, words):
+    first, second = make_run("a"), make_run("b")
+    others = [evaluate(run, predictions_of(scores_of(6, 0)), kind) for run in (first, second)]
+    plain = compare([first, second])
+    assert plain["label"] is None and area(plain) == pytest.approx(roc_auc_score(ILL, scores_of(2, 0)))
+    labelled = compare(others)
+    assert [row["name"] for row in labelled["methods"]] == ["a", "b"]
+    assert area(labelled) == pytest.approx(roc_auc_score(ILL, scores_of(6, 0)))
+    assert all(words in format_comparison(labelled, style) for style in ("table", "markdown", "latex"))
+    for mixed in ([first, others[1]], [first, others[1] / "predictions.csv"], [first, make_run(kind=kind)]):
+        with pytest.raises(UserError, match=f"{words}.*one kind"):
+            compare(mixed)
+
+
+def test_a_split_is_found_among_a_runs_evaluations(make_run):
+    run, halves = make_run(), ["validation"] * 60 + ["test"] * 60
+    with pytest.raises(UserError, match="no plain evaluation of the validation split"):
+        compare([run], split="validation")
+    evaluate(run, predictions_of(scores_of(6, 0), splits=["validation"] * 120), Kind("validation"))
+    result = compare([run], split="validation")
+    assert "validation split" in result["label"]
+    assert area(result) == pytest.approx(roc_auc_score(ILL, scores_of(6, 0)))
+    result = compare([make_run(splits=halves, kind=Kind("all")), make_run("b", rows=range(60, 120))])
+    assert (result["n"], result["label"]) == (60, None)
+
+
+def test_scores_of_replaced_weights_are_refused(make_run):
+    run = make_run()
+    with_gaze = evaluate(run, predictions_of(scores_of(6, 0)), Kind(gaze=True))
+    note_checkpoint(Run(run).best, 9)
+    evaluate(run, predictions_of(scores_of(1, 0)), Kind(own_data=False), step=9)
+    for path in (run, run / "predictions.csv", with_gaze):
+        with pytest.raises(UserError, match=r"step 5, but the run has trained on.*vcc evaluate"):
+            compare([path])
+    (run / "evaluation.json").unlink()
+    shutil.rmtree(run / "evaluations")
+    with pytest.raises(UserError, match="does not record which checkpoint"):
+        compare([run])
+
+
+def test_runs_with_aliases_pair_with_files_that_have_the_real_ids(make_run, tmp_path, monkeypatch):
+    patients = [f"MRN{row // 2:05}" for row in range(120)]
+    ids = [f"{patient}_{row % 2}" for row, patient in enumerate(patients)]
+    real = {
+        "ids": ids,
+        "patients": patients,
+        "extra": {"image_sha256": [f"{row:016x}" for row in range(120)]},
+    }
+    run = make_run(**real)
+    assert "MRN" not in (run / "predictions.csv").read_text()
+    theirs = predictions_of(scores_of(2, 0), **real).take(range(119, -1, -1))
+    write_predictions(with_hashes := tmp_path / "released.csv", theirs)
+    write_predictions(without := tmp_path / "theirs.csv", dataclasses.replace(theirs, extra={}))
+
+    def paired(other):
+        result = compare([run, other])
+        return result["patients"], result["pairs"][0]["difference"]["value"]
+
+    assert paired(with_hashes) == paired(without) == (60, 0)
+    monkeypatch.setenv("VCC_CACHE", str(tmp_path / "another machine"))
+    assert paired(with_hashes) == (60, 0)
+    with pytest.raises(UserError, match="on this machine"):
+        paired(without)
+
+
+def test_saturated_probabilities_are_ranked_by_their_log_odds(make_run):
+    margins = 50 + special.logit(scores_of(2, 0))
+    run = make_run(scores=special.expit(margins), log_odds=np.column_stack([margins, -margins]))
+    result = compare([run, make_run("unsaturated")])
+    expected = pytest.approx(roc_auc_score(ILL, margins))
+    assert area(result) == expected and result["runs"][0]["metrics"]["auc"] == expected
+    assert result["pairs"][0]["difference"]["value"] == 0 and result["pairs"][0]["delong"]["p"] == 1

@@ -9,52 +9,53 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 from support.browser import chromium
+from support.notes import note_checkpoint
 from support.sweeps import Trivial
 from support.tiny import EXAMPLE_DATA, vcc
 from support.untrained import bag_run
 
 import vcc_jax
-from vcc_jax.evaluation.predictions import Predictions, read_predictions, write_predictions
+from vcc_jax.evaluation.predictions import Predictions, read_predictions
 from vcc_jax.evaluation.scores import score_predictions
 from vcc_jax.figures.report import plots, varied
-from vcc_jax.figures.report.entries import read_sources, without_folders
-from vcc_jax.files import write_json
-from vcc_jax.runs import Run
+from vcc_jax.figures.report.entries import read_sources
+from vcc_jax.runs.evaluations import Kind, ScoredWeights, save_evaluation
+from vcc_jax.runs.record import Weights
+from vcc_jax.runs.run import Run
+from vcc_jax.sweeps.portable import without_folders
 from vcc_jax.training import record
 
+PLAIN = Kind()
 HOSTILE = ("<script>document.title='x'</script>", r"_$\oops$ & =1", '"><img src=x>\x07')
 
 
-def write_run(folder, config, classes=("normal", "ill"), skill=1.0, cases=30, evaluated=True):
-    """A run folder without weights."""
+def write_run(folder, config, classes=("normal", "ill"), skill=1.0, cases=30, kind=PLAIN):
+    """A run folder without weights, and without an evaluation if `kind` is None."""
     run, rng = Run(folder), np.random.default_rng(config.seed)
     positive = 1 if len(classes) == 2 else None
-    weights = [{"source": "/home/ann/weights/vig.pth"}]
-    run.write_info(record.describe(config, classes, positive) | {"pretrained": weights})
+    weights = (Weights("all", "/home/ann/weights/vig.pth"),)
+    run.write_record(dataclasses.replace(record.describe(config, classes, positive), pretrained=weights))
+    note_checkpoint(run.best, 5)
     lines = [
-        {"step": step, "epoch": step / 2, "loss": 3 / step, "loss/cls": 2 / step, "loss/<u>": 1 / step}
+        {
+            "step": step,
+            "time": 0,
+            "epoch": step / 2,
+            "loss": 3 / step,
+            "loss/cls": 2 / step,
+            "loss/<u>": 1 / step,
+        }
         | ({"validation/accuracy": 1 - 1 / step, "validation/auc": None} if step % 2 else {})
         for step in range(1, 6)
     ]
     run.metrics_file.write_text("".join(json.dumps(line) + "\n" for line in lines))
-    if evaluated:
+    if kind:
         labels = np.arange(cases) % len(classes)
         odds = np.exp(rng.normal(size=(cases, len(classes))) + skill * np.eye(len(classes))[labels])
         ids, probabilities = [f"secret{case}" for case in range(cases)], odds / odds.sum(1, keepdims=True)
-        write_predictions(
-            folder / "predictions.csv",
-            Predictions(ids, ["test"] * cases, ids, labels, probabilities, classes),
-        )
-        result = score_predictions(labels, probabilities, classes, positive)
-        extra = {
-            "format_version": 1,
-            "split": "test",
-            "data": "/home/ann/data",
-            "gaze": False,
-            "step": 5,
-            "by": {},
-        }
-        write_json(folder / "evaluation.json", result | extra)
+        predictions = Predictions(ids, [kind.split] * cases, ids, labels, probabilities, classes)
+        result = score_predictions(labels, probabilities, classes, positive) | {"by": {}}
+        save_evaluation(run, result, predictions, kind, ScoredWeights(5), "data")
     return folder
 
 
@@ -75,7 +76,7 @@ def test_one_run_has_every_part_and_nothing_of_cases_or_the_machine(tmp_path, ca
     page, result = out.read_text(), json.loads((run / "evaluation.json").read_text())
     for found in result["metrics"].values():
         assert f"<td>{found['value']:.3f}</td><td>{found['low']:.3f} to {found['high']:.3f}</td>" in page
-    assert "<td>input.patches</td><td>10</td>" in page and "vig.pth" in page and "mine.py" in page
+    assert "<td>input.patches</td><td>10</td>" in page and "vig.pth" in page
     assert not re.search(rf"secret|\bann\b|{tmp_path.name}|<img|<image|<script|<link|href=\"(?!#)", page)
 
     files = {path.stem: path for path in (tmp_path / "report_plots").iterdir()}
@@ -140,7 +141,7 @@ def test_accuracy_is_drawn_against_a_key_only_where_all_else_is_equal(tmp_path):
 
 
 def test_runs_on_other_cases_or_not_evaluated_are_flagged(tmp_path):
-    options = {"a": {}, "b": {"cases": 20}, "c": {"evaluated": False}}
+    options = {"a": {}, "b": {"cases": 20}, "c": {"kind": None}}
     runs = [write_run(tmp_path / name, preset(), **own) for name, own in options.items()]
     page = vcc_jax.report(runs, out=tmp_path / "all.html").read_text()
     assert "not comparable" in page and page.count("has not been evaluated") == 1
@@ -166,11 +167,51 @@ def test_a_sweep_shows_its_trials_and_its_chosen_runs(tmp_path, monkeypatch):
     page = vcc_jax.report(sweep.path, out=tmp_path / "sweep.html").read_text()
     assert "5 finished, 1 failed" in page and "<td>0.900</td><td>train.learning_rate=0.001</td>" in page
     assert page.count('<details class="run">') == 2 and "<b>" not in page and tmp_path.name not in page
-    ((_, figure),) = varied.of_trials(sweep)
-    np.testing.assert_allclose(figure.axes[0].lines[1].get_data(), [[1e-4, 1e-3, 0.1], [0.88, 0.9, 0.82]])
+    assert "validation AUC" in svg_texts(tmp_path / "sweep_plots" / "trials_by_train.learning_rate.svg")
 
     (sweep.path / "results.json").unlink()
     assert "has not ended" in vcc_jax.report(sweep.path, out=tmp_path / "early.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("metric", "one_class", "name", "expected"),
+    [
+        ("auc", False, "AUC", [0.88, 0.9]),
+        ("accuracy", False, "accuracy", [0.44, 0.45]),
+        ("loss", False, "loss", [0.12, 0.1]),
+        ("auc", True, "loss", [0.12, 0.1]),
+    ],
+)
+def test_a_sweeps_trials_are_drawn_by_the_score_that_chose(
+    tmp_path, monkeypatch, metric, one_class, name, expected
+):
+    monkeypatch.setattr("vcc_jax.sweeps.plots.draw_plots", lambda *_: {})
+    study = vcc_jax.Study({"net": "dcamil_small"}, {"train.learning_rate": [1e-4, 1e-3]}, metric=metric)
+    objective = Trivial(one_class=one_class)
+    sweep = vcc_jax.sweep(study, data=tmp_path / "data", out=tmp_path / "out", workers=0, objective=objective)
+    ((_, figure),) = varied.of_trials(sweep)
+    assert figure.axes[0].get_ylabel() == f"validation {name}"
+    np.testing.assert_allclose(figure.axes[0].lines[1].get_data(), [[1e-4, 1e-3], expected])
+
+
+def test_another_kind_of_evaluation_is_labelled_and_never_mixed_with_the_plain_one(tmp_path):
+    plain, both = (write_run(tmp_path / name, preset()) for name in ("plain", "both"))
+    write_run(both, preset(), skill=3, kind=Kind(gaze=True))
+    with_gaze = both / "evaluations" / "test-gaze"
+    assert [entry.scored.kind for entry in read_sources([plain, both])[0]] == [PLAIN] * 2
+    with pytest.raises(vcc_jax.UserError, match=r"with gaze.*one kind"):
+        vcc_jax.report([plain, with_gaze], out=tmp_path / "r.html")
+    page = vcc_jax.report(with_gaze, out=tmp_path / "r.html").read_text()
+    assert '"warning">Not the plain test evaluation: the test split, with gaze.' in page
+    assert "with gaze" in " ".join(svg_texts(tmp_path / "r_plots" / "roc.svg"))
+
+
+def test_scores_of_replaced_weights_are_left_out(tmp_path):
+    run = write_run(tmp_path / "run", preset())
+    note_checkpoint(Run(run).best, 9)
+    page = vcc_jax.report(run, out=tmp_path / "r.html").read_text()
+    assert "has trained on since" in page and "All metrics" not in page
+    assert {path.stem for path in (tmp_path / "r_plots").iterdir()} == {"validation_accuracy", "loss"}
 
 
 def test_mistakes_are_shown_when_asked_for_most_confident_first(tmp_path):

@@ -13,7 +13,7 @@ def register(commands: Commands) -> None:
         nargs="*",
         type=Path,
         metavar="RUN",
-        help="an evaluated run, or another tool's predictions.csv",
+        help="an evaluated run, one of its evaluations/NAME, or another tool's predictions.csv",
     )
     parser.add_argument(
         "--group",

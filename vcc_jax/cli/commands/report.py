@@ -8,7 +8,9 @@ from vcc_jax.cli.options import Commands
 
 def register(commands: Commands) -> None:
     parser = commands.add_parser("report", help="one self-contained HTML page about runs or a sweep")
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder, or a sweep's")
+    parser.add_argument(
+        "runs", nargs="+", type=Path, metavar="RUN", help="a run, one of its evaluations/NAME, or a sweep"
+    )
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="ends in .html")
     parser.add_argument(
         "--mistakes",

@@ -28,7 +28,18 @@ def register(commands: Commands) -> None:
     add("--only", action="append", default=[], metavar="METHOD", help="run this method only; may be repeated")
     add("--skip", action="append", default=[], metavar="METHOD", help="leave this method out; likewise")
     add("--retry-failed", action="store_true", help="run failed trials again")
-    add("--keep-checkpoints", action="store_true", help="keep the best checkpoint of beaten settings too")
+    add(
+        "--give-up",
+        action="append",
+        default=[],
+        metavar="TRIAL",
+        help="go on without the setting of a trial that this machine cannot run; may be repeated",
+    )
+    add(
+        "--keep-checkpoints",
+        action="store_true",
+        help="keep the best checkpoint of beaten settings too, in this launch and all later ones",
+    )
     add(
         "--workers",
         type=int,
@@ -83,6 +94,7 @@ def run(args: argparse.Namespace) -> int:
         slurm=args.sbatch or ({} if args.slurm else None),
         wait=not args.no_wait,
         retry_failed=args.retry_failed,
+        give_up=args.give_up,
         keep_checkpoints=args.keep_checkpoints,
     )
     show(results.to_json(), results.format(args.format))

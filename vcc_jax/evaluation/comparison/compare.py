@@ -1,9 +1,9 @@
 """`compare`: each method's scores over its seeds, and the differences between methods."""
 
+import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ from tqdm import tqdm
 
 from vcc_jax.errors import UserError, choose
 from vcc_jax.evaluation.comparison import paired
-from vcc_jax.evaluation.comparison.pairing import Cases, Repeat, in_class_order, pair_up
+from vcc_jax.evaluation.comparison.pairing import Cases, Repeat, in_class_order, pair_up, with_same_ids
 from vcc_jax.evaluation.comparison.runs import ScoredRun, group_by_method, read_run
+from vcc_jax.evaluation.comparison.sources import common_kind, label_of
 from vcc_jax.evaluation.intervals import (
     Draws,
     Estimate,
@@ -28,6 +29,7 @@ from vcc_jax.evaluation.intervals import (
 )
 from vcc_jax.evaluation.metrics import METRICS, Metrics, metric_values
 from vcc_jax.evaluation.scores import rarest_class_size, score_predictions
+from vcc_jax.files import local_path
 
 TESTS = ("bootstrap", "t_test", "delong", "mcnemar")
 MAX_PAIRS = 5000
@@ -49,6 +51,7 @@ def compare(
 
     Runs that differ only in seed or fold are one method; `groups` names further methods and their runs.
     Every two methods are paired, or each with the `baseline`. `split` defaults to test, or to the only one.
+    All evaluations must be current and of one kind; "label" says how that differs from the plain one.
     """
     choose(dict.fromkeys(METRICS), metric, "metric")
     methods = group_by_method([read_run(path, split) for path in _listed(runs)])
@@ -61,7 +64,7 @@ def compare(
         methods[name] = [read_run(path, split) for path in paths]
     if not methods:
         raise UserError("There is nothing to compare. Give run folders or predictions files.")
-    return _compare(methods, metric, baseline, positive_class)
+    return _compare(with_same_ids(methods), metric, baseline, positive_class)
 
 
 def compare_groups(groups: Mapping[str, Paths], **options: Any) -> dict[str, Any]:
@@ -69,7 +72,7 @@ def compare_groups(groups: Mapping[str, Paths], **options: Any) -> dict[str, Any
     return compare([], groups=groups, **options)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Method:
     name: str
     repeats: list[Repeat]
@@ -82,26 +85,28 @@ class _Method:
 
 
 def _listed(paths: Paths) -> list[Path]:
-    return [Path(paths)] if isinstance(paths, str | Path) else [Path(path) for path in paths]
+    return [local_path(paths)] if isinstance(paths, str | Path) else list(map(local_path, paths))
 
 
 def _compare(
     groups: Mapping[str, Sequence[ScoredRun]], metric: str, baseline: str | None, positive_class: str | None
 ) -> dict[str, Any]:
+    kind = common_kind({run.path: run.kind for group in groups.values() for run in group if run.kind})
     cases, repeats = pair_up(groups, positive_class)
     contenders, notes = repeats, []
     if len(repeats) == 1 and baseline not in repeats and len(only := next(iter(repeats.values()))) > 1:
         contenders = {" + ".join(str(run.path) for run in repeat.runs): [repeat] for repeat in only}
         notes.append("There is one method, so the pairs show how its own runs differ.")
     pairs = _choose_pairs(list(contenders), baseline)
-    methods = [_measure(name, group, cases) for name, group in tqdm(repeats.items(), delay=2, leave=False)]
+    progress = tqdm(repeats.items(), unit="method", disable=None, delay=2, leave=False)
+    methods = [_measure(name, group, cases) for name, group in progress]
     measured = methods if contenders is repeats else [_measure(*item, cases) for item in contenders.items()]
     by_name = {method.name: method for method in measured}
     reference = next(iter(groups.values()))[0]
+    ordered = {run: in_class_order(run, reference) for group in groups.values() for run in group}
     run_values = {
-        run: metric_values(*in_class_order(run, reference), cases.positive)
-        for group in groups.values()
-        for run in group
+        run: metric_values(own.labels, own.probabilities, cases.positive, own.scores)
+        for run, own in ordered.items()
     }
     results = [_pair(by_name[first], by_name[second], metric, cases, run_values) for first, second in pairs]
     for test in TESTS:
@@ -113,6 +118,10 @@ def _compare(
         "n": len(cases.ids),
         "patients": int(cases.units.max()) + 1,
         "split": cases.split,
+        "evaluation": None
+        if kind is None
+        else dataclasses.asdict(kind) | {"overrides": list(kind.overrides)},
+        "label": label_of(kind),
         "classes": cases.classes,
         "positive_class": None if cases.positive is None else cases.classes[cases.positive],
         "metric": metric,
@@ -133,7 +142,9 @@ def _choose_pairs(names: list[str], baseline: str | None) -> list[tuple[str, str
 
 
 def _measure(name: str, repeats: list[Repeat], cases: Cases) -> _Method:
-    scorers = [Metrics(cases.labels, repeat.probabilities, cases.positive) for repeat in repeats]
+    scorers = [
+        Metrics(cases.labels, repeat.probabilities, cases.positive, repeat.scores) for repeat in repeats
+    ]
     plain = [scorer(np.ones((1, len(cases.ids)))) for scorer in scorers]
     resampled = [bootstrap(scorer, cases.units) for scorer in scorers]
     values = {key: np.concatenate([one[key] for one in plain]) for key in METRICS}
@@ -157,7 +168,7 @@ def _method_row(method: _Method, cases: Cases) -> dict[str, Any]:
     if len(method.repeats) == 1:
         (only,) = method.repeats
         alone = score_predictions(
-            cases.labels, only.probabilities, cases.classes, cases.positive, cases.units
+            cases.labels, only.probabilities, cases.classes, cases.positive, cases.units, log_odds=only.scores
         )
         metrics = {name: found | {"sd": None} for name, found in alone["metrics"].items()}
     else:
@@ -190,8 +201,8 @@ def _pair(
     ours, theirs = ([repeat.probabilities for repeat in method.repeats] for method in (first, second))
     delong = paired.not_tested("it needs two classes")
     if (positive := cases.positive) is not None:
-        scores = [one[:, positive] for one in ours], [one[:, positive] for one in theirs]
-        delong = paired.delong_test(cases.labels == positive, *scores, cases.units)
+        scores = [[repeat.scores[:, positive] for repeat in method.repeats] for method in (first, second)]
+        delong = paired.delong_test(cases.labels == positive, scores[0], scores[1], cases.units)
     t_test = paired.not_tested("the methods do not have the same seeds and folds")
     if matched := _match(*([[run] for run in method.runs] for method in (first, second))):
         values = [np.array([run_values[run][metric] for run in one.runs], float) for one in (first, second)]

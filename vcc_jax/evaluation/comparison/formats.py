@@ -64,6 +64,8 @@ def format_comparison(result: Mapping[str, Any], style: str = "table") -> str:
         summary += f" of {result['patients']} patients"
     if result["positive_class"] is not None:
         summary += f"; positive class: {result['positive_class']}"
+    if label := result.get("label"):
+        summary = f"{label} {summary}"
     parts = [
         text(f"{summary}. Mean ± standard deviation over seeds (95% interval)."),
         table(method_rows(result)),

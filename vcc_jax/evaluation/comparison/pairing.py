@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,16 @@ from vcc_jax.data.settings import settle
 from vcc_jax.errors import UserError, suggest
 from vcc_jax.evaluation.comparison.runs import ScoredRun
 from vcc_jax.evaluation.intervals import Units, patient_units
+from vcc_jax.evaluation.log_odds import LogOdds, scores_without_log_odds
 from vcc_jax.evaluation.metrics import Labels, Probabilities
-from vcc_jax.evaluation.predictions import find_class
+from vcc_jax.evaluation.predictions import IMAGE_COLUMN, Predictions, find_class
+from vcc_jax.runs.aliases import align_ids, is_case_alias
 
-IMAGE_COLUMN = "image_sha256"
 _SAME_CASES = "Only runs scored on the same cases can be compared."
+_ALIASES = (
+    "A run stores image-... for an id that gives its patient away. "
+    "Run `vcc evaluate` on this machine, which then remembers the real ids."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +40,15 @@ class Repeat:
 
     runs: list[ScoredRun]
     probabilities: Probabilities
+    scores: LogOdds  # What the cases are ranked by.
+
+
+def with_same_ids(methods: Mapping[str, Sequence[ScoredRun]]) -> dict[str, list[ScoredRun]]:
+    """One run may hold an alias of a case's id, and another the id itself."""
+    aligned = iter(align_ids([run.predictions for group in methods.values() for run in group]))
+    return {
+        name: [replace(run, predictions=next(aligned)) for run in group] for name, group in methods.items()
+    }
 
 
 def pair_up(
@@ -46,7 +60,8 @@ def pair_up(
     for pool in others:
         _check_same_ids(first, pool)
     ids, classes = _ids(first), list(runs[0].predictions.classes)
-    labels, probabilities = zip(*(in_class_order(run, runs[0]) for run in runs), strict=True)
+    ordered = [in_class_order(run, runs[0]) for run in runs]
+    labels, probabilities = [own.labels for own in ordered], [own.probabilities for own in ordered]
     _check_same_facts(runs, "label", [[classes[label] for label in column] for column in labels])
     _check_same_facts(runs, "image", [run.predictions.extra.get(IMAGE_COLUMN, ()) for run in runs])
     _check_same_facts(runs, "split", [run.predictions.splits for run in runs], by_case=False)
@@ -64,14 +79,21 @@ def pair_up(
     split = next(filter(None, (run.predictions.splits[0] for run in runs)), None)
     positive = _positive(runs, classes, positive_class)
     cases = Cases(ids, split, classes, positive, in_case_order(first, labels), units)
-    return cases, {
-        name: [Repeat(pool, in_case_order(pool, probabilities)) for pool in group]
-        for name, group in pools.items()
-    }
+    scores = [own.scores for own in ordered]
+
+    def repeat_of(pool: list[ScoredRun]) -> Repeat:
+        joined = in_case_order(pool, probabilities)
+        # Folds are ranked together, so all of them need log odds or none may use them.
+        has_log_odds = all(run.predictions.log_odds is not None for run in pool)
+        return Repeat(
+            pool, joined, in_case_order(pool, scores) if has_log_odds else scores_without_log_odds(joined)
+        )
+
+    return cases, {name: list(map(repeat_of, group)) for name, group in pools.items()}
 
 
-def in_class_order(run: ScoredRun, reference: ScoredRun) -> tuple[Labels, Probabilities]:
-    """A run's labels and probabilities, with the classes numbered as the reference numbers them."""
+def in_class_order(run: ScoredRun, reference: ScoredRun) -> Predictions:
+    """A run's predictions, with the classes numbered as the reference numbers them."""
     ours, theirs = run.predictions.classes, reference.predictions.classes
     columns = [column for name in theirs if (column := find_class(name, ours)) is not None]
     if len(set(columns)) != len(ours) or len(ours) != len(theirs):
@@ -79,7 +101,14 @@ def in_class_order(run: ScoredRun, reference: ScoredRun) -> tuple[Labels, Probab
             f"{run.path} has the classes {', '.join(ours[:40])}, "
             f"but {reference.path} has {', '.join(theirs[:40])}."
         )
-    return np.argsort(columns)[run.predictions.labels], run.predictions.probabilities[:, columns]
+    own = run.predictions
+    return replace(
+        own,
+        labels=np.argsort(columns)[own.labels],
+        probabilities=own.probabilities[:, columns],
+        classes=theirs,
+        log_odds=None if own.log_odds is None else own.log_odds[:, columns],
+    )
 
 
 def _ids(pool: Sequence[ScoredRun]) -> list[str]:
@@ -103,9 +132,11 @@ def _check_same_ids(first: list[ScoredRun], second: list[ScoredRun]) -> None:
     for has, lacks in ((first, second), (second, first)):
         if missing := sorted(set(_ids(has)) - set(_ids(lacks))):
             ours, theirs = (" + ".join(str(run.path) for run in pool) for pool in (has, lacks))
+            has_aliases = any(map(is_case_alias, set(_ids(has)) ^ set(_ids(lacks))))
             raise UserError(
                 f"{ours} and {theirs} were scored on different cases: {len(missing)} of the former's "
-                f"{len(_ids(has))} are not in the latter, such as {missing[0]!r}. {_SAME_CASES}"
+                f"{len(_ids(has))} are not in the latter, such as {missing[0]!r}. "
+                + (_ALIASES if has_aliases else _SAME_CASES)
             )
 
 

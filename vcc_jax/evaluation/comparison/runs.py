@@ -1,60 +1,98 @@
 """Reads evaluated runs, and finds which of them are one method."""
 
-import hashlib
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any
 
-from vcc_jax.configuration.keys import flatten
 from vcc_jax.errors import UserError
+from vcc_jax.evaluation.comparison.sources import evaluation_for, kept_evaluations, narrowed
 from vcc_jax.evaluation.predictions import FILE_NAME, Predictions, read_predictions
-
-FORMAT_VERSION = 1
-# Two runs with one config are still different methods if these parts of config.json differ.
-_INPUTS = {"data": "data", "code": "code", "pretrained": "weights"}
+from vcc_jax.runs.aliases import align_ids
+from vcc_jax.runs.evaluations import RESULT_NAME, Evaluation, Kind, read_evaluation
+from vcc_jax.runs.identity import Experiment
+from vcc_jax.runs.run import Run
 
 
 @dataclass(frozen=True, eq=False)
 class ScoredRun:
-    """A run's predictions on one split. Another tool's file has no settings, and is a method of its own."""
+    """A run's predictions on one split. Another tool's file has no experiment, and is a method of its own."""
 
     path: Path
     name: str
     predictions: Predictions
+    kind: Kind | None = None  # None where nothing records how the predictions were made.
     pretraining: str = "unknown"
     positive_class: str | None = None
-    seed: Any = None
-    fold: Any = None
-    settings: Mapping[str, Any] | None = None
-    inputs: Mapping[str, str] = field(default_factory=dict)
+    experiment: Experiment | None = None
+
+    @property
+    def seed(self) -> int | None:
+        return None if self.experiment is None else self.experiment.seed
+
+    @property
+    def fold(self) -> int | None:
+        return None if self.experiment is None else self.experiment.fold
 
 
-def read_run(path: str | Path, split: str | None) -> ScoredRun:
-    path = Path(path)
+def read_run(path: Path, split: str | None) -> ScoredRun:
+    """`path` is a run, a folder with one evaluation, or a predictions file."""
     if not path.exists():
         raise UserError(f"{path}: no such run folder or predictions file.")
-    file = path / FILE_NAME if path.is_dir() else path
+    split = split and split.lower()
+    run = Run(path) if Run(path).info_file.is_file() else None
+    evaluation = _evaluation_at(path) if run is None else _evaluation_of(run, split)
+    folder = path if evaluation is None else evaluation.folder
+    file = path if path.is_file() else folder / FILE_NAME
     if not file.is_file():
-        raise UserError(f"{path} has no {FILE_NAME}. Run `vcc evaluate {path} --data DATA` first.")
-    predictions = _of_split(read_predictions(file), split, file)
-    if not (path / "config.json").is_file():
+        raise UserError(f"{folder} has no {FILE_NAME}. Run `vcc evaluate {path} --data DATA` first.")
+    (whole,) = align_ids([read_predictions(file)])
+    predictions, kind = _of_split(whole, split, file), None
+    if evaluation is not None:
+        evaluation.require_current()
+        kind = narrowed(evaluation.kind, predictions.splits[0])
+        run = evaluation.run if path.is_dir() else None
+    if run is None:
         return ScoredRun(
-            path, file.absolute().parent.name if file.name == FILE_NAME else file.stem, predictions
+            path, file.absolute().parent.name if file.name == FILE_NAME else file.stem, predictions, kind
         )
-    try:
-        return _described(path, predictions, json.loads((path / "config.json").read_bytes()))
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    record = run.record
+    sources = dict.fromkeys(PurePath(weights.source).name for weights in record.pretrained)
+    name = str(record.config["name"] or run.path.absolute().name)
+    pretraining = ", ".join(sources) or "none"
+    return ScoredRun(path, name, predictions, kind, pretraining, record.positive_class, Experiment.of(record))
+
+
+def _evaluation_at(path: Path) -> Evaluation | None:
+    """Another tool's folder may have an evaluation.json of its own, which is none of ours."""
+    folder = path if path.is_dir() else path.parent
+    record = folder / RESULT_NAME
+    if not (path.is_dir() or path.name == FILE_NAME) or not record.is_file():
+        return None
+    is_ours = b'"format_version"' in record.read_bytes() or Run(folder).info_file.is_file()
+    return read_evaluation(folder) if is_ours else None
+
+
+def _evaluation_of(run: Run, split: str | None) -> Evaluation | None:
+    """None for predictions that were copied out of a run with only its record."""
+    if found := evaluation_for(run, split):
+        return found
+    if kept := [one for one in kept_evaluations(run) if not one.is_stale]:
+        listed = "; ".join(f"{one.folder} ({one.kind.describe()})" for one in kept)
         raise UserError(
-            f"{path / 'config.json'} is not a run's record ({type(error).__name__}: {error}). "
-            f"To compare its predictions anyway, give {file} itself."
-        ) from None
+            f"{run} has no plain evaluation of the {split or 'test'} split. Run `vcc evaluate` on it, "
+            f"or name one of these instead: {listed}."
+        )
+    if run.checkpoints.exists() and (run.path / FILE_NAME).exists():
+        raise UserError(
+            f"{run} does not record which checkpoint its {FILE_NAME} is from. Run `vcc evaluate` on it again."
+        )
+    return None
 
 
 def group_by_method(runs: Sequence[ScoredRun]) -> dict[str, list[ScoredRun]]:
-    """Runs that differ only in seed or fold, under a name that tells them from the other groups."""
+    """Runs of one experiment, under a name that tells them from the other groups."""
     groups: list[list[ScoredRun]] = []
     for run in runs:
         group = next((group for group in groups if _belongs(run, group)), None)
@@ -74,7 +112,7 @@ def group_by_method(runs: Sequence[ScoredRun]) -> dict[str, list[ScoredRun]]:
 
 
 def _of_split(predictions: Predictions, split: str | None, file: Path) -> Predictions:
-    held, wanted = set(predictions.splits), (split or "test").lower()
+    held, wanted = set(predictions.splits), split or "test"
     if held == {""} or (split is None and len(held) == 1):
         return predictions
     if wanted not in held:
@@ -87,47 +125,25 @@ def _of_split(predictions: Predictions, split: str | None, file: Path) -> Predic
     return predictions.of_split(wanted)
 
 
-def _described(path: Path, predictions: Predictions, record: dict[str, Any]) -> ScoredRun:
-    if record["format_version"] != FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {record['format_version']}; this release reads {FORMAT_VERSION}."
-        )
-    settings = flatten(record["config"])
-    seed = settings.pop("seed", None)
-    folds = [settings.pop(key) for key in list(settings) if key.split(".")[-1] == "fold"]
-    fold = folds[0] if folds else None
-    # Each fold trains on other cases, so its data fingerprint says nothing about the method.
-    inputs = {
-        word: _digest(record.get(key)) for key, word in _INPUTS.items() if key != "data" or fold is None
-    }
-    sources = dict.fromkeys(PurePath(weights["source"]).name for weights in record["pretrained"])
-    positive = None if record["positive"] is None else record["classes"][record["positive"]]
-    name = str(settings.get("name") or path.absolute().name)
-    return ScoredRun(
-        path, name, predictions, ", ".join(sources) or "none", positive, seed, fold, settings, inputs
-    )
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
-
-
 def _belongs(run: ScoredRun, group: list[ScoredRun]) -> bool:
-    alike = run.settings is not None and (run.settings, run.inputs) == (group[0].settings, group[0].inputs)
+    alike = run.experiment is not None and run.experiment == group[0].experiment
     # A copy of a run is no further seed.
     return alike and all((run.seed, run.fold) != (other.seed, other.fold) for other in group)
 
 
 def _name(run: ScoredRun, namesakes: list[ScoredRun]) -> str:
+    if (own := run.experiment) is None:
+        return run.name
+    others = [other.experiment for other in namesakes if other.experiment is not None]
     words = [
         f"{key}={value if isinstance(value, str) else json.dumps(value)}"
-        for key, value in (run.settings or {}).items()
-        if any(other.settings is not None and other.settings.get(key) != value for other in namesakes)
+        for key, value in own.settings.items()
+        if any(other.settings.get(key) != value for other in others)
     ]
-    twins = [other for other in namesakes if other.settings == run.settings]
+    twins = [other for other in others if other.settings == own.settings]
     words += [
         f"({word} {digest})"
-        for word, digest in run.inputs.items()
+        for word, digest in own.inputs.items()
         if any(other.inputs.get(word) != digest for other in twins)
     ]
     return " ".join([run.name, *words])

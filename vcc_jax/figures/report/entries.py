@@ -2,27 +2,23 @@
 
 import dataclasses
 import functools
-import re
 from collections.abc import Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
-from vcc_jax.configuration.keys import flatten
 from vcc_jax.errors import UserError
-from vcc_jax.evaluation.predictions import FILE_NAME, Predictions, read_predictions
+from vcc_jax.evaluation.comparison.sources import common_kind, evaluation_for
+from vcc_jax.evaluation.predictions import Predictions
 from vcc_jax.figures.names import run_names
-from vcc_jax.runs import Run
-from vcc_jax.sweeps.folder import read_json
+from vcc_jax.runs.aliases import align_ids
+from vcc_jax.runs.evaluations import Evaluation, Kind, evaluation_of_split, read_evaluation
+from vcc_jax.runs.identity import Experiment
+from vcc_jax.runs.run import Run
 from vcc_jax.sweeps.results import SweepResults, is_sweep, read_sweep
 
 MAX_RUNS = 300
-EVALUATION_VERSION = 1
-_FOLDERS = re.compile(r"(?<![^\s=('\",\[])(?:~\w*|\.{1,2}|[A-Za-z]:)?[/\\]+(?:[^/\\=\n]+[/\\]+)+")
-
-
-def without_folders(text: str) -> str:
-    """Paths are cut to their last part: the rest tells of the machine and its users."""
-    return _FOLDERS.sub("", text)
+_NOT_EVALUATED = "This run has not been evaluated on its test split."
+_STALE = "This run has trained on since it was evaluated, so those scores are left out."
 
 
 @dataclasses.dataclass(eq=False)
@@ -32,27 +28,25 @@ class Entry:
     run: Run
     name: str
     method: str
+    scored: Evaluation | None  # A current one, of the report's kind.
+    why_unscored: str = _NOT_EVALUATED
 
-    @functools.cached_property
+    @property
     def evaluation(self) -> dict[str, Any] | None:
-        found = read_json(self.run.path / "evaluation.json")
-        if found is not None and found.get("format_version") != EVALUATION_VERSION:
-            raise UserError(f"{self.run} was evaluated by another release. Run `vcc evaluate` on it again.")
-        return found
+        return None if self.scored is None else self.scored.result
 
     @functools.cached_property
     def predictions(self) -> Predictions:
-        return read_predictions(self.run.path / FILE_NAME)
+        assert self.scored is not None
+        return align_ids([self.scored.predictions()])[0]
 
     @functools.cached_property
     def log(self) -> list[dict[str, Any]]:
         return self.run.metrics()
 
     @functools.cached_property
-    def settings(self) -> dict[str, Any]:
-        flat = flatten(self.run.info["config"])
-        # This kind of path is split at both kinds of slash.
-        return flat | {key: PureWindowsPath(flat[key]).name for key in ("file", "pretrained") if key in flat}
+    def experiment(self) -> Experiment:
+        return Experiment.of(self.run.record)
 
     def curve(self, key: str) -> tuple[list[float], list[float]]:
         """The epochs at which `key` was logged, and its values."""
@@ -60,28 +54,48 @@ class Entry:
         return [line["epoch"] for line in lines], [line[key] for line in lines]
 
 
+def _entry(run: Run, name: str, method: str, found: Evaluation | None) -> Entry:
+    if found is not None and found.is_stale:
+        return Entry(run, name, method, None, _STALE)
+    return Entry(run, name, method, found)
+
+
 def _entries_of(sweep: SweepResults, prefix: str) -> list[Entry]:
-    return [
-        Entry(
-            Run(path),
-            f"{prefix}{method} ({path.name})" if len(paths) > 1 else prefix + method,
-            prefix + method,
-        )
-        for method, paths in sweep.runs.items()
-        for path in paths
-    ]
+    """A sweep's tables are of the plain test evaluation, so its runs show no other."""
+    entries = []
+    for method, paths in sweep.runs.items():
+        for run in map(Run, paths):
+            name = f"{prefix}{method} ({run.path.name})" if len(paths) > 1 else prefix + method
+            entries.append(_entry(run, name, prefix + method, evaluation_of_split(run, "test")))
+    return entries
+
+
+def _run_at(path: Path) -> tuple[Run, Evaluation | None]:
+    """`path` is a run, or the folder of one of its evaluations."""
+    named = None if Run(path).info_file.is_file() else read_evaluation(path)
+    if named is None or named.run is None:
+        return Run(path), evaluation_for(Run(path))
+    named.require_current()
+    return named.run, named
+
+
+def kind_of(entries: Sequence[Entry]) -> Kind | None:
+    return common_kind({entry.scored.folder: entry.scored.kind for entry in entries if entry.scored})
 
 
 def read_sources(paths: Sequence[Path]) -> tuple[list[Entry], list[SweepResults]]:
-    """Of a sweep, the runs that it chose."""
+    """Of a sweep, the runs that it chose. The entries' evaluations are all of one kind."""
     paths = list({path.resolve(): path for path in paths}.values())
     if not paths:
         raise UserError("Name at least one run or sweep.")
     sweeps = [read_sweep(path) for path in paths if is_sweep(path)]
-    runs = [Run(path) for path in paths if not is_sweep(path)]
-    entries = [Entry(run, name, name) for run, name in zip(runs, run_names(runs), strict=True)]
+    found = [_run_at(path) for path in paths if not is_sweep(path)]
+    names = run_names([run for run, _ in found])
+    entries = [_entry(run, name, name, scored) for (run, scored), name in zip(found, names, strict=True)]
     for sweep in sweeps:
         entries += _entries_of(sweep, f"{sweep.path.resolve().name}: " if len(paths) > 1 else "")
     if len(entries) > MAX_RUNS:
         raise UserError(f"These are {len(entries):,} runs; the limit for one report is {MAX_RUNS}.")
+    kinds = {sweep.path: Kind() for sweep in sweeps if sweep.comparison}
+    common_kind(kinds | {entry.scored.folder: entry.scored.kind for entry in entries if entry.scored})
     return entries, sweeps

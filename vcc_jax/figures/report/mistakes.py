@@ -15,13 +15,12 @@ from vcc_jax.figures.panels import Row, grid
 from vcc_jax.figures.report.entries import Entry
 from vcc_jax.figures.subjects import DataFolder, read_subject
 from vcc_jax.inference.predictor import load
-from vcc_jax.training.checkpoints import Slot
 
 
 def most_confident(entry: Entry, count: int) -> list[int]:
     """Rows of the predictions."""
     own = entry.predictions
-    order = np.argsort(-own.probabilities.max(1), kind="stable")
+    order = np.argsort(-own.scores.max(1), kind="stable")
     return order[(own.probabilities.argmax(1) != own.labels)[order]][:count].tolist()
 
 
@@ -34,14 +33,15 @@ def _row(one: Explanation) -> Row:
 
 def mistakes_figure(entry: Entry, rows: list[int], data: Path | None, trust_code: bool) -> Figure:
     """`data` defaults to the folder that the run was evaluated on."""
-    assert entry.evaluation is not None
-    run, step, data = entry.run, entry.evaluation["step"], data or Path(entry.evaluation["data"])
-    slots = [slot for slot in (run.best, run.latest) if (Slot(slot).notes() or {}).get("step") == step]
-    if not slots:
+    assert entry.scored is not None
+    run, kind, data = entry.run, entry.scored.kind, data or entry.scored.data_folder()
+    if not (run.checkpoints / kind.checkpoint).exists():
         raise UserError(f"{run} no longer has the checkpoint that was evaluated. Run `vcc evaluate` again.")
-    if not data.exists():
-        raise UserError(f"{data}: no such data folder. Name the one that {run} was evaluated on with --data.")
-    predictor = load(run, checkpoint=slots[0].name, trust_code=trust_code)
+    if data is None or not data.exists():
+        missing = "" if data is None else f"{data}: no such data folder. "
+        raise UserError(f"{missing}Name the data folder that {run} was evaluated on with --data.")
+    overrides = dict(override.split("=", 1) for override in kind.overrides)
+    predictor = load(run, overrides, checkpoint=kind.checkpoint, trust_code=trust_code)
     settings = settle(predictor.config.data)
     folder = DataFolder(data, settings, predictor.classes)
     subjects = []
@@ -51,5 +51,5 @@ def mistakes_figure(entry: Entry, rows: list[int], data: Path | None, trust_code
         if source is None or source.image.pixels != entry.predictions.extra["image_sha256"][row]:
             raise UserError(f"{data} does not have the image {name!r} that {run} was evaluated on.")
         subjects.append(read_subject(source.entry.image, settings, data=folder))
-    found = explanations_of(predictor, entry.name, subjects, entry.evaluation["gaze"], Choices())
+    found = explanations_of(predictor, entry.name, subjects, kind.gaze, Choices())
     return grid([_row(one) for one in found])

@@ -12,13 +12,15 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from vcc_jax.errors import UserError
+from vcc_jax.evaluation.comparison.sources import label_of
 from vcc_jax.evaluation.display import metric_rows, printable, summary_of
 from vcc_jax.figures.report import plots, tables, varied
-from vcc_jax.figures.report.entries import Entry, read_sources, without_folders
-from vcc_jax.figures.style import styled, to_png, to_svg
-from vcc_jax.files import write_atomically
-from vcc_jax.runs import Run
+from vcc_jax.figures.report.entries import Entry, kind_of, read_sources
+from vcc_jax.figures.style import styled, to_png, to_svg, wrapped
+from vcc_jax.files import local_path, write_atomically
+from vcc_jax.runs.run import Run
 from vcc_jax.sweeps.folder import count_states
+from vcc_jax.sweeps.portable import without_folders
 from vcc_jax.sweeps.results import SweepResults
 
 MAX_MISTAKES = 50
@@ -36,7 +38,14 @@ class Plot(NamedTuple):
 class _Gallery:
     """Keeps each plot's SVG under a file name of its own."""
 
+    label: str | None  # Of the evaluations, unless they are plain.
     files: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def add_scored(self, name: str, caption: str, figure: Figure | None) -> list[Plot]:
+        """A plot of evaluations carries their label, since its file is used without the page."""
+        if figure is not None and self.label:
+            figure.axes[0].set_title(wrapped(self.label, 45, 6), fontsize=7)
+        return self.add(name, caption, figure)
 
     def add(self, name: str, caption: str, figure: Figure | None) -> list[Plot]:
         if figure is None:
@@ -47,18 +56,22 @@ class _Gallery:
         return [Plot(caption, self.files[name])]
 
 
-def _shared_plots(entries: Sequence[Entry], gallery: _Gallery) -> list[Plot]:
-    is_binary = all(len(entry.run.info["classes"]) == 2 for entry in entries)
+def _shared_plots(entries: Sequence[Entry], sweeps: Sequence[SweepResults], gallery: _Gallery) -> list[Plot]:
+    is_binary = all(len(entry.run.record.classes) == 2 for entry in entries)
     roc = "ROC" if is_binary else "ROC; beyond two classes, the mean of each class against the rest"
     stated = "the positive class" if is_binary else "the positive class or, beyond two, the predicted one"
-    found = gallery.add("roc", roc, plots.roc(entries))
-    found += gallery.add(
+    found = gallery.add_scored("roc", roc, plots.roc(entries))
+    found += gallery.add_scored(
         "calibration", f"Calibration of {stated}. Larger dots hold more cases", plots.calibration(entries)
     )
-    for metric, word in {"accuracy": "accuracy", "auc": "AUC"}.items():
-        found += gallery.add(f"validation_{metric}", f"Validation {word}", plots.validation(entries, metric))
-    for key, figure in varied.of_runs(entries):
-        found += gallery.add(f"accuracy_by_{key}", f"Accuracy against {key}, all else being equal", figure)
+    deciding = [sweep.deciding_metric for sweep in sweeps]
+    for metric in dict.fromkeys([*deciding, "accuracy", "auc"]):
+        caption = f"Validation {plots.metric_name(metric)}"
+        found += gallery.add(f"validation_{metric}", caption, plots.validation(entries, metric))
+    metric = sweeps[0].comparison["metric"] if sweeps and sweeps[0].comparison else "accuracy"
+    for key, figure in varied.of_runs(entries, metric):
+        caption = f"The {plots.metric_name(metric)} against {key}, all else being equal"
+        found += gallery.add_scored(f"{metric}_by_{key}", caption, figure)
     return found
 
 
@@ -80,22 +93,24 @@ def _sweep_section(sweep: SweepResults, gallery: _Gallery) -> dict[str, Any]:
 
 
 def _run_section(entry: Entry, prefix: str, gallery: _Gallery) -> dict[str, Any]:
-    found = gallery.add(f"{prefix}confusion", "Confusion matrix", plots.confusion(entry))
-    found += gallery.add(f"{prefix}class_roc", "ROC of each class against the rest", plots.class_roc(entry))
+    found = gallery.add_scored(f"{prefix}confusion", "Confusion matrix", plots.confusion(entry))
+    found += gallery.add_scored(
+        f"{prefix}class_roc", "ROC of each class against the rest", plots.class_roc(entry)
+    )
     found += gallery.add(f"{prefix}loss", "Each loss term, before its weight", plots.losses(entry))
     section: dict[str, Any] = {
         "name": entry.name,
         "plots": found,
         "config": tables.config(entry),
         "summary": None,
+        "why_unscored": entry.why_unscored,
     }
     if result := entry.evaluation:
         how = f"Split: {result['split']}. Checkpoint of step {result['step']}."
         section |= {
-            "summary": f"{summary_of(result).rstrip('.')}. {how}"
-            + " With the readers' gaze." * result["gaze"],
+            "summary": f"{summary_of(result).rstrip('.')}. {how} {gallery.label or ''}".strip(),
             "metrics": metric_rows(result),
-            "groups": tables.groups(result),
+            "groups": tables.groups(entry),
             "notes": result["notes"],
         }
     return section
@@ -140,20 +155,24 @@ def report(
     The page shows no image and no case's id, unless `mistakes` asks for that many of each run's most
     confident mistakes. Their images come from `data` (default: the folder that was evaluated).
     """
-    out = Path(out)
+    out, data = local_path(out), local_path(data) if data else None
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"{out}: the report is an HTML page, so its name must end in .html.")
     if not 0 <= mistakes <= MAX_MISTAKES:
         raise UserError(f"--mistakes must be from 0 to {MAX_MISTAKES}.")
-    entries, sweeps = read_sources([Path(one) for one in ([runs] if isinstance(runs, Source) else runs)])
-    scored, gallery, sections = [entry for entry in entries if entry.evaluation], _Gallery(), []
+    entries, sweeps = read_sources(
+        [local_path(one) for one in ([runs] if isinstance(runs, Source) else runs)]
+    )
+    label = label_of(kind_of(entries))
+    gallery = _Gallery(label and without_folders(label))
+    scored, sections = [entry for entry in entries if entry.evaluation], []
     with styled():
         sweep_sections = [_sweep_section(sweep, gallery) for sweep in sweeps]
-        shared = _shared_plots(entries, gallery)
+        shared = _shared_plots(entries, sweeps, gallery)
         for number, entry in enumerate(tqdm(entries, unit="run", disable=None, leave=False, delay=2), 1):
             section = _run_section(entry, f"run{number}_" if len(entries) > 1 else "", gallery)
             wanted = mistakes and entry.evaluation
-            found = _mistakes(entry, mistakes, Path(data) if data else None, trust_code) if wanted else None
+            found = _mistakes(entry, mistakes, data, trust_code) if wanted else None
             sections.append(section | {"mistakes": found})
     cases = {
         frozenset(entry.predictions.extra.get("image_sha256", entry.predictions.ids)) for entry in scored
@@ -162,6 +181,7 @@ def report(
     page = _render(
         title=", ".join(names) if len(names) <= 3 else f"{len(names)} {'sweeps' if sweeps else 'runs'}",
         overview=tables.overview(scored) if scored else None,
+        label=gallery.label,
         cases_differ=len(cases) > 1,
         has_images=any(section["mistakes"] and section["mistakes"]["png"] for section in sections),
         sweeps=sweep_sections,

@@ -12,8 +12,9 @@ from matplotlib.ticker import MaxNLocator
 from vcc_jax.configuration.keys import show_value
 from vcc_jax.evaluation.curves import calibration_curve, roc_curve
 from vcc_jax.evaluation.display import format_number
-from vcc_jax.figures.report.entries import Entry, without_folders
+from vcc_jax.figures.report.entries import Entry
 from vcc_jax.figures.style import COLOURS, wrapped
+from vcc_jax.sweeps.portable import without_folders
 
 MAX_CLASSES = 30  # With more, a confusion matrix has no room for names and counts.
 _DASHES = ("-", "--", "-.", ":")
@@ -22,6 +23,10 @@ _SHARES = (-0.02, 1.02)
 
 Curve = tuple[Sequence[float], Sequence[float]]
 Points = Mapping[str, Sequence[tuple[Any, float]]]  # By method: a key's value, and a run's score.
+
+
+def metric_name(metric: str) -> str:
+    return "AUC" if metric == "auc" else metric
 
 
 def _axes(width: float = 2.7, height: float = 2.7, **settings: Any) -> tuple[Figure, Axes]:
@@ -72,7 +77,7 @@ def _class_rocs(entry: Entry) -> dict[str, Curve]:
     own, positive = entry.predictions, entry.evaluation["positive_class"]
     classes = entry.evaluation["classes"]
     found = {
-        name: roc_curve(own.labels == index, own.probabilities[:, index])
+        name: roc_curve(own.labels == index, own.scores[:, index])
         for index, name in enumerate(classes)
         if positive in (None, name)
     }
@@ -128,7 +133,7 @@ def calibration(entries: Sequence[Entry]) -> Figure | None:
         curves[method] = []
         for entry in (entry for entry in own if entry.evaluation):
             scored = entry.predictions
-            bins = calibration_curve(scored.labels, scored.probabilities, entry.run.info["positive"])
+            bins = calibration_curve(scored.labels, scored.probabilities, entry.run.record.positive)
             curves[method].append((bins["predicted"], bins["observed"]))
             areas = 3 + 120 * np.divide(bins["count"], len(scored))
             axes.scatter(*curves[method][-1], areas, _look(place)["color"], linewidths=0, clip_on=False)
@@ -143,7 +148,7 @@ def validation(entries: Sequence[Entry], metric: str) -> Figure | None:
     }
     if not any(curves.values()):
         return None
-    figure, axes = _axes(height=2.1, xlabel="epoch", ylabel=f"validation {metric.replace('auc', 'AUC')}")
+    figure, axes = _axes(height=2.1, xlabel="epoch", ylabel=f"validation {metric_name(metric)}")
     _draw(axes, curves, marker=".", markersize=3)
     return figure
 

@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import PureWindowsPath
 from typing import Any
 
-from vcc_jax.configuration.keys import show_value
+from vcc_jax.configuration.keys import flatten, show_value
 from vcc_jax.evaluation.comparison.formats import Rows, method_rows, pair_rows
 from vcc_jax.evaluation.display import format_interval, format_number
 from vcc_jax.evaluation.intervals import Estimate
-from vcc_jax.figures.report.entries import Entry, without_folders
+from vcc_jax.figures.report.entries import Entry
+from vcc_jax.runs.evaluations import without_telling_names
 from vcc_jax.sweeps.folder import SCORES
+from vcc_jax.sweeps.portable import without_folders
 from vcc_jax.sweeps.results import SweepResults, show_setting
 
 _HEADLINE = ("accuracy", "auc", "f1", "recall", "specificity")
@@ -31,19 +33,27 @@ def overview(entries: Sequence[Entry]) -> Rows:
     ]
 
 
-def groups(result: Mapping[str, Any]) -> list[Rows]:
-    return [
-        [[column, "cases", *_HEADLINE]]
-        + [[value or "(empty)", str(group["n"]), *_headline(group)] for value, group in own.items()]
-        for column, own in result["by"].items()
-    ]
+def groups(entry: Entry) -> list[Rows]:
+    """The results for each value of a column of `evaluate --by`."""
+    assert entry.evaluation is not None
+    tables: list[Rows] = []
+    for column, own in entry.evaluation["by"].items():
+        if entry.scored and entry.scored.format_version == 1:  # It may have patients' ids for values.
+            own = without_telling_names(own, entry.predictions.patients)
+        rows = [[value or "(empty)", str(group["n"]), *_headline(group)] for value, group in own.items()]
+        tables.append([[column, "cases", *_HEADLINE], *rows])
+    return tables
 
 
 def config(entry: Entry) -> Rows:
-    weights = [PureWindowsPath(one["source"]).name for one in entry.run.info["pretrained"]]
-    facts = {"classes": ", ".join(entry.run.info["classes"]), "loaded weights": ", ".join(weights) or "none"}
-    facts |= {key: without_folders(show_value(value)) for key, value in entry.settings.items()}
-    facts |= {f"version of {name}": version for name, version in entry.run.info["versions"].items()}
+    record = entry.run.record
+    weights = [PureWindowsPath(one.source).name for one in record.pretrained]  # Split at both kinds of slash.
+    facts = {"classes": ", ".join(record.classes), "loaded weights": ", ".join(weights) or "none"}
+    settings = flatten(record.config)
+    if settings["pretrained"]:
+        settings["pretrained"] = PureWindowsPath(settings["pretrained"]).name
+    facts |= {key: without_folders(show_value(value)) for key, value in settings.items()}
+    facts |= {f"version of {name}": version for name, version in record.versions.items()}
     return [["key", "value"], *map(list, facts.items())]
 
 

@@ -1,0 +1,32 @@
+"""The sweep that version 0.1.0 stored, once today's version has launched it again."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import vcc_jax
+
+RELEASED = Path(__file__).with_name("format-1")
+
+
+def test_a_rerun_keeps_the_results_and_drops_paths_and_patient_ids(tmp_path, monkeypatch):
+    monkeypatch.setattr("vcc_jax.sweeps.plots.draw_plots", lambda *_: {})
+    monkeypatch.setattr("vcc_jax.train", None)  # No trial is trained or scored again.
+    monkeypatch.setattr("vcc_jax.evaluate", None)
+    folder = shutil.copytree(RELEASED, tmp_path / "released")
+    released = vcc_jax.read_sweep(folder / "sweep")
+    assert released.comparison["methods"][0]["runs"] == [str(folder / "sweep/runs/vcc_net-000-seed0")]
+    run = released.runs["VCC-Net"][0]
+    copy = shutil.copytree(run, tmp_path / "still format 1")
+
+    for _ in range(2):
+        again = vcc_jax.sweep(folder / "study.py", data=folder / "data", out=folder / "sweep", workers=0)
+        assert (again.chosen, again.trials) == (released.chosen, released.trials)
+        assert again.comparison["runs"][0]["metrics"] == pytest.approx(
+            released.comparison["runs"][0]["metrics"]
+        )
+    for file in filter(Path.is_file, again.path.rglob("*")):
+        for secret in ("patient000", "/study/", tmp_path.name):
+            assert secret.encode() not in file.read_bytes(), file
+    assert vcc_jax.compare([run, copy])["pairs"][0]["difference"]["value"] == 0

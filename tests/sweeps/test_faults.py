@@ -1,0 +1,101 @@
+import errno
+import os
+import shutil
+
+import pytest
+from support.sweeps import Trivial, calls, states
+
+import vcc_jax
+from vcc_jax import Study, UserError
+from vcc_jax.sweeps import folder
+
+GRID = Study({"net": "vcc_net_small"}, {"train.learning_rate": [0.1, 0.001, 0.01]}, seeds=(0, 1))
+BEST = (0.001, 0)
+
+
+def system_error(number):
+    return OSError(number, os.strerror(number))
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        (system_error(errno.ENOSPC), "disk is full"),
+        (system_error(errno.EDQUOT), "quota"),
+        (ValueError("RESOURCE_EXHAUSTED: Error writing file [OS error 28: No space left on device]"), "disk"),
+        (MemoryError(), "memory"),
+        (RuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes."), "memory"),
+        (system_error(errno.EIO), "Input/output error"),
+        (system_error(errno.EROFS), "Read-only"),
+    ],
+)
+def test_a_fault_of_the_machine_stops_the_sweep_and_a_rerun_chooses_among_all(sweep, tmp_path, error, words):
+    with pytest.raises(UserError, match=f"stopped in net-001-seed0.*{words}.*same command resumes"):
+        sweep(GRID, objective=Trivial({BEST: error}))
+    assert states(tmp_path / "out") == ["finished"] * 2 + ["interrupted"] + ["waiting"] * 3
+    assert not calls(tmp_path / "data", "score")
+    assert sweep(GRID).chosen["net"]["values"] == {"train.learning_rate": 0.001}
+    assert len(calls(tmp_path / "data")) == 7
+
+
+@pytest.mark.parametrize("writes", [1, 3, 4])
+def test_a_disk_too_full_for_a_trials_state_fails_no_trial(sweep, monkeypatch, writes):
+    room, write_json = iter(range(writes)), folder.write_json
+
+    def write(path, value):
+        if next(room, None) is None:
+            raise system_error(errno.ENOSPC)
+        write_json(path, value)
+
+    with monkeypatch.context() as full, pytest.raises(UserError, match="disk is full"):
+        full.setattr(folder, "write_json", write)
+        sweep(GRID, objective=Trivial({BEST: "full disk"}))
+    assert states(sweep(GRID).path) == ["finished"] * 6
+
+
+def test_a_damaged_checkpoint_of_an_interrupted_trial_fails_no_trial(sweep, tmp_path):
+    out = sweep(GRID, keep_checkpoints=True).path
+    folder.Folder(out).update("net-001-seed0", state="interrupted")
+    with pytest.raises(UserError, match=r"stopped in net-001-seed0\. The checkpoint is damaged"):
+        sweep(GRID, objective=Trivial({BEST: UserError("The checkpoint is damaged.")}))
+    assert "failed" not in states(out)
+
+
+def test_a_setting_that_never_fits_can_be_given_up(sweep, tmp_path):
+    objective = Trivial({BEST: MemoryError()})
+    with pytest.raises(UserError, match="--give-up net-001-seed0"):
+        sweep(GRID, objective=objective)
+    with pytest.raises(UserError, match="net-000-seed0 is finished"):
+        sweep(GRID, objective=objective, give_up=["net-000-seed0"])
+    for _ in range(2):
+        results = sweep(GRID, objective=objective, give_up=["net-001-seed0"])
+        assert states(results.path) == ["finished"] * 2 + ["failed", "skipped"] + ["finished"] * 2
+    assert (
+        results.chosen["net"]["setting"] == 2 and "net-001-seed0 failed: It was given up" in results.format()
+    )
+    assert sweep(GRID, retry_failed=True).chosen["net"]["setting"] == 1
+
+
+@pytest.mark.parametrize("content", ["", '{"state": "fini', "[]", "null", '{"state": "finished"}'])
+def test_a_damaged_state_says_what_to_delete_and_that_mends_it(sweep, tmp_path, content):
+    out = sweep(GRID).path
+    state, run = out / "states" / "net-001-seed1.json", out / "runs" / "net-001-seed1"
+    state.write_text(content)
+    with pytest.raises(UserError, match=f"{state} is damaged .* Delete it and {run}"):
+        sweep(GRID)
+    state.unlink()
+    shutil.rmtree(run)
+    assert sweep(GRID).chosen["net"]["setting"] == 1
+    assert calls(tmp_path / "data")[6:] == ["net-001-seed1"]
+
+
+@pytest.mark.parametrize("content", ['{"format_v', '{"format_version": 2}'])
+def test_damaged_results_are_written_again_and_a_damaged_record_is_named(sweep, tmp_path, content):
+    first = sweep(GRID)
+    (first.path / "results.json").write_text(content)
+    with pytest.raises(UserError, match=r"results\.json is damaged .* writes it again"):
+        vcc_jax.read_sweep(first.path)
+    assert sweep(GRID).comparison == first.comparison and len(calls(tmp_path / "data")) == 6
+    (first.path / "sweep.json").write_text(content)
+    with pytest.raises(UserError, match=r"sweep\.json is damaged .* Restore it"):
+        sweep(GRID)

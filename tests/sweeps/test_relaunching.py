@@ -1,0 +1,143 @@
+import json
+import shutil
+
+import pytest
+from support.sweeps import Trivial, calls, states, table
+
+import vcc_jax
+from vcc_jax import Study, UserError, Variant
+from vcc_jax.configuration.keys import flatten
+
+RATE = "train.learning_rate"
+GRID = Study({"net": "vcc_net_small"}, {RATE: [0.1, 0.001, 0.01]})
+METHOD = """
+import vcc_jax
+
+def pull(outputs, batch):
+    return {}
+
+def get_config():
+    config = vcc_jax.get_config("vcc_net_small")
+    config.loss.pull = vcc_jax.term(pull)
+    return config
+"""
+
+
+def kept(out):
+    return sorted(path.parent.name for path in out.glob("runs/*/checkpoints"))
+
+
+def rewrite(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def as_format_1(out):
+    """Turns sweep.json into what version 0.1.0 wrote."""
+    stored = json.loads((out / "sweep.json").read_text())
+    del stored["keep_checkpoints"], stored["weights"]
+    for name, own in stored["definitions"].items():
+        flat = flatten(own["config"]) | own["choice"]
+        del flat["seed"]
+        code = {key: f"{value} (0123abcd)" for key, value in flat.items() if str(value).startswith("python:")}
+        stored["definitions"][name] = flat | code
+    (out / "sweep.json").write_text(json.dumps(stored | {"format_version": 1}))
+
+
+@pytest.mark.parametrize("format_1", [False, True])
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_rerun_keeps_what_the_first_launch_kept(sweep, keep, format_1):
+    study = Study({**GRID.methods, "more": "vig"}, GRID.vary)
+    out = sweep(study, only=["net"], keep_checkpoints=keep).path
+    if format_1:
+        as_format_1(out)
+    sweep(study, only=["more"])
+    sweep(study)
+    settings = (0, 1, 2) if keep else (1,)
+    assert kept(out) == [f"{name}-00{setting}-seed0" for name in ("more", "net") for setting in settings]
+
+
+def test_logging_and_remat_may_change_but_not_the_length(sweep, tmp_path):
+    sweep(GRID)
+    sweep(GRID, overrides={"train.log_every": 1, "train.checkpoint_every": 7, "remat": True})
+    assert len(calls(tmp_path / "data")) == 3
+    with pytest.raises(UserError, match=r"train\.epochs was 30 and is now 31"):
+        sweep(GRID, overrides={"train.epochs": 31})
+
+
+@pytest.mark.parametrize("format_1", [False, True])
+def test_a_key_that_is_newer_than_the_sweep_is_no_change(sweep, tmp_path, format_1):
+    out = sweep(GRID).path
+    stored = json.loads((out / "sweep.json").read_text())
+    del stored["definitions"]["net"]["config"]["train"]["clip_norm"]
+    del stored["definitions"]["net"]["config"]["data"]["resize"]
+    rewrite(out / "sweep.json", **stored)
+    if format_1:
+        as_format_1(out)
+    sweep(GRID)
+    assert len(calls(tmp_path / "data")) == 3
+
+
+@pytest.mark.parametrize("format_1", [False, True])
+def test_a_users_code_may_move_but_not_change(sweep, tmp_path, format_1):
+    def launch(folder, value):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "method.py").write_text(METHOD.format(value))
+        return sweep(Study({"mine": tmp_path / folder / "method.py"}))
+
+    out = launch("first", 1).path
+    if format_1:
+        as_format_1(out)
+    launch("moved", 1)
+    assert len(calls(tmp_path / "data")) == 1
+    with pytest.raises(UserError, match=r"the code of loss\.pull"):
+        launch("edited", 2)
+
+
+@pytest.mark.parametrize(
+    ("error", "state"),
+    [
+        ("OSError: [Errno 28] No space left on device: '/home/ann/x'", "finished"),
+        ("XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory", "finished"),
+        ("Its process ended with signal 9. It may have run out of memory.", "finished"),
+        ("KeyError: '/home/ann/x'", "failed"),
+    ],
+)
+def test_a_trial_that_format_1_failed_for_the_machines_fault_runs_again(sweep, error, state):
+    out = sweep(GRID, objective=Trivial({(0.001, 0): "raise"})).path
+    as_format_1(out)
+    rewrite(out / "states" / "net-001-seed0.json", error=error)
+    sweep(GRID)
+    assert states(out) == ["finished", state, "finished"]
+    assert "ann" not in (out / "states" / "net-001-seed0.json").read_text()
+
+
+def test_a_sweep_names_no_folder_of_the_machine_and_can_be_moved(sweep, tmp_path):
+    files = [str(tmp_path / name / "model.pth") for name in "ab"]
+    methods = {"varied": Variant("vig", vary={"pretrained": files}), "plain": Variant("vig", {RATE: 0.1})}
+    failure = Trivial({(0.1, 0): ValueError(f"{tmp_path}/a/table.csv is odd")})
+    out = sweep(Study(methods), objective=failure).path
+    sweep(GRID, out=out / "second", overrides={"pretrained": files[0]})
+    assert [row["pretrained"] for row in table(out)] == ["model.pth #1", "model.pth #2", ""]
+    assert table(out)[2]["error"] == "ValueError: table.csv is odd"
+    stored = [path for path in out.rglob("*") if path.is_file()]
+    assert [path for path in stored if tmp_path.name.encode() in path.read_bytes()] == []
+
+    moved = vcc_jax.read_sweep(shutil.move(out, tmp_path / "moved"))
+    assert [row["run"] for row in moved.comparison["runs"]] == list(map(str, moved.runs["varied"]))
+
+
+def test_with_one_class_in_validation_the_results_name_the_loss(sweep):
+    results = sweep(GRID, objective=Trivial(one_class=True))
+    assert [row[1] for row in results.choice_rows()] == ["validation loss", "0.100"]
+    assert "its loss chose" in results.format()
+
+
+def test_code_that_is_edited_during_a_sweep_stops_it(sweep, tmp_path):
+    class Editing(Trivial):
+        def prepare(self, configs, data):
+            (tmp_path / "method.py").write_text(METHOD.format(2))
+            return super().prepare(configs, data)
+
+    (tmp_path / "method.py").write_text(METHOD.format(1))
+    with pytest.raises(UserError, match="edited after the sweep was launched"):
+        sweep(Study({"mine": tmp_path / "method.py"}), objective=Editing())

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import re
 import subprocess
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.special import expit
 from support.tiny import EXAMPLE_DATA, vcc_json
 from support.untrained import LinearHead, bag_run, linear_predictor
 
@@ -43,7 +45,7 @@ def test_the_documented_script_gives_the_same_probabilities_without_this_package
     assert about == json.loads(zipfile.ZipFile(file).read("model.json"))
     assert about["inputs"] == [{"name": "image", "shape": ["batch", 32, 32, 3], "dtype": "float32"}]
     assert opened(file).platforms == ("cpu", "cuda", "tpu")
-    assert all(str(path).encode() not in file.read_bytes() for path in (ROOT, tiny_run))
+    assert all(str(path).encode() not in file.read_bytes() for path in (ROOT, tiny_run, "case00"))
 
     (script,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "export.md").read_text(), re.DOTALL)
     script = f"import sys; sys.modules.update(vcc_jax=None, flax=None)\n{script}"
@@ -107,6 +109,16 @@ def test_a_model_that_counts_its_batch_runs_at_any_batch_size(tmp_path):
         red = np.zeros((size, 32, 32, 3), np.float32) + np.float32([1, 0, 0])
         found = opened(tmp_path / "model.jax").call(red)["probabilities"]
         np.testing.assert_allclose(found[:, 0], [np.e / (1 + np.e)] * size, atol=1e-6)
+
+
+def test_the_bit_depth_of_the_run_is_used_and_exported(tmp_path):
+    run = linear_predictor(tmp_path / "run", [[1, 0], [0, 0], [0, 0]]).run
+    run.write_record(dataclasses.replace(run.record, bit_depth=12))
+    predictor = vcc_jax.load(run, network=LinearHead)
+    Image.fromarray(dark := np.full((32, 32), 1000, np.uint16)).save(file := tmp_path / "dark.png")
+    normal = [one.probabilities["normal"] for one in predictor.predict([file, dark])]
+    assert normal == pytest.approx([expit(1000 / 4095)] * 2, abs=1e-4)
+    assert vcc_jax.export(predictor, out=tmp_path / "model.jax")["preprocessing"]["bit_depth"] == 12
 
 
 def test_refusals(tmp_path):

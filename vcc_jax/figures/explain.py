@@ -1,5 +1,6 @@
 """`explain`: every figure that some runs can give for some images."""
 
+import dataclasses
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from vcc_jax.data.depth_survey import with_bit_depth
 from vcc_jax.data.gaze import read_gaze
 from vcc_jax.data.images import image_id
 from vcc_jax.data.settings import settle
@@ -87,6 +89,9 @@ def explain(
     settings = settle(predictors[0].config.data)
     gazes = [None] * len(paths) if gaze is None else read_gaze(gaze, paths, settings)
     folder = None if data is None else DataFolder(data, settings, predictors[0].classes)
+    if folder is not None and settings.bit_depth is None:
+        settings = dataclasses.replace(settings, bit_depth=folder.catalogue.bit_depth)
+    settings = with_bit_depth(settings, paths)
     subjects = [
         read_subject(path, settings, own, mask, folder) for path, own in zip(paths, gazes, strict=True)
     ]

@@ -1,6 +1,7 @@
 """What a run makes of some images: everything that the figures draw."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +9,15 @@ import numpy as np
 from jaxtyping import Float
 
 from vcc_jax.data.inputs import Arrays
-from vcc_jax.data.records import Frame, make_record, resize
+from vcc_jax.data.records import Frame, resize
+from vcc_jax.data.settings import settle
 from vcc_jax.errors import UserError, choose
 from vcc_jax.figures.nodes import NodeView, view_node
 from vcc_jax.figures.subjects import Subject
 from vcc_jax.inference.grad_cam import PREDICTED, GradCamForward
-from vcc_jax.inference.predictor import Predictor
+from vcc_jax.inference.predictor import Loaded, Predictor
+
+log = logging.getLogger(__name__)
 
 
 class _GraphForward(GradCamForward):
@@ -40,6 +44,7 @@ class Explanation:
     # On the canvas: any of "grad_cam", "attention", "patch_weights", "windows" and "patch_valid".
     outputs: dict[str, Any]
     node: NodeView | None
+    is_flagged: bool = False  # Whether the image is unlike those that the model was trained on.
 
     def map(self, name: str) -> Float[np.ndarray, "h w"]:
         """An output without its padding."""
@@ -67,29 +72,36 @@ def explanations_of(
     predictor: Predictor, name: str, subjects: Sequence[Subject], gaze: bool, choices: Choices
 ) -> list[Explanation]:
     """With `gaze`, a model that can do without the subjects' gaze is given it too."""
-    method, classes, settings = predictor.method_for(gaze), predictor.classes, predictor.config.data
+    method, classes, settings = predictor.method_for(gaze), predictor.classes, settle(predictor.config.data)
     predictor.method.require_gaze([subject.name for subject in subjects if subject.gaze is None])
     numbers = {own: number for number, own in enumerate(classes)}
     target = PREDICTED if choices.target is None else choose(numbers, choices.target, "class")
 
+    loaded: dict[int, Loaded] = {}
+
     def load(place: int) -> Arrays:
-        record = make_record(subjects[place].path, settings, subjects[place].gaze)
-        return predictor.example(record) | {"target": np.int32(target)}
+        subject = subjects[place]
+        own = dataclasses.replace(settings, bit_depth=settings.bit_depth or subject.bit_depth)
+        example, loaded[place] = predictor.read(subject.name, subject.path, subject.gaze, own)
+        return example | {"target": np.int32(target)}
 
     found = []
     # One image at a time: a single compilation serves any number, and graphs are large.
     each = predictor.outputs(load, len(subjects), gaze, 1, kind=_GraphForward)
-    for subject, outputs in zip(subjects, each, strict=True):
-        probabilities, frame = outputs["probabilities"], Frame.of(subject.size, settings)
+    for place, (subject, outputs) in enumerate(zip(subjects, each, strict=True)):
+        probabilities, frame, oddities = outputs["probabilities"], loaded[place].frame, loaded[place].oddities
+        if oddities:
+            log.warning(f"Warning: {name} flags {subject.path}. {' '.join(oddities)}")
         node, shown = None, int(probabilities.argmax()) if target == PREDICTED else target
         if graphs := outputs.pop("graphs", None):
             x, y = _node_place(subject, frame, outputs, choices)
             with method.numerics():
                 node = view_node(graphs, choices.block, x, y, getattr(method.model, "alpha", 0.0))
         used = method.needs_gaze() and subject.gaze is not None
+        probability = float(probabilities[shown])
         found.append(
             Explanation(
-                subject, name, frame, classes[shown], float(probabilities[shown]), used, outputs, node
+                subject, name, frame, classes[shown], probability, used, outputs, node, bool(oddities)
             )
         )
     return found

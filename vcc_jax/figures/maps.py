@@ -48,7 +48,12 @@ def reader_panel(subject: Subject) -> Panel:
 
 
 def verdict(one: Explanation) -> str:
-    return f"p({one.target}) = {one.probability:.2f}" + ", with gaze" * one.used_gaze
+    parts = [f"p({one.target}) = {one.probability:.2f}"]
+    if one.used_gaze:
+        parts.append("with gaze")
+    if one.is_flagged:
+        parts.append("flagged")
+    return ", ".join(parts)
 
 
 def map_panel(one: Explanation, name: str, title: str) -> Panel:

@@ -33,6 +33,7 @@ class Subject:
     heat: HeatMap | None = None
     mask: Mask | None = None
     label: str | None = None
+    bit_depth: int | None = None  # With which it was read.
 
 
 class DataFolder:
@@ -86,4 +87,4 @@ def read_subject(
     pixels = np.rint(fit_image(picture.levels, frame) / 257).astype(np.uint8)
     heat = None if gaze is None else fit_gaze(gaze, frame, settings)
     outline = fit_mask(lesion, frame) if lesion is not None and lesion.any() else None
-    return Subject(name, path, picture.size, pixels, gaze, heat, outline, label)
+    return Subject(name, path, picture.size, pixels, gaze, heat, outline, label, settings.bit_depth)

@@ -14,12 +14,13 @@ from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from vcc_jax.data.appearance import Statistics, find_oddities
+from vcc_jax.data.depth_survey import with_bit_depth
 from vcc_jax.data.examples import blank_record, unlabelled
 from vcc_jax.data.gaze import read_gaze
 from vcc_jax.data.images import list_images
 from vcc_jax.data.inputs import Arrays
 from vcc_jax.data.records import Frame, Gaze, Record, as_picture, make_record
-from vcc_jax.data.settings import Settings, settle
+from vcc_jax.data.settings import Settings
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
 from vcc_jax.inference.stored_config import stored_config
@@ -78,7 +79,7 @@ class Failure:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Loaded:
+class Loaded:
     """What is known of an image before the model has seen it."""
 
     name: str
@@ -187,36 +188,37 @@ class Predictor:
             log.warning(
                 f"Warning: {self.config.name} takes no gaze when it predicts, so the gaze changes nothing."
             )
-        settings = settle(self.config.data)
-        waiting: dict[int, _Loaded | Failure] = {}  # Only the batches that are under way.
+        settings = with_bit_depth(self.config.data, found)
+        waiting: dict[int, Loaded | Failure] = {}  # Only the batches that are under way.
 
         def load(place: int) -> Arrays:
             name = _name_of(found[place], place)
             try:
-                record, waiting[place] = self._read(name, found[place], gazes[place], settings)
-                return self.example(record)
+                example, waiting[place] = self.read(name, found[place], gazes[place], settings)
+                return example
             except UserError as error:
                 waiting[place] = Failure(name, str(error))
-                return self.example(blank_record(self.method.canvas))  # The batch keeps its compiled shape.
+                return self._example(blank_record(self.method.canvas))  # The batch keeps its compiled shape.
 
         each = self.outputs(load, len(found), gaze is not None, batch_size) if found else ()
         return (self._result(waiting.pop(place), outputs) for place, outputs in enumerate(each))
 
-    def example(self, record: Record) -> Arrays:
+    def _example(self, record: Record) -> Arrays:
         """What the model takes, for an image without a row in labels.csv."""
         return self.method.input.example(record, None) | unlabelled(self.method.input.columns)
 
-    def _read(
+    def read(
         self, name: str, image: Path | np.ndarray, gaze: Gaze | None, settings: Settings
-    ) -> tuple[Record, _Loaded]:
+    ) -> tuple[Arrays, Loaded]:
+        """One image as the model takes it, and what is known about it."""
         picture = as_picture(image, settings)
         if not _is_usable(gaze):
             self.method.require_gaze([name])
         record, frame = make_record(picture, settings, gaze), Frame.of(picture.size, settings)
         oddities = find_oddities(picture, Statistics.of(record, frame), self.run.record.appearance)
-        return record, _Loaded(name, frame, self.uses_gaze and _is_usable(gaze), oddities)
+        return self._example(record), Loaded(name, frame, self.uses_gaze and _is_usable(gaze), oddities)
 
-    def _result(self, loaded: _Loaded | Failure, outputs: dict[str, Any]) -> Prediction | Failure:
+    def _result(self, loaded: Loaded | Failure, outputs: dict[str, Any]) -> Prediction | Failure:
         if isinstance(loaded, Failure):
             return loaded
         values = outputs.pop("probabilities")

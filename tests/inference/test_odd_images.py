@@ -114,4 +114,4 @@ def test_figures_say_that_an_image_is_flagged(tmp_path):
     paths = tmp_path / "mask.png", EXAMPLE_DATA / "images" / "case0000.png"
     subjects = [read_subject(path, settle(SETTINGS)) for path in paths]
     explanations = explanations_of(predictor, "linear", subjects, False, Choices())
-    assert ["flagged" in verdict(one) for one in explanations] == [True, False]
+    assert ["flagged as an odd image" in verdict(one) for one in explanations] == [True, False]

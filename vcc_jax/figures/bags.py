@@ -71,7 +71,7 @@ def _draw_weights(axes: Axes, one: Explanation, weights: Weights) -> None:
 
 def bag_panels(one: Explanation) -> list[Panel]:
     draw = functools.partial(_draw_windows, one=one)
-    panels = [Panel(one.subject, "Windows", draw, caption(verdict(one)), one.frame)]
+    panels = [Panel(one.subject, "Windows", draw, caption(*verdict(one)), one.frame)]
     for head, weights in _weights(one).items():
         draw = functools.partial(_draw_weights, one=one, weights=weights)
         text = f"largest: {weights.max():.2f}, patch {weights.argmax() + 1}"

@@ -47,19 +47,16 @@ def reader_panel(subject: Subject) -> Panel:
     return Panel(subject, "Reader's gaze", draw, "no gaze" if subject.heat is None else "")
 
 
-def verdict(one: Explanation) -> str:
-    parts = [f"p({one.target}) = {one.probability:.2f}"]
-    if one.used_gaze:
-        parts.append("with gaze")
-    if one.is_flagged:
-        parts.append("flagged")
-    return ", ".join(parts)
+def verdict(one: Explanation) -> list[str]:
+    """The lines of a caption that give the prediction."""
+    line = f"p({one.target}) = {one.probability:.2f}" + (", with gaze" if one.used_gaze else "")
+    return [line, "flagged as an odd image"] if one.is_flagged else [line]
 
 
 def map_panel(one: Explanation, name: str, title: str) -> Panel:
     """`name` is "grad_cam" or "attention"."""
     values = one.map(name)
-    lines = [verdict(one), "{} x {} cells".format(*one.outputs[name].shape)] if name == "grad_cam" else []
+    lines = [*verdict(one), "{} x {} cells".format(*one.outputs[name].shape)] if name == "grad_cam" else []
     text = caption(*lines, "" if values.max() > 0 else "zero everywhere")
     return Panel(one.subject, title, functools.partial(draw_heat, subject=one.subject, values=values), text)
 

@@ -1,8 +1,10 @@
 """Named arrays and JSON notes in one Orbax folder, under any path."""
 
+import dataclasses
 import shutil
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,23 @@ class _LiteralPath(gpath.PosixGPath):
         return map(_LiteralPath, Path(self).glob(pattern))
 
 
+@dataclasses.dataclass(frozen=True)
+class _WithoutEchoes:
+    """Orbax closes its event loop at the first array that fails, and raises that error.
+
+    Every other array that was under way would then print a traceback about the closed loop.
+    """
+
+    show_others: Callable[["sys.UnraisableHookArgs"], object]
+
+    def __call__(self, report: "sys.UnraisableHookArgs") -> None:
+        if str(report.exc_value) != "Event loop is closed":
+            self.show_others(report)
+
+
 def _checkpointer() -> Any:
+    if not isinstance(sys.unraisablehook, _WithoutEchoes):
+        sys.unraisablehook = _WithoutEchoes(sys.unraisablehook)
     alone = ocp.options.MultiprocessingOptions(
         primary_host=jax.process_index(),
         active_processes={jax.process_index()},

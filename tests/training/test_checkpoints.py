@@ -1,6 +1,7 @@
 """A checkpoint opens as it was saved, or not at all."""
 
 import errno
+import gc
 import json
 import resource
 import shutil
@@ -95,15 +96,18 @@ def test_a_new_checkpoint_that_reads_back_wrongly_does_not_replace_the_old(tmp_p
     assert_holds(slot, 1)
 
 
-def test_a_full_disk_keeps_the_old_checkpoint_and_leaves_nothing_behind(tmp_path):
+def test_a_full_disk_keeps_the_old_checkpoint_and_leaves_nothing_behind(tmp_path, caplog):
     slot, limits = saved(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**21, limits[1]))
     try:
         with pytest.raises(OSError) as raised:
-            slot.save(weights(2, 2**20), {"step": 2})
+            slot.save([weights(seed, 2**16) for seed in range(50)], {"step": 2})
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert raised.value.errno == errno.ENOSPC
+    del raised
+    gc.collect()
+    assert "Traceback" not in caplog.text
     assert [path.name for path in tmp_path.iterdir()] == ["1"]
     assert_holds(slot, 1)
 

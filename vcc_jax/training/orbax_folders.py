@@ -1,6 +1,7 @@
 """Named arrays and JSON notes in one Orbax folder, under any path."""
 
 import dataclasses
+import logging
 import shutil
 import sys
 import tempfile
@@ -25,11 +26,6 @@ class _LiteralPath(gpath.PosixGPath):
 
 @dataclasses.dataclass(frozen=True)
 class _WithoutEchoes:
-    """Orbax closes its event loop at the first array that fails, and raises that error.
-
-    Every other array that was under way would then print a traceback about the closed loop.
-    """
-
     show_others: Callable[["sys.UnraisableHookArgs"], object]
 
     def __call__(self, report: "sys.UnraisableHookArgs") -> None:
@@ -37,9 +33,20 @@ class _WithoutEchoes:
             self.show_others(report)
 
 
-def _checkpointer() -> Any:
+def _is_no_echo(record: logging.LogRecord) -> bool:
+    message = record.getMessage()
+    return not ("exception was never retrieved" in message and "orbax" in message)
+
+
+def _silence_echoes() -> None:
+    """Orbax raises the error of the first array that fails. Each other one under way would print a traceback."""
+    logging.getLogger("asyncio").addFilter(_is_no_echo)
     if not isinstance(sys.unraisablehook, _WithoutEchoes):
         sys.unraisablehook = _WithoutEchoes(sys.unraisablehook)
+
+
+def _checkpointer() -> Any:
+    _silence_echoes()
     alone = ocp.options.MultiprocessingOptions(
         primary_host=jax.process_index(),
         active_processes={jax.process_index()},

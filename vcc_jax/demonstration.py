@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from vcc_jax.configuration.loading import get_config
 from vcc_jax.data.synthetic.folder import make_synthetic
 from vcc_jax.errors import choose
+from vcc_jax.files import local_path
 from vcc_jax.inference.evaluation import evaluate
 from vcc_jax.training.launch import train
 
@@ -33,7 +34,7 @@ def demo(
     devices: int | None = None,
 ) -> dict[str, Any]:
     """Writes `out`/data, trains `out`/run on it, and returns the test split's evaluation."""
-    chosen, out = choose(TASKS, task, "demo task"), Path(out)
+    chosen, out = choose(TASKS, task, "demo task"), local_path(out)
     config = get_config(chosen.preset, chosen.overrides | dict(overrides or {}))
     data = make_synthetic(out / "data", task, chosen.cases, chosen.size)
     run = train(config, data=data, out=out / "run", devices=devices)

@@ -1,19 +1,13 @@
-import csv
 import shutil
 
 import numpy as np
 import pytest
 from PIL import Image
 from sklearn.metrics import accuracy_score, roc_auc_score
+from support.seen import rows_of
 from support.tiny import EXAMPLE_DATA, LINEAR, vcc, vcc_json
 
 import vcc_jax
-
-
-def rows_of(path):
-    with path.open() as file:
-        return list(csv.DictReader(file))
-
 
 LABELS = rows_of(EXAMPLE_DATA / "labels.csv")
 TEST = [row for row in LABELS if row["split"] == "test"]

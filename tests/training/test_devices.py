@@ -107,7 +107,7 @@ def test_accumulation_equals_the_whole_batch_when_batch_norm_is_frozen(data, tmp
 
 
 def test_microbatches_and_evaluation_do_not_depend_on_the_devices(data, tmp_path):
-    settings = {"precision": "float64", "train.microbatch_size": 3}
+    settings = {"precision": "float64", "train.microbatch_size": 3, "loss.cls.per_example": False}
     one = vcc_jax.train(LINEAR, data=data, out=tmp_path / "one", overrides=settings)
     finish(
         start_vcc(

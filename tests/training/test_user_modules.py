@@ -11,6 +11,7 @@ from support.tiny import EXAMPLE_DATA, LINEAR
 
 import vcc_jax
 from vcc_jax import Term, UserError
+from vcc_jax.files import cache_folder, sha256_of
 from vcc_jax.inference.stored_config import stored_config
 from vcc_jax.runs.code import code_changes, code_of, keep_code
 from vcc_jax.runs.released_fingerprints import released_fingerprint
@@ -87,7 +88,11 @@ def test_the_copy_holds_what_is_imported_and_no_path(run, trained):
     names = {"user_config.py", "model.json", "nets.py", "__init__.py", "scale.py", "numbers.py"}
     assert {path.name for path in kept} == names
     assert not any(str(trained.path.parent) in path.read_text() for path in kept)
-    assert vcc_jax.evaluate(run, data=EXAMPLE_DATA)["metrics"]["accuracy"]
+
+
+def test_it_is_evaluated_after_the_users_folder_is_gone(run):
+    scores = vcc_jax.evaluate(run, data=EXAMPLE_DATA)
+    assert np.sum(scores["confusion_matrix"]) == len(vcc_jax.open_dataset(EXAMPLE_DATA).indices("test"))
 
 
 def test_trust_covers_every_file_and_namesakes_stay_apart(run, trained):
@@ -132,9 +137,16 @@ def test_a_run_of_format_1_opens_and_resumes(run, tmp_path):
     }
     run.write_record(dataclasses.replace(run.record, code=code))
     shutil.rmtree(run.code_folder)
-    assert code_changes(run, config) == []
-    changed = vcc_jax.get_config(write_project(tmp_path / "changed", "factor=0.1", "factor=0.2"))
-    assert code_changes(run, changed) == ["the code of loss.extra.function has changed"]
+    (cache_folder("trusted") / sha256_of(run.code_file)).touch()
+    for old, new, keys in [
+        ("", "", []),
+        ("epochs=1", "epochs=2", []),
+        # The schedule's closure holds the config, and with it the partial.
+        ("factor=0.1", "factor=0.2", ["loss.extra.function", "loss.extra.schedule"]),
+        ("[0.5, 1.0]", "[0.6, 1.0]", ["loss.extra.schedule"]),
+    ]:
+        changed = vcc_jax.get_config(write_project(tmp_path / "changed", old, new))
+        assert code_changes(run, changed) == [f"the code of {key} has changed" for key in keys]
 
     shutil.copytree(tmp_path / "code", run.path, dirs_exist_ok=True)
     with pytest.raises(UserError, match=r"nets\.py.*--trust-code"):

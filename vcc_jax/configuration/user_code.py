@@ -8,7 +8,7 @@ import importlib.abc
 import importlib.machinery
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
@@ -23,18 +23,19 @@ CONFIG_MODULE = "user_config"
 class Bundle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Modules that import each other from a package of their own, so that namesakes elsewhere stay apart."""
 
-    def __init__(self, package: str, sources: Iterable[Source]) -> None:
+    def __init__(self, package: str, sources: Iterable[Source], closed: bool) -> None:
         self.package = package
+        self.closed = closed  # If so, its packages import no other file from their folders.
         self.sources = {source.name: source for source in sources}
 
     @classmethod
-    def of(cls, sources: Sequence[Source]) -> Self:
+    def of(cls, sources: Sequence[Source], closed: bool = False) -> Self:
         """Modules run once for each content, so that their functions keep sharing a compilation."""
-        package = f"vcc_user_{hashlib.sha256(repr(sources).encode()).hexdigest()[:12]}"
+        package = f"vcc_user_{hashlib.sha256(repr((sources, closed)).encode()).hexdigest()[:12]}"
         for finder in sys.meta_path:
             if isinstance(finder, cls) and finder.package == package:
                 return finder
-        bundle = cls(package, sources)
+        bundle = cls(package, sources, closed)
         sys.meta_path.insert(0, bundle)
         return bundle
 
@@ -55,7 +56,8 @@ class Bundle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             return None
         spec = importlib.machinery.ModuleSpec(fullname, self, origin=str(source.path))
         spec.has_location = True
-        spec.submodule_search_locations = [str(source.path.parent)] if source.is_package else None
+        if source.is_package:
+            spec.submodule_search_locations = [] if self.closed else [str(source.path.parent)]
         return spec
 
     def exec_module(self, module: ModuleType) -> None:
@@ -75,15 +77,15 @@ class Bundle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return module if fromlist else self.module(top)
 
 
-def file_with_neighbours(path: Path) -> list[Source]:
+def with_neighbours(start: Source) -> list[Source]:
     """A config file, then the modules that it imports from its folder."""
-    start = Source.read(CONFIG_MODULE, path)
     return with_imports(start, lambda name: find_source(name, [start.folder]))
 
 
 def run_file(path: Path) -> ModuleType:
     """The file as a module."""
-    bundle, folder = Bundle.of(file_with_neighbours(path)), str(path.absolute().parent)
+    bundle = Bundle.of(with_neighbours(Source.read(CONFIG_MODULE, path)))
+    folder = str(path.absolute().parent)
     sys.path.append(folder)  # For neighbours that no import statement names, or that are compiled.
     try:
         return blame(path, lambda: bundle.module(CONFIG_MODULE))
@@ -106,14 +108,18 @@ def source_of(module: ModuleType | None) -> Source | None:
     return source if is_named_by_place else Source.read(path.stem, path)
 
 
+def with_local_imports(start: Source, whole: bool, loaded: Mapping[str, Source]) -> list[Source]:
+    """A module, then the user's modules that it imports from anywhere. `whole` is as in `syntax_of`."""
+    folders = [start.folder, *(Path(entry) for entry in sys.path if not is_installed(Path(entry)))]
+    return with_imports(start, lambda name: loaded.get(name) or find_source(name, folders), whole)
+
+
 def sources_behind(module: ModuleType, whole: bool) -> list[Source]:
-    """A user's module, then those of the user's that it imports. `whole` is as in `syntax_of`."""
+    """The same for a module that has run. A bundle's files count as they were when it read them."""
     if not (start := source_of(module)):
         return []
     loader = getattr(module, "__loader__", None)
-    loaded = loader.sources if isinstance(loader, Bundle) else {}
-    folders = [start.folder, *(Path(entry) for entry in sys.path if not is_installed(Path(entry)))]
-    return with_imports(start, lambda name: loaded.get(name) or find_source(name, folders), whole)
+    return with_local_imports(start, whole, loader.sources if isinstance(loader, Bundle) else {})
 
 
 def blame(path: Path, action: Callable[[], Any]) -> Any:

@@ -7,7 +7,6 @@ from ml_collections import ConfigDict
 
 from vcc_jax.configuration.keys import to_nested
 from vcc_jax.configuration.loading import get_config
-from vcc_jax.configuration.overrides import unstage_absent_terms
 from vcc_jax.errors import UserError
 from vcc_jax.models.base import Model
 from vcc_jax.runs.code import load_code
@@ -28,7 +27,6 @@ def stored_config(
     run: Run, overrides: Mapping[str, Any], network: type[Model] | None, trust_code: bool
 ) -> ConfigDict:
     config = to_nested(run.record.config)
-    unstage_absent_terms(config)
     given = {key: value for key, value in overrides.items() if callable(value)}
     if network is not None:
         given["model.network"] = network

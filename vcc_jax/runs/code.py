@@ -7,6 +7,7 @@ import json
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -17,10 +18,11 @@ from vcc_jax.configuration.user_code import (
     CONFIG_MODULE,
     Bundle,
     blame,
-    file_with_neighbours,
     run_file,
     source_of,
     sources_behind,
+    with_local_imports,
+    with_neighbours,
 )
 from vcc_jax.errors import UserError
 from vcc_jax.files import cache_folder, write_atomically
@@ -46,15 +48,39 @@ def code_of(config: ConfigDict) -> dict[str, str]:
     return {key: _PREFIX + fingerprint(value) for key, value in _code_in(config).items()}
 
 
-def _is_as_in_format_1(run: Run, config: ConfigDict, value: Any, stored: str | None) -> bool:
-    if stored is None:  # It knew only of functions and classes.
-        return not callable(value)
-    if getattr(value, "__module__", "").startswith("vcc_jax.") or stored == released_fingerprint(value):
+def _is_made_by(module: ModuleType, key: str, value: Any) -> bool:
+    """Whether a config file's `get_config` gives this value."""
+    made = flatten(blame(Path(module.__file__ or ""), module.get_config))
+    return fingerprint(made.get(key)) == fingerprint(value)
+
+
+def _matches_copy(run: Run, config: ConfigDict, key: str, value: Any) -> bool | None:
+    """Whether the run's copy of the config file, put in the file's place, gives this value. None if unknown."""
+    if "file" not in config or not run.code_file.is_file():
+        return None
+    file, text = Path(config.file).absolute(), run.code_file.read_bytes()
+    if not _is_made_by(run_file(file), key, value):  # A script has set it.
+        return None
+    if ast.dump(syntax_of(text, whole=True)) == ast.dump(syntax_of(file.read_bytes(), whole=True)):
         return True
-    if held_an_address(value) and "file" in config and run.code_file.exists():
-        before, now = (syntax_of(path.read_bytes(), True) for path in (run.code_file, Path(config.file)))
-        return ast.dump(before) == ast.dump(now)
-    return False
+    if not _trust_mark(run, {run.code_file: text}).exists():
+        return None
+    bundle = Bundle.of(with_neighbours(Source(CONFIG_MODULE, file, text)))
+    try:
+        return _is_made_by(blame(run.code_file, lambda: bundle.module(CONFIG_MODULE)), key, value)
+    except UserError:  # What it needed has moved since.
+        return None
+
+
+def _is_as_in_format_1(run: Run, config: ConfigDict, key: str, value: Any) -> bool:
+    if key not in run.record.code:  # That format knew only of functions and classes.
+        return not callable(value)
+    if (getattr(value, "__module__", None) or "").startswith("vcc_jax."):
+        return True
+    matches_copy = _matches_copy(run, config, key, value)
+    if held_an_address(value) and matches_copy is not None:
+        return matches_copy
+    return matches_copy is not False and run.record.code[key] == released_fingerprint(value)
 
 
 def code_changes(run: Run, config: ConfigDict) -> list[str]:
@@ -66,7 +92,7 @@ def code_changes(run: Run, config: ConfigDict) -> list[str]:
             return False
         if stored.get(key, "").startswith(_PREFIX):
             return stored[key] == _PREFIX + fingerprint(code[key])
-        return _is_as_in_format_1(run, config, code[key], stored.get(key))
+        return _is_as_in_format_1(run, config, key, code[key])
 
     return [f"the code of {key} has changed" for key in sorted(stored.keys() | code) if not is_same(key)]
 
@@ -91,7 +117,7 @@ def _reference(key: str, value: Any, file: Path | None) -> str | None:
         if is_library(module):
             return f"{module.__name__}:{value.__qualname__}"
     # The config may have been changed since its file made it.
-    if file and fingerprint(flatten(blame(file, run_file(file).get_config)).get(key)) == fingerprint(value):
+    if file and _is_made_by(run_file(file), key, value):
         return _FROM_GET_CONFIG
     return None
 
@@ -105,7 +131,7 @@ def _name_in_copy(source: Source, file: Path | None) -> str:
 
 def _files_of(run: Run, config: ConfigDict) -> Files:
     file, code = Path(config.file) if "file" in config else None, _code_in(config)
-    sources = sources_behind(run_file(file), whole=True) if file else []
+    sources = with_local_imports(Source.read(CONFIG_MODULE, file), whole=True, loaded={}) if file else []
     # Later ones replace earlier namesakes. The model's come last, because prediction runs them.
     for key in sorted(code, key=lambda key: key.startswith("model.")):
         for module in Fingerprint(code[key]).modules:
@@ -114,18 +140,18 @@ def _files_of(run: Run, config: ConfigDict) -> Files:
     for source in sources:
         name = _name_in_copy(source, file)
         place = source.relative_path if name == source.name else f"{name}.py"
-        files[run.code_file if name == CONFIG_MODULE else (run.path / "user_code") / place] = source.text
+        files[run.code_file if name == CONFIG_MODULE else run.code_folder / place] = source.text
     references = {
         key: _reference(key, value, file) for key, value in code.items() if key.startswith("model.")
     }
     if references and (files or any(references.values())):
-        files[(run.path / "user_code") / _INDEX] = (json.dumps(references, indent=2) + "\n").encode()
+        files[run.code_folder / _INDEX] = (json.dumps(references, indent=2) + "\n").encode()
     return files
 
 
 def _kept_files(run: Run) -> Files:
-    if (run.path / "user_code").is_dir():
-        paths = [run.code_file, (run.path / "user_code") / _INDEX, *sorted((run.path / "user_code").rglob("*.py"))]
+    if run.code_folder.is_dir():
+        paths = [run.code_file, run.code_folder / _INDEX, *sorted(run.code_folder.rglob("*.py"))]
         return {path: path.read_bytes() for path in paths if path.is_file()}
     return {run.code_file: run.code_file.read_bytes()} if run.code_file.is_file() else {}
 
@@ -144,28 +170,28 @@ def keep_code(run: Run, config: ConfigDict) -> None:
 def _open_copy(run: Run, trust_code: bool) -> tuple[Bundle, dict[str, str | None] | None]:
     """The copy's modules, none of which has run yet, and its index."""
     files = _kept_files(run)
-    index = files.get((run.path / "user_code") / _INDEX)
+    index = files.get(run.code_folder / _INDEX)
     sources = [
         Source(_module_name(run, path), path.absolute(), text)
         for path, text in files.items()
         if path.suffix == ".py"
     ]
     if index is None and run.code_file in files:  # Format 1 finds the neighbours that were put beside it.
-        sources = file_with_neighbours(run.code_file)
+        sources = with_neighbours(Source(CONFIG_MODULE, run.code_file.absolute(), files[run.code_file]))
         files = {run.path / source.relative_path: source.text for source in sources}
     if files and not (trust_code or _trust_mark(run, files).exists()):
         names = ", ".join(str(path) for path in files)
         raise UserError(
             f"{run} needs to run code that was not trained with here: {names}. Read it, then pass --trust-code."
         )
-    with reading((run.path / "user_code") / _INDEX, _ADVICE):
-        return Bundle.of(sources), None if index is None else dict(json.loads(index))
+    with reading(run.code_folder / _INDEX, _ADVICE):
+        return Bundle.of(sources, closed=True), None if index is None else dict(json.loads(index))
 
 
 def _module_name(run: Run, path: Path) -> str:
     if path == run.code_file:
         return CONFIG_MODULE
-    return ".".join(path.relative_to((run.path / "user_code")).with_suffix("").parts).removesuffix(".__init__")
+    return ".".join(path.relative_to(run.code_folder).with_suffix("").parts).removesuffix(".__init__")
 
 
 def load_code(run: Run, keys: Sequence[str], trust_code: bool) -> dict[str, Any]:
@@ -185,4 +211,4 @@ def load_code(run: Run, keys: Sequence[str], trust_code: bool) -> dict[str, Any]
     try:
         return blame(run.code_file, lambda: {key: load(key) for key in keys})
     except UserError as error:
-        raise UserError(f"The code in {run} does not run. {error}. {_ADVICE}") from error
+        raise UserError(f"The code in {run} does not run ({error}). {_ADVICE}") from error

@@ -109,6 +109,7 @@ def test_every_option_of_a_shipped_term_can_be_typed(name):
     [
         ("vcc_net", "loss.soft.scale=1", 1.0),
         ("vcc_net", "loss.cls.class_weights=1,3 loss.cls.function=weighted_cross_entropy", (1, 3)),
+        ("vcc_net", "loss.cls.class_weights=1,3", (1, 3)),
         ("vcc_net", "loss.soft.per_example=false", False),
         ("swin", "model.depths=2,2,18,2", (2, 2, 18, 2)),
         ("dcamil_dr", "input.shuffle=False", False),
@@ -121,7 +122,7 @@ def test_keys_that_a_preset_leaves_at_their_defaults_are_accepted(preset, words,
 
 
 def test_an_option_of_another_term_names_that_term():
-    with pytest.raises(UserError, match=r"add loss.cls.function=weighted_cross_entropy"):
-        get_config("vcc_net", {"loss.cls.class_weights": "1,3"})
+    with pytest.raises(UserError, match=r"add loss.cls.function=focal"):
+        get_config("vcc_net", {"loss.cls.gamma": "1"})
     with pytest.raises(UserError, match=r"loss.soft.scale must be a number"):
         get_config("vcc_net", {"loss.soft.scale": "large"})

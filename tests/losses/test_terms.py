@@ -83,3 +83,11 @@ def test_mistakes_in_a_term_are_named():
         bind_term("aux", term("cross_entropy", output="aux_logits"))(OUTPUTS, BATCH)
     with pytest.raises(UserError, match=r"loss.mine must return Term"):
         bind_term("mine", term(lambda outputs, batch: 1.0))(OUTPUTS, BATCH)
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "weighted_cross_entropy"])
+def test_class_weights_weigh_the_mean(name):
+    total, count = bind_term(name, term(name, class_weights=(1, 5, 3)))(OUTPUTS, BATCH)
+    assert total / count == pytest.approx(np.average(-np.log(TRUE), weights=[1, 3, 3]), rel=1e-5)
+    with pytest.raises(UserError, match="needs 3 numbers"):
+        bind_term(name, term(name, class_weights=2))(OUTPUTS, BATCH)

@@ -194,3 +194,9 @@ def test_a_list_that_is_changed_in_place_changes_the_loss(tmp_path):
     for value[0] in (1.0, 2.0):
         run = vcc_jax.train(config, data=EXAMPLE_DATA, out=tmp_path / str(value[0]))
         assert run.metrics()[0]["loss/constant"] == value[0]
+
+
+def test_an_opened_run_has_the_bit_depth_that_training_decided(run):
+    run.write_record(dataclasses.replace(run.record, bit_depth=12))
+    assert stored_config(run, {}, None, False).data.bit_depth == 12
+    assert stored_config(run, {"data.bit_depth": 14}, None, False).data.bit_depth == 14

@@ -18,6 +18,7 @@ from vcc_jax.training.devices import Devices
 from vcc_jax.training.forward import Forward
 from vcc_jax.training.method import Method
 from vcc_jax.training.plan import Plan
+from vcc_jax.training.stages import check_stage_fields
 from vcc_jax.training.step import Step
 
 CASES = 1000  # Of the imagined training split, which sets the width of a domain network.
@@ -41,6 +42,7 @@ class Workload:
     def __init__(self, config: ConfigDict, devices: Devices, classes: int = 2, domains: int = CASES) -> None:
         self.config, self.devices = config, devices
         self.method = Method.from_config(config, classes, domains)
+        check_stage_fields(config, self.method)
         plan, self._summary = (
             Plan(config, CASES, first_steps=10**6),
             blank_summary(self.method.canvas, classes),

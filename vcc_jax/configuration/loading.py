@@ -12,6 +12,7 @@ from vcc_jax.configuration.keys import to_config, to_nested
 from vcc_jax.configuration.overrides import apply_overrides
 from vcc_jax.configuration.user_code import blame, run_file
 from vcc_jax.errors import UserError, choose
+from vcc_jax.files import local_path
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel holds the presets inside the package; a checkout holds them beside it.
@@ -36,7 +37,7 @@ def find_file(source: str | Path, folder: Path, what: str) -> Path:
     """A user's Python file, or the shipped file of that name."""
     if Path(source).suffix != ".py":
         return choose(files_in(folder), str(source), what)
-    if not Path(source).is_file():
+    if not local_path(source).is_file():
         raise UserError(f"{source}: no such file.")
     return Path(source)
 

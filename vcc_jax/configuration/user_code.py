@@ -141,7 +141,3 @@ def name_of(code: object) -> str:
     if isinstance(code, functools.partial):
         return f"partial({name_of(code.func)})"
     return getattr(code, "__qualname__", type(code).__qualname__)
-
-
-def fingerprint(code: Any) -> str:
-    return importlib.import_module("vcc_jax.runs.released_fingerprints").released_fingerprint(code)

@@ -16,7 +16,12 @@ def _true_class(values: Float[Array, "b classes"], batch: Batch) -> Float[Array,
 
 
 @declare(per_example=True)
-def cross_entropy(outputs: Outputs, batch: Batch, *, output: str = "logits") -> Term:
+def cross_entropy(
+    outputs: Outputs, batch: Batch, *, output: str = "logits", class_weights: tuple[float, ...] | None = None
+) -> Term:
+    """By default all classes weigh the same."""
+    if class_weights is not None:
+        return weighted_cross_entropy(outputs, batch, output=output, class_weights=class_weights)
     return smoothed_cross_entropy(outputs, batch, output=output, smoothing=0.0)
 
 

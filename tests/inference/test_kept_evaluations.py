@@ -13,6 +13,7 @@ from support.untrained import linear_predictor
 
 import vcc_jax
 from vcc_jax.errors import UserError
+from vcc_jax.evaluation.predictions import write_predictions
 from vcc_jax.runs.aliases import align_ids, gives_away
 from vcc_jax.runs.evaluations import (
     Kind,
@@ -137,6 +138,7 @@ def test_training_moves_stale_results_away(run):
     replace_best(run, auc=0.0, loss=100.0)
     train_on(EXAMPLE_DATA, run, **{"train.steps": 9})
     assert not (run.path / "predictions.csv").exists()
+    run.prune(keep_best=False)
     assert kept_apart(run).is_stale and kept_apart(run).weights.step == step
 
 
@@ -179,8 +181,9 @@ def test_a_run_holds_no_patient_id_or_path_and_still_tells_patients_apart(tmp_pa
     assert len(pairs) == len(set(hidden.patients)) == result["patients"] == result["n"] / 2
     assert read_evaluation(run).data_folder() == data
 
-    without_hashes = dataclasses.replace(named, extra={})
-    assert align_ids([hidden, without_hashes])[0].ids == named.ids
+    theirs = dataclasses.replace(named, patients=[None] * len(named), extra={})
+    write_predictions(tmp_path / "theirs.csv", theirs)
+    assert len(vcc_jax.compare([run, tmp_path / "theirs.csv"])["pairs"]) == 1
     monkeypatch.setenv("VCC_CACHE", str(tmp_path / "another user"))
     assert align_ids([hidden, named])[0].ids == named.ids
     assert align_ids([hidden])[0].ids == hidden.ids

@@ -14,6 +14,7 @@ from vcc_jax.data.cases import Case
 from vcc_jax.data.dataset import Dataset, open_dataset
 from vcc_jax.data.inputs import Arrays
 from vcc_jax.errors import UserError
+from vcc_jax.evaluation.intervals import Estimate
 from vcc_jax.evaluation.log_odds import from_log_probabilities
 from vcc_jax.evaluation.predictions import IMAGE_COLUMN, Predictions
 from vcc_jax.evaluation.scores import score_predictions
@@ -125,7 +126,7 @@ def _predict(
         extra={IMAGE_COLUMN: [case.pixels for case in cases]},  # Lets `vcc compare` tell data sets apart.
         log_odds=from_log_probabilities(log_probabilities),
     )
-    metrics = {}
+    metrics: dict[str, Estimate] = {}
     for name, values in heads.items():
         of_head = dataclasses.replace(predictions, probabilities=np.array(values, float), log_odds=None)
         scores = _score(predictor, of_head, at_threshold=False)["metrics"]

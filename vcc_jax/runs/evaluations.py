@@ -1,5 +1,6 @@
 """evaluation.json and predictions.csv: how an evaluation was made, where it goes, and whether it still holds."""
 
+import contextlib
 import dataclasses
 import hashlib
 import logging
@@ -109,7 +110,9 @@ class Evaluation:
     def is_stale(self) -> bool:
         """Whether the run has replaced the weights that were scored. Pruning replaces none."""
         saved = None if self.run is None else _saved_weights(self.run, self.kind.checkpoint)
-        return saved is not None and not saved.are(self.weights)
+        if saved is None:
+            return self.result.get("superseded", False)
+        return not saved.are(self.weights)
 
     def require_current(self) -> None:
         if self.is_stale:
@@ -246,6 +249,11 @@ def save_evaluation(
 
 def tidy_evaluations(run: Run) -> None:
     """Leaves only current, plain results in RUN/predictions.csv, in today's format. Others are moved."""
+    _tidy_top_folder(run)
+    _mark_superseded(run)
+
+
+def _tidy_top_folder(run: Run) -> None:
     try:
         found = read_evaluation(run)
     except UserError as error:  # Scores can be made again, so they never stop training or a new evaluation.
@@ -270,3 +278,12 @@ def tidy_evaluations(run: Run) -> None:
         log.info(
             f"The evaluation of step {found.weights.step} ({found.kind.describe()}) is moved to {folder}."
         )
+
+
+def _mark_superseded(run: Run) -> None:
+    """So that an evaluation is still known to be stale once the checkpoints are pruned."""
+    for folder in (run.path / KEPT_APART).glob("*"):
+        with contextlib.suppress(UserError):  # A damaged one is reported to whoever reads it.
+            found = read_evaluation(folder)
+            if found and found.is_stale and "superseded" not in found.result:
+                write_stored(folder / RESULT_NAME, found.result | {"superseded": True})

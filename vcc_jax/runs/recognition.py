@@ -19,6 +19,7 @@ from vcc_jax.runs.seen import Seen, Source, Trace
 Name: TypeAlias = Literal["id", "patient"]
 Matches: TypeAlias = dict[Case, Trace]
 
+_NAMES: tuple[Name, ...] = ("id", "patient")
 _UNIQUE_DIGITS = 8  # An id with so many, such as a DICOM UID, does not recur by chance.
 _COMPARED = 200  # Pictures, on each side, whose likeness is measured.
 _ALIKE = 0.85  # The mean share of other pictures that are less like a case than its namesake.
@@ -56,8 +57,9 @@ def _match(source: Source, cases: Sequence[Case], unrelated: bool) -> tuple[Matc
     held_out = _by_picture([trace for trace in source.traces if trace.split == "test"], cases)
     # Pictures of the run's test cases are known not to be seen ones, whatever they are now called.
     strangers = cases if copies else [case for case in cases if case not in held_out]
-    namesakes = {name: _by_name(source, used, strangers, name) for name in ("id", "patient")}
+    namesakes = {name: _by_name(source, used, strangers, name) for name in _NAMES}
 
+    counts: dict[Name, bool | None]  # Whether an equal name means the same case or patient.
     if copies or held_out:
         counts = {name: _copies_keep(source, copies, name) for name in namesakes}
     else:

@@ -92,7 +92,7 @@ class Source:
 
     @classmethod
     def from_stored(cls, stored: Stored) -> Self:
-        return cls(**stored | {"traces": tuple(Trace(**trace) for trace in stored["traces"])})
+        return cls(stored["salt"], tuple(Trace(**trace) for trace in stored["traces"]), stored["labels"])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -66,7 +66,7 @@ def _is_lack_of_memory(error: BaseException) -> bool:
 
 
 def machine_fault(error: BaseException) -> str | None:
-    """What happened and what to do, if the disk or the memory ran out. None for any other error.
+    """What happened and what to do, if the disk or the memory ran out or failed. None for any other error.
 
     Such a fault says nothing about the settings or the data, and the same work may succeed later.
     """
@@ -83,7 +83,7 @@ def machine_fault(error: BaseException) -> str | None:
             "In training, remat=true and a small train.microbatch_size also need less."
         )
     for cause in _with_causes(error):
-        if _reports(cause, errno.EIO, errno.EMFILE, errno.ENFILE, errno.ESTALE):
+        if _reports(cause, errno.EIO, errno.EROFS, errno.EMFILE, errno.ENFILE, errno.ESTALE):
             return (
                 f"The system failed to read or write a file: {str(cause)[:300]}. Check the disk, its mount and "
                 "the limit on open files, then run the same command again."

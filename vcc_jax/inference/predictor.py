@@ -267,6 +267,4 @@ def load(
     """
     run, overrides = Run(local_path(run)), overrides or {}
     config = stored_config(run, overrides, network, trust_code)
-    if config.data.bit_depth is None:
-        config.data.bit_depth = run.record.bit_depth
     return Predictor(run, config, overrides, checkpoint, devices)

@@ -34,13 +34,14 @@ class _WithoutEchoes:
 
 
 def _is_no_echo(record: logging.LogRecord) -> bool:
-    message = record.getMessage()
-    return not ("exception was never retrieved" in message and "orbax" in message)
+    is_from_orbax = "orbax" in record.pathname or "orbax" in record.getMessage()
+    return not (record.exc_info and is_from_orbax)
 
 
 def _silence_echoes() -> None:
     """Orbax raises the error of the first array that fails. Each other one under way would print a traceback."""
-    logging.getLogger("asyncio").addFilter(_is_no_echo)
+    for name in ("asyncio", "absl"):
+        logging.getLogger(name).addFilter(_is_no_echo)
     if not isinstance(sys.unraisablehook, _WithoutEchoes):
         sys.unraisablehook = _WithoutEchoes(sys.unraisablehook)
 

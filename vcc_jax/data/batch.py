@@ -20,7 +20,7 @@ class Summary:
 
 @struct.dataclass
 class Batch:
-    """One device's share of a batch. Which optional fields are set depends on the kind of input."""
+    """A batch, or one device's share of it. Which optional fields are set depends on the kind of input."""
 
     image: Float[Array, "b h w 3"] | Float[Array, "b patches h w 3"]  # Normalised.
     label: Int[Array, " b"]

@@ -85,6 +85,10 @@ def test_a_trace_far_shorter_than_those_of_training_gives_no_prediction(tiny_run
     assert [bool(cell) for cell in stored] == [False, False, False, True]
 
 
+def spread_stays(count):
+    return [[0.1 + 0.1 * (number % 8), 0.1 + 0.1 * (number // 8), 1, number] for number in range(count)]
+
+
 def trained_on(points, mean_map):
     return SimpleNamespace(fixation_count_mean=np.float64(points), mean_map=mean_map)
 
@@ -103,8 +107,15 @@ def trained_on(points, mean_map):
 )
 def test_the_shortest_trace_follows_from_what_the_model_was_trained_on(summary, fewest):
     length = TraceLength.of_training(summary, settle({"image_size": 100, "gaze_sigma": 0.04}))
-    assert length.objection(fewest - 1)
-    assert length.objection(fewest) is None
+    assert length.objection(spread_stays(fewest - 1))
+    assert length.objection(spread_stays(fewest)) is None
+
+
+def test_many_stays_on_one_spot_count_as_one():
+    length = TraceLength.of_training(trained_on(14, np.ones((8, 8))), settle({}))
+    in_a_corner = [[0.9 + 0.002 * number, 0.9, 1, number] for number in range(14)]
+    assert "has them in 1" in length.objection(in_a_corner)
+    assert length.objection(in_a_corner + spread_stays(4)) is None
 
 
 def test_readings_name_their_run_by_a_relative_path(tiny_run, tmp_path):
@@ -139,7 +150,7 @@ def test_a_bags_windows_are_drawn_on_the_image_by_their_weights():
         predict=lambda images, gaze: [prediction],
     )
     with contextlib.closing(Assistant(predictor, "run")) as assistant:
-        opinions = assistant.advise("a.png", SimpleNamespace(stays=[[0.1, 0.2, 1, 0]] * 5)).opinions
+        opinions = assistant.advise("a.png", SimpleNamespace(stays=spread_stays(5))).opinions
         assert not assistant.advise("a.png", SimpleNamespace(stays=[[0.1, 0.2, 1, 0]])).opinions
     assert list(opinions) == ["with_trace"]
     expected = np.kron([[255, 0, 0, 0], [0, 0, 0, 64]], np.ones((32, 32)))

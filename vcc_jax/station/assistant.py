@@ -60,7 +60,7 @@ class Assistant:
         asked, stays = {}, tuple(map(tuple, reading.stays))
         if not self._predictor.needs_gaze:
             asked["alone"] = self._ask(image, ())
-        objection = self._length.objection(len(stays)) if self._predictor.uses_gaze else None
+        objection = self._length.objection(stays) if self._predictor.uses_gaze else None
         if self._predictor.uses_gaze and not objection:
             asked["with_trace"] = self._ask(image, stays)
         if any(future.exception() for future in asked.values()):

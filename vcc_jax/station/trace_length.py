@@ -5,6 +5,7 @@ A model that never met such a map answers it with confidence, and wrongly.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,9 @@ if TYPE_CHECKING:  # A station without a run needs no JAX.
 
 FAR_SHORTER = 3  # A trace with less than one part in this many of the usual length is not used.
 FEWEST_IF_UNCOUNTED = 5
+# Stays on one spot make the map of a single stay, however many they are.
+FEWEST_PLACES = 5
+PLACE_RADIUS = 0.05  # As a fraction of the image.
 
 
 @dataclass(frozen=True)
@@ -43,11 +47,21 @@ class TraceLength:
             "The model was trained on heat maps of whole readings.",
         )
 
-    def objection(self, stays: int) -> str | None:
-        """Why a trace with this many stay points is not used, or None if it is."""
-        if stays >= self.fewest_stays:
+    def objection(self, stays: Sequence[Sequence[float]]) -> str | None:
+        """Why a trace with these stay points is not used, or None if it is."""
+        fewest_places = min(self.fewest_stays, FEWEST_PLACES)
+        if len(stays) < self.fewest_stays:
+            lack = f"{self.fewest_stays} or more stay points on the image, and has {len(stays)}"
+        elif (places := _count_places(stays)) < fewest_places:
+            lack = f"stay points in {fewest_places} or more separate places, and has them in {places}"
+        else:
             return None
-        return (
-            f"Your trace is too short to predict with: it needs {self.fewest_stays} or more stay points "
-            f"on the image, and has {stays}. {self.reason}"
-        )
+        return f"Your trace is too short to predict with: it needs {lack}. {self.reason}"
+
+
+def _count_places(stays: Sequence[Sequence[float]]) -> int:
+    places: list[tuple[float, float]] = []
+    for x, y, *_ in stays:
+        if all(math.dist((x, y), place) > PLACE_RADIUS for place in places):
+            places.append((x, y))
+    return len(places)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import vcc_jax
+from vcc_jax.figures.report.entries import read_sources
 
 RELEASED = Path(__file__).with_name("format-1")
 
@@ -30,3 +31,11 @@ def test_a_rerun_keeps_the_results_and_drops_paths_and_patient_ids(tmp_path, mon
         for secret in ("patient000", "/study/", tmp_path.name):
             assert secret.encode() not in file.read_bytes(), file
     assert vcc_jax.compare([run, copy])["pairs"][0]["difference"]["value"] == 0
+
+
+def test_a_report_leaves_out_an_evaluation_that_replaced_the_sweeps_own(tmp_path):
+    sweep = shutil.copytree(RELEASED / "sweep", tmp_path / "sweep")
+    assert read_sources([sweep])[0][0].evaluation["n"] == 6
+    file = sweep / "runs/vcc_net-000-seed0/evaluation.json"
+    file.write_text(file.read_text().replace("0.5555555555555555", "0.9"))
+    assert read_sources([sweep])[0][0].evaluation is None

@@ -14,9 +14,10 @@ from support.notes import note_checkpoint
 
 from vcc_jax.errors import TrainingError
 from vcc_jax.evaluation.predictions import Predictions
+from vcc_jax.runs.code import code_of
 from vcc_jax.runs.evaluations import Kind, ScoredWeights, save_evaluation
+from vcc_jax.runs.record import RunRecord, stored_form
 from vcc_jax.sweeps.objective import Prepared, Training
-from vcc_jax.training import record
 
 BEST_RATE = 1e-3
 
@@ -60,7 +61,7 @@ class Trivial(Training):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if auc == "raise":
             raise TrainingError("loss/cls is not finite.")
-        run.write_record(record.describe(config, ("normal", "ill"), 1))
+        run.write_record(RunRecord(stored_form(config), ("normal", "ill"), 1, {}, code_of(config), {}))
         note_checkpoint(run.best, 4)
         for step in range(1, 5):
             watch({"auc": auc - 0.01 * (4 - step), "accuracy": auc, "loss": 1 - auc}, step == 4)

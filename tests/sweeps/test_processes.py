@@ -72,6 +72,14 @@ def test_a_worker_without_its_devices_stops_the_sweep_and_fails_no_trial(sweep, 
     assert states(tmp_path / "out") == ["waiting"] * 12
 
 
+def test_a_workers_full_disk_stops_the_sweep_until_it_is_launched_again(sweep, tmp_path):
+    study = Study({"net": "vcc_net_small"}, {"train.learning_rate": [0.1, 0.001]})
+    with pytest.raises(UserError, match=r"stopped in net-001-seed0\. The disk is full"):
+        sweep(study, workers=1, objective=Trivial({(0.001, 0): "full disk"}))
+    assert sweep(study).chosen["net"]["setting"] == 1
+    assert not list((tmp_path / "out").glob("logs/*.refusal"))
+
+
 def test_each_worker_gets_its_own_gpus_or_cores(monkeypatch):
     def gpus(workers, devices):
         return [place.environment["CUDA_VISIBLE_DEVICES"] for place in share_out(workers, devices)]

@@ -8,10 +8,10 @@ from vcc_jax.evaluation.comparison.compare import MAX_PAIRS, compare
 from vcc_jax.evaluation.comparison.formats import STYLES
 from vcc_jax.evaluation.metrics import METRICS
 from vcc_jax.files import write_atomically, write_csv
-from vcc_jax.runs.evaluations import Evaluation, plain_evaluation, require_plain_evaluation
+from vcc_jax.runs.evaluations import plain_evaluation, require_plain_evaluation
 from vcc_jax.sweeps.folder import ENDED, Folder
 from vcc_jax.sweeps.plan import Plan
-from vcc_jax.sweeps.results import SweepResults, read_sweep, show_setting, write_ending
+from vcc_jax.sweeps.results import SweepResults, metric_values_of, read_sweep, show_setting, write_ending
 from vcc_jax.sweeps.selection import Leaders, Outcome
 from vcc_jax.sweeps.worker import Job
 
@@ -53,16 +53,12 @@ def _score(job: Job, plan: Plan, folder: Folder, best: Outcome) -> list[dict[str
     for trial in best.trials:
         run, state = folder.run(trial.name), folder.state(trial.name)
         found = plain_evaluation(run) if "test" in state else None
-        if found is None or state["test"] != _values(found):
+        if found is None or state["test"] != metric_values_of(found):
             log.info(f"Scoring {trial.name} on the test split.")
             job.objective.score(plan.config(trial, state["point"]), job.data, run, job.devices)
-            state = folder.update(trial.name, test=_values(require_plain_evaluation(run)))
+            state = folder.update(trial.name, test=metric_values_of(require_plain_evaluation(run)))
         evaluations.append(state["test"])
     return evaluations
-
-
-def _values(evaluation: Evaluation) -> dict[str, float | None]:
-    return {name: found["value"] for name, found in evaluation.result["metrics"].items()}
 
 
 def _compare(plan: Plan, results: SweepResults) -> dict[str, Any]:

@@ -145,12 +145,10 @@ class Folder:
 
     def refusal_file(self, worker: int) -> Path:
         """Why a worker of this launch could not go on."""
-        return self.claims / f"worker-{worker}.refusal"
+        return self.logs / f"worker-{worker}.refusal"
 
-    def refusal(self) -> str | None:
-        """Why the first worker of this launch that refused did so."""
-        files = sorted(self.claims.glob("*.refusal"))
-        return files[0].read_text(encoding="utf-8") if files else None
+    def refusal_files(self) -> list[Path]:
+        return sorted(self.logs.glob("worker-*.refusal"))
 
     def launching(self) -> contextlib.AbstractContextManager[None]:
         """Keeps a second `vcc sweep` out."""

@@ -106,8 +106,8 @@ def sweep(
     if name and wait:
         cluster.follow(folder, name)
         if not folder.results_file.exists():
-            if refusal := folder.refusal():
-                raise UserError(refusal)
+            if refusals := folder.refusal_files():
+                raise UserError(refusals[0].read_text(encoding="utf-8"))
             raise TrainingError(
                 f"The jobs ended before the sweep did: see {folder.logs}. The same command resumes."
             )

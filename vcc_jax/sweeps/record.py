@@ -94,7 +94,8 @@ class SweepRecord:
                 for trial in stored["trials"]
             ]
             overrides = portable(stored["overrides"])
-            return cls(**stored | {"definitions": definitions, "trials": trials, "overrides": overrides})
+            typed: Stored = {"definitions": definitions, "trials": trials, "overrides": overrides}
+            return cls(**stored | typed)
 
     def write(self, path: Path) -> None:
         write_stored(path, dataclasses.asdict(self))

@@ -10,6 +10,7 @@ from vcc_jax.errors import choose
 from vcc_jax.evaluation.comparison.formats import STYLES, Rows, format_comparison
 from vcc_jax.evaluation.display import format_number
 from vcc_jax.files import local_path
+from vcc_jax.runs.evaluations import Evaluation
 from vcc_jax.runs.formats import Stored, read_stored, reading, write_stored
 from vcc_jax.sweeps.folder import Folder, count_states
 from vcc_jax.sweeps.portable import portable, without_folders
@@ -89,6 +90,11 @@ class SweepResults:
             "trials": [trial | {"run": str(trial["run"])} for trial in self.trials],
             "plots": {caption: str(path) for caption, path in self.plots.items()},
         }
+
+
+def metric_values_of(evaluation: Evaluation) -> dict[str, float | None]:
+    """As a chosen trial's state holds them, under "test"."""
+    return {name: found["value"] for name, found in evaluation.result["metrics"].items()}
 
 
 def is_sweep(path: str | Path) -> bool:

@@ -157,6 +157,8 @@ def reopen(folder: Folder, retry_failed: bool, give_up: Iterable[str]) -> int:
     """Clears what an earlier launch left half done, and counts the trials to run."""
     shutil.rmtree(folder.claims, ignore_errors=True)
     folder.claims.mkdir(exist_ok=True)
+    for path in folder.refusal_files():
+        path.unlink()
     for row in folder.rows():
         if row["state"] == "running":
             folder.update(row["name"], state="interrupted")

@@ -7,6 +7,7 @@ import pytest
 from scipy import special, stats
 from sklearn.metrics import f1_score, roc_auc_score
 from support.notes import note_checkpoint
+from tqdm import tqdm
 
 from vcc_jax import UserError, compare, compare_groups
 from vcc_jax.cli.main import main
@@ -316,3 +317,12 @@ def test_saturated_probabilities_are_ranked_by_their_log_odds(make_run):
     expected = pytest.approx(roc_auc_score(ILL, margins))
     assert area(result) == expected and result["runs"][0]["metrics"]["auc"] == expected
     assert result["pairs"][0]["difference"]["value"] == 0 and result["pairs"][0]["delong"]["p"] == 1
+
+
+def test_no_progress_bar_goes_into_a_log(make_run, monkeypatch, capsys):
+    def at_once(items, **options):
+        return tqdm(items, **options | {"delay": 0})
+
+    monkeypatch.setattr("vcc_jax.evaluation.comparison.compare.tqdm", at_once)
+    compare([make_run()])
+    assert capsys.readouterr().err == ""

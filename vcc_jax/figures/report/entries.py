@@ -14,7 +14,7 @@ from vcc_jax.runs.aliases import align_ids
 from vcc_jax.runs.evaluations import Evaluation, Kind, evaluation_of_split, read_evaluation
 from vcc_jax.runs.identity import Experiment
 from vcc_jax.runs.run import Run
-from vcc_jax.sweeps.results import SweepResults, is_sweep, read_sweep
+from vcc_jax.sweeps.results import SweepResults, is_sweep, metric_values_of, read_sweep
 
 MAX_RUNS = 300
 _NOT_EVALUATED = "This run has not been evaluated on its test split."
@@ -62,11 +62,15 @@ def _entry(run: Run, name: str, method: str, found: Evaluation | None) -> Entry:
 
 def _entries_of(sweep: SweepResults, prefix: str) -> list[Entry]:
     """A sweep's tables are of the plain test evaluation, so its runs show no other."""
-    entries = []
+    entries, scores = [], {trial["name"]: trial.get("test") for trial in sweep.trials}
     for method, paths in sweep.runs.items():
         for run in map(Run, paths):
             name = f"{prefix}{method} ({run.path.name})" if len(paths) > 1 else prefix + method
-            entries.append(_entry(run, name, prefix + method, evaluation_of_split(run, "test")))
+            found = evaluation_of_split(run, "test")
+            # Format 1 let an evaluation with overrides replace the sweep's, and did not say so.
+            if found and found.format_version == 1 and metric_values_of(found) != scores[run.path.name]:
+                found = None
+            entries.append(_entry(run, name, prefix + method, found))
     return entries
 
 

@@ -73,7 +73,7 @@ def measure_all():
     select_devices(4)
     terms = {
         "contrastive": vcc_jax.term(supervised_contrastive),
-        "order": vcc_jax.term(next_in_order),
+        "order": vcc_jax.term(jax.jit(next_in_order)),
         "whole": vcc_jax.term(rows_seen, 0),
         "own": vcc_jax.term(rows_seen, 0, per_example=True),
     }

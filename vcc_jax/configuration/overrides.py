@@ -2,11 +2,12 @@
 
 import ast
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from vcc_jax.configuration.defaults import term
 from vcc_jax.configuration.keys import flatten, to_nested
+from vcc_jax.configuration.removals import drop_removed, unstage_absent_terms  # noqa: F401
 from vcc_jax.configuration.signatures import optional_keys, where_it_belongs
 from vcc_jax.errors import UserError, suggest
 
@@ -65,24 +66,6 @@ def _current(config: dict[str, Any], key: str) -> tuple[dict[str, Any], Any]:
     raise UserError(f"Unknown key {key!r}. {where_it_belongs(path, last) or suggest(key, known)}")
 
 
-def _unstage(config: dict[str, Any], is_gone: Callable[[str], bool]) -> None:
-    for entry in config.get("stages", {}).values():
-        if isinstance(entry, dict) and isinstance(terms := entry.get("terms"), list | tuple):
-            entry["terms"] = type(terms)(name for name in terms if not is_gone(name))
-
-
-def unstage_absent_terms(config: dict[str, Any]) -> None:
-    """In a config of format 1, stages still name the terms that were removed. This takes them out, in place."""
-    _unstage(config, lambda name: name not in config["loss"])
-
-
-def _drop_removed(config: dict[str, Any]) -> None:
-    removed = [name for name, entry in (config["loss"] or {}).items() if entry is None]
-    for group in config.keys() & {"loss", "stages"}:
-        config[group] = {name: entry for name, entry in (config[group] or {}).items() if entry is not None}
-    _unstage(config, lambda name: name in removed)
-
-
 def apply_overrides(config: dict[str, Any], overrides: Mapping[str, Any]) -> None:
     """Changes nested dicts in place. Naming a function adds a loss term, and None removes a term or stage."""
     for key, value in overrides.items():
@@ -96,4 +79,4 @@ def apply_overrides(config: dict[str, Any], overrides: Mapping[str, Any]) -> Non
         group, current = _current(config, key)
         value = _parse(overrides[key], current) if isinstance(overrides[key], str) else overrides[key]
         group[key.rpartition(".")[2]] = _checked(key, to_nested(value), current)
-    _drop_removed(config)
+    drop_removed(config)

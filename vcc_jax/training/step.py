@@ -26,7 +26,7 @@ from vcc_jax.training.devices import AXIS, Devices
 from vcc_jax.training.method import Method, Variables
 from vcc_jax.training.optimizers import build_optimizer
 from vcc_jax.training.plan import Plan, Stage
-from vcc_jax.training.whole_batch import gather, gather_outputs, shapes_of
+from vcc_jax.training.whole_batch import Shapes, gather, gather_outputs, shapes_of
 
 State = dict[str, Any]  # "params", "batch_stats" and "optimizer".
 Params = dict[str, Array]  # By path, such as "classifier/stem/layer0/conv/kernel".
@@ -124,16 +124,16 @@ class Program:
         extras: dict[str, Any],
     ) -> tuple[Outputs, Batch]:
         """The outputs and batch as one device would have them. The compiler drops what no term reads."""
-        shapes = []
+        shapes: list[tuple[dict[str, Shapes], Shapes]] = []
 
         def note_shapes(examples: Arrays) -> None:
             outputs, batch, _ = self._run_model(params, statistics, examples, extras)
-            shapes.extend([{name: shapes_of(output) for name, output in outputs.items()}, shapes_of(batch)])
+            shapes.append(({name: shapes_of(output) for name, output in outputs.items()}, shapes_of(batch)))
 
         one_more = jax.tree.map(lambda x: jax.ShapeDtypeStruct((len(x) + 1, *x.shape[1:]), x.dtype), examples)
         jax.eval_shape(note_shapes, one_more)
-        size = self.microbatch_size
-        return gather_outputs(outputs, shapes[0], size), gather(batch, shapes[1], size)
+        (of_outputs, of_batch), size = shapes[0], self.microbatch_size
+        return gather_outputs(outputs, of_outputs, size), gather(batch, of_batch, size)
 
     def forward(
         self, params: Params, statistics: Variables, examples: Arrays, extras: dict[str, Any]

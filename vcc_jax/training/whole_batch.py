@@ -1,6 +1,7 @@
 """Gives each device the whole (micro)batch, for loss terms in which examples interact."""
 
-from typing import Any, NoReturn
+from collections.abc import Iterable
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -41,32 +42,36 @@ def gather(tree: Any, with_one_more: Shapes, size: int) -> Any:
     return jax.tree.unflatten(structure, leaves)
 
 
+@jax.tree_util.register_static
+class _Unjoinable:
+    """It takes the place of an output that could not be joined, which matters only if a term reads it."""
+
+
+@jax.tree_util.register_pytree_node_class
 class _WholeOutputs(dict[str, Any]):
-    """It explains why an output is missing that could not be joined."""
+    def __getitem__(self, name: str) -> Any:
+        if isinstance(output := super().__getitem__(name), _Unjoinable):
+            raise UserError(
+                f"The output {name!r} cannot be joined across devices, because it does not have one row for each "
+                "example. Return it with the examples on one axis, or declare the term with per_example=True."
+            )
+        return output
 
-    unjoinable: tuple[str, ...] = ()
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
 
-    def __missing__(self, name: str) -> NoReturn:
-        if name not in self.unjoinable:
-            raise KeyError(name)
-        raise UserError(
-            f"The output {name!r} cannot be joined across devices, because it does not have one row for each "
-            "example. Return it with the examples on one axis, or declare the term with per_example=True."
-        )
+    def tree_flatten(self) -> tuple[list[Any], tuple[str, ...]]:
+        return list(self.values()), tuple(self)
 
-
-jax.tree_util.register_pytree_node(
-    _WholeOutputs,
-    lambda outputs: (list(outputs.values()), tuple(outputs)),
-    lambda names, values: dict(zip(names, values, strict=True)),
-)
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], outputs: Iterable[Any]) -> Self:
+        return cls(zip(names, outputs, strict=True))
 
 
 def gather_outputs(outputs: Outputs, with_one_more: dict[str, Shapes], size: int) -> Outputs:
     whole = _WholeOutputs()
     for name, output in outputs.items():
-        if all(list(axes.values()) in ([], [1]) for axes in _example_axes(output, with_one_more[name])):
-            whole[name] = gather(output, with_one_more[name], size)
-        else:
-            whole.unjoinable += (name,)
+        growth = [list(axes.values()) for axes in _example_axes(output, with_one_more[name])]
+        is_joinable = all(rows in ([], [1]) for rows in growth)
+        whole[name] = gather(output, with_one_more[name], size) if is_joinable else _Unjoinable()
     return whole

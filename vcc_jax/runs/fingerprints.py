@@ -102,7 +102,7 @@ class Fingerprint:
             case list() | tuple():
                 return list(value)
             case set() | frozenset():
-                return sorted(map(self._digest, value))
+                return [sorted(map(self._digest, value))]
             case partial():
                 return [value.func, value.args, sorted(value.keywords.items())]
             case MethodType():

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -19,14 +20,14 @@ from vcc_jax.training.method import Method
 
 
 def _without_fixations(batch: Batch) -> Batch:
-    return batch.replace(fixations=jax.tree.map(jnp.zeros_like, batch.fixations))
+    return replace(batch, fixations=jax.tree.map(jnp.zeros_like, batch.fixations))
 
 
 def _with_empty_maps(batch: Batch) -> Batch:
     assert batch.summary is not None
     empty = jnp.zeros_like(batch.summary.mean_map)
-    summary = batch.summary.replace(mean_map=empty, mean_density=empty)
-    return _without_fixations(batch).replace(gaze=jax.tree.map(jnp.zeros_like, batch.gaze), summary=summary)
+    summary = replace(batch.summary, mean_map=empty, mean_density=empty)
+    return replace(_without_fixations(batch), gaze=jax.tree.map(jnp.zeros_like, batch.gaze), summary=summary)
 
 
 def observed_need(term: BoundTerm, method: Method) -> Need:
@@ -51,7 +52,7 @@ def observed_need(term: BoundTerm, method: Method) -> Need:
             made_up, method.model.apply(weights, batch, context, mutable=["batch_stats"])[0]
         )
         empty = _with_empty_maps(batch)
-        cases = batch, _without_fixations(batch), empty, empty.replace(has_gaze=~batch.has_gaze)
+        cases = batch, _without_fixations(batch), empty, replace(empty, has_gaze=~batch.has_gaze)
         return [tuple(term(outputs, case)) for case in cases]
 
     with method.numerics():
@@ -73,7 +74,9 @@ def _need(name: str, entry: Mapping[str, Any], config: ConfigDict, method: Metho
     term = bind_term(name, entry)
     if traits := traits_of(term.function):
         return traits.needs
-    fields = next((stage.model for stage in config.stages.values() if name in stage.terms), {})
+    fields: Mapping[str, Any] = next(
+        (stage.model for stage in config.stages.values() if name in stage.terms), {}
+    )
     return observed_need(term, method.with_model(**fields))
 
 

@@ -54,7 +54,7 @@ def test_three_classes_from_safetensors(tensors, tmp_path):
     with pytest.raises(UserError, match="has 3 classes"):
         vcc_jax.import_torch(file, out=tmp_path / "run", classes=["a", "b"])
     run = vcc_jax.import_torch(file, out=tmp_path / "run", classes=["Normal", "CHF", "Pneumonia"])
-    assert run.info["classes"] == ["Normal", "CHF", "Pneumonia"]
+    assert run.record.classes == ("Normal", "CHF", "Pneumonia")
     np.testing.assert_array_equal(
         Slot(run.best).arrays()["params.head.logits.bias"], wider["classifier.pred2.7.bias"]
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 from vcc_jax.configuration.defaults import term
 from vcc_jax.configuration.keys import flatten, to_nested
-from vcc_jax.configuration.removals import drop_removed, unstage_absent_terms  # noqa: F401
+from vcc_jax.configuration.removals import drop_removed
 from vcc_jax.configuration.signatures import optional_keys, where_it_belongs
 from vcc_jax.errors import UserError, suggest
 

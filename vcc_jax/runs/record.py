@@ -9,7 +9,7 @@ from typing import Self
 
 from vcc_jax.configuration.defaults import base_config
 from vcc_jax.configuration.keys import to_plain
-from vcc_jax.configuration.overrides import unstage_absent_terms
+from vcc_jax.configuration.removals import unstage_absent_terms
 from vcc_jax.runs.formats import FORMAT_VERSION, Stored, read_stored, reading, write_stored
 
 _GROUPS = ("data", "train", "augment")

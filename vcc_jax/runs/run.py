@@ -45,17 +45,6 @@ class Run:
             raise UserError(f"{self.path} is not a run: it has no config.json.")
         return RunRecord.read(self.info_file)
 
-    @property
-    def info(self) -> dict[str, Any]:
-        self.record  # noqa: B018
-        stored = read_stored(self.info_file, "a run's record")
-        return {key: value for key, value in stored.items() if key != "data" or value is not None}
-
-    def write_info(self, info: dict[str, Any]) -> None:
-        self.info_file.parent.mkdir(parents=True, exist_ok=True)
-        self.info_file.write_text(json.dumps({"format_version": 2, **info}))
-        self.__dict__.pop("record", None)
-
     def write_record(self, record: RunRecord) -> None:
         record.write(self.info_file)
         self.__dict__.pop("record", None)
@@ -69,10 +58,6 @@ class Run:
                 line = json.loads(text)
                 lines.append(line | {"step": int(line["step"]), "time": line["time"]})
         return lines
-
-    def cases(self) -> list[dict[str, Any]]:
-        """The id, split, patient and pixel hash of each case that the run was made with."""
-        return json.loads(self.splits_file.read_bytes()) if self.splits_file.exists() else []
 
     def has_started(self) -> bool:
         """Whether it holds any result."""

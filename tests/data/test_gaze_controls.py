@@ -11,7 +11,7 @@ from vcc_jax.data.dataset import open_dataset
 from vcc_jax.data.gaze_controls import control_gaze
 from vcc_jax.data.labels import negative_classes
 from vcc_jax.errors import UserError
-from vcc_jax.runs import Run
+from vcc_jax.runs.run import Run
 from vcc_jax.training import launch
 from vcc_jax.training.record import read_summary
 

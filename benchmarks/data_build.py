@@ -15,7 +15,7 @@ from PIL import Image
 SIDE = 1024
 BUILD = """
 import resource, sys, time
-import vcc_jax.data.store
+import vcc_jax.records.store
 from vcc_jax import open_dataset
 
 start, cpu = time.perf_counter(), time.process_time()

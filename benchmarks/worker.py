@@ -20,7 +20,7 @@ Actions = tuple[Callable[[], Any], Callable[[int], Callable[[], Any]], Callable[
 def ours(model: str, variant: str, batch: int) -> Actions:
     import vcc_jax
     from vcc_jax.benchmark.workload import Workload
-    from vcc_jax.training.devices import select_devices
+    from vcc_jax.runtime.devices import select_devices
 
     overrides = {"": {}, "bfloat16": {"precision": "bfloat16"}, "remat": {"remat": True}}[variant]
     config = vcc_jax.get_config(MODELS[model][0], overrides | {"train.batch_size": batch})

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from vcc_jax.cases.synthetic.folder import make_synthetic
 from vcc_jax.configuration.loading import get_config
-from vcc_jax.data.synthetic.folder import make_synthetic
 from vcc_jax.errors import choose
 from vcc_jax.files import local_path
 from vcc_jax.inference.evaluation import evaluate

@@ -10,7 +10,7 @@ from pathlib import Path
 from PIL import Image
 
 import vcc_jax
-from vcc_jax.data.settings import settle
+from vcc_jax.configuration.data_settings import settle
 from vcc_jax.figures.bags import bag_panels
 from vcc_jax.figures.explanations import Choices, Explanation, explanations_of
 from vcc_jax.figures.maps import image_panel, map_panel, node_panel, reader_panel

@@ -12,7 +12,7 @@ from support.tiny import EXAMPLE_DATA, LINEAR, PRESET, TINY, finish, start_vcc
 import vcc_jax
 from vcc_jax.benchmark.workload import Workload
 from vcc_jax.cli.huge_pages import with_huge_pages
-from vcc_jax.training.devices import select_devices
+from vcc_jax.runtime.devices import select_devices
 
 
 def test_bench_imports_no_data_library():

@@ -9,7 +9,7 @@ from support.bags import assert_same, batch_of, random_like
 import vcc_jax
 from vcc_jax.layers.context import Context
 from vcc_jax.losses.registry import bind_term
-from vcc_jax.training.method import Method
+from vcc_jax.runtime.method import Method
 from vcc_jax.weights.timm_names import naming
 from vcc_jax.weights.transfer import fill
 

@@ -5,7 +5,7 @@ import numpy as np
 from scipy.special import expit, log_expit, log_softmax
 from support.untrained import linear_predictor
 
-from vcc_jax.training.method import log_probabilities_of
+from vcc_jax.runtime.method import log_probabilities_of
 
 
 def test_probabilities_that_float32_would_round_to_one_stay_apart(tmp_path):

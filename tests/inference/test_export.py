@@ -15,8 +15,8 @@ from support.tiny import EXAMPLE_DATA, vcc_json
 from support.untrained import LinearHead, bag_run, linear_predictor
 
 import vcc_jax
-from vcc_jax.data.gaze import read_gaze
-from vcc_jax.data.records import make_record
+from vcc_jax.cases.gaze_join import read_gaze
+from vcc_jax.records.canvas import make_record
 
 ROOT = Path(__file__).resolve().parents[2]
 IMAGES = [EXAMPLE_DATA / "images" / f"case000{number}.png" for number in (2, 4)]

@@ -15,12 +15,12 @@ from support.tiny import EXAMPLE_DATA
 from support.untrained import LinearHead, bag_run, config_of, linear_predictor
 
 import vcc_jax
-from vcc_jax.data.case_examples import CaseExamples
-from vcc_jax.data.records import resize
+from vcc_jax.batches.case_examples import CaseExamples
 from vcc_jax.inference import evaluation
 from vcc_jax.inference.grad_cam import PREDICTED, GradCamForward, grad_cam
 from vcc_jax.layers.basic import ConvNorm
 from vcc_jax.ops.pooling import pool
+from vcc_jax.records.canvas import resize
 
 KERNEL = np.random.default_rng(0).normal(size=(3, 3))
 

@@ -23,7 +23,7 @@ from vcc_jax.runs.evaluations import (
     tidy_evaluations,
 )
 from vcc_jax.runs.run import Run
-from vcc_jax.training.checkpoints import Slot
+from vcc_jax.runtime.checkpoints import Slot
 
 FILES = ("predictions.csv", "evaluation.json")
 

@@ -10,14 +10,14 @@ from support.tiny import EXAMPLE_DATA, vcc, vcc_json
 from support.untrained import linear_predictor
 
 import vcc_jax
-from vcc_jax.data import appearance
-from vcc_jax.data.appearance import Statistics, describe_appearance, find_oddities, summarise
-from vcc_jax.data.images import list_images
-from vcc_jax.data.records import Frame, as_picture, make_record
-from vcc_jax.data.settings import settle
+from vcc_jax.configuration.data_settings import settle
 from vcc_jax.figures.explanations import Choices, explanations_of
 from vcc_jax.figures.maps import verdict
 from vcc_jax.figures.subjects import read_subject
+from vcc_jax.imaging.reading import list_images
+from vcc_jax.records import appearance
+from vcc_jax.records.appearance import Statistics, describe_appearance, find_oddities, summarise
+from vcc_jax.records.canvas import Frame, as_picture, make_record
 
 SETTINGS = {"image_size": 64}
 XRAY = np.asarray(Image.open(EXAMPLE_DATA / "images" / "case0000.png"))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from vcc_jax import Batch, term
-from vcc_jax.data.examples import blank_summary
+from vcc_jax.batches.examples import blank_summary
 from vcc_jax.losses.registry import TERMS, bind_term, resolve
 from vcc_jax.losses.term import traits_of
 from vcc_jax.ops.distances import Graph

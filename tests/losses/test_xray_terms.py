@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support.xray import batch_of
 
-from vcc_jax.data.examples import blank_summary
+from vcc_jax.batches.examples import blank_summary
 from vcc_jax.losses.registry import resolve
 
 LN2, LN3 = log(2), log(3)

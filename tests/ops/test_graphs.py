@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vcc_jax.data.batch import Batch
+from vcc_jax.batches.batch import Batch
 from vcc_jax.losses.alignment import alignment, alignment_kl
 from vcc_jax.ops.distances import Graph
 from vcc_jax.ops.neighbours import find_neighbours, nearest, neighbour_max, plain_neighbour_max

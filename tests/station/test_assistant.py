@@ -11,9 +11,9 @@ from support.tiny import EXAMPLE_DATA
 
 import vcc_jax
 from vcc_jax import Station, UserError
-from vcc_jax.data.records import Frame, make_record
-from vcc_jax.data.settings import settle
+from vcc_jax.configuration.data_settings import settle
 from vcc_jax.gaze.fixations import Fixations
+from vcc_jax.records.canvas import Frame, make_record
 from vcc_jax.station.assistant import Assistant
 from vcc_jax.station.trace_length import TraceLength
 from vcc_jax.tables import read_table

@@ -4,8 +4,8 @@ import flax.linen as nn
 import jax
 import numpy as np
 
+from vcc_jax.batches.batch import Batch
 from vcc_jax.configuration.small_bags import SMALL_BAG
-from vcc_jax.data.batch import Batch
 from vcc_jax.layers.bags import Bag
 from vcc_jax.layers.context import Context
 

@@ -11,7 +11,7 @@ import pytest
 
 from vcc_jax.cli.main import main
 from vcc_jax.runs.run import Run
-from vcc_jax.training.checkpoints import Slot
+from vcc_jax.runtime.checkpoints import Slot
 
 EXAMPLE_DATA = Path(__file__).resolve().parents[2] / "data" / "example"
 PRESET = "vcc_net_small"

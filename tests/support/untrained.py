@@ -7,9 +7,9 @@ import vcc_jax
 from vcc_jax.layers.basic import Linear
 from vcc_jax.ops.pooling import pool
 from vcc_jax.runs.run import Run
+from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.method import Method
 from vcc_jax.training import record
-from vcc_jax.training.checkpoints import Slot
-from vcc_jax.training.method import Method
 
 CLASSES = ("normal", "nodule")
 

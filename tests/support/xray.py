@@ -4,11 +4,11 @@ import jax
 import numpy as np
 
 import vcc_jax
+from vcc_jax.batches.batch import Batch
+from vcc_jax.batches.examples import blank_summary, stack
 from vcc_jax.configuration.keys import flatten
-from vcc_jax.data.batch import Batch
-from vcc_jax.data.examples import blank_summary, stack
-from vcc_jax.training.devices import select_devices
-from vcc_jax.training.method import Method
+from vcc_jax.runtime.devices import select_devices
+from vcc_jax.runtime.method import Method
 from vcc_jax.training.plan import Plan
 from vcc_jax.training.step import Step
 

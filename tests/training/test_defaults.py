@@ -17,7 +17,7 @@ from vcc_jax.errors import Interrupted
 from vcc_jax.runs.identity import Experiment
 from vcc_jax.runs.record import Extension, portable_source
 from vcc_jax.runs.run import Run
-from vcc_jax.training.checkpoints import Slot
+from vcc_jax.runtime.checkpoints import Slot
 
 
 def train(out, config=LINEAR, data=EXAMPLE_DATA, on_validation=None, **overrides):

@@ -19,8 +19,8 @@ from support.tiny import (
 
 import vcc_jax
 from vcc_jax.runs.run import Run
-from vcc_jax.training import hosts
-from vcc_jax.training.checkpoints import Slot
+from vcc_jax.runtime import hosts
+from vcc_jax.runtime.checkpoints import Slot
 
 # At 64 px there are more candidates than neighbours, so the choice among them matters.
 EXACT = TINY | {"data.image_size": 64, "precision": "float64", "train.checkpoint_every": 1}

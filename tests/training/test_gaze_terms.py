@@ -10,8 +10,8 @@ from support.tiny import EXAMPLE_DATA, LINEAR, vcc
 import vcc_jax
 from vcc_jax import Term, UserError
 from vcc_jax.losses.attention import gaze_nss
+from vcc_jax.runtime.method import Method
 from vcc_jax.training.gaze_terms import require_gaze_for_terms
-from vcc_jax.training.method import Method
 
 
 def switches(config, has_gaze=False):

@@ -15,7 +15,7 @@ import vcc_jax
 from vcc_jax import Term, UserError
 from vcc_jax.errors import Interrupted, TrainingError
 from vcc_jax.runs.run import Run
-from vcc_jax.training.checkpoints import Slot
+from vcc_jax.runtime.checkpoints import Slot
 
 
 def train(out, config=LINEAR, data=EXAMPLE_DATA, on_validation=None, **overrides):

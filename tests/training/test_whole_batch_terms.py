@@ -13,10 +13,10 @@ from scipy import special
 
 import vcc_jax
 from vcc_jax import Term
-from vcc_jax.data.examples import blank_summary
+from vcc_jax.batches.examples import blank_summary
 from vcc_jax.losses.registry import bind_term
-from vcc_jax.training.devices import select_devices
-from vcc_jax.training.method import Method
+from vcc_jax.runtime.devices import select_devices
+from vcc_jax.runtime.method import Method
 from vcc_jax.training.plan import Plan
 from vcc_jax.training.step import Step
 

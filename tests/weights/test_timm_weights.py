@@ -13,7 +13,7 @@ from support.xray import examples, smallest, steps_of
 
 import vcc_jax
 from vcc_jax.errors import UserError
-from vcc_jax.training.method import Method
+from vcc_jax.runtime.method import Method
 from vcc_jax.training.start import fetch_weights, starting_variables
 from vcc_jax.weights import timm_names
 

@@ -16,8 +16,8 @@ from support.torch_files import save_pth
 
 import vcc_jax
 from vcc_jax import UserError
-from vcc_jax.training.checkpoints import Slot
-from vcc_jax.training.method import Method
+from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.method import Method
 from vcc_jax.weights.pretrained import fetch_pretrained, load_pretrained
 from vcc_jax.weights.sources import local_file
 from vcc_jax.weights.tensors import read_tensors

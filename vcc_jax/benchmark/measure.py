@@ -14,16 +14,16 @@ from ml_collections import ConfigDict
 from vcc_jax.benchmark.workload import Workload, seconds
 from vcc_jax.configuration.loading import ConfigSource, get_config
 from vcc_jax.errors import UserError
-from vcc_jax.training.devices import Devices, select_devices
+from vcc_jax.runtime.devices import Devices, select_devices
 
 log = logging.getLogger(__name__)
 
 
 def _data_wait_share(workload: Workload, data: Path, steps: int) -> float:
     """The share of training time in which the next real batch was not ready."""
-    from vcc_jax.data.case_examples import CaseExamples, find_categories
-    from vcc_jax.data.dataset import open_dataset
-    from vcc_jax.data.pipeline import training_batches
+    from vcc_jax.batches.case_examples import CaseExamples, find_categories
+    from vcc_jax.records.dataset import open_dataset
+    from vcc_jax.records.stream import training_batches
 
     config, dataset = workload.config, open_dataset(data, workload.config.data)
     examples = CaseExamples(dataset, workload.method.input, find_categories(dataset, config.input.columns))

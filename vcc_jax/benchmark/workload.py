@@ -11,12 +11,12 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from vcc_jax.data.examples import blank_summary
-from vcc_jax.data.inputs import Arrays
+from vcc_jax.batches.examples import blank_summary
+from vcc_jax.batches.inputs import Arrays
 from vcc_jax.ops.platform import tracing_for
-from vcc_jax.training.devices import Devices
-from vcc_jax.training.forward import Forward
-from vcc_jax.training.method import Method
+from vcc_jax.runtime.devices import Devices
+from vcc_jax.runtime.forward import Forward
+from vcc_jax.runtime.method import Method
 from vcc_jax.training.plan import Plan
 from vcc_jax.training.stages import check_stage_fields
 from vcc_jax.training.step import Step

@@ -44,7 +44,7 @@ def add_hosts(parser: argparse.ArgumentParser) -> None:
 
 
 def join_hosts(args: argparse.Namespace) -> None:
-    from vcc_jax.training import devices, hosts
+    from vcc_jax.runtime import devices, hosts
 
     if args.hosts:
         devices.reserve_virtual_devices(args.devices)

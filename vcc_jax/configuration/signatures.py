@@ -8,7 +8,7 @@ from typing import Any
 def optional_keys(config: dict[str, Any], path: list[str]) -> dict[str, Any] | None:
     """The keys that the group at `path` can take, with their defaults. None if it takes any key."""
     # Imported here, because they import JAX, which most configs can be read without.
-    from vcc_jax.data.inputs import KINDS
+    from vcc_jax.batches.inputs import KINDS
     from vcc_jax.losses.registry import options_of
     from vcc_jax.models.registry import fields_of
 

@@ -9,10 +9,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from vcc_jax.data.depth_survey import with_bit_depth
-from vcc_jax.data.gaze import read_gaze
-from vcc_jax.data.images import image_id
-from vcc_jax.data.settings import settle
+from vcc_jax.cases.gaze_join import read_gaze
+from vcc_jax.configuration.data_settings import settle
 from vcc_jax.errors import UserError
 from vcc_jax.figures import bags, maps
 from vcc_jax.figures.explanations import Choices, explanations_of
@@ -20,7 +18,9 @@ from vcc_jax.figures.names import run_names
 from vcc_jax.figures.style import save, styled
 from vcc_jax.figures.subjects import DataFolder, read_subject
 from vcc_jax.files import local_path
+from vcc_jax.imaging.reading import image_id
 from vcc_jax.inference.predictor import Predictor, expand_images, load
+from vcc_jax.records.bit_depth import with_bit_depth
 from vcc_jax.runs.run import Run
 
 log = logging.getLogger(__name__)

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from vcc_jax.data.inputs import Arrays
-from vcc_jax.data.records import Frame, resize
-from vcc_jax.data.settings import settle
+from vcc_jax.batches.inputs import Arrays
+from vcc_jax.configuration.data_settings import settle
 from vcc_jax.errors import UserError, choose
 from vcc_jax.figures.nodes import NodeView, view_node
 from vcc_jax.figures.subjects import Subject
 from vcc_jax.inference.grad_cam import PREDICTED, GradCamForward
 from vcc_jax.inference.predictor import Loaded, Predictor
+from vcc_jax.records.canvas import Frame, resize
 
 log = logging.getLogger(__name__)
 

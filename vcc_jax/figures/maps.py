@@ -7,7 +7,6 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from vcc_jax.data.records import Frame
 from vcc_jax.evaluation.display import printable
 from vcc_jax.figures.explanations import Explanation
 from vcc_jax.figures.nodes import NodeView
@@ -24,6 +23,7 @@ from vcc_jax.figures.panels import (
     outline,
 )
 from vcc_jax.figures.subjects import Subject
+from vcc_jax.records.canvas import Frame
 
 Cases = Sequence[Sequence[Explanation]]  # For each image, what each run makes of it.
 

@@ -12,10 +12,10 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from vcc_jax.data.records import Frame
 from vcc_jax.figures.style import wrapped
 from vcc_jax.figures.subjects import Subject
 from vcc_jax.gaze.fixations import Fixations
+from vcc_jax.records.canvas import Frame
 
 HEAT = "inferno"
 LESION_COLOUR = "#00e5ff"

@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import UInt8
 
-from vcc_jax.data import overlays
-from vcc_jax.data.catalogue import Catalogue, Sources, read_catalogue
-from vcc_jax.data.images import image_id, read_picture
-from vcc_jax.data.overlays import Mask, Size
-from vcc_jax.data.pictures import Picture
-from vcc_jax.data.records import Frame, Gaze, fit_gaze, fit_image, fit_mask
-from vcc_jax.data.settings import Settings
+from vcc_jax.cases.catalogue import Catalogue, Sources, read_catalogue
+from vcc_jax.configuration.data_settings import Settings
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.gaze.heatmaps import HeatMap
+from vcc_jax.imaging import overlays
+from vcc_jax.imaging.overlays import Mask, Size
+from vcc_jax.imaging.picture import Picture
+from vcc_jax.imaging.reading import image_id, read_picture
+from vcc_jax.records.canvas import Frame, Gaze, fit_gaze, fit_image, fit_mask
 
 SHOWN_SIDE = 640  # More than a panel has pixels.
 

@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from vcc_jax.data.case_examples import CaseExamples, cells, columns_fingerprint
-from vcc_jax.data.cases import Case
-from vcc_jax.data.dataset import Dataset, open_dataset
-from vcc_jax.data.inputs import Arrays
+from vcc_jax.batches.case_examples import CaseExamples, cells, columns_fingerprint
+from vcc_jax.batches.inputs import Arrays
+from vcc_jax.cases.case import Case
 from vcc_jax.errors import UserError
 from vcc_jax.evaluation.intervals import Estimate
 from vcc_jax.evaluation.log_odds import from_log_probabilities
@@ -23,6 +22,7 @@ from vcc_jax.inference.grad_cam import GradCamForward, has_feature_map
 from vcc_jax.inference.map_scores import MapScores
 from vcc_jax.inference.predictor import Predictor, load
 from vcc_jax.inference.selection import Selection, is_first_data, is_own_data, select
+from vcc_jax.records.dataset import Dataset, open_dataset
 from vcc_jax.runs.evaluations import (
     Kind,
     ScoredWeights,

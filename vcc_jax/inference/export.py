@@ -19,16 +19,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from vcc_jax.batches.inputs import Arrays
 from vcc_jax.configuration.keys import to_plain
-from vcc_jax.data.inputs import Arrays
-from vcc_jax.data.pictures import WHITE
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path, write_atomically
+from vcc_jax.imaging.picture import WHITE
 from vcc_jax.inference.predictor import Predictor, load
 from vcc_jax.ops.platform import tracing_for
 from vcc_jax.runs.run import Run
-from vcc_jax.training.forward import SMALL_OUTPUTS
-from vcc_jax.training.method import Method, Variables
+from vcc_jax.runtime.forward import SMALL_OUTPUTS
+from vcc_jax.runtime.method import Method, Variables
 
 FORMAT_VERSION = 1
 DESCRIPTION_NAME = "model.json"

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from vcc_jax.data.batch import Outputs, Summary
-from vcc_jax.data.inputs import Arrays
+from vcc_jax.batches.batch import Outputs, Summary
+from vcc_jax.batches.inputs import Arrays
 from vcc_jax.layers.context import Context
 from vcc_jax.ops.elementwise import widen
-from vcc_jax.training.devices import AXIS, Devices
-from vcc_jax.training.forward import SMALL_OUTPUTS, Forward
-from vcc_jax.training.method import Method, Variables
+from vcc_jax.runtime.devices import AXIS, Devices
+from vcc_jax.runtime.forward import SMALL_OUTPUTS, Forward
+from vcc_jax.runtime.method import Method, Variables
 
 PREDICTED = -1  # As a target: the class that the model finds most probable.
 # The last map of the usual networks at 224 px. A small image's last map has too few cells to show a place.

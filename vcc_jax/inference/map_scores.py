@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from vcc_jax.data.batch import Summary
-from vcc_jax.data.dataset import Dataset
-from vcc_jax.data.records import resize
+from vcc_jax.batches.batch import Summary
 from vcc_jax.evaluation.attention import (
     attention_scores,
     localisation_scores,
@@ -17,6 +15,8 @@ from vcc_jax.evaluation.attention import (
     reader_agreement,
 )
 from vcc_jax.evaluation.intervals import without_interval
+from vcc_jax.records.canvas import resize
+from vcc_jax.records.dataset import Dataset
 
 
 class MapScores:

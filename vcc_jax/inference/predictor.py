@@ -13,23 +13,23 @@ from jaxtyping import Float
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from vcc_jax.data.appearance import Statistics, find_oddities
-from vcc_jax.data.depth_survey import with_bit_depth
-from vcc_jax.data.examples import blank_record, unlabelled
-from vcc_jax.data.gaze import read_gaze
-from vcc_jax.data.images import list_images
-from vcc_jax.data.inputs import Arrays
-from vcc_jax.data.records import Frame, Gaze, Record, as_picture, make_record
-from vcc_jax.data.settings import Settings
+from vcc_jax.batches.examples import blank_record, unlabelled
+from vcc_jax.batches.inputs import Arrays
+from vcc_jax.cases.gaze_join import read_gaze
+from vcc_jax.configuration.data_settings import Settings
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
+from vcc_jax.imaging.reading import list_images
 from vcc_jax.inference.stored_config import stored_config
 from vcc_jax.models.base import Model
+from vcc_jax.records.appearance import Statistics, find_oddities
+from vcc_jax.records.bit_depth import with_bit_depth
+from vcc_jax.records.canvas import Frame, Gaze, Record, as_picture, make_record
 from vcc_jax.runs.run import Run
-from vcc_jax.training.checkpoints import Slot
-from vcc_jax.training.devices import select_devices
-from vcc_jax.training.forward import Forward
-from vcc_jax.training.method import Method
+from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.devices import select_devices
+from vcc_jax.runtime.forward import Forward
+from vcc_jax.runtime.method import Method
 from vcc_jax.training.record import read_summary
 
 log = logging.getLogger(__name__)

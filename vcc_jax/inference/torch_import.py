@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from vcc_jax.cases.labels import positive_index
+from vcc_jax.configuration.data_settings import settle
 from vcc_jax.configuration.loading import get_config
-from vcc_jax.data.labels import positive_index
-from vcc_jax.data.settings import settle
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path, sha256_of
 from vcc_jax.runs.record import Weights
 from vcc_jax.runs.run import Run
+from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.method import Method
 from vcc_jax.training import record, resuming
-from vcc_jax.training.checkpoints import Slot
-from vcc_jax.training.method import Method
 from vcc_jax.weights.tensors import read_tensors
 from vcc_jax.weights.transfer import fill
 from vcc_jax.weights.vig_names import vcc_net_names

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from vcc_jax.data.batch import Batch, Outputs
+from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.errors import UserError, choose
 from vcc_jax.losses.term import Term, declare
 from vcc_jax.ops.distances import Graph, Matrix, map_normalised

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from vcc_jax.data.batch import Batch, Outputs
+from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.losses.term import Term, declare, gaze_target
 from vcc_jax.ops.elementwise import widen
 

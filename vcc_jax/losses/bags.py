@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from vcc_jax.data.batch import Batch, Outputs
+from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.errors import UserError
 from vcc_jax.losses.registry import resolve
 from vcc_jax.losses.term import Term, declare

@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from vcc_jax.data.batch import Batch, Outputs
+from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.losses.term import Term, declare, gaze_target
 from vcc_jax.ops.elementwise import safe_divide, widen
 from vcc_jax.ops.maps import PIXELS, Maps, sum_on_grid, to_density

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeVar
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from vcc_jax.data.batch import Batch
+from vcc_jax.batches.batch import Batch
 from vcc_jax.ops.elementwise import per_example, widen
 
 

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import flax.linen as nn
 
-from vcc_jax.data.batch import Batch, Outputs
+from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.layers.context import Context
 
 

@@ -3,7 +3,7 @@
 import flax.linen as nn
 from jaxtyping import Array, Float
 
-from vcc_jax.data.batch import Outputs
+from vcc_jax.batches.batch import Outputs
 from vcc_jax.layers.basic import ConvNorm, checkpointed
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.decoder import Decoder, ResidualConv

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from vcc_jax.data.batch import Batch, Outputs
+from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.errors import UserError, choose
 from vcc_jax.layers.basic import keys_for
 from vcc_jax.layers.context import Context

@@ -3,7 +3,7 @@
 from einops import rearrange
 from jaxtyping import Array, Float
 
-from vcc_jax.ops.cpu_convolution import cpu_conv, plain_conv
+from vcc_jax.ops.cpu.convolution import cpu_conv, plain_conv
 from vcc_jax.ops.platform import on_cpu
 
 

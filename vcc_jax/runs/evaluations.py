@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from vcc_jax.data.cases import SPLITS
+from vcc_jax.cases.case import SPLITS
 from vcc_jax.errors import UserError
 from vcc_jax.evaluation.predictions import (
     FILE_NAME,

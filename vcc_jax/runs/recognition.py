@@ -11,9 +11,9 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from vcc_jax.data.cases import Case
-from vcc_jax.data.copies import find_copies
-from vcc_jax.data.splits import related_groups
+from vcc_jax.cases.case import Case
+from vcc_jax.cases.splits import related_groups
+from vcc_jax.imaging.copies import find_copies
 from vcc_jax.runs.seen import Seen, Source, Trace
 
 Name: TypeAlias = Literal["id", "patient"]

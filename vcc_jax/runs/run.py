@@ -6,11 +6,10 @@ import functools
 import json
 import shutil
 from pathlib import Path
-from typing import Any
 
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
-from vcc_jax.runs.formats import Stored, read_stored, reading
+from vcc_jax.runs.formats import Stored, reading
 from vcc_jax.runs.locks import locked
 from vcc_jax.runs.record import RunRecord
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
-from vcc_jax.data.cases import SPLITS, Case
-from vcc_jax.data.patients import patient_key
+from vcc_jax.cases.case import SPLITS, Case
+from vcc_jax.cases.patients import patient_key
 from vcc_jax.errors import UserError
 from vcc_jax.runs.checkpoint_notes import read_notes
 from vcc_jax.runs.formats import Stored, check_version, read_stored, reading, write_stored

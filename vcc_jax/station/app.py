@@ -5,7 +5,7 @@ from typing import Any
 from flask import Flask, Response, abort, request
 from werkzeug.exceptions import HTTPException
 
-from vcc_jax.data.layouts.listing import Entry
+from vcc_jax.cases.layouts.listing import Entry
 from vcc_jax.errors import UserError
 from vcc_jax.station.assistant import Advice, Assistant
 from vcc_jax.station.guard import Guard, add_headers

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from vcc_jax.data.settings import settle
+from vcc_jax.configuration.data_settings import settle
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.station.records import Reading
 from vcc_jax.station.trace_length import TraceLength

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from vcc_jax.data.problems import some
+from vcc_jax.cases.problems import some
 from vcc_jax.errors import UserError
 from vcc_jax.files import write_csv
 from vcc_jax.runs import formats

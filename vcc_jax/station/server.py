@@ -11,7 +11,7 @@ import numpy as np
 import waitress
 
 import vcc_jax
-from vcc_jax.data.problems import some
+from vcc_jax.cases.problems import some
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
 from vcc_jax.station.app import MAX_REQUEST_BYTES, create_app

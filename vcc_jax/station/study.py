@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vcc_jax.data.depth_survey import with_bit_depth
-from vcc_jax.data.gaze_import import find_images
-from vcc_jax.data.labels import label_key, spelling
-from vcc_jax.data.layouts.listing import Entry
-from vcc_jax.data.problems import some
+from vcc_jax.cases.gaze_import import find_images
+from vcc_jax.cases.labels import label_key, spelling
+from vcc_jax.cases.layouts.listing import Entry
+from vcc_jax.cases.problems import some
 from vcc_jax.errors import UserError
+from vcc_jax.records.bit_depth import with_bit_depth
 
 MAX_CLASSES = 50
 

@@ -12,8 +12,8 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from vcc_jax.data.labels import label_key
-from vcc_jax.data.layouts.listing import Entry
+from vcc_jax.cases.labels import label_key
+from vcc_jax.cases.layouts.listing import Entry
 from vcc_jax.files import escape_cell, sha256_of, write_atomically, write_json
 from vcc_jax.gaze.units import IMAGE_FRACTIONS
 from vcc_jax.runs import formats

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from vcc_jax.data.records import Frame, fit_gaze
-from vcc_jax.data.settings import Settings
+from vcc_jax.configuration.data_settings import Settings
 from vcc_jax.gaze.fixations import Fixations
+from vcc_jax.records.canvas import Frame, fit_gaze
 
 if TYPE_CHECKING:  # A station without a run needs no JAX.
-    from vcc_jax.data.batch import Summary
+    from vcc_jax.batches.batch import Summary
 
 FAR_SHORTER = 3  # A trace with less than one part in this many of the usual length is not used.
 FEWEST_IF_UNCOUNTED = 5

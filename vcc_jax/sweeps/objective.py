@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ml_collections import ConfigDict
 
 import vcc_jax
+from vcc_jax.cases.case import Case
 from vcc_jax.configuration.keys import to_plain
-from vcc_jax.data.cases import Case
 from vcc_jax.errors import UserError
 from vcc_jax.files import sha256_of
 from vcc_jax.runs.run import Run
@@ -20,7 +20,7 @@ from vcc_jax.sweeps.folder import SCORES
 from vcc_jax.sweeps.published import recognise
 
 if TYPE_CHECKING:
-    from vcc_jax.training.method import Method
+    from vcc_jax.runtime.method import Method
 
 Scores = dict[str, Any]
 # Called with a validation's scores and whether the trial must go on. If not, it may raise to stop it.
@@ -53,7 +53,7 @@ def _open(data: Path, config: ConfigDict) -> _Facts:
 
 def _fetch_and_hash(method: "Method", pretrained: str | None) -> list[str]:
     """Records hold only a file's name, which does not tell one model.safetensors from another."""
-    from vcc_jax.training.checkpoints import Slot
+    from vcc_jax.runtime.checkpoints import Slot
     from vcc_jax.training.start import fetch_weights
 
     found = fetch_weights(method, pretrained)
@@ -115,13 +115,13 @@ class Training:
 
     def start(self, devices: int | None) -> None:
         """A worker without its devices stops the sweep, instead of failing every trial."""
-        from vcc_jax.training.devices import select_devices
+        from vcc_jax.runtime.devices import select_devices
 
         select_devices(devices)
 
     def train(self, config: ConfigDict, data: Path, run: Run, devices: int | None, watch: Watcher) -> Scores:
         """Trains or resumes, and returns the best checkpoint's validation scores."""
-        from vcc_jax.training.checkpoints import Slot
+        from vcc_jax.runtime.checkpoints import Slot
 
         if run.info_file.exists() and run.record.pruned and not run.best.exists():
             raise UserError(f"{run} has no checkpoint left. Delete it, so that it is trained again.")

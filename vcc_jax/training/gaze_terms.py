@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from vcc_jax.data.batch import Batch
-from vcc_jax.data.examples import blank_summary
+from vcc_jax.batches.batch import Batch
+from vcc_jax.batches.examples import blank_summary
 from vcc_jax.errors import UserError
 from vcc_jax.layers.context import Context
 from vcc_jax.losses.registry import BoundTerm, bind_term
 from vcc_jax.losses.term import Need, traits_of
-from vcc_jax.training.method import Method
+from vcc_jax.runtime.method import Method
 
 
 def _without_fixations(batch: Batch) -> Batch:

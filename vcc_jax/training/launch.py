@@ -9,26 +9,27 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from vcc_jax.batches.case_examples import CaseExamples, columns_fingerprint, find_categories, summarise
 from vcc_jax.configuration.loading import ConfigSource, get_config
-from vcc_jax.data.appearance import describe_appearance
-from vcc_jax.data.case_examples import CaseExamples, columns_fingerprint, find_categories, summarise
-from vcc_jax.data.dataset import Dataset, open_dataset
-from vcc_jax.data.gaze_controls import control_gaze
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
 from vcc_jax.losses.registry import bind_term
+from vcc_jax.records.appearance import describe_appearance
+from vcc_jax.records.dataset import Dataset, open_dataset
+from vcc_jax.records.gaze_controls import control_gaze
 from vcc_jax.runs.code import keep_code
 from vcc_jax.runs.identity import changed_data
 from vcc_jax.runs.record import Extension
 from vcc_jax.runs.run import Run
 from vcc_jax.runs.seen import record_seen
+from vcc_jax.runtime import hosts
+from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.devices import Devices, select_devices
+from vcc_jax.runtime.method import Method
 from vcc_jax.tables import column_key
-from vcc_jax.training import hosts, record, resuming
-from vcc_jax.training.checkpoints import Slot
-from vcc_jax.training.devices import Devices, select_devices
+from vcc_jax.training import record, resuming
 from vcc_jax.training.gaze_terms import require_gaze_for_terms
 from vcc_jax.training.loop import OnValidation, Trainer
-from vcc_jax.training.method import Method
 from vcc_jax.training.optimizers import build_optimizer
 from vcc_jax.training.plan import Plan, total_steps
 from vcc_jax.training.stages import check_stage_fields, check_stages

@@ -10,18 +10,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from vcc_jax.data.batch import Summary
-from vcc_jax.data.case_examples import CaseExamples
-from vcc_jax.data.pipeline import training_batches
+from vcc_jax.batches.batch import Summary
+from vcc_jax.batches.case_examples import CaseExamples
 from vcc_jax.errors import Interrupted, TrainingError
+from vcc_jax.records.stream import training_batches
 from vcc_jax.runs.evaluations import tidy_evaluations
 from vcc_jax.runs.run import Run
-from vcc_jax.training import hosts
-from vcc_jax.training.checkpoints import Slot
-from vcc_jax.training.devices import Devices
-from vcc_jax.training.forward import Forward
+from vcc_jax.runtime import hosts
+from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.devices import Devices
+from vcc_jax.runtime.forward import Forward
+from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.training.logs import Logs, RunningMeans
-from vcc_jax.training.method import Method, Variables
 from vcc_jax.training.plan import Plan, Stage
 from vcc_jax.training.progress import Progress
 from vcc_jax.training.signals import deferred_signals

@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax
 from tqdm import tqdm
 
-from vcc_jax.training import hosts
+from vcc_jax.runtime import hosts
 from vcc_jax.training.plan import Plan
 
 log = logging.getLogger(__name__)

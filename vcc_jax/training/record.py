@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
+from vcc_jax.batches.batch import Summary
+from vcc_jax.cases.case import Case
 from vcc_jax.configuration.keys import to_plain
-from vcc_jax.data.batch import Summary
-from vcc_jax.data.cases import Case
 from vcc_jax.files import write_atomically
 from vcc_jax.runs.code import code_changes, code_of
 from vcc_jax.runs.evaluations import tidy_evaluations
@@ -20,7 +20,7 @@ from vcc_jax.runs.identity import LENGTH_KEYS, changed_settings
 from vcc_jax.runs.record import RunRecord, stored_form
 from vcc_jax.runs.run import Run
 from vcc_jax.runs.seen import record_seen
-from vcc_jax.training.orbax_folders import erase_paths
+from vcc_jax.runtime.orbax_folders import erase_paths
 
 PACKAGES = ("vcc-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "grain", "pillow")
 

@@ -5,11 +5,11 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
-from vcc_jax.data.examples import blank_summary
+from vcc_jax.batches.examples import blank_summary
 from vcc_jax.errors import UserError, suggest
 from vcc_jax.models.registry import fields_of
-from vcc_jax.training.devices import Devices
-from vcc_jax.training.method import Method, Variables
+from vcc_jax.runtime.devices import Devices
+from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.training.plan import Plan, Stage
 from vcc_jax.training.step import Step
 

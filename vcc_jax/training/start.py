@@ -9,8 +9,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from vcc_jax.errors import UserError
 from vcc_jax.runs.record import Weights
 from vcc_jax.runs.run import Run
-from vcc_jax.training.checkpoints import Slot
-from vcc_jax.training.method import Method, Variables
+from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.weights.preprocessing import check_preprocessing
 from vcc_jax.weights.pretrained import Part, fetch_pretrained, load_pretrained
 

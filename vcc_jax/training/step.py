@@ -12,9 +12,9 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from vcc_jax.batches.batch import Batch, Outputs, Summary
+from vcc_jax.batches.inputs import Arrays
 from vcc_jax.configuration.keys import holds_code
-from vcc_jax.data.batch import Batch, Outputs, Summary
-from vcc_jax.data.inputs import Arrays
 from vcc_jax.errors import UserError, suggest
 from vcc_jax.layers.context import Context, is_below
 from vcc_jax.losses.registry import BoundTerm, bind_term
@@ -22,8 +22,8 @@ from vcc_jax.losses.term import Term
 from vcc_jax.ops.elementwise import safe_divide
 from vcc_jax.ops.platform import materialise, on_cpu
 from vcc_jax.runs.fingerprints import fingerprint
-from vcc_jax.training.devices import AXIS, Devices
-from vcc_jax.training.method import Method, Variables
+from vcc_jax.runtime.devices import AXIS, Devices
+from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.training.optimizers import build_optimizer
 from vcc_jax.training.plan import Plan, Stage
 from vcc_jax.training.whole_batch import Shapes, gather, gather_outputs, shapes_of

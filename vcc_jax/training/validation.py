@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from vcc_jax.data.case_examples import CaseExamples
+from vcc_jax.batches.case_examples import CaseExamples
 from vcc_jax.errors import TrainingError
 from vcc_jax.evaluation.scores import validation_scores
-from vcc_jax.training.forward import Forward
-from vcc_jax.training.method import Variables
+from vcc_jax.runtime.forward import Forward
+from vcc_jax.runtime.method import Variables
 
 
 def validate(

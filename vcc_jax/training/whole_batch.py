@@ -6,9 +6,9 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from vcc_jax.data.batch import Outputs
+from vcc_jax.batches.batch import Outputs
 from vcc_jax.errors import UserError
-from vcc_jax.training.devices import AXIS
+from vcc_jax.runtime.devices import AXIS
 
 Shapes = list[tuple[int, ...]]  # Of a tree's leaves.
 

@@ -9,7 +9,7 @@ import vcc_jax
 from vcc_jax.layers.context import Context
 from vcc_jax.losses.registry import bind_term
 from vcc_jax.models.backbones.registry import build_backbone
-from vcc_jax.training.method import Method
+from vcc_jax.runtime.method import Method
 from vcc_jax.training.plan import Plan
 
 PRESETS = ["dcamil_dr", "ab_mil", "clam", "dsmil", "la_mil", "loss_attention", "mil_vt", "ms_da_mil"]

@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
     from vcc_jax.benchmark.measure import bench
     from vcc_jax.benchmark.scaling import bench_scaling
     from vcc_jax.evaluation.display import format_table
-    from vcc_jax.training.hosts import is_writer
+    from vcc_jax.runtime.hosts import is_writer
 
     join_hosts(args)
     options = {"devices": args.devices, "steps": args.steps, "data": args.data, "profile": args.profile}

@@ -35,7 +35,7 @@ def _settings(args: argparse.Namespace) -> Any:
 
 
 def run_check(args: argparse.Namespace) -> None:
-    from vcc_jax.data.check import check_data, format_check
+    from vcc_jax.cases.check import check_data, format_check
 
     report = check_data(args.data, _settings(args))
     if args.json:
@@ -49,7 +49,7 @@ def run_check(args: argparse.Namespace) -> None:
 
 
 def run_preview(args: argparse.Namespace) -> None:
-    from vcc_jax.data.preview import preview_image
+    from vcc_jax.records.preview import preview_image
 
     preview_image(args.image, args.out, args.gaze, _settings(args))
     print(args.out)

@@ -65,7 +65,7 @@ def register(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from vcc_jax.data.gaze_import import convert_gaze
+    from vcc_jax.cases.gaze_import import convert_gaze
 
     if bad := [word for word in args.column if "=" not in word]:
         raise UserError(f"--column {bad[0]} should be ROLE=NAME, such as --column x=GazeX.")

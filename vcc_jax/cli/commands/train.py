@@ -23,8 +23,8 @@ def run(args: argparse.Namespace) -> None:
     config = get_config(args.config, args.overrides)  # A mistyped key is refused before JAX loads.
 
     from vcc_jax.evaluation.display import format_number
-    from vcc_jax.training import hosts
-    from vcc_jax.training.checkpoints import Slot
+    from vcc_jax.runtime import hosts
+    from vcc_jax.runtime.checkpoints import Slot
     from vcc_jax.training.launch import train
 
     join_hosts(args)

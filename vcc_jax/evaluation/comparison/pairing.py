@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from vcc_jax.data.labels import positive_index
-from vcc_jax.data.settings import settle
+from vcc_jax.cases.labels import positive_index
+from vcc_jax.configuration.data_settings import settle
 from vcc_jax.errors import UserError, suggest
 from vcc_jax.evaluation.comparison.runs import ScoredRun
 from vcc_jax.evaluation.intervals import Units, patient_units

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from vcc_jax.data.settings import settle
+from vcc_jax.configuration.data_settings import settle
 from vcc_jax.errors import UserError
 from vcc_jax.evaluation.display import printable
 from vcc_jax.figures.bags import bag_panels

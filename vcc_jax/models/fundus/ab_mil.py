@@ -2,7 +2,7 @@
 
 import flax.linen as nn
 
-from vcc_jax.data.batch import Outputs
+from vcc_jax.batches.batch import Outputs
 from vcc_jax.layers.bags import AttentionScores, Bag, masked_softmax, weighted_sum
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context

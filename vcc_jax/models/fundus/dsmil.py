@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from vcc_jax.data.batch import Outputs
+from vcc_jax.batches.batch import Outputs
 from vcc_jax.layers.bags import Bag, masked_softmax
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, Bool, Float, Int
 
-from vcc_jax.data.batch import Outputs
+from vcc_jax.batches.batch import Outputs
 from vcc_jax.layers.bags import Bag, masked_softmax, uniform_weights, weighted_sum
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import flax.linen as nn
 
-from vcc_jax.data.batch import Outputs
+from vcc_jax.batches.batch import Outputs
 from vcc_jax.layers.bags import Bag, PatchDropout, masked_softmax, weighted_sum
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from vcc_jax.data.batch import Outputs
+from vcc_jax.batches.batch import Outputs
 from vcc_jax.errors import UserError
 from vcc_jax.layers.bags import Bag, PatchDropout, masked_softmax, weighted_sum
 from vcc_jax.layers.basic import Linear, parameter

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from vcc_jax.data.batch import Batch, Outputs
+from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.errors import UserError
 from vcc_jax.layers.bags import AttentionScores, Bag, DomainNet, masked_softmax, weighted_sum
 from vcc_jax.layers.basic import Linear

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from vcc_jax.data.batch import Batch, Outputs
+from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.layers.basic import Linear, parameter
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.initialisers import constant

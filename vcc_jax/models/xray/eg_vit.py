@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from vcc_jax.data.batch import Batch
+from vcc_jax.batches.batch import Batch
 from vcc_jax.layers.context import Context
 from vcc_jax.models.backbones.vit import PATCH, Encoded, VisionTransformer
 from vcc_jax.models.xray.base import checked_image, known_gaze

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from vcc_jax.data.batch import Batch
+from vcc_jax.batches.batch import Batch
 from vcc_jax.layers.basic import BatchNorm
 from vcc_jax.layers.context import Context
 from vcc_jax.models.backbones.vig import PyramidViG

@@ -3,7 +3,7 @@
 import flax.linen as nn
 from jaxtyping import Array
 
-from vcc_jax.data.batch import Batch, Outputs
+from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context
 from vcc_jax.models.xray.base import ConvClassifier

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from vcc_jax.data.batch import Batch, Outputs
+from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.layers.basic import Conv, Linear
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.decoder import Decoder

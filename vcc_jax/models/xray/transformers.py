@@ -2,7 +2,7 @@
 
 import flax.linen as nn
 
-from vcc_jax.data.batch import Batch, Outputs
+from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context
 from vcc_jax.models.backbones import swin

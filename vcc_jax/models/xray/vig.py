@@ -5,7 +5,7 @@ from typing import ClassVar
 import flax.linen as nn
 from jaxtyping import Array
 
-from vcc_jax.data.batch import Batch, Outputs
+from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.heads import NormedHead
 from vcc_jax.layers.initialisers import he_normal

@@ -1,0 +1,135 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+from support.folders import save, write_table
+
+from vcc_jax import check_data
+from vcc_jax.cases.catalogue import read_catalogue
+from vcc_jax.cases.synthetic.fundus import draw_fundus
+from vcc_jax.cases.synthetic.xray import draw_xray
+from vcc_jax.configuration.data_settings import settle
+from vcc_jax.imaging import copies
+from vcc_jax.imaging.copies import find_copies, group_copies
+from vcc_jax.imaging.signatures import BITS, signature_of
+
+
+def drawn(number, draw=draw_xray, size=128):
+    return draw(np.random.default_rng(number), size, number % 2 == 1).image
+
+
+def sign(image):
+    return signature_of(np.atleast_3d(np.asarray(image)))
+
+
+def jpeg(image, quality=75):
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=quality)
+    return Image.open(file)
+
+
+def altered(image):
+    smaller = image.resize((image.width * 3 // 5, image.height * 3 // 5))
+    return [jpeg(image), smaller, jpeg(smaller, 90), image.resize((300, 200)), image.convert("RGB")]
+
+
+def in_hexadecimal(bits):
+    return [row.tobytes().hex() for row in np.packbits(bits, axis=1)]
+
+
+@pytest.mark.parametrize("draw", [draw_xray, draw_fundus])
+def test_each_copy_finds_its_original_and_a_new_picture_finds_none(draw):
+    originals = [Image.fromarray(drawn(number, draw)) for number in range(12)]
+    known = ["", *map(sign, originals[:8])]
+    for number, original in enumerate(originals):
+        found = find_copies([sign(copy) for copy in altered(original)], known)
+        assert set(found) == {number + 1 if number < 8 else None}
+
+
+@pytest.mark.parametrize(("draw", "count"), [(draw_xray, 1000), (draw_fundus, 200)])
+def test_synthetic_images_are_all_different(draw, count):
+    assert group_copies([sign(drawn(number, draw, 64)) for number in range(count)]) == list(range(count))
+
+
+def test_real_x_rays_are_all_different_and_their_copies_are_found(shared):
+    images = [Image.open(path).copy() for path in sorted((shared / "data/siim_gaze/images").iterdir())[:150]]
+    signatures = list(map(sign, images))
+    assert group_copies(signatures) == list(range(len(images)))
+    for number, image in enumerate(images[:5]):
+        assert set(find_copies([sign(copy) for copy in altered(image)], signatures)) == {number}
+
+
+def test_blank_pictures_and_empty_lists_match_nothing():
+    blanks = [sign(np.full((50, 70), level, np.uint8)) for level in (0, 90, 255)]
+    assert find_copies(blanks, blanks) == [None] * 3 and group_copies(blanks) == [0, 1, 2]
+    assert find_copies([sign(drawn(0))], []) == [None] and find_copies([], blanks) == []
+
+
+def test_stored_signatures_stay_valid():
+    stored = (
+        "3efc44ab32797abecad7065c2fbc6d111b00cbd6d7b92cd83236bf878675bfa7"
+        "34bd800c5e438fb1263210bd6be889ee83883b9f4ebcf504e71c63c5f00138ee"
+    )
+    assert find_copies([sign(drawn(0))], [stored]) == [0]
+
+
+def test_the_bits_of_a_signature_do_not_add_up_to_its_picture():
+    rng = np.random.default_rng(0)
+    pictures = rng.integers(0, 256, (1200, 16, 16), np.uint8)
+    packed = np.frombuffer(bytes.fromhex("".join(map(sign, pictures))), np.uint8)
+    bits, pixels = np.unpackbits(packed).reshape(-1, BITS) - 0.5, pictures.reshape(1200, -1) - 127.5
+    decoder = bits[:1100].T @ pixels[:1100]
+    assert abs(np.corrcoef((bits[1100:] @ decoder).ravel(), pixels[1100:].ravel())[0, 1]) < 0.03
+
+
+def test_the_search_finds_planted_copies_with_linear_work(monkeypatch):
+    compared, count_bits = [], np.bitwise_count
+    monkeypatch.setattr(
+        copies.np, "bitwise_count", lambda rows: compared.append(len(rows)) or count_bits(rows)
+    )
+    rng, work = np.random.default_rng(0), []
+    for count in (500, 2000):
+        bits = rng.random((count, BITS)) < 0.5
+        near = bits[:100] ^ (rng.random((100, BITS)) < 0.1)
+        compared.clear()
+        assert group_copies(in_hexadecimal(np.vstack([bits, near]))) == [*range(count), *range(100)]
+        work.append(sum(compared) / (count + 100))
+    assert work[0] == work[1]
+
+
+def test_a_crowd_of_copies_is_one_group():
+    rng = np.random.default_rng(0)
+    crowd = (rng.random(BITS) < 0.5) ^ (rng.random((300, BITS)) < 0.02)
+    assert set(group_copies(in_hexadecimal(crowd))) == {0}
+
+
+def folder_with_copies(folder, split=lambda name: ""):
+    """Each of 12 pictures as a PNG, as a smaller JPEG, and with 12 bits."""
+    rows = []
+    for number in range(12):
+        picture = drawn(number)
+        for name, values in {
+            f"a{number}.png": picture,
+            f"b{number}.jpg": np.asarray(Image.fromarray(picture).resize((96, 96))),
+            f"c{number}.png": picture.astype(np.uint16) * 16,
+        }.items():
+            save(folder / name, values)
+            rows.append({"image": name, "label": number % 2, "split": split(name)})
+    write_table(folder / "labels.csv", rows)
+    return folder
+
+
+def test_made_splits_keep_copies_together(tmp_path):
+    cases = read_catalogue(folder_with_copies(tmp_path), settle()).cases
+    pairs = {(case.id[1:], case.split) for case in cases}
+    assert (len(cases), len(pairs), len({split for _, split in pairs})) == (36, 12, 3)
+
+
+def test_check_leaves_out_training_copies_of_a_test_picture(tmp_path):
+    report = check_data(folder_with_copies(tmp_path, lambda name: "test" if name == "b3.jpg" else "train"))
+    assert [problem for problem in report["problems"] if "left out" in problem] == [
+        f"{name} (train) and b3 (test) have near-identical pictures: {name} is left out."
+        for name in ("a3", "c3")
+    ]
+    assert any("Near-identical pictures within a split: a0 = b0 = c0" in line for line in report["problems"])

@@ -1,0 +1,30 @@
+import os
+import subprocess
+import sys
+
+SCRIPT = """
+from pathlib import Path
+import jax, numpy as np
+from vcc_jax.runtime.compilation_cache import use_compilation_cache
+
+use_compilation_cache()
+double = jax.jit(lambda x: 2 * x)
+double(np.ones(3))
+folder = Path(jax.config.jax_compilation_cache_dir)
+(other,) = folder.iterdir()
+double(np.ones(2))
+(entry,) = set(folder.iterdir()) - {other}
+entry.write_bytes(entry.read_bytes()[:100])
+for _ in range(2):
+    jax.clear_caches()
+    print(double(np.ones(2)), other.exists(), entry.stat().st_size > 100)
+"""
+
+
+def test_a_damaged_entry_is_compiled_again_once(tmp_path):
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    done = subprocess.run(
+        [sys.executable, "-c", SCRIPT], env=os.environ | cache, capture_output=True, text=True
+    )
+    assert done.stdout.splitlines() == ["[2. 2.] True True"] * 2, done.stderr
+    assert done.stderr.count("was damaged") == 1 and "Error" not in done.stderr

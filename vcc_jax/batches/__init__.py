@@ -1,0 +1,1 @@
+"""What models are given and give back: batches, bags and augmentation."""

@@ -1,0 +1,101 @@
+"""Bags of patches. Windows are cut from the cached canvas on the host, and resized on the device."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, UInt16
+
+from vcc_jax.batches.inputs import Arrays, Input
+from vcc_jax.errors import UserError
+from vcc_jax.gaze.windows import best_windows, cut, grid_corners, sliding_corners
+
+DISPLAY = 800  # The longer side of the picture that `input.window` is measured on, in pixels.
+MAX_PATCHES = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class BagInput(Input):
+    """The `patches` windows with the most gaze or, with `selection="grid"`, every tile of the image."""
+
+    canvas: tuple[int, int]
+    selection: str = "gaze"
+    patches: int = 10
+    window: int = 200
+    patch_size: int = 224
+    shuffle: bool = True
+    surround: bool = False  # Also gives the window of twice the side around each.
+
+    gaze_advice: ClassVar[str] = "use grid bags, which need no gaze (train with input.selection=grid)"
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.side <= min(self.canvas):
+            raise UserError(
+                f"input.window={self.window} of {DISPLAY} is {self.side} px on a canvas of "
+                f"{self.canvas[0]} x {self.canvas[1]} (data.image_size). It must be 2 px or more, and fit."
+            )
+        if self.bag_size > MAX_PATCHES:
+            key = "Lower input.patches" if self.needs_gaze() else "Raise input.window"
+            raise UserError(
+                f"A bag would have {self.bag_size:,} patches; the limit is {MAX_PATCHES:,}. {key}."
+            )
+
+    @property
+    def side(self) -> int:
+        """A window's side on the canvas. It is even, so that the stride and the centre are whole pixels."""
+        return 2 * round(self.window * max(self.canvas) / DISPLAY / 2)
+
+    @property
+    def bag_size(self) -> int:
+        """With padding."""
+        return self.patches if self.needs_gaze() else len(grid_corners(self.canvas, self.side))
+
+    def needs_gaze(self) -> bool:
+        return self.selection == "gaze"
+
+    def _corners(self, record: Mapping[str, np.ndarray]) -> np.ndarray:
+        if self.needs_gaze():
+            if not record["has_gaze"]:
+                raise UserError(f"An image has no gaze on it. Give its gaze, or {self.gaze_advice}.")
+            return best_windows(record["gaze"], self.side, self.patches)
+        tiles = grid_corners(self.canvas, self.side)
+        return tiles[cut(record["inside"], tiles, self.side).any((1, 2))]
+
+    def example(self, record: Mapping[str, np.ndarray], rng: np.random.Generator | None) -> Arrays:
+        corners, margin = self._corners(record), self.side // 2 if self.surround else 0
+        order = rng.permutation(self.bag_size) if rng and self.shuffle else np.arange(self.bag_size)
+        valid = order < len(corners)
+        # Padding repeats the first window, so that it is finite wherever real patches are.
+        corners = corners[np.where(valid, order, 0)]
+        return {
+            "pixels": cut(record["image"], corners - margin, self.side + 2 * margin),
+            "windows": np.column_stack([corners, np.full(len(corners), self.side)]).astype(np.int32),
+            "patch_valid": valid,
+            "has_gaze": record["has_gaze"],
+        }
+
+    def fields(self, examples: Arrays, keys: PRNGKeyArray | None, dtype: jnp.dtype) -> Arrays:
+        pixels, fields = examples["pixels"], {name: examples[name] for name in ("windows", "patch_valid")}
+        if self.surround:
+            fields["surround"] = self._prepare(pixels, keys, dtype)
+            middle = slice(self.side // 2, self.side // 2 + self.side)
+            pixels = pixels[:, :, middle, middle]
+        is_full = self.needs_gaze() and self.patches <= len(sliding_corners(self.canvas, self.side))
+        return fields | {"image": self._prepare(pixels, keys, dtype), "full_bags": is_full}
+
+    def _prepare(
+        self, pixels: UInt16[Array, "b n side side 3"], keys: PRNGKeyArray | None, dtype: jnp.dtype
+    ) -> Float[Array, "b n size size 3"]:
+        shape = (*pixels.shape[:2], self.patch_size, self.patch_size, 3)
+        patches = jax.image.resize(self.to_unit(pixels, dtype), shape, "bilinear")
+        if keys is not None and self.augmentation.probability:
+            # The patches of a bag share one draw, so that their order does not matter.
+            patches = jax.vmap(jax.vmap(self._augment, (None, 0)))(keys, patches)
+        return self.normalise(patches)
+
+    def _augment(self, key: PRNGKeyArray, patch: Float[Array, "h w 3"]) -> Float[Array, "h w 3"]:
+        no_gaze, no_fixations = jnp.zeros_like(patch[..., 0]), jnp.zeros((1, 3), patch.dtype)
+        return self.augmentation(key, patch, no_gaze, patch.any(-1), no_fixations)[0]

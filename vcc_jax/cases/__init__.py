@@ -1,0 +1,1 @@
+"""From a folder to cases: layouts, labels, splits and checks."""

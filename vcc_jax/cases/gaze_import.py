@@ -1,0 +1,129 @@
+"""Tracker exports as a data folder's fixations.csv."""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from vcc_jax.cases.layouts.detect import read_listing
+from vcc_jax.cases.layouts.listing import Entry, find_file
+from vcc_jax.cases.problems import Problems
+from vcc_jax.configuration.data_settings import settle
+from vcc_jax.errors import UserError, choose
+from vcc_jax.files import local_path
+from vcc_jax.gaze.conversion import Conversion, Fixation, convert
+from vcc_jax.gaze.geometry import Geometry, check_size
+from vcc_jax.gaze.trackers.export import SECONDS, Hints
+from vcc_jax.gaze.trackers.table import ORIGINS
+from vcc_jax.gaze.tracks import Box, Size
+from vcc_jax.gaze.units import UNITS
+from vcc_jax.imaging.reading import image_id, list_images, read_picture
+
+
+def convert_gaze(
+    files: str | Path | Sequence[str | Path],
+    out: str | Path | None = None,
+    *,
+    data: str | Path | None = None,
+    reader: str | None = None,
+    id: str | None = None,
+    trials: str | Path | None = None,
+    stimulus_message: str | None = None,
+    shown: str | None = None,
+    image_box: tuple[float, float, float, float] | None = None,
+    screen: Size | None = None,
+    image_size: Size | None = None,
+    ignore_file_position: bool = False,
+    format: str | None = None,
+    eye: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    units: str | None = None,
+    origin: str = "top-left",
+    time_unit: str | None = None,
+    force: bool = False,
+) -> Conversion:
+    """Reads tracker exports into one table of fixations, and writes it to `out` if given.
+
+    The options are those of `vcc gaze`, which docs/trackers.md explains. Sizes are (width, height).
+    """
+    paths = [local_path(file) for file in ([files] if isinstance(files, str | Path) else files)]
+    if out:
+        _check_replaceable(local_path(out), paths, force)
+    check_size(image_size, "--image-size")
+    geometry = Geometry(screen, Box(*image_box) if image_box else None, shown, ignore_file_position)
+    hints = Hints(
+        format=format,
+        columns=columns or {},
+        units=units
+        and choose({name.replace(" ", "-"): name for name in UNITS}, units.replace(" ", "-"), "units"),
+        origin=choose({name: name for name in ORIGINS} | {"center": "centre"}, origin, "origin"),
+        time_unit=time_unit and choose({name: name for name in SECONDS}, time_unit, "time unit"),
+        eye=eye and choose({"left": "left", "right": "right"}, eye, "eye"),
+        stimulus_message=_compiled(stimulus_message),
+        screen=screen,
+    )
+    images = {entry.id: entry.image for entry in find_images(local_path(data))} if data else None
+
+    @functools.cache
+    def size_of(case: str) -> Size | None:
+        if image_size or not images:
+            return image_size
+        height, width = read_picture(images[case]).size
+        return width, height
+
+    result = convert(
+        paths,
+        hints,
+        geometry,
+        size_of=size_of,
+        images={case: path.as_posix() for case, path in images.items()} if images else None,
+        reader=reader,
+        stimulus=id,
+        trials=local_path(trials) if trials else None,
+    )
+    if out:
+        result.write(Path(out))
+    return result
+
+
+def _compiled(pattern: str | None) -> re.Pattern[str] | None:
+    try:
+        return re.compile(pattern) if pattern else None
+    except re.error as error:
+        raise UserError(f"--stimulus-message {pattern!r} is not a regular expression: {error}.") from None
+
+
+def _check_replaceable(out: Path, inputs: list[Path], force: bool) -> None:
+    if not out.exists():
+        return
+    if out.is_dir():
+        raise UserError(f"--out {out} is a folder. Name a file, such as {out / 'fixations.csv'}.")
+    if any(path.exists() and out.samefile(path) for path in inputs):
+        raise UserError(f"--out {out} is one of the files to read. Choose another name.")
+    with out.open("rb") as file:
+        header = file.readline(200).strip()
+    if not force and out.stat().st_size and header != ",".join(Fixation._fields).encode():
+        raise UserError(
+            f"{out} exists and was not written by `vcc gaze`. Choose another name, or add --force."
+        )
+
+
+def find_images(data: Path) -> list[Entry]:
+    """The images of a data folder in any layout, labelled or not, or of a plain folder."""
+    try:
+        return read_listing(data, settle({"label_column": "image"}), Problems()).entries
+    except UserError:
+        has_labels = any(find_file(folder, "labels.csv", "labels.tsv") for folder in (data, *data.glob("*/")))
+        if has_labels or not (paths := list_images(data)):
+            raise
+    uses = Counter(map(image_id, paths))
+    return [
+        Entry(
+            image_id(path) if uses[image_id(path)] == 1 else path.relative_to(data).as_posix(),
+            path,
+            str(path),
+            {},
+        )
+        for path in paths
+    ]

@@ -1,0 +1,91 @@
+"""What does not stop training but could make its results misleading."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from vcc_jax.cases.case import Case
+from vcc_jax.cases.catalogue import Catalogue
+from vcc_jax.cases.problems import some
+from vcc_jax.cases.splits import likeness
+
+
+def find_hazards(catalogue: Catalogue) -> list[str]:
+    checks = (_empty_splits, _copies, _blank_images, _mixed_views, _gaze_coverage, _gaze_positions)
+    return [warning for check in checks for warning in check(catalogue)] if catalogue.listed else []
+
+
+def _empty_splits(catalogue: Catalogue) -> Iterator[str]:
+    for split in ("validation", "test"):
+        present = {case.label for case in catalogue.cases if case.split == split}
+        if not present:
+            yield f"There are no {split} cases."
+        elif absent := [name for label, name in enumerate(catalogue.classes) if label not in present]:
+            yield f"The {split} split has no case of the class {some(absent)}."
+
+
+def _copies(catalogue: Catalogue) -> Iterator[str]:
+    by_picture = defaultdict(list)
+    for case in catalogue.cases:
+        by_picture[case.picture].append(case)
+    agreeing = defaultdict(list)
+    for group in by_picture.values():
+        if len({case.label for case in group}) > 1:
+            names = some(f"{case.id} ({catalogue.classes[case.label]})" for case in group)
+            yield f"{likeness(group).capitalize()} with different labels: {names}."
+        elif len(group) > 1:
+            agreeing[likeness(group)].append(" = ".join(case.id for case in group[:4]))
+    for kind, groups in agreeing.items():
+        yield f"{kind.capitalize()} within a split: {some(groups)}."
+
+
+def _blank_images(catalogue: Catalogue) -> Iterator[str]:
+    if blank := [case.id for case in catalogue.listed if catalogue.sources[case.id].image.is_flat]:
+        yield f"Blank images, with every pixel alike: {some(blank)}."
+
+
+def _mixed_views(catalogue: Catalogue) -> Iterator[str]:
+    images = [catalogue.sources[case.id].image for case in catalogue.listed]
+    views = Counter(image.view for image in images if image.view)
+    if len(views) > 1:
+        counts = some(f"{count:,} {view}" for view, count in views.most_common())
+        yield f"The DICOM views are mixed ({counts}). A model can learn the view in place of the finding."
+
+
+def _share_with_gaze(cases: Sequence[Case]) -> float:
+    return sum(case.has_gaze for case in cases) / len(cases)
+
+
+def _gaze_coverage(catalogue: Catalogue) -> Iterator[str]:
+    """Compares each class with the rest; a gap must be both large and unlikely by chance."""
+    overall = _share_with_gaze(catalogue.listed)
+    for label, name in reversed(list(enumerate(catalogue.classes))):
+        own = [case for case in catalogue.listed if case.label == label]
+        rest = [case for case in catalogue.listed if case.label != label]
+        if own and rest:
+            shares = _share_with_gaze(own), _share_with_gaze(rest)
+            chance = math.sqrt(overall * (1 - overall) * (1 / len(own) + 1 / len(rest)))
+            if abs(shares[0] - shares[1]) > max(0.2, 1.96 * chance):
+                yield (
+                    f"Gaze coverage gives the label away: {shares[0]:.0%} of the cases of class {name} "
+                    f"have gaze, against {shares[1]:.0%} of the others. "
+                    "A method that takes gaze as input can score by that alone."
+                )
+                return
+
+
+def _gaze_positions(catalogue: Catalogue) -> Iterator[str]:
+    gaze = {name: source.fixations for name, source in catalogue.sources.items() if source.fixations}
+    if not gaze:
+        return
+    advice = "Check the units and the frame with `vcc data preview`."
+    off = np.concatenate([~own.on_image for own in gaze.values()]).mean()
+    if off > 0.1:
+        yield f"{off:.0%} of the fixations lie off their image. {advice}"
+    if lost := [name for name, own in gaze.items() if not own.on_image.any()]:
+        yield f"Cases whose fixations all lie off the image, and so have no gaze: {some(lost)}."
+    reach = np.concatenate([np.maximum(own.x, own.y) for own in gaze.values()])
+    if len(reach) >= 20 and np.quantile(reach, 0.98) < 0.3:
+        yield f"All gaze is in the top left corner: is it in percent, or pixels of smaller copies? {advice}"

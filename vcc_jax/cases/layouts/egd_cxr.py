@@ -1,0 +1,88 @@
+"""EGD-CXR (PhysioNet egd-cxr 1.0.0), with its images from MIMIC-CXR anywhere below the folder."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from vcc_jax.cases.layouts.listing import SPLIT_NAMES, Entry, Listing, find_file, images_by_id, report_absent
+from vcc_jax.cases.problems import Problems, some
+from vcc_jax.errors import UserError
+from vcc_jax.gaze.fixations import Fixations, FixationTable, group_rows
+from vcc_jax.imaging.reading import image_id, is_dicom
+from vcc_jax.tables import read_table
+
+CLASSES = ("Normal", "CHF", "Pneumonia")
+_SCREEN_WIDTH, _SCREEN_HEIGHT = 1920, 1080
+_PADS = ("image_left_pad", "image_right_pad", "image_top_pad", "image_bottom_pad")
+
+
+def read_gaze(path: Path, pads: Mapping[str, np.ndarray] | None = None) -> FixationTable:
+    """Pixels of the full-size image or, for the ids in `pads`, fractions worked out from the screen."""
+    pads = pads or {}
+    screen = ("fpogx", "fpogy") if pads else ()
+    table = read_table(path, ("dicom_id", "x_original", "y_original", "fpogd", *screen), optional=("fpogv",))
+    if "fpogv" in table:
+        table = table.take(table.numbers("fpogv", missing=0) != 0)
+    columns = {name: table.numbers(name, missing=np.nan) for name in ("x_original", "y_original", *screen)}
+    seconds = table.numbers("fpogd", missing=0)
+    by_id = {}
+    for name, rows in group_rows(table.array("dicom_id")).items():
+        x, y = columns["x_original"][rows], columns["y_original"][rows]
+        if name in pads:
+            left, right, top, bottom = pads[name]
+            x = (columns["fpogx"][rows] * _SCREEN_WIDTH - left) / (_SCREEN_WIDTH - left - right)
+            y = (columns["fpogy"][rows] * _SCREEN_HEIGHT - top) / (_SCREEN_HEIGHT - top - bottom)
+        by_id[name] = Fixations.of(x, y, seconds[rows]).take(np.isfinite(x + y))
+    return FixationTable(path, by_id, set(by_id) - set(pads))
+
+
+def _published_split(folder: Path) -> dict[str, str]:
+    if not (path := find_file(folder, "mimic_part.csv")):
+        return {}
+    rows = read_table(path, ("image_id", "phase")).rows()
+    return {image_id(row["image_id"]): SPLIT_NAMES.get(row["phase"].casefold(), "") for row in rows}
+
+
+def read(sheet: Path, problems: Problems) -> Listing:
+    folder = sheet.parent
+    table = read_table(sheet, ("dicom_id", *CLASSES))
+    images = images_by_id(folder, table.text("dicom_id"))
+    report_absent(sheet, table.text("dicom_id"), images, problems)
+    flags = np.stack([table.numbers(name, missing=0) == 1 for name in CLASSES], axis=1)
+    has_pads = all(name in table for name in _PADS)
+    margins = np.stack([table.numbers(name, missing=np.nan) for name in _PADS], axis=1) if has_pads else None
+    splits = _published_split(folder)
+    entries, unclear, pads = [], [], {}
+    for number, row in enumerate(table.rows()):
+        if (name := row["dicom_id"]) not in images:
+            continue
+        if flags[number].sum() != 1:
+            unclear.append(name)
+            continue
+        in_folder = (SPLIT_NAMES.get(part.casefold()) for part in images[name].relative_to(folder).parts)
+        split = splits.get(name) or next(filter(None, in_folder), "")
+        row |= {"label": CLASSES[flags[number].argmax()], "patient": row.get("patient_id", "")}
+        entries.append(Entry(name, images[name], table.where(number), row, split))
+        # A converted copy may have been resized, and only the screen position does not depend on its size.
+        if margins is not None and images[name].is_file() and not is_dicom(images[name]):
+            left, right, top, bottom = pads[name] = margins[number]
+            if not (left + right < _SCREEN_WIDTH and top + bottom < _SCREEN_HEIGHT):
+                raise UserError(
+                    f"{table.where(number)}: the four image pads are missing, or leave no room for an image."
+                )
+    if unclear:
+        problems.warnings.append(
+            f"Cases in {sheet.name} without exactly one class are left out: {some(unclear)}."
+        )
+    if not any(entry.split for entry in entries):
+        problems.notes.append(
+            "For VCC-Net's published split, put its mimic_part.csv beside master_sheet.csv."
+        )
+    listing = Listing("EGD-CXR", sheet, entries, class_order=CLASSES)
+    if gaze := find_file(folder, "fixations.csv"):
+        with problems.collecting():
+            listing.fixations = read_gaze(gaze, pads)
+    else:
+        problems.warnings.append(f"{folder} has no fixations.csv, so no case has gaze.")
+    return listing

@@ -1,1 +1,0 @@
-"""From files to cases, TFDS records and batches."""

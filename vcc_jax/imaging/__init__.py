@@ -1,0 +1,1 @@
+"""From a file to pixels: DICOM, PNG, JPEG and TIFF."""

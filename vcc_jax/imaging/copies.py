@@ -1,0 +1,82 @@
+"""Finds near-identical pictures by their signatures, without comparing every pair."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from jaxtyping import Int, UInt8
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from vcc_jax.imaging.signatures import BITS, MAX_DIFFERING_BITS
+
+_ORDERS = 128
+_NEIGHBOURS = 4  # On each side, in each order.
+
+Packed = UInt8[np.ndarray, "n bytes"]
+Rows = Int[np.ndarray, " pairs"]
+
+
+def find_copies(signatures: Sequence[str], among: Sequence[str]) -> list[int | None]:
+    """For each signature, the place in `among` of the closest near-identical picture. "" matches nothing."""
+    wanted, known = _first_places(signatures), _first_places(among)
+    closest = np.full(len(wanted), -1)
+    fewest = np.full(len(wanted), BITS)
+    for rows, others, differing in _close_pairs(_pack(wanted), _pack(known)):
+        is_closer = differing < fewest[rows]
+        closest[rows[is_closer]] = others[is_closer]
+        fewest[rows[is_closer]] = differing[is_closer]
+    places = list(known.values())
+    found = {signature: places[row] for signature, row in zip(wanted, closest, strict=True) if row >= 0}
+    return [found.get(signature) for signature in signatures]
+
+
+def group_copies(signatures: Sequence[str]) -> list[int]:
+    """For each signature, the first place of a picture that it is a copy of, directly or through others."""
+    distinct = _first_places(sorted(signatures))  # Sorted, so that the order of the rows changes nothing.
+    packed, count = _pack(distinct), len(distinct)
+    links = coo_array((count, count), dtype=bool).tocsr()
+    for rows, others, _ in _close_pairs(packed, packed):
+        if (rows != others).any():
+            links += coo_array((np.ones(len(rows), bool), (rows, others)), shape=links.shape)
+    group_of = dict(zip(distinct, connected_components(links, directed=False)[1], strict=True))
+    first: dict[int, int] = {}
+    return [
+        first.setdefault(group_of[signature], place) if signature else place
+        for place, signature in enumerate(signatures)
+    ]
+
+
+def _first_places(signatures: Sequence[str]) -> dict[str, int]:
+    places: dict[str, int] = {}
+    for place, signature in enumerate(signatures):
+        if signature:
+            places.setdefault(signature, place)
+    return places
+
+
+def _pack(signatures: dict[str, int]) -> Packed:
+    return np.frombuffer(bytes.fromhex("".join(signatures)), np.uint8).reshape(len(signatures), BITS // 8)
+
+
+def _close_pairs(wanted: Packed, known: Packed) -> Iterator[tuple[Rows, Rows, Rows]]:
+    """Batches of close rows of `wanted` and `known`, with their differing bits. A batch has a wanted row once.
+
+    Sorted by a random choice of their bytes, copies often lie side by side (Charikar 2002). So only
+    neighbours are compared, in many such orders.
+    """
+    if not len(wanted) or not len(known):
+        return
+    rng = np.random.default_rng(0)
+    wanted_words, known_words = wanted.view(np.uint64), known.view(np.uint64)
+    for _ in range(_ORDERS):
+        chosen = rng.choice(BITS // 8, 8, replace=False)
+        wanted_keys, known_keys = (
+            np.ascontiguousarray(packed[:, chosen]).view(">u8")[:, 0] for packed in (wanted, known)
+        )
+        order = np.argsort(known_keys, kind="stable")
+        places = np.searchsorted(known_keys[order], wanted_keys)
+        for offset in range(-_NEIGHBOURS, _NEIGHBOURS):
+            others = order.take(places + offset, mode="clip")
+            differing = np.bitwise_count(wanted_words ^ known_words[others]).sum(axis=1, dtype=np.int64)
+            rows = np.flatnonzero(differing <= MAX_DIFFERING_BITS)
+            yield rows, others[rows], differing[rows]

@@ -1,0 +1,79 @@
+"""Masks and heat-map images, in the frame of the image that they belong to."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Bool
+
+from vcc_jax.errors import UserError
+from vcc_jax.gaze.heatmaps import HeatMap, scale_to_peak
+from vcc_jax.imaging.picture import Picture
+from vcc_jax.imaging.reading import read_overlay
+
+Mask = Bool[np.ndarray, "h w"]
+Size = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class RunLengths:
+    """A SIIM-ACR mask: the half-open ranges that are set, counted down the columns."""
+
+    ranges: tuple[tuple[int, int], ...]
+    side: int = 1024
+
+    def decode(self) -> Mask:
+        flat = np.zeros(self.side**2, bool)
+        for start, stop in self.ranges:
+            flat[start:stop] = True
+        return flat.reshape(self.side, self.side).T
+
+
+def mask_of(picture: Picture) -> Mask:
+    """Everything that is not black; in a JPEG, whose edges ring, everything above half the peak."""
+    values = picture.levels.max(axis=2)
+    return values > (values.max() // 2 if picture.lossy else 0)
+
+
+def heat_map_of(picture: Picture, path: Path) -> HeatMap:
+    values = picture.levels.max(axis=2)
+    if (values - picture.levels.min(axis=2)).max() > 0.1 * np.iinfo(values.dtype).max:
+        raise UserError(f"{path} is in colour. A heat map must be grey, from black (not seen) to white.")
+    return scale_to_peak(values.astype(np.float32))
+
+
+def _same_shape(first: Size, second: Size) -> bool:
+    """Whether one could be a resized copy of the other, give or take the rounding of a side."""
+    return abs(np.log(first[0] * second[1] / (first[1] * second[0]))) <= 0.01 + 1 / min(*first, *second)
+
+
+def needs_turning(size: Size, image_size: Size, orientation: int) -> bool:
+    """Whether an overlay was drawn on the pixels as stored, before EXIF turned the image on its side."""
+    return (
+        orientation in (5, 6, 7, 8)
+        and not _same_shape(size, image_size)
+        and _same_shape(size[::-1], image_size)
+    )
+
+
+def check_fit(path: Path | str, size: Size, image_size: Size, orientation: int) -> None:
+    if not _same_shape(size, image_size) and not needs_turning(size, image_size, orientation):
+        raise UserError(
+            f"{path} is {size[1]} x {size[0]} pixels, but its image is {image_size[1]} x {image_size[0]}. "
+            "It must cover the same field: the same size, or a resized copy."
+        )
+
+
+def upright(values: np.ndarray, image_size: Size, orientation: int) -> np.ndarray:
+    if not needs_turning((values.shape[0], values.shape[1]), image_size, orientation):
+        return values
+    return values.T[:: -1 if orientation in (7, 8) else 1, :: -1 if orientation in (6, 7) else 1]
+
+
+def read_mask(source: Path | RunLengths, image_size: Size, orientation: int = 1) -> Mask:
+    values = source.decode() if isinstance(source, RunLengths) else mask_of(read_overlay(source))
+    return upright(values, image_size, orientation)
+
+
+def read_heat_map(path: Path, image_size: Size, orientation: int = 1) -> HeatMap:
+    return upright(heat_map_of(read_overlay(path), path), image_size, orientation)

@@ -1,0 +1,166 @@
+"""Finds and decodes image files. Training and prediction both come through here."""
+
+import os
+import warnings
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Float
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+
+from vcc_jax.errors import UserError
+from vcc_jax.files import local_path
+from vcc_jax.imaging.picture import MAX_FILE_BYTES, MAX_PIXELS, WHITE, Picture, check_size
+from vcc_jax.imaging.scaling import Scaling
+
+DICOM_SUFFIXES = frozenset({".dcm", ".dicom", ".dic", ".ima"})
+SUFFIXES = DICOM_SUFFIXES | {
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".tif",
+    ".tiff",
+    ".bmp",
+    ".webp",
+    ".jp2",
+    ".gif",
+    ".pgm",
+    ".ppm",
+}
+_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "JPEG2000", "GIF", "PPM")
+
+# Our own, lower limit refuses these images by name.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def is_dicom(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(132)
+    is_bare = path.suffix.lower() in DICOM_SUFFIXES and start[:2] in (b"\x08\0", b"\x02\0")
+    return start[128:] == b"DICM" or is_bare
+
+
+def is_image(path: Path) -> bool:
+    """By its suffix or, since DICOM files often have none, by its first bytes."""
+    if path.name.startswith(".") or path.name.upper() == "DICOMDIR":
+        return False
+    return path.suffix.lower() in SUFFIXES or (path.is_file() and is_dicom(path))
+
+
+def image_id(path: Path | str) -> str:
+    """The file's name without its image suffix: the dots of a UID stay."""
+    name = str(path).replace("\\", "/").rpartition("/")[2]
+    stem, dot, suffix = name.rpartition(".")
+    return stem if stem and dot + suffix.lower() in SUFFIXES else name
+
+
+def list_images(folder: Path) -> list[Path]:
+    """The images in a folder and below it, sorted, without hidden files."""
+    found, seen = [], set()
+    for parent, children, names in os.walk(folder, followlinks=True):
+        seen.add(Path(parent).resolve())
+        children[:] = sorted(
+            name
+            for name in children
+            if not name.startswith((".", "__")) and Path(parent, name).resolve() not in seen
+        )
+        found += [path for name in names if is_image(path := Path(parent, name))]
+    return sorted(found)
+
+
+def read_image(path: Path, bit_depth: int | None = None) -> Float[np.ndarray, "h w c"]:
+    """The upright image from 0 (black) to 1 (white), with 1 channel or 3."""
+    levels = read_picture(path, bit_depth).levels
+    return levels / np.float32(np.iinfo(levels.dtype).max)
+
+
+def read_picture(path: Path, bit_depth: int | None = None) -> Picture:
+    """Decodes a file or refuses it by name. `bit_depth` is the number of bits in use in 16-bit files."""
+    return _read(local_path(path), Scaling(path, bit_depth))
+
+
+def read_overlay(path: Path) -> Picture:
+    """Decodes a mask or a heat map, whose brightest pixels count however few they are."""
+    return _read(Path(path), Scaling(path, keeps_peaks=True))
+
+
+def may_need_depth(path: Path) -> bool:
+    """From the header alone: whether a bit depth can change how the file is read."""
+    try:
+        if not path.is_file():
+            return False
+        if is_dicom(path):
+            from vcc_jax.imaging.dicom import leaves_depth_open
+
+            return leaves_depth_open(path)
+        with Image.open(path, formats=_FORMATS) as image:
+            return image.mode.startswith("I")
+    except Exception:  # Decoders raise every kind of error; reading the file will name it.
+        return False
+
+
+def _read(path: Path, scaling: Scaling) -> Picture:
+    try:
+        if not path.is_file():
+            raise UserError(f"{path}: no such image file.")
+        if (size := path.stat().st_size) > MAX_FILE_BYTES:
+            raise UserError(
+                f"{path} is {size / 1e6:,.0f} MB; the limit for an image is {MAX_FILE_BYTES // 10**6} MB."
+            )
+        if is_dicom(path):
+            from vcc_jax.imaging.dicom import read_dicom  # pydicom is slow to import.
+
+            return read_dicom(path, scaling)
+        # Given a name, Pillow maps the file into memory, and then turns an uncompressed TIFF wrongly.
+        with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
+            return _decode(path, image, scaling)
+    except (UserError, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        raise UserError(
+            f"{path} has more pixels than the limit of {MAX_PIXELS // 10**6} million. Reduce it."
+        ) from None
+    except UnidentifiedImageError:
+        raise UserError(f"{path} is damaged, or not a PNG, JPEG, TIFF or DICOM image.") from None
+    except Exception as error:  # Decoders raise every kind of error on a damaged file.
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        raise UserError(f"{path} cannot be decoded: {cause}") from error
+
+
+def _decode(path: Path, image: ImageFile.ImageFile, scaling: Scaling) -> Picture:
+    check_size(path, image.height, image.width)
+    ImageFile.LOAD_TRUNCATED_IMAGES = (
+        False  # Other libraries turn it on, and missing rows then read as black.
+    )
+    # A download that stopped early can leave zeros in place of the rest, which libjpeg decodes as noise.
+    if image.format == "JPEG" and image.fp and b"\xff\xd9" not in image.fp.read():
+        raise UserError(f"{path} is truncated: its compressed pixels stop before their end.")
+    if image.format != "MPO" and getattr(image, "is_animated", False):
+        first = image.size
+        image.seek(1)
+        if image.size == first:  # A smaller page is a thumbnail.
+            raise UserError(
+                f"{path} has several frames. Only single images are read: save the frame you want."
+            )
+        image.seek(0)
+    exif = image.getexif()
+    orientation = exif.get(ExifTags.Base.Orientation, 1)
+    white_is_zero = image.format == "TIFF" and exif.get(ExifTags.Base.PhotometricInterpretation) == 0
+    ImageOps.exif_transpose(image, in_place=True)
+    inferred = 0
+    if image.mode.startswith(("I", "F")):
+        levels, inferred = scaling.levels(np.asarray(image))
+        levels = WHITE - levels if white_is_zero else levels  # Pillow inverts up to 8 bits only.
+    else:
+        levels = np.asarray(_opaque(image))
+    lossy = image.format in ("JPEG", "MPO", "WEBP")
+    return Picture(np.atleast_3d(levels), orientation=orientation, lossy=lossy, inferred_bits=inferred)
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    """Grey or RGB, with anything transparent laid over black."""
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    if not image.has_transparency_data:
+        return image if image.mode == mode else image.convert(mode)
+    layered = image.convert("RGBA")
+    return Image.composite(layered.convert(mode), Image.new(mode, image.size), layered.getchannel("A"))

@@ -1,0 +1,1 @@
+"""Kernels that are faster on a CPU. They are imported only there."""

@@ -1,0 +1,115 @@
+"""Convolutions for the CPU, where XLA's own gradient with respect to the kernel is slow.
+
+This is a primitive rather than a `custom_vjp` so that `vmap` can fold its axis into the batch. A
+`custom_vjp` would make one kernel gradient for each instance of a bag, and only then add them up.
+"""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array, Float
+
+from vcc_jax.ops.cpu import winograd
+from vcc_jax.ops.patches import sum_parts, windows
+
+Maps = Float[Array, "b h w c"]
+Kernel = Float[Array, "k k c d"]
+
+# Winograd's transforms cost c + d where its matmuls cost c * d, and the kernel's is paid for however few
+# tiles there are. Below these sizes it measured slower.
+_FEWEST_TILES, _NARROWEST, _NARROWEST_FOR_GRADIENT = 96, 32, 16
+
+
+def plain_conv(
+    x: Maps, kernel: Float[Array, "k k c/groups d"], stride: int = 1, groups: int = 1
+) -> Float[Array, "b h/stride w/stride d"]:
+    padding = [(size // 2, size // 2) for size in kernel.shape[:2]]
+    layout = ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(
+        x, kernel, (stride, stride), padding, dimension_numbers=layout, feature_group_count=groups
+    )
+
+
+def _suits_winograd(x: Maps, kernel_shape: tuple[int, ...], stride: int, narrowest: int) -> bool:
+    size, _, c, d = kernel_shape
+    is_large = winograd.tile_count(x.shape) >= _FEWEST_TILES and c * d >= narrowest * (c + d)
+    is_precise = x.dtype != jnp.bfloat16  # As its transforms need.
+    return size == 3 and stride == 1 and is_large and is_precise
+
+
+@functools.partial(jax.jit, static_argnames="stride")
+def _convolve(x: Maps, kernel: Kernel, *, stride: int) -> Maps:
+    if _suits_winograd(x, kernel.shape, stride, _NARROWEST):
+        return winograd.convolve(x, kernel)
+    return plain_conv(x, kernel, stride)
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "stride"))
+def _input_gradient(gradient: Maps, kernel: Kernel, shape: tuple[int, ...], stride: int) -> Maps:
+    if _suits_winograd(gradient, kernel.shape, stride, _NARROWEST):
+        return winograd.convolve(gradient, kernel, transposed=True)
+    _, pull_back = jax.vjp(lambda x: plain_conv(x, kernel, stride), jnp.zeros(shape, gradient.dtype))
+    return pull_back(gradient)[0]
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "stride"))
+def _kernel_gradient(x: Maps, gradient: Maps, shape: tuple[int, ...], stride: int) -> Kernel:
+    size, _, c, d = shape
+    if _suits_winograd(x, shape, stride, _NARROWEST_FOR_GRADIENT):
+        return winograd.kernel_gradient(x, gradient)
+
+    def on_part(part: Maps, its_gradient: Maps) -> Array:
+        columns = windows(part, size, stride)
+        wide = jnp.promote_types(x.dtype, jnp.float32)
+        return jnp.einsum("nc,nd->cd", columns, its_gradient.reshape(-1, d), preferred_element_type=wide)
+
+    total = sum_parts(on_part, (x, gradient), math.prod(gradient.shape[1:3]) * size * size * c)
+    return total.reshape(shape).astype(x.dtype)
+
+
+def _output_type(
+    x: jax.core.ShapedArray, kernel: jax.core.ShapedArray, *, stride: int
+) -> jax.core.ShapedArray:
+    b, h, w, _ = x.shape
+    return x.update(shape=(b, -(-h // stride), -(-w // stride), kernel.shape[-1]))
+
+
+def _transpose(gradient: Array, x: Maps, kernel: Kernel, *, stride: int) -> tuple[Array | None, Array | None]:
+    gradient = ad.instantiate_zeros(gradient)
+    if ad.is_undefined_primal(x):
+        return _input_gradient(gradient, kernel, x.aval.shape, stride), None
+    return None, _kernel_gradient(x, gradient, kernel.aval.shape, stride)
+
+
+def _over_axis(
+    _: object, operands: tuple[Array, Array], axes: tuple[int | None, int | None], *, stride: int
+) -> tuple[Array, int | None]:
+    x, kernel = operands
+    if axes[1] is not None:
+        return jax.vmap(functools.partial(plain_conv, stride=stride), axes)(x, kernel), 0
+    if axes[0] is None:
+        return cpu_conv(x, kernel, stride), None
+    x = jnp.moveaxis(x, axes[0], 0)
+    y = cpu_conv(x.reshape(-1, *x.shape[2:]), kernel, stride)
+    return y.reshape(*x.shape[:2], *y.shape[1:]), 0
+
+
+def cpu_conv(x: Maps, kernel: Kernel, stride: int = 1) -> Float[Array, "b h/stride w/stride d"]:
+    return _CONV.bind(x, kernel, stride=stride)
+
+
+_CONV = Primitive("vcc_conv")
+_CONV.def_impl(_convolve)
+_CONV.def_abstract_eval(_output_type)
+mlir.register_lowering(_CONV, mlir.lower_fun(_convolve, multiple_results=False))
+ad.defjvp(
+    _CONV,
+    lambda tangent, x, kernel, *, stride: cpu_conv(tangent, kernel, stride),
+    lambda tangent, x, kernel, *, stride: cpu_conv(x, tangent, stride),
+)
+ad.primitive_transposes[_CONV] = _transpose
+batching.fancy_primitive_batchers[_CONV] = _over_axis

@@ -1,0 +1,1 @@
+"""From cases to TFDS records, and their stream through Grain."""

@@ -1,0 +1,76 @@
+"""Controls for "does gaze help?": training on another image's gaze, on the mean map, or on less gaze."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from vcc_jax.cases.case import Case
+from vcc_jax.errors import UserError
+from vcc_jax.gaze.heatmaps import scale_to_peak
+from vcc_jax.records.canvas import Record, resize
+from vcc_jax.records.dataset import Dataset
+
+_NO_FIXATIONS = np.zeros((0, 3), np.float32)
+
+
+def _donors(indices: Sequence[int], cases: Sequence[Case], rng: np.random.Generator) -> dict[int, int]:
+    """A derangement. No case gets its own patient's gaze, unless one patient has most of the cases."""
+    if len(indices) == 1:
+        raise UserError("train.gaze=other needs two training cases with gaze, and there is one.")
+    owners = {index: cases[index].patient or cases[index].picture for index in indices}
+    counts = Counter(owners.values())
+    places = dict(zip(counts, rng.permutation(len(counts)).tolist(), strict=True))
+    order = sorted(indices, key=lambda index: places[owners[index]])
+    shift = min(max(counts.values(), default=0), len(order) // 2)
+    return dict(zip(order, order[shift:] + order[:shift], strict=True))
+
+
+class ControlledDataset(Dataset):
+    """A view of a data set in which only the records of the training split differ."""
+
+    def __init__(self, dataset: Dataset, source: str, share: float, seed: int) -> None:
+        vars(self).update(vars(dataset))
+        self._original, rng = dataset, np.random.default_rng(seed)
+        gazed = [int(index) for index in dataset.indices("train") if dataset.cases[index].has_gaze]
+        if not gazed:
+            raise UserError("train.gaze and train.gaze_share change nothing: no training case has gaze.")
+        # One order serves every share, so a larger share holds the smaller ones.
+        kept = sorted(rng.permutation(gazed)[: round(share * len(gazed))].tolist())
+        self._hidden = set(gazed) - set(kept)
+        self.cases = [
+            dataclasses.replace(case, has_gaze=False) if index in self._hidden else case
+            for index, case in enumerate(dataset.cases)
+        ]
+        self.donors = _donors(kept, self.cases, rng) if source == "other" else {}
+        self._averaged = set(kept if source == "mean" else ())
+        self._total = sum(self._content(index) for index in sorted(self._averaged))
+
+    def _content(self, index: int, size: tuple[int, int] | None = None) -> np.ndarray:
+        """A case's true map without its padding, stretched to `size` or else to the canvas."""
+        frame = self.frame(index)
+        return resize(self._original[index]["gaze"][frame.box], size or frame.canvas)
+
+    def __getitem__(self, index: int) -> Record:
+        record, frame = self._original[index], self.frame(index)
+        if index in self._hidden:
+            gaze, fixations = np.zeros(frame.content, np.float32), _NO_FIXATIONS
+        elif index in self._averaged:
+            gaze, fixations = resize(np.asarray(self._total), frame.content), _NO_FIXATIONS
+        elif (donor := self.donors.get(index)) is not None:
+            gaze = self._content(donor, frame.content)
+            x, y, durations = self._original[donor]["fixations"].T
+            fixations = np.stack([*frame.to_canvas(*self.frame(donor).to_image(x, y)), durations], 1)
+        else:
+            return record
+        return record | {
+            "gaze": frame.pad(scale_to_peak(gaze)),
+            "fixations": fixations,
+            "has_gaze": np.array(gaze.any()),
+        }
+
+
+def control_gaze(dataset: Dataset, source: str, share: float, seed: int) -> Dataset:
+    """The data set as training may see it. `source` is `train.gaze`, and `share` is `train.gaze_share`."""
+    return dataset if source == "own" and share == 1 else ControlledDataset(dataset, source, share, seed)

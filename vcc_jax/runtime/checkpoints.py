@@ -1,0 +1,123 @@
+"""Checkpoints of host arrays, so that they open on any number and kind of device. Each has a checksum."""
+
+import dataclasses
+import errno
+import hashlib
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from vcc_jax.errors import UserError, is_full_disk, machine_fault
+from vcc_jax.files import flush_to_disk
+from vcc_jax.runs.checkpoint_notes import newest_in, notes_of, read_newest, read_notes, sealed
+from vcc_jax.runs.formats import Stored
+from vcc_jax.runtime import orbax_folders
+
+_UNCHECKED = "unchecked"  # A new checkpoint's name until it has been read back.
+
+
+def _named(tree: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".").replace("/", "."): leaf
+        for path, leaf in leaves
+    }
+
+
+def _checksum(arrays: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.name} {array.shape}\n".encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    notes: Stored  # What was saved beside the arrays, such as "step", and the arrays' "checksum".
+    arrays: dict[str, np.ndarray]  # By dotted path, such as "params.head.logits.kernel".
+
+    def shaped_like(self, like: Any) -> Any:
+        """A tree shaped like `like`, in the dtypes that were saved."""
+        wanted = _named(like)
+        for name, leaf in wanted.items():
+            found = self.arrays[name].shape if name in self.arrays else "nothing"
+            if found != leaf.shape:
+                raise UserError(
+                    f"{self.path.parent} does not fit the model: {name} needs {leaf.shape}, but it has {found}."
+                )
+        return jax.tree.unflatten(jax.tree.structure(like), [self.arrays[name] for name in wanted])
+
+
+def _read_checkpoint(path: Path) -> Checkpoint:
+    notes, arrays = notes_of(path), orbax_folders.read_arrays(path)
+    checksum = _checksum(arrays)
+    if notes.setdefault("checksum", checksum) != checksum:
+        raise ValueError("its weights do not match their checksum")
+    return Checkpoint(path, notes, arrays)
+
+
+def _write_and_check(path: Path, arrays: dict[str, np.ndarray], notes: Stored) -> None:
+    orbax_folders.write(path, arrays, sealed(notes | {"checksum": _checksum(arrays)}))
+    flush_to_disk(*path.rglob("*"), path)
+    try:
+        _read_checkpoint(path)
+    except Exception as error:
+        if machine_fault(error):
+            raise
+        message = "The new checkpoint did not read back as it was written, so any earlier one is kept"
+        raise OSError(errno.EIO, message, str(path.parent)) from error
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """Holds one checkpoint. The old one is deleted only after the new one has been read back.
+
+    One process writes it, and any number may read it meanwhile.
+    """
+
+    folder: Path
+
+    def notes(self) -> Stored | None:
+        """The notes alone, which is quick; None if the slot is empty. Format 1 stored no "checksum"."""
+        return read_notes(self.folder)
+
+    def read(self) -> Checkpoint:
+        """The notes and arrays of one and the same checkpoint, verified."""
+        if (checkpoint := read_newest(self.folder, _read_checkpoint)) is None:
+            raise UserError(f"{self.folder} holds no checkpoint.")
+        return checkpoint
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return self.read().arrays
+
+    def restore(self, like: Any) -> Any:
+        return self.read().shaped_like(like)
+
+    def save(self, tree: Any, notes: Stored) -> None:
+        arrays = {name: np.asarray(leaf) for name, leaf in _named(tree).items()}
+        old = newest_in(self.folder)
+        new = self.folder / str(int(old.name) + 1 if old else 1)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._delete_all_but(old)  # A killed process may have left a half-written one.
+        try:
+            _write_and_check(self.folder / _UNCHECKED, arrays, notes)
+            (self.folder / _UNCHECKED).rename(new)
+            flush_to_disk(self.folder)
+        except Exception as error:
+            self._delete_all_but(old)
+            if is_full_disk(error):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.folder)) from error
+            raise
+        self._delete_all_but(new)
+
+    def _delete_all_but(self, kept: Path | None) -> None:
+        for path in self.folder.iterdir():
+            if path != kept:
+                shutil.rmtree(path, ignore_errors=True)

@@ -36,7 +36,7 @@ _PUBLIC = {
     "bench_scaling": "vcc_jax.benchmark.scaling",
     "join_hosts": "vcc_jax.runtime.hosts",
     "bench": "vcc_jax.benchmark.measure",
-    "check_data": "vcc_jax.cases.check",
+    "check_data": "vcc_jax.cases.check_report",
     "open_dataset": "vcc_jax.records.dataset",
     "preview_image": "vcc_jax.records.preview",
     "read_image": "vcc_jax.imaging.reading",

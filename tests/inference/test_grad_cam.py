@@ -15,7 +15,7 @@ from support.tiny import EXAMPLE_DATA
 from support.untrained import LinearHead, bag_run, config_of, linear_predictor
 
 import vcc_jax
-from vcc_jax.batches.case_examples import CaseExamples
+from vcc_jax.batches.loading import CaseExamples
 from vcc_jax.inference import evaluation
 from vcc_jax.inference.grad_cam import PREDICTED, GradCamForward, grad_cam
 from vcc_jax.layers.basic import ConvNorm

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from vcc_jax.records.stream import ordered_batches, training_batches
+from vcc_jax.batches.stream import ordered_batches, training_batches
 
 
 def stream(slots, steps, seed=0):

@@ -21,9 +21,9 @@ log = logging.getLogger(__name__)
 
 def _data_wait_share(workload: Workload, data: Path, steps: int) -> float:
     """The share of training time in which the next real batch was not ready."""
-    from vcc_jax.batches.case_examples import CaseExamples, find_categories
+    from vcc_jax.batches.loading import CaseExamples, find_categories
+    from vcc_jax.batches.stream import training_batches
     from vcc_jax.records.dataset import open_dataset
-    from vcc_jax.records.stream import training_batches
 
     config, dataset = workload.config, open_dataset(data, workload.config.data)
     examples = CaseExamples(dataset, workload.method.input, find_categories(dataset, config.input.columns))

@@ -13,8 +13,8 @@ from vcc_jax.errors import UserError
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.gaze.heatmaps import HeatMap
 from vcc_jax.imaging import overlays
+from vcc_jax.imaging.decoded import Picture
 from vcc_jax.imaging.overlays import Mask, Size
-from vcc_jax.imaging.picture import Picture
 from vcc_jax.imaging.reading import image_id, read_picture
 from vcc_jax.records.canvas import Frame, Gaze, fit_gaze, fit_image, fit_mask
 

@@ -13,7 +13,7 @@ from pydicom import encaps, filereader, pixels, uid
 from pydicom.multival import MultiValue
 
 from vcc_jax.errors import UserError
-from vcc_jax.imaging.picture import MAX_FILE_BYTES, Picture, check_size, quantise
+from vcc_jax.imaging.decoded import MAX_FILE_BYTES, Picture, check_size, quantise
 from vcc_jax.imaging.scaling import Scaling
 
 _END_OF_IMAGE = b"\xff\xd9"

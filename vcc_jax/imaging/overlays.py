@@ -8,7 +8,7 @@ from jaxtyping import Bool
 
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.heatmaps import HeatMap, scale_to_peak
-from vcc_jax.imaging.picture import Picture
+from vcc_jax.imaging.decoded import Picture
 from vcc_jax.imaging.reading import read_overlay
 
 Mask = Bool[np.ndarray, "h w"]

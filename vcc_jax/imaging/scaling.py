@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from vcc_jax.errors import UserError
-from vcc_jax.imaging.picture import WHITE, quantise
+from vcc_jax.imaging.decoded import WHITE, quantise
 
 _DEPTHS = (8, 10, 12, 14, 16)
 _MAX_CLIPPED_SHARE = 0.05  # Room for burnt-in text.

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from PIL import Image
 from scipy.fft import dctn
 
-from vcc_jax.imaging.picture import Levels
+from vcc_jax.imaging.decoded import Levels
 
 BITS = 512
 # Different synthetic X-rays, the most alike pictures that we know, differ in 130 bits or more.

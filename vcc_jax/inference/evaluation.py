@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from vcc_jax.batches.case_examples import CaseExamples, cells, columns_fingerprint
 from vcc_jax.batches.inputs import Arrays
+from vcc_jax.batches.loading import CaseExamples, cells, columns_fingerprint
 from vcc_jax.cases.case import Case
 from vcc_jax.errors import UserError
 from vcc_jax.evaluation.intervals import Estimate

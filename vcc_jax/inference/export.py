@@ -23,7 +23,7 @@ from vcc_jax.batches.inputs import Arrays
 from vcc_jax.configuration.keys import to_plain
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path, write_atomically
-from vcc_jax.imaging.picture import WHITE
+from vcc_jax.imaging.decoded import WHITE
 from vcc_jax.inference.predictor import Predictor, load
 from vcc_jax.ops.platform import tracing_for
 from vcc_jax.runs.run import Run

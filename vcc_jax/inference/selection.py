@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from pathlib import Path
 
-from vcc_jax.batches.case_examples import columns_fingerprint
+from vcc_jax.batches.loading import columns_fingerprint
 from vcc_jax.cases.case import SPLITS
 from vcc_jax.errors import UserError, choose
 from vcc_jax.evaluation.predictions import IMAGE_COLUMN, Predictions

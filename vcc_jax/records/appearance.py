@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float
 from PIL import Image
 
-from vcc_jax.imaging.picture import WHITE, Levels, Picture
+from vcc_jax.imaging.decoded import WHITE, Levels, Picture
 from vcc_jax.records.canvas import Frame, Record, resize
 
 if TYPE_CHECKING:

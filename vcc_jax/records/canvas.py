@@ -13,8 +13,8 @@ from vcc_jax.errors import UserError
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.gaze.heatmaps import HeatMap, scale_to_peak, soft_map
 from vcc_jax.imaging import overlays
+from vcc_jax.imaging.decoded import WHITE, Levels, Picture, quantise, without_equal_channels
 from vcc_jax.imaging.overlays import Mask, Size
-from vcc_jax.imaging.picture import WHITE, Levels, Picture, quantise, without_equal_channels
 from vcc_jax.imaging.reading import read_picture
 from vcc_jax.imaging.scaling import Scaling
 

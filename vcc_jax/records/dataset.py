@@ -10,15 +10,15 @@ from jaxtyping import Float, Int
 
 from vcc_jax.cases.case import SPLITS, Case
 from vcc_jax.cases.catalogue import Catalogue, Sources, read_catalogue
+from vcc_jax.cases.data_warnings import find_hazards
 from vcc_jax.cases.file_facts import Facts
-from vcc_jax.cases.hazards import find_hazards
 from vcc_jax.cases.labels import positive_index
 from vcc_jax.configuration.data_settings import Settings, settle
 from vcc_jax.errors import UserError, choose
 from vcc_jax.files import local_path
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.imaging import overlays
-from vcc_jax.imaging.picture import Picture
+from vcc_jax.imaging.decoded import Picture
 from vcc_jax.imaging.reading import read_overlay, read_picture
 from vcc_jax.records import canvas as records
 from vcc_jax.records.canvas import Frame, Record

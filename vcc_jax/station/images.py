@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from vcc_jax.cases.layouts.listing import Entry
 from vcc_jax.errors import UserError
 from vcc_jax.files import sha256_of
-from vcc_jax.imaging.picture import Levels
+from vcc_jax.imaging.decoded import Levels
 from vcc_jax.imaging.reading import read_picture
 from vcc_jax.station.study import Study
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from vcc_jax.batches.case_examples import CaseExamples, columns_fingerprint, find_categories, summarise
+from vcc_jax.batches.loading import CaseExamples, columns_fingerprint, find_categories, summarise
 from vcc_jax.configuration.loading import ConfigSource, get_config
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path

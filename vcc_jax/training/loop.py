@@ -11,9 +11,9 @@ import jax
 import numpy as np
 
 from vcc_jax.batches.batch import Summary
-from vcc_jax.batches.case_examples import CaseExamples
+from vcc_jax.batches.loading import CaseExamples
+from vcc_jax.batches.stream import training_batches
 from vcc_jax.errors import Interrupted, TrainingError
-from vcc_jax.records.stream import training_batches
 from vcc_jax.runs.evaluations import tidy_evaluations
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime import hosts

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from vcc_jax.batches.case_examples import CaseExamples
+from vcc_jax.batches.loading import CaseExamples
 from vcc_jax.errors import TrainingError
 from vcc_jax.evaluation.scores import validation_scores
 from vcc_jax.runtime.forward import Forward

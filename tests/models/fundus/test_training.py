@@ -7,7 +7,7 @@ from support.folders import save, write_table
 from support.tiny import finish, start_vcc, vcc, vcc_json, words
 
 import vcc_jax
-from vcc_jax.batches.case_examples import CaseExamples
+from vcc_jax.batches.loading import CaseExamples
 from vcc_jax.errors import UserError
 from vcc_jax.evaluation.predictions import read_predictions
 from vcc_jax.records import dataset as dataset_module

@@ -35,7 +35,7 @@ def _settings(args: argparse.Namespace) -> Any:
 
 
 def run_check(args: argparse.Namespace) -> None:
-    from vcc_jax.cases.check import check_data, format_check
+    from vcc_jax.cases.check_report import check_data, format_check
 
     report = check_data(args.data, _settings(args))
     if args.json:

@@ -6,7 +6,7 @@ from typing import Any
 
 from vcc_jax.cases.case import SPLITS
 from vcc_jax.cases.catalogue import read_catalogue
-from vcc_jax.cases.hazards import find_hazards
+from vcc_jax.cases.data_warnings import find_hazards
 from vcc_jax.cases.labels import positive_index
 from vcc_jax.configuration.data_settings import settle
 from vcc_jax.files import local_path

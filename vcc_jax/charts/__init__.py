@@ -1,0 +1,1 @@
+"""The one plotting style, and the charts that sweeps and reports share."""

@@ -10,12 +10,12 @@ from pathlib import Path
 from PIL import Image
 
 import vcc_jax
+from vcc_jax.charts.style import styled, to_png
 from vcc_jax.configuration.data_settings import settle
 from vcc_jax.figures.bags import bag_panels
 from vcc_jax.figures.explanations import Choices, Explanation, explanations_of
 from vcc_jax.figures.maps import image_panel, map_panel, node_panel, reader_panel
 from vcc_jax.figures.panels import Row, grid
-from vcc_jax.figures.style import styled, to_png
 from vcc_jax.figures.subjects import DataFolder, read_subject
 
 

@@ -8,8 +8,9 @@ from support.tiny import EXAMPLE_DATA, vcc
 from support.untrained import bag_run, linear_predictor
 
 import vcc_jax
+from vcc_jax.charts import style
 from vcc_jax.configuration.data_settings import settle
-from vcc_jax.figures import bags, maps, style
+from vcc_jax.figures import bags, maps
 from vcc_jax.figures.explanations import Choices, explanations_of
 from vcc_jax.figures.subjects import DataFolder, read_subject
 

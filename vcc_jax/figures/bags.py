@@ -9,6 +9,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from vcc_jax.charts.style import wrapped
 from vcc_jax.figures.explanations import Explanation
 from vcc_jax.figures.maps import Cases, row_label, verdict
 from vcc_jax.figures.panels import (
@@ -24,7 +25,6 @@ from vcc_jax.figures.panels import (
     grid,
     outline,
 )
-from vcc_jax.figures.style import wrapped
 
 BAG_SCALE = Scale(HEAT, "share of the largest weight")
 MAX_NUMBERED = 25

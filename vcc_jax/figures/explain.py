@@ -10,12 +10,12 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from vcc_jax.cases.gaze_join import read_gaze
+from vcc_jax.charts.style import save, styled
 from vcc_jax.configuration.data_settings import settle
 from vcc_jax.errors import UserError
 from vcc_jax.figures import bags, maps
 from vcc_jax.figures.explanations import Choices, explanations_of
 from vcc_jax.figures.names import run_names
-from vcc_jax.figures.style import save, styled
 from vcc_jax.figures.subjects import DataFolder, read_subject
 from vcc_jax.files import local_path
 from vcc_jax.imaging.reading import image_id

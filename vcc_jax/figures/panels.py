@@ -12,7 +12,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from vcc_jax.figures.style import wrapped
+from vcc_jax.charts.style import wrapped
 from vcc_jax.figures.subjects import Subject
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.records.canvas import Frame

@@ -11,12 +11,12 @@ import jinja2
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
+from vcc_jax.charts.style import styled, to_png, to_svg, wrapped
 from vcc_jax.errors import UserError
 from vcc_jax.evaluation.comparison.sources import label_of
 from vcc_jax.evaluation.display import metric_rows, printable, summary_of
 from vcc_jax.figures.report import plots, tables, varied
 from vcc_jax.figures.report.entries import Entry, kind_of, read_sources
-from vcc_jax.figures.style import styled, to_png, to_svg, wrapped
 from vcc_jax.files import local_path, write_atomically
 from vcc_jax.runs.run import Run
 from vcc_jax.sweeps.folder import count_states

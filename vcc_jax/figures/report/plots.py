@@ -9,11 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from vcc_jax.charts.style import COLOURS, wrapped
 from vcc_jax.configuration.keys import show_value
 from vcc_jax.evaluation.curves import calibration_curve, roc_curve
 from vcc_jax.evaluation.display import format_number
 from vcc_jax.figures.report.entries import Entry
-from vcc_jax.figures.style import COLOURS, wrapped
 from vcc_jax.sweeps.portable import without_folders
 
 MAX_CLASSES = 30  # With more, a confusion matrix has no room for names and counts.

@@ -13,7 +13,6 @@ from support.untrained import linear_predictor
 
 import vcc_jax
 from vcc_jax.errors import UserError
-from vcc_jax.evaluation.predictions import write_predictions
 from vcc_jax.runs.aliases import align_ids, gives_away
 from vcc_jax.runs.evaluations import (
     Kind,
@@ -22,6 +21,7 @@ from vcc_jax.runs.evaluations import (
     require_plain_evaluation,
     tidy_evaluations,
 )
+from vcc_jax.runs.predictions import write_predictions
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import Slot
 

@@ -13,9 +13,9 @@ import numpy as np
 from support.notes import note_checkpoint
 
 from vcc_jax.errors import TrainingError
-from vcc_jax.evaluation.predictions import Predictions
 from vcc_jax.runs.code import code_of
 from vcc_jax.runs.evaluations import Kind, ScoredWeights, save_evaluation
+from vcc_jax.runs.predictions import Predictions
 from vcc_jax.runs.record import RunRecord, stored_form
 from vcc_jax.sweeps.objective import Prepared, Training
 

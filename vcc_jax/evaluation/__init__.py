@@ -1,1 +1,1 @@
-"""Metrics, intervals and paired tests."""
+"""Scores of maps, curves, comparisons between runs, and results as text. No JAX."""

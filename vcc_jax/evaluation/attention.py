@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 
-from vcc_jax.evaluation.intervals import (
+from vcc_jax.scoring.intervals import (
     Estimate,
     bootstrap,
     bootstrap_name,

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vcc_jax.evaluation.metrics import calibration_bins
+from vcc_jax.scoring.metrics import calibration_bins
 
 
 def roc_curve(labels: ArrayLike, scores: ArrayLike) -> dict[str, list[float]] | None:

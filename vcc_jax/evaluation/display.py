@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vcc_jax.evaluation.intervals import Estimate
+from vcc_jax.scoring.intervals import Estimate
 
 _MATRIX_UP_TO = 20  # Classes; more do not fit on a line.
 

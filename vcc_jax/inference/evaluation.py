@@ -13,10 +13,6 @@ from vcc_jax.batches.inputs import Arrays
 from vcc_jax.batches.loading import CaseExamples, cells, columns_fingerprint
 from vcc_jax.cases.case import Case
 from vcc_jax.errors import UserError
-from vcc_jax.evaluation.intervals import Estimate
-from vcc_jax.evaluation.log_odds import from_log_probabilities
-from vcc_jax.evaluation.predictions import IMAGE_COLUMN, Predictions
-from vcc_jax.evaluation.scores import score_predictions
 from vcc_jax.files import local_path
 from vcc_jax.inference.grad_cam import GradCamForward, has_feature_map
 from vcc_jax.inference.map_scores import MapScores
@@ -32,8 +28,12 @@ from vcc_jax.runs.evaluations import (
     short_digest,
     tidy_evaluations,
 )
+from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions
 from vcc_jax.runs.run import Run
 from vcc_jax.runs.seen import read_seen
+from vcc_jax.scoring.intervals import Estimate
+from vcc_jax.scoring.log_odds import from_log_probabilities
+from vcc_jax.scoring.scores import score_predictions
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from vcc_jax.evaluation.attention import (
     mean_with_interval,
     reader_agreement,
 )
-from vcc_jax.evaluation.intervals import without_interval
 from vcc_jax.records.canvas import resize
 from vcc_jax.records.dataset import Dataset
+from vcc_jax.scoring.intervals import without_interval
 
 
 class MapScores:

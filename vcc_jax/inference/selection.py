@@ -7,10 +7,10 @@ from pathlib import Path
 from vcc_jax.batches.loading import columns_fingerprint
 from vcc_jax.cases.case import SPLITS
 from vcc_jax.errors import UserError, choose
-from vcc_jax.evaluation.predictions import IMAGE_COLUMN, Predictions
 from vcc_jax.inference.predictor import Predictor
 from vcc_jax.records.dataset import Dataset
 from vcc_jax.runs.evaluations import Kind, plain_evaluation
+from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions
 from vcc_jax.runs.recognition import Recognition, recognise
 from vcc_jax.runs.run import Run
 from vcc_jax.runs.seen import Seen

@@ -11,8 +11,8 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
-from vcc_jax.evaluation.predictions import IMAGE_COLUMN, Predictions
 from vcc_jax.files import cache_folder, write_json
+from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions
 
 _CASE_ALIAS = re.compile(r"image-[0-9a-f]{16}(-\d+)?")
 _RARELY_BY_CHANCE = 4  # Characters. A shorter patient id counts only where it is a whole word or number.

@@ -6,9 +6,9 @@ from typing import Any
 
 from vcc_jax.evaluation.comparison.compare import MAX_PAIRS, compare
 from vcc_jax.evaluation.comparison.formats import STYLES
-from vcc_jax.evaluation.metrics import METRICS
 from vcc_jax.files import write_atomically, write_csv
 from vcc_jax.runs.evaluations import plain_evaluation, require_plain_evaluation
+from vcc_jax.scoring.metrics import METRICS
 from vcc_jax.sweeps.folder import ENDED, Folder
 from vcc_jax.sweeps.plan import Plan
 from vcc_jax.sweeps.results import SweepResults, metric_values_of, read_sweep, show_setting, write_ending

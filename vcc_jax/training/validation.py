@@ -6,9 +6,9 @@ import numpy as np
 
 from vcc_jax.batches.loading import CaseExamples
 from vcc_jax.errors import TrainingError
-from vcc_jax.evaluation.scores import validation_scores
 from vcc_jax.runtime.forward import Forward
 from vcc_jax.runtime.method import Variables
+from vcc_jax.scoring.scores import validation_scores
 
 
 def validate(

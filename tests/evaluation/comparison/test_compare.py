@@ -11,12 +11,12 @@ from tqdm import tqdm
 
 from vcc_jax import UserError, compare, compare_groups
 from vcc_jax.cli.main import main
-from vcc_jax.evaluation import intervals
 from vcc_jax.evaluation.comparison.formats import format_comparison
-from vcc_jax.evaluation.predictions import Predictions, write_predictions
 from vcc_jax.files import write_csv, write_json
 from vcc_jax.runs.evaluations import Kind, ScoredWeights, save_evaluation
+from vcc_jax.runs.predictions import Predictions, write_predictions
 from vcc_jax.runs.run import Run
+from vcc_jax.scoring import intervals
 
 CLASSES = ["ill", "normal"]
 LABELS = np.arange(120) % 2

@@ -15,13 +15,13 @@ from support.tiny import EXAMPLE_DATA, vcc
 from support.untrained import bag_run
 
 import vcc_jax
-from vcc_jax.evaluation.predictions import Predictions, read_predictions
-from vcc_jax.evaluation.scores import score_predictions
 from vcc_jax.figures.report import plots, varied
 from vcc_jax.figures.report.entries import read_sources
 from vcc_jax.runs.evaluations import Kind, ScoredWeights, save_evaluation
+from vcc_jax.runs.predictions import Predictions, read_predictions
 from vcc_jax.runs.record import Weights
 from vcc_jax.runs.run import Run
+from vcc_jax.scoring.scores import score_predictions
 from vcc_jax.sweeps.portable import without_folders
 from vcc_jax.training import record
 

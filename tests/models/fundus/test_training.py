@@ -9,8 +9,8 @@ from support.tiny import finish, start_vcc, vcc, vcc_json, words
 import vcc_jax
 from vcc_jax.batches.loading import CaseExamples
 from vcc_jax.errors import UserError
-from vcc_jax.evaluation.predictions import read_predictions
 from vcc_jax.records import dataset as dataset_module
+from vcc_jax.runs.predictions import read_predictions
 from vcc_jax.runtime.checkpoints import Slot
 
 # Padding in every bag, and a batch that four devices do not divide.

@@ -17,7 +17,8 @@ from vcc_jax.evaluation.comparison import paired
 from vcc_jax.evaluation.comparison.pairing import Cases, Repeat, in_class_order, pair_up, with_same_ids
 from vcc_jax.evaluation.comparison.runs import ScoredRun, group_by_method, read_run
 from vcc_jax.evaluation.comparison.sources import common_kind, label_of
-from vcc_jax.evaluation.intervals import (
+from vcc_jax.files import local_path
+from vcc_jax.scoring.intervals import (
     Draws,
     Estimate,
     bootstrap,
@@ -27,9 +28,8 @@ from vcc_jax.evaluation.intervals import (
     wilson_bound,
     without_interval,
 )
-from vcc_jax.evaluation.metrics import METRICS, Metrics, metric_values
-from vcc_jax.evaluation.scores import rarest_class_size, score_predictions
-from vcc_jax.files import local_path
+from vcc_jax.scoring.metrics import METRICS, Metrics, metric_values
+from vcc_jax.scoring.scores import rarest_class_size, score_predictions
 
 TESTS = ("bootstrap", "t_test", "delong", "mcnemar")
 MAX_PAIRS = 5000

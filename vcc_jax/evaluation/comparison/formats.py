@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from vcc_jax.errors import choose
 from vcc_jax.evaluation.display import format_interval, format_number, format_table, printable
-from vcc_jax.evaluation.intervals import Estimate
+from vcc_jax.scoring.intervals import Estimate
 
 Rows = Sequence[Sequence[str]]
 

@@ -7,9 +7,9 @@ import numpy as np
 from jaxtyping import Float
 from scipy import stats
 
-from vcc_jax.evaluation import delong
-from vcc_jax.evaluation.intervals import Draws, Units
-from vcc_jax.evaluation.metrics import Labels, Probabilities, Scores, Truth
+from vcc_jax.scoring import delong
+from vcc_jax.scoring.intervals import Draws, Units
+from vcc_jax.scoring.metrics import Labels, Probabilities, Scores, Truth
 
 Test: TypeAlias = dict[str, Any]  # statistic and p; a reason where p is None.
 BySeed: TypeAlias = Float[np.ndarray, " seeds"]

@@ -11,11 +11,11 @@ from vcc_jax.cases.labels import positive_index
 from vcc_jax.configuration.data_settings import settle
 from vcc_jax.errors import UserError, suggest
 from vcc_jax.evaluation.comparison.runs import ScoredRun
-from vcc_jax.evaluation.intervals import Units, patient_units
-from vcc_jax.evaluation.log_odds import LogOdds, scores_without_log_odds
-from vcc_jax.evaluation.metrics import Labels, Probabilities
-from vcc_jax.evaluation.predictions import IMAGE_COLUMN, Predictions, find_class
 from vcc_jax.runs.aliases import align_ids, is_case_alias
+from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions, find_class
+from vcc_jax.scoring.intervals import Units, patient_units
+from vcc_jax.scoring.log_odds import LogOdds, scores_without_log_odds
+from vcc_jax.scoring.metrics import Labels, Probabilities
 
 _SAME_CASES = "Only runs scored on the same cases can be compared."
 _ALIASES = (

@@ -8,10 +8,10 @@ from pathlib import Path, PurePath
 
 from vcc_jax.errors import UserError
 from vcc_jax.evaluation.comparison.sources import evaluation_for, kept_evaluations, narrowed
-from vcc_jax.evaluation.predictions import FILE_NAME, Predictions, read_predictions
 from vcc_jax.runs.aliases import align_ids
 from vcc_jax.runs.evaluations import RESULT_NAME, Evaluation, Kind, read_evaluation
 from vcc_jax.runs.identity import Experiment
+from vcc_jax.runs.predictions import FILE_NAME, Predictions, read_predictions
 from vcc_jax.runs.run import Run
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from vcc_jax.errors import UserError
 from vcc_jax.evaluation.comparison.sources import common_kind, evaluation_for
-from vcc_jax.evaluation.predictions import Predictions
 from vcc_jax.figures.names import run_names
 from vcc_jax.runs.aliases import align_ids
 from vcc_jax.runs.evaluations import Evaluation, Kind, evaluation_of_split, read_evaluation
 from vcc_jax.runs.identity import Experiment
+from vcc_jax.runs.predictions import Predictions
 from vcc_jax.runs.run import Run
 from vcc_jax.sweeps.results import SweepResults, is_sweep, metric_values_of, read_sweep
 

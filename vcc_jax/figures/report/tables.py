@@ -7,9 +7,9 @@ from typing import Any
 from vcc_jax.configuration.keys import flatten, show_value
 from vcc_jax.evaluation.comparison.formats import Rows, method_rows, pair_rows
 from vcc_jax.evaluation.display import format_interval, format_number
-from vcc_jax.evaluation.intervals import Estimate
 from vcc_jax.figures.report.entries import Entry
 from vcc_jax.runs.evaluations import without_telling_names
+from vcc_jax.scoring.intervals import Estimate
 from vcc_jax.sweeps.folder import SCORES
 from vcc_jax.sweeps.portable import without_folders
 from vcc_jax.sweeps.results import SweepResults, show_setting

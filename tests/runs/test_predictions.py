@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from vcc_jax.errors import UserError
-from vcc_jax.evaluation.predictions import Predictions, read_predictions, write_predictions
+from vcc_jax.runs.predictions import Predictions, read_predictions, write_predictions
 
 
 def test_everything_written_is_read_back_exactly(tmp_path):

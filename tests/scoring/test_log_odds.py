@@ -4,9 +4,9 @@ from scipy import special
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from vcc_jax.errors import UserError
-from vcc_jax.evaluation.log_odds import from_log_probabilities
-from vcc_jax.evaluation.predictions import Predictions, read_predictions, write_predictions
-from vcc_jax.evaluation.scores import choose_threshold, score_predictions, validation_scores
+from vcc_jax.runs.predictions import Predictions, read_predictions, write_predictions
+from vcc_jax.scoring.log_odds import from_log_probabilities
+from vcc_jax.scoring.scores import choose_threshold, score_predictions, validation_scores
 
 CLASSES = ["well", "ill"]
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from vcc_jax.evaluation.intervals import Units
-from vcc_jax.evaluation.metrics import Scores, Truth
+from vcc_jax.scoring.intervals import Units
+from vcc_jax.scoring.metrics import Scores, Truth
 
 
 def placements(truth: Truth, scores: Scores) -> Scores:

@@ -10,9 +10,9 @@ import numpy as np
 from scipy import special
 
 from vcc_jax.errors import UserError
-from vcc_jax.evaluation.log_odds import LogOdds, scores_without_log_odds
-from vcc_jax.evaluation.metrics import Labels, Probabilities
 from vcc_jax.files import write_csv
+from vcc_jax.scoring.log_odds import LogOdds, scores_without_log_odds
+from vcc_jax.scoring.metrics import Labels, Probabilities
 from vcc_jax.tables import Table, column_key, read_table
 
 log = logging.getLogger(__name__)

@@ -1,17 +1,16 @@
 """Scores a classifier's probabilities, with a 95% interval on every metric."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
 from vcc_jax.errors import UserError
-from vcc_jax.evaluation import delong
-from vcc_jax.evaluation.intervals import (
+from vcc_jax.scoring import delong
+from vcc_jax.scoring.intervals import (
     Draws,
-    Estimate,
+    Patients,
     Units,
     Weights,
     bootstrap,
@@ -24,13 +23,13 @@ from vcc_jax.evaluation.intervals import (
     wilson_bound,
     without_interval,
 )
-from vcc_jax.evaluation.log_odds import (
+from vcc_jax.scoring.log_odds import (
     LogOdds,
     from_log_probabilities,
     halfway,
     scores_without_log_odds,
 )
-from vcc_jax.evaluation.metrics import (
+from vcc_jax.scoring.metrics import (
     METRICS,
     Decisions,
     Labels,
@@ -40,6 +39,7 @@ from vcc_jax.evaluation.metrics import (
     Truth,
     metric_values,
 )
+from vcc_jax.scoring.results import Estimate, ScoredCases
 
 AT_THRESHOLD = ("accuracy", "balanced_accuracy", "f1", "precision", "recall", "specificity")
 FEW_PATIENTS = 10
@@ -51,14 +51,14 @@ def score_predictions(
     probabilities: ArrayLike,
     classes: Sequence[str],
     positive: int | None,
-    patients: Sequence[Hashable] | np.ndarray | None = None,
+    patients: Patients | None = None,
     threshold: float | None = None,
     majority: int | None = None,
     seed: int = 0,
     *,
     log_odds: LogOdds | None = None,
     threshold_log_odds: float | None = None,
-) -> dict[str, Any]:
+) -> ScoredCases:
     """What `vcc evaluate --json` prints. `labels`, `positive` and `majority` are indices into `classes`.
 
     The predicted class is the most probable one. With two classes and a `threshold`, the metrics named
@@ -72,7 +72,7 @@ def score_predictions(
     units = patient_units(patients, len(labels))
     confusion = np.zeros((len(classes), len(classes)), int)
     np.add.at(confusion, (labels, probabilities.argmax(1)), 1)
-    result: dict[str, Any] = {
+    result: ScoredCases = {
         "n": len(labels),
         "patients": len(np.unique(units)),
         "classes": list(classes),

@@ -6,8 +6,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy import sparse
 
-from vcc_jax.evaluation.intervals import Draws, Weights
-from vcc_jax.evaluation.log_odds import LogOdds, scores_without_log_odds
+from vcc_jax.scoring.intervals import Draws, Weights
+from vcc_jax.scoring.log_odds import LogOdds, scores_without_log_odds
 
 Labels: TypeAlias = Int[np.ndarray, " n"]
 Probabilities: TypeAlias = Float[np.ndarray, "n classes"]

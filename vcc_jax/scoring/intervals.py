@@ -1,17 +1,19 @@
 """95% intervals, and the bootstrap over patients that most of them rest on."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from jaxtyping import Float, Int
 from scipy import special
 
+from vcc_jax.scoring.results import Estimate
+
 RESAMPLES = 2000
 Z = float(special.ndtri(0.975))
 _WEIGHTS_AT_ONCE = 500_000
 
-Estimate: TypeAlias = dict[str, Any]  # value, low, high, and then a method or a reason.
+Patients: TypeAlias = Sequence[Hashable] | np.ndarray  # The patient of each case.
 Units: TypeAlias = Int[np.ndarray, " n"]
 Weights: TypeAlias = Float[np.ndarray, "resamples n"]
 Draws: TypeAlias = Float[np.ndarray, " resamples"]
@@ -47,7 +49,7 @@ def logit_interval(value: float, error: float, quantile: float = Z) -> tuple[flo
     return special.expit(special.logit(value) - reach), special.expit(special.logit(value) + reach)
 
 
-def patient_units(patients: Sequence[Hashable] | np.ndarray | None, n: int) -> Units:
+def patient_units(patients: Patients | None, n: int) -> Units:
     """Numbers the patients from 0. A case without a patient is a patient of its own."""
     if patients is None:
         return np.arange(n)

@@ -1,0 +1,1 @@
+"""Metrics and their intervals, from arrays of labels and probabilities. No JAX."""

@@ -1,0 +1,89 @@
+"""Each case has exactly one class, and the classes have no order."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from jaxtyping import Float
+
+from vcc_jax.scoring.intervals import Patients
+from vcc_jax.scoring.log_odds import LogOdds, from_log_probabilities
+from vcc_jax.scoring.metrics import METRICS, Labels, Metrics, Probabilities, Truth
+from vcc_jax.scoring.results import ScoredCases
+from vcc_jax.scoring.scores import score_predictions, validation_scores
+from vcc_jax.tasks.task import Label, Task, Validation, WeightedMetrics
+
+if TYPE_CHECKING:
+    from jax import Array
+
+
+class SingleLabel(Task):
+    """A label is an index into `classes`."""
+
+    metric_names = METRICS
+
+    def encode(self, labels: Label | Sequence[Label]) -> Labels:
+        return np.asarray(labels, np.int32)
+
+    def name_of(self, label: Label) -> str:
+        return self.classes[label]
+
+    def stratum(self, label: Label) -> int:
+        return label
+
+    def class_counts(self, labels: Sequence[Label]) -> Float[np.ndarray, " classes"]:
+        return np.bincount(self.encode(labels), minlength=len(self.classes)).astype(float)
+
+    @staticmethod
+    def activate(logits: Float["Array", "b classes"]) -> Float["Array", "b classes"]:
+        """Unlike `log_softmax`, it does not round a confident class's value to 0."""
+        import jax
+        import jax.numpy as jnp
+
+        shifted = logits - logits.max(-1, keepdims=True)
+        is_top = jax.nn.one_hot(logits.argmax(-1), logits.shape[-1], dtype=bool)
+        return shifted - jnp.log1p(jnp.sum(jnp.exp(shifted), -1, keepdims=True, where=~is_top))
+
+    @staticmethod
+    def normalise(probabilities: Probabilities) -> Probabilities:
+        """float32 rounds a probability above 1 - 3e-8 to 1, but it keeps the other classes' small ones."""
+        return probabilities / probabilities.sum(-1, keepdims=True)
+
+    @staticmethod
+    def log_odds(log_probabilities: Probabilities) -> LogOdds:
+        return from_log_probabilities(log_probabilities)
+
+    def decide(self, probabilities: Probabilities) -> Labels:
+        return probabilities.argmax(-1)
+
+    def is_correct(self, labels: Labels, probabilities: Probabilities) -> Truth:
+        return self.decide(probabilities) == labels
+
+    def validate(self, labels: Labels, log_probabilities: Probabilities) -> dict[str, float | None]:
+        return validation_scores(labels, log_probabilities, self.positive)
+
+    def metrics(self, labels: Labels, probabilities: Probabilities, log_odds: LogOdds) -> WeightedMetrics:
+        return Metrics(labels, probabilities, self.positive, log_odds)
+
+    def score(
+        self,
+        labels: Labels,
+        probabilities: Probabilities,
+        *,
+        patients: Patients | None = None,
+        log_odds: LogOdds | None = None,
+        validation: Validation | None = None,
+        class_counts: Float[np.ndarray, " classes"] | None = None,
+    ) -> ScoredCases:
+        validation = validation or {}
+        return score_predictions(
+            labels,
+            probabilities,
+            self.classes,
+            self.positive,
+            patients,
+            threshold=validation.get("threshold"),
+            majority=None if class_counts is None else int(np.argmax(class_counts)),
+            log_odds=log_odds,
+            threshold_log_odds=validation.get("threshold_log_odds"),
+        )

@@ -1,0 +1,102 @@
+"""The interface of a task. Code outside this package asks the task, and assumes nothing of labels."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
+
+import numpy as np
+from jaxtyping import Float
+
+from vcc_jax.scoring.intervals import Draws, Patients, Weights
+from vcc_jax.scoring.log_odds import LogOdds
+from vcc_jax.scoring.metrics import Labels, Probabilities
+from vcc_jax.scoring.results import ScoredCases
+
+if TYPE_CHECKING:
+    from jax import Array
+
+Label: TypeAlias = int  # Of one case.
+# The scores of a validation, and the thresholds chosen on it. A checkpoint stores them.
+Validation: TypeAlias = Mapping[str, float | None]
+WeightedMetrics: TypeAlias = Callable[[Weights], dict[str, Draws]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Task(abc.ABC):
+    """A model has one logit for each of `classes`.
+
+    The static methods do not depend on the names of the classes, so compiled code holds only the task's type.
+    """
+
+    classes: tuple[str, ...]
+    positive: int | None = None  # Of two classes, the one that recall, precision and the threshold are about.
+
+    metric_names: ClassVar[tuple[str, ...]]
+
+    @property
+    def positive_class(self) -> str | None:
+        return None if self.positive is None else self.classes[self.positive]
+
+    @abc.abstractmethod
+    def encode(self, labels: Label | Sequence[Label]) -> Labels:
+        """One label or several, as batches and predictions hold them."""
+
+    @abc.abstractmethod
+    def name_of(self, label: Label) -> str:
+        """A label or a decision, as people read it."""
+
+    @abc.abstractmethod
+    def stratum(self, label: Label) -> int:
+        """Splits and folds keep the share of each stratum."""
+
+    @abc.abstractmethod
+    def class_counts(self, labels: Sequence[Label]) -> Float[np.ndarray, " classes"]:
+        """How many of the cases have each class."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def activate(logits: Float["Array", "b classes"]) -> Float["Array", "b classes"]:
+        """The log probabilities, in compiled code."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def normalise(probabilities: Probabilities) -> Probabilities:
+        """Restores what float32 rounded away, in probabilities that were widened to float64."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def log_odds(log_probabilities: Probabilities) -> LogOdds:
+        """What cases are ranked by."""
+
+    @abc.abstractmethod
+    def decide(self, probabilities: Probabilities) -> Labels:
+        """The predicted label of one case, or of each of several."""
+
+    @abc.abstractmethod
+    def is_correct(self, labels: Labels, probabilities: Probabilities) -> np.ndarray:
+        """For each case, whether the decision is its label."""
+
+    @abc.abstractmethod
+    def validate(self, labels: Labels, log_probabilities: Probabilities) -> dict[str, float | None]:
+        """The scores that pick a checkpoint ("auc", "accuracy" and "loss"), and the thresholds to keep with it."""
+
+    @abc.abstractmethod
+    def metrics(self, labels: Labels, probabilities: Probabilities, log_odds: LogOdds) -> WeightedMetrics:
+        """A function that gives each of `metric_names` under many weightings of the cases."""
+
+    @abc.abstractmethod
+    def score(
+        self,
+        labels: Labels,
+        probabilities: Probabilities,
+        *,
+        patients: Patients | None = None,
+        log_odds: LogOdds | None = None,
+        validation: Validation | None = None,
+        class_counts: Float[np.ndarray, " classes"] | None = None,
+    ) -> ScoredCases:
+        """Every metric with its interval.
+
+        `validation` adds the metrics at its thresholds. The training set's `class_counts` add a baseline.
+        """

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from vcc_jax.ops import patches
-from vcc_jax.ops.convolution import conv, paired_linear, plain_conv, upsample
+from vcc_jax.ops.convolution import conv, paired_linear, upsample
+from vcc_jax.ops.cpu import patches
+from vcc_jax.ops.plain import plain_conv
 from vcc_jax.ops.platform import tracing_for
 
 

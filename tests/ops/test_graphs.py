@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from vcc_jax.batches.batch import Batch
 from vcc_jax.losses.alignment import alignment, alignment_kl
 from vcc_jax.ops.distances import Graph
-from vcc_jax.ops.neighbours import find_neighbours, nearest, neighbour_max, plain_neighbour_max
+from vcc_jax.ops.neighbours import find_neighbours, nearest, neighbour_max
 
 BATCH = Batch(image=None, label=None, valid=np.ones(2, bool), has_gaze=None, domain=None)
 
@@ -104,6 +104,10 @@ def test_euclidean_distance_has_a_finite_gradient_where_nodes_coincide():
 )
 def test_dilation_gives_way_before_k(available, expected):
     assert nearest(jnp.arange(float(available))[None, None], 9, 3)[0, 0].tolist() == list(expected)
+
+
+def plain_neighbour_max(candidates, neighbours):
+    return jax.vmap(lambda rows, index: rows[index])(candidates, neighbours).max(2)
 
 
 @jax.jit

@@ -2,8 +2,9 @@ import jax
 import numpy as np
 import pytest
 
+from vcc_jax.ops.neighbours import smallest
+from vcc_jax.ops.plain import plain_smallest
 from vcc_jax.ops.platform import tracing_for
-from vcc_jax.ops.selection import plain_smallest, smallest
 
 
 @pytest.mark.parametrize(("m", "count"), [(196, 25), (50, 50), (3, 2)])

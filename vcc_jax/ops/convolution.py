@@ -3,8 +3,8 @@
 from einops import rearrange
 from jaxtyping import Array, Float
 
-from vcc_jax.ops.cpu.convolution import cpu_conv, plain_conv
-from vcc_jax.ops.platform import on_cpu
+from vcc_jax.ops.plain import plain_conv
+from vcc_jax.ops.platform import uses_cpu_kernels
 
 
 def conv(
@@ -13,7 +13,9 @@ def conv(
     """An odd-sized convolution that pads k // 2 on every side, also at stride 2."""
     if kernel.shape[0] == 1 and groups == 1:
         return linear(x[:, ::stride, ::stride], kernel[0, 0])
-    if kernel.shape[0] == kernel.shape[1] and groups == 1 and on_cpu():
+    if kernel.shape[0] == kernel.shape[1] and groups == 1 and uses_cpu_kernels():
+        from vcc_jax.ops.cpu.convolution import cpu_conv
+
         return cpu_conv(x, kernel, stride)
     return plain_conv(x, kernel, stride, groups)
 

@@ -1,7 +1,7 @@
 """Distances between a graph's nodes and candidates, a block of rows at a time."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ BLOCK_ENTRIES = 2**20
 
 Matrix = Float[Array, "b rows m"]
 Range = tuple[Float[Array, "b 1 1"], Float[Array, "b 1 1"]]
+Arrays = TypeVar("Arrays")  # An array, or a tuple of them.
 
 
 class Graph(struct.PyTreeNode):
@@ -55,7 +56,7 @@ def attention_distances(graph: Graph) -> Matrix:
     return jax.lax.stop_gradient(gaps**2 if graph.squared else jnp.abs(gaps))
 
 
-def map_rows(function: Callable[[Graph, Int[Array, " rows"]], Any], graph: Graph) -> Any:
+def map_rows(function: Callable[[Graph, Int[Array, " rows"]], Arrays], graph: Graph) -> Arrays:
     """Joins `function(block, its row numbers)` over blocks of nodes. It returns arrays shaped (b, rows, ...)."""
     n, m = graph.nodes.shape[1], graph.candidates.shape[1]
     if n * m <= graph.block_entries:
@@ -63,7 +64,7 @@ def map_rows(function: Callable[[Graph, Int[Array, " rows"]], Any], graph: Graph
     size = max(1, graph.block_entries // m)
 
     @jax.checkpoint  # The backward pass makes each block again instead of keeping them all.
-    def on_block(start: Int[Array, ""]) -> Any:
+    def on_block(start: Int[Array, ""]) -> Arrays:
         rows = jnp.minimum(start + jnp.arange(size), n - 1)
         attention = None if graph.node_attention is None else graph.node_attention[:, rows]
         return function(graph.replace(nodes=graph.nodes[:, rows], node_attention=attention), rows)
@@ -83,17 +84,22 @@ def _whole_range(distances: Callable[[Graph], Matrix], graph: Graph) -> Range:
     return lows.min(1, keepdims=True), highs.max(1, keepdims=True)
 
 
-def map_normalised(function: Callable[[Matrix, Matrix], Any], graph: Graph) -> tuple[Any, Bool[Array, " b"]]:
+def map_normalised(
+    function: Callable[[Matrix, Matrix], Arrays], graph: Graph
+) -> tuple[Arrays, Bool[Array, " b"]]:
     """Joins `function(norm(D_f), norm(D_a))` over blocks of rows, and says whose attention is flat.
 
     `norm` scales one image's whole matrix to [0, 1], and a constant matrix to 0.
     """
-    kinds = (feature_distances, attention_distances)
-    ranges = [_whole_range(kind, graph) for kind in kinds]
+    feature_range = _whole_range(feature_distances, graph)
+    attention_range = _whole_range(attention_distances, graph)
 
-    def on_block(block: Graph, _: Array) -> Any:
-        pairs = zip(kinds, ranges, strict=True)
-        return function(*((kind(block) - low) * safe_divide(1, high - low) for kind, (low, high) in pairs))
+    def norm(matrix: Matrix, low: Array, high: Array) -> Matrix:
+        return (matrix - low) * safe_divide(1, high - low)
 
-    low, high = ranges[1]
+    def on_block(block: Graph, _: Array) -> Arrays:
+        features = norm(feature_distances(block), *feature_range)
+        return function(features, norm(attention_distances(block), *attention_range))
+
+    low, high = attention_range
     return map_rows(on_block, graph), (low == high).reshape(-1)

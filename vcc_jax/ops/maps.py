@@ -56,13 +56,14 @@ def cells_of(
     fixations: Float[Array, "b f 3"], size: tuple[int, ...]
 ) -> tuple[Int[Array, "b f"], Int[Array, "b f"]]:
     """The row and column of each fixation on a grid over the canvas."""
-    rows, columns = (jnp.floor(fixations[..., 1 - axis] * size[axis]).astype(int) for axis in (0, 1))
-    return jnp.clip(rows, 0, size[0] - 1), jnp.clip(columns, 0, size[1] - 1)
+    height, width = size
+    rows = jnp.floor(fixations[..., 1] * height).astype(int)
+    columns = jnp.floor(fixations[..., 0] * width).astype(int)
+    return jnp.clip(rows, 0, height - 1), jnp.clip(columns, 0, width - 1)
 
 
 def sum_on_grid(fixations: Float[Array, "b f 3"], values: Float[Array, "b f"], size: tuple[int, ...]) -> Maps:
     """Each cell's total of its fixations' values."""
     examples = jnp.arange(len(fixations))[:, None]
-    return (
-        jnp.zeros((len(fixations), *size), values.dtype).at[examples, *cells_of(fixations, size)].add(values)
-    )
+    grid = jnp.zeros((len(fixations), *size), values.dtype)
+    return grid.at[examples, *cells_of(fixations, size)].add(values)

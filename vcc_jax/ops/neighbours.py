@@ -9,14 +9,23 @@ from jaxtyping import Array, Float, Int
 
 from vcc_jax.ops.distances import Graph, Matrix, feature_distances, map_normalised, map_rows
 from vcc_jax.ops.elementwise import widen
-from vcc_jax.ops.platform import materialise, take_rows
-from vcc_jax.ops.selection import smallest
+from vcc_jax.ops.plain import plain_smallest, take_rows
+from vcc_jax.ops.platform import materialise, uses_cpu_kernels
+
+
+def smallest(values: Float[Array, "*rows m"], count: int) -> Int[Array, "*rows count"]:
+    if not uses_cpu_kernels():
+        return plain_smallest(values, count)
+    from vcc_jax.ops.cpu.selection import cpu_smallest
+
+    return cpu_smallest(values, count)
 
 
 def nearest(distances: Matrix, k: int, dilation: int) -> Int[Array, "b rows k"]:
     """Every `dilation`-th of the nearest candidates. With too few, dilation gives way first, then k."""
     available = distances.shape[-1]
-    dilation, k = max(1, min(dilation, available // k)), min(k, available)
+    dilation = max(1, min(dilation, available // k))
+    k = min(k, available)
     return smallest(distances, (k - 1) * dilation + 1)[..., ::dilation]
 
 
@@ -39,12 +48,6 @@ def find_neighbours(
     return map_rows(on_block, graph)
 
 
-def plain_neighbour_max(
-    candidates: Float[Array, "b m c"], neighbours: Int[Array, "b n k"]
-) -> Float[Array, "b n c"]:
-    return jax.vmap(lambda rows, index: rows[index])(candidates, neighbours).max(2)
-
-
 @jax.custom_vjp
 def _max_of_rows(rows: Float[Array, "m c"], places: Int[Array, "k n"]) -> Float[Array, "n c"]:
     return materialise(functools.reduce(jnp.maximum, [take_rows(rows, one) for one in places]))
@@ -55,7 +58,7 @@ def _forward(rows: Array, places: Array) -> tuple[Array, tuple[Array, Array]]:
     # Were the same table read again, XLA would share the k gathers, and so write them all out.
     negated = materialise(-rows)
     winner = jnp.broadcast_to(places[-1, :, None], best.shape)
-    for one in list(places)[-2::-1]:
+    for one in reversed(list(places)[:-1]):
         winner = jnp.where(take_rows(negated, one) == -best, one[:, None], winner)
     return best, (rows, materialise(winner * rows.shape[1] + jnp.arange(rows.shape[1], dtype=winner.dtype)))
 
@@ -76,9 +79,8 @@ _max_of_rows.defvjp(_forward, _backward)
 def neighbour_max(
     candidates: Float[Array, "b m c"], neighbours: Int[Array, "b n k"]
 ) -> Float[Array, "b n c"]:
-    """As `plain_neighbour_max`, but its gradient needs only each maximum's place, not all k values."""
+    """The maximum over each node's neighbours. Its gradient keeps only the winner's place, not all k values."""
     b, m, c = candidates.shape
-    places = rearrange(
-        neighbours + m * jnp.arange(b, dtype=neighbours.dtype)[:, None, None], "b n k -> k (b n)"
-    )
+    first_rows = m * jnp.arange(b, dtype=neighbours.dtype)
+    places = rearrange(neighbours + first_rows[:, None, None], "b n k -> k (b n)")
     return _max_of_rows(materialise(candidates.reshape(-1, c)), materialise(places)).reshape(b, -1, c)

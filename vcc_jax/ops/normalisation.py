@@ -22,6 +22,9 @@ class Moments(NamedTuple):
     samples: Float[Array, ""]
 
 
+Saved = tuple[Activations, Channels, Valid, Moments]  # For the backward pass; the second is the scale.
+
+
 def _real(x: Activations, valid: Valid) -> Activations:
     return x if valid is None else jnp.where(per_example(valid, x), x, 0)
 
@@ -60,13 +63,13 @@ def _normalised(
 
 def _forward(
     x: Activations, scale: Channels, bias: Channels, valid: Valid, axes: tuple[str, ...], epsilon: float
-) -> tuple[tuple[Activations, Moments], tuple]:
+) -> tuple[tuple[Activations, Moments], Saved]:
     y, found = _normalised(x, scale, bias, valid, axes, epsilon)
     return (y, found), (x, scale, valid, found)
 
 
 def _backward(
-    axes: tuple[str, ...], epsilon: float, saved: tuple, gradients: tuple[Activations, Moments]
+    axes: tuple[str, ...], epsilon: float, saved: Saved, gradients: tuple[Activations, Moments]
 ) -> tuple[Activations, Channels, Channels, None]:
     x, scale, valid, (mean, variance, count) = saved
     gradient, inverse = _real(gradients[0], valid), jax.lax.rsqrt(variance + epsilon)
@@ -79,12 +82,8 @@ def _backward(
     all_to_bias, all_to_scale = jax.lax.psum((to_bias, to_scale), axes)
     gain, slope = materialise(scale * inverse), materialise(all_to_scale * inverse / count)
     to_x = materialise(((rows - all_to_bias / count - (_rows(x) - mean) * slope) * gain).astype(x.dtype))
-    return (
-        _real(to_x.reshape(x.shape), valid),
-        to_scale.astype(scale.dtype),
-        to_bias.astype(scale.dtype),
-        None,
-    )
+    to_x = _real(to_x.reshape(x.shape), valid)
+    return to_x, to_scale.astype(scale.dtype), to_bias.astype(scale.dtype), None
 
 
 _batch_norm = jax.custom_vjp(_normalised, nondiff_argnums=(4, 5))

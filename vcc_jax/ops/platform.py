@@ -1,10 +1,16 @@
-"""Which platform the code being traced is for. Kernels tuned for one must not replace another's."""
+"""Which kernels the code being traced gets: those of `ops/cpu` on a CPU, and the plain forms elsewhere.
+
+`ops/cpu` rests on parts of JAX that change between releases, so it is imported only where it is called.
+"""
 
 import contextlib
+import functools
+import os
 from collections.abc import Iterator
 
 import jax
-from jax.experimental.layout import Layout, with_layout_constraint
+
+from vcc_jax.errors import choose
 
 # Part of jit's cache key: a function traced for one platform is traced again for another.
 _TARGET = jax.make_user_context(None)
@@ -12,6 +18,15 @@ _TARGET = jax.make_user_context(None)
 
 def on_cpu() -> bool:
     return (_TARGET.value or jax.default_backend()) == "cpu"
+
+
+@functools.cache  # A change of mind would not reach the functions that are already traced.
+def _wants_tuned_kernels() -> bool:
+    return choose({"tuned": True, "plain": False}, os.environ.get("VCC_KERNELS") or "tuned", "VCC_KERNELS")
+
+
+def uses_cpu_kernels() -> bool:
+    return _wants_tuned_kernels() and on_cpu()
 
 
 @contextlib.contextmanager
@@ -22,14 +37,9 @@ def tracing_for(platform: str) -> Iterator[None]:
 
 
 def materialise(x: jax.Array) -> jax.Array:
-    """Keeps XLA's CPU backend from fusing what makes `x` with what uses it.
+    """The identity. On a CPU, it keeps XLA from fusing what makes `x` with what uses it."""
+    if not uses_cpu_kernels():
+        return x
+    from vcc_jax.ops.cpu.fusion import unfused
 
-    It does not vectorise some fusions, and it compiles each distinct one anew. It drops
-    `optimization_barrier` before it fuses, but honours a layout constraint.
-    """
-    return with_layout_constraint(x, Layout(tuple(range(x.ndim)))) if on_cpu() and x.ndim else x
-
-
-def take_rows(table: jax.Array, places: jax.Array) -> jax.Array:
-    """`table[places]` for places that lie in range. Without the checks, it fuses and vectorises."""
-    return table.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return unfused(x)

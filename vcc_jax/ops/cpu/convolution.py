@@ -14,24 +14,15 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
 from vcc_jax.ops.cpu import winograd
-from vcc_jax.ops.patches import sum_parts, windows
+from vcc_jax.ops.cpu.patches import sum_parts, windows
+from vcc_jax.ops.plain import plain_conv
 
 Maps = Float[Array, "b h w c"]
 Kernel = Float[Array, "k k c d"]
 
 # Winograd's transforms cost c + d where its matmuls cost c * d, and the kernel's is paid for however few
-# tiles there are. Below these sizes it measured slower.
+# tiles there are. Below these sizes it is slower.
 _FEWEST_TILES, _NARROWEST, _NARROWEST_FOR_GRADIENT = 96, 32, 16
-
-
-def plain_conv(
-    x: Maps, kernel: Float[Array, "k k c/groups d"], stride: int = 1, groups: int = 1
-) -> Float[Array, "b h/stride w/stride d"]:
-    padding = [(size // 2, size // 2) for size in kernel.shape[:2]]
-    layout = ("NHWC", "HWIO", "NHWC")
-    return jax.lax.conv_general_dilated(
-        x, kernel, (stride, stride), padding, dimension_numbers=layout, feature_group_count=groups
-    )
 
 
 def _suits_winograd(x: Maps, kernel_shape: tuple[int, ...], stride: int, narrowest: int) -> bool:
@@ -75,7 +66,7 @@ def _output_type(
     x: jax.core.ShapedArray, kernel: jax.core.ShapedArray, *, stride: int
 ) -> jax.core.ShapedArray:
     b, h, w, _ = x.shape
-    return x.update(shape=(b, -(-h // stride), -(-w // stride), kernel.shape[-1]))
+    return x.update(shape=(b, math.ceil(h / stride), math.ceil(w / stride), kernel.shape[-1]))
 
 
 def _transpose(gradient: Array, x: Maps, kernel: Kernel, *, stride: int) -> tuple[Array | None, Array | None]:

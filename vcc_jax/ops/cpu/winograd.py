@@ -12,8 +12,8 @@ import numpy as np
 from einops import rearrange
 from jaxtyping import Array, Float
 
-from vcc_jax.ops.patches import map_parts, patches, sum_parts
-from vcc_jax.ops.platform import materialise
+from vcc_jax.ops.cpu.fusion import unfused
+from vcc_jax.ops.cpu.patches import map_parts, patches, sum_parts
 
 TILE, PATCH = 4, 6
 # With infinity, the interpolation points. These round several times less than the usual 0, +-1, +-2.
@@ -55,13 +55,14 @@ def convolve(
 ) -> Float[Array, "b h w d"]:
     """With `transposed`, the gradient with respect to the input: `x` is then the output's gradient."""
     _, h, w, _ = x.shape
-    weights = _transform(_FROM_KERNEL[:, :: -1 if transposed else 1], kernel.reshape(9, *kernel.shape[2:]))
+    from_kernel = _FROM_KERNEL[:, ::-1] if transposed else _FROM_KERNEL
+    weights = _transform(from_kernel, kernel.reshape(9, *kernel.shape[2:]))
 
     def on_part(part: Array) -> Array:
         products = jnp.einsum("ptd,pcd->ptc" if transposed else "ptc,pcd->ptd", _transformed(part), weights)
         tiles = _transform(_FROM_TILE.T, products)
         y = rearrange(tiles, "(i j) (b h w) d -> b (h i) (w j) d", i=TILE, b=len(part), h=math.ceil(h / TILE))
-        return materialise(y[:, :h, :w])
+        return unfused(y[:, :h, :w])
 
     return map_parts(on_part, x, _entries(x, max(kernel.shape)))
 

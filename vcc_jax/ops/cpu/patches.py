@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from vcc_jax.ops.platform import materialise, take_rows
+from vcc_jax.ops.cpu.fusion import unfused
+from vcc_jax.ops.plain import take_rows
 
 # Patches are several times as large as their map, so a large batch is worked through in parts.
 _ENTRIES_AT_ONCE = 2**25
@@ -23,31 +24,28 @@ def patches(x: Float[Array, "b h w c"], size: int, stride: int, margin: int) -> 
     rows, columns = along(h)[:, None, None, :, None], along(w)[None, :, None, None, :]
     inside = (rows >= 0) & (rows < h) & (columns >= 0) & (columns < w)
     places = jnp.where(inside, (jnp.arange(b)[:, None, None] * h + rows) * w + columns, -1)
-    flat = materialise(places.reshape(-1))
-    found = take_rows(materialise(x).reshape(-1, c), jnp.maximum(flat, 0))
-    return materialise(jnp.where(flat[:, None] >= 0, found, 0)).reshape(size * size, -1, c)
+    flat = unfused(places.reshape(-1))
+    found = take_rows(unfused(x).reshape(-1, c), jnp.maximum(flat, 0))
+    return unfused(jnp.where(flat[:, None] >= 0, found, 0)).reshape(size * size, -1, c)
 
 
 def windows(x: Float[Array, "b h w c"], size: int, stride: int) -> Float[Array, "n size*size*c"]:
     """What a convolution reads for each of its outputs. A window's row is copied whole, so c may be small."""
     b, h, w, c = x.shape
-    padded = materialise(jnp.pad(x, ((0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0))))
+    padded = unfused(jnp.pad(x, ((0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0))))
     rows = jnp.arange(b)[:, None, None, None] * padded.shape[1] + jnp.arange(0, h, stride)[:, None, None]
     starts = ((rows + jnp.arange(size)) * padded.shape[2] + jnp.arange(0, w, stride)[:, None]) * c
     layout = jax.lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(), start_index_map=(0,))
     found = jax.lax.gather(
-        padded.ravel(), materialise(starts.reshape(-1, 1)), layout, (size * c,), mode="promise_in_bounds"
+        padded.ravel(), unfused(starts.reshape(-1, 1)), layout, (size * c,), mode="promise_in_bounds"
     )
-    return materialise(found).reshape(-1, size * size * c)
+    return unfused(found).reshape(-1, size * size * c)
 
 
 def _in_parts(batches: tuple[Array, ...], entries: int) -> tuple[Array, ...]:
-    b = len(batches[0])
-    size = max(
-        size
-        for size in range(1, b + 1)
-        if b % size == 0 and (size == 1 or size * entries <= _ENTRIES_AT_ONCE)
-    )
+    """Each batch as (parts, size, ...), in the largest equal parts that fit."""
+    images, most = len(batches[0]), max(1, _ENTRIES_AT_ONCE // entries)
+    size = max(size for size in range(1, min(images, most) + 1) if images % size == 0)
     return tuple(batch.reshape(-1, size, *batch.shape[1:]) for batch in batches)
 
 

@@ -6,14 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from vcc_jax.ops.platform import materialise, on_cpu, take_rows
+from vcc_jax.ops.cpu.fusion import unfused
+from vcc_jax.ops.plain import plain_smallest, take_rows
 
 _FEWEST_ENTRIES = 2**15  # Below this, the tournament is not worth compiling.
 
-
-def plain_smallest(values: Float[Array, "*rows m"], count: int) -> Int[Array, "*rows count"]:
-    """In rising order of value. Equal values go by their place."""
-    return jax.lax.top_k(-values, count)[1]
+# Each group's least value that is not taken yet, and the value and place that were taken last.
+State = tuple[Float[Array, "groups n"], Float[Array, " n"], Int[Array, " n"]]
 
 
 def _first_minimum(x: Float[Array, "few n"]) -> tuple[Float[Array, " n"], Int[Array, " n"]]:
@@ -36,14 +35,12 @@ def _tournament(values: Float[Array, "n m"], count: int) -> Int[Array, "n count"
     width = math.isqrt(m - 1) + 1
     groups = math.ceil(m / width)
     padded = jnp.pad(values, ((0, 0), (0, groups * width - m)), constant_values=jnp.inf)
-    members = materialise(padded.reshape(-1, width))
+    members = unfused(padded.reshape(-1, width))
 
-    def take_next(
-        state: tuple[Array, Array, Array], _round: None
-    ) -> tuple[tuple[Array, Array, Array], Array]:
+    def take_next(state: State, _round: None) -> tuple[State, Array]:
         minima, last_value, last_place = state
         value, group = _first_minimum(minima)
-        rivals = materialise(materialise(take_rows(members, jnp.arange(n) * groups + group)).T)
+        rivals = unfused(unfused(take_rows(members, jnp.arange(n) * groups + group)).T)
         places = group * width + jnp.arange(width)[:, None]
 
         def after(value: Array, place: Array) -> Float[Array, "width n"]:
@@ -53,13 +50,13 @@ def _tournament(values: Float[Array, "n m"], count: int) -> Int[Array, "n count"
         successor, _ = _first_minimum(after(value, place))
         return (jnp.where(jnp.arange(groups)[:, None] == group, successor, minima), value, place), place
 
-    minima = materialise(members.min(-1).reshape(n, groups).T)
+    minima = unfused(members.min(-1).reshape(n, groups).T)
     start = minima, jnp.full(n, -jnp.inf, values.dtype), jnp.zeros(n, jnp.int32)
     return jax.lax.scan(take_next, start, length=count)[1].T
 
 
-def smallest(values: Float[Array, "*rows m"], count: int) -> Int[Array, "*rows count"]:
+def cpu_smallest(values: Float[Array, "*rows m"], count: int) -> Int[Array, "*rows count"]:
     """As `plain_smallest`, for finite values. Others give some valid place."""
-    if not on_cpu() or values.size < _FEWEST_ENTRIES:
+    if values.size < _FEWEST_ENTRIES:
         return plain_smallest(values, count)
     return _tournament(values.reshape(-1, values.shape[-1]), count).reshape(*values.shape[:-1], count)

@@ -35,7 +35,7 @@ class SingleLabel(Task):
         return np.bincount(self.encode(labels), minlength=len(self.classes)).astype(float)
 
     @staticmethod
-    def activate(logits: Float["Array", "b classes"]) -> Float["Array", "b classes"]:
+    def activate(logits: "Float[Array, 'b classes']") -> "Float[Array, 'b classes']":
         """Unlike `log_softmax`, it does not round a confident class's value to 0."""
         import jax
         import jax.numpy as jnp

@@ -56,7 +56,7 @@ class Task(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def activate(logits: Float["Array", "b classes"]) -> Float["Array", "b classes"]:
+    def activate(logits: "Float[Array, 'b classes']") -> "Float[Array, 'b classes']":
         """The log probabilities, in compiled code."""
 
     @staticmethod

@@ -1,21 +1,32 @@
-"""What models and loss terms are given."""
+"""What a model is given (`Batch`) and what it gives back (`Outputs`). Loss terms read both."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, TypedDict
 
+import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
+
+from vcc_jax.errors import UserError, suggest
+
+if TYPE_CHECKING:
+    from vcc_jax.ops.distances import Graph
 
 
 @struct.dataclass
 class Summary:
-    """Facts about the training split, worked out once and stored with the run."""
+    """Facts about the training split, worked out once and stored with the run.
 
-    class_counts: Float[Array, " classes"]
-    mean_map: Float[Array, "h w"]  # The mean of the gaze maps; zero if there are none.
-    mean_density: Float[Array, "h w"]  # The same, with each map first scaled to sum to 1.
-    fixation_count_mean: Float[Array, ""]
-    fixation_count_std: Float[Array, ""]
-    negative: Float[Array, " classes"] | None = None  # 1 for a class that means "no finding".
+    They are NumPy arrays on the host, and JAX arrays in a batch.
+    """
+
+    class_counts: Float[Array | np.ndarray, " classes"]
+    mean_map: Float[Array | np.ndarray, "h w"]  # The mean of the gaze maps; zero if there are none.
+    mean_density: Float[Array | np.ndarray, "h w"]  # The same, with each map first scaled to sum to 1.
+    fixation_count_mean: Float[Array | np.ndarray, ""]
+    fixation_count_std: Float[Array | np.ndarray, ""]
+    negative: Float[Array | np.ndarray, " classes"] | None = None  # 1 for a class that means "no finding".
 
 
 @struct.dataclass
@@ -30,7 +41,7 @@ class Batch:
     # The columns of labels.csv that `input.columns` names; NaN where a cell is empty.
     columns: dict[str, Float[Array, " b"]] = struct.field(default_factory=dict)
     gaze: Float[Array, "b h w"] | None = None  # y_soft, from 0 to 1.
-    inside: Bool[Array, "b h w"] | None = None  # The picture, without its padding.
+    inside: Bool[Array, "b h w"] | None = None  # The image, without its padding.
     # x and y as fractions of the canvas, and duration. Unused rows have duration 0.
     fixations: Float[Array, "b f 3"] | None = None
     patch_valid: Bool[Array, "b patches"] | None = None  # False for a bag's padding.
@@ -40,4 +51,61 @@ class Batch:
     summary: Summary | None = None
 
 
-Outputs = dict[str, Any]
+class Outputs(TypedDict, total=False):
+    """The outputs that the toolkit understands. Only "logits" must be given.
+
+    A model returns a plain dict, and may add keys of its own for its own loss terms.
+    """
+
+    logits: Float[Array, "b classes"]
+    probabilities: Float[Array, "b classes"]  # If given, they replace the softmax of the logits.
+    log_probabilities: Float[Array, "b classes"]  # Added by the toolkit when it predicts.
+    heads: dict[str, Float[Array, "b classes"]]  # Further probabilities, each scored beside the main ones.
+    attention: Float[Array, "b h w"]  # Scored against gaze, and drawn.
+    features: Float[Array, "b *grid c"]  # The map that Grad-CAM explains; see `Context.tap`.
+    stages: Sequence[Float[Array, "b _ _ _"]]  # The finer maps before it.
+    patch_weights: dict[str, Float[Array, "b patches"]]  # Each head's attention over a bag.
+    monitor: dict[str, Float[Array, " b"]]  # Averaged into the log.
+
+    # VCC-Net and ViG.
+    graphs: Sequence["Graph"]  # What each graph block compared.
+    graph_attention: Float[Array, "b h w"]  # The map that guided the graphs.
+    soft: Float[Array, "b h w"]  # The attention, on the scale that it is trained on.
+    hard: Float[Array, "b h w 2"]  # The probabilities that a pixel is outside and inside the gaze.
+    aux_logits: Float[Array, "b classes"]  # From the attention generator's own head.
+
+    # The X-ray methods of docs/methods.md.
+    class_maps: Float[Array, "b h w classes"]
+    log_map_scale: Float[Array, ""]
+    log_gaze_uncertainty: Float[Array, ""]
+    log_class_uncertainty: Float[Array, ""]
+    saliency: Float[Array, "b h w"]
+    saliency_logits: Float[Array, "b h w"]
+    log_saliency: Float[Array, "b h w"]
+    real_logit: Float[Array, " b"]  # A discriminator's verdict on the reader's gaze.
+    generated_logit: Float[Array, " b"]  # Its verdict on the model's saliency.
+    diffusivity_logits: Float[Array, "b 2"]
+    location_logits: Float[Array, "b 9"]
+    time_logits: Float[Array, "b 2"]
+
+    # The bag methods of docs/dcamil.md.
+    head_logits: dict[str, Float[Array, "b classes"]]
+    patch_features: Float[Array, "b patches c"]
+    bag_features: dict[str, Float[Array, "b c"]]
+    branches: dict[str, Float[Array, "b patches c"]]
+    domain_logits: Float[Array, "b patches domains"]
+    patch_logits: Float[Array, "b patches classes"]
+    patch_scores: Float[Array, "b patches"]
+    instance_logits: Float[Array, "b patches classes 2"]
+    bag_scores: Float[Array, "b classes"]
+    critical_scores: Float[Array, "b classes"]
+
+
+def named_output(outputs: Mapping[str, object], name: str) -> Array:
+    """The array whose name is known only at run time, such as a term's `output` option."""
+    if name not in outputs:
+        raise UserError(f"The model gives no output {name!r}. {suggest(name, outputs)}")
+    output = outputs[name]
+    if not isinstance(output, Array | np.ndarray):
+        raise UserError(f"The output {name!r} is a {type(output).__name__}, where one array is needed.")
+    return jnp.asarray(output)

@@ -1,55 +1,98 @@
-"""Examples on the host: stacking them, and blank ones for tracing and benchmarks."""
+"""An example is the part of a record that a model takes, with its label. Stacked examples go to a device."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Generic, TypeAlias, TypedDict, TypeVar
 
 import jax
 import numpy as np
 
 from vcc_jax.batches.batch import Summary
+from vcc_jax.records.record import Record
 
 MIN_FIXATION_ROWS = 256
+
+A = TypeVar("A", np.ndarray, jax.Array)
+
+
+class ExampleOf(TypedDict, Generic[A], total=False):
+    """The shapes are those of one example. Stacking puts the batch's axes in front of them."""
+
+    # From `Input.example`. The first four are the record's, for a whole image; the next three are a bag's.
+    image: A  # uint16 (h, w, 3)
+    gaze: A  # float32 (h, w)
+    inside: A  # bool (h, w)
+    fixations: A  # float32 (n, 3)
+    pixels: A  # uint16 (patches, side, side, 3)
+    windows: A  # int32 (patches, 3)
+    patch_valid: A  # bool (patches,)
+    has_gaze: A  # bool ()
+
+    # From labels.csv.
+    label: A  # int32 ()
+    domain: A  # int32 ()
+    columns: dict[str, A]  # float32 ()
+
+    valid: A  # bool (): false for a row that only pads a batch.
+    position: A  # uint32 (): the place in the training stream, from which random keys are made.
+    target: A  # int32 (): the class that Grad-CAM explains.
+
+
+Example: TypeAlias = ExampleOf[np.ndarray]  # On the host: one example, or stacked ones.
+DeviceExamples: TypeAlias = ExampleOf[jax.Array]  # Stacked, on a device or under jit.
 
 
 def fixation_rows(longest: int) -> int:
     """Fixation lists are padded to few distinct lengths, since each length is a compilation."""
-    return max(MIN_FIXATION_ROWS, 1 << (longest - 1).bit_length())
+    next_power_of_two = 1 << (longest - 1).bit_length()
+    return max(MIN_FIXATION_ROWS, next_power_of_two)
 
 
 def stack(
-    examples: Sequence[dict[str, Any]], longest: int | None = None, layout: tuple[int, ...] | None = None
-) -> dict[str, Any]:
+    examples: Sequence[Example], longest: int | None = None, layout: tuple[int, ...] | None = None
+) -> Example:
     """`layout` gives the leading axes. `longest` is the most fixations that any example may have."""
     if "fixations" in examples[0]:
         rows = fixation_rows(longest or max(len(example["fixations"]) for example in examples))
-        examples = [
-            example
-            | {"fixations": np.pad(example["fixations"], ((0, rows - len(example["fixations"])), (0, 0)))}
-            for example in examples
-        ]
-    return jax.tree.map(
-        lambda *arrays: np.stack(arrays).reshape(*layout or [len(arrays)], *np.shape(arrays[0])), *examples
-    )
+        examples = [_with_fixation_rows(example, rows) for example in examples]
+    leading = layout or (len(examples),)
+    return jax.tree.map(lambda *arrays: np.stack(arrays).reshape(*leading, *np.shape(arrays[0])), *examples)
 
 
-def unlabelled(columns: Sequence[str]) -> dict[str, Any]:
+def _with_fixation_rows(example: Example, rows: int) -> Example:
+    missing = rows - len(example["fixations"])
+    return example | {"fixations": np.pad(example["fixations"], ((0, missing), (0, 0)))}
+
+
+def unlabelled(columns: Sequence[str]) -> Example:
     """The fields that come from labels.csv, for an image that has none."""
-    return {"label": np.int32(0), "domain": np.int32(0), "columns": dict.fromkeys(columns, np.float32("nan"))}
+    return {
+        "label": np.array(0, np.int32),
+        "domain": np.array(0, np.int32),
+        "columns": dict.fromkeys(columns, np.array(np.nan, np.float32)),
+    }
 
 
-def blank_record(canvas: tuple[int, int]) -> dict[str, np.ndarray]:
-    """Noise with gaze, so that a benchmark meets no ties and no flat map."""
+def blank_record(canvas: tuple[int, int]) -> Record:
+    """Noise with gaze, for tracing and benchmarks, which then meet no ties and no flat map."""
     rng = np.random.default_rng(0)
     return {
         "image": rng.integers(0, 2**16, (*canvas, 3), np.uint16),
         "gaze": rng.random(canvas, np.float32),
+        "has_gaze": np.array(True),
         "inside": np.ones(canvas, bool),
+        "mask": np.zeros(canvas, bool),
+        "has_mask": np.array(False),
         "fixations": rng.random((8, 3), np.float32),
-        "has_gaze": np.asarray(True),
     }
 
 
 def blank_summary(canvas: tuple[int, int], classes: int) -> Summary:
     flat = np.ones(canvas)
-    values = np.ones(classes), flat, flat / flat.sum(), np.float64(8), np.float64(1), np.eye(classes)[0]
-    return Summary(*values)  # type: ignore[arg-type]
+    return Summary(
+        class_counts=np.ones(classes),
+        mean_map=flat,
+        mean_density=flat / flat.sum(),
+        fixation_count_mean=np.array(8.0),
+        fixation_count_std=np.array(1.0),
+        negative=np.eye(classes)[0],
+    )

@@ -17,10 +17,8 @@ from vcc_jax.imaging.decoded import WHITE, Levels, Picture, quantise, without_eq
 from vcc_jax.imaging.overlays import Mask, Size
 from vcc_jax.imaging.reading import read_picture
 from vcc_jax.imaging.scaling import Scaling
+from vcc_jax.records.record import Record
 
-# image uint16 (h, w, 3); gaze float32, inside bool and mask bool (h, w); has_gaze and has_mask bool ();
-# fixations float32 (n, 3): x and y as fractions of the canvas, and the duration.
-Record: TypeAlias = dict[str, np.ndarray]
 Gaze: TypeAlias = Fixations | HeatMap
 
 

@@ -70,7 +70,11 @@ class Workload:
         return metrics["loss"]
 
     def predict(self, size: int) -> np.ndarray:
-        return np.asarray(self._forward(self.state, self._prediction_batch(size))["probabilities"])
+        return np.asarray(
+            self._forward(
+                {n: self.state[n] for n in ("params", "batch_stats")}, self._prediction_batch(size)
+            )["probabilities"]
+        )
 
     def lower(self, platform: str) -> Any:
         """The training step as it would be compiled for "cuda" or "tpu", whatever hardware is here."""

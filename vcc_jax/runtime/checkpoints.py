@@ -7,7 +7,7 @@ import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -15,13 +15,15 @@ import numpy as np
 from vcc_jax.errors import UserError, is_full_disk, machine_fault
 from vcc_jax.files import flush_to_disk
 from vcc_jax.runs.checkpoint_notes import newest_in, notes_of, read_newest, read_notes, sealed
-from vcc_jax.runs.formats import Stored
 from vcc_jax.runtime import orbax_folders
+from vcc_jax.runtime.notes import Notes
+
+Tree = TypeVar("Tree")
 
 _UNCHECKED = "unchecked"  # A new checkpoint's name until it has been read back.
 
 
-def _named(tree: Any) -> dict[str, Any]:
+def _named(tree: object) -> dict[str, np.ndarray]:
     leaves = jax.tree.leaves_with_path(tree)
     return {
         jax.tree_util.keystr(path, simple=True, separator=".").replace("/", "."): leaf
@@ -40,10 +42,10 @@ def _checksum(arrays: Mapping[str, np.ndarray]) -> str:
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    notes: Stored  # What was saved beside the arrays, such as "step", and the arrays' "checksum".
+    notes: Notes  # Always with the arrays' checksum.
     arrays: dict[str, np.ndarray]  # By dotted path, such as "params.head.logits.kernel".
 
-    def shaped_like(self, like: Any) -> Any:
+    def shaped_like(self, like: Tree) -> Tree:
         """A tree shaped like `like`, in the dtypes that were saved."""
         wanted = _named(like)
         for name, leaf in wanted.items():
@@ -56,15 +58,16 @@ class Checkpoint:
 
 
 def _read_checkpoint(path: Path) -> Checkpoint:
-    notes, arrays = notes_of(path), orbax_folders.read_arrays(path)
+    notes, arrays = Notes.from_stored(notes_of(path)), orbax_folders.read_arrays(path)
     checksum = _checksum(arrays)
-    if notes.setdefault("checksum", checksum) != checksum:
+    if notes.checksum not in (None, checksum):
         raise ValueError("its weights do not match their checksum")
-    return Checkpoint(path, notes, arrays)
+    return Checkpoint(path, dataclasses.replace(notes, checksum=checksum), arrays)
 
 
-def _write_and_check(path: Path, arrays: dict[str, np.ndarray], notes: Stored) -> None:
-    orbax_folders.write(path, arrays, sealed(notes | {"checksum": _checksum(arrays)}))
+def _write_and_check(path: Path, arrays: dict[str, np.ndarray], notes: Notes) -> None:
+    stored = dataclasses.replace(notes, checksum=_checksum(arrays)).to_stored()
+    orbax_folders.write(path, arrays, sealed(stored))
     flush_to_disk(*path.rglob("*"), path)
     try:
         _read_checkpoint(path)
@@ -84,9 +87,15 @@ class Slot:
 
     folder: Path
 
-    def notes(self) -> Stored | None:
-        """The notes alone, which is quick; None if the slot is empty. Format 1 stored no "checksum"."""
-        return read_notes(self.folder)
+    def notes(self) -> Notes | None:
+        """The notes alone, which is quick; None if the slot is empty."""
+        stored = read_notes(self.folder)
+        return None if stored is None else Notes.from_stored(stored)
+
+    def step(self) -> int:
+        """The step at which its checkpoint was saved; 0 if it is empty."""
+        notes = self.notes()
+        return notes.step if notes else 0
 
     def read(self) -> Checkpoint:
         """The notes and arrays of one and the same checkpoint, verified."""
@@ -97,10 +106,11 @@ class Slot:
     def arrays(self) -> dict[str, np.ndarray]:
         return self.read().arrays
 
-    def restore(self, like: Any) -> Any:
+    def restore(self, like: Tree) -> Tree:
         return self.read().shaped_like(like)
 
-    def save(self, tree: Any, notes: Stored) -> None:
+    def save(self, tree: object, notes: Notes) -> None:
+        notes = Notes.from_stored(notes) if isinstance(notes, dict) else notes  # Until callers move.
         arrays = {name: np.asarray(leaf) for name, leaf in _named(tree).items()}
         old = newest_in(self.folder)
         new = self.folder / str(int(old.name) + 1 if old else 1)

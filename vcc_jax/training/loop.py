@@ -52,7 +52,7 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.latest, self.best = Slot(self.run.latest), Slot(self.run.best)
-        notes = self.latest.notes() or {"step": 0}
+        notes = self.latest.notes().to_stored() if self.latest.notes() else {"step": 0}
         self.saved_step = notes["step"]
         self.unlogged = RunningMeans(**notes.get("unlogged", {}))
         self.best_notes = self.best.notes()
@@ -153,7 +153,13 @@ class Trainer:
         unread.clear()
 
     def _validate(self, forward: Forward, state: State, stage: Stage, step: int) -> dict[str, Any]:
-        scores = validate(forward, state, self.examples, self.plan.config.train.batch_size, step)
+        scores = validate(
+            forward,
+            {n: state[n] for n in ("params", "batch_stats")},
+            self.examples,
+            self.plan.config.train.batch_size,
+            step,
+        )
         is_last_stage = stage.stop == self.plan.steps  # Only its model predicts.
         if is_last_stage and is_better(scores, self.best_notes):
             self.best_notes = scores | {"step": step}

@@ -8,18 +8,8 @@ from vcc_jax.configuration.keys import to_config
 from vcc_jax.errors import UserError
 from vcc_jax.runs.record import Extension
 from vcc_jax.runs.run import Run
+from vcc_jax.runtime.run_files import refuse_foreign_files  # noqa: F401
 from vcc_jax.training.plan import Plan, total_steps
-
-
-def refuse_foreign_files(run: Run) -> None:
-    """A folder that is not a run may be trained into only if nothing in it would be replaced."""
-    if run.info_file.exists():
-        run.record  # noqa: B018  Raises unless it is ours.
-        return
-    ours = [run.metrics_file, run.splits_file, run.summary_file, run.events, run.checkpoints]
-    ours += [run.code_file, run.code_folder]
-    if taken := [path.name for path in ours if path.exists()]:
-        raise UserError(f"{run.path} is not a run, but already has {', '.join(taken)}. Choose another --out.")
 
 
 def refuse_changes(run: Run, changes: list[str]) -> None:

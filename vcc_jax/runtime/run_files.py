@@ -1,0 +1,59 @@
+"""The files that describe a run, whether it is trained or imported."""
+
+import dataclasses
+import importlib.metadata
+import io
+import platform
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from vcc_jax.batches.batch import Summary
+from vcc_jax.configuration.keys import to_plain
+from vcc_jax.errors import UserError
+from vcc_jax.files import write_atomically
+from vcc_jax.runs.code import code_of
+from vcc_jax.runs.formats import reading
+from vcc_jax.runs.record import RunRecord, stored_form
+from vcc_jax.runs.run import Run
+
+PACKAGES = ("vcc-jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "grain", "pillow")
+
+
+def refuse_foreign_files(run: Run) -> None:
+    """A folder that is not a run may become one only if nothing in it would be replaced."""
+    if run.info_file.exists():
+        run.record  # noqa: B018  Raises unless it is ours.
+        return
+    ours = [run.metrics_file, run.splits_file, run.summary_file, run.events, run.checkpoints]
+    ours += [run.code_file, run.code_folder]
+    if taken := [path.name for path in ours if path.exists()]:
+        raise UserError(f"{run.path} is not a run, but already has {', '.join(taken)}. Choose another --out.")
+
+
+def describe(config: ConfigDict, classes: tuple[str, ...], positive: int | None) -> RunRecord:
+    """The part of the record that every run has."""
+    versions = {name: importlib.metadata.version(name) for name in PACKAGES}
+    preprocessing = {"image_size": config.data.image_size, "resize": config.data.resize, **config.input}
+    return RunRecord(
+        config=stored_form(config),
+        classes=classes,
+        positive=positive,
+        preprocessing=to_plain(preprocessing),
+        code=code_of(config),
+        versions={"python": platform.python_version()} | versions,
+    )
+
+
+def write_summary(run: Run, summary: Summary) -> None:
+    content = io.BytesIO()
+    np.savez_compressed(content, **dataclasses.asdict(summary))
+    write_atomically(run.summary_file, content.getvalue())
+
+
+def read_summary(run: Run) -> Summary | None:
+    """None for imported weights, whose training data is unknown."""
+    if run.record.data is None:
+        return None
+    with reading(run.summary_file), np.load(io.BytesIO(run.summary_file.read_bytes())) as arrays:
+        return Summary(**arrays)

@@ -3,11 +3,12 @@
 import ast
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from ml_collections import ConfigDict
 
-from vcc_jax.configuration.checks import check
+from vcc_jax.configuration.groups import Nested, with_defaults
+from vcc_jax.configuration.schema import Config
 from vcc_jax.configuration.keys import to_config, to_nested
 from vcc_jax.configuration.overrides import apply_overrides
 from vcc_jax.configuration.user_code import blame, run_file
@@ -18,7 +19,7 @@ _PACKAGE = Path(__file__).parents[1]
 # The wheel holds the presets inside the package; a checkout holds them beside it.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
-ConfigSource: TypeAlias = str | Path | ConfigDict
+ConfigSource: TypeAlias = str | Path | ConfigDict | Config | Mapping[str, object]
 
 
 def files_in(folder: Path) -> dict[str, Path]:
@@ -42,7 +43,7 @@ def find_file(source: str | Path, folder: Path, what: str) -> Path:
     return Path(source)
 
 
-def _read(source: str | Path) -> dict[str, Any]:
+def _read(source: str | Path) -> Nested:
     path = find_file(source, CONFIGS, "preset")
     module = run_file(path)
     if not hasattr(module, "get_config"):
@@ -50,20 +51,36 @@ def _read(source: str | Path) -> dict[str, Any]:
     config = blame(path, module.get_config)
     if not isinstance(config, Mapping | ConfigDict):
         raise UserError(f"{path}: get_config() must return the config, not {type(config).__name__}.")
-    return (
-        to_nested(config)
-        | {"name": path.stem}
-        | ({} if path.parent == CONFIGS else {"file": str(path.absolute())})
-    )
+    written: Nested = to_nested(config) | {"name": path.stem}
+    if path.parent != CONFIGS:
+        written["file"] = str(path.absolute())
+    return written
 
 
-def get_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+def _written(source: ConfigSource) -> Nested:
+    """A copy of the source's keys, with the defaults of those that it lacks."""
+    if isinstance(source, str | Path):
+        given = _read(source)
+    else:
+        given = to_nested(source.written if isinstance(source, Config) else source)
+    if "model" not in given:
+        raise UserError("The config has no model. Start from vcc_jax.get_config(PRESET).")
+    written = with_defaults(Config, given)
+    if written["file"] is None:
+        del written["file"]
+    return written
+
+
+def get_config(source: ConfigSource, overrides: Mapping[str, object] | None = None) -> ConfigDict:
     """A new config from a preset's name, a Python file with `get_config()`, or another config.
 
     `overrides` maps keys such as "train.epochs" to values, or to text as typed on the command line.
     """
-    config = _read(source) if isinstance(source, str | Path) else {"name": "custom"} | to_nested(source)
-    config.setdefault("loss", {})
-    apply_overrides(config, overrides or {})
-    check(config)
-    return to_config(config)
+    written = _written(source)
+    apply_overrides(written, overrides or {})
+    return to_config(Config.draft(written).written)
+
+
+def load_config(source: ConfigSource, overrides: Mapping[str, object] | None = None) -> Config:
+    """As `get_config`, but frozen and typed, as the package itself reads it."""
+    return Config.of(get_config(source, overrides))

@@ -7,7 +7,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from vcc_jax.batches.batch import Batch, Outputs
-from vcc_jax.errors import UserError, choose, suggest
+from vcc_jax.configuration.groups import read_group
+from vcc_jax.configuration.limits import check_options
+from vcc_jax.configuration.schema import TermConfig
+from vcc_jax.errors import UserError, choose
 from vcc_jax.losses.term import Term, traits_of
 
 # Each name is a function of that module in this package.
@@ -79,14 +82,15 @@ def _is_per_example(function: object) -> bool:
     return traits is not None and traits.per_example
 
 
-def bind_term(name: str, entry: Mapping[str, Any]) -> BoundTerm:
-    function = resolve(entry["function"])
-    options = {key: value for key, value in entry.items() if key not in _NOT_OPTIONS}
+def bind_term(name: str, entry: TermConfig | Mapping[str, Any]) -> BoundTerm:
+    if not isinstance(entry, TermConfig):
+        entry = read_group(TermConfig, dict(entry))
+    function = resolve(entry.function)
     known = options_of(function)
-    if known is not None and (unknown := sorted(options.keys() - known)):
-        raise UserError(
-            f"Unknown key loss.{name}.{unknown[0]}. {suggest(unknown[0], [*known, *_NOT_OPTIONS])}"
-        )
-    # A shipped term that is handed a function of the user's, as `each_head` can be, cannot vouch for it.
-    declared = all(map(_is_per_example, [function, *filter(callable, options.values())]))
-    return BoundTerm(name, function, tuple(sorted(options.items())), entry.get("per_example", declared))
+    if known is not None:
+        check_options(f"loss.{name}.", entry.options, known)
+    per_example = entry.per_example
+    if per_example is None:
+        # A shipped term that is handed a function of the user's, as `each_head` can be, cannot vouch for it.
+        per_example = all(map(_is_per_example, [function, *filter(callable, entry.options.values())]))
+    return BoundTerm(name, function, tuple(sorted(entry.options.items())), per_example)

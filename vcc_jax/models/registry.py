@@ -5,7 +5,10 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
-from vcc_jax.errors import UserError, choose, suggest
+from vcc_jax.configuration.groups import read_group
+from vcc_jax.configuration.limits import check_options
+from vcc_jax.configuration.schema import ModelConfig
+from vcc_jax.errors import UserError, choose
 from vcc_jax.models.base import Model
 
 MODELS = {
@@ -42,22 +45,28 @@ def _resolve(network: object) -> type[Model]:
     return network
 
 
-def fields_of(network: str | type[Model]) -> dict[str, Any]:
-    """The fields that a config can set, each with its default or else None."""
-    return {
-        field.name: None if field.default is dataclasses.MISSING else field.default
-        for field in dataclasses.fields(_resolve(network))
-        if field.name not in ("name", "parent", "classes")
-    }
+def settable_fields(network: object) -> dict[str, dataclasses.Field[object]]:
+    """The fields that a config can set. Flax sets `name` and `parent`, and the data gives `classes`."""
+    fields = dataclasses.fields(_resolve(network))
+    return {field.name: field for field in fields if field.name not in ("name", "parent", "classes")}
 
 
-def build_model(settings: Mapping[str, Any], classes: int, domains: int) -> Model:
-    """`settings["network"]` is a name above or a subclass of Model. The other keys are its fields."""
-    fields = dict(settings)
-    network = _resolve(fields.pop("network"))
-    known = fields_of(network)
-    if unknown := sorted(fields.keys() - known):
-        raise UserError(f"{network.__name__} has no field model.{unknown[0]}. {suggest(unknown[0], known)}")
-    if "domains" in known:
+def fields_of(network: object) -> dict[str, object]:
+    """Each settable field's default, or else None."""
+    fields = settable_fields(network).values()
+    return {field.name: None if field.default is dataclasses.MISSING else field.default for field in fields}
+
+
+def check_fields(network: object, fields: Mapping[str, object], prefix: str = "model.") -> None:
+    """Refuses a field that the network lacks, or a value past the limit in the field's annotation."""
+    check_options(prefix, fields, {name: field.type for name, field in settable_fields(network).items()})
+
+
+def build_model(config: ModelConfig | Mapping[str, Any], classes: int, domains: int) -> Model:
+    if not isinstance(config, ModelConfig):
+        config = read_group(ModelConfig, dict(config))
+    check_fields(config.network, config.fields)
+    fields: dict[str, Any] = {**config.fields, "classes": classes}
+    if "domains" in settable_fields(config.network):
         fields["domains"] = domains
-    return network(classes=classes, **fields)
+    return _resolve(config.network)(**fields)

@@ -1,0 +1,85 @@
+"""Reads nested dicts into the schema's dataclasses, by their annotations.
+
+A field is a key with a limit, a group of keys (another dataclass), or a `Mapping` from names that the user chooses
+to either. A field annotated `OtherKeys` collects the keys of its group that have no field of their own.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeGuard, TypeVar, get_args, get_origin
+
+from vcc_jax.configuration.limits import checked, unknown_key
+from vcc_jax.errors import UserError
+
+Group = TypeVar("Group")
+Nested = dict[str, Any]  # A config or one of its groups as it was written, in dicts and tuples.
+
+OtherKeys = Annotated[Mapping[str, object], "the group's other keys"]
+NOT_A_KEY = {"is_key": False}  # Metadata of a field.
+
+
+def written_as(value: object) -> dict[str, object]:
+    """Metadata of a field whose default is written in another form than it is held, such as 224 for (224, 224)."""
+    return {"written": value}
+
+
+def is_group(annotation: object) -> TypeGuard[type]:
+    return dataclasses.is_dataclass(annotation)
+
+
+def keys_of(group: type) -> dict[str, dataclasses.Field[object]]:
+    fields = [field for field in dataclasses.fields(group) if field.metadata.get("is_key", True)]
+    return {field.name: field for field in fields if field.type is not OtherKeys}
+
+
+def defaults_of(group: type) -> Nested:
+    """Every key's default, as a config would hold it."""
+    defaults: Nested = {}
+    for name, field in keys_of(group).items():
+        if is_group(field.type):
+            defaults[name] = defaults_of(field.type)
+        elif get_origin(field.type) is Mapping:
+            defaults[name] = {}
+        else:
+            defaults[name] = field.metadata.get("written", field.default)
+    return defaults
+
+
+def with_defaults(group: type, values: Nested) -> Nested:
+    """`values` with the defaults of the keys that it lacks, such as those that are newer than it."""
+    filled = defaults_of(group) | values
+    for name, field in keys_of(group).items():
+        if is_group(field.type) and isinstance(filled[name], dict):
+            filled[name] = with_defaults(field.type, filled[name])
+    return filled
+
+
+def takes_any_name(group: type, path: list[str]) -> bool:
+    """Whether the key at `path` maps names that the user chooses to single values."""
+    annotation: object = group
+    for name in path:
+        if not is_group(annotation) or name not in keys_of(annotation):
+            return False
+        annotation = keys_of(annotation)[name].type
+    return get_origin(annotation) is Mapping and not is_group(get_args(annotation)[1])
+
+
+def _read(key: str, value: object, annotation: object) -> object:
+    if not is_group(annotation) and get_origin(annotation) is not Mapping:
+        return checked(key, value, annotation)
+    if not isinstance(value, dict):
+        raise UserError(f"{key} must be a group of keys, not {value!r}.")
+    if is_group(annotation):
+        return read_group(annotation, value, f"{key}.")
+    return {name: _read(f"{key}.{name}", entry, get_args(annotation)[1]) for name, entry in value.items()}
+
+
+def read_group(group: type[Group], values: Nested, prefix: str = "") -> Group:
+    """Checks and converts each value. A key that is absent takes its default."""
+    keys = keys_of(group)
+    others = {name: value for name, value in values.items() if name not in keys}
+    collectors = [name for name, annotation in group.__annotations__.items() if annotation is OtherKeys]
+    if others and not collectors:
+        raise unknown_key(prefix + min(others), [prefix + name for name in keys])
+    fields = {name: _read(prefix + name, values[name], keys[name].type) for name in keys if name in values}
+    return group(**fields, **dict.fromkeys(collectors, others))

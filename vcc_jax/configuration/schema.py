@@ -1,0 +1,228 @@
+"""Every key of a config, with its type, limit and default. docs/configuration.md has a row for each.
+
+To add a key, add its line here and its row there. Stored runs and sweeps that lack it get its default.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Self, TypeAlias
+
+from ml_collections import ConfigDict
+
+from vcc_jax.configuration.groups import NOT_A_KEY, Nested, OtherKeys, read_group, written_as
+from vcc_jax.configuration.keys import to_nested
+from vcc_jax.configuration.limits import (
+    FLAG,
+    POSITIVE,
+    TEXT,
+    BelowOne,
+    Count,
+    Flag,
+    Labels,
+    Limit,
+    Names,
+    NotNegative,
+    Number,
+    OptionalCount,
+    Positive,
+    Share,
+    Size,
+    number,
+    one_of,
+    to_labels,
+    whole,
+)
+from vcc_jax.errors import UserError, suggest
+
+MAX_FOLDS = 1000
+
+_MERGES = Limit(
+    'like {"ill": [1, 2]}',
+    lambda merges: not merges or isinstance(merges, dict),
+    lambda merges: {name: to_labels(labels) for name, labels in (merges or {}).items()},
+)
+_SPLIT_SEED = Limit("a whole number", lambda seed: isinstance(seed, int))
+_SIGMA = number(
+    "a fraction of the longer side, such as 0.0244 for 25 pixels of 1,024", lambda sigma: 0 < sigma <= 1
+)
+_CUTOFF = number("a number above 0, up to 100", lambda sigmas: 0 < sigmas <= 100)
+
+# What `DataConfig.of` takes.
+DataSource: TypeAlias = "DataConfig | ConfigDict | Mapping[str, object] | None"
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """`data.*`: how a folder becomes cases, splits and records."""
+
+    image_size: Size = field(default=(224, 224), metadata=written_as(224))  # Height and width.
+    resize: Annotated[str, one_of("pad", "stretch")] = "pad"
+    # The bits in use in 16-bit files. None decides it once for the data set.
+    bit_depth: Annotated[int | None, whole(8, 16).or_none()] = None
+    label_column: Annotated[str, TEXT] = "label"
+    classes: Labels = field(default=(), metadata=written_as(None))  # In order; no other label may occur.
+    merge_classes: Annotated[Mapping[str, tuple[str, ...]], _MERGES] = field(
+        default_factory=dict, metadata=written_as(None)
+    )
+    drop_classes: Labels = field(default=(), metadata=written_as(None))  # Their cases are left out.
+    positive_class: Annotated[str | None, TEXT.or_none()] = None
+    split_seed: Annotated[int, _SPLIT_SEED] = 0
+    validation_share: BelowOne = 0.15
+    test_share: BelowOne = 0.2
+    # Cross-validation cuts all but the test split into `folds` parts, of which `fold` validates.
+    folds: Annotated[int | None, whole(2, MAX_FOLDS).or_none()] = None
+    fold: Annotated[int | None, whole(0, MAX_FOLDS - 1).or_none()] = None
+    extra_cases: Flag = False  # SIIM-ACR: also train on images outside the published split.
+    readers: Labels = field(default=(), metadata=written_as(None))  # Whose gaze; empty pools everyone's.
+    gaze_units: Annotated[str, one_of("auto", "fractions", "pixels")] = "auto"
+    gaze_sigma: Annotated[float, _SIGMA] = 25 / 1024
+    gaze_cutoff: Annotated[float, _CUTOFF] = 6.0  # In sigmas.
+
+    @classmethod
+    def of(cls, source: DataSource = None) -> "DataConfig":
+        """From `config.data`, or from some of its keys."""
+        if isinstance(source, DataConfig):
+            return source
+        data = read_group(cls, to_nested(source or {}), "data.")
+        data.check_fold()
+        return data
+
+    def check_fold(self) -> None:
+        if self.folds is None and self.fold is not None:
+            raise UserError(f"data.fold must be None unless data.folds is set, not {self.fold}.")
+        if self.folds is not None and self.fold not in range(self.folds):
+            raise UserError(f"data.fold must be a whole number from 0 to {self.folds - 1}, not {self.fold}.")
+
+
+@dataclass(frozen=True)
+class InputConfig:
+    """`input.*`: how a record becomes what the model sees."""
+
+    kind: str = "image"
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # Of pixels from 0 to 1.
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    columns: tuple[str, ...] = ()  # Of labels.csv, handed to the loss terms.
+    options: OtherKeys = field(default_factory=dict)  # Fields of the kind's class, such as a bag's `patches`.
+
+
+@dataclass(frozen=True)
+class AugmentConfig:
+    """`augment.*`: the largest random change of each sort."""
+
+    probability: Share = 0.5
+    flip: bool = True
+    shift: float = 0.0625
+    scale: float = 0.1
+    rotation: float = 15.0  # In degrees.
+    brightness: float = 0.2
+    contrast: float = 0.2
+    gamma: float = 0.2
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """`model.*`. models/registry.py checks the fields against the network's."""
+
+    network: str | type | None = None  # A shipped name, or a subclass of Model.
+    fields: OtherKeys = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TermConfig:
+    """`loss.NAME.*`. losses/registry.py checks the options against the function's signature."""
+
+    function: str | Callable[..., object]
+    weight: Number = 1.0
+    schedule: str | Callable[[float], float] = "constant"  # A factor on the weight.
+    per_example: Annotated[bool | None, FLAG] = None  # None leaves it to what the function declares.
+    options: OtherKeys = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class StageConfig:
+    """`stages.NAME.*`."""
+
+    share: Positive  # Of the steps.
+    terms: Names
+    freeze: Names = ()
+    model: Mapping[str, object] = field(default_factory=dict)  # Fields that differ in this stage.
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """`train.*`."""
+
+    epochs: Positive = 200
+    steps: OptionalCount = None  # Wins over epochs.
+    batch_size: Annotated[int, whole(1, 65536)] = 8  # Over all devices.
+    microbatch_size: OptionalCount = None
+    optimizer: str = "adam"
+    learning_rate: NotNegative = 2e-4
+    momentum: BelowOne = 0.9
+    weight_decay: NotNegative = 0.0
+    clip_norm: Annotated[float | None, POSITIVE.or_none()] = None
+    schedule: str = "constant"
+    warmup_share: BelowOne = 0.0
+    decay_epochs: Positive = 50
+    decay_factor: Share = 0.5
+    freeze: Names = ()
+    freeze_norm: bool = False
+    # Controls: "other" is another training image's gaze, and "mean" their mean map.
+    gaze: Annotated[str, one_of("own", "other", "mean")] = "own"
+    gaze_share: Share = 1.0  # Of the training cases with gaze, the share that keeps it.
+    log_every: Count = 10  # In steps, as are the next two.
+    checkpoint_every: Count = 200
+    validate_every: OptionalCount = None  # None is each epoch.
+
+
+@dataclass(frozen=True)
+class Config:
+    """A checked config. To change one, use `load_config(config, overrides)`, which keeps `written` true."""
+
+    name: str = "custom"  # Of the preset or file.
+    file: str | None = None  # The user's file that it came from.
+    seed: Annotated[int, whole(0)] = 0
+    precision: Annotated[str, one_of("float32", "bfloat16", "float64")] = "float32"
+    matmul_precision: Annotated[str, one_of("highest", "high", "default")] = "highest"
+    remat: bool = False
+    pretrained: str | None = "imagenet"
+    data: DataConfig = DataConfig()
+    input: InputConfig = InputConfig()
+    augment: AugmentConfig = AugmentConfig()
+    model: ModelConfig = ModelConfig()
+    loss: Mapping[str, TermConfig] = field(default_factory=dict)
+    train: TrainConfig = TrainConfig()
+    stages: Mapping[str, StageConfig] = field(default_factory=dict)
+    # The keys and values as the user gave them, which is what a run stores and shows.
+    written: Nested = field(default_factory=dict, compare=False, repr=False, metadata=NOT_A_KEY)
+
+    @classmethod
+    def of(cls, source: "Config | ConfigDict | Mapping[str, object]") -> "Config":
+        if isinstance(source, Config):
+            return source
+        config = cls.draft(to_nested(source))
+        config.data.check_fold()
+        return config
+
+    @classmethod
+    def draft(cls, written: Nested) -> Self:
+        """As `of`, but `data.fold` may still be open: a config file or a sweep sets it later."""
+        _check_entries(written, "loss", {"function", "weight", "schedule"}, "term(function, weight)")
+        _check_entries(written, "stages", {"share", "terms", "freeze", "model"}, "stage(share, terms)")
+        config = dataclasses.replace(read_group(cls, written), written=written)
+        if not config.loss:
+            raise UserError("The config has no loss term.")
+        for name, stage in config.stages.items():
+            if absent := [term for term in stage.terms if term not in config.loss]:
+                raise UserError(
+                    f"stages.{name}.terms names {absent[0]!r}, which is no entry of loss. "
+                    f"{suggest(absent[0], config.loss)}"
+                )
+        return config
+
+
+def _check_entries(written: Nested, group: str, needed: set[str], call: str) -> None:
+    for name, entry in written.get(group, {}).items():
+        if not isinstance(entry, dict) or not needed <= entry.keys():
+            raise UserError(f"{group}.{name} must be made by vcc_jax.{call}.")

@@ -40,9 +40,9 @@ _PUBLIC = {
     "open_dataset": "vcc_jax.records.dataset",
     "preview_image": "vcc_jax.records.preview",
     "read_image": "vcc_jax.imaging.reading",
-    "get_config": "vcc_jax.configuration.loading",
-    "small_overrides": "vcc_jax.configuration.small",
-    "list_configs": "vcc_jax.configuration.loading",
+    "get_config": "vcc_jax.resolution.loading",
+    "small_overrides": "vcc_jax.resolution.small",
+    "list_configs": "vcc_jax.resolution.loading",
     "make_synthetic": "vcc_jax.cases.synthetic.folder",
 }
 

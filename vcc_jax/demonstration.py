@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vcc_jax.cases.synthetic.folder import make_synthetic
-from vcc_jax.configuration.loading import get_config
 from vcc_jax.errors import choose
 from vcc_jax.files import local_path
 from vcc_jax.inference.evaluation import evaluate
+from vcc_jax.resolution.loading import get_config
 from vcc_jax.training.launch import train
 
 

@@ -6,8 +6,8 @@ from support.xray import smallest, trace_training
 
 import vcc_jax
 from vcc_jax.configuration.keys import differences
-from vcc_jax.configuration.small import small_overrides
 from vcc_jax.errors import UserError
+from vcc_jax.resolution.small import small_overrides
 from vcc_jax.training.launch import check_method
 
 PRESETS = list(vcc_jax.list_configs())

@@ -12,8 +12,8 @@ import jax
 from ml_collections import ConfigDict
 
 from vcc_jax.benchmark.workload import Workload, seconds
-from vcc_jax.configuration.loading import ConfigSource, get_config
 from vcc_jax.errors import UserError
+from vcc_jax.resolution.loading import ConfigSource, get_config
 from vcc_jax.runtime.devices import Devices, select_devices
 
 log = logging.getLogger(__name__)

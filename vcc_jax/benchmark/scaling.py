@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from vcc_jax.benchmark.measure import measure_training
-from vcc_jax.configuration.loading import ConfigSource, get_config
 from vcc_jax.files import write_json
+from vcc_jax.resolution.loading import ConfigSource, get_config
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.runtime.hosts import is_writer
 

@@ -6,9 +6,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from vcc_jax.configuration.keys import to_nested
-from vcc_jax.configuration.loading import get_config
 from vcc_jax.errors import UserError
 from vcc_jax.models.base import Model
+from vcc_jax.resolution.loading import get_config
 from vcc_jax.runs.code import load_code
 from vcc_jax.runs.run import Run
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from vcc_jax.cases.labels import positive_index
 from vcc_jax.configuration.data_settings import settle
-from vcc_jax.configuration.loading import get_config
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path, sha256_of
+from vcc_jax.resolution.loading import get_config
 from vcc_jax.runs.record import Weights
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import Slot

@@ -12,9 +12,9 @@ from ml_collections import ConfigDict
 
 from vcc_jax.configuration.data_settings import settle
 from vcc_jax.configuration.keys import flatten, holds_code
-from vcc_jax.configuration.loading import get_config
-from vcc_jax.configuration.small import small_overrides
 from vcc_jax.errors import UserError, choose
+from vcc_jax.resolution.loading import get_config
+from vcc_jax.resolution.small import small_overrides
 from vcc_jax.runs.fingerprints import Fingerprint, fingerprint
 from vcc_jax.runs.record import stored_form
 from vcc_jax.sweeps.folder import SCORES, Trial

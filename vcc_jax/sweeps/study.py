@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vcc_jax.configuration.loading import CONFIGS, ConfigSource, find_file, list_configs
 from vcc_jax.configuration.user_code import blame, run_file
 from vcc_jax.errors import UserError
+from vcc_jax.resolution.loading import CONFIGS, ConfigSource, find_file, list_configs
 
 STUDIES = CONFIGS / "studies"
 

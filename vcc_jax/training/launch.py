@@ -10,13 +10,13 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from vcc_jax.batches.loading import CaseExamples, columns_fingerprint, find_categories, summarise
-from vcc_jax.configuration.loading import ConfigSource, get_config
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
 from vcc_jax.losses.registry import bind_term
 from vcc_jax.records.appearance import describe_appearance
 from vcc_jax.records.dataset import Dataset, open_dataset
 from vcc_jax.records.gaze_controls import control_gaze
+from vcc_jax.resolution.loading import ConfigSource, get_config
 from vcc_jax.runs.code import keep_code
 from vcc_jax.runs.identity import changed_data
 from vcc_jax.runs.record import Extension

@@ -15,7 +15,7 @@ def register(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from vcc_jax.configuration.keys import flatten, show_value, to_plain
-    from vcc_jax.configuration.loading import get_config, list_configs
+    from vcc_jax.resolution.loading import get_config, list_configs
 
     if args.name is None:
         result = list_configs()

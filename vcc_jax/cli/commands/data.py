@@ -29,7 +29,7 @@ def register(commands: Commands) -> None:
 
 
 def _settings(args: argparse.Namespace) -> Any:
-    from vcc_jax.configuration.loading import get_config
+    from vcc_jax.resolution.loading import get_config
 
     return get_config(args.config, args.overrides).data
 

@@ -18,7 +18,7 @@ def register(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from vcc_jax.configuration.loading import get_config
+    from vcc_jax.resolution.loading import get_config
 
     config = get_config(args.config, args.overrides)  # A mistyped key is refused before JAX loads.
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from vcc_jax.configuration.keys import differences, flatten
-from vcc_jax.configuration.loading import ConfigSource, get_config
-from vcc_jax.configuration.small_bags import SMALL_BAG
+from vcc_jax.resolution.loading import ConfigSource, get_config
+from vcc_jax.resolution.small_bags import SMALL_BAG
 
 
 def small_overrides(preset: ConfigSource) -> dict[str, Any]:

@@ -8,12 +8,12 @@ from typing import TypeAlias
 from ml_collections import ConfigDict
 
 from vcc_jax.configuration.groups import Nested, with_defaults
-from vcc_jax.configuration.schema import Config
 from vcc_jax.configuration.keys import to_config, to_nested
-from vcc_jax.configuration.overrides import apply_overrides
+from vcc_jax.configuration.schema import Config
 from vcc_jax.configuration.user_code import blame, run_file
 from vcc_jax.errors import UserError, choose
 from vcc_jax.files import local_path
+from vcc_jax.resolution.overrides import apply_overrides
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel holds the presets inside the package; a checkout holds them beside it.

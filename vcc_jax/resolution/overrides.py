@@ -8,8 +8,8 @@ from typing import Any
 from vcc_jax.configuration.defaults import term
 from vcc_jax.configuration.keys import flatten, to_nested
 from vcc_jax.configuration.removals import drop_removed
-from vcc_jax.configuration.signatures import optional_keys, where_it_belongs
 from vcc_jax.errors import UserError, suggest
+from vcc_jax.resolution.signatures import optional_keys, where_it_belongs
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _TERM_KEY = re.compile(r"loss\.(\w+)\.(\w+)")

@@ -1,4 +1,12 @@
-"""The full model against values measured from the authors' code, in float64, through the training kernels."""
+"""The full model against values measured from the authors' code, in float64, with both sets of kernels.
+
+The accelerators' kernels are executed on this CPU, under the suite's quick compiler flags. The CPU's kernels
+are checked under XLA's default flags, as users run them.
+"""
+
+import os
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +19,7 @@ import vcc_jax
 from vcc_jax.batches.examples import blank_summary
 from vcc_jax.layers.context import Context
 from vcc_jax.losses.registry import bind_term
+from vcc_jax.ops.platform import tracing_for
 from vcc_jax.runtime.method import Method
 from vcc_jax.weights.transfer import fill
 from vcc_jax.weights.vig_names import vcc_net_names
@@ -18,6 +27,8 @@ from vcc_jax.weights.vig_names import vcc_net_names
 GOLDEN = golden_values()
 CONFIG = vcc_jax.get_config("vcc_net_released", {"precision": "float64"})
 METHOD = Method.from_config(CONFIG, classes=2)
+HAS_DEFAULT_FLAGS = not os.environ.get("XLA_FLAGS")
+PLATFORMS = ["cuda", "cpu"] if HAS_DEFAULT_FLAGS else ["cuda"]
 
 
 def assert_close(found, key):
@@ -44,7 +55,8 @@ def test_parameter_counts(variables):
     assert sizes["classifier"] + sizes["head"] == 27_382_554
 
 
-def test_prediction_mode(variables, examples):
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_prediction_mode(variables, examples, platform):
     def is_compared(module, method):
         return method == "__call__" and (module.name or "").startswith(("stem", "block"))
 
@@ -53,7 +65,7 @@ def test_prediction_mode(variables, examples):
         batch, context = METHOD.batch(examples, None), Context(all_outputs=True)
         return METHOD.model.apply(variables, batch, context, capture_intermediates=is_compared)
 
-    with METHOD.numerics():
+    with METHOD.numerics(), tracing_for(platform):
         outputs, captured = jax.device_get(run(variables, examples))
     assert_close(outputs["logits"], "eval/logits")
     assert_close(outputs["aux_logits"], "eval/aux_logits")
@@ -73,7 +85,8 @@ def test_prediction_mode(variables, examples):
     np.testing.assert_array_equal(outputs["graphs"][11].neighbours[0], GOLDEN["eval/neighbours_block11"])
 
 
-def test_training_mode(variables, examples):
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_training_mode(variables, examples, platform):
     def loss(params, statistics, examples):
         batch = METHOD.batch(examples, blank_summary(METHOD.canvas, 2))
         outputs, changed = METHOD.model.apply(
@@ -85,7 +98,7 @@ def test_training_mode(variables, examples):
         total = sum(CONFIG.loss[name].weight * value for name, value in terms.items())
         return total, (terms | {"total": total}, outputs["logits"], changed["batch_stats"])
 
-    with METHOD.numerics():
+    with METHOD.numerics(), tracing_for(platform):
         run = jax.jit(jax.grad(loss, has_aux=True))
         gradients, (terms, logits, statistics) = jax.device_get(
             run(variables["params"], variables["batch_stats"], examples)
@@ -104,3 +117,13 @@ def test_training_mode(variables, examples):
     cancelled = GOLDEN["train/grad_norms"] < 1e-9
     assert (found[cancelled] < 1e-9).all()
     np.testing.assert_allclose(found[~cancelled], GOLDEN["train/grad_norms"][~cancelled], rtol=1e-6)
+
+
+@pytest.mark.skipif(HAS_DEFAULT_FLAGS, reason="this process has checked the CPU's kernels itself")
+def test_the_cpu_kernels_under_the_default_flags():
+    """XLA reads its flags once, so this takes another process."""
+    tests = [f"{__file__}::test_{mode}_mode[cpu]" for mode in ("prediction", "training")]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
+    environment = os.environ | {"XLA_FLAGS": "", "VCC_KERNELS": "tuned"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert "2 passed" in result.stdout, result.stdout + result.stderr

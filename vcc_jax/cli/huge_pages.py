@@ -4,12 +4,29 @@ On a CPU, XLA allocates a step's gigabytes of scratch memory anew at every step.
 time costs a fifth of the step. glibc reads the setting only when a process starts.
 """
 
+import importlib.util
 import os
 import platform
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 
 _SETTING = "glibc.malloc.hugetlb"
+# The package through which JAX reaches each kind of accelerator, and the files that the drivers make.
+_ACCELERATORS = {
+    "jax_plugins": ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd"),  # NVIDIA, NVIDIA under WSL, and AMD.
+    "libtpu": ("/dev/accel0", "/dev/vfio/0"),
+}
+
+
+def will_run_on_cpu() -> bool:
+    """Foresees JAX's choice, since asking JAX takes seconds and claims the accelerators."""
+    if platforms := os.environ.get("JAX_PLATFORMS"):
+        return platforms.split(",")[0] == "cpu"
+    return not any(
+        importlib.util.find_spec(package) and any(Path(file).exists() for file in driver_files)
+        for package, driver_files in _ACCELERATORS.items()
+    )
 
 
 def with_huge_pages(environment: Mapping[str, str]) -> dict[str, str]:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from vcc_jax.cli import commands
-from vcc_jax.cli.huge_pages import restart_with_huge_pages
+from vcc_jax.cli.huge_pages import restart_with_huge_pages, will_run_on_cpu
 from vcc_jax.cli.options import refuse_urls, take_overrides
 from vcc_jax.errors import Interrupted, TrainingError, UserError, machine_fault
 
@@ -22,6 +22,7 @@ def build_parser() -> argparse.ArgumentParser:
         prog="vcc",
         description="Gaze-guided medical image classification. Research software, not a medical device.",
     )
+    parser.set_defaults(runs_model=lambda args: False)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in pkgutil.iter_modules(commands.__path__):
         importlib.import_module(f"{commands.__name__}.{module.name}").register(subparsers)
@@ -59,12 +60,13 @@ def _report(error: Exception) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = build_parser()
-    args, extra = parser.parse_known_args(argv)
+    return _run(*build_parser().parse_known_args(argv))
+
+
+def _run(args: argparse.Namespace, extra: list[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(
-            errors="backslashreplace"
-        )  # A name that the locale lacks is no reason to fail.
+        # A name that the locale lacks is no reason to fail.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         take_overrides(args, extra)
         refuse_urls(args)
@@ -77,13 +79,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + stop.signal
     except KeyboardInterrupt:
         print("vcc: interrupted", file=sys.stderr)
-        return 130
+        return 128 + signal.SIGINT
 
 
 def command() -> int:
     """The `vcc` program, which unlike `main` owns its process."""
-    restart_with_huge_pages()
-    code = main()
+    args, extra = build_parser().parse_known_args()
+    if args.runs_model(args) and will_run_on_cpu():
+        restart_with_huge_pages()
+    code = _run(args, extra)
     if code == 128 + signal.SIGPIPE:  # Otherwise Python complains of the closed pipe again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return code

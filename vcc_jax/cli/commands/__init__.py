@@ -1,1 +1,4 @@
-"""One module a command, each with register(commands). Heavy imports wait until it runs."""
+"""One module a command. Heavy imports wait until it runs.
+
+Each has `register(commands)`, which sets `run(args)` and, if the command can run a model, `runs_model(args)`.
+"""

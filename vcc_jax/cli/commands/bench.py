@@ -57,7 +57,7 @@ def register(commands: Commands) -> None:
     add_hosts(parser)
     add_json(parser)
     add_overrides(parser)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, runs_model=lambda args: True)
 
 
 def _cells(row: dict[str, Any]) -> dict[str, str]:

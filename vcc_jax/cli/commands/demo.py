@@ -15,7 +15,7 @@ def register(commands: Commands) -> None:
     add_devices(parser)
     add_json(parser)
     add_overrides(parser)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, runs_model=lambda args: True)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -28,7 +28,7 @@ def register(commands: Commands) -> None:
         help="ids shared with the run's data name other cases and patients",
     )
     add_json(parser)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, runs_model=lambda args: True)
 
 
 def print_result(result: dict[str, Any]) -> None:

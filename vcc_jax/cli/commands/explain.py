@@ -27,7 +27,7 @@ def register(commands: Commands) -> None:
         "--node", type=float, nargs=2, metavar=("X", "Y"), help="in pixels (default: the peak of attention)"
     )
     parser.add_argument("--block", type=int, metavar="N", help="the graph block, from 0")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, runs_model=lambda args: True)
 
 
 def run(args: argparse.Namespace) -> None:

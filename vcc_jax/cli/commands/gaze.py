@@ -69,7 +69,8 @@ def run(args: argparse.Namespace) -> None:
 
     if bad := [word for word in args.column if "=" not in word]:
         raise UserError(f"--column {bad[0]} should be ROLE=NAME, such as --column x=GazeX.")
-    options = {key: value for key, value in vars(args).items() if key not in ("run", "json", "column")}
+    for_the_shell = ("run", "runs_model", "json", "column")
+    options = {key: value for key, value in vars(args).items() if key not in for_the_shell}
     result = convert_gaze(**options, columns=dict(word.split("=", 1) for word in args.column))
     if args.json:
         files = [dataclasses.asdict(file) for file in result.files]
@@ -83,7 +84,8 @@ def run(args: argparse.Namespace) -> None:
         )
     if result.unmatched:
         print(f"Left out, as they match no single image of {args.data}: {', '.join(result.unmatched)}")
-    images, readers = (len({getattr(row, key) for row in result.fixations}) for key in ("id", "reader"))
+    images = len({row.id for row in result.fixations})
+    readers = len({row.reader for row in result.fixations})
     print(
         f"Wrote {args.out}: {len(result.fixations):,} fixations, {images} image(s), {readers} reader(s). "
         f"x and y are {' or '.join(result.units)}, from the top left; durations are seconds."

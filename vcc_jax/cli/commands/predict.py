@@ -23,7 +23,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("images", nargs="+", metavar="IMAGE", help="an image, or a folder of them")
     parser.add_argument("--gaze", type=Path, metavar="FILE", help="a fixation table, or one image's heat map")
     add_json(parser)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, runs_model=lambda args: True)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -21,7 +21,7 @@ def register(commands: Commands) -> None:
     add("--token", action="store_true", help="ask for a token on this machine too, if others log in to it")
     add("--allow-host", action="append", default=[], metavar="NAME", help="another name of this machine")
     add("--in-order", action="store_true", help="keep DATA's order (default: shuffled for each reader)")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, runs_model=lambda args: args.model is not None)
 
 
 def run(args: argparse.Namespace) -> None:

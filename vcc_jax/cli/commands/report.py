@@ -27,7 +27,7 @@ def register(commands: Commands) -> None:
         action="store_true",
         help="for --mistakes: run the config file of someone else's model",
     )
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, runs_model=lambda args: args.mistakes > 0)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -58,7 +58,11 @@ def register(commands: Commands) -> None:
     add("--format", choices=["table", "markdown", "latex"], default="table")
     add_json(parser)
     add_overrides(parser)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, runs_model=_runs_trials_here)
+
+
+def _runs_trials_here(args: argparse.Namespace) -> bool:
+    return args.study is not None and not (args.dry_run or args.slurm or args.sbatch)
 
 
 def run(args: argparse.Namespace) -> int:

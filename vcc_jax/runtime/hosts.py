@@ -1,7 +1,7 @@
 """Several processes as one job, through jax.distributed."""
 
+import functools
 import os
-from typing import Any
 
 import jax
 import numpy as np
@@ -15,27 +15,30 @@ HEARTBEAT_TIMEOUT_S = 30
 
 def join_hosts(hosts: str, processes: int | None = None, process_id: int | None = None) -> None:
     """`hosts` is "slurm", "tpu" or the first process's HOST:PORT. Call it before any computation."""
-    settings: dict[str, Any]
+    join = functools.partial(jax.distributed.initialize, heartbeat_timeout_seconds=HEARTBEAT_TIMEOUT_S)
     if hosts == "slurm":
         if "SLURM_STEP_NODELIST" not in os.environ:
             raise UserError("--hosts slurm must be started by srun.")
-        settings = {"cluster_detection_method": "slurm"}
-        if os.environ["SLURM_NTASKS"] == os.environ.get("SLURM_STEP_NUM_NODES") and (
-            gpus := _allocated_gpus()
-        ):
-            settings["local_device_ids"] = range(gpus)  # JAX would give each task one GPU only.
+        join(cluster_detection_method="slurm", local_device_ids=_gpus_of_lone_task())
     elif hosts == "tpu":
-        settings = {}  # JAX asks the cloud's metadata server, which is why this is never the default.
+        join()  # JAX asks the cloud's metadata server, which is why this is never the default.
     elif ":" not in hosts or processes is None or process_id not in range(processes):
         raise UserError("--hosts is slurm, tpu, or HOST:PORT with --processes N and --process-id 0 to N-1.")
     else:
-        settings = {
-            "coordinator_address": hosts,
-            "coordinator_bind_address": hosts,
-            "num_processes": processes,
-        }
-        settings |= {"process_id": process_id, "cluster_detection_method": "deactivate"}
-    jax.distributed.initialize(**settings, heartbeat_timeout_seconds=HEARTBEAT_TIMEOUT_S)
+        join(
+            coordinator_address=hosts,
+            coordinator_bind_address=hosts,
+            num_processes=processes,
+            process_id=process_id,
+            cluster_detection_method="deactivate",
+        )
+
+
+def _gpus_of_lone_task() -> range | None:
+    """All of a node's GPUs, if the node runs one task. JAX would give each task one GPU only."""
+    one_task_a_node = os.environ["SLURM_NTASKS"] == os.environ.get("SLURM_STEP_NUM_NODES")
+    gpus = _allocated_gpus()
+    return range(gpus) if one_task_a_node and gpus else None
 
 
 def _allocated_gpus() -> int:

@@ -7,7 +7,6 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -46,7 +45,7 @@ def _silence_echoes() -> None:
         sys.unraisablehook = _WithoutEchoes(sys.unraisablehook)
 
 
-def _checkpointer() -> Any:
+def _checkpointer() -> ocp.Checkpointer:
     _silence_echoes()
     alone = ocp.options.MultiprocessingOptions(
         primary_host=jax.process_index(),

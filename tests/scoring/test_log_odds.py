@@ -6,7 +6,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from vcc_jax.errors import UserError
 from vcc_jax.runs.predictions import Predictions, read_predictions, write_predictions
 from vcc_jax.scoring.log_odds import from_log_probabilities
-from vcc_jax.scoring.scores import choose_threshold, score_predictions, validation_scores
+from vcc_jax.scoring.scores import score_predictions, validation_scores
 
 CLASSES = ["well", "ill"]
 
@@ -47,9 +47,8 @@ def test_order_survives_validation_the_file_and_scoring(offset, tmp_path):
 
 
 def test_the_threshold_lies_halfway_between_two_probabilities():
-    labels, _, logs = confident(0)
-    expected = choose_threshold(labels, np.exp(logs[:, 1]))
-    assert validation_scores(labels, logs, 1)["threshold"] == pytest.approx(expected, abs=1e-6)
+    logs = np.log([[0.9, 0.1], [0.8, 0.2], [0.4, 0.6]])
+    assert validation_scores(np.array([0, 0, 1]), logs, 1)["threshold"] == pytest.approx(0.4)
 
 
 def test_a_probability_of_one_is_ranked_by_the_other_class():

@@ -205,8 +205,9 @@ def test_curves_and_calibration_error_agree_with_sklearn():
 def test_the_threshold_has_the_best_youden_index():
     labels, probabilities = sample()
     false, true, _ = sk.roc_curve(labels, probabilities[:, 1])
-    called = probabilities[:, 1] >= choose_threshold(labels, probabilities[:, 1])
+    log_odds = special.logit(probabilities[:, 1])
+    called = log_odds >= choose_threshold(labels, log_odds)
     assert called[labels == 1].mean() - called[labels == 0].mean() == pytest.approx((true - false).max())
-    assert choose_threshold([0, 0, 1], [0.1, 0.2, 0.6]) == pytest.approx(0.4)
+    assert special.expit(choose_threshold([0, 0, 1], special.logit([0.1, 0.2, 0.6]))) == pytest.approx(0.4)
     assert choose_threshold([0, 1], [0.5, np.nextafter(0.5, 1)]) > 0.5
     assert choose_threshold([1, 1], [0.1, 0.2]) is None and choose_threshold([0, 1], [0.3, 0.3]) is None

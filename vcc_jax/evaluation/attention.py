@@ -1,6 +1,6 @@
 """Scores an attention map against gaze or a lesion mask, inside the image and never on its padding."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 
 from vcc_jax.scoring.intervals import (
-    Estimate,
+    Patients,
     bootstrap,
     bootstrap_name,
     estimate,
@@ -18,6 +18,7 @@ from vcc_jax.scoring.intervals import (
     wilson_bound,
     without_interval,
 )
+from vcc_jax.scoring.results import Estimate
 
 Map: TypeAlias = Float[np.ndarray, "h w"]
 Region: TypeAlias = Bool[np.ndarray, "h w"]
@@ -55,10 +56,12 @@ def attention_scores(
 def reader_agreement(maps: Sequence[Map] | np.ndarray, inside: Region) -> dict[str, float]:
     """CC, KL and SIM of the other readers' pooled map against each reader's, averaged; NaN below two."""
     inside = np.asarray(inside, bool)
-    seen = [_density(found) for one in maps if (found := _pixels(one, inside)) is not None and found.any()]
+    readers = [_pixels(one, inside) for one in maps]
+    seen = [_density(pixels) for pixels in readers if pixels is not None and pixels.any()]
     if len(seen) < 2:
         return dict.fromkeys(("cc", "kl", "sim"), np.nan)
-    everyone, everywhere = np.sum(seen, axis=0), np.ones((1, inside.sum()), bool)
+    everyone = np.sum(seen, axis=0)
+    everywhere = np.ones((1, inside.sum()), bool)
     scores = [attention_scores((everyone - own)[None], own[None], everywhere) for own in seen]
     return {name: float(np.mean([score[name] for score in scores])) for name in ("cc", "kl", "sim")}
 
@@ -75,16 +78,14 @@ def localisation_scores(attention: Map, mask: Region, inside: Region) -> dict[st
         return {"pointing": np.nan, "overlap": np.nan}
     if _is_flat(values):
         values = np.zeros_like(values)
-    peak, bright = values == values.max(), values >= (values.max() + values.min()) / 2
+    peak = values == values.max()
+    bright = values >= (values.max() + values.min()) / 2
     overlap = (bright & lesion).sum() / (bright | lesion).sum()
     return {"pointing": float(lesion[peak].mean()), "overlap": float(overlap)}
 
 
 def mean_with_interval(
-    values: ArrayLike,
-    patients: Sequence[Hashable] | np.ndarray | None = None,
-    proportion: bool = False,
-    seed: int = 0,
+    values: ArrayLike, patients: Patients | None = None, proportion: bool = False, seed: int = 0
 ) -> Estimate:
     """The mean of the finite values and their number `n`. Set `proportion` for hits and misses."""
     values = np.asarray(values, float)
@@ -125,10 +126,10 @@ def _density(values: Pixels) -> Pixels:
 
 
 def _mean_at(image: Map, inside: Region, fixations: Float[np.ndarray, "n 3"]) -> float:
-    x, y, weight = fixations[((fixations[:, :2] >= 0) & (fixations[:, :2] <= 1)).all(1)].T
-    row, column = (
-        np.minimum((along * size).astype(int), size - 1)
-        for along, size in zip((y, x), image.shape, strict=True)
-    )
+    on_canvas = ((fixations[:, :2] >= 0) & (fixations[:, :2] <= 1)).all(1)
+    x, y, weight = fixations[on_canvas].T
+    height, width = image.shape
+    row = np.minimum((y * height).astype(int), height - 1)
+    column = np.minimum((x * width).astype(int), width - 1)
     weight = weight * inside[row, column]
     return float(image[row, column] @ weight / weight.sum()) if weight.sum() > 0 else np.nan

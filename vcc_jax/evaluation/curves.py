@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vcc_jax.scoring.metrics import calibration_bins
+from vcc_jax.scoring.metrics import Truth, calibration_bins
 
 
 def roc_curve(labels: ArrayLike, scores: ArrayLike) -> dict[str, list[float]] | None:
@@ -12,11 +12,12 @@ def roc_curve(labels: ArrayLike, scores: ArrayLike) -> dict[str, list[float]] | 
     if truth.all() or not truth.any():
         return None
     levels, level_of = np.unique(-np.asarray(scores, float), return_inverse=True)
-    false, true = (
-        (np.bincount(level_of[side] + 1, minlength=len(levels) + 1).cumsum() / side.sum()).tolist()
-        for side in (~truth, truth)
-    )
-    return {"false_positive_rate": false, "true_positive_rate": true}
+
+    def share_called(members: Truth) -> list[float]:
+        counts = np.bincount(level_of[members], minlength=len(levels))
+        return [0.0, *(counts.cumsum() / members.sum()).tolist()]
+
+    return {"false_positive_rate": share_called(~truth), "true_positive_rate": share_called(truth)}
 
 
 def calibration_curve(

@@ -1,10 +1,9 @@
 """Results as text for the terminal."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from vcc_jax.scoring.intervals import Estimate
+from vcc_jax.scoring.results import Estimate, ScoredCases
 
 _MATRIX_UP_TO = 20  # Classes; more do not fit on a line.
 
@@ -31,7 +30,7 @@ def format_interval(estimate: Estimate) -> str:
     return f"{format_number(estimate['low'])} to {format_number(estimate['high'])}"
 
 
-def summary_of(result: Mapping[str, Any]) -> str:
+def summary_of(result: ScoredCases) -> str:
     summary = f"{result['n']} cases"
     if result["patients"] != result["n"]:
         summary += f" of {result['patients']} patients"
@@ -44,8 +43,7 @@ def summary_of(result: Mapping[str, Any]) -> str:
     return summary
 
 
-def format_result(result: Mapping[str, Any]) -> str:
-    """What `score_predictions` returns, with any metrics that were added to it."""
+def format_result(result: ScoredCases) -> str:
     parts = [printable(summary_of(result)), format_table(metric_rows(result))]
     if len(classes := result["classes"]) <= _MATRIX_UP_TO:
         counts = [
@@ -57,13 +55,16 @@ def format_result(result: Mapping[str, Any]) -> str:
     return "\n\n".join(parts)
 
 
-def metric_rows(result: Mapping[str, Any]) -> list[list[str]]:
+def metric_rows(result: ScoredCases) -> list[list[str]]:
+    """The header, then a row for each metric."""
     majority = result["majority"]
-    rows = [
-        ["metric", "value", "95% interval", *([f"always {majority['class']}"] if majority else []), "method"]
-    ]
+    header = ["metric", "value", "95% interval"]
+    if majority:
+        header.append(f"always {majority['class']}")
+    rows = [[*header, "method"]]
     for name, estimate in result["metrics"].items():
-        baseline = [format_number(majority["metrics"].get(name), "")] if majority else []
-        how = estimate.get("method") or estimate.get("reason", "")
-        rows.append([name, format_number(estimate["value"]), format_interval(estimate), *baseline, how])
+        row = [name, format_number(estimate["value"]), format_interval(estimate)]
+        if majority:
+            row.append(format_number(majority["metrics"].get(name), missing=""))
+        rows.append([*row, estimate.get("method") or estimate.get("reason", "")])
     return rows

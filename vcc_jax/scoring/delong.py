@@ -11,9 +11,8 @@ def placements(truth: Truth, scores: Scores) -> Scores:
 
     def share_below(ours: Scores, theirs: Scores) -> Scores:
         theirs = np.sort(theirs)
-        return (np.searchsorted(theirs, ours, "left") + np.searchsorted(theirs, ours, "right")) / (
-            2 * len(theirs)
-        )
+        below, not_above = np.searchsorted(theirs, ours, "left"), np.searchsorted(theirs, ours, "right")
+        return (below + not_above) / (2 * len(theirs))  # A tie counts half.
 
     result = np.empty(len(scores))
     result[truth] = share_below(scores[truth], scores[~truth])
@@ -32,9 +31,8 @@ def standard_error(truth: Truth, placed: Scores, units: Units) -> float:
         patients = len(np.unique(units[members]))
         if patients < 2:
             return 0.0
-        residual = (
-            np.bincount(units[members], placed[members] - placed[members].mean(), count) / members.sum()
-        )
+        deviations = placed[members] - placed[members].mean()
+        residual = np.bincount(units[members], deviations, count) / members.sum()
         variance += patients / (patients - 1) * residual @ residual
         residuals.append(residual)
     variance += 2 * count / (count - 1) * residuals[0] @ residuals[1]

@@ -1,6 +1,6 @@
 """95% intervals, and the bootstrap over patients that most of them rest on."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -17,6 +17,7 @@ Patients: TypeAlias = Sequence[Hashable] | np.ndarray  # The patient of each cas
 Units: TypeAlias = Int[np.ndarray, " n"]
 Weights: TypeAlias = Float[np.ndarray, "resamples n"]
 Draws: TypeAlias = Float[np.ndarray, " resamples"]
+WeightedMetrics: TypeAlias = Callable[[Weights], dict[str, Draws]]
 
 
 def estimate(value: float, bounds: tuple[float, float], method: str) -> Estimate:
@@ -60,18 +61,18 @@ def patient_units(patients: Patients | None, n: int) -> Units:
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], int)
 
 
-def bootstrap(
-    statistics: Callable[[Weights], Mapping[str, Draws]], units: Units, seed: int = 0
-) -> dict[str, Draws]:
+def bootstrap(statistics: WeightedMetrics, units: Units, seed: int = 0) -> dict[str, Draws]:
     """Each statistic over resamples of whole patients; a resample is how often it holds each case.
 
     The same units and seed give the same resamples, which pairs two calls.
     """
-    rng, count = np.random.default_rng(seed), int(units.max()) + 1
+    rng = np.random.default_rng(seed)
+    count = int(units.max()) + 1
     at_once = max(1, _WEIGHTS_AT_ONCE // len(units))
     blocks = []
     for start in range(0, RESAMPLES, at_once):
         rows = min(at_once, RESAMPLES - start)
+        # Each row has numbers of its own, so that one bincount serves all rows.
         drawn = rng.integers(count, size=(rows, count)) + count * np.arange(rows)[:, None]
         times = np.bincount(drawn.ravel(), minlength=rows * count).reshape(rows, count)
         blocks.append(statistics(times.astype(float).take(units, axis=1)))

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy import sparse
 
-from vcc_jax.scoring.intervals import Draws, Weights
+from vcc_jax.scoring.intervals import Draws, WeightedMetrics, Weights
 from vcc_jax.scoring.log_odds import LogOdds, scores_without_log_odds
 
 Labels: TypeAlias = Int[np.ndarray, " n"]
@@ -48,15 +48,13 @@ class Decisions:
     def __init__(self, labels: Labels, predicted: Labels, classes: int, positive: int | None) -> None:
         ones = np.ones(len(labels))
         self.positive = positive
-        self.counters = [
-            _summing(labels, labels == predicted, classes),
-            _summing(labels, ones, classes),
-            _summing(predicted, ones, classes),
-        ]
+        self.right = _summing(labels, labels == predicted, classes)
+        self.actual = _summing(labels, ones, classes)
+        self.called = _summing(predicted, ones, classes)
 
     def __call__(self, weights: Weights) -> dict[str, Draws]:
         by_case = np.ascontiguousarray(weights.T)
-        right, actual, called = ((counter @ by_case).T for counter in self.counters)
+        right, actual, called = ((counter @ by_case).T for counter in (self.right, self.actual, self.called))
         total = actual.sum(1, keepdims=True)
         by_class = {
             "f1": ratio(2 * right, actual + called),
@@ -64,11 +62,10 @@ class Decisions:
             "recall": ratio(right, actual),
             "specificity": 1 - ratio(called - right, total - actual),
         }
+        has_two_classes = (actual > 0).sum(1) > 1
         values = {
             "accuracy": ratio(right.sum(1), total[:, 0]),
-            "balanced_accuracy": np.where(
-                (actual > 0).sum(1) > 1, _mean_of_defined(by_class["recall"]), np.nan
-            ),
+            "balanced_accuracy": np.where(has_two_classes, _mean_of_defined(by_class["recall"]), np.nan),
             "f1_weighted": ratio(np.nansum(by_class["f1"] * actual, axis=1), total[:, 0]),
         }
         if self.positive is not None:
@@ -85,8 +82,9 @@ class Ranking:
     def __init__(self, truth: Truth, scores: Scores) -> None:
         # Only the positives' scores are steps of either curve, so the negatives are binned between them.
         steps = np.unique(-scores[truth])
-        self.hits = _summing(np.searchsorted(steps, -scores) * truth, truth, len(steps) + 1)
-        slots = np.searchsorted(steps, -scores, "left") + np.searchsorted(steps, -scores, "right")
+        step = np.searchsorted(steps, -scores, "left")
+        self.hits = _summing(step, truth, len(steps) + 1)
+        slots = step + np.searchsorted(steps, -scores, "right")
         self.misses = _summing(slots, ~truth, 2 * len(steps) + 2)  # Even: above a step. Odd: tied with it.
         self.hits.eliminate_zeros()
         self.misses.eliminate_zeros()
@@ -107,7 +105,8 @@ def calibration_bins(
     """Each case's bin, stated probability and outcome: of the positive class, or else the predicted one."""
     chosen = probabilities.argmax(1) if positive is None else np.full(len(labels), positive)
     stated = probabilities[np.arange(len(labels)), chosen]
-    return np.searchsorted(np.linspace(0, 1, CALIBRATION_BINS + 1)[1:-1], stated), stated, labels == chosen
+    inner_edges = np.linspace(0, 1, CALIBRATION_BINS + 1)[1:-1]
+    return np.searchsorted(inner_edges, stated), stated, labels == chosen
 
 
 class Metrics:
@@ -138,9 +137,7 @@ class Metrics:
         return {name: values[name] for name in METRICS}
 
 
-def metric_values(
-    labels: Labels, probabilities: Probabilities, positive: int | None, log_odds: LogOdds | None = None
-) -> dict[str, float | None]:
+def unweighted(metrics: WeightedMetrics, cases: int) -> dict[str, float | None]:
     """The metrics of the cases as they are; None where undefined."""
-    values = Metrics(labels, probabilities, positive, log_odds)(np.ones((1, len(labels))))
-    return {name: float(value[0]) if np.isfinite(value[0]) else None for name, value in values.items()}
+    values = metrics(np.ones((1, cases)))
+    return {name: float(value) if np.isfinite(value) else None for name, (value,) in values.items()}

@@ -1,6 +1,6 @@
 """Scores a classifier's probabilities, with a 95% interval on every metric."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -37,7 +37,7 @@ from vcc_jax.scoring.metrics import (
     Probabilities,
     Scores,
     Truth,
-    metric_values,
+    unweighted,
 )
 from vcc_jax.scoring.results import Estimate, ScoredCases
 
@@ -68,7 +68,10 @@ def score_predictions(
     `log_odds` and `threshold_log_odds` are the exact forms of probabilities that may have rounded to 0 or 1.
     """
     labels, probabilities = _checked(labels, probabilities, len(classes))
-    positive = (1 if positive is None else positive) if len(classes) == 2 else None
+    if len(classes) != 2:
+        positive = None
+    elif positive is None:
+        positive = 1
     units = patient_units(patients, len(labels))
     confusion = np.zeros((len(classes), len(classes)), int)
     np.add.at(confusion, (labels, probabilities.argmax(1)), 1)
@@ -94,8 +97,9 @@ def score_predictions(
     result["metrics"] = _estimates(labels, probabilities, scores, classes, positive, units, called, seed)
     result["notes"] = _notes(labels, classes, units)
     if majority is not None:
-        constant = np.tile(np.arange(len(classes)) == majority, (len(labels), 1)).astype(float)
-        values = metric_values(labels, constant, positive)
+        always_majority = np.zeros_like(probabilities)
+        always_majority[:, majority] = 1
+        values = unweighted(Metrics(labels, always_majority, positive), len(labels))
         del values["calibration_error"]
         result["majority"] = {"class": classes[majority], "metrics": values}
     return result
@@ -107,7 +111,7 @@ def validation_scores(
     """AUC (None with one class), accuracy, cross-entropy, and the threshold in both of its forms."""
     logs = np.asarray(log_probabilities, float)
     scores = from_log_probabilities(logs)
-    cut = None if positive is None else choose_threshold_log_odds(labels == positive, scores[:, positive])
+    cut = None if positive is None else choose_threshold(labels == positive, scores[:, positive])
     of_true_class = logs[np.arange(len(labels)), labels]
     return {
         "auc": auc(labels, scores),
@@ -136,33 +140,24 @@ def auc_estimate(truth: Truth, scores: Scores, units: Units) -> Estimate:
     return wilson_bound(value, rarest_class_size(truth, units))
 
 
-def choose_threshold(labels: ArrayLike, scores: ArrayLike) -> float | None:
-    """The cut with the highest recall + specificity; `labels` are true for positive cases.
+def choose_threshold(labels: ArrayLike, log_odds: ArrayLike) -> float | None:
+    """The log odds of the cut with the highest recall + specificity; `labels` are true for positive cases.
 
-    It lies halfway between two scores, and of equally good cuts the middle one wins. None if there is one
-    class or one score.
+    It lies halfway between two cases' probabilities, and of equally good cuts the middle one wins. None if
+    there is one class or one score.
     """
-    return _best_cut(labels, scores, lambda lower, upper: (lower + upper) / 2)
-
-
-def choose_threshold_log_odds(labels: ArrayLike, log_odds: ArrayLike) -> float | None:
-    """The same cut, from and as log odds."""
-    return _best_cut(labels, log_odds, halfway)
-
-
-def _best_cut(labels: ArrayLike, scores: ArrayLike, between: Callable[[float, float], float]) -> float | None:
     truth = np.asarray(labels, bool)
-    levels, level_of = np.unique(np.asarray(scores, float), return_inverse=True)
+    levels, level_of = np.unique(np.asarray(log_odds, float), return_inverse=True)
     if truth.all() or not truth.any() or len(levels) < 2:
         return None
-    missed, cleared = (
-        np.bincount(level_of[side], minlength=len(levels)).cumsum() for side in (truth, ~truth)
-    )
+    # The positive and the negative cases at or below each level.
+    missed = np.bincount(level_of[truth], minlength=len(levels)).cumsum()
+    cleared = np.bincount(level_of[~truth], minlength=len(levels)).cumsum()
     youden = (cleared * missed[-1] - missed * cleared[-1])[:-1]  # In whole numbers, so that ties are exact.
     best = np.flatnonzero(youden == youden.max())
     cut = best[len(best) // 2]
     lower, upper = levels[cut : cut + 2]
-    return float(np.clip(between(lower, upper), np.nextafter(lower, np.inf), upper))
+    return float(np.clip(halfway(lower, upper), np.nextafter(lower, np.inf), upper))
 
 
 def rarest_class_size(labels: np.ndarray, units: Units) -> int:
@@ -197,50 +192,58 @@ def _estimates(
     seed: int,
 ) -> dict[str, Estimate]:
     """`called` is true for the cases that reach the threshold, if there is one."""
-    metrics, strict = Metrics(labels, probabilities, positive, scores), None
-    predicted = {"": probabilities.argmax(1)}
+    metrics = Metrics(labels, probabilities, positive, scores)
+    likeliest = probabilities.argmax(1)
+    denominators = _denominators(labels, likeliest, positive)
+    at_threshold = None
     if called is not None and positive is not None:
-        predicted["_at_threshold"] = np.where(called, positive, 1 - positive)
-        strict = Decisions(labels, predicted["_at_threshold"], 2, positive)
+        decided = np.where(called, positive, 1 - positive)
+        at_threshold = Decisions(labels, decided, 2, positive)
+        for name, counted in _denominators(labels, decided, positive).items():
+            denominators[f"{name}_at_threshold"] = counted
 
     def statistics(weights: Weights) -> dict[str, Draws]:
-        if strict is None:
+        if at_threshold is None:
             return metrics(weights)
-        extra = strict(weights)
+        extra = at_threshold(weights)
         return metrics(weights) | {f"{name}_at_threshold": extra[name] for name in AT_THRESHOLD}
 
-    draws, patients = bootstrap(statistics, units, seed), int(units.max()) + 1
-    independent, rarest = patients == len(labels), rarest_class_size(labels, units)
+    draws = bootstrap(statistics, units, seed)
+    patients = int(units.max()) + 1
+    independent = patients == len(labels)
     results = {}
-    for name, (value,) in statistics(np.ones((1, len(labels)))).items():
-        base = name.removesuffix("_at_threshold")
-        among = _proportion_of(base, labels, predicted[name.removeprefix(base)], positive)
-        if np.isnan(value):
-            results[name] = without_interval(_why_undefined(base, labels, classes, positive))
+    for name, value in unweighted(statistics, len(labels)).items():
+        among = denominators.get(name)
+        if value is None:
+            results[name] = without_interval(_why_undefined(name, labels, classes, positive))
         elif independent and among is not None:
             results[name] = estimate(value, wilson(value, among.sum()), "Wilson")
         elif independent and name == "auc" and positive is not None:
             results[name] = auc_estimate(labels == positive, scores[:, positive], units)
         elif bounds := percentile_interval(draws[name], patients):
             results[name] = estimate(value, bounds, bootstrap_name(units))
+        elif among is not None:
+            results[name] = wilson_bound(value, len(np.unique(units[among])))
         else:
-            results[name] = wilson_bound(value, rarest if among is None else len(np.unique(units[among])))
+            results[name] = wilson_bound(value, rarest_class_size(labels, units))
     return results
 
 
-def _proportion_of(name: str, labels: Labels, predicted: Labels, positive: int | None) -> Truth | None:
-    """The cases that a metric is a plain share of, if it is one."""
+def _denominators(labels: Labels, predicted: Labels, positive: int | None) -> dict[str, Truth]:
+    """For each metric that is a plain share, the cases that it is a share of."""
     among = {"accuracy": np.ones(len(labels), bool)}
     if positive is not None:
         among.update(
             precision=predicted == positive, recall=labels == positive, specificity=labels != positive
         )
-    return among.get(name)
+    return among
 
 
 def _why_undefined(name: str, labels: Labels, classes: Sequence[str], positive: int | None) -> str:
-    if positive is not None and name in ("precision", "f1"):
-        return f"no case is {'or is ' if name == 'f1' else ''}predicted as {classes[positive]!r}"
+    if positive is not None and name.startswith("precision"):
+        return f"no case is predicted as {classes[positive]!r}"
+    if positive is not None and name.startswith("f1"):
+        return f"no case is or is predicted as {classes[positive]!r}"
     return f"every case is {classes[labels[0]]!r}"
 
 

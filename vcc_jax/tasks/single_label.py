@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import Float
 
-from vcc_jax.scoring.intervals import Patients
+from vcc_jax.scoring.intervals import Patients, WeightedMetrics
 from vcc_jax.scoring.log_odds import LogOdds, from_log_probabilities
 from vcc_jax.scoring.metrics import METRICS, Labels, Metrics, Probabilities, Truth
 from vcc_jax.scoring.results import ScoredCases
 from vcc_jax.scoring.scores import score_predictions, validation_scores
-from vcc_jax.tasks.task import Label, Task, Validation, WeightedMetrics
+from vcc_jax.tasks.task import Label, Task, Validation
 
 if TYPE_CHECKING:
     from jax import Array

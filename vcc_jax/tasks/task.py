@@ -2,15 +2,15 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 import numpy as np
 from jaxtyping import Float
 
-from vcc_jax.scoring.intervals import Draws, Patients, Weights
+from vcc_jax.scoring.intervals import Patients, WeightedMetrics
 from vcc_jax.scoring.log_odds import LogOdds
-from vcc_jax.scoring.metrics import Labels, Probabilities
+from vcc_jax.scoring.metrics import Labels, Probabilities, Truth
 from vcc_jax.scoring.results import ScoredCases
 
 if TYPE_CHECKING:
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 Label: TypeAlias = int  # Of one case.
 # The scores of a validation, and the thresholds chosen on it. A checkpoint stores them.
 Validation: TypeAlias = Mapping[str, float | None]
-WeightedMetrics: TypeAlias = Callable[[Weights], dict[str, Draws]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +73,7 @@ class Task(abc.ABC):
         """The predicted label of one case, or of each of several."""
 
     @abc.abstractmethod
-    def is_correct(self, labels: Labels, probabilities: Probabilities) -> np.ndarray:
+    def is_correct(self, labels: Labels, probabilities: Probabilities) -> Truth:
         """For each case, whether the decision is its label."""
 
     @abc.abstractmethod

@@ -38,17 +38,17 @@ def test_delongs_error_by_patient_matches_the_spread_of_simulated_studies():
 
 def test_mcnemar_agrees_with_statsmodels_and_counts_patients():
     table = [[30, 12], [4, 9]]
-    first, second = (np.eye(2)[np.repeat(right, np.ravel(table))] for right in ([1, 1, 0, 0], [1, 0, 1, 0]))
+    first, second = (np.repeat(right, np.ravel(table)) for right in ([1, 1, 0, 0], [1, 0, 1, 0]))
     expected = {
         "statistic": mcnemar(table, exact=False, correction=False).statistic,
         "p": mcnemar(table).pvalue,
     }
     for rows in (np.arange(55), np.arange(55).repeat(3)):
-        found = paired.mcnemar_test(np.ones(len(rows)), [first[rows]], [second[rows]], rows)
+        found = paired.mcnemar_test([first[rows]], [second[rows]], rows)
         assert found == pytest.approx(expected)
     # In twos, the 12 wins are six leads of 2, and the 4 losses two.
     uneven = np.r_[np.arange(42) // 2, np.arange(21, 34)]
-    found = paired.mcnemar_test(np.ones(55), [first], [second], uneven)
+    found = paired.mcnemar_test([first], [second], uneven)
     assert found == pytest.approx({"statistic": 8**2 / (6 * 4 + 4), "p": stats.chi2.sf(64 / 28, 1)})
 
 

@@ -1,16 +1,16 @@
 """A comparison as a table for the terminal, Markdown or LaTeX."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from vcc_jax.errors import choose
+from vcc_jax.evaluation.comparison.results import TEST_TITLES, Comparison
 from vcc_jax.evaluation.display import format_interval, format_number, format_table, printable
-from vcc_jax.scoring.intervals import Estimate
+from vcc_jax.scoring.results import Estimate
 
 Rows = Sequence[Sequence[str]]
 
-_TESTS = {"bootstrap": "bootstrap", "t_test": "t-test", "delong": "DeLong", "mcnemar": "McNemar"}
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -56,28 +56,19 @@ STYLES = {
 }
 
 
-def format_comparison(result: Mapping[str, Any], style: str = "table") -> str:
+def format_comparison(result: Comparison, style: str = "table") -> str:
     """What `compare` returns, in the style "table", "markdown" or "latex"."""
     text, table = choose(STYLES, style, "format")
-    summary = " ".join(filter(None, [str(result["n"]), result["split"], "cases"]))
-    if result["patients"] != result["n"]:
-        summary += f" of {result['patients']} patients"
-    if result["positive_class"] is not None:
-        summary += f"; positive class: {result['positive_class']}"
-    if label := result.get("label"):
-        summary = f"{label} {summary}"
-    parts = [
-        text(f"{summary}. Mean ± standard deviation over seeds (95% interval)."),
-        table(method_rows(result)),
-    ]
+    parts = [text(_caption(result)), table(method_rows(result))]
     notes = list(result["notes"])
     if pairs := result["pairs"]:
-        legend = f"The p-values are Holm-corrected over {len(pairs)} pairs. " if len(pairs) > 1 else ""
-        legend += "DeLong tests AUC and McNemar accuracy; both take the trained models as given."
+        legend = "DeLong tests AUC and McNemar accuracy; both take the trained models as given."
+        if len(pairs) > 1:
+            legend = f"The p-values are Holm-corrected over {len(pairs)} pairs. {legend}"
         parts += [table(pair_rows(result)), text(legend)]
         notes += dict.fromkeys(
             f"No {title} p-value: {pair[test]['reason']}."
-            for test, title in _TESTS.items()
+            for test, title in TEST_TITLES.items()
             for pair in pairs
             if pair[test]["p"] is None
         )
@@ -86,7 +77,16 @@ def format_comparison(result: Mapping[str, Any], style: str = "table") -> str:
     return "\n\n".join(parts)
 
 
-def method_rows(result: Mapping[str, Any]) -> Rows:
+def _caption(result: Comparison) -> str:
+    caption = " ".join(filter(None, [result.get("label"), str(result["n"]), result["split"], "cases"]))
+    if result["patients"] != result["n"]:
+        caption += f" of {result['patients']} patients"
+    if result["positive_class"] is not None:
+        caption += f"; positive class: {result['positive_class']}"
+    return f"{caption}. Mean ± standard deviation over seeds (95% interval)."
+
+
+def method_rows(result: Comparison) -> Rows:
     """The header, then a row of plain text for each method."""
     metrics = list(dict.fromkeys([result["metric"], "auc", "accuracy", "f1"]))
     rows = [["method", "pretraining", "seeds", *metrics]]
@@ -96,19 +96,22 @@ def method_rows(result: Mapping[str, Any]) -> Rows:
     return rows
 
 
-def pair_rows(result: Mapping[str, Any]) -> Rows:
+def pair_rows(result: Comparison) -> Rows:
     """The header, then a row of plain text for each pair."""
-    rows = [["A", "B", f"{result['metric']} of A minus B", *(f"{title} p" for title in _TESTS.values())]]
+    rows = [["A", "B", f"{result['metric']} of A minus B", *(f"{title} p" for title in TEST_TITLES.values())]]
     for pair in result["pairs"]:
-        p_values = [_p_value(pair[test]["p_holm"]) for test in _TESTS]
+        p_values = [_p_value(pair[test]["p_holm"]) for test in TEST_TITLES]
         rows.append([pair["first"], pair["second"], _with_interval(pair["difference"]), *p_values])
     return rows
 
 
 def _with_interval(estimate: Estimate) -> str:
-    spread = "" if estimate.get("sd") is None else f" ± {estimate['sd']:.3f}"
-    interval = format_interval(estimate)
-    return format_number(estimate["value"]) + spread + (f" ({interval})" if interval else "")
+    text = format_number(estimate["value"])
+    if estimate.get("sd") is not None:
+        text += f" ± {estimate['sd']:.3f}"
+    if interval := format_interval(estimate):
+        text += f" ({interval})"
+    return text
 
 
 def _p_value(p: float | None) -> str:

@@ -1,17 +1,17 @@
 """Uncertainty over patients and seeds, and paired tests between two methods."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from jaxtyping import Float
 from scipy import stats
 
+from vcc_jax.evaluation.comparison.results import Test
 from vcc_jax.scoring import delong
 from vcc_jax.scoring.intervals import Draws, Units
-from vcc_jax.scoring.metrics import Labels, Probabilities, Scores, Truth
+from vcc_jax.scoring.metrics import Scores, Truth
 
-Test: TypeAlias = dict[str, Any]  # statistic and p; a reason where p is None.
 BySeed: TypeAlias = Float[np.ndarray, " seeds"]
 
 _ROUNDING = 1e-12
@@ -67,21 +67,20 @@ def delong_test(truth: Truth, first: Sequence[Scores], second: Sequence[Scores],
     """Whether the AUCs differ, each being the mean over a method's trained models."""
     if truth.all() or not truth.any():
         return not_tested("only one class is present")
-    ours, theirs = (
-        np.mean([delong.placements(truth, scores) for scores in side], axis=0) for side in (first, second)
-    )
+    ours = np.mean([delong.placements(truth, scores) for scores in first], axis=0)
+    theirs = np.mean([delong.placements(truth, scores) for scores in second], axis=0)
     if error := delong.standard_error(truth, ours - theirs, units):
         z = (ours - theirs)[truth].mean() / error
         return outcome(z, 2 * stats.norm.sf(abs(z)))
     return outcome(0, 1) if np.allclose(ours, theirs) else not_tested("the variance cannot be estimated")
 
 
-def mcnemar_test(
-    labels: Labels, first: Sequence[Probabilities], second: Sequence[Probabilities], units: Units
-) -> Test:
-    """Whether the accuracies differ: exact where each patient adds one win or loss, else by chi-squared."""
-    ours, theirs = (np.mean([one.argmax(1) == labels for one in side], axis=0) for side in (first, second))
-    leads = np.bincount(units, ours - theirs)
+def mcnemar_test(first: Sequence[Truth], second: Sequence[Truth], units: Units) -> Test:
+    """Whether the accuracies differ, given which cases each of a method's trained models gets right.
+
+    The test is exact where each patient adds one win or loss, and uses chi-squared otherwise.
+    """
+    leads = np.bincount(units, np.mean(first, axis=0) - np.mean(second, axis=0))
     leads = leads[np.abs(leads) > _ROUNDING]
     if not len(leads):
         return outcome(0, 1)

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -14,8 +13,9 @@ from vcc_jax.evaluation.comparison.runs import ScoredRun
 from vcc_jax.runs.aliases import align_ids, is_case_alias
 from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions, find_class
 from vcc_jax.scoring.intervals import Units, patient_units
-from vcc_jax.scoring.log_odds import LogOdds, scores_without_log_odds
+from vcc_jax.scoring.log_odds import LogOdds
 from vcc_jax.scoring.metrics import Labels, Probabilities
+from vcc_jax.tasks.task import Task
 
 _SAME_CASES = "Only runs scored on the same cases can be compared."
 _ALIASES = (
@@ -28,10 +28,13 @@ _ALIASES = (
 class Cases:
     ids: list[str]
     split: str | None
-    classes: list[str]
-    positive: int | None
+    task: Task
     labels: Labels
     units: Units
+
+    @property
+    def patients(self) -> int:
+        return int(self.units.max()) + 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,37 +62,34 @@ def pair_up(
     first, *others = (pool for group in pools.values() for pool in group)
     for pool in others:
         _check_same_ids(first, pool)
-    ids, classes = _ids(first), list(runs[0].predictions.classes)
-    ordered = [in_class_order(run, runs[0]) for run in runs]
-    labels, probabilities = [own.labels for own in ordered], [own.probabilities for own in ordered]
-    _check_same_facts(runs, "label", [[classes[label] for label in column] for column in labels])
-    _check_same_facts(runs, "image", [run.predictions.extra.get(IMAGE_COLUMN, ()) for run in runs])
-    _check_same_facts(runs, "split", [run.predictions.splits for run in runs], by_case=False)
+    ordered = {run: in_class_order(run, runs[0]) for run in runs}
+    task = runs[0].predictions.task
+    _check_same_facts("label", {run: list(map(task.name_of, ordered[run].labels)) for run in runs})
+    _check_same_facts("image", {run: run.predictions.extra.get(IMAGE_COLUMN, ()) for run in runs})
+    _check_same_facts("split", {run: run.predictions.splits for run in runs}, by_case=False)
+    task = replace(task, positive=_positive(runs, task.classes, positive_class))
+    ids = _ids(first)
 
-    def in_case_order(pool: list[ScoredRun], columns: Sequence[Any]) -> np.ndarray:
-        row_of = {case: row for row, case in enumerate(_ids(pool))}
-        joined = np.concatenate([columns[runs.index(run)] for run in pool])
-        return joined[[row_of[case] for case in ids]]
+    def joined(pool: list[ScoredRun]) -> Predictions:
+        whole = Predictions.concatenate([ordered[run] for run in pool])
+        row_of = {case: row for row, case in enumerate(whole.ids)}
+        return whole.take([row_of[case] for case in ids])
 
+    of_pool = {tuple(pool): joined(pool) for pool in (first, *others)}
     # Another tool's file may not know the patients; the coarsest grouping is the safe one.
-    patients = [np.array(run.predictions.patients, object) for run in runs]
-    units = min(
-        (patient_units(in_case_order(pool, patients), len(ids)) for pool in (first, *others)), key=np.max
-    )
+    units = min((patient_units(own.patients, len(ids)) for own in of_pool.values()), key=np.max)
     split = next(filter(None, (run.predictions.splits[0] for run in runs)), None)
-    positive = _positive(runs, classes, positive_class)
-    cases = Cases(ids, split, classes, positive, in_case_order(first, labels), units)
-    scores = [own.scores for own in ordered]
 
     def repeat_of(pool: list[ScoredRun]) -> Repeat:
-        joined = in_case_order(pool, probabilities)
-        # Folds are ranked together, so all of them need log odds or none may use them.
-        has_log_odds = all(run.predictions.log_odds is not None for run in pool)
-        return Repeat(
-            pool, joined, in_case_order(pool, scores) if has_log_odds else scores_without_log_odds(joined)
-        )
+        own = of_pool[tuple(pool)]
+        return Repeat(pool, own.probabilities, own.scores)
 
+    cases = Cases(ids, split, task, of_pool[tuple(first)].labels, units)
     return cases, {name: list(map(repeat_of, group)) for name, group in pools.items()}
+
+
+def names_of(pool: Sequence[ScoredRun]) -> str:
+    return " + ".join(str(run.path) for run in pool)
 
 
 def in_class_order(run: ScoredRun, reference: ScoredRun) -> Predictions:
@@ -131,20 +131,17 @@ def _pool_folds(runs: Sequence[ScoredRun]) -> list[list[ScoredRun]]:
 def _check_same_ids(first: list[ScoredRun], second: list[ScoredRun]) -> None:
     for has, lacks in ((first, second), (second, first)):
         if missing := sorted(set(_ids(has)) - set(_ids(lacks))):
-            ours, theirs = (" + ".join(str(run.path) for run in pool) for pool in (has, lacks))
             has_aliases = any(map(is_case_alias, set(_ids(has)) ^ set(_ids(lacks))))
             raise UserError(
-                f"{ours} and {theirs} were scored on different cases: {len(missing)} of the former's "
-                f"{len(_ids(has))} are not in the latter, such as {missing[0]!r}. "
+                f"{names_of(has)} and {names_of(lacks)} were scored on different cases: {len(missing)} of "
+                f"the former's {len(_ids(has))} are not in the latter, such as {missing[0]!r}. "
                 + (_ALIASES if has_aliases else _SAME_CASES)
             )
 
 
-def _check_same_facts(
-    runs: Sequence[ScoredRun], what: str, columns: Sequence[Sequence[str]], by_case: bool = True
-) -> None:
+def _check_same_facts(what: str, columns: Mapping[ScoredRun, Sequence[str]], by_case: bool = True) -> None:
     known: dict[str, tuple[str, ScoredRun]] = {}
-    for run, column in zip(runs, columns, strict=True):
+    for run, column in columns.items():
         for case, fact in zip(run.predictions.ids, column, strict=False):
             if not fact:
                 continue
@@ -156,7 +153,7 @@ def _check_same_facts(
                 )
 
 
-def _positive(runs: Sequence[ScoredRun], classes: list[str], chosen: str | None) -> int | None:
+def _positive(runs: Sequence[ScoredRun], classes: Sequence[str], chosen: str | None) -> int | None:
     if len(classes) != 2:
         if chosen is not None:
             raise UserError(f"A positive class needs two classes, and these runs have {len(classes)}.")

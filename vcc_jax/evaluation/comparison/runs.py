@@ -40,7 +40,8 @@ def read_run(path: Path, split: str | None) -> ScoredRun:
     """`path` is a run, a folder with one evaluation, or a predictions file."""
     if not path.exists():
         raise UserError(f"{path}: no such run folder or predictions file.")
-    split = split and split.lower()
+    if split is not None:
+        split = split.lower()
     run = Run(path) if Run(path).info_file.is_file() else None
     evaluation = _evaluation_at(path) if run is None else _evaluation_of(run, split)
     folder = path if evaluation is None else evaluation.folder
@@ -48,15 +49,15 @@ def read_run(path: Path, split: str | None) -> ScoredRun:
     if not file.is_file():
         raise UserError(f"{folder} has no {FILE_NAME}. Run `vcc evaluate {path} --data DATA` first.")
     (whole,) = align_ids([read_predictions(file)])
-    predictions, kind = _of_split(whole, split, file), None
+    predictions = _of_split(whole, split, file)
+    kind = None
     if evaluation is not None:
         evaluation.require_current()
         kind = narrowed(evaluation.kind, predictions.splits[0])
         run = evaluation.run if path.is_dir() else None
     if run is None:
-        return ScoredRun(
-            path, file.absolute().parent.name if file.name == FILE_NAME else file.stem, predictions, kind
-        )
+        name = file.absolute().parent.name if file.name == FILE_NAME else file.stem
+        return ScoredRun(path, name, predictions, kind)
     record = run.record
     sources = dict.fromkeys(PurePath(weights.source).name for weights in record.pretrained)
     name = str(record.config["name"] or run.path.absolute().name)
@@ -102,13 +103,17 @@ def group_by_method(runs: Sequence[ScoredRun]) -> dict[str, list[ScoredRun]]:
             group.append(run)
     firsts = [group[0] for group in groups]
     names = [_name(run, [other for other in firsts if other.name == run.name]) for run in firsts]
-    uses = Counter(names)
-    names = [
-        f"{name} ({run.path})" if uses[name] > 1 else name for name, run in zip(names, firsts, strict=True)
-    ]
-    uses = Counter(names)
-    names = [f"{name} #{number}" if uses[name] > 1 else name for number, name in enumerate(names, 1)]
+    names = _told_apart(names, [f"({run.path})" for run in firsts])
+    names = _told_apart(names, [f"#{number}" for number in range(1, len(names) + 1)])
     return dict(zip(names, groups, strict=True))
+
+
+def _told_apart(names: list[str], suffixes: list[str]) -> list[str]:
+    """Only the names that occur more than once get their suffix."""
+    uses = Counter(names)
+    return [
+        f"{name} {suffix}" if uses[name] > 1 else name for name, suffix in zip(names, suffixes, strict=True)
+    ]
 
 
 def _of_split(predictions: Predictions, split: str | None, file: Path) -> Predictions:

@@ -27,8 +27,10 @@ def evaluation_for(run: Run, split: str | None = None) -> Evaluation | None:
     covering = [found for found in kept if split is None or found.kind.split in (split, "all")]
     current = [found for found in covering if not found.is_stale]
     whole = [found for found in current if found.kind == Kind(split="all")]
-    if whole or plain:
-        return (whole or plain)[0]
+    if whole:
+        return whole[0]
+    if plain:
+        return plain[0]
     if len({(found.kind, found.data) for found in current}) == 1:
         return current[0]
     return covering[0] if covering and not current else None

@@ -1,0 +1,64 @@
+"""The keys of what `compare` returns."""
+
+from typing import Literal, NotRequired, TypeAlias, TypedDict
+
+from vcc_jax.scoring.results import Estimate
+
+TestName: TypeAlias = Literal["bootstrap", "t_test", "delong", "mcnemar"]
+TEST_TITLES: dict[TestName, str] = {
+    "bootstrap": "bootstrap",
+    "t_test": "t-test",
+    "delong": "DeLong",
+    "mcnemar": "McNemar",
+}
+
+
+class Test(TypedDict):
+    statistic: float | None
+    p: float | None
+    p_holm: NotRequired[float | None]  # Corrected for the number of pairs.
+    reason: NotRequired[str]  # Why there is no p.
+
+
+class RunScores(TypedDict):
+    run: str
+    method: str
+    seed: int | None
+    fold: int | None
+    pretraining: str
+    n: int
+    metrics: dict[str, float | None]
+
+
+class MethodScores(TypedDict):
+    name: str
+    runs: list[str]
+    seeds: int
+    pretraining: str
+    metrics: dict[str, Estimate]  # Of the mean over seeds.
+
+
+class Pair(TypedDict):
+    first: str
+    second: str
+    metric: str
+    difference: Estimate  # The first minus the second.
+    bootstrap: Test
+    t_test: Test
+    delong: Test
+    mcnemar: Test
+
+
+class Comparison(TypedDict):
+    n: int
+    patients: int
+    split: str | None
+    evaluation: dict[str, object] | None  # How the evaluations were made, where that is recorded.
+    label: str | None  # The same in words, unless they are plain test evaluations.
+    classes: list[str]
+    positive_class: str | None
+    metric: str
+    runs: list[RunScores]
+    methods: list[MethodScores]
+    pairs: list[Pair]
+    notes: list[str]

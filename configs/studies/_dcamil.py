@@ -1,9 +1,11 @@
 """The studies of the DCAMIL paper. Each takes its data set's window: 100 px for AMD, 200 px for DR."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from vcc_jax import Study, Variant
 
+Overrides = Mapping[str, object]
+Printed = tuple[float, ...]
 Figures = dict[str, dict[str, float]]
 
 SEEDS = (0, 1, 2)
@@ -41,27 +43,27 @@ BACKBONES = {
 }
 
 
-def _printed(metrics: Any, amd: tuple[float, ...], dr: tuple[float, ...]) -> Figures:
+def _printed(metrics: Sequence[str], amd: Printed, dr: Printed) -> Figures:
     return {
         "AMD-Gaze": dict(zip(metrics, amd, strict=True)),
         "DR-Gaze": dict(zip(metrics, dr, strict=True)),
     }
 
 
-def _variant(window: int, overrides: dict[str, Any], figures: Figures, preset: str = "dcamil_dr") -> Variant:
+def _variant(window: int, overrides: Overrides, figures: Figures, preset: str = "dcamil_dr") -> Variant:
     own = {100: "AMD-Gaze", 200: "DR-Gaze"}[window]
     return Variant(
-        preset, {"input.window": window} | overrides, published={own: figures[own]} if figures else {}
+        preset, {"input.window": window, **overrides}, published={own: figures[own]} if figures else {}
     )
 
 
-def _whole(window: int, **overrides: Any) -> Variant:
+def _whole(window: int, overrides: Overrides) -> Variant:
     """DCAMIL itself, with the paper's figures for both heads."""
     first, second = (_printed([f"{m}_{head}" for m in ALL_METRICS], *sets) for head, sets in HEADS.items())
     return _variant(window, overrides, {name: first[name] | second[name] for name in first})
 
 
-def _ablations(window: int, rows: dict[str, Any]) -> dict[str, Variant]:
+def _ablations(window: int, rows: Mapping[str, tuple[Overrides, Printed, Printed]]) -> dict[str, Variant]:
     return {
         name: _variant(window, overrides, _printed(("accuracy", "auc"), amd, dr))
         for name, (overrides, amd, dr) in rows.items()
@@ -73,7 +75,7 @@ def comparison(window: int) -> Study:
         name: _variant(window, {}, _printed(ALL_METRICS, amd, dr), preset)
         for name, (preset, amd, dr) in RIVALS.items()
     }
-    return Study(rivals | {"DCAMIL": _whole(window)}, seeds=SEEDS, baseline="DCAMIL")
+    return Study(rivals | {"DCAMIL": _whole(window, {})}, seeds=SEEDS, baseline="DCAMIL")
 
 
 def components(window: int) -> Study:
@@ -83,17 +85,17 @@ def components(window: int) -> Study:
         "Attention pooling ignores order, so SA changes nothing but rounding.",
         BETTER_HEAD,
     ]
-    methods = _ablations(window, COMPONENTS) | {"DCAMIL": _whole(window)}
+    methods = _ablations(window, COMPONENTS) | {"DCAMIL": _whole(window, {})}
     return Study(methods, seeds=SEEDS, baseline="DCAMIL", notes=notes)
 
 
 def backbones(window: int) -> Study:
-    methods = {"ResNet-18": _whole(window, **{"model.backbone": "resnet18"})} | _ablations(window, BACKBONES)
+    methods = {"ResNet-18": _whole(window, {"model.backbone": "resnet18"})} | _ablations(window, BACKBONES)
     return Study(methods, seeds=SEEDS, baseline="ResNet-18", notes=[BETTER_HEAD])
 
 
 def bags(window: int) -> Study:
-    methods = {"10 patches": _whole(window)}
+    methods = {"10 patches": _whole(window, {})}
     methods |= {f"{size} patches": _variant(window, {"input.patches": size}, {}) for size in (20, 30, 40, 50)}
     methods["tiles without gaze"] = _variant(window, {"input.selection": "grid"}, {})
     return Study(methods, seeds=SEEDS, baseline="10 patches")

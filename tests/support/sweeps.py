@@ -29,7 +29,6 @@ class Trivial(Training):
     # By (rate, seed): an AUC, "raise", "full disk", an exception, or a signal that ends the process.
     scores: dict = dataclasses.field(default_factory=dict)
     hold_at: int | None = None  # This call of train waits until DATA/go exists.
-    published_set: str | None = None
     fingerprint: str = "same"
     weights: str = "same"
     one_class: bool = False  # In validation.
@@ -37,7 +36,7 @@ class Trivial(Training):
     def prepare(self, configs, data):
         data.mkdir(exist_ok=True)
         fingerprints = {name: {"labels": self.fingerprint} for name, _ in configs}
-        return Prepared(fingerprints, {name: [self.weights] for name, _ in configs}, self.published_set)
+        return Prepared(fingerprints, {name: [self.weights] for name, _ in configs})
 
     def start(self, devices):
         pass

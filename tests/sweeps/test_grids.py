@@ -75,13 +75,32 @@ def test_other_files_a_newer_sweep_and_a_second_launch_are_refused(sweep, tmp_pa
     assert (out / "results.csv").read_text() == "mine"
 
 
+PAPER = {"SIIM-ACR": {"accuracy": 0.884}, "TB-Mouse": {"accuracy": 0.9241}}
+
+
+def test_published_figures_can_be_asked_for_afterwards_without_training_again(sweep, tmp_path):
+    study = Study({"net": Variant("vcc_net_small", published=PAPER)})
+    assert "--published NAME shows the published figures for a data set: SIIM-ACR" in sweep(study).format()
+    assert sweep(study, published="TB-Mouse").published_figures() == {("net", "accuracy"): 0.9241}
+    assert len(calls(tmp_path / "data")) == 1
+    with pytest.raises(
+        UserError, match=r"no published figures for 'SIIM'\. It has them for SIIM-ACR, TB-Mouse"
+    ):
+        sweep(study, published="SIIM")
+
+
 @pytest.mark.parametrize(
-    ("data_set", "small", "shown"),
-    [("SIIM-ACR", False, True), ("SIIM-ACR", True, False), (None, False, False)],
+    ("in_study", "options", "shown"),
+    [
+        ("SIIM-ACR", {}, True),
+        ("TB-Mouse", {"published": "SIIM-ACR"}, True),
+        ("SIIM-ACR", {"small": True}, False),
+        (None, {}, False),
+    ],
 )
-def test_published_figures_show_only_on_their_data_at_full_size(sweep, data_set, small, shown):
-    study = Study({"=net": Variant("vcc_net", published={"SIIM-ACR": {"accuracy": 0.884}})}, seeds=(0, 1))
-    results = sweep(study, small=small, objective=Trivial(published_set=data_set))
+def test_published_figures_show_only_on_request_and_at_full_size(sweep, in_study, options, shown):
+    study = Study({"=net": Variant("vcc_net", published=PAPER)}, seeds=(0, 1), published=in_study)
+    results = sweep(study, **options)
     expected = {"method": "=net", "metric": "accuracy", "ours": pytest.approx(0.65), "published": 0.884}
     assert results.published == [expected] * shown
     assert ("| 0.650 | 0.884 |" in (results.path / "results.md").read_text()) == shown

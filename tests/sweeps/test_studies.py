@@ -1,11 +1,8 @@
-import re
-
 import pytest
 from support.tiny import vcc, vcc_json
 
 from vcc_jax.configuration.keys import differences
 from vcc_jax.sweeps.plan import Plan, Request
-from vcc_jax.sweeps.published import recognise
 from vcc_jax.sweeps.study import list_studies
 from vcc_jax.training.launch import check_method
 
@@ -39,38 +36,99 @@ def test_the_gaze_study_changes_one_thing_at_a_time():
     assert len(plan.listing()) == 12
 
 
-def test_every_published_figure_is_in_a_study(shared):
-    rows = [
-        line for line in (shared / "spec/published_results.md").read_text().splitlines() if line[:1] == "|"
-    ]
-    printed = {
-        round(float(n) / (1 if n[0] == "." else 100), 4) for n in re.findall(r"\d*\.\d+", " ".join(rows))
+def papers_tables(shared):
+    """Each table of the papers, as {row: {data set: its figures, as shares}}."""
+    tables = []
+    for block in (shared / "spec/published_results.md").read_text().split("\n\n"):
+        lines = [line.strip("|").split("|") for line in block.splitlines() if line.startswith("|")]
+        if not lines:
+            continue
+        data_sets = [cell.split()[0] for cell in lines[0][1:]]
+        table = {}
+        for name, *cells in lines[2:]:
+            table[name.strip(" *")] = {
+                data_set: [
+                    float(n) if n.startswith(".") else float(n) / 100 for n in cell.replace("/", " ").split()
+                ]
+                for data_set, cell in zip(data_sets, cells, strict=True)
+                if data_set != "gaze" and cell.strip()
+            }
+        tables.append(table)
+    return tables
+
+
+def assert_published(study, expected):
+    """`expected` is {(method, data set, metric): figure}, and must be all that the study has."""
+    found = {
+        (name, data_set, metric): figure
+        for name, method in Plan(Request(study)).methods.items()
+        for data_set, figures in method.variant.published.items()
+        for metric, figure in figures.items()
     }
-    methods = [method for name in list_studies() for method in Plan(Request(name)).methods.values()]
-    assert {
-        value for m in methods for own in m.variant.published.values() for value in own.values()
-    } == printed
+    assert found == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(
-    ("classes", "training", "test", "expected"),
-    [
-        (("normal", "pneumothorax"), 1000, 250, "SIIM-ACR"),
-        (("Normal", "CHF", "Pneumonia"), 960, 107, "EGD-CXR"),
-        (("0", "1"), 820, 200, "DR-Gaze"),
-        (("normal", "pneumothorax"), 500, 250, None),
-        (("normal", "pneumothorax"), 10000, 250, None),
-        (("normal", "polyp"), 1000, 250, None),
-    ],
-)
-def test_only_a_papers_whole_data_set_is_recognised(classes, training, test, expected):
-    assert recognise(classes, training, test) == expected
+def cells(method, row, metrics):
+    return {
+        (method, data_set, metric): figure
+        for data_set, figures in row.items()
+        for metric, figure in zip(metrics, figures, strict=True)
+    }
+
+
+def by_row(table, metrics, renamed=None):
+    expected = {}
+    for name, row in table.items():
+        expected |= cells((renamed or {}).get(name, name), row, metrics)
+    return expected
+
+
+def test_vcc_nets_figures_stand_at_the_papers_method_data_set_and_metric(shared):
+    comparison, losses, others, _, _ = papers_tables(shared)
+    assert_published("vcc_net_comparison", by_row(comparison, ["accuracy", "auc", "f1_weighted"]))
+    renamed = {"all four": "soft + hard + aux + align"}
+    assert_published("vcc_net_losses", by_row(losses, ["accuracy", "auc"], renamed))
+    assert_published("vcc_net_weights", cells("both 0.5", losses["all four"], ["accuracy", "auc"]))
+    # In the last table, a row is a study, and a cell has the accuracy of each of its methods.
+    methods = {
+        "vcc_net_generators": ["none", "CNN", "GNN", "GNN + CNN"],
+        "vcc_net_attention": ["random", "reader", "generated", "generated + reader"],
+        "vcc_net_alpha": ["alpha 0", "alpha 2", "alpha 10"],
+    }
+    for (study, names), row in zip(methods.items(), others.values(), strict=True):
+        figures = cells(study, row, names).items()
+        assert_published(study, {(name, data_set, "accuracy"): n for (_, data_set, name), n in figures})
+
+
+@pytest.mark.parametrize(("disease", "data_set"), [("amd", "AMD-Gaze"), ("dr", "DR-Gaze")])
+def test_dcamils_figures_stand_at_the_papers_method_data_set_and_metric(shared, disease, data_set):
+    rivals, ablations = (
+        {name: {data_set: row[data_set]} for name, row in table.items()}
+        for table in papers_tables(shared)[3:]
+    )
+    metrics = ["accuracy", "recall", "precision", "f1", "auc"]
+    heads = {head: rivals.pop(f"DCAMIL {head.upper()}") for head in ("h1", "h2")}
+    backbones = {name: ablations.pop(name) for name in ("ResNet-50", "VGG-16", "EfficientNet")}
+    renamed = {"without both": "without SA and DA", "EfficientNet": "EfficientNet-B0"}
+    for study, whole, expected in [
+        ("comparison", "DCAMIL", by_row(rivals, metrics)),
+        ("components", "DCAMIL", by_row(ablations, ["accuracy", "auc"], renamed)),
+        ("backbones", "ResNet-18", by_row(backbones, ["accuracy", "auc"], renamed)),
+        ("bags", "10 patches", {}),
+    ]:
+        for head, row in heads.items():
+            expected |= cells(whole, row, [f"{metric}_{head}" for metric in metrics])
+        assert_published(f"dcamil_{disease}_{study}", expected)
 
 
 def test_the_command_lists_studies_and_trials_and_names_mistakes(capsys):
     assert "does_gaze_help" in vcc_json(capsys, "sweep")
     trials = vcc_json(capsys, "sweep", "vcc_net_alpha", "--dry-run", "--only", "alpha 0.5", "--seeds", 2)
     assert [trial["name"] for trial in trials] == ["alpha_0.5-seed0", "alpha_0.5-seed1"]
-    for arguments, message in [(["exampel", "--dry-run"], "Did you mean 'example'"), (["example"], "--data")]:
+    for arguments, message in [
+        (["exampel", "--dry-run"], "Did you mean 'example'"),
+        (["example"], "--data"),
+        (["dcamil_amd_bags", "--dry-run", "--published", "DR-Gaze"], "It has them for AMD-Gaze."),
+    ]:
         code, _, err = vcc(capsys, "sweep", *arguments)
         assert (code, message in err) == (2, True)

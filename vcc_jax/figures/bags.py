@@ -9,11 +9,13 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from vcc_jax.charts.plots import draw_cells
 from vcc_jax.charts.style import wrapped
 from vcc_jax.figures.explanations import Explanation
 from vcc_jax.figures.maps import Cases, row_label, verdict
 from vcc_jax.figures.panels import (
     HEAT,
+    Box,
     Panel,
     Row,
     Scale,
@@ -38,7 +40,7 @@ def _windows(one: Explanation) -> Int[np.ndarray, "patches 3"]:
     return one.outputs["windows"][one.outputs["patch_valid"]]
 
 
-def _boxes(one: Explanation) -> list[tuple[float, ...]]:
+def _boxes(one: Explanation) -> list[Box]:
     return [canvas_box(one.frame, top, left, side, side) for top, left, side in _windows(one)]
 
 
@@ -104,14 +106,9 @@ def _draw_band(figure: Figure, top: float, one: Explanation, heads: dict[str, We
     shares = shown / np.maximum(weights.max(1, keepdims=True), np.finfo(float).tiny)
     height = _ROW * len(heads)
     axes = figure.add_axes((0, top - _CELL - height, _CELL * len(boxes), height))
-    axes.pcolormesh(shares, cmap="Blues", vmin=0, vmax=1, edgecolors="white", linewidth=1)
-    for (row, column), weight in np.ndenumerate(shown):
-        colour = "white" if shares[row, column] > 0.6 else "black"
-        axes.text(column + 0.5, row + 0.5, f"{weight:.2f}", ha="center", va="center", c=colour, size=7)
+    draw_cells(axes, shares, np.char.mod("%.2f", shown), size=7)
     axes.set_yticks(np.arange(len(heads)) + 0.5, [wrapped(name, 40, 2) for name in heads], fontsize=7)
-    axes.set(xticks=[], ylim=(len(heads), 0))
-    axes.tick_params(length=0)
-    axes.spines[:].set_visible(False)
+    axes.set_xticks([])
     return top - _CELL - height - _ROW
 
 

@@ -5,7 +5,6 @@ import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -46,7 +45,8 @@ def _figures(cases: maps.Cases) -> Iterator[tuple[str, Figure | None]]:
             yield f"{prefix}_{name}", draw(cases[first : first + CASES_PER_GRID])
     is_unique = len({stem.casefold() for stem in stems}) == len(stems)
     for number, (stem, own) in enumerate(zip(stems, cases, strict=True), 1):
-        yield f"{stem if is_unique else f'{number}_{stem}'}_patch_weights", bags.patch_weights_figure(own)
+        prefix = stem if is_unique else f"{number}_{stem}"
+        yield f"{prefix}_patch_weights", bags.patch_weights_figure(own)
 
 
 def _image_paths(images: str | Path | Sequence[str | Path]) -> list[Path]:
@@ -70,7 +70,7 @@ def explain(
     target: str | None = None,
     node: tuple[float, float] | None = None,
     block: int | None = None,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
 ) -> list[Path]:
     """Writes each figure into `out` as PNG and SVG, and returns the files.
 

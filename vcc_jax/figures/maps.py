@@ -12,6 +12,7 @@ from vcc_jax.figures.explanations import Explanation
 from vcc_jax.figures.nodes import NodeView
 from vcc_jax.figures.panels import (
     HEAT,
+    Box,
     Panel,
     Row,
     Scale,
@@ -70,9 +71,9 @@ def _map_figure(cases: Cases, name: str, title: str, readers: bool) -> Figure | 
         ]
         if not panels:
             return None
-        rows.append(
-            Row(printable(subject.name), [image_panel(subject), *[reader_panel(subject)] * readers, *panels])
-        )
+        if readers:
+            panels.insert(0, reader_panel(subject))
+        rows.append(Row(printable(subject.name), [image_panel(subject), *panels]))
     return grid(rows, HEAT_SCALE)
 
 
@@ -85,13 +86,13 @@ def attention_figure(cases: Cases) -> Figure | None:
     return _map_figure(cases, "attention", "Generated attention", has_gaze)
 
 
-def _cell(frame: Frame, cells: tuple[int, ...], index: int) -> tuple[float, ...]:
+def _cell(frame: Frame, cells: tuple[int, ...], index: int) -> Box:
     height, width = np.divide(frame.canvas, cells)
     row, column = divmod(index, cells[1])
     return canvas_box(frame, row * height, column * width, height, width)
 
 
-def _centre(box: Sequence[float]) -> tuple[float, float]:
+def _centre(box: Box) -> tuple[float, float]:
     return (box[0] + box[1]) / 2, (box[2] + box[3]) / 2
 
 
@@ -108,7 +109,7 @@ def _draw_distances(axes: Axes, frame: Frame, view: NodeView, kind: str) -> None
     axes.imshow(
         view.by_distance[kind].distances,
         _DISTANCE_SCALE.colours,
-        extent=canvas_box(frame, 0, 0, *frame.canvas),  # type: ignore[arg-type]
+        extent=canvas_box(frame, 0, 0, *frame.canvas),
         interpolation="nearest",
         alpha=0.8,
     )
@@ -128,7 +129,8 @@ def node_panel(one: Explanation, kind: str, distances: bool) -> Panel:
 
 
 def row_label(one: Explanation, runs: int) -> str:
-    return printable(one.subject.name) + f"\n{printable(one.method)}" * (runs > 1)
+    image = printable(one.subject.name)
+    return f"{image}\n{printable(one.method)}" if runs > 1 else image
 
 
 def _node_figure(cases: Cases, distances: bool) -> Figure | None:

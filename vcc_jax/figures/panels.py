@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -23,6 +23,8 @@ LESION_COLOUR = "#00e5ff"
 PANEL_WIDTH, GAP, LINE = 1.6, 0.06, 0.145
 _LETTERS = 24  # That fit above a panel.
 
+Box = tuple[float, float, float, float]  # Left, right, bottom and top, in the image's pixels.
+
 
 @dataclasses.dataclass(frozen=True)
 class Panel:
@@ -30,7 +32,7 @@ class Panel:
 
     subject: Subject
     title: str
-    draw: Callable[[Axes], Any] | None = None
+    draw: Callable[[Axes], None] | None = None
     caption: str = ""
     canvas: Frame | None = None  # Shows this frame's padding too.
 
@@ -45,17 +47,18 @@ class Scale(NamedTuple):
     label: str
 
 
-def canvas_box(frame: Frame, top: float, left: float, height: float, width: float) -> tuple[float, ...]:
-    """From pixels of the canvas to the left, right, bottom and top in the image's pixels."""
+def canvas_box(frame: Frame, top: float, left: float, height: float, width: float) -> Box:
+    """From a rectangle in pixels of the canvas."""
     x, y = frame.to_image(
         np.array([left, left + width]) / frame.canvas[1], np.array([top + height, top]) / frame.canvas[0]
     )
-    return (*(x * frame.image[1]), *(y * frame.image[0]))
+    x, y = x * frame.image[1], y * frame.image[0]
+    return x[0], x[1], y[0], y[1]
 
 
-def outline(axes: Axes, box: Sequence[float], fill: bool = False, **style: Any) -> None:
+def outline(axes: Axes, box: Box, fill: bool = False, **style: object) -> None:
     left, right, bottom, top = box
-    axes.add_patch(Rectangle((left, top), right - left, bottom - top, fill=fill, **style))
+    axes.add_patch(Rectangle((left, top), right - left, bottom - top, fill=fill)).update(style)
 
 
 def draw_image(axes: Axes, subject: Subject) -> None:
@@ -88,7 +91,7 @@ def draw_lesion(axes: Axes, subject: Subject) -> None:
         axes.contour(x, y, np.pad(subject.mask, 1).astype(float), [0.5], colors=LESION_COLOUR, linewidths=0.8)
 
 
-def _limits(panel: Panel) -> tuple[float, ...]:
+def _limits(panel: Panel) -> Box:
     height, width = panel.subject.size
     return canvas_box(panel.canvas, 0, 0, *panel.canvas.canvas) if panel.canvas else (0, width, height, 0)
 
@@ -119,7 +122,8 @@ def grid(rows: Sequence[Row], scale: Scale | None = None) -> Figure:
     above: list[str] = []
     for label, panels in rows:
         titles = [wrapped(panel.title, _LETTERS) for panel in panels]
-        top -= (titles != above) * (above != []) * (_height_of(titles) + GAP)
+        if above and titles != above:
+            top -= _height_of(titles) + GAP
         shapes = [(bottom - up) / (right - left) for left, right, bottom, up in map(_limits, panels)]
         height = PANEL_WIDTH * min(max(shapes), 2)
         first_height = first_height or height
@@ -127,10 +131,10 @@ def grid(rows: Sequence[Row], scale: Scale | None = None) -> Figure:
             axes = figure.add_axes((column * (PANEL_WIDTH + GAP), top - height, PANEL_WIDTH, height))
             _fill(axes, panel)
             axes.set_title(title if titles != above else "", y=1, pad=4)
-            axes.set_ylabel(
-                "" if column else "\n".join(wrapped(line, _LETTERS, 2) for line in label.split("\n"))
-            )
-        top, above = top - height - GAP - _height_of([panel.caption for panel in panels]), titles
+            if column == 0:
+                axes.set_ylabel("\n".join(wrapped(line, _LETTERS, 2) for line in label.split("\n")))
+        top -= height + GAP + _height_of([panel.caption for panel in panels])
+        above = titles
     if scale is not None:
         right = max(len(panels) for _, panels in rows) * (PANEL_WIDTH + GAP) + GAP
         axes = figure.add_axes((right, -first_height, 0.08, first_height))

@@ -55,9 +55,9 @@ class DataFolder:
 
 
 def _gaze_of(source: Sources) -> Gaze | None:
-    if source.has_fixations or not (source.has_gaze and source.entry.gaze_map):
-        return source.fixations
-    return overlays.read_heat_map(source.entry.gaze_map, source.image.size, source.image.orientation)
+    if source.has_gaze and source.entry.gaze_map and not source.has_fixations:
+        return overlays.read_heat_map(source.entry.gaze_map, source.image.size, source.image.orientation)
+    return source.fixations
 
 
 def read_subject(
@@ -75,12 +75,15 @@ def read_subject(
         overlays.check_fit(mask, (lesion.shape[0], lesion.shape[1]), picture.size, 1)
     if data is not None:
         source, label = data.find(path, picture)
-        name, gaze = source.entry.id, _gaze_of(source) if gaze is None else gaze
+        name = source.entry.id
+        if gaze is None:
+            gaze = _gaze_of(source)
         if lesion is None and source.entry.mask is not None:
             lesion = overlays.read_mask(source.entry.mask, picture.size, picture.orientation)
     if isinstance(gaze, Fixations):
-        gaze = gaze.usable()
-    if gaze is not None and not (len(gaze) if isinstance(gaze, Fixations) else gaze.any()):
+        usable = gaze.usable()
+        gaze = usable if len(usable) else None
+    elif gaze is not None and not gaze.any():
         gaze = None
 
     frame = Frame.of(picture.size, {"image_size": min(SHOWN_SIDE, max(picture.size))})

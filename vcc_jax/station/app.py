@@ -1,7 +1,5 @@
 """The station's page and the requests that it makes. Images are asked for by key, never by name or place."""
 
-from typing import Any
-
 from flask import Flask, Response, abort, request
 from werkzeug.exceptions import HTTPException
 
@@ -32,7 +30,7 @@ def create_app(study: Study, readings: Readings, guard: Guard, assistant: Assist
     )
     images = Images(study, readings.secret)
 
-    def field(name: str) -> Any:
+    def field(name: str) -> object:
         body = request.get_json()
         return body.get(name) if isinstance(body, dict) else None
 
@@ -40,9 +38,9 @@ def create_app(study: Study, readings: Readings, guard: Guard, assistant: Assist
         return readings.known_as(reader_name(field("reader")))
 
     def label() -> str:
-        return (
-            field("label") if field("label") in study.classes else abort(400, "That is none of the classes.")
-        )
+        if (answer := field("label")) not in study.classes:
+            abort(400, "That is none of the classes.")
+        return str(answer)
 
     def advise(entry: Entry) -> tuple[Assistant, Reading, Advice]:
         if assistant is None:
@@ -57,14 +55,13 @@ def create_app(study: Study, readings: Readings, guard: Guard, assistant: Assist
         return app.send_static_file("index.html")
 
     @app.post("/api/session")
-    def session() -> dict[str, Any]:
+    def session() -> dict[str, object]:
         name, queue = reader(), []
         for place, entry in enumerate(study.order_for(name), 1):
             reading = readings.get(name, entry.id)
             if reading is None or (assistant and reading.run and not reading.review):
-                queue.append(
-                    {"key": images.key_of(entry), "place": place, "answer": reading and reading.label}
-                )
+                answer = reading.label if reading else None
+                queue.append({"key": images.key_of(entry), "place": place, "answer": answer})
         about = {"reader": name, "classes": study.classes, "total": len(study.entries)}
         return about | {"queue": queue, "maxEvents": MAX_EVENTS}
 
@@ -85,7 +82,7 @@ def create_app(study: Study, readings: Readings, guard: Guard, assistant: Assist
         return Response(content, mimetype="application/octet-stream", headers=headers)
 
     @app.post("/api/images/<key>/answer")
-    def answer(key: str) -> dict[str, Any]:
+    def answer(key: str) -> dict[str, object]:
         entry = images.entry(key)
         height, width = images.size_as_seen(entry, field("version"))
         name, choice, trace = reader(), label(), parse_trace(field("trace"))
@@ -94,13 +91,13 @@ def create_app(study: Study, readings: Readings, guard: Guard, assistant: Assist
         return {"stays": reading.stays, "assisted": assistant is not None}
 
     @app.post("/api/images/<key>/model")
-    def model(key: str) -> dict[str, Any]:
+    def model(key: str) -> dict[str, object]:
         _, reading, advice = advise(images.entry(key))
         opinions = {kind: opinion._asdict() for kind, opinion in advice.opinions.items()}
         return {"stays": reading.stays, "opinions": opinions, "objection": advice.objection}
 
     @app.post("/api/images/<key>/review")
-    def review(key: str) -> dict[str, Any]:
+    def review(key: str) -> dict[str, object]:
         helper, reading, advice = advise(images.entry(key))
         if field("shown") != advice.probabilities:
             raise StalePageError("The model's prediction has changed since this page showed it.")

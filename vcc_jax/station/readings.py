@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -34,7 +34,7 @@ class AlreadyAnsweredError(UserError):
     """An answer is given once."""
 
 
-def reader_name(text: Any) -> str:
+def reader_name(text: object) -> str:
     name = " ".join(unicodedata.normalize("NFC", text).split()) if isinstance(text, str) else ""
     if not 0 < len(name) <= 80 or not name.isprintable():
         raise UserError("Enter a reader's name of 1 to 80 characters.")
@@ -80,11 +80,7 @@ class Readings:
     def __init__(self, folder: Path, study: Study) -> None:
         self.folder, self._mutex = folder, threading.Lock()
         began_with = stored_classes(folder)
-        if (
-            began_with is None
-            and folder.exists()
-            and any(not p.name.startswith(".") for p in folder.iterdir())
-        ):
+        if began_with is None and any(folder.glob("[!.]*")):
             raise UserError(
                 f"{folder} holds other files, and none is ever overwritten. Choose another --out."
             )
@@ -171,7 +167,8 @@ class Readings:
                 f"{self.folder} has readings of images that are not in this data ({some(sorted(strays), 3)}). "
                 "Restore them, or choose another --out."
             )
-        return {(r.reader, r.id): r for r in sorted(readings, key=lambda reading: reading.finished)}
+        readings.sort(key=lambda reading: reading.finished)
+        return {(reading.reader, reading.id): reading for reading in readings}
 
 
 def _same(reading: Reading, stored: str, given: str) -> Reading:

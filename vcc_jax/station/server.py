@@ -49,7 +49,7 @@ class Station:
         with contextlib.ExitStack() as stack:
             self._socket = stack.enter_context(_listen(host, port))
             predictor = vcc_jax.load(run) if run else None
-            classes = classes or stored_classes(self.out) or (predictor and predictor.classes)
+            classes = classes or stored_classes(self.out) or (predictor.classes if predictor else None)
             bit_depth = predictor.config.data.bit_depth if predictor else None
             self.study = read_study(data, classes, shuffle, bit_depth)
             assistant = None
@@ -71,7 +71,9 @@ class Station:
             self.app = create_app(self.study, self.readings, guard, assistant)
             self._cleanup = stack.pop_all()
         address, port = self._socket.getsockname()[:2]
-        name = socket.gethostname() if address in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+        name = f"[{host}]" if ":" in host else host
+        if address in ("0.0.0.0", "::"):
+            name = socket.gethostname()
         self.url = f"http://{name}:{port}/" + (f"?token={guard.token}" if guard.token else "")
 
     def serve(self) -> None:

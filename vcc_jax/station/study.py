@@ -46,8 +46,8 @@ def read_study(data: Path, classes: Sequence[str] | None, shuffle: bool, bit_dep
         if not classes:
             raise UserError(f"{data} has no labels. Name the answers, as in --classes normal,abnormal.")
     names = tuple(map(spelling, classes))
-    keys = set(map(label_key, names)) - {""}
-    if len(keys) != len(names) or not 2 <= len(names) <= MAX_CLASSES:
+    are_distinct = len(set(map(label_key, names)) - {""}) == len(names)
+    if not are_distinct or not 2 <= len(names) <= MAX_CLASSES:
         raise UserError(
             f"Readers need 2 to {MAX_CLASSES} different classes to choose from, not {some(map(repr, names))}. "
             "Name them, as in --classes normal,abnormal."

@@ -10,7 +10,6 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from vcc_jax.cases.labels import label_key
 from vcc_jax.cases.layouts.listing import Entry
@@ -24,10 +23,10 @@ logger = logging.getLogger(__name__)
 
 _FIXATIONS = ("id", "reader", "x", "y", "duration", "start", "units")
 _ANSWERS = ("id", "reader", "before", "after", "model", "model_with_trace", "seconds", "finished", "run")
-_OWN_COLUMNS = ("id", "image", "label", "reader_label", "readers", "split", "mask", "gaze_map")
+_OWN_COLUMNS = ("id", "image", "label", "reader_label", "readers", "split", "mask")
 
 
-def _text(rows: Iterable[Sequence[Any]]) -> str:
+def _text(rows: Iterable[Sequence[object]]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows(map(escape_cell, row) for row in rows)
     return text.getvalue()
@@ -45,7 +44,7 @@ class Tables:
         self._carried = [
             name
             for name in dict.fromkeys(name for entry in study.entries for name in entry.columns)
-            if name not in _OWN_COLUMNS
+            if name not in (*_OWN_COLUMNS, "gaze_map")  # The readers' gaze takes the place of the data's.
         ]
         # The data's own labels are the truth, unless readers were asked another question.
         known = {label_key(entry.columns.get("label", "")) for entry in study.entries} - {""}
@@ -68,9 +67,10 @@ class Tables:
                 rows = ([reading.id, reading.reader, *stay, IMAGE_FRACTIONS] for stay in reading.stays)
                 self._stay_rows[key] = _text(rows)
         cases = (self._case(self._entries[case], votes[case]) for case in sorted(votes))
+        labelled = [row for row in cases if row[_OWN_COLUMNS.index("label")]]
         texts = {
             "fixations.csv": _text([_FIXATIONS]) + "".join(self._stay_rows.values()),
-            "labels.csv": _text([[*_OWN_COLUMNS[:-1], *self._carried], *(row for row in cases if row[2])]),
+            "labels.csv": _text([[*_OWN_COLUMNS, *self._carried], *labelled]),
             "answers.csv": _text([_ANSWERS, *map(_answer, readings)]),
         }
         try:
@@ -78,9 +78,10 @@ class Tables:
         except PermissionError as error:  # On Windows, while a spreadsheet has the file open.
             logger.warning(f"The reading is saved, but the tables must wait for the next one: {error}")
 
-    def _case(self, entry: Entry, votes: Counter[str]) -> list[Any]:
+    def _case(self, entry: Entry, votes: Counter[str]) -> list[object]:
         (first, most), *others = votes.most_common()
-        majority = "" if others and others[0][1] == most else first
+        is_tie = any(count == most for _, count in others)
+        majority = "" if is_tie else first
         own = entry.columns.get("label", "")
         label = own if self._keeps_labels and label_key(own) else majority
         mask = relative_path(entry.mask, self._folder) if isinstance(entry.mask, Path) else ""
@@ -112,7 +113,7 @@ class Tables:
             write_atomically(self._folder / name, content)
 
 
-def _answer(reading: Reading) -> list[Any]:
+def _answer(reading: Reading) -> list[object]:
     review = reading.review
     shown = (review.shown.get(key, {}) if review else {} for key in ("alone", "with_trace"))
     models = [max(probabilities, key=probabilities.__getitem__, default="") for probabilities in shown]

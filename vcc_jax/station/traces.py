@@ -1,7 +1,5 @@
 """A reading's mouse trace, and its stay points."""
 
-from typing import Any
-
 import numpy as np
 from jaxtyping import Float
 
@@ -18,7 +16,7 @@ Trace = Float[np.ndarray, "events 4"]
 COLUMNS = ("time_s", "x", "y", "zoom")
 
 
-def parse_trace(events: Any) -> Trace:
+def parse_trace(events: object) -> Trace:
     """Checks what a page sent."""
     if not isinstance(events, list) or len(events) > MAX_EVENTS:
         raise UserError(f"A trace must be a list of at most {MAX_EVENTS:,} events.")

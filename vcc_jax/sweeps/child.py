@@ -7,7 +7,6 @@ import pickle
 import signal
 import sys
 import threading
-from typing import Any
 
 REFUSED = 2  # The exit code of a worker that stops the whole sweep.
 
@@ -18,7 +17,7 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _stop(*_: Any) -> None:
+def _stop(*_: object) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     raise KeyboardInterrupt
 

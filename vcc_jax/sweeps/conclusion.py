@@ -1,18 +1,28 @@
 """The end of a sweep: picks each method's setting, scores only those on test, and writes the results."""
 
 import logging
+import math
 import statistics
-from typing import Any
 
 from vcc_jax.evaluation.comparison.compare import MAX_PAIRS, compare
 from vcc_jax.evaluation.comparison.formats import STYLES
+from vcc_jax.evaluation.comparison.results import Comparison
 from vcc_jax.files import write_atomically, write_csv
 from vcc_jax.runs.evaluations import plain_evaluation, require_plain_evaluation
 from vcc_jax.scoring.metrics import METRICS
-from vcc_jax.sweeps.folder import ENDED, Folder
+from vcc_jax.sweeps.folder import Folder
 from vcc_jax.sweeps.plan import Plan
-from vcc_jax.sweeps.results import SweepResults, metric_values_of, read_sweep, show_setting, write_ending
+from vcc_jax.sweeps.results import (
+    Choice,
+    PublishedFigure,
+    SweepResults,
+    metric_values_of,
+    read_sweep,
+    show_setting,
+    write_ending,
+)
 from vcc_jax.sweeps.selection import Leaders, Outcome
+from vcc_jax.sweeps.trials import ENDED, Scores
 from vcc_jax.sweeps.worker import Job
 
 log = logging.getLogger(__name__)
@@ -26,28 +36,30 @@ def conclude(job: Job) -> None:
     if any(row["state"] not in ENDED for row in folder.write_table()):
         return
     leaders = Leaders(folder)
-    outcomes = list(filter(None, map(leaders.consider, plan.settings())))
+    for trials in plan.settings():
+        leaders.consider(trials)
     evaluations = {name: _score(job, plan, folder, best) for name, best in leaders.best.items()}
 
     results = read_sweep(folder.path)
     results.chosen = {
-        name: {
-            "setting": best.trials[0].setting,
-            "values": best.values,
-            "validation": best.scores,
-            "trials": [trial.name for trial in best.trials],
-        }
+        name: Choice(
+            setting=best.trials[0].setting,
+            values=best.values,
+            validation=best.scores,
+            trials=[trial.name for trial in best.trials],
+        )
         for name, best in leaders.best.items()
     }
-    results.published = _published(plan, folder.record.published_set, evaluations)
+    if plan.published and not plan.request.small:
+        results.published = _published(plan, plan.published, evaluations)
     if results.chosen:
         results.comparison = _compare(plan, results)
-        results.plots = draw_plots(results, outcomes, folder.plots)
+        results.plots = draw_plots(results, folder.plots)
     results.notes = _notes(plan, folder, results)
     _write(results, folder)
 
 
-def _score(job: Job, plan: Plan, folder: Folder, best: Outcome) -> list[dict[str, Any]]:
+def _score(job: Job, plan: Plan, folder: Folder, best: Outcome) -> list[Scores]:
     """Each run's test metrics. A run is scored again unless it holds, still current, what the sweep scored."""
     evaluations = []
     for trial in best.trials:
@@ -61,23 +73,22 @@ def _score(job: Job, plan: Plan, folder: Folder, best: Outcome) -> list[dict[str
     return evaluations
 
 
-def _compare(plan: Plan, results: SweepResults) -> dict[str, Any]:
+def _compare(plan: Plan, results: SweepResults) -> Comparison:
     names, baseline = list(results.chosen), plan.study.baseline
     if baseline not in names:
-        baseline = names[0] if len(names) * (len(names) - 1) > 2 * MAX_PAIRS or len(names) == 1 else None
+        can_pair_all = 1 <= math.comb(len(names), 2) <= MAX_PAIRS
+        baseline = None if can_pair_all else names[0]
     metric = "auc" if plan.study.metric == "loss" else plan.study.metric
     return compare([], groups=results.runs, metric=metric, split="test", baseline=baseline)
 
 
-def _published(
-    plan: Plan, data_set: str | None, evaluations: dict[str, list[dict[str, Any]]]
-) -> list[dict[str, Any]]:
+def _published(plan: Plan, data_set: str, evaluations: dict[str, list[Scores]]) -> list[PublishedFigure]:
     rows = []
-    for name, runs in evaluations.items() if data_set and not plan.request.small else ():
-        for metric, figure in plan.methods[name].variant.published.get(str(data_set), {}).items():
-            values = [run.get(metric) for run in runs]
-            ours = None if None in values else statistics.fmean(run[metric] for run in runs)
-            rows.append({"method": name, "metric": metric, "ours": ours, "published": figure})
+    for name, runs in evaluations.items():
+        for metric, figure in plan.methods[name].variant.published.get(data_set, {}).items():
+            values = [value for run in runs if (value := run.get(metric)) is not None]
+            ours = statistics.fmean(values) if len(values) == len(runs) else None
+            rows.append(PublishedFigure(method=name, metric=metric, ours=ours, published=figure))
     return rows
 
 
@@ -97,33 +108,38 @@ def _notes(plan: Plan, folder: Folder, results: SweepResults) -> list[str]:
         notes.append("These are small networks from random weights. Rows of one family may share a backbone.")
     if plan.request.overrides:
         notes.append(f"Every trial ran with {show_setting(folder.record.overrides)}.")
+    data_sets = {name: None for method in plan.methods.values() for name in method.variant.published}
     if results.published:
         notes.append(
-            f"By its classes and split sizes, the data is {folder.record.published_set}. VCC-Net's code "
-            "and DCAMIL's paper keep the best test score, so their published figures lean high."
+            f"The published figures are for {plan.published}, and compare with ours only if the data is that "
+            "set with the paper's split. VCC-Net's code and DCAMIL's paper keep the best test score, so "
+            "their figures lean high."
         )
-    elif any(method.variant.published for method in plan.methods.values()):
-        notes.append("The paper's figures are not shown: they are for its own data sets, at full size.")
+    elif data_sets and plan.request.small:
+        notes.append("The published figures are not shown: they are for the networks at full size.")
+    elif data_sets:
+        notes.append(f"--published NAME shows the published figures for a data set: {', '.join(data_sets)}.")
     return [*notes, *plan.study.notes]
 
 
 def _write(results: SweepResults, folder: Folder) -> None:
-    published = {(row["method"], row["metric"]): row["published"] for row in results.published}
+    published = results.published_figures()
     printed = list(dict.fromkeys(metric for _, metric in published))
     parts = {"": "value", "_low": "low", "_high": "high", "_sd": "sd"}
     header = ["method", "setting", "runs", "pretraining", f"validation_{results.metric}"]
     header += [f"test_{metric}{suffix}" for metric in METRICS for suffix in parts]
+    methods = results.comparison["methods"] if results.comparison else []
     rows = [
         [
             method["name"],
-            show_setting((chosen := results.chosen[method["name"]])["values"]),
+            show_setting(results.chosen[method["name"]]["values"]),
             len(method["runs"]),
             method["pretraining"],
-            chosen["validation"][results.metric],
-            *(method["metrics"][metric][part] for metric in METRICS for part in parts.values()),
+            results.chosen[method["name"]]["validation"][results.metric],
+            *(method["metrics"][metric].get(part) for metric in METRICS for part in parts.values()),
             *(published.get((method["name"], metric)) for metric in printed),
         ]
-        for method in (results.comparison or {}).get("methods", [])
+        for method in methods
     ]
     write_csv(folder.results_table_file, header + [f"published_{metric}" for metric in printed], rows)
 

@@ -4,12 +4,12 @@ Workers share no database and no lock, which network disks do not keep reliably.
 """
 
 import contextlib
-import dataclasses
 import functools
 import json
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from vcc_jax.configuration.keys import show_value
 from vcc_jax.errors import UserError
@@ -19,31 +19,16 @@ from vcc_jax.runs.locks import locked
 from vcc_jax.runs.run import Run
 from vcc_jax.sweeps.portable import portable, without_folders
 from vcc_jax.sweeps.record import SweepRecord
+from vcc_jax.sweeps.trials import SCORES, STATES, TrialRow, TrialState
 
-SCORES = ("auc", "accuracy", "loss")
-ENDED = ("finished", "failed", "pruned", "skipped")
-STATES = ("waiting", "running", "interrupted", *ENDED)
-
-Record = dict[str, Any]
+_NEEDED_KEYS = {"finished": ("point", "values", "curve", "scores"), "failed": ("error",)}
 
 
-@dataclasses.dataclass(frozen=True)
-class Trial:
-    """One training run. The trials of a setting differ only in seed and fold."""
-
-    name: str
-    method: str
-    setting: int
-    seed: int
-    fold: int | None
-
-
-def _checked(state: Record) -> Record:
+def _checked(state: TrialState) -> TrialState:
     """Raises unless a trial's state has what its readers need. It leaves out any folder of this machine."""
     if state["state"] not in STATES:
         raise ValueError(f"{state['state']!r} is no state of a trial")
-    needed = {"finished": ("point", "values", "curve", "scores"), "failed": ("error",)}
-    if missing := [key for key in needed.get(state["state"], ()) if state.get(key) is None]:
+    if missing := [key for key in _NEEDED_KEYS.get(state["state"], ()) if state.get(key) is None]:
         raise KeyError(missing[0])
     if state["state"] == "finished":
         for name in SCORES:
@@ -51,15 +36,13 @@ def _checked(state: Record) -> Record:
                 raise ValueError(f"the {name} is not a number")
     if "values" in state:
         state["values"] = portable(state["values"])
-    if state.get("error"):
-        state["error"] = without_folders(state["error"])
+    if error := state.get("error"):
+        state["error"] = without_folders(error)
     return state
 
 
-def count_states(rows: list[Record]) -> str:
-    return ", ".join(
-        f"{count:,} {state}" for state, count in Counter(row["state"] for row in rows).most_common()
-    )
+def count_states(states: Iterable[str]) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in Counter(states).most_common())
 
 
 class Folder:
@@ -98,7 +81,7 @@ class Folder:
     def run(self, name: str) -> Run:
         return Run(self.runs / name)
 
-    def state(self, name: str) -> Record:
+    def state(self, name: str) -> TrialState:
         file = self.states / f"{name}.json"
         advice = f"Delete it and {self.runs / name}. The sweep's command then trains that one trial again."
         try:
@@ -108,24 +91,27 @@ class Folder:
         with reading(file, advice):
             return _checked(json.loads(content))
 
-    def update(self, name: str, **changes: Any) -> Record:
+    def update(self, name: str, **changes: Unpack[TrialState]) -> TrialState:
         state = _checked(self.state(name) | changes)
         write_json(self.states / f"{name}.json", state)
         return state
 
-    def rows(self) -> list[Record]:
+    def rows(self) -> list[TrialRow]:
         """Every trial with its state."""
-        return [trial | self.state(trial["name"]) for trial in self.record.trials]
+        return [
+            {**trial, **self.state(trial["name"]), "run": self.runs / trial["name"]}
+            for trial in self.record.trials
+        ]
 
-    def write_table(self) -> list[Record]:
+    def write_table(self) -> list[TrialRow]:
         rows = self.rows()
         keys = list(dict.fromkeys(key for row in rows for key in row["values"]))
         header = ["trial", "state", "method", "setting", "seed", "fold", *keys]
         header += [*(f"validation_{name}" for name in SCORES), "best_step", "seconds", "run", "error"]
 
-        def cells(row: Record) -> list[Any]:
+        def cells(row: TrialRow) -> list[object]:
             return [
-                *(row[name] for name in ("name", "state", "method", "setting", "seed", "fold")),
+                *(row.get(name) for name in ("name", "state", "method", "setting", "seed", "fold")),
                 *(show_value(row["values"][key]) if key in row["values"] else None for key in keys),
                 *(row.get("scores", {}).get(name) for name in (*SCORES, "step")),
                 row.get("seconds"),

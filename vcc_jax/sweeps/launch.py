@@ -7,7 +7,6 @@ import threading
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from vcc_jax.errors import Interrupted, TrainingError, UserError
 from vcc_jax.files import local_path
@@ -22,6 +21,7 @@ from vcc_jax.sweeps.plan import Plan, Request
 from vcc_jax.sweeps.processes import STOPPED, Processes
 from vcc_jax.sweeps.results import SweepResults, read_sweep
 from vcc_jax.sweeps.study import StudySource
+from vcc_jax.sweeps.trials import ListedTrial
 from vcc_jax.sweeps.worker import Job, work
 
 log = logging.getLogger(__name__)
@@ -30,14 +30,15 @@ log = logging.getLogger(__name__)
 def list_trials(
     study: StudySource,
     *,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
     small: bool = False,
     seeds: int | None = None,
     only: Sequence[str] = (),
     skip: Sequence[str] = (),
-) -> list[dict[str, Any]]:
+    published: str | None = None,
+) -> list[ListedTrial]:
     """The trials that `sweep` would run, once their configs have been checked."""
-    plan = Plan(Request(study, overrides or {}, small, seeds, only, skip))
+    plan = Plan(Request(study, overrides or {}, small, seeds, only, skip, published))
     for _ in plan.known_configs():
         pass
     return plan.listing()
@@ -48,14 +49,15 @@ def sweep(
     *,
     data: str | Path,
     out: str | Path,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
     small: bool = False,
     seeds: int | None = None,
     only: Sequence[str] = (),
     skip: Sequence[str] = (),
+    published: str | None = None,
     workers: int | None = None,
     devices: int | None = None,
-    slurm: Mapping[str, Any] | None = None,
+    slurm: Mapping[str, object] | None = None,
     wait: bool = True,
     retry_failed: bool = False,
     give_up: Sequence[str] = (),
@@ -67,6 +69,7 @@ def sweep(
     `study` is a shipped study's name, a Python file or a Study. `devices` counts each worker's, and
     `workers=0` runs the trials in this process. `slurm` holds sbatch options, and may be empty.
     `give_up` names interrupted trials to go on without. `keep_checkpoints` holds for later launches too.
+    `published` names the data set, such as "SIIM-ACR", whose published figures stand beside the results.
     """
     fewest = 0 if slurm is None else 1
     if workers is not None and not fewest <= workers <= MAX_WORKERS:
@@ -75,7 +78,7 @@ def sweep(
         raise UserError("--devices must be at least 1.")
     if not wait and slurm is None:
         raise UserError("--no-wait needs --slurm.")
-    request = Request(study, dict(overrides or {}), small, seeds, tuple(only), tuple(skip))
+    request = Request(study, dict(overrides or {}), small, seeds, tuple(only), tuple(skip), published)
     data, folder, objective = local_path(data), Folder(local_path(out)), objective or Training()
     plan = Plan(request)
     job = Job(request, plan.code(), data.absolute(), folder.path.absolute(), devices, objective)
@@ -87,7 +90,8 @@ def sweep(
         name = earlier.slurm_job if earlier else None
         if earlier and name and cluster.is_queued(name):
             asks_more = give_up or (keep_checkpoints and not earlier.keep_checkpoints)
-            if settings is None or asks_more or plan.listing() != earlier.trials:
+            is_same = plan.listing() == earlier.trials and plan.published == earlier.published_set
+            if settings is None or asks_more or not is_same:
                 raise UserError(
                     f"{folder.path} has jobs in Slurm's queue. `scancel --name {name}` ends them."
                 )
@@ -120,16 +124,17 @@ def _run_here(job: Job, workers: int | None, left: int) -> None:
             work(job, 0)
             conclude(job)
             return
-        places = share_out(workers, job.devices)
-        if is_shared := min(len(places), left) > 1:
-            log.info(f"Starting {len(places[:left])} workers. Their logs are in {Folder(job.out).logs}.")
-            Processes(job, dict(enumerate(places[:left])), works=True, concludes=False).run()
+        places = share_out(workers, job.devices)[:left]
+        is_shared = len(places) > 1
+        if is_shared:
+            log.info(f"Starting {len(places)} workers. Their logs are in {Folder(job.out).logs}.")
+            Processes(job, dict(enumerate(places)), works=True, concludes=False).run()
         Processes(job, {0: share_out(1, job.devices)[0]}, works=not is_shared, concludes=True).run()
 
 
 @contextlib.contextmanager
 def _stopping_on_sigterm() -> Iterator[None]:
-    def stop(number: int, _: Any) -> None:
+    def stop(number: int, _: object) -> None:
         raise Interrupted(STOPPED, number)
 
     if threading.current_thread() is not threading.main_thread():

@@ -6,7 +6,7 @@ import functools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ml_collections import ConfigDict
 
@@ -16,13 +16,11 @@ from vcc_jax.configuration.keys import to_plain
 from vcc_jax.errors import UserError
 from vcc_jax.files import sha256_of
 from vcc_jax.runs.run import Run
-from vcc_jax.sweeps.folder import SCORES
-from vcc_jax.sweeps.published import recognise
+from vcc_jax.sweeps.trials import SCORES, Scores
 
 if TYPE_CHECKING:
     from vcc_jax.runtime.method import Method
 
-Scores = dict[str, Any]
 # Called with a validation's scores and whether the trial must go on. If not, it may raise to stop it.
 Watcher = Callable[[Scores, bool], None]
 
@@ -31,14 +29,12 @@ Watcher = Callable[[Scores, bool], None]
 class Prepared:
     fingerprints: dict[str, dict[str, str]]  # Of the data's parts, by method.
     weights: dict[str, list[str]]  # Hashes of the pretrained weights, by method.
-    published_set: str | None  # The data's name, if it is a paper's.
 
 
 class _Facts(NamedTuple):
     fingerprint: dict[str, str]
     test: list[tuple[str, str]]
     without_gaze: list[str]
-    published_set: str | None
 
 
 def _open(data: Path, config: ConfigDict) -> _Facts:
@@ -47,8 +43,7 @@ def _open(data: Path, config: ConfigDict) -> _Facts:
     if not test:
         raise UserError(f"{data} has no test cases, on which a sweep scores what it has chosen.")
     without_gaze = [case.id for case in dataset.cases if not case.has_gaze]
-    published_set = recognise(dataset.classes, len(dataset) - len(test), len(test))
-    return _Facts(dataset.fingerprint, test, without_gaze, published_set)
+    return _Facts(dataset.fingerprint, test, without_gaze)
 
 
 def _fetch_and_hash(method: "Method", pretrained: str | None) -> list[str]:
@@ -94,7 +89,7 @@ class Training:
                 if facts.test != first.test:
                     raise UserError(f"Its test cases differ from those of {configs[0][0]!r}.")
             fingerprints.setdefault(name, facts.fingerprint)
-        return Prepared(fingerprints, weights, first.published_set)
+        return Prepared(fingerprints, weights)
 
     def changes(self, config: ConfigDict, run: Run) -> list[str]:
         """How a trial's config and code differ from those that its run was trained with."""

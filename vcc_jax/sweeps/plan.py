@@ -4,30 +4,26 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from ml_collections import ConfigDict
 
 from vcc_jax.configuration.data_settings import settle
 from vcc_jax.configuration.keys import flatten, holds_code
 from vcc_jax.errors import UserError, choose
-from vcc_jax.resolution.loading import get_config
+from vcc_jax.resolution.loading import ConfigSource, get_config
 from vcc_jax.resolution.small import small_overrides
 from vcc_jax.runs.fingerprints import Fingerprint, fingerprint
 from vcc_jax.runs.record import stored_form
-from vcc_jax.sweeps.folder import SCORES, Trial
 from vcc_jax.sweeps.portable import portable
 from vcc_jax.sweeps.record import Definition
 from vcc_jax.sweeps.study import Range, Study, StudySource, Variant, load_study
+from vcc_jax.sweeps.trials import SCORES, ListedTrial, Point, Trial, Values
 
 MAX_TRIALS = 100_000
 # Choosing among these by validation score would pick a lucky seed or an easy split.
 _NOT_SETTINGS = re.compile(r"seed|data\.(folds?|split_seed|\w+_share|label_column|\w*classes)")
-
-# For each group of keys, joined by "+": a place in its list, or a number from its range.
-Point = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,11 +31,12 @@ class Request:
     """All that a worker needs to make the same plan."""
 
     study: StudySource
-    overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    overrides: Mapping[str, object] = dataclasses.field(default_factory=dict)
     small: bool = False
     seeds: int | None = None
     only: Sequence[str] = ()
     skip: Sequence[str] = ()
+    published: str | None = None
 
 
 @dataclasses.dataclass
@@ -49,7 +46,7 @@ class Entrant:
     name: str
     variant: Variant
     base: ConfigDict
-    space: dict[str, list[Any] | Range]
+    space: dict[str, list[object] | Range]
     budget: int | None
 
     @property
@@ -58,20 +55,20 @@ class Entrant:
 
     def grid_point(self, setting: int) -> Point:
         """The last key changes fastest."""
-        point = {}
+        point: Point = {}
         for keys, options in reversed(self.space.items()):
             assert isinstance(options, list)
             setting, point[keys] = divmod(setting, len(options))
         return point
 
-    def values(self, point: Point) -> dict[str, Any]:
+    def values(self, point: Point) -> Values:
         return {
-            key: point[keys] if isinstance(options, Range) else options[point[keys]]
+            key: point[keys] if isinstance(options, Range) else options[int(point[keys])]
             for keys, options in self.space.items()
             for key in keys.split("+")
         }
 
-    def shown_values(self, point: Point) -> dict[str, Any]:
+    def shown_values(self, point: Point) -> Values:
         """As records hold them. A file has only its name and, if another option shares that, its place."""
         shown = portable(self.values(point))
         for keys, options in self.space.items():
@@ -86,7 +83,7 @@ class Entrant:
         if not self.budget:
             yield from map(self.grid_point, range(self.settings))
             return
-        ends = {
+        ends: dict[str, Sequence[float]] = {
             keys: (own.low, own.high) if isinstance(own, Range) else range(len(own))
             for keys, own in self.space.items()
         }
@@ -99,20 +96,27 @@ class Plan:
         self.request = request
         self.study, self._home = load_study(request.study)
         _check_study(self.study, request)
-        names = [name for name in self.study.methods if name in (request.only or self.study.methods)]
-        if not (names := [name for name in names if name not in request.skip]):
+        wanted = request.only or self.study.methods
+        names = [name for name in self.study.methods if name in wanted and name not in request.skip]
+        if not names:
             raise UserError("--skip leaves no method.")
         self.methods = {name: self._enter(name) for name in names}
+        self.published = request.published or self.study.published
+        _check_published(self.study, self.published)
+
         first = self.methods[names[0]].base
         self.seeds = list(self.study.seeds if request.seeds is None else range(request.seeds))
-        self.seeds = [first.seed] if "seed" in request.overrides else self.seeds
-        self.folds = (
-            first.data.folds if "data.folds" in request.overrides else self.study.folds or first.data.folds
-        )
+        if "seed" in request.overrides:
+            self.seeds = [first.seed]
+        self.folds = first.data.folds
+        if self.study.folds and "data.folds" not in request.overrides:
+            self.folds = self.study.folds
         one_fold = first.data.fold is not None or not self.folds
         self._fold_numbers = [first.data.fold] if one_fold else range(self.folds)
-        count = sum(method.settings for method in self.methods.values())
-        if (count := count * len(self.seeds) * len(self._fold_numbers)) > MAX_TRIALS:
+
+        settings = sum(method.settings for method in self.methods.values())
+        count = settings * len(self.seeds) * len(self._fold_numbers)
+        if count > MAX_TRIALS:
             raise UserError(
                 f"The study has {count:,} trials; the limit is {MAX_TRIALS:,}. Search with a budget."
             )
@@ -130,7 +134,7 @@ class Plan:
             }
             config = _resolve(name, config, small | dict(variant.small))
         config = _resolve(name, config, request.overrides)
-        space: dict[str, list[Any] | Range] = {}
+        space: dict[str, list[object] | Range] = {}
         for group, options in {**self.study.vary, **variant.vary}.items():
             keys = (group,) if isinstance(group, str) else group
             _check_options(keys, options, self.study.budget)
@@ -140,12 +144,11 @@ class Plan:
 
     def trials_of(self, method: str, setting: int) -> list[Trial]:
         stem = _slug(method) + (f"-{setting:03}" if self.methods[method].space else "")
-        return [
-            Trial(
-                f"{stem}-seed{seed}" + ("" if fold is None else f"-fold{fold}"), method, setting, seed, fold
-            )
-            for seed, fold in itertools.product(self.seeds, self._fold_numbers)
-        ]
+        trials = []
+        for seed, fold in itertools.product(self.seeds, self._fold_numbers):
+            name = f"{stem}-seed{seed}" if fold is None else f"{stem}-seed{seed}-fold{fold}"
+            trials.append(Trial(name, method, setting, seed, fold))
+        return trials
 
     def settings(self) -> Iterator[list[Trial]]:
         """Each setting's trials."""
@@ -167,13 +170,19 @@ class Plan:
                 yield name, config
             yield from ((name, self.config(trial, point)) for trial in others if trial.seed == first.seed)
 
-    def listing(self) -> list[dict[str, Any]]:
+    def listing(self) -> list[ListedTrial]:
         """Every trial. A search's values are not known beforehand."""
-        rows = []
+        rows: list[ListedTrial] = []
         for trials in self.settings():
-            method = self.methods[trials[0].method]
-            values = {} if method.budget else method.shown_values(method.grid_point(trials[0].setting))
-            rows += [vars(trial) | {"values": values} for trial in trials]
+            name, setting = trials[0].method, trials[0].setting
+            method = self.methods[name]
+            values = {} if method.budget else method.shown_values(method.grid_point(setting))
+            rows += [
+                ListedTrial(
+                    name=one.name, method=name, setting=setting, seed=one.seed, fold=one.fold, values=values
+                )
+                for one in trials
+            ]
         return rows
 
     def definitions(self) -> dict[str, Definition]:
@@ -181,7 +190,7 @@ class Plan:
         for name, method in self.methods.items():
             config = stored_form(method.base)
             config["data"]["folds"] = self.folds
-            choice: dict[str, Any] = {}
+            choice: Values = {}
             if method.space:
                 choice |= {f"vary {group}": options for group, options in method.space.items()}
                 choice |= {"the order of vary": list(method.space), "metric": self.study.metric}
@@ -205,21 +214,21 @@ def _slug(name: str) -> str:
     return re.sub(r"[^\w.]+", "_", name.lower().replace("+", " plus ")).strip("_.")[:100] or "method"
 
 
-def _listed(options: Any) -> list[Any]:
+def _listed(options: Collection[object]) -> list[object]:
     return options.tolist() if hasattr(options, "tolist") else list(options)
 
 
-def _resolve(method: str, source: Any, overrides: Mapping[str, Any] | None) -> ConfigDict:
+def _resolve(method: str, source: ConfigSource, overrides: Mapping[str, object] | None) -> ConfigDict:
     try:
         return get_config(source, overrides)
     except UserError as error:
         raise UserError(f"Method {method!r}: {error}") from None
 
 
-def _check_options(keys: Sequence[str], options: Any, budget: int | None) -> None:
-    for key in filter(_NOT_SETTINGS.fullmatch, keys):
+def _check_options(keys: Sequence[str], options: object, budget: int | None) -> None:
+    if forbidden := [key for key in keys if _NOT_SETTINGS.fullmatch(key)]:
         raise UserError(
-            f"{key} cannot be varied: the best score would only find a lucky seed or an easy split. "
+            f"{forbidden[0]} cannot be varied: the best score would only find a lucky seed or an easy split. "
             "Use the study's seeds and folds, or one sweep for each value."
         )
     if isinstance(options, Range):
@@ -227,6 +236,16 @@ def _check_options(keys: Sequence[str], options: Any, budget: int | None) -> Non
             raise UserError(f"{keys[0]} is a Range, so the study needs a budget: how many settings to try.")
     elif isinstance(options, str | Mapping | set) or not hasattr(options, "__len__") or not len(options):
         raise UserError(f"To vary {keys[0]}, give a list of values or a Range, not {options!r}.")
+
+
+def _check_published(study: Study, data_set: str | None) -> None:
+    if data_set is None:
+        return
+    variants = [method for method in study.methods.values() if isinstance(method, Variant)]
+    known = {name: None for variant in variants for name in variant.published}
+    if data_set not in known:
+        others = f"It has them for {', '.join(known)}." if known else "None of its methods has any."
+        raise UserError(f"The study has no published figures for {data_set!r}. {others}")
 
 
 def _check_study(study: Study, request: Request) -> None:

@@ -1,116 +1,93 @@
-"""A sweep's figures."""
+"""A sweep's charts. Its report shows the same ones."""
 
-import io
-import math
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import matplotlib
 from matplotlib.figure import Figure
 
-from vcc_jax.configuration.keys import show_value
+from vcc_jax.charts import plots
+from vcc_jax.charts.style import styled, to_png, wrapped
 from vcc_jax.files import write_atomically
 from vcc_jax.runs.run import Run
 from vcc_jax.sweeps.results import SweepResults
-from vcc_jax.sweeps.selection import Outcome
 
-COLUMNS = 4
+TEST_CAPTION = "Test scores with 95% intervals; each cross is one run"
+_DPI = 200
+_ROW = 0.28  # In inches, for each method.
 
 
-def draw_plots(results: SweepResults, outcomes: Sequence[Outcome], folder: Path) -> dict[str, Path]:
-    """PNG files, by caption."""
+def draw_plots(results: SweepResults, folder: Path) -> dict[str, Path]:
+    """Writes PNG files, and returns them by caption."""
     files = {}
-    with matplotlib.rc_context(
-        {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-    ):
+    with styled():
         figures = {
-            "test": ("Test scores with 95% intervals; each cross is one run", _test_scores(results)),
+            "test": (TEST_CAPTION, scores_on_test(results)),
             "curves": ("Validation score of the chosen runs during training", _curves(results)),
         }
-        if any(outcome.values for outcome in outcomes):
-            caption = "Mean validation score of each finished setting; stars were chosen"
-            figures["settings"] = caption, _settings(results, outcomes)
+        if keys := varied_keys(results):
+            caption = "Validation score of each finished trial; stars were chosen"
+            figures["settings"] = caption, trials_against(results, keys)
         for name, (caption, figure) in figures.items():
-            figure.suptitle(caption, fontsize="medium", wrap=True)
-            figure.savefig(content := io.BytesIO(), format="png", dpi=130)
-            write_atomically(folder / f"{name}.png", content.getvalue())
+            figure.axes[0].set_title(caption, loc="left", pad=8)
             files[caption] = folder / f"{name}.png"
+            write_atomically(files[caption], to_png(figure, _DPI))
     return files
 
 
-def _panels(count: int) -> tuple[Figure, list[Any]]:
-    rows, columns = math.ceil(count / COLUMNS), min(count, COLUMNS)
-    figure = Figure(figsize=(max(6, 3.2 * columns), 2.6 * rows + 0.6), layout="constrained")
-    axes = list(figure.subplots(rows, columns, sharey=True, squeeze=False).flat)
-    for unused in axes[count:]:
-        unused.remove()
-    return figure, axes[:count]
-
-
-def _test_scores(results: SweepResults) -> Figure:
+def scores_on_test(results: SweepResults) -> Figure:
+    """Each method's AUC and accuracy, beside any published figure."""
     assert results.comparison is not None
-    methods = results.comparison["methods"]
-    places = {method["name"]: place for place, method in enumerate(methods)}
-    figure = Figure(figsize=(9, 1.4 + 0.35 * len(methods)), layout="constrained")
-    for axis, metric in zip(figure.subplots(1, 2, sharey=True), ("auc", "accuracy"), strict=True):
+    methods, runs = results.comparison["methods"], results.comparison["runs"]
+    published, diamond = results.published_figures(), []
+    figure = Figure((plots.WIDTH, _ROW * (len(methods) + 1)))
+    for column, metric in enumerate(("auc", "accuracy")):
+        axes = figure.add_axes((1.12 * column, 0, 1, 1), xlabel=f"test {plots.metric_name(metric)}")
         for place, method in enumerate(methods):
-            if (found := method["metrics"][metric])["value"] is not None:
-                axis.plot([found["low"], found["high"]], [place, place], color="C0")
-                axis.plot(found["value"], place, "o", color="C0")
-        runs = [run for run in results.comparison["runs"] if run["metrics"][metric] is not None]
-        heights = [places[run["method"]] + 0.25 for run in runs]
-        axis.plot([run["metrics"][metric] for run in runs], heights, "x", color="0.4", markersize=4)
-        if printed := [row for row in results.published if row["metric"] == metric]:
-            heights = [places[row["method"]] for row in printed]
-            axis.plot([row["published"] for row in printed], heights, "D", color="C1", label="published")
-            axis.legend()
-        axis.set(xlabel=f"test {metric}", ylim=(len(methods) - 0.4, -0.6))
-        axis.set_yticks(range(len(methods)), list(places))
-        axis.grid(axis="x", alpha=0.3)
+            name, found = method["name"], method["metrics"][metric]
+            if found["value"] is not None:
+                axes.plot([found["low"], found["high"]], [place, place], color=plots.colour(place))
+                axes.plot(found["value"], place, "o", color=plots.colour(place), markersize=4)
+            scores = [run["metrics"][metric] for run in runs if run["method"] == name]
+            axes.plot(scores, [place + 0.3] * len(scores), "x", color="0.4", markersize=3)
+            if (name, metric) in published:
+                diamond = axes.plot(published[name, metric], place, "D", mfc="none", mec="black", ms=4)
+        names = [wrapped(method["name"], 36, 2) if column == 0 else "" for method in methods]
+        axes.set_yticks(range(len(methods)), names)
+        axes.set_ylim(len(methods) - 0.3, -0.7)
+        axes.grid(axis="x", alpha=0.3)
+    if diamond:
+        plots.add_legend(axes, diamond, ["published"])
     return figure
 
 
 def _curves(results: SweepResults) -> Figure:
-    figure, axes = _panels(len(results.chosen))
-    key = f"validation/{results.deciding_metric}"
-    for axis, (name, paths) in zip(axes, results.runs.items(), strict=True):
-        for path in paths:
-            lines = [line for line in Run(path).metrics() if line.get(key) is not None]
-            axis.plot([line["epoch"] for line in lines], [line[key] for line in lines], ".-", markersize=3)
-        axis.set_title(name, fontsize="medium")
-        axis.set_xlabel("epoch")
-    figure.supylabel(f"validation {results.deciding_metric}", fontsize="medium")
-    return figure
+    metric = results.deciding_metric
+    curves = {
+        method: [plots.logged_curve(Run(path).metrics(), f"validation/{metric}") for path in paths]
+        for method, paths in results.runs.items()
+    }
+    return plots.validation(curves, metric)
 
 
-def _settings(results: SweepResults, outcomes: Sequence[Outcome]) -> Figure:
-    by_key = defaultdict(list)
-    for outcome in outcomes:
-        for key in outcome.values:
-            by_key[key].append(outcome)
-    figure, axes = _panels(len(by_key))
-    colours = {name: f"C{place}" for place, name in enumerate(results.chosen)}
-    handles, metric = {}, results.deciding_metric
-    for axis, (key, own) in zip(axes, by_key.items(), strict=True):
-        values = [outcome.values[key] for outcome in own]
-        is_numeric = all(type(value) in (int, float) for value in values)
-        if is_numeric and 0 < 20 * min(values) <= max(values):
-            axis.set_xscale("log")
-            axis.xaxis.set_major_formatter("{x:g}")
-            axis.xaxis.set_minor_formatter("")
-        elif is_numeric:
-            axis.locator_params(axis="x", nbins=4)
-        place = (lambda value: value) if is_numeric else show_value
-        for name, chosen in results.chosen.items():
-            if mine := [outcome for outcome in own if outcome.trials[0].method == name]:
-                x, y = [place(one.values[key]) for one in mine], [one.scores[metric] for one in mine]
-                (handles[name],) = axis.plot(x, y, "o", color=colours[name], alpha=0.5, markersize=4)
-                best = [place(chosen["values"][key])], [chosen["validation"][metric]]
-                axis.plot(*best, "*", color=colours[name], markersize=13, markeredgecolor="black")
-        axis.set_xlabel(key)
-    if len(handles) > 1:
-        figure.legend(list(handles.values()), list(handles), loc="outside lower center", ncols=COLUMNS)
-    figure.supylabel(f"validation {results.deciding_metric}", fontsize="medium")
+def varied_keys(results: SweepResults) -> list[str]:
+    return list(dict.fromkeys(key for trial, _ in results.scored_trials() for key in trial["values"]))
+
+
+def trials_against(results: SweepResults, keys: Sequence[str]) -> Figure:
+    """For each key, one below the other: the validation score that chose the settings."""
+    scored, label = results.scored_trials(), f"validation {plots.metric_name(results.deciding_metric)}"
+    chosen = {name for choice in results.chosen.values() for name in choice["trials"]}
+    # Methods keep the colours that they have in the other charts.
+    methods = dict.fromkeys([*results.chosen, *(trial["method"] for trial, _ in scored)])
+    has_one_key = len(varied_keys(results)) == 1
+    figure = Figure((plots.WIDTH, plots.HEIGHT))
+    for row, key in enumerate(keys):
+        dots: dict[str, list[plots.Dot]] = {method: [] for method in methods}
+        for trial, score in scored:
+            if key in trial["values"]:
+                dots[trial["method"]].append(plots.Dot(trial["values"][key], score, trial["name"] in chosen))
+        # In a search no value recurs, and a line through its trials would be noise.
+        recurs = all(len({repr(dot.value) for dot in own}) < len(own) for own in dots.values() if own)
+        axes = figure.add_axes((0, -1.35 * row, 1, 1), ylabel=label)
+        plots.draw_against(axes, key, dots, joined=recurs or has_one_key)
     return figure

@@ -25,6 +25,7 @@ POLL_S = 0.2
 STOP_TIMEOUT_S = 75  # For a worker to finish its step and save.
 ATTEMPTS = 2  # For a trial whose process dies.
 STOPPED = "Stopped. The same command resumes the sweep."
+# A process that a signal ends has minus its number as exit code, or 128 more than it.
 _STOP_CODES = {code: number for number in (signal.SIGINT, signal.SIGTERM) for code in (-number, 128 + number)}
 
 
@@ -37,7 +38,7 @@ class Progress:
     def report(self) -> None:
         if (changed := self._file.stat().st_mtime_ns) != self._changed:
             with self._file.open(newline="", encoding="utf-8") as file:
-                counts = count_states(list(csv.DictReader(file)))
+                counts = count_states(row["state"] for row in csv.DictReader(file))
             if counts != self._counts:
                 log.info(f"Trials: {counts}.")
             self._changed, self._counts = changed, counts

@@ -3,13 +3,14 @@
 import dataclasses
 import re
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from vcc_jax.configuration.keys import differences, show_value
 from vcc_jax.runs.formats import FORMAT_VERSION, Stored, read_stored, reading, write_stored
 from vcc_jax.runs.identity import changed_settings
 from vcc_jax.runs.record import stored_form
 from vcc_jax.sweeps.portable import portable
+from vcc_jax.sweeps.trials import ListedTrial, Values
 
 _ADVICE = (
     "Restore it from a copy, or run the sweep into another --out. Its trials, in runs/, still open as runs."
@@ -30,7 +31,8 @@ class Definition:
     def changes_to(self, new: "Definition") -> list[str]:
         """As phrases for a message. A search may grow."""
         choices = differences(self.choice, new.choice)
-        if 0 < (self.choice.get("budget") or 0) < (new.choice.get("budget") or 0):
+        old_budget, new_budget = self.choice.get("budget"), new.choice.get("budget")
+        if old_budget and new_budget and new_budget > old_budget:
             del choices["budget"]
         varied = [key for group in new.choice.get("the order of vary", ()) for key in group.split("+")]
         return changed_settings(self.config, new.config, ignoring=["seed", *varied]) + [
@@ -54,7 +56,7 @@ class Definition:
         return cls(stored_form(config), choice)
 
 
-def _without_fingerprints(value: Any) -> Any:
+def _without_fingerprints(value: object) -> object:
     """The trials' own records tell whether the code has changed."""
     if isinstance(value, list):
         return [_without_fingerprints(item) for item in value]
@@ -68,13 +70,13 @@ class SweepRecord:
     description: str
     metric: str
     small: bool
-    overrides: Stored
-    trials: list[Stored]  # The latest launch's: each Trial's fields, and its "values".
+    overrides: Values
+    trials: list[ListedTrial]  # The latest launch's.
     # These three hold every method that any launch has run, also those that the latest one left out.
     definitions: dict[str, Definition]  # By the stem of the method's run folders.
     fingerprints: dict[str, dict[str, str]]  # Of the data's parts, by method.
     weights: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # Their hashes, by method.
-    published_set: str | None = None
+    published_set: str | None = None  # The data set whose published figures were asked for.
     slurm_job: str | None = None
     keep_checkpoints: bool = False
     format_version: int = FORMAT_VERSION  # Of the file that it was read from.

@@ -3,28 +3,46 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path, PurePath
-from typing import Any
+from typing import TypedDict
 
 from vcc_jax.configuration.keys import show_value
 from vcc_jax.errors import choose
 from vcc_jax.evaluation.comparison.formats import STYLES, Rows, format_comparison
+from vcc_jax.evaluation.comparison.results import Comparison
 from vcc_jax.evaluation.display import format_number
 from vcc_jax.files import local_path
 from vcc_jax.runs.evaluations import Evaluation
-from vcc_jax.runs.formats import Stored, read_stored, reading, write_stored
+from vcc_jax.runs.formats import read_stored, reading, write_stored
 from vcc_jax.sweeps.folder import Folder, count_states
 from vcc_jax.sweeps.portable import portable, without_folders
+from vcc_jax.sweeps.trials import Scores, TrialRow, Values
 
 MAX_FAILURES_SHOWN = 5
 _ADVICE = "The sweep's command writes it again, and repeats no trial."
 
 
-def show_setting(values: Mapping[str, Any]) -> str:
+def show_setting(values: Mapping[str, object]) -> str:
     """As `key=value` words, rounded for reading. trials.csv has every digit."""
     return " ".join(
         f"{key}={f'{value:.4g}' if isinstance(value, float) else show_value(value)}"
         for key, value in values.items()
     )
+
+
+class Choice(TypedDict):
+    """A method's best setting."""
+
+    setting: int
+    values: Values
+    validation: Scores  # The means over its trials.
+    trials: list[str]
+
+
+class PublishedFigure(TypedDict):
+    method: str
+    metric: str
+    ours: float | None
+    published: float
 
 
 @dataclasses.dataclass
@@ -33,13 +51,11 @@ class SweepResults:
     name: str
     description: str
     metric: str  # The validation score that chose the settings.
-    # Each has "name", "method", "setting", "seed", "fold", "values", "state" and "run" (its folder), and
-    # perhaps "scores" (on validation) or "error".
-    trials: list[dict[str, Any]]
-    # The rest is empty until the sweep has ended. By method: "setting", "values", "validation", "trials".
-    chosen: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
-    comparison: dict[str, Any] | None = None  # What `compare` returns for the chosen runs, on test.
-    published: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    trials: list[TrialRow]
+    # The rest is empty until the sweep has ended.
+    chosen: dict[str, Choice] = dataclasses.field(default_factory=dict)  # By method.
+    comparison: Comparison | None = None  # What `compare` returns for the chosen runs, on test.
+    published: list[PublishedFigure] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     plots: dict[str, Path] = dataclasses.field(default_factory=dict)  # PNG files, by caption.
 
@@ -55,14 +71,24 @@ class SweepResults:
         scores = [trial["scores"][self.metric] for trial in self.trials if trial["state"] == "finished"]
         return "loss" if scores and all(score is None for score in scores) else self.metric
 
+    def scored_trials(self) -> list[tuple[TrialRow, float]]:
+        """The finished trials, each with its validation score in the deciding metric."""
+        metric = self.deciding_metric
+        finished = [trial for trial in self.trials if trial["state"] == "finished"]
+        return [(trial, score) for trial in finished if (score := trial["scores"][metric]) is not None]
+
+    def published_figures(self) -> dict[tuple[str, str], float]:
+        """By method and metric."""
+        return {(row["method"], row["metric"]): row["published"] for row in self.published}
+
+    def progress(self) -> str:
+        return f"{len(self.trials):,} trials: {count_states(trial['state'] for trial in self.trials)}"
+
     def choice_rows(self) -> Rows:
         """The header, then a row of plain text for each method."""
-        return [["method", f"validation {self.deciding_metric}", "chosen setting"]] + [
-            [
-                name,
-                format_number(own["validation"][self.deciding_metric]),
-                show_setting(own["values"]) or "(the only one)",
-            ]
+        metric = self.deciding_metric
+        return [["method", f"validation {metric}", "chosen setting"]] + [
+            [name, format_number(own["validation"][metric]), show_setting(own["values"]) or "(the only one)"]
             for name, own in self.chosen.items()
         ]
 
@@ -75,7 +101,7 @@ class SweepResults:
     def format(self, style: str = "table") -> str:
         """As "table", "markdown" or "latex"."""
         text, table = choose(STYLES, style, "format")
-        parts = [text(f"{len(self.trials):,} trials: {count_states(self.trials)}.")]
+        parts = [text(f"{self.progress()}.")]
         failed = [trial for trial in self.trials if trial["state"] == "failed"]
         parts += [text(f"{trial['name']} failed: {trial['error']}") for trial in failed[:MAX_FAILURES_SHOWN]]
         if self.comparison:
@@ -84,15 +110,15 @@ class SweepResults:
             parts.append(table(self.published_rows()))
         return "\n\n".join([*parts, *map(text, self.notes)])
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return vars(self) | {
             "path": str(self.path),
-            "trials": [trial | {"run": str(trial["run"])} for trial in self.trials],
+            "trials": [{**trial, "run": str(trial["run"])} for trial in self.trials],
             "plots": {caption: str(path) for caption, path in self.plots.items()},
         }
 
 
-def metric_values_of(evaluation: Evaluation) -> dict[str, float | None]:
+def metric_values_of(evaluation: Evaluation) -> Scores:
     """As a chosen trial's state holds them, under "test"."""
     return {name: found["value"] for name, found in evaluation.result["metrics"].items()}
 
@@ -101,7 +127,7 @@ def is_sweep(path: str | Path) -> bool:
     return Folder(path).record_file.is_file()
 
 
-def _moved(comparison: Stored | None, runs: Path) -> Stored | None:
+def _moved(comparison: Comparison | None, runs: Path) -> Comparison | None:
     """The comparison, with its runs' folders below `runs`."""
     if comparison is None:
         return None
@@ -109,9 +135,10 @@ def _moved(comparison: Stored | None, runs: Path) -> Stored | None:
     def move(run: str) -> str:
         return str(runs / PurePath(run).name)
 
-    return comparison | {
-        "runs": [row | {"run": move(row["run"])} for row in comparison["runs"]],
-        "methods": [row | {"runs": list(map(move, row["runs"]))} for row in comparison["methods"]],
+    return {
+        **comparison,
+        "runs": [{**row, "run": move(row["run"])} for row in comparison["runs"]],
+        "methods": [{**row, "runs": list(map(move, row["runs"]))} for row in comparison["methods"]],
     }
 
 
@@ -130,9 +157,8 @@ def write_ending(results: SweepResults, folder: Folder) -> None:
 def read_sweep(path: str | Path) -> SweepResults:
     """The trials of a sweep folder and, once it has ended, its results."""
     folder = Folder(local_path(path))
-    trials = [row | {"run": folder.runs / row["name"]} for row in folder.rows()]
     record = folder.record
-    results = SweepResults(folder.path, record.name, record.description, record.metric, trials)
+    results = SweepResults(folder.path, record.name, record.description, record.metric, folder.rows())
     if not folder.results_file.exists():
         return results
     ending = read_stored(folder.results_file, "a sweep's results", _ADVICE)

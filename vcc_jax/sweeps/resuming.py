@@ -13,12 +13,13 @@ from vcc_jax.runs.formats import FORMAT_VERSION
 from vcc_jax.runs.identity import changed_data
 from vcc_jax.runs.run import Run
 from vcc_jax.sweeps.faults import was_machine_fault
-from vcc_jax.sweeps.folder import ENDED, Folder, Record, Trial, count_states
+from vcc_jax.sweeps.folder import Folder, count_states
 from vcc_jax.sweeps.objective import Prepared, Training
 from vcc_jax.sweeps.plan import Plan
 from vcc_jax.sweeps.portable import portable
 from vcc_jax.sweeps.record import SweepRecord
 from vcc_jax.sweeps.selection import Outcome
+from vcc_jax.sweeps.trials import ENDED, Trial, TrialState
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ def refuse_changed_methods(plan: Plan, folder: Folder, earlier: SweepRecord, obj
         _refuse(folder, trial.name, objective.changes(config, folder.run(trial.name)))
 
 
-def _started_trials(plan: Plan, folder: Folder) -> Iterator[tuple[Trial, Record]]:
+def _started_trials(plan: Plan, folder: Folder) -> Iterator[tuple[Trial, TrialState]]:
     for trial in itertools.chain.from_iterable(plan.settings()):
         state = folder.state(trial.name)
         if "point" in state and folder.run(trial.name).has_started():
@@ -55,18 +56,18 @@ def outdated_runs(plan: Plan, folder: Folder) -> Iterator[tuple[ConfigDict, Run]
             yield plan.config(trial, state["point"]), run
 
 
-def _witnesses(plan: Plan, folder: Folder) -> Iterator[tuple[Trial, Record]]:
+def _witnesses(plan: Plan, folder: Folder) -> Iterator[tuple[Trial, TrialState]]:
     """Trials whose runs, between them, know all the code that has been trained with."""
     covered: set[tuple[str, str]] = set()
     for trial, state in _started_trials(plan, folder):
-        method = plan.methods[trial.method]
-        options = {
-            (trial.method, f"{keys}={place}")
-            for keys, place in state["point"].items()
-            if not isinstance(method.values(state["point"])[keys.split("+")[0]], int | float)
-        }
-        if uncovered := (options | {(trial.method, "")}) - covered:
-            covered |= uncovered
+        method, point = plan.methods[trial.method], state["point"]
+        values = method.values(point)
+        options = {(trial.method, "")}
+        for keys, place in point.items():
+            if not isinstance(values[keys.split("+")[0]], int | float):  # A number holds no code.
+                options.add((trial.method, f"{keys}={place}"))
+        if not options <= covered:
+            covered |= options
             yield trial, state
 
 
@@ -97,7 +98,7 @@ def write_record(
         definitions=plan.definitions(),
         fingerprints=prepared.fingerprints,
         weights=prepared.weights,
-        published_set=prepared.published_set,
+        published_set=plan.published,
         slurm_job=slurm_job,
         keep_checkpoints=keep_checkpoints or bool(earlier and earlier.keep_checkpoints),
     )
@@ -128,9 +129,8 @@ def _setting_of(trial: str) -> str:
 def _migrate_states(folder: Folder) -> None:
     """Rewrites format 1's states without paths, and reopens the trials that the machine made fail."""
     states = {name: folder.update(name) for name in _trial_names(folder)}
-    unlucky = [
-        name for name, own in states.items() if own["state"] == "failed" and was_machine_fault(own["error"])
-    ]
+    failed = [name for name, own in states.items() if own["state"] == "failed"]
+    unlucky = [name for name in failed if was_machine_fault(states[name]["error"] or "")]
     settings = set(map(_setting_of, unlucky))
     skipped = [
         name for name, own in states.items() if own["state"] == "skipped" and _setting_of(name) in settings
@@ -169,7 +169,8 @@ def reopen(folder: Folder, retry_failed: bool, give_up: Iterable[str]) -> int:
     for path in folder.results_files():  # They may be of fewer trials.
         path.unlink(missing_ok=True)
     rows = folder.write_table()
-    log.info(f"{folder.record.name} has {len(rows):,} trials: {count_states(rows)}.")
+    counts = count_states(row["state"] for row in rows)
+    log.info(f"{folder.record.name} has {len(rows):,} trials: {counts}.")
     return sum(row["state"] not in ENDED for row in rows)
 
 

@@ -3,16 +3,16 @@
 import heapq
 import zlib
 from collections import deque
-from typing import Any
 
 import optuna
 from optuna import distributions
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
-from vcc_jax.sweeps.folder import ENDED, Folder
-from vcc_jax.sweeps.plan import Plan, Point
+from vcc_jax.sweeps.folder import Folder
+from vcc_jax.sweeps.plan import Plan
 from vcc_jax.sweeps.selection import Outcome, merit
 from vcc_jax.sweeps.study import Range
+from vcc_jax.sweeps.trials import ENDED, Point
 
 # TPE's cost grows with its history, so it sees only the best and the latest settings.
 BEST, LATEST = 25, 100
@@ -20,7 +20,7 @@ RANDOM_SETTINGS = 10
 FINISHED_BEFORE_PRUNING = 5
 
 
-def _distribution(options: list[Any] | Range) -> Any:
+def _distribution(options: list[object] | Range) -> distributions.BaseDistribution:
     if not isinstance(options, Range):
         return distributions.CategoricalDistribution(range(len(options)))
     is_whole = isinstance(options.low, int) and isinstance(options.high, int)
@@ -37,14 +37,15 @@ class Search:
         self._space = {keys: _distribution(own) for keys, own in plan.methods[method].space.items()}
         self._unread: list[int] = []
         self._listed = 0
-        self._best: list[tuple[float, int, Any]] = []
-        self._latest: deque[tuple[int, Any]] = deque(maxlen=LATEST)
+        self._best: list[tuple[float, int, FrozenTrial]] = []  # Merit, then minus the setting's number.
+        self._latest: deque[tuple[int, FrozenTrial]] = deque(maxlen=LATEST)
 
     def propose(self, setting: int) -> Point:
         """With one worker, it depends only on the earlier settings, so a resumed search takes the same path."""
-        self._unread = [old for old in (*self._unread, *range(self._listed, setting)) if not self._read(old)]
+        earlier = [*self._unread, *range(self._listed, setting)]
+        self._unread = [old for old in earlier if not self._read_if_ended(old)]
         self._listed = setting
-        history = dict(self._latest) | {-number: told for _, number, told in self._best}
+        history = dict(self._latest) | {-negated: told for _, negated, told in self._best}
         seed = zlib.crc32(ascii((self._plan.study.search_seed, setting)).encode())
         study = optuna.create_study(
             direction="maximize",
@@ -62,7 +63,7 @@ class Search:
         self._reported = len(curve)
         return self._plan.study.prune_after is not None and self._trial.should_prune()
 
-    def _read(self, setting: int) -> bool:
+    def _read_if_ended(self, setting: int) -> bool:
         trials = self._plan.trials_of(self._method, setting)
         if self._folder.state(trials[-1].name)["state"] not in ENDED:
             return False

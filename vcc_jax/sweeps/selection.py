@@ -2,15 +2,20 @@
 
 import dataclasses
 import statistics
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self
 
-from vcc_jax.sweeps.folder import SCORES, Folder, Trial
+from vcc_jax.sweeps.folder import Folder
+from vcc_jax.sweeps.trials import SCORES, Scores, Trial, Values
 
 
-def merit(scores: Mapping[str, Any], metric: str) -> float:
+def merit(scores: Scores, metric: str) -> float:
     """Higher is better. Where the validation split has one class, the loss stands in for the AUC."""
-    return -scores["loss"] if metric == "loss" or scores[metric] is None else scores[metric]
+    if metric != "loss" and (score := scores[metric]) is not None:
+        return score
+    loss = scores["loss"]
+    assert loss is not None
+    return -loss
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,25 +23,25 @@ class Outcome:
     """A setting whose trials have all finished. One with fewer seeds is never ranked: it could win by luck."""
 
     trials: Sequence[Trial]
-    values: dict[str, Any]
-    scores: dict[str, Any]
+    values: Values
+    scores: Scores
 
     @classmethod
     def read(cls, folder: Folder, trials: Sequence[Trial]) -> Self | None:
-        records = []
+        states = []
         for trial in reversed(trials):  # The last is the likeliest to be unfinished.
-            records.append(folder.state(trial.name))
-            if records[-1]["state"] != "finished":
+            states.append(folder.state(trial.name))
+            if states[-1]["state"] != "finished":
                 return None
-        means = {}
+        means: Scores = {}
         for name in SCORES:
-            defined = [record["scores"][name] for record in records if record["scores"][name] is not None]
+            defined = [score for state in states if (score := state["scores"][name]) is not None]
             means[name] = statistics.fmean(defined) if defined else None
-        return cls(trials, records[0]["values"], means)
+        return cls(trials, states[0]["values"], means)
 
     def rank(self, metric: str) -> tuple[float, float, int]:
         """The loss settles ties, then the earlier setting. Rounding keeps a mean's last bit from doing so."""
-        return round(merit(self.scores, metric), 12), -self.scores["loss"], -self.trials[0].setting
+        return round(merit(self.scores, metric), 12), merit(self.scores, "loss"), -self.trials[0].setting
 
 
 class Leaders:
@@ -46,15 +51,16 @@ class Leaders:
         self._folder, self._metric, self._keep = folder, folder.record.metric, folder.record.keep_checkpoints
         self.best: dict[str, Outcome] = {}
 
-    def consider(self, trials: Sequence[Trial]) -> Outcome | None:
+    def consider(self, trials: Sequence[Trial]) -> None:
         if (outcome := Outcome.read(self._folder, trials)) is None:
-            return None
+            return
         method = trials[0].method
-        rivals = [outcome, self.best[method]] if method in self.best else [outcome]
-        *beaten, self.best[method] = sorted(rivals, key=lambda rival: rival.rank(self._metric))
-        for loser in beaten:
-            self.discard(loser.trials)
-        return outcome
+        if method not in self.best:
+            self.best[method] = outcome
+            return
+        loser, winner = sorted([outcome, self.best[method]], key=lambda rival: rival.rank(self._metric))
+        self.best[method] = winner
+        self.discard(loser.trials)
 
     def discard(self, trials: Sequence[Trial]) -> None:
         for run in (self._folder.run(trial.name) for trial in trials):

@@ -1,14 +1,13 @@
 """Workers as a Slurm job array, through submitit. A job that depends on the array concludes the sweep."""
 
 import logging
+import math
 import os
 import re
 import shutil
 import subprocess
 import time
 from collections.abc import Mapping
-from typing import Any
-from unittest import mock
 
 from vcc_jax.errors import Interrupted, UserError
 from vcc_jax.sweeps.folder import Folder
@@ -16,9 +15,14 @@ from vcc_jax.sweeps.placement import Place
 from vcc_jax.sweeps.processes import STOP_TIMEOUT_S, Processes, Progress
 from vcc_jax.sweeps.worker import Job
 
-# Otherwise its import resets logging, which closes every log file of the calling program.
-with mock.patch.dict(os.environ, SUBMITIT_LOG_LEVEL="NOCONFIG"):
-    import submitit
+# Without this, importing submitit resets logging, which closes every log file of the calling program.
+# The variable is then put back, so that jobs do not inherit it and still log.
+_ENVIRONMENT = os.environ.copy()
+os.environ["SUBMITIT_LOG_LEVEL"] = "NOCONFIG"
+import submitit  # noqa: E402
+
+del os.environ["SUBMITIT_LOG_LEVEL"]
+os.environ.update(_ENVIRONMENT)
 
 log = logging.getLogger(__name__)
 
@@ -56,16 +60,17 @@ def minutes(text: str) -> int:
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)):
         raise UserError(f"--sbatch time={text}: give minutes, H:MM:SS or DAYS-HOURS.")
     parts = [int(part) for part in match[2].split(":")]
-    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    starts_with_hours = match[1] is not None or len(parts) == 3
+    units = (3600, 60, 1) if starts_with_hours else (60, 1)
     seconds = int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
-    return -(-seconds // 60)
+    return math.ceil(seconds / 60)
 
 
-def parameters(options: Mapping[str, Any]) -> dict[str, Any]:
+def parameters(options: Mapping[str, object]) -> dict[str, object]:
     """submitit's parameters for sbatch's options."""
     if not shutil.which("sbatch"):
         raise UserError("--slurm needs sbatch, which is not on this machine's PATH.")
-    flags: dict[str, Any] = DEFAULTS | {
+    flags: dict[str, object] = DEFAULTS | {
         key.lstrip("-").replace("-", "_"): value for key, value in options.items()
     }
     if taken := flags.keys() & set(_OURS):
@@ -89,7 +94,7 @@ def parameters(options: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def submit(job: Job, name: str, workers: int, settings: Mapping[str, Any]) -> None:
+def submit(job: Job, name: str, workers: int, settings: Mapping[str, object]) -> None:
     executor = submitit.SlurmExecutor(Folder(job.out).logs, max_num_timeout=MAX_REQUEUES)
     executor.update_parameters(job_name=name, array_parallelism=max(workers, 1), **settings)
     try:
@@ -108,7 +113,7 @@ def is_queued(name: str) -> bool:
         return False
     found = subprocess.run(["squeue", "--noheader", "--all", "--name", name], capture_output=True, text=True)
     if found.returncode:
-        raise UserError(f"squeue failed: {found.stderr.strip()} Any jobs go on; run the command again.")
+        raise UserError(f"squeue failed: {found.stderr.strip()} object jobs go on; run the command again.")
     return bool(found.stdout.strip())
 
 
@@ -117,4 +122,5 @@ def follow(folder: Folder, name: str) -> None:
     progress, pause = Progress(folder), 1.0
     while is_queued(name):
         progress.report()
-        time.sleep(pause := min(MAX_POLL_S, pause * 1.1))
+        pause = min(MAX_POLL_S, pause * 1.1)
+        time.sleep(pause)

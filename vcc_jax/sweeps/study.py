@@ -2,9 +2,8 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from vcc_jax.configuration.user_code import blame, run_file
 from vcc_jax.errors import UserError
@@ -27,7 +26,7 @@ class Range:
 
 
 # A tuple of keys gives them all the same value.
-Space = Mapping[str | tuple[str, ...], Sequence[Any] | Range]
+Space = Mapping[str | tuple[str, ...], Collection[object] | Range]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,10 +34,11 @@ class Variant:
     """A method of a study: one row of its table."""
 
     config: ConfigSource
-    overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    overrides: Mapping[str, object] = dataclasses.field(default_factory=dict)
     vary: Space = dataclasses.field(default_factory=dict)  # Added to the study's.
-    small: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Added to what `--small` changes.
-    published: Mapping[str, Mapping[str, float]] = dataclasses.field(default_factory=dict)  # By data set.
+    small: Mapping[str, object] = dataclasses.field(default_factory=dict)  # Added to what `--small` changes.
+    # A paper's figures for this method: by data set, then by metric.
+    published: Mapping[str, Mapping[str, float]] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +57,7 @@ class Study:
     notes: Sequence[str] = ()
     name: str = "study"
     description: str = ""
+    published: str | None = None  # The data set whose published figures stand beside the results.
 
 
 StudySource = str | Path | Study

@@ -7,18 +7,22 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Unpack
 
 from vcc_jax.errors import TrainingError, UserError
 from vcc_jax.evaluation.display import format_number
 from vcc_jax.files import write_atomically
 from vcc_jax.sweeps.faults import fault_of, stop_for
-from vcc_jax.sweeps.folder import ENDED, Folder, Trial
-from vcc_jax.sweeps.objective import Scores, Training
-from vcc_jax.sweeps.plan import Plan, Point, Request
+from vcc_jax.sweeps.folder import Folder
+from vcc_jax.sweeps.objective import Training
+from vcc_jax.sweeps.plan import Plan, Request
 from vcc_jax.sweeps.portable import without_folders
 from vcc_jax.sweeps.results import show_setting
 from vcc_jax.sweeps.selection import Leaders, merit
+from vcc_jax.sweeps.trials import ENDED, Point, Scores, Trial, TrialState
+
+if TYPE_CHECKING:  # Only a search needs Optuna.
+    from vcc_jax.sweeps.search import Search
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +61,7 @@ class Worker:
         self.plan, self.folder = job.open()
         self._leaders = Leaders(self.folder)
         self._places = {trial["name"]: place for place, trial in enumerate(self.folder.record.trials, 1)}
-        self._searches: dict[str, Any] = {}
+        self._searches: dict[str, Search] = {}
         self._table_due = 0.0
 
     def work(self) -> None:
@@ -92,7 +96,8 @@ class Worker:
                 self._searches[first.method] = Search(self.plan, first.method, self.folder)
             search = self._searches[first.method]
             proposed = search.propose(first.setting)
-            begun = [own["point"] for trial in trials if "point" in (own := self.folder.state(trial.name))]
+            states = [self.folder.state(trial.name) for trial in trials]
+            begun = [state["point"] for state in states if "point" in state]  # In an earlier launch.
             self._run(first, begun[0] if begun else proposed, search.should_prune)
         record = self.folder.state(first.name)
         for trial in filter(self._is_open, others):
@@ -118,9 +123,10 @@ class Worker:
             if should_prune and not must_go_on and should_prune(curve):
                 raise _Pruned
 
-        def end(state: str, **changes: Any) -> None:
-            seconds = round(record.get("seconds", 0) + time.perf_counter() - started, 2)
-            folder.update(trial.name, state=state, seconds=seconds, curve=curve, **changes)
+        def end(**changes: Unpack[TrialState]) -> None:
+            changes["seconds"] = round(record.get("seconds", 0) + time.perf_counter() - started, 2)
+            changes["curve"] = curve
+            folder.update(trial.name, **changes)
 
         run = folder.run(trial.name)
         had_started = run.has_started()
@@ -128,27 +134,28 @@ class Worker:
             config = self.plan.config(trial, point)
             scores = job.objective.train(config, job.data, run, job.devices, watch)
         except _Pruned:
-            end("pruned")
+            end(state="pruned")
             self._leaders.discard([trial])
             log.info(f"{trial.name} was pruned after {len(curve)} validations.")
         except Exception as error:
             # Its settings were accepted once, so a refusal to resume is about its files.
             cannot_resume = had_started and isinstance(error, UserError)
-            if fault := str(error) if cannot_resume else fault_of(error):
+            fault = str(error) if cannot_resume else fault_of(error)
+            if fault:
                 with contextlib.suppress(OSError):  # Else the next launch finds it running, which is as good.
-                    end("interrupted")
+                    end(state="interrupted")
                 raise stop_for(fault, trial.name) from error
             is_ours = isinstance(error, UserError | TrainingError)
             message = str(error) if is_ours else f"{type(error).__name__}: {error}"
-            end("failed", error=without_folders(message.strip().partition("\n")[0])[:500])
+            end(state="failed", error=without_folders(message.strip().partition("\n")[0])[:500])
             details = folder.logs / f"{trial.name}.error.txt"
             write_atomically(details, without_folders(traceback.format_exc()))
             log.warning(f"{trial.name} failed, and the sweep goes on: {message} (see {details})")
         except KeyboardInterrupt:
-            end("interrupted")
+            end(state="interrupted")
             raise
         else:
-            end("finished", scores=scores)
+            end(state="finished", scores=scores)
             log.info(f"{trial.name} finished with validation {metric} {format_number(scores[metric])}.")
 
     def _refresh_table(self) -> None:

@@ -22,6 +22,7 @@ from vcc_jax.runs.predictions import Predictions, read_predictions
 from vcc_jax.runs.record import Weights
 from vcc_jax.runs.run import Run
 from vcc_jax.scoring.scores import score_predictions
+from vcc_jax.sweeps.plots import trials_against
 from vcc_jax.sweeps.portable import without_folders
 from vcc_jax.training import record
 
@@ -189,9 +190,10 @@ def test_a_sweeps_trials_are_drawn_by_the_score_that_chose(
     study = vcc_jax.Study({"net": "dcamil_small"}, {"train.learning_rate": [1e-4, 1e-3]}, metric=metric)
     objective = Trivial(one_class=one_class)
     sweep = vcc_jax.sweep(study, data=tmp_path / "data", out=tmp_path / "out", workers=0, objective=objective)
-    ((_, figure),) = varied.of_trials(sweep)
+    figure = trials_against(sweep, ["train.learning_rate"])
     assert figure.axes[0].get_ylabel() == f"validation {name}"
     np.testing.assert_allclose(figure.axes[0].lines[1].get_data(), [[1e-4, 1e-3], expected])
+    np.testing.assert_allclose(figure.axes[0].lines[2].get_data(), [[1e-3], expected[1:]])  # The star.
 
 
 def test_another_kind_of_evaluation_is_labelled_and_never_mixed_with_the_plain_one(tmp_path):

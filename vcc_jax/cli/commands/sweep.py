@@ -2,7 +2,6 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 from vcc_jax.cli.options import Commands, add_json, add_overrides, print_json
 from vcc_jax.errors import UserError
@@ -11,8 +10,10 @@ from vcc_jax.errors import UserError
 class _SbatchOption(argparse.Action):
     """Collects into a dict: in a list, `key=value` words would be taken for overrides."""
 
-    def __call__(self, parser: Any, args: argparse.Namespace, word: Any, option: str | None = None) -> None:
-        key, has_value, value = word.partition("=")
+    def __call__(
+        self, parser: object, args: argparse.Namespace, word: object, option: str | None = None
+    ) -> None:
+        key, has_value, value = str(word).partition("=")
         args.sbatch = (args.sbatch or {}) | {key: value if has_value else True}
 
 
@@ -27,6 +28,7 @@ def register(commands: Commands) -> None:
     add("--seeds", type=int, metavar="N", help="seeds 0 to N-1 instead of the study's")
     add("--only", action="append", default=[], metavar="METHOD", help="run this method only; may be repeated")
     add("--skip", action="append", default=[], metavar="METHOD", help="leave this method out; likewise")
+    add("--published", metavar="DATA_SET", help="show the published figures for this set, such as SIIM-ACR")
     add("--retry-failed", action="store_true", help="run failed trials again")
     add(
         "--give-up",
@@ -71,16 +73,19 @@ def run(args: argparse.Namespace) -> int:
     from vcc_jax.sweeps.results import show_setting
     from vcc_jax.sweeps.study import list_studies
 
-    def show(value: Any, text: str) -> None:
+    def show(value: object, text: str) -> None:
         if args.json:
             print_json(value)
         else:
             print(text)
 
     if args.study is None:
-        show(studies := list_studies(), format_table(list(studies.items())))
+        studies = list_studies()
+        show(studies, format_table(list(studies.items())))
         return 0
-    choice = {name: getattr(args, name) for name in ("overrides", "small", "seeds", "only", "skip")}
+    choice = {
+        name: getattr(args, name) for name in ("overrides", "small", "seeds", "only", "skip", "published")
+    }
     if args.dry_run:
         trials = list_trials(args.study, **choice)
         rows = [[trial["name"], trial["method"], show_setting(trial["values"])] for trial in trials]
@@ -102,4 +107,5 @@ def run(args: argparse.Namespace) -> int:
         keep_checkpoints=args.keep_checkpoints,
     )
     show(results.to_json(), results.format(args.format))
-    return int(not args.no_wait and any(trial["method"] not in results.chosen for trial in results.trials))
+    lacks_a_result = any(trial["method"] not in results.chosen for trial in results.trials)
+    return 1 if lacks_a_result and not args.no_wait else 0

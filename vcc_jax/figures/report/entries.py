@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from vcc_jax.errors import UserError
 from vcc_jax.evaluation.comparison.sources import common_kind, evaluation_for
@@ -14,6 +13,7 @@ from vcc_jax.runs.evaluations import Evaluation, Kind, evaluation_of_split, read
 from vcc_jax.runs.identity import Experiment
 from vcc_jax.runs.predictions import Predictions
 from vcc_jax.runs.run import Run
+from vcc_jax.scoring.results import EvaluationResult
 from vcc_jax.sweeps.results import SweepResults, is_sweep, metric_values_of, read_sweep
 
 MAX_RUNS = 300
@@ -32,7 +32,7 @@ class Entry:
     why_unscored: str = _NOT_EVALUATED
 
     @property
-    def evaluation(self) -> dict[str, Any] | None:
+    def evaluation(self) -> EvaluationResult | None:
         return None if self.scored is None else self.scored.result
 
     @functools.cached_property
@@ -41,17 +41,12 @@ class Entry:
         return align_ids([self.scored.predictions()])[0]
 
     @functools.cached_property
-    def log(self) -> list[dict[str, Any]]:
+    def log(self) -> list[dict[str, float | None]]:
         return self.run.metrics()
 
     @functools.cached_property
     def experiment(self) -> Experiment:
         return Experiment.of(self.run.record)
-
-    def curve(self, key: str) -> tuple[list[float], list[float]]:
-        """The epochs at which `key` was logged, and its values."""
-        lines = [line for line in self.log if line.get(key) is not None]
-        return [line["epoch"] for line in lines], [line[key] for line in lines]
 
 
 def _entry(run: Run, name: str, method: str, found: Evaluation | None) -> Entry:

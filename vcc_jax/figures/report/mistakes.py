@@ -21,11 +21,14 @@ def most_confident(entry: Entry, count: int) -> list[int]:
     """Rows of the predictions."""
     own = entry.predictions
     order = np.argsort(-own.scores.max(1), kind="stable")
-    return order[(own.probabilities.argmax(1) != own.labels)[order]][:count].tolist()
+    is_wrong = own.probabilities.argmax(1) != own.labels
+    return order[is_wrong[order]][:count].tolist()
 
 
 def _row(one: Explanation) -> Row:
-    panels = [image_panel(one.subject)] + [reader_panel(one.subject)] * (one.subject.heat is not None)
+    panels = [image_panel(one.subject)]
+    if one.subject.heat is not None:
+        panels.append(reader_panel(one.subject))
     titles = {"attention": "Generated attention", "grad_cam": "Grad-CAM"}
     panels += [map_panel(one, name, title) for name, title in titles.items() if name in one.outputs]
     return Row(printable(one.subject.name), panels + (bag_panels(one) if "windows" in one.outputs else []))

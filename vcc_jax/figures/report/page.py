@@ -5,12 +5,13 @@ import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
+from vcc_jax.charts.plots import metric_name
 from vcc_jax.charts.style import styled, to_png, to_svg, wrapped
 from vcc_jax.errors import UserError
 from vcc_jax.evaluation.comparison.sources import label_of
@@ -19,7 +20,7 @@ from vcc_jax.figures.report import plots, tables, varied
 from vcc_jax.figures.report.entries import Entry, kind_of, read_sources
 from vcc_jax.files import local_path, write_atomically
 from vcc_jax.runs.run import Run
-from vcc_jax.sweeps.folder import count_states
+from vcc_jax.sweeps import plots as sweep_plots
 from vcc_jax.sweeps.portable import without_folders
 from vcc_jax.sweeps.results import SweepResults
 
@@ -51,7 +52,8 @@ class _Gallery:
         if figure is None:
             return []
         name = re.sub(r"[^a-z0-9_.-]", "_", name.lower())[:80]
-        name += f"_{len(self.files)}" * (name in self.files)
+        if name in self.files:
+            name += f"_{len(self.files)}"
         self.files[name] = to_svg(figure)
         return [Plot(caption, self.files[name])]
 
@@ -66,39 +68,41 @@ def _shared_plots(entries: Sequence[Entry], sweeps: Sequence[SweepResults], gall
     )
     deciding = [sweep.deciding_metric for sweep in sweeps]
     for metric in dict.fromkeys([*deciding, "accuracy", "auc"]):
-        caption = f"Validation {plots.metric_name(metric)}"
+        caption = f"Validation {metric_name(metric)}"
         found += gallery.add(f"validation_{metric}", caption, plots.validation(entries, metric))
     metric = sweeps[0].comparison["metric"] if sweeps and sweeps[0].comparison else "accuracy"
     for key, figure in varied.of_runs(entries, metric):
-        caption = f"The {plots.metric_name(metric)} against {key}, all else being equal"
+        caption = f"The {metric_name(metric)} against {key}, all else being equal"
         found += gallery.add_scored(f"{metric}_by_{key}", caption, figure)
     return found
 
 
-def _sweep_section(sweep: SweepResults, gallery: _Gallery) -> dict[str, Any]:
+def _sweep_section(sweep: SweepResults, gallery: _Gallery) -> dict[str, object]:
     notes = sweep.notes if sweep.chosen or sweep.notes else ["The sweep has not ended: no run is chosen yet."]
+    found = []
+    if sweep.comparison:
+        found += gallery.add("test", sweep_plots.TEST_CAPTION, sweep_plots.scores_on_test(sweep))
+    for key in sweep_plots.varied_keys(sweep):
+        caption = f"Each finished trial, against {key}; stars were chosen"
+        found += gallery.add(f"trials_by_{key}", caption, sweep_plots.trials_against(sweep, [key]))
     return {
         "name": without_folders(sweep.name),
         "description": sweep.description,
-        "states": f"{len(sweep.trials):,} trials: {count_states(sweep.trials)}",
+        "states": sweep.progress(),
         "tables": tables.conclusions(sweep),
         "trials": tables.trials(sweep),
         "notes": [without_folders(note) for note in notes],
-        "plots": [
-            plot
-            for key, figure in varied.of_trials(sweep)
-            for plot in gallery.add(f"trials_by_{key}", f"Each finished trial, against {key}", figure)
-        ],
+        "plots": found,
     }
 
 
-def _run_section(entry: Entry, prefix: str, gallery: _Gallery) -> dict[str, Any]:
+def _run_section(entry: Entry, prefix: str, gallery: _Gallery) -> dict[str, object]:
     found = gallery.add_scored(f"{prefix}confusion", "Confusion matrix", plots.confusion(entry))
     found += gallery.add_scored(
         f"{prefix}class_roc", "ROC of each class against the rest", plots.class_roc(entry)
     )
     found += gallery.add(f"{prefix}loss", "Each loss term, before its weight", plots.losses(entry))
-    section: dict[str, Any] = {
+    section: dict[str, object] = {
         "name": entry.name,
         "plots": found,
         "config": tables.config(entry),
@@ -116,7 +120,7 @@ def _run_section(entry: Entry, prefix: str, gallery: _Gallery) -> dict[str, Any]
     return section
 
 
-def _mistakes(entry: Entry, count: int, data: Path | None, trust_code: bool) -> dict[str, Any]:
+def _mistakes(entry: Entry, count: int, data: Path | None, trust_code: bool) -> dict[str, object]:
     from vcc_jax.figures.report.mistakes import mistakes_figure, most_confident  # Only these need JAX.
 
     own, rows = entry.predictions, most_confident(entry, count)
@@ -130,7 +134,7 @@ def _mistakes(entry: Entry, count: int, data: Path | None, trust_code: bool) -> 
     return {"table": table, "png": base64.b64encode(png).decode()}
 
 
-def _render(**content: Any) -> str:
+def _render(**content: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -165,14 +169,16 @@ def report(
     )
     label = label_of(kind_of(entries))
     gallery = _Gallery(label and without_folders(label))
-    scored, sections = [entry for entry in entries if entry.evaluation], []
+    scored = [entry for entry in entries if entry.evaluation]
+    sections, has_images = [], False
     with styled():
         sweep_sections = [_sweep_section(sweep, gallery) for sweep in sweeps]
         shared = _shared_plots(entries, sweeps, gallery)
         for number, entry in enumerate(tqdm(entries, unit="run", disable=None, leave=False, delay=2), 1):
             section = _run_section(entry, f"run{number}_" if len(entries) > 1 else "", gallery)
-            wanted = mistakes and entry.evaluation
-            found = _mistakes(entry, mistakes, data, trust_code) if wanted else None
+            found = _mistakes(entry, mistakes, data, trust_code) if mistakes and entry.evaluation else None
+            if found and found["png"]:
+                has_images = True
             sections.append(section | {"mistakes": found})
     cases = {
         frozenset(entry.predictions.extra.get("image_sha256", entry.predictions.ids)) for entry in scored
@@ -183,7 +189,7 @@ def report(
         overview=tables.overview(scored) if scored else None,
         label=gallery.label,
         cases_differ=len(cases) > 1,
-        has_images=any(section["mistakes"] and section["mistakes"]["png"] for section in sections),
+        has_images=has_images,
         sweeps=sweep_sections,
         plots=shared,
         runs=sections,

@@ -1,23 +1,22 @@
 """The tables of a report, as rows of plain text below a header."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import PureWindowsPath
-from typing import Any
 
 from vcc_jax.configuration.keys import flatten, show_value
 from vcc_jax.evaluation.comparison.formats import Rows, method_rows, pair_rows
 from vcc_jax.evaluation.display import format_interval, format_number
 from vcc_jax.figures.report.entries import Entry
 from vcc_jax.runs.evaluations import without_telling_names
-from vcc_jax.scoring.intervals import Estimate
-from vcc_jax.sweeps.folder import SCORES
+from vcc_jax.scoring.results import Estimate, ScoredCases
 from vcc_jax.sweeps.portable import without_folders
 from vcc_jax.sweeps.results import SweepResults, show_setting
+from vcc_jax.sweeps.trials import SCORES
 
 _HEADLINE = ("accuracy", "auc", "f1", "recall", "specificity")
 
 
-def _headline(result: Mapping[str, Any]) -> list[str]:
+def _headline(result: ScoredCases) -> list[str]:
     def cell(estimate: Estimate) -> str:
         interval = format_interval(estimate).replace(" ", "\N{NO-BREAK SPACE}")
         return f"{format_number(estimate['value'])} ({interval})".removesuffix(" ()")
@@ -80,4 +79,6 @@ def conclusions(sweep: SweepResults) -> dict[str, Rows]:
     }
     if len(sweep.chosen) > 1:
         found["Paired tests, Holm-corrected"] = pair_rows(sweep.comparison)
-    return found | ({"Beside the published figures": sweep.published_rows()} if sweep.published else {})
+    if sweep.published:
+        found["Beside the published figures"] = sweep.published_rows()
+    return found

@@ -1,0 +1,126 @@
+"""Charts of plain numbers, for reports and sweeps. Draw and save them inside `style.styled()`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from vcc_jax.charts.style import COLOURS, wrapped
+from vcc_jax.configuration.keys import show_value
+
+WIDTH, HEIGHT = 2.7, 2.1  # Of a chart, in inches, without its labels.
+_DASHES = ("-", "--", "-.", ":")
+_LOG_SCALE_FROM = 20  # The ratio of the largest value to the smallest.
+
+Curve = tuple[Sequence[float], Sequence[float]]
+Curves = Mapping[str, Sequence[Curve]]  # By method, one for each run.
+
+
+class Dot(NamedTuple):
+    value: object  # Of a config key.
+    score: float
+    is_chosen: bool = False
+
+
+def metric_name(metric: str) -> str:
+    return "AUC" if metric == "auc" else metric
+
+
+def colour(place: int) -> str:
+    return COLOURS[place % len(COLOURS)]
+
+
+def _dashes(place: int) -> str:
+    """Tells apart the methods that share a colour."""
+    return _DASHES[place // len(COLOURS) % len(_DASHES)]
+
+
+def new_chart(xlabel: str, ylabel: str, width: float = WIDTH, height: float = HEIGHT) -> tuple[Figure, Axes]:
+    figure = Figure((width, height))
+    return figure, figure.add_axes((0, 0, 1, 1), xlabel=xlabel, ylabel=ylabel)
+
+
+def add_legend(axes: Axes, handles: Sequence[Artist], labels: Iterable[str]) -> None:
+    axes.legend(
+        handles, list(labels), loc="upper left", bbox_to_anchor=(1.02, 1), borderaxespad=0, fontsize=7
+    )
+
+
+def draw_curves(axes: Axes, curves: Curves, notes: Mapping[str, str] | None = None, marker: str = "") -> None:
+    """Curves under one name look alike, and have one line in the legend, which ends in the name's note."""
+    handles, labels = [], []
+    for place, (name, own) in enumerate(curves.items()):
+        lines = [axes.plot(x, y, c=colour(place), ls=_dashes(place), marker=marker, ms=3)[0] for x, y in own]
+        if len(lines) > 1:
+            for line in lines:
+                line.set(linewidth=0.8, alpha=0.8)
+        if lines:
+            handles.append(lines[0])
+            labels.append(wrapped(name, 36, 2) + (notes or {}).get(name, ""))
+    add_legend(axes, handles, labels)
+
+
+def logged_curve(log: Iterable[Mapping[str, float | None]], key: str) -> Curve:
+    """The epochs at which a run logged `key`, and its values."""
+    epochs, values = [], []
+    for line in log:
+        if (epoch := line.get("epoch")) is not None and (value := line.get(key)) is not None:
+            epochs.append(epoch)
+            values.append(value)
+    return epochs, values
+
+
+def validation(curves: Curves, metric: str) -> Figure:
+    figure, axes = new_chart("epoch", f"validation {metric_name(metric)}")
+    draw_curves(axes, curves, marker=".")
+    return figure
+
+
+def draw_against(axes: Axes, key: str, dots: Mapping[str, Sequence[Dot]], joined: bool) -> None:
+    """Each method's scores against a key, with stars on what was chosen.
+
+    If `joined` and the values are numbers, a line runs through the method's mean at each value.
+    """
+    values = [dot.value for own in dots.values() for dot in own]
+    is_numeric = all(type(value) in (int, float) for value in values)
+    handles, labels = [], []
+    for place, (method, own) in enumerate(dots.items()):
+        if not own:
+            continue
+        x = np.array([dot.value if is_numeric else wrapped(show_value(dot.value), 14) for dot in own])
+        y = np.array([dot.score for dot in own])
+        handles += axes.plot(x, y, "o", color=colour(place), markersize=3.5, alpha=0.6)
+        labels.append(wrapped(method, 36, 2))
+        if joined and is_numeric:
+            means = [y[x == value].mean() for value in np.unique(x)]
+            axes.plot(np.unique(x), means, color=colour(place), linestyle=_dashes(place))
+        if chosen := [index for index, dot in enumerate(own) if dot.is_chosen]:
+            axes.plot(x[chosen[0]], y[chosen].mean(), "*", c=colour(place), ms=11, mec="black", mew=0.6)
+    if is_numeric:
+        _choose_scale(axes, np.array(values))
+    axes.set_xlabel(wrapped(key, 45))
+    add_legend(axes, handles, labels)
+
+
+def _choose_scale(axes: Axes, values: np.ndarray) -> None:
+    if values.min() > 0 and values.max() >= _LOG_SCALE_FROM * values.min():
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter("")
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=np.issubdtype(values.dtype, np.integer)))
+
+
+def draw_cells(axes: Axes, shares: np.ndarray, texts: np.ndarray, size: float) -> None:
+    """A table whose cells are the bluer, the larger their share. Its first row is at the top."""
+    axes.pcolormesh(shares, cmap="Blues", vmin=0, vmax=1, edgecolors="white", linewidth=1)
+    for (row, column), text in np.ndenumerate(texts):
+        ink = "white" if shares[row, column] > 0.6 else "black"
+        axes.text(column + 0.5, row + 0.5, str(text), ha="center", va="center", color=ink, size=size)
+    axes.invert_yaxis()
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)

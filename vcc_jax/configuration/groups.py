@@ -5,14 +5,15 @@ to either. A field annotated `OtherKeys` collects the keys of its group that hav
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeGuard, TypeVar, get_args, get_origin
+from typing import Annotated, TypeGuard, TypeVar, get_args, get_origin
 
+from vcc_jax.configuration.keys import Nested
 from vcc_jax.configuration.limits import checked, unknown_key
 from vcc_jax.errors import UserError
 
 Group = TypeVar("Group")
-Nested = dict[str, Any]  # A config or one of its groups as it was written, in dicts and tuples.
 
 OtherKeys = Annotated[Mapping[str, object], "the group's other keys"]
 NOT_A_KEY = {"is_key": False}  # Metadata of a field.
@@ -27,6 +28,7 @@ def is_group(annotation: object) -> TypeGuard[type]:
     return dataclasses.is_dataclass(annotation)
 
 
+@functools.cache
 def keys_of(group: type) -> dict[str, dataclasses.Field[object]]:
     fields = [field for field in dataclasses.fields(group) if field.metadata.get("is_key", True)]
     return {field.name: field for field in fields if field.type is not OtherKeys}
@@ -54,14 +56,28 @@ def with_defaults(group: type, values: Nested) -> Nested:
     return filled
 
 
-def takes_any_name(group: type, path: list[str]) -> bool:
-    """Whether the key at `path` maps names that the user chooses to single values."""
+def _annotation_at(group: type, path: list[str]) -> object:
+    """None if the schema has no such key."""
     annotation: object = group
     for name in path:
-        if not is_group(annotation) or name not in keys_of(annotation):
-            return False
-        annotation = keys_of(annotation)[name].type
-    return get_origin(annotation) is Mapping and not is_group(get_args(annotation)[1])
+        if get_origin(annotation) is Mapping:
+            annotation = get_args(annotation)[1]
+        elif is_group(annotation) and name in keys_of(annotation):
+            annotation = keys_of(annotation)[name].type
+        else:
+            return None
+    return annotation
+
+
+def takes_any_name(group: type, path: list[str]) -> bool:
+    """Whether the key at `path` maps names that the user chooses to values with a limit."""
+    annotation = _annotation_at(group, path)
+    return get_origin(annotation) is Mapping and get_origin(get_args(annotation)[1]) is Annotated
+
+
+def is_left_open(group: type, path: list[str]) -> bool:
+    """Whether the schema says nothing about the key at `path`."""
+    return _annotation_at(group, path) in (None, object)
 
 
 def _read(key: str, value: object, annotation: object) -> object:
@@ -71,7 +87,8 @@ def _read(key: str, value: object, annotation: object) -> object:
         raise UserError(f"{key} must be a group of keys, not {value!r}.")
     if is_group(annotation):
         return read_group(annotation, value, f"{key}.")
-    return {name: _read(f"{key}.{name}", entry, get_args(annotation)[1]) for name, entry in value.items()}
+    # Sorted, as in a ConfigDict, so that the order of writing changes no result.
+    return {name: _read(f"{key}.{name}", value[name], get_args(annotation)[1]) for name in sorted(value)}
 
 
 def read_group(group: type[Group], values: Nested, prefix: str = "") -> Group:

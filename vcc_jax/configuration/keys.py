@@ -7,9 +7,11 @@ from ml_collections import ConfigDict
 
 from vcc_jax.configuration.user_code import name_of
 
+Nested = dict[str, Any]  # A config or one of its groups as it was written, before the schema types it.
 
-def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+
+def flatten(config: Mapping[str, object] | ConfigDict, prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, object] = {}
     for key, value in config.items():
         if isinstance(value, Mapping | ConfigDict) and len(value):
             flat |= flatten(value, f"{prefix}{key}.")
@@ -18,7 +20,7 @@ def flatten(config: Mapping[str, Any] | ConfigDict, prefix: str = "") -> dict[st
     return flat
 
 
-def to_nested(value: Any) -> Any:
+def to_nested(value: object) -> Any:
     """A copy made of dicts and tuples. Functions and classes stay as they are."""
     if isinstance(value, Mapping | ConfigDict):
         return {str(key): to_nested(item) for key, item in value.items()}
@@ -37,7 +39,7 @@ def holds_code(value: object) -> bool:
     return any(map(holds_code, value)) if isinstance(value, list | tuple) else _is_opaque(value)
 
 
-def to_plain(value: Any) -> Any:
+def to_plain(value: object) -> Any:
     """A copy that JSON can hold. A function or class becomes "python:" and its name."""
     if isinstance(value, Mapping | ConfigDict):
         return {str(key): to_plain(item) for key, item in value.items()}
@@ -50,16 +52,16 @@ def to_plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
-def to_config(values: Mapping[str, Any] | ConfigDict) -> ConfigDict:
+def to_config(values: Mapping[str, object] | ConfigDict) -> ConfigDict:
     return ConfigDict(to_nested(values), type_safe=False, allow_dotted_keys=True)
 
 
-def show_value(value: Any) -> str:
+def show_value(value: object) -> str:
     """As one would type it after `key=`."""
     return value if isinstance(value, str) else repr(to_nested(value)).replace(", ", ",")
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+def differences(old: Mapping[str, object], new: Mapping[str, object]) -> dict[str, tuple[object, object]]:
     """The keys whose values differ, each with (old, new). An absent key reads as None."""
     before, after = flatten(to_plain(old)), flatten(to_plain(new))
     pairs = {key: (before.get(key), after.get(key)) for key in sorted(before.keys() | after.keys())}

@@ -6,8 +6,8 @@ neighbours: Annotated[int, whole(1, 256)] = 9
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, TypeGuard
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Annotated, NamedTuple, TypeGuard
 
 from vcc_jax.errors import UserError, suggest
 
@@ -26,6 +26,21 @@ class Limit:
             lambda value: value is None or self.accepts(value),
             lambda value: None if value is None else self.convert(value),
         )
+
+
+class Option(NamedTuple):
+    """A key that code declares for itself: a model's or an input's field, or a loss term's parameter."""
+
+    default: object = None  # Also None if it has no default.
+    annotation: object = None
+
+
+def options_of_class(kind: type, without: Collection[str]) -> dict[str, Option]:
+    return {
+        field.name: Option(None if field.default is dataclasses.MISSING else field.default, field.type)
+        for field in dataclasses.fields(kind)
+        if field.name not in without
+    }
 
 
 def checked(key: str, value: object, annotation: object) -> object:
@@ -98,7 +113,7 @@ SIDE = whole(8, MAX_IMAGE_SIDE)
 POSITIVE = number("a number above 0", lambda value: value > 0)
 FLAG = Limit("true or false", lambda value: value in (True, False), bool)
 TEXT = Limit("text", lambda value: True, str)
-_SIZE = Limit(f"a side or (height, width), in pixels from 8 to {MAX_IMAGE_SIDE:,}", _is_size, _to_size)
+_SIZE = Limit(f"a side or (height, width), in pixels from 8 up to {MAX_IMAGE_SIDE}", _is_size, _to_size)
 
 Flag = Annotated[bool, FLAG]
 Count = Annotated[int, whole(1)]

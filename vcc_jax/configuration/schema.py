@@ -10,8 +10,8 @@ from typing import Annotated, Self, TypeAlias
 
 from ml_collections import ConfigDict
 
-from vcc_jax.configuration.groups import NOT_A_KEY, Nested, OtherKeys, read_group, written_as
-from vcc_jax.configuration.keys import to_nested
+from vcc_jax.configuration.groups import NOT_A_KEY, OtherKeys, read_group, written_as
+from vcc_jax.configuration.keys import Nested, to_nested
 from vcc_jax.configuration.limits import (
     FLAG,
     POSITIVE,

@@ -11,13 +11,15 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Self
+from typing import Self, TypeVar
 
 from vcc_jax.configuration.local_modules import Source, find_source, is_installed, with_imports
 from vcc_jax.errors import UserError
 
 # The module name of a config file. The file's own name could be that of a library which it imports.
 CONFIG_MODULE = "user_config"
+
+T = TypeVar("T")
 
 
 class Bundle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -67,7 +69,12 @@ class Bundle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         exec(compile(source.text, source.path, "exec"), vars(module))
 
     def _import(
-        self, name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] = (), level: int = 0
+        self,
+        name: str,
+        globals: Mapping[str, object] | None = None,
+        locals: Mapping[str, object] | None = None,
+        fromlist: Sequence[str] = (),
+        level: int = 0,
     ) -> ModuleType:
         """What an import statement in these modules does."""
         top = name.partition(".")[0]
@@ -122,7 +129,7 @@ def sources_behind(module: ModuleType, whole: bool) -> list[Source]:
     return with_local_imports(start, whole, loader.sources if isinstance(loader, Bundle) else {})
 
 
-def blame(path: Path, action: Callable[[], Any]) -> Any:
+def blame(path: Path, action: Callable[[], T]) -> T:
     """Runs code from a user's file. A failure becomes one message with the file and line."""
     try:
         return action()

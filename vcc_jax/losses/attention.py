@@ -1,28 +1,25 @@
 """Terms that compare a predicted map with gaze. An image without gaze adds nothing."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 
 from vcc_jax.batches.batch import Batch, Outputs
-from vcc_jax.losses.term import Term, declare, gaze_target
-from vcc_jax.ops.elementwise import widen
-
-Maps = Float[Array, "b h w"]
-PIXELS = (1, 2)
+from vcc_jax.losses.term import Term, declare, gaze_target, read_output
+from vcc_jax.ops.maps import PIXELS, Maps
 
 
 @declare(per_example=True, needs="gaze")
 def gaze_mse(outputs: Outputs, batch: Batch, *, output: str = "attention", scale: float = 10.0) -> Term:
     """Squared error with both maps multiplied by `scale`; 10 is the authors' code."""
     target, keep = gaze_target(batch)
-    return Term.mean_of(jnp.mean((scale * (widen(outputs[output]) - target)) ** 2, PIXELS), keep)
+    return Term.mean_of(jnp.mean((scale * (read_output(outputs, output) - target)) ** 2, PIXELS), keep)
 
 
 @declare(per_example=True, needs="gaze")
 def gaze_dice(outputs: Outputs, batch: Batch, *, output: str = "hard", threshold: float = 0.1) -> Term:
-    """Dice loss of the two channels (background, attended) against y_soft > threshold."""
+    """Dice loss of the two channels (background, attended) against where the gaze map exceeds `threshold`."""
     target, keep = gaze_target(batch)
-    predicted = widen(outputs[output])
+    predicted = read_output(outputs, output)
     hard = jnp.stack([target <= threshold, target > threshold], -1).astype(predicted.dtype)
     overlap = 2 * jnp.sum(predicted * hard, PIXELS) / (predicted.sum(PIXELS) + hard.sum(PIXELS) + 1e-6)
     return Term.mean_of(1 - overlap.mean(-1), keep)
@@ -50,8 +47,8 @@ def gaze_kl(outputs: Outputs, batch: Batch, *, output: str = "attention", epsilo
         total = jnp.sum(maps + epsilon, PIXELS, where=inside, keepdims=True)
         return (maps + epsilon) / jnp.maximum(total, epsilon)
 
-    p, q = density(widen(outputs[output])), density(target)
-    return Term.mean_of(jnp.sum(q * jnp.log(q / p), PIXELS, where=inside), keep)
+    predicted, gaze = density(read_output(outputs, output)), density(target)
+    return Term.mean_of(jnp.sum(gaze * jnp.log(gaze / predicted), PIXELS, where=inside), keep)
 
 
 @declare(per_example=True, needs="gaze")
@@ -59,7 +56,7 @@ def gaze_cc(outputs: Outputs, batch: Batch, *, output: str = "attention") -> Ter
     """One minus Pearson's correlation over the picture."""
     target, keep = gaze_target(batch)
     inside = _inside(batch)
-    products = _standardised(widen(outputs[output]), inside) * _standardised(target, inside)
+    products = _standardised(read_output(outputs, output), inside) * _standardised(target, inside)
     return Term.mean_of(1 - products.sum(PIXELS) / jnp.maximum(inside.sum(PIXELS), 1), keep)
 
 
@@ -67,11 +64,11 @@ def gaze_cc(outputs: Outputs, batch: Batch, *, output: str = "attention") -> Ter
 def gaze_nss(outputs: Outputs, batch: Batch, *, output: str = "attention") -> Term:
     """Minus the standardised map's mean at the fixations. Cases with only a heat map add nothing."""
     assert batch.fixations is not None
-    maps = _standardised(widen(outputs[output]), _inside(batch))
+    maps = _standardised(read_output(outputs, output), _inside(batch))
     x, y, duration = jnp.moveaxis(batch.fixations, -1, 0)
-    b, height, width = maps.shape
+    examples, height, width = maps.shape
     rows = jnp.clip((y * height).astype(int), 0, height - 1)
     columns = jnp.clip((x * width).astype(int), 0, width - 1)
     used = duration > 0
-    total = jnp.sum(maps[jnp.arange(b)[:, None], rows, columns], -1, where=used)
+    total = jnp.sum(maps[jnp.arange(examples)[:, None], rows, columns], -1, where=used)
     return Term.mean_of(-total / jnp.maximum(used.sum(-1), 1), batch.valid & batch.has_gaze & used.any(-1))

@@ -5,9 +5,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from vcc_jax.batches.batch import Batch, Outputs
+from vcc_jax.configuration.limits import Count, Positive
 from vcc_jax.errors import UserError
 from vcc_jax.losses.registry import resolve
-from vcc_jax.losses.term import Term, declare
+from vcc_jax.losses.term import Term, declare, read_output
 from vcc_jax.ops.elementwise import safe_divide, widen
 
 
@@ -35,7 +36,7 @@ def each_head(outputs: Outputs, batch: Batch, *, per_head: str = "cross_entropy"
 
 
 @declare(per_example=True)
-def contrastive(outputs: Outputs, batch: Batch, *, temperature: float = 0.5) -> Term:
+def contrastive(outputs: Outputs, batch: Batch, *, temperature: Positive = 0.5) -> Term:
     """Draws a patch's two branches together, and away from the other patches of its bag.
 
     A bag of one patch, or a model with one branch, adds nothing.
@@ -46,6 +47,7 @@ def contrastive(outputs: Outputs, batch: Batch, *, temperature: float = 0.5) -> 
         return Term(jnp.zeros(()), jnp.zeros(()))
     units = branches * jax.lax.rsqrt(jnp.maximum((branches**2).sum(-1, keepdims=True), 1e-16))
     together = (units[:, 0] * units[:, 1]).sum(-1) / temperature
+    # Branch t of patch i against branch u of patch j.
     likeness = jnp.einsum("btic,bujc->bituj", units, units) / temperature
     others = real[:, None] & ~jnp.eye(real.shape[1], dtype=bool)
     likeness = jnp.where(others[:, :, None, None], likeness, jnp.finfo(likeness.dtype).min)
@@ -55,12 +57,12 @@ def contrastive(outputs: Outputs, batch: Batch, *, temperature: float = 0.5) -> 
 @declare(per_example=True)
 def domain_cross_entropy(outputs: Outputs, batch: Batch, *, output: str = "domain_logits") -> Term:
     """How badly each patch's domain is told. The model reverses the gradient on its way to the backbone."""
-    return mean_over_bags(_patch_surprise(outputs[output], batch.domain), _real_patches(batch))
+    return mean_over_bags(_patch_surprise(read_output(outputs, output), batch.domain), _real_patches(batch))
 
 
 @declare(per_example=True)
 def instance_clustering(
-    outputs: Outputs, batch: Batch, *, extremes: int = 4, subtyping: bool = False
+    outputs: Outputs, batch: Batch, *, extremes: Count = 4, subtyping: bool = False
 ) -> Term:
     """CLAM's smooth SVM: the true class's classifier tells the most attended patches from the least attended.
 
@@ -68,10 +70,11 @@ def instance_clustering(
     classes' classifiers also learn to reject the most attended, and the term is the mean over classes.
     """
     real, logits = _real_patches(batch), widen(outputs["instance_logits"])
-    if 2 * extremes > real.shape[1] > 1:
+    patches = real.shape[1]
+    if patches > 1 and 2 * extremes > patches:
         raise UserError(
-            f"The {extremes} most and least attended of {real.shape[1]} patches would overlap. "
-            f"Set loss.instance.extremes to {real.shape[1] // 2} or less."
+            f"The {extremes} most and least attended of {patches} patches would overlap. "
+            f"Set loss.instance.extremes to {patches // 2} or less."
         )
     ranks = jnp.where(real, -outputs["patch_scores"], jnp.inf).argsort().argsort()
     sizes = real.sum(1, keepdims=True)
@@ -89,7 +92,7 @@ def instance_clustering(
 @declare(per_example=True)
 def one_against_rest(outputs: Outputs, batch: Batch, *, output: str = "bag_scores") -> Term:
     """Binary cross-entropy of each class's log-odds, averaged over the classes."""
-    scores = widen(outputs[output])
+    scores = read_output(outputs, output)
     is_own = jax.nn.one_hot(batch.label, scores.shape[-1], dtype=bool)
     return Term.mean_of(jax.nn.softplus(jnp.where(is_own, -scores, scores)).mean(-1), batch.valid)
 

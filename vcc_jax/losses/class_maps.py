@@ -22,6 +22,7 @@ def _shrunk(target: Maps, like: Maps) -> Maps:
 
 
 def _affine(term: Term, factor: Float[Array, ""], added: Float[Array, ""]) -> Term:
+    """The term whose value is `factor` times this one's, plus `added`."""
     return Term(factor * term.total + added * term.count, term.count)
 
 
@@ -29,11 +30,10 @@ def _affine(term: Term, factor: Float[Array, ""], added: Float[Array, ""]) -> Te
 def map_consistency(outputs: Outputs, batch: Batch) -> Term:
     """GA-Net: the squared error at the image's size, weighed by a learned uncertainty. It can be negative."""
     target, keep = gaze_target(batch)
-    attention, s = (
-        minmax(enlarge_to(_true_map(outputs, batch), target.shape[1:])),
-        outputs["log_gaze_uncertainty"],
-    )
-    return _affine(Term.mean_of(jnp.mean((attention - target) ** 2, PIXELS), keep), jnp.exp(-2 * s) / 2, s)
+    attention = minmax(enlarge_to(_true_map(outputs, batch), target.shape[1:]))
+    error = Term.mean_of(jnp.mean((attention - target) ** 2, PIXELS), keep)
+    log_sigma = outputs["log_gaze_uncertainty"]
+    return _affine(error, jnp.exp(-2 * log_sigma) / 2, log_sigma)
 
 
 def _blur_weights(side: int) -> Weights:
@@ -44,7 +44,8 @@ def _blur_weights(side: int) -> Weights:
 @declare(per_example=True, needs="gaze")
 def map_l1(outputs: Outputs, batch: Batch) -> Term:
     """IAA: the absolute error against blurred gaze, at the map's size."""
-    (target, keep), own = gaze_target(batch), _true_map(outputs, batch)
+    target, keep = gaze_target(batch)
+    own = _true_map(outputs, batch)
     target = to_peak(resample(_shrunk(target, own), *map(_blur_weights, own.shape[1:])))
     return Term.mean_of(jnp.mean(jnp.abs(minmax(own) - target), PIXELS), keep)
 
@@ -52,14 +53,16 @@ def map_l1(outputs: Outputs, batch: Batch) -> Term:
 @declare(per_example=True, needs="gaze")
 def map_sigmoid_mse(outputs: Outputs, batch: Batch) -> Term:
     """GG-CAM: the squared error of the scaled map's sigmoid, weighed by a learned uncertainty."""
-    (target, keep), own = gaze_target(batch), _true_map(outputs, batch)
+    target, keep = gaze_target(batch)
+    own = _true_map(outputs, batch)
     errors = (jax.nn.sigmoid(jnp.exp(outputs["log_map_scale"]) * own) - to_peak(_shrunk(target, own))) ** 2
-    log_v = outputs["log_gaze_uncertainty"]
-    return _affine(Term.mean_of(errors.mean(PIXELS), keep), jnp.exp(-2 * log_v) / 2, jax.nn.softplus(log_v))
+    log_sigma = outputs["log_gaze_uncertainty"]
+    error = Term.mean_of(errors.mean(PIXELS), keep)
+    return _affine(error, jnp.exp(-2 * log_sigma) / 2, jax.nn.softplus(log_sigma))
 
 
 @declare(per_example=True)
 def uncertain_cross_entropy(outputs: Outputs, batch: Batch) -> Term:
     """GG-CAM: cross-entropy, weighed by a learned uncertainty."""
-    log_u = outputs["log_class_uncertainty"]
-    return _affine(cross_entropy(outputs, batch), jnp.exp(-2 * log_u), jax.nn.softplus(log_u))
+    log_sigma = outputs["log_class_uncertainty"]
+    return _affine(cross_entropy(outputs, batch), jnp.exp(-2 * log_sigma), jax.nn.softplus(log_sigma))

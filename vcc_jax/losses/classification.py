@@ -7,8 +7,8 @@ from jaxtyping import Array, Float
 
 from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.errors import UserError
-from vcc_jax.losses.term import Term, declare
-from vcc_jax.ops.elementwise import safe_divide, widen
+from vcc_jax.losses.term import Term, declare, read_output
+from vcc_jax.ops.elementwise import safe_divide
 
 
 def _true_class(values: Float[Array, "b classes"], batch: Batch) -> Float[Array, " b"]:
@@ -30,7 +30,7 @@ def smoothed_cross_entropy(
     outputs: Outputs, batch: Batch, *, output: str = "logits", smoothing: float = 0.1
 ) -> Term:
     """A share `smoothing` of the target is spread over all classes."""
-    surprise = -jax.nn.log_softmax(widen(outputs[output]))
+    surprise = -jax.nn.log_softmax(read_output(outputs, output))
     return Term.mean_of(
         (1 - smoothing) * _true_class(surprise, batch) + smoothing * surprise.mean(-1), batch.valid
     )
@@ -41,15 +41,14 @@ def weighted_cross_entropy(
     outputs: Outputs, batch: Batch, *, output: str = "logits", class_weights: tuple[float, ...] | None = None
 ) -> Term:
     """A weighted mean. By default a class weighs the inverse of its count in the training split."""
-    surprise = _true_class(-jax.nn.log_softmax(widen(outputs[output])), batch)
+    logits = read_output(outputs, output)
+    classes = logits.shape[-1]
+    surprise = _true_class(-jax.nn.log_softmax(logits), batch)
     if class_weights is None:
         assert batch.summary is not None
-        weights = safe_divide(1, batch.summary.class_counts)
-    elif (
-        np.shape(class_weights) != outputs[output].shape[-1:]
-        or np.asarray(class_weights).dtype.kind not in "iuf"
-    ):
-        raise UserError(f"class_weights needs {outputs[output].shape[-1]} numbers, one for each class.")
+        weights = safe_divide(1, jnp.asarray(batch.summary.class_counts))
+    elif np.shape(class_weights) != (classes,) or np.asarray(class_weights).dtype.kind not in "iuf":
+        raise UserError(f"class_weights needs {classes} numbers, one for each class.")
     else:
         weights = jnp.asarray(class_weights)
     weights = jnp.where(batch.valid, weights[batch.label], 0).astype(surprise.dtype)
@@ -59,7 +58,7 @@ def weighted_cross_entropy(
 @declare(per_example=True)
 def focal(outputs: Outputs, batch: Batch, *, output: str = "logits", gamma: float = 2.0) -> Term:
     """Cross-entropy times (1 - p) ** gamma (Lin et al., ICCV 2017)."""
-    log_p = _true_class(jax.nn.log_softmax(widen(outputs[output])), batch)
+    log_p = _true_class(jax.nn.log_softmax(read_output(outputs, output)), batch)
     # The floor keeps the gradient finite at p = 1 when gamma < 1.
     doubt = jnp.maximum(-jnp.expm1(log_p), 1e-12)
     return Term.mean_of(-(doubt**gamma) * log_p, batch.valid)

@@ -7,29 +7,30 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from vcc_jax.batches.batch import Batch, Outputs
-from vcc_jax.configuration.groups import read_group
-from vcc_jax.configuration.limits import check_options
+from vcc_jax.configuration.groups import keys_of, read_group
+from vcc_jax.configuration.limits import Option, check_options
 from vcc_jax.configuration.schema import TermConfig
 from vcc_jax.errors import UserError, choose
 from vcc_jax.losses.term import Term, traits_of
 
-# Each name is a function of that module in this package.
-TERMS = {
-    **dict.fromkeys(
-        ["cross_entropy", "smoothed_cross_entropy", "weighted_cross_entropy", "focal"], "classification"
-    ),
-    **dict.fromkeys(["gaze_mse", "gaze_dice", "gaze_kl", "gaze_cc", "gaze_nss"], "attention"),
-    **dict.fromkeys(["alignment", "alignment_kl"], "alignment"),
-    **dict.fromkeys(
-        ["map_consistency", "map_l1", "map_sigmoid_mse", "uncertain_cross_entropy"], "class_maps"
-    ),
-    **dict.fromkeys(["saliency_bce", "saliency_adversarial"], "saliency"),
-    **dict.fromkeys(["saliency_kl_cc_nss", "saliency_likelihood"], "saliency"),
-    **dict.fromkeys(["gaze_diffusivity", "gaze_location", "gaze_time"], "gaze_tasks"),
-    **dict.fromkeys(["each_head", "contrastive", "domain_cross_entropy"], "bags"),
-    **dict.fromkeys(["instance_clustering", "one_against_rest", "attended_cross_entropy"], "bags"),
+_FUNCTIONS_OF_MODULE = {
+    "classification": ["cross_entropy", "smoothed_cross_entropy", "weighted_cross_entropy", "focal"],
+    "attention": ["gaze_mse", "gaze_dice", "gaze_kl", "gaze_cc", "gaze_nss"],
+    "alignment": ["alignment", "alignment_kl"],
+    "class_maps": ["map_consistency", "map_l1", "map_sigmoid_mse", "uncertain_cross_entropy"],
+    "saliency": ["saliency_bce", "saliency_adversarial", "saliency_kl_cc_nss", "saliency_likelihood"],
+    "gaze_tasks": ["gaze_diffusivity", "gaze_location", "gaze_time"],
+    "bags": [
+        "each_head",
+        "contrastive",
+        "domain_cross_entropy",
+        "instance_clustering",
+        "one_against_rest",
+        "attended_cross_entropy",
+    ],
 }
-_NOT_OPTIONS = ("function", "weight", "schedule", "per_example")
+# Each shipped term's name, and its module in this package.
+TERMS = {name: module for module, names in _FUNCTIONS_OF_MODULE.items() for name in names}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,7 @@ class BoundTerm:
 
     name: str
     function: Callable[..., Term]
-    options: tuple[tuple[str, Any], ...]
+    options: tuple[tuple[str, object], ...]
     per_example: bool  # If not, it must see the whole batch.
 
     def __call__(self, outputs: Outputs, batch: Batch) -> Term:
@@ -56,25 +57,23 @@ class BoundTerm:
         return term
 
 
-def resolve(function: str | Callable[..., Term]) -> Callable[..., Term]:
+def resolve(function: object) -> Callable[..., Term]:
     if isinstance(function, str):
         return pkgutil.resolve_name(f"vcc_jax.losses.{choose(TERMS, function, 'loss function')}:{function}")
+    if not callable(function):
+        raise UserError(f"A loss term must be a function or the name of a shipped one, not {function!r}.")
     return function
 
 
-def options_of(function: str | Callable[..., Term]) -> dict[str, Any] | None:
-    """A term's options, each with its default or else None. None if it takes any option."""
-    function = resolve(function)
-    if not callable(function):
-        raise UserError(f"A loss term must be a function or the name of a shipped one, not {function!r}.")
-    parameters = list(inspect.signature(function).parameters.values())[2:]
+def options_of(function: str | Callable[..., object]) -> dict[str, Option] | None:
+    """A term's parameters after `outputs` and `batch`. None if it takes any option."""
+    parameters = list(inspect.signature(resolve(function)).parameters.values())[2:]
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return None
-    return {each.name: None if each.default is each.empty else each.default for each in parameters}
-
-
-def shipped_terms_taking(option: str) -> list[str]:
-    return [name for name in TERMS if option in (options_of(name) or ())]
+    return {
+        each.name: Option(None if each.default is each.empty else each.default, each.annotation)
+        for each in parameters
+    }
 
 
 def _is_per_example(function: object) -> bool:
@@ -88,7 +87,8 @@ def bind_term(name: str, entry: TermConfig | Mapping[str, Any]) -> BoundTerm:
     function = resolve(entry.function)
     known = options_of(function)
     if known is not None:
-        check_options(f"loss.{name}.", entry.options, known)
+        annotations = {option: declared.annotation for option, declared in known.items()}
+        check_options(f"loss.{name}.", entry.options, annotations | dict.fromkeys(keys_of(TermConfig)))
     per_example = entry.per_example
     if per_example is None:
         # A shipped term that is handed a function of the user's, as `each_head` can be, cannot vouch for it.

@@ -14,7 +14,8 @@ from vcc_jax.ops.maps import PIXELS, Maps, sum_on_grid, to_density
 @declare(per_example=True, needs="gaze")
 def saliency_bce(outputs: Outputs, batch: Batch) -> Term:
     """M-SEN: binary cross-entropy at each pixel."""
-    (target, keep), logits = gaze_target(batch), widen(outputs["saliency_logits"])
+    target, keep = gaze_target(batch)
+    logits = widen(outputs["saliency_logits"])
     return Term.mean_of(jnp.mean(jax.nn.softplus(logits) - target * logits, PIXELS), keep)
 
 
@@ -26,30 +27,31 @@ def saliency_adversarial(outputs: Outputs, batch: Batch) -> Term:
 
 
 def _standardised(maps: Maps) -> Maps:
-    return (maps - maps.mean(PIXELS, keepdims=True)) / jnp.sqrt(
-        maps.var(PIXELS, ddof=1, keepdims=True) + 1e-12
-    )
+    centred = maps - maps.mean(PIXELS, keepdims=True)
+    return centred / jnp.sqrt(maps.var(PIXELS, ddof=1, keepdims=True) + 1e-12)
 
 
 @declare(per_example=True, needs="gaze")
 def saliency_kl_cc_nss(
     outputs: Outputs, batch: Batch, *, epsilon: float = 1e-6, threshold: float = 0.1
 ) -> Term:
-    """EML-Net: KL + (1 - CC) + the NSS that is missing. Without fixations, y_soft > threshold stands in."""
+    """EML-Net: KL + (1 - CC) + the NSS that is missing. Without fixations, gaze > threshold stands in."""
     assert batch.fixations is not None
-    (target, keep), own = gaze_target(batch), widen(outputs["saliency"])
-    p, q, z = to_density(own), to_density(target), _standardised(own)
-    kl = jnp.sum(q * jnp.log(q / (p + epsilon) + epsilon), PIXELS)
-    cc = jnp.sum(z * _standardised(target), PIXELS) / (math.prod(own.shape[1:]) - 1)
+    target, keep = gaze_target(batch)
+    own = widen(outputs["saliency"])
+    predicted, gaze, standardised = to_density(own), to_density(target), _standardised(own)
+    kl = jnp.sum(gaze * jnp.log(gaze / (predicted + epsilon) + epsilon), PIXELS)
+    cc = jnp.sum(standardised * _standardised(target), PIXELS) / (math.prod(own.shape[1:]) - 1)
     fixated = sum_on_grid(batch.fixations, batch.fixations[..., 2], own.shape[1:]) > 0
-    f = jnp.where(fixated.any(PIXELS, keepdims=True), fixated, target > threshold).astype(own.dtype)
-    nss = safe_divide(jnp.sum(f * (_standardised(f) - z), PIXELS), f.sum(PIXELS))
+    fixated = jnp.where(fixated.any(PIXELS, keepdims=True), fixated, target > threshold).astype(own.dtype)
+    nss = safe_divide(jnp.sum(fixated * (_standardised(fixated) - standardised), PIXELS), fixated.sum(PIXELS))
     return Term.mean_of(kl + 1 - cc + nss, keep)
 
 
 @declare(per_example=True, needs="gaze")
 def saliency_likelihood(outputs: Outputs, batch: Batch) -> Term:
     """DeepGaze: minus the gaze's log-likelihood, counted from a uniform map's. Below 0 is better than that."""
-    (target, keep), log_density = gaze_target(batch), widen(outputs["log_saliency"])
+    target, keep = gaze_target(batch)
+    log_density = widen(outputs["log_saliency"])
     gain = log_density + math.log(math.prod(target.shape[1:]))
     return Term.mean_of(-jnp.sum(to_density(target) * gain, PIXELS), keep)

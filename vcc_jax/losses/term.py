@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeVar
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from vcc_jax.batches.batch import Batch
+from vcc_jax.batches.batch import Batch, Outputs, named_output
 from vcc_jax.ops.elementwise import per_example, widen
 
 
@@ -55,8 +55,15 @@ def traits_of(function: object) -> Traits | None:
     return _TRAITS.get(id(function))
 
 
+def read_output(outputs: Outputs, name: str) -> Array:
+    """The array that a term's `output` option names, in float32 or wider."""
+    if name not in outputs:
+        raise KeyError(name)  # As `outputs[name]` does, so that the message names the term.
+    return widen(named_output(outputs, name))
+
+
 def gaze_target(batch: Batch) -> tuple[Float[Array, "b h w"], Bool[Array, " b"]]:
-    """y_soft, and which examples have one. Absent maps become 0 here: a NaN masked later reaches the gradient."""
+    """The gaze maps, and which examples have one. Absent maps become 0: a NaN masked later reaches the gradient."""
     assert batch.gaze is not None, "this term needs input.kind=image"
     keep = batch.valid & batch.has_gaze
     return jnp.where(per_example(keep, batch.gaze), batch.gaze, 0), keep

@@ -1,12 +1,11 @@
 """From `config.model` to a module."""
 
-import dataclasses
 import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
 from vcc_jax.configuration.groups import read_group
-from vcc_jax.configuration.limits import check_options
+from vcc_jax.configuration.limits import Option, check_options, options_of_class
 from vcc_jax.configuration.schema import ModelConfig
 from vcc_jax.errors import UserError, choose
 from vcc_jax.models.base import Model
@@ -45,21 +44,14 @@ def _resolve(network: object) -> type[Model]:
     return network
 
 
-def settable_fields(network: object) -> dict[str, dataclasses.Field[object]]:
+def fields_of(network: object) -> dict[str, Option]:
     """The fields that a config can set. Flax sets `name` and `parent`, and the data gives `classes`."""
-    fields = dataclasses.fields(_resolve(network))
-    return {field.name: field for field in fields if field.name not in ("name", "parent", "classes")}
-
-
-def fields_of(network: object) -> dict[str, object]:
-    """Each settable field's default, or else None."""
-    fields = settable_fields(network).values()
-    return {field.name: None if field.default is dataclasses.MISSING else field.default for field in fields}
+    return options_of_class(_resolve(network), without=("name", "parent", "classes"))
 
 
 def check_fields(network: object, fields: Mapping[str, object], prefix: str = "model.") -> None:
     """Refuses a field that the network lacks, or a value past the limit in the field's annotation."""
-    check_options(prefix, fields, {name: field.type for name, field in settable_fields(network).items()})
+    check_options(prefix, fields, {name: field.annotation for name, field in fields_of(network).items()})
 
 
 def build_model(config: ModelConfig | Mapping[str, Any], classes: int, domains: int) -> Model:
@@ -67,6 +59,6 @@ def build_model(config: ModelConfig | Mapping[str, Any], classes: int, domains: 
         config = read_group(ModelConfig, dict(config))
     check_fields(config.network, config.fields)
     fields: dict[str, Any] = {**config.fields, "classes": classes}
-    if "domains" in settable_fields(config.network):
+    if "domains" in fields_of(config.network):
         fields["domains"] = domains
     return _resolve(config.network)(**fields)

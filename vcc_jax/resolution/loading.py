@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 from ml_collections import ConfigDict
 
-from vcc_jax.configuration.groups import Nested, with_defaults
-from vcc_jax.configuration.keys import to_config, to_nested
+from vcc_jax.configuration.groups import with_defaults
+from vcc_jax.configuration.keys import Nested, to_config, to_nested
 from vcc_jax.configuration.schema import Config
 from vcc_jax.configuration.user_code import blame, run_file
 from vcc_jax.errors import UserError, choose

@@ -3,19 +3,23 @@
 import ast
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from vcc_jax.configuration.defaults import term
-from vcc_jax.configuration.keys import flatten, to_nested
+from vcc_jax.configuration.groups import is_left_open, takes_any_name
+from vcc_jax.configuration.keys import Nested, flatten, to_nested
+from vcc_jax.configuration.limits import Option, checked, unknown_key
 from vcc_jax.configuration.removals import drop_removed
-from vcc_jax.errors import UserError, suggest
-from vcc_jax.resolution.signatures import optional_keys, where_it_belongs
+from vcc_jax.configuration.schema import Config
+from vcc_jax.errors import UserError
+from vcc_jax.resolution.signatures import open_keys, where_it_belongs
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
-_TERM_KEY = re.compile(r"loss\.(\w+)\.(\w+)")
+_FUNCTION_KEY = re.compile(r"loss\.(\w+)\.function")
+_DECIDING_KEYS = ("model.network", "input.kind")  # They decide which other keys there are.
+_KEPT_BY_A_NEW_FUNCTION = ("weight", "schedule", "output")
 
 
-def _literal(text: str) -> Any:
+def _literal(text: str) -> object:
     if text.strip().lower() in _WORDS:
         return _WORDS[text.strip().lower()]
     try:
@@ -24,59 +28,76 @@ def _literal(text: str) -> Any:
         return text
 
 
-def _parse(text: str, current: Any) -> Any:
+def _parse(text: str, current: object) -> object:
     """Reads typed text as the kind of value that the key holds."""
     if isinstance(current, str):
         return text
     value = _literal(text)
-    if isinstance(current, tuple) and not isinstance(value, tuple | list | dict):
-        return () if value in (None, "") else tuple(_literal(part) for part in text.strip("()[]").split(","))
-    return value
+    if not isinstance(current, tuple) or isinstance(value, tuple | list | dict):
+        return value
+    if value in (None, ""):
+        return ()
+    return tuple(_literal(part) for part in text.strip("()[]").split(","))
 
 
-def _checked(key: str, value: Any, current: Any) -> Any:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+def _of_the_same_kind(key: str, value: object, current: object) -> object:
+    """A flag stays a flag, a number a number and a group a group, also where no limit says so."""
     if isinstance(current, bool):
         if value not in (True, False):
             raise UserError(f"{key} must be true or false, not {value!r}.")
         return bool(value)
-    if isinstance(current, float) and is_number:
-        return float(value)
-    if isinstance(current, int | float) and not is_number and value is not None and key != "data.image_size":
-        raise UserError(f"{key} must be a number, not {value!r}.")
+    if isinstance(current, int | float) and value is not None and key != "data.image_size":
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            raise UserError(f"{key} must be a number, not {value!r}.")
+        return float(value) if isinstance(current, float) else value
     if isinstance(current, dict) and not isinstance(value, dict | None):
         raise UserError(f"{key} is a group of keys: {', '.join(f'{key}.{name}' for name in current)}.")
     return value
 
 
-def _current(config: dict[str, Any], key: str) -> tuple[dict[str, Any], Any]:
-    """The group that holds a key, and the key's value or else its default."""
-    *path, last = key.split(".")
-    group: Any = config
+def _group_at(config: Nested, path: list[str]) -> Nested | None:
+    group = config
     for name in path:
-        group = group.get(name) if isinstance(group, dict) else None
-    if not isinstance(group, dict):
-        raise UserError(f"Unknown key {key!r}. {suggest(key, flatten(config))}")
-    if last in group:
-        return group, group[last]
-    optional = optional_keys(config, path)
-    if optional is None or last in optional:
-        return group, to_nested((optional or {}).get(last))
-    known = [*flatten(config), *(".".join([*path, name]) for name in optional)]
-    raise UserError(f"Unknown key {key!r}. {where_it_belongs(path, last) or suggest(key, known)}")
+        if not isinstance(group.get(name), dict):
+            return None
+        group = group[name]
+    return group
 
 
-def apply_overrides(config: dict[str, Any], overrides: Mapping[str, Any]) -> None:
+def _override(config: Nested, key: str, given: object) -> None:
+    *path, name = key.split(".")
+    group = _group_at(config, path)
+    if group is None:
+        raise unknown_key(key, flatten(config))
+    is_present = name in group or takes_any_name(Config, path)
+    options = {} if is_present and not is_left_open(Config, [*path, name]) else open_keys(config, path)
+    if not is_present and options is not None and name not in options:
+        known = [*flatten(config), *(".".join([*path, option]) for option in options)]
+        raise unknown_key(key, known, where_it_belongs(path, name))
+    option = (options or {}).get(name, Option())
+    current = group.get(name, to_nested(option.default))
+    value = _parse(given, current) if isinstance(given, str) else given
+    group[name] = _of_the_same_kind(key, to_nested(value), current)
+    checked(key, group[name], option.annotation)
+
+
+def _set_function(loss: Nested, name: str, function: object) -> None:
+    """Adds the term if there is none of that name. Another function's options do not carry over."""
+    if not isinstance(function, str) and not callable(function):
+        raise UserError(
+            f"loss.{name}.function must be a function or a shipped term's name, not {function!r}."
+        )
+    entry = loss.get(name) or term(function)
+    if entry["function"] != function:
+        entry = {key: entry[key] for key in _KEPT_BY_A_NEW_FUNCTION if key in entry}
+    loss[name] = entry | {"function": function}
+
+
+def apply_overrides(config: Nested, overrides: Mapping[str, object]) -> None:
     """Changes nested dicts in place. Naming a function adds a loss term, and None removes a term or stage."""
     for key, value in overrides.items():
-        if (match := _TERM_KEY.fullmatch(key)) and match[2] == "function":
-            old = config["loss"].get(match[1]) or term(value)
-            if old["function"] != value:  # The old function's options do not carry over.
-                old = {name: old[name] for name in ("weight", "schedule", "output") if name in old}
-            config["loss"][match[1]] = old | {"function": value}
-    # These two decide which other keys there are.
-    for key in sorted(overrides, key=lambda key: key not in ("model.network", "input.kind")):
-        group, current = _current(config, key)
-        value = _parse(overrides[key], current) if isinstance(overrides[key], str) else overrides[key]
-        group[key.rpartition(".")[2]] = _checked(key, to_nested(value), current)
+        if match := _FUNCTION_KEY.fullmatch(key):
+            _set_function(config["loss"], match[1], value)
+    for key in sorted(overrides, key=lambda key: key not in _DECIDING_KEYS):
+        _override(config, key, overrides[key])
     drop_removed(config)

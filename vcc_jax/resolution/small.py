@@ -1,13 +1,11 @@
 """Any preset at a size that trains in minutes on a CPU."""
 
-from typing import Any
-
 from vcc_jax.configuration.keys import differences, flatten
 from vcc_jax.resolution.loading import ConfigSource, get_config
 from vcc_jax.resolution.small_bags import SMALL_BAG
 
 
-def small_overrides(preset: ConfigSource) -> dict[str, Any]:
+def small_overrides(preset: ConfigSource) -> dict[str, object]:
     """Random weights, a small backbone, small images and a short schedule. The loss stays as it is.
 
     A whole-image method gets the size and schedule of `vcc_net_small`, and a bag method those of `dcamil_small`.

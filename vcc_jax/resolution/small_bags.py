@@ -1,8 +1,6 @@
 """The size of `dcamil_small`, for any bag preset."""
 
-from typing import Any
-
-SMALL_BAG: dict[str, Any] = {
+SMALL_BAG: dict[str, object] = {
     "pretrained": "none",
     "data.image_size": 192,
     "input.patch_size": 48,

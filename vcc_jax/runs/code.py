@@ -5,15 +5,13 @@ import functools
 import hashlib
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
-
-from ml_collections import ConfigDict
 
 from vcc_jax.configuration.keys import flatten, holds_code
 from vcc_jax.configuration.local_modules import Source, syntax_of
+from vcc_jax.configuration.schema import Config
 from vcc_jax.configuration.user_code import (
     CONFIG_MODULE,
     Bundle,
@@ -39,24 +37,24 @@ _INDEX, _FROM_GET_CONFIG = "model.json", "get_config"
 _ADVICE = "Open it with vcc_jax.load(run, network=TheClass), and give any other code in `overrides`."
 
 
-def _code_in(config: Mapping[str, Any] | ConfigDict) -> dict[str, Any]:
-    return {key: value for key, value in flatten(config).items() if holds_code(value)}
+def _code_in(config: Config) -> dict[str, object]:
+    return {key: value for key, value in flatten(Config.of(config).written).items() if holds_code(value)}
 
 
-def code_of(config: ConfigDict) -> dict[str, str]:
+def code_of(config: Config) -> dict[str, str]:
     """The fingerprint of each key that holds code."""
     return {key: _PREFIX + fingerprint(value) for key, value in _code_in(config).items()}
 
 
-def _is_made_by(module: ModuleType, key: str, value: Any) -> bool:
+def _is_made_by(module: ModuleType, key: str, value: object) -> bool:
     """Whether a config file's `get_config` gives this value."""
     made = flatten(blame(Path(module.__file__ or ""), module.get_config))
     return fingerprint(made.get(key)) == fingerprint(value)
 
 
-def _matches_copy(run: Run, config: ConfigDict, key: str, value: Any) -> bool | None:
+def _matches_copy(run: Run, config: Config, key: str, value: object) -> bool | None:
     """Whether the run's copy of the config file, put in the file's place, gives this value. None if unknown."""
-    if "file" not in config or not run.code_file.is_file():
+    if config.file is None or not run.code_file.is_file():
         return None
     file, text = Path(config.file).absolute(), run.code_file.read_bytes()
     if not _is_made_by(run_file(file), key, value):  # A script has set it.
@@ -72,7 +70,7 @@ def _matches_copy(run: Run, config: ConfigDict, key: str, value: Any) -> bool | 
         return None
 
 
-def _is_as_in_format_1(run: Run, config: ConfigDict, key: str, value: Any) -> bool:
+def _is_as_in_format_1(run: Run, config: Config, key: str, value: object) -> bool:
     if key not in run.record.code:  # That format knew only of functions and classes.
         return not callable(value)
     if (getattr(value, "__module__", None) or "").startswith("vcc_jax."):
@@ -83,8 +81,9 @@ def _is_as_in_format_1(run: Run, config: ConfigDict, key: str, value: Any) -> bo
     return matches_copy is not False and run.record.code[key] == released_fingerprint(value)
 
 
-def code_changes(run: Run, config: ConfigDict) -> list[str]:
+def code_changes(run: Run, config: Config) -> list[str]:
     """How a config's code differs from the run's, as phrases for a message."""
+    config = Config.of(config)
     stored, code = run.record.code, _code_in(config)
 
     def is_same(key: str) -> bool:
@@ -108,7 +107,7 @@ def _trust_mark(run: Run, files: Files) -> Path:
     return cache_folder("trusted") / hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
 
 
-def _reference(key: str, value: Any, file: Path | None) -> str | None:
+def _reference(key: str, value: object, file: Path | None) -> str | None:
     """How the copy can make a value again, if it can."""
     if is_importable(value):
         module = sys.modules[value.__module__]
@@ -129,8 +128,9 @@ def _name_in_copy(source: Source, file: Path | None) -> str:
     return source.name
 
 
-def _files_of(run: Run, config: ConfigDict) -> Files:
-    file, code = Path(config.file) if "file" in config else None, _code_in(config)
+def _files_of(run: Run, config: Config) -> Files:
+    file = Path(config.file) if config.file else None
+    code = _code_in(config)
     sources = with_local_imports(Source.read(CONFIG_MODULE, file), whole=True, loaded={}) if file else []
     # Later ones replace earlier namesakes. The model's come last, because prediction runs them.
     for key in sorted(code, key=lambda key: key.startswith("model.")):
@@ -150,15 +150,13 @@ def _files_of(run: Run, config: ConfigDict) -> Files:
 
 
 def _kept_files(run: Run) -> Files:
-    if run.code_folder.is_dir():
-        paths = [run.code_file, run.code_folder / _INDEX, *sorted(run.code_folder.rglob("*.py"))]
-        return {path: path.read_bytes() for path in paths if path.is_file()}
-    return {run.code_file: run.code_file.read_bytes()} if run.code_file.is_file() else {}
+    paths = [run.code_file, run.code_folder / _INDEX, *sorted(run.code_folder.rglob("*.py"))]
+    return {path: path.read_bytes() for path in paths if path.is_file()}
 
 
-def keep_code(run: Run, config: ConfigDict) -> None:
+def keep_code(run: Run, config: Config) -> None:
     """Copies the user's config file and modules into the run, and remembers that this user has run them."""
-    if not (files := _files_of(run, config)):
+    if not (files := _files_of(run, Config.of(config))):
         return
     for path, text in files.items():
         write_atomically(path, text)
@@ -184,8 +182,9 @@ def _open_copy(run: Run, trust_code: bool) -> tuple[Bundle, dict[str, str | None
         raise UserError(
             f"{run} needs to run code that was not trained with here: {names}. Read it, then pass --trust-code."
         )
+    bundle = Bundle.of(sources, closed=True)
     with reading(run.code_folder / _INDEX, _ADVICE):
-        return Bundle.of(sources, closed=True), None if index is None else dict(json.loads(index))
+        return bundle, None if index is None else dict(json.loads(index))
 
 
 def _module_name(run: Run, path: Path) -> str:
@@ -194,7 +193,7 @@ def _module_name(run: Run, path: Path) -> str:
     return ".".join(path.relative_to(run.code_folder).with_suffix("").parts).removesuffix(".__init__")
 
 
-def load_code(run: Run, keys: Sequence[str], trust_code: bool) -> dict[str, Any]:
+def load_code(run: Run, keys: Sequence[str], trust_code: bool) -> dict[str, object]:
     """The values of the model's keys that hold code, from the run's copy."""
     bundle, index = _open_copy(run, trust_code)
     if index is None:
@@ -202,7 +201,7 @@ def load_code(run: Run, keys: Sequence[str], trust_code: bool) -> dict[str, Any]
     if lost := [key for key in keys if not index.get(key)]:
         raise UserError(f"{run} has no copy of {', '.join(lost)}, which was defined in Python. {_ADVICE}")
 
-    def load(key: str) -> Any:
+    def load(key: str) -> object:
         if index[key] == _FROM_GET_CONFIG:
             return flatten(bundle.module(CONFIG_MODULE).get_config())[key]
         module, _, name = str(index[key]).partition(":")

@@ -6,7 +6,7 @@ import hashlib
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 from vcc_jax.cases.case import SPLITS
 from vcc_jax.errors import UserError
@@ -23,6 +23,7 @@ from vcc_jax.runs.predictions import (
 )
 from vcc_jax.runs.run import Run
 from vcc_jax.runs.seen import read_seen
+from vcc_jax.scoring.results import EvaluationResult, ScoredCases
 
 log = logging.getLogger(__name__)
 
@@ -84,8 +85,9 @@ class ScoredWeights:
         return cls(notes["step"], notes.get("checksum"))
 
     def are(self, other: "ScoredWeights") -> bool:
-        checksums = {self.checksum, other.checksum} - {None}
-        return self.step == other.step and len(checksums) <= 1
+        if self.checksum is None or other.checksum is None:
+            return self.step == other.step
+        return self == other
 
 
 def _saved_weights(run: Run, checkpoint: str) -> ScoredWeights | None:
@@ -100,7 +102,7 @@ class Evaluation:
     kind: Kind
     weights: ScoredWeights
     data: str  # A fingerprint of the data set.
-    result: Stored  # What `vcc evaluate --json` prints.
+    result: EvaluationResult  # What `vcc evaluate --json` prints.
     format_version: int = FORMAT_VERSION
 
     def predictions(self) -> Predictions:
@@ -111,7 +113,7 @@ class Evaluation:
         """Whether the run has replaced the weights that were scored. Pruning replaces none."""
         saved = None if self.run is None else _saved_weights(self.run, self.kind.checkpoint)
         if saved is None:
-            return self.result.get("superseded", False)
+            return "superseded" in self.result
         return not saved.are(self.weights)
 
     def require_current(self) -> None:
@@ -156,7 +158,9 @@ def read_evaluation(folder: str | Path | Run) -> Evaluation | None:
             return _from_format_1(folder, run, result)
         overrides = tuple(result["overrides"])
         kind = Kind(result["split"], result["gaze"], result["checkpoint"], overrides, result["own_data"])
-        return Evaluation(folder, run, kind, ScoredWeights.of(result), result["data"], result)
+        return Evaluation(
+            folder, run, kind, ScoredWeights.of(result), result["data"], cast(EvaluationResult, result)
+        )
 
 
 def _from_format_1(folder: Path, run: Run | None, result: Stored) -> Evaluation:
@@ -169,7 +173,15 @@ def _from_format_1(folder: Path, run: Run | None, result: Stored) -> Evaluation:
             kind = dataclasses.replace(kind, checkpoint="latest")
         if images and run.record.data is not None:
             kind = dataclasses.replace(kind, own_data=images == _own_images(run, kind.split))
-    return Evaluation(folder, run, kind, weights, short_digest(sorted(images)), result, format_version=1)
+    return Evaluation(
+        folder,
+        run,
+        kind,
+        weights,
+        short_digest(sorted(images)),
+        cast(EvaluationResult, result),
+        format_version=1,
+    )
 
 
 def _own_images(run: Run, split: str) -> set[str]:
@@ -215,7 +227,9 @@ def check_out_folder(run: Run, out: Path) -> Path | None:
     return None if out.resolve() == run.path.resolve() else out
 
 
-def without_telling_names(groups: Mapping[str, Stored], patients: Sequence[str | None]) -> Stored:
+def without_telling_names(
+    groups: Mapping[str, ScoredCases], patients: Sequence[str | None]
+) -> dict[str, ScoredCases]:
     """The results for each value of a column, with a number for a value that is a patient's id or a path."""
     stored = {}
     for number, (value, group) in enumerate(groups.items(), 1):
@@ -227,7 +241,7 @@ def without_telling_names(groups: Mapping[str, Stored], patients: Sequence[str |
 
 def save_evaluation(
     run: Run,
-    result: Stored,
+    scores: Mapping[str, object],
     predictions: Predictions,
     kind: Kind,
     weights: ScoredWeights,
@@ -237,14 +251,15 @@ def save_evaluation(
     """Writes into `out`, or else where the run keeps this kind. The returned result has the real groups."""
     folder = out or folder_for(run, kind, data)
     how = dataclasses.asdict(kind) | dataclasses.asdict(weights)
-    result = stored = result | how | {"overrides": list(kind.overrides), "data": data}
+    result: Stored = {**scores, **how, "overrides": list(kind.overrides), "data": data}
+    stored = result
     if folder.resolve().is_relative_to(run.path.resolve()):
         by = result.get("by", {})
         stored = result | {"by": {name: without_telling_names(by[name], predictions.patients) for name in by}}
         predictions = without_telling_case_ids(predictions)
     write_predictions(folder / FILE_NAME, without_patient_ids(predictions))
     write_stored(folder / RESULT_NAME, stored)
-    return Evaluation(folder, _run_holding(folder), kind, weights, data, result)
+    return Evaluation(folder, _run_holding(folder), kind, weights, data, cast(EvaluationResult, result))
 
 
 def tidy_evaluations(run: Run) -> None:
@@ -286,4 +301,4 @@ def _mark_superseded(run: Run) -> None:
         with contextlib.suppress(UserError):  # A damaged one is reported to whoever reads it.
             found = read_evaluation(folder)
             if found and found.is_stale and "superseded" not in found.result:
-                write_stored(folder / RESULT_NAME, found.result | {"superseded": True})
+                write_stored(folder / RESULT_NAME, {**found.result, "superseded": True})

@@ -14,7 +14,6 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -91,7 +90,7 @@ class Fingerprint:
             self._known[id(value)] = value, self._digest(" ".join(parts))
         return self._known[id(value)][1]
 
-    def _parts(self, value: Any) -> list[object]:
+    def _parts(self, value: object) -> list[object]:
         """What it is made of."""
         match value:
             case ConfigDict():  # A closure may hold the whole config, whose length may be raised.
@@ -160,12 +159,12 @@ class Fingerprint:
                 parts += [name, member]
         return [*parts, kind.__bases__]
 
-    def _object_parts(self, value: Any) -> list[object]:
+    def _object_parts(self, value: object) -> list[object]:
         if type(value).__module__ == "flax.ids":  # A serial number that each Flax module is given.
             return []
         state = getattr(value, "__dict__", {})
         if "__wrapped__" in state:  # Such as jax.jit's, which keep their caches under private names.
-            return [value.__wrapped__, {name: item for name, item in state.items() if name[0] != "_"}]
+            return [state["__wrapped__"], {name: item for name, item in state.items() if name[0] != "_"}]
         try:
             if hasattr(value, "__array__"):
                 array = np.asarray(value)

@@ -49,7 +49,7 @@ class Experiment:
 
     @classmethod
     def of(cls, record: RunRecord) -> Self:
-        fold = record.config["data"]["fold"]
+        fold = record.settings.data.fold
         # Each fold has splits of its own, and with them its own numbering of domains.
         data = {
             part: digest
@@ -65,7 +65,7 @@ class Experiment:
             ],
         }
         digests = {name: _digest(value) for name, value in inputs.items()}
-        return cls(settings_of(record.config, REPEAT_KEYS), digests, record.config["seed"], fold)
+        return cls(settings_of(record.config, REPEAT_KEYS), digests, record.settings.seed, fold)
 
 
 def changed_settings(

@@ -44,10 +44,8 @@ def recognise(seen: Seen, cases: Sequence[Case], unrelated: bool = False) -> Rec
         if known := [roles[case] for case in group if case in roles]:
             roles.update({case: known[0] for case in group if case not in roles})
     splits = [roles.get(case, case.split) for case in cases]
-    is_test = (split == "test" for split in splits)
-    return Recognition(
-        splits, [case for case, test in zip(cases, is_test, strict=True) if test and case in doubtful]
-    )
+    tested = [case for case, split in zip(cases, splits, strict=True) if split == "test"]
+    return Recognition(splits, [case for case in tested if case in doubtful])
 
 
 def _match(source: Source, cases: Sequence[Case], unrelated: bool) -> tuple[Matches, set[Case]]:
@@ -59,17 +57,17 @@ def _match(source: Source, cases: Sequence[Case], unrelated: bool) -> tuple[Matc
     strangers = cases if copies else [case for case in cases if case not in held_out]
     namesakes = {name: _by_name(source, used, strangers, name) for name in _NAMES}
 
-    counts: dict[Name, bool | None]  # Whether an equal name means the same case or patient.
+    is_proof: dict[Name, bool | None]  # Whether an equal name means the same case or patient.
     if copies or held_out:
-        counts = {name: _copies_keep(source, copies, name) for name in namesakes}
+        is_proof = {name: _copies_keep(source, copies, name) for name in namesakes}
     else:
-        counts = _without_shared_pictures(source, namesakes["id"])
+        is_proof = _without_shared_pictures(source, namesakes["id"])
     matches, unsettled = dict(copies), set()
     for name, found in namesakes.items():
         for case, trace in found.items():
-            if counts[name] or (not unrelated and _is_unique(getattr(case, name))):
+            if is_proof[name] or (not unrelated and _is_unique(getattr(case, name))):
                 matches.setdefault(case, trace)
-            elif counts[name] is None and not unrelated:
+            elif is_proof[name] is None and not unrelated:
                 unsettled.add(case)
     return matches, unsettled
 
@@ -79,9 +77,10 @@ def _by_picture(traces: Sequence[Trace], cases: Sequence[Case]) -> Matches:
     found = {case: identical[case.pixels] for case in cases if case.pixels in identical}
     others = [case for case in cases if case not in found]
     places = find_copies([case.signature for case in others], [trace.signature for trace in traces])
-    return found | {
-        case: traces[place] for case, place in zip(others, places, strict=True) if place is not None
-    }
+    for case, place in zip(others, places, strict=True):
+        if place is not None:
+            found[case] = traces[place]
+    return found
 
 
 def _by_name(source: Source, traces: Sequence[Trace], cases: Sequence[Case], name: Name) -> Matches:

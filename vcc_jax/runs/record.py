@@ -1,18 +1,20 @@
 """config.json: what a run stores about itself, and the migration of earlier formats."""
 
 import dataclasses
+import functools
 import hashlib
 import urllib.parse
 from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import Self
 
-from vcc_jax.configuration.defaults import base_config
-from vcc_jax.configuration.keys import to_plain
+from vcc_jax.configuration.groups import with_defaults
+from vcc_jax.configuration.keys import to_nested, to_plain
 from vcc_jax.configuration.removals import unstage_absent_terms
+from vcc_jax.configuration.schema import Config
 from vcc_jax.runs.formats import FORMAT_VERSION, Stored, read_stored, reading, write_stored
-
-_GROUPS = ("data", "train", "augment")
+from vcc_jax.tasks.single_label import SingleLabel
+from vcc_jax.tasks.task import Task
 
 
 def portable_source(source: str) -> str:
@@ -33,9 +35,8 @@ def _portable_option(value: object) -> object:
 
 def stored_form(config: Mapping[str, object]) -> Stored:
     """A config as records hold it: plain JSON, without paths, and with the keys that are newer than it."""
-    plain, defaults = to_plain(config), to_plain(base_config())
-    plain.pop("file", None)
-    plain = defaults | plain | {group: defaults[group] | plain.get(group, {}) for group in _GROUPS}
+    plain = to_plain(with_defaults(Config, to_nested(config)))
+    del plain["file"]
     unstage_absent_terms(plain)
     if plain["pretrained"] is not None:
         plain["pretrained"] = portable_source(plain["pretrained"])
@@ -84,7 +85,7 @@ class Extension:
 
 @dataclasses.dataclass(frozen=True)
 class RunRecord:
-    config: Stored
+    config: Stored  # As it was written. `settings` is the same, typed.
     classes: tuple[str, ...]
     positive: int | None
     preprocessing: Stored
@@ -103,9 +104,18 @@ class RunRecord:
     pruned: bool = False
     format_version: int = FORMAT_VERSION  # Of the file that it was read from.
 
+    @functools.cached_property
+    def settings(self) -> Config:
+        """A key that held code now holds "python:" and the code's name."""
+        return Config.draft(to_nested(self.config))
+
+    @property
+    def task(self) -> Task:
+        return SingleLabel(self.classes, self.positive)
+
     @property
     def positive_class(self) -> str | None:
-        return None if self.positive is None else self.classes[self.positive]
+        return self.task.positive_class
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -6,10 +6,10 @@ import hashlib
 import inspect
 import sys
 from pathlib import Path
-from typing import Any
+from types import FunctionType
 
 
-def _describe(code: Any) -> str:
+def _describe(code: object) -> str:
     """Text that changes with the code's behaviour, but not with its comments or the config's other keys."""
     if isinstance(code, functools.partial):
         return _describe(code.func) + repr((code.args, code.keywords))
@@ -28,23 +28,23 @@ def _describe(code: Any) -> str:
     return "\n".join(parts)
 
 
-def _file_of(code: Any) -> Path | None:
+def _file_of(code: object) -> Path | None:
     """The module that defines the code. A script or notebook holds much else, so it does not count."""
     name = getattr(sys.modules.get(code.__module__), "__file__", None)
     return Path(name) if name and name.endswith(".py") and code.__module__ != "__main__" else None
 
 
-def _source(code: Any) -> str | None:
+def _source(code: FunctionType | type) -> str | None:
     try:
         return inspect.getsource(code)
     except (OSError, TypeError):
         return None
 
 
-def released_fingerprint(code: Any) -> str:
+def released_fingerprint(code: object) -> str:
     return hashlib.sha256(_describe(code).encode()).hexdigest()
 
 
-def held_an_address(code: Any) -> bool:
+def held_an_address(code: object) -> bool:
     """Whether a place in memory went into its fingerprint, which no other process can then match."""
     return " at 0x" in _describe(code)

@@ -4,7 +4,7 @@ import argparse
 import json
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
@@ -51,11 +51,11 @@ def join_hosts(args: argparse.Namespace) -> None:
         hosts.join_hosts(args.hosts, args.processes, args.process_id)
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
 
 
-def _is_override(word: Any) -> bool:
+def _is_override(word: object) -> bool:
     return isinstance(word, str | Path) and bool(_OVERRIDE.fullmatch(str(word))) and not Path(word).exists()
 
 
@@ -94,11 +94,12 @@ def add_run(parser: argparse.ArgumentParser) -> None:
     add_overrides(parser)
 
 
-def load_run(args: argparse.Namespace) -> "Predictor":
+def load_run(args: argparse.Namespace, folder: Path | None = None) -> "Predictor":
+    """The RUN of the command line, or another `folder` with the same options."""
     from vcc_jax.inference.predictor import load
 
     return load(
-        args.folder,
+        folder or args.folder,
         args.overrides,
         checkpoint=args.checkpoint,
         devices=args.devices,

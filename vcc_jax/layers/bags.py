@@ -1,7 +1,7 @@
 """Layers over bags of patches. None depends on a bag's order or on its padding."""
 
 import dataclasses
-from typing import Any
+import functools
 
 import flax.linen as nn
 import jax
@@ -43,8 +43,8 @@ def encode_patches(
     def encode(module: nn.Module, images: Array, real: Array | None) -> Array:
         return widen(module(images, dataclasses.replace(inner, valid=real))[-1]).mean((1, 2))
 
-    shared: dict[Any, Any] = {"params": None, "batch_stats": None}
-    mapped = nn.vmap(encode, shared, {"params": False}, in_axes=1, out_axes=1, axis_name=INSTANCES)
+    over_instances = functools.partial(nn.vmap, in_axes=1, out_axes=1, axis_name=INSTANCES)
+    mapped = over_instances(encode, {"params": None, "batch_stats": None}, split_rngs={"params": False})
     return mapped(backbone, patches, valid)
 
 

@@ -89,10 +89,8 @@ class BatchNorm(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "b ... c"], context: Context) -> Float[Array, "b ... c"]:
         shape = x.shape[-1:]
-        scale, bias = (
-            parameter(self, "scale", constant(1), shape),
-            parameter(self, "bias", constant(0), shape),
-        )
+        scale = parameter(self, "scale", constant(1), shape)
+        bias = parameter(self, "bias", constant(0), shape)
         shift = parameter(self, "input_bias", constant(0), shape) if self.input_bias else 0.0
         mean = self.variable("batch_stats", "mean", np.zeros, shape, np.float32)
         variance = self.variable("batch_stats", "variance", np.ones, shape, np.float32)
@@ -129,18 +127,18 @@ class ConvNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "b ... c"], context: Context) -> Float[Array, "b ... d"]:
+        init = self.kernel_init
         if self.size == 1:
-            x = Linear(self.features, False, self.kernel_init, name="conv")(x)
+            x = Linear(self.features, use_bias=False, kernel_init=init, name="conv")(x)
         else:
-            x = Conv(self.features, self.size, self.stride, 1, False, self.kernel_init, name="conv")(x)
+            x = Conv(self.features, self.size, self.stride, use_bias=False, kernel_init=init, name="conv")(x)
         return BatchNorm(input_bias=True, name="norm")(x, context)
 
 
 def keys_for(module: nn.Module, keys: PRNGKeyArray) -> PRNGKeyArray:
     """The examples' keys, made distinct for this module."""
-    return jax.vmap(jax.random.fold_in, (0, None))(
-        keys, jnp.uint32(zlib.crc32("/".join(module.path).encode()))
-    )
+    path_code = jnp.uint32(zlib.crc32("/".join(module.path).encode()))
+    return jax.vmap(jax.random.fold_in, (0, None))(keys, path_code)
 
 
 class Dropout(nn.Module):
@@ -153,7 +151,6 @@ class Dropout(nn.Module):
         if not context.train or context.keys is None:
             return x
         shape = (1,) * (x.ndim - 1) if self.whole_example else x.shape[1:]
-        draws = jax.vmap(lambda key: jax.random.uniform(key, shape, jnp.float32))(
-            keys_for(self, context.keys)
-        )
+        keys = keys_for(self, context.keys)
+        draws = jax.vmap(lambda key: jax.random.uniform(key, shape, jnp.float32))(keys)
         return jnp.where(draws >= self.rate, x / (1 - self.rate), 0).astype(x.dtype)

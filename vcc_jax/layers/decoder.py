@@ -21,9 +21,8 @@ class ResidualConv(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "b h w c"], context: Context) -> Float[Array, "b h w d"]:
         y = ConvNorm(self.features, 3, name="first")(nn.relu(BatchNorm(name="norm")(x, context)), context)
-        return Conv(self.features, name="second")(nn.relu(y)) + ConvNorm(self.features, 3, name="shortcut")(
-            x, context
-        )
+        y = Conv(self.features, name="second")(nn.relu(y))
+        return y + ConvNorm(self.features, 3, name="shortcut")(x, context)
 
 
 class MapHead(nn.Module):
@@ -59,7 +58,7 @@ class Decoder(nn.Module):
         self, stages: Sequence[Float[Array, "b _ _ _"]], context: Context
     ) -> Float[Array, "b h w channels"]:
         z = stages[-1]
-        for level, skip in enumerate(stages[-2::-1]):
+        for level, skip in enumerate(reversed(stages[:-1])):
             joined = jnp.concatenate([Upsample(z.shape[-1], name=f"up{level}")(z), skip], -1)
             if self.graph:
                 z = ConvNorm(skip.shape[-1], name=f"join{level}")(joined, context)

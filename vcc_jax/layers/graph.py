@@ -59,9 +59,8 @@ class GraphBlock(nn.Module):
 
         gap = neighbour_max(graph.candidates, neighbours).reshape(u.shape) - u
         kernel = parameter(self, "mix", he_normal, (2 * channels // GROUPS, 2 * channels))
-        mixed = BatchNorm(input_bias=True, name="mix_norm")(
-            paired_linear(u, gap, kernel.astype(u.dtype)), context
-        )
+        mixed = paired_linear(u, gap, kernel.astype(u.dtype))
+        mixed = BatchNorm(input_bias=True, name="mix_norm")(mixed, context)
         # Left to fuse, each block's sum would be made again from all the earlier blocks' terms.
         x = materialise(x + layer(channels, name="project")(gelu(mixed), context))
 

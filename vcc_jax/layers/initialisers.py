@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-Initialiser = Callable[[PRNGKeyArray, Sequence[int]], Any]
+Values = Array | np.ndarray
+Initialiser = Callable[[PRNGKeyArray, Sequence[int]], Values]
 
 
-def _draw(sample: Callable[..., np.ndarray], key: PRNGKeyArray, shape: Sequence[int]) -> Any:
+def _draw(sample: Callable[..., np.ndarray], key: PRNGKeyArray, shape: Sequence[int]) -> Values:
     """NumPy draws the numbers, because JAX would compile its generator again for every shape."""
 
     def on_host(seed: np.ndarray) -> np.ndarray:
@@ -19,22 +19,21 @@ def _draw(sample: Callable[..., np.ndarray], key: PRNGKeyArray, shape: Sequence[
 
     seed = jax.random.key_data(key)
     if isinstance(seed, jax.core.Tracer):
-        return jax.pure_callback(
-            on_host, jax.ShapeDtypeStruct(shape, np.float32), seed, vmap_method="sequential"
-        )
+        result = jax.ShapeDtypeStruct(shape, np.float32)
+        return jax.pure_callback(on_host, result, seed, vmap_method="sequential")
     return on_host(np.asarray(seed))
 
 
-def he_normal(key: PRNGKeyArray, shape: Sequence[int]) -> Array:
+def he_normal(key: PRNGKeyArray, shape: Sequence[int]) -> Values:
     return _draw(np.random.Generator.standard_normal, key, shape) * math.sqrt(2 / math.prod(shape[:-1]))
 
 
-def fan_in_uniform(key: PRNGKeyArray, shape: Sequence[int]) -> Array:
+def fan_in_uniform(key: PRNGKeyArray, shape: Sequence[int]) -> Values:
     """The default of PyTorch's convolutions and linear layers."""
     return (2 * _draw(np.random.Generator.random, key, shape) - 1) / math.sqrt(math.prod(shape[:-1]))
 
 
-def small_normal(key: PRNGKeyArray, shape: Sequence[int]) -> Array:
+def small_normal(key: PRNGKeyArray, shape: Sequence[int]) -> Values:
     """What timm gives a transformer."""
     return _draw(np.random.Generator.standard_normal, key, shape) * 0.02
 

@@ -33,9 +33,8 @@ class LayerNorm(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "*b c"]) -> Float[Array, "*b c"]:
         scale = parameter(self, "scale", constant(1), x.shape[-1:])
-        return _layer_norm(
-            x, scale, parameter(self, "bias", constant(0), x.shape[-1:]), self.epsilon, self.axes
-        )
+        bias = parameter(self, "bias", constant(0), x.shape[-1:])
+        return _layer_norm(x, scale, bias, self.epsilon, self.axes)
 
 
 class Patches(nn.Module):
@@ -46,9 +45,8 @@ class Patches(nn.Module):
 
     @nn.compact
     def __call__(self, image: Float[Array, "b h w c"]) -> Float[Array, "b h/size w/size d"]:
-        kernel = parameter(
-            self, "kernel", fan_in_uniform, (self.size, self.size, image.shape[-1], self.features)
-        )
+        shape = (self.size, self.size, image.shape[-1], self.features)
+        kernel = parameter(self, "kernel", fan_in_uniform, shape)
         cells = rearrange(image, "b (h i) (w j) c -> b h w (i j c)", i=self.size, j=self.size)
         tokens = linear(cells, kernel.reshape(-1, self.features).astype(image.dtype))
         return tokens + parameter(self, "bias", constant(0), (self.features,)).astype(image.dtype)
@@ -78,10 +76,8 @@ class Attention(nn.Module):
 
     @nn.nowrap
     def attend(self, x: Float[Array, "*b n c"], bias: Array | None) -> Float[Array, "*b n c"]:
-        joined = Dense(3 * x.shape[-1], name="qkv")(x)
-        queries, keys, values = rearrange(
-            joined, "... n (three h d) -> three ... h n d", three=3, h=self.heads
-        )
+        qkv = Dense(3 * x.shape[-1], name="qkv")(x)
+        queries, keys, values = rearrange(qkv, "... n (three h d) -> three ... h n d", three=3, h=self.heads)
         scores = widen(jnp.einsum("...nd,...md->...nm", queries * keys.shape[-1] ** -0.5, keys))
         weights = nn.softmax(scores if bias is None else scores + bias).astype(x.dtype)
         return Dense(x.shape[-1], name="proj")(rearrange(weights @ values, "... h n d -> ... n (h d)"))

@@ -11,10 +11,7 @@ from vcc_jax.layers.context import Context
 class Model(nn.Module):
     """A pure module from a batch to named outputs. The keys of `config.model` set its fields.
 
-    "logits" is the only output that it must give. These others have a meaning:
-    "probabilities" (replaces the logits' softmax), "heads" ({name: probabilities}, each scored beside it),
-    "attention" (b h w, scored against gaze), "patch_weights" ({name: b patches}), "features" (see
-    `Context.tap`) and "monitor" ({name: a value for each example}, averaged into the log).
+    "logits" is the only output that it must give; `Outputs` lists the others that have a meaning.
     A field called `domains` is set to the number of domains in the training split.
     """
 

@@ -25,7 +25,8 @@ class ConvEncoder(nn.Module):
     @nn.compact
     def __call__(self, image: Float[Array, "b h w 3"], context: Context) -> list[Float[Array, "b _ _ _"]]:
         widths = size_named(self.size).widths
-        x, stages = Stem(widths[0], name="stem")(image, context), []
+        x = Stem(widths[0], name="stem")(image, context)
+        stages = []
         for stage, width in enumerate(widths):
             if stage:
                 x = ConvNorm(width, 3, 2, name=f"down{stage}")(x, context)
@@ -52,13 +53,12 @@ class Generator(nn.Module):
             stages, _ = PyramidViG(self.size, self.neighbours, self.distance, name="encoder")(image, context)
         graph = self.kind == "gnn"
         soft = nn.relu(widen(Decoder(1, SOFT_INITIAL_BIAS, graph, name="soft")(stages, context)[..., 0]))
-        outputs = {"soft": soft, "attention": soft / SOFT_SCALE}
+        outputs: Outputs = {"soft": soft, "attention": soft / SOFT_SCALE}
         if context.train or context.all_outputs:
             outputs["hard"] = nn.softmax(widen(Decoder(2, graph=graph, name="hard")(stages, context)))
             widths = size_named(self.size).widths
             x = nn.relu(ConvNorm(widths[2], name="aux0")(stages[-1], context))
             x = nn.relu(ConvNorm(widths[1], name="aux1")(x, context))
-            outputs["aux_logits"] = NormedHead(widths[:1], self.classes, self.dropout, name="aux_head")(
-                x, context
-            )
+            head = NormedHead(widths[:1], self.classes, self.dropout, name="aux_head")
+            outputs["aux_logits"] = head(x, context)
         return outputs

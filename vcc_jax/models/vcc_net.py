@@ -10,16 +10,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from vcc_jax.batches.batch import Batch, Outputs
+from vcc_jax.configuration.limits import BelowOne, NotNegative
 from vcc_jax.errors import UserError, choose
 from vcc_jax.layers.basic import keys_for
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.heads import NormedHead
 from vcc_jax.layers.initialisers import he_normal
 from vcc_jax.models.backbones.registry import weights_kind
-from vcc_jax.models.backbones.vig import PyramidViG
+from vcc_jax.models.backbones.vig import Neighbours, PyramidViG
 from vcc_jax.models.base import Model
 from vcc_jax.models.generator import Generator
-from vcc_jax.models.xray.base import known_gaze
+from vcc_jax.models.xray.base import checked_image, known_gaze
 from vcc_jax.models.xray.deepgaze import DeepGaze
 from vcc_jax.models.xray.eml_net import EMLNet
 from vcc_jax.models.xray.m_sen import MSEN
@@ -40,11 +41,11 @@ class VCCNet(Model):
     """Besides the generator's outputs: "logits", "features", "stages", "graphs" and "graph_attention"."""
 
     size: str = "s"
-    neighbours: int = 9
+    neighbours: Neighbours = 9
     distance: str = "squared"
-    alpha: float = 2.0
+    alpha: NotNegative = 2.0
     head: tuple[int, ...] = (1024, 1000, 128)
-    dropout: float = 0.5
+    dropout: BelowOne = 0.5
     generator: str = "gnn_cnn"
     # What shapes the classifier's graph: "generated", "reader", "sum" (of those two), "random" or "none".
     attention: str = "generated"
@@ -56,7 +57,7 @@ class VCCNet(Model):
         outputs = self.generate(batch, context)
         attention = self.graph_attention(outputs, batch, context)
         classifier = PyramidViG(self.size, self.neighbours, self.distance, name="classifier")
-        stages, graphs = classifier(batch.image, context, attention, self.alpha)
+        stages, graphs = classifier(checked_image(batch), context, attention, self.alpha)
         features = context.tap(stages[-1])
         logits = NormedHead(self.head, self.classes, self.dropout, he_normal, name="head")(features, context)
         if attention is not None:
@@ -71,9 +72,8 @@ class VCCNet(Model):
             return {}
         context = dataclasses.replace(context, probe=None)  # Grad-CAM explains the classifier alone.
         if self.generator in SALIENCY_NETWORKS:
-            network = SALIENCY_NETWORKS[self.generator](
-                self.classes, self.saliency_backbone(), name="generator"
-            )
+            network_class = SALIENCY_NETWORKS[self.generator]
+            network = network_class(self.classes, self.saliency_backbone(), name="generator")
             return network(batch, context, classify=False)
         generator = Generator(
             self.classes,
@@ -84,7 +84,7 @@ class VCCNet(Model):
             self.dropout,
             name="generator",
         )
-        return generator(batch.image, context)
+        return generator(checked_image(batch), context)
 
     @nn.nowrap
     def saliency_backbone(self) -> str:

@@ -1,1 +1,1 @@
-"""Importing and exporting weights."""
+"""Published weights and PyTorch checkpoints: fetching, reading and fitting them into a model."""

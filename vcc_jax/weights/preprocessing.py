@@ -25,10 +25,12 @@ def check_preprocessing(file: Path, source: str, mean: Sequence[float], std: Seq
             f"{source} was trained with TensorFlow's padding, which these backbones do not have. "
             "Choose timm weights whose name does not start with tf_."
         )
-    wrong = [
-        f"input.{key}={','.join(map(str, stated))}"
-        for key, ours in {"mean": mean, "std": std}.items()
-        if (stated := card["pretrained_cfg"].get(key)) and not np.allclose(stated, ours, atol=1e-4)
-    ]
-    if wrong:
-        raise UserError(f"{source} was trained on inputs normalised differently. Pass {' '.join(wrong)}")
+    corrections = []
+    for key, ours in {"mean": mean, "std": std}.items():
+        stated = card["pretrained_cfg"].get(key)
+        if stated and not np.allclose(stated, ours, atol=1e-4):
+            corrections.append(f"input.{key}={','.join(map(str, stated))}")
+    if corrections:
+        raise UserError(
+            f"{source} was trained on inputs normalised differently. Pass {' '.join(corrections)}"
+        )

@@ -61,6 +61,5 @@ def load_pretrained(
     read, digest = functools.cache(read_tensors), functools.cache(sha256_of)
     for part in parts:
         variables = fill(variables, part.target, part.naming, read(part.file), part.source, part.spare)
-    return variables, [
-        {"target": part.target, "source": part.source, "sha256": digest(part.file)} for part in parts
-    ]
+    record = [{"target": part.target, "source": part.source, "sha256": digest(part.file)} for part in parts]
+    return variables, record

@@ -1,11 +1,10 @@
 """Reads named tensors from PyTorch and safetensors files, without running code from them."""
 
 import argparse
-import pickle
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from pickle import PickleError
+from zipfile import BadZipFile
 
 import ml_dtypes  # noqa: F401  Lets NumPy read bfloat16.
 import numpy as np
@@ -15,9 +14,10 @@ import safetensors.numpy
 from vcc_jax.errors import UserError
 
 _WRAPPERS = ("model", "state_dict", "model_state_dict")
+_DAMAGE = (ValueError, RuntimeError, EOFError, PickleError, BadZipFile, safetensors.SafetensorError)
 
 
-def _read_legacy(path: Path) -> Any:
+def _read_legacy(path: Path) -> object:
     try:
         import torch
     except ImportError:
@@ -29,7 +29,7 @@ def _read_legacy(path: Path) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True)
 
 
-def _read(path: Path) -> Any:
+def _read(path: Path) -> object:
     with path.open("rb") as file:
         start = file.read(9)
     if start[8:] == b"{":
@@ -49,14 +49,7 @@ def read_tensors(path: Path) -> dict[str, np.ndarray]:
         raise UserError(f"{path}: no such file.")
     try:
         content = _read(path)
-    except (
-        ValueError,
-        RuntimeError,
-        EOFError,
-        pickle.PickleError,
-        zipfile.BadZipFile,
-        safetensors.SafetensorError,
-    ) as error:
+    except _DAMAGE as error:
         raise UserError(f"{path} is damaged, or holds more than tensors and plain values: {error}") from error
     for wrapper in _WRAPPERS:
         if isinstance(content, Mapping) and isinstance(content.get(wrapper), Mapping):

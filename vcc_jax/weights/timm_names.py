@@ -40,7 +40,8 @@ def _positions(tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _name(path: str) -> tuple[str, Converter]:
-    *layers, leaf = re.sub(r"_(?=\d)|(?<=\d)_", ".", re.sub(r"^group\d/", "", path)).split("/")
+    path = re.sub(r"^group\d/", "", path)  # timm's VGG has no groups.
+    *layers, leaf = re.sub(r"_(?=\d)|(?<=\d)_", ".", path).split("/")
     if leaf in LEAF_NAMES:
         return ".".join([*layers, LEAF_NAMES[leaf]]), channels_last
     return ".".join([*layers, leaf]), _positions if leaf == "pos_embed" else _unchanged

@@ -1,5 +1,6 @@
 """Fills a model's variables from PyTorch tensors. An incomplete load is an error."""
 
+import collections
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -42,11 +43,9 @@ def position_table(tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     if tensor.ndim != 4 or tensor.shape[1] != shape[-1]:
         return tensor
     table = rearrange(tensor[0], "c h w -> h w c")
-    return (
-        table
-        if table.shape == shape
-        else np.asarray(jax.image.resize(table, shape, "bilinear", antialias=False))
-    )
+    if table.shape == shape:
+        return table
+    return np.asarray(jax.image.resize(table, shape, "bilinear", antialias=False))
 
 
 def _some(items: list[str]) -> str:
@@ -66,30 +65,28 @@ def fill(
     Given `spare`, a tensor that is not used must match it.
     """
     flat = flatten_dict(variables, sep="/", keep_empty_nodes=True)
-    problems: dict[str, list[str]] = {
-        "lacks": [],
-        "has the wrong shape for": [],
-        "has non-finite values in": [],
-    }
-    filled, unused = 0, dict.fromkeys(tensors)
+    prefix = f"{part}/" if part else ""
+    problems: dict[str, list[str]] = collections.defaultdict(list)
+    used = set()
     for key, like in flat.items():
-        path = key.partition("/")[2]
-        prefix = f"{part}/" if part else ""
-        if not path or not path.startswith(prefix) or (found := naming(path.removeprefix(prefix))) is None:
+        _collection, _, path = key.partition("/")
+        is_in_part = path and path.startswith(prefix)
+        found = naming(path.removeprefix(prefix)) if is_in_part else None
+        if found is None:
             continue
         name, convert = found
-        unused.pop(name, None)
+        used.add(name)
         if name not in tensors:
             problems["lacks"].append(name)
-        elif (value := convert(tensors[name], like.shape)).shape != like.shape:
+            continue
+        flat[key] = np.asarray(convert(tensors[name], like.shape), like.dtype, order="C")
+        if flat[key].shape != like.shape:
             problems["has the wrong shape for"].append(f"{name} {tensors[name].shape}")
-        elif not np.isfinite(value := np.ascontiguousarray(value, like.dtype)).all():
+        elif not np.isfinite(flat[key]).all():
             problems["has non-finite values in"].append(name)
-        else:
-            flat[key], filled = value, filled + 1
-    if spare:
-        problems["has more layers:"] = [name for name in unused if not spare.fullmatch(name)]
-    if any(problems.values()) or not filled:
-        causes = "; it ".join(f"{cause} {_some(names)}" for cause, names in problems.items() if names)
+    if spare and (extra := [name for name in tensors if name not in used and not spare.fullmatch(name)]):
+        problems["has more layers:"] = extra
+    if problems or not used:
+        causes = "; it ".join(f"{cause} {_some(names)}" for cause, names in problems.items())
         raise UserError(f"{source} does not fit {part or 'the model'}: it {causes or 'fills nothing there'}.")
     return unflatten_dict(flat, sep="/")

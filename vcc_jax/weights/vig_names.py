@@ -37,12 +37,8 @@ def _block(ours: str, theirs: str) -> Names:
     names = _layer(f"{ours}/mix_norm", f"{mix}.1")
     names[f"{ours}/mix"] = f"{mix}.0.weight", channels_last
     names[f"{ours}/mix_norm/input_bias"] = f"{mix}.0.bias", channels_last
-    for layer, place in {
-        "embed": "0.fc1",
-        "project": "0.fc2",
-        "expand": "1.fc1",
-        "contract": "1.fc2",
-    }.items():
+    places = {"embed": "0.fc1", "project": "0.fc2", "expand": "1.fc1", "contract": "1.fc2"}
+    for layer, place in places.items():
         names |= _conv_norm(f"{ours}/{layer}", f"{theirs}.{place}", 0)
     return names
 
@@ -69,9 +65,8 @@ def _decoder(suffix: str, head: str) -> Names:
     for level in range(3):
         ours, theirs = f"block{level}", f"up_residual_conv{level + 1}{suffix}"
         names |= _layer(f"up{level}", f"upsample_{level + 1}{suffix}.upsample", transposed_conv)
-        names |= _layer(f"{ours}/norm", f"{theirs}.conv_block.0") | _layer(
-            f"{ours}/second", f"{theirs}.conv_block.5"
-        )
+        names |= _layer(f"{ours}/norm", f"{theirs}.conv_block.0")
+        names |= _layer(f"{ours}/second", f"{theirs}.conv_block.5")
         names |= _conv_norm(f"{ours}/first", f"{theirs}.conv_block", 2)
         names |= _conv_norm(f"{ours}/shortcut", f"{theirs}.conv_skip", 0)
     return names
@@ -93,9 +88,8 @@ def vcc_net_names(size: str = "s") -> Names:
     head = _conv_norm("hidden0", "prediction", 0) | _conv_norm("hidden1", "prediction", 4, "pred2.0")
     head |= _conv_norm("hidden2", "pred2", 3) | _layer("logits", "pred2.7")
     auxiliary = _conv_norm("aux0", "output_cls_layer", 0) | _conv_norm("aux1", "output_cls_layer", 3)
-    auxiliary |= _conv_norm("aux_head/hidden0", "output_cls_head", 0) | _layer(
-        "aux_head/logits", "output_cls_head.4"
-    )
+    auxiliary |= _conv_norm("aux_head/hidden0", "output_cls_head", 0)
+    auxiliary |= _layer("aux_head/logits", "output_cls_head.4")
     parts = [
         ("classifier", "classifier", _encoder(size)),
         ("head", "classifier", head),

@@ -91,9 +91,7 @@ def run(args: argparse.Namespace) -> None:
     print(f"{args.config} on {result['hardware']}\n\n{format_table(table)}")
     if result["virtual_devices"]:
         print("\nVirtual CPU devices share the same cores: this shows that the code runs, not how it scales.")
-    for what, folder in (
-        ("scaling.json and scaling.png are", args.scaling and args.out),
-        ("The trace is", args.profile),
-    ):
-        if folder:
-            print(f"{what} in {folder}.")
+    if args.scaling:
+        print(f"scaling.json and scaling.png are in {args.out}.")
+    if args.profile:
+        print(f"The trace is in {args.profile}.")

@@ -2,7 +2,6 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 from vcc_jax.cli.options import Commands, add_json, add_overrides, print_json
 from vcc_jax.errors import UserError
@@ -28,28 +27,23 @@ def register(commands: Commands) -> None:
         add_overrides(action)
 
 
-def _settings(args: argparse.Namespace) -> Any:
-    from vcc_jax.resolution.loading import get_config
-
-    return get_config(args.config, args.overrides).data
-
-
 def run_check(args: argparse.Namespace) -> None:
     from vcc_jax.cases.check_report import check_data, format_check
+    from vcc_jax.resolution.loading import load_config
 
-    report = check_data(args.data, _settings(args))
+    report = check_data(args.data, load_config(args.config, args.overrides).data)
     if args.json:
         print_json(report)
     else:
         print(format_check(report))
     if errors := report["errors"]:
-        raise UserError(
-            errors[0] + (f" ({len(errors) - 1:,} more errors are in the report.)" if errors[1:] else "")
-        )
+        first, *others = errors
+        raise UserError(f"{first} ({len(others):,} more errors are in the report.)" if others else first)
 
 
 def run_preview(args: argparse.Namespace) -> None:
     from vcc_jax.records.preview import preview_image
+    from vcc_jax.resolution.loading import load_config
 
-    preview_image(args.image, args.out, args.gaze, _settings(args))
+    preview_image(args.image, args.out, args.gaze, load_config(args.config, args.overrides).data)
     print(args.out)

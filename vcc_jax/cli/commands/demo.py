@@ -27,10 +27,9 @@ def run(args: argparse.Namespace) -> None:
         print_json(result | {"run": str(out / "run")})
         return
     print_result(result)
-    print(
-        f"\nThe synthetic images and synthetic gaze are in {out / 'data'}, and the run is in {out / 'run'}. Next:"
-    )
-    image, gaze = min((out / "data" / "images").iterdir()), ["--gaze", str(out / "data" / "fixations.csv")]
-    print(
-        "  " + shlex.join(["vcc", "predict", str(out / "run"), str(image), *gaze * (args.task == "fundus")])
-    )
+    data, run_folder = out / "data", out / "run"
+    print(f"\nThe synthetic images and synthetic gaze are in {data}, and the run is in {run_folder}. Next:")
+    words = ["vcc", "predict", run_folder, min((data / "images").iterdir())]
+    if args.task == "fundus":
+        words += ["--gaze", data / "fixations.csv"]
+    print("  " + shlex.join(map(str, words)))

@@ -2,9 +2,9 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 from vcc_jax.cli.options import Commands, add_json, add_run, load_run, print_json
+from vcc_jax.scoring.results import EvaluationResult
 
 
 def register(commands: Commands) -> None:
@@ -31,7 +31,7 @@ def register(commands: Commands) -> None:
     parser.set_defaults(run=run, runs_model=lambda args: True)
 
 
-def print_result(result: dict[str, Any]) -> None:
+def print_result(result: EvaluationResult) -> None:
     from vcc_jax.evaluation.display import format_interval, format_number, format_result, format_table
 
     print(format_result(result))
@@ -60,4 +60,7 @@ def run(args: argparse.Namespace) -> None:
         out=args.out,
         unrelated=args.unrelated,
     )
-    (print_json if args.json else print_result)(result)
+    if args.json:
+        print_json(result)
+    else:
+        print_result(result)

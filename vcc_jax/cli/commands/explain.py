@@ -35,6 +35,7 @@ def run(args: argparse.Namespace) -> None:
     from vcc_jax.runs.run import Run
 
     others = list(itertools.takewhile(lambda path: Run(path).info_file.is_file(), args.paths))
-    runs = [load_run(argparse.Namespace(**vars(args) | {"folder": one})) for one in (args.folder, *others)]
+    runs = [load_run(args, Path(folder)) for folder in (args.folder, *others)]
+    images = args.paths[len(others) :]
     options = {name: getattr(args, name) for name in ("gaze", "mask", "data", "target", "node", "block")}
-    print(*explain(runs, args.paths[len(others) :], out=args.out, **options), sep="\n")
+    print(*explain(runs, images, out=args.out, **options), sep="\n")

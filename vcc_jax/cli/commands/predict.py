@@ -55,8 +55,9 @@ def run(args: argparse.Namespace) -> None:
     if flagged:
         log.warning(f"Warning: {flagged:,} of {len(images):,} predictions are flagged. Do not rely on those.")
     if errors:
-        heading = [f"No prediction for {len(errors):,} of {len(images):,} images:"] if len(images) > 1 else []
-        raise UserError("\n  ".join([*heading, *errors]))
+        if len(images) > 1:
+            errors.insert(0, f"No prediction for {len(errors):,} of {len(images):,} images:")
+        raise UserError("\n  ".join(errors))
 
 
 def _print_lines(lines: Iterable[str]) -> None:

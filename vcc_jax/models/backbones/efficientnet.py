@@ -51,7 +51,8 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "b h w c"], context: Context) -> Float[Array, "b h/stride w/stride d"]:
         norms = (BatchNorm(name=f"bn{number}") for number in (1, 2, 3))
-        inner, y = self.expansion * x.shape[-1], x
+        inner = self.expansion * x.shape[-1]
+        y = x
         if self.expansion > 1:
             y = nn.silu(next(norms)(Linear(inner, False, he_normal, name="conv_pw")(y), context))
         y = Conv(inner, self.size, self.stride, inner, False, he_normal, name="conv_dw")(y)
@@ -67,15 +68,15 @@ class EfficientNet(nn.Module):
     @nn.compact
     def __call__(self, image: Float[Array, "b h w 3"], context: Context) -> list[Float[Array, "b _ _ _"]]:
         x = Conv(STEM_WIDTH, 3, 2, 1, False, he_normal, name="conv_stem")(image)
-        x, maps = nn.silu(BatchNorm(name="bn1")(x, context)), []
+        x = nn.silu(BatchNorm(name="bn1")(x, context))
+        maps = []
         for number, (expansion, size, stride, width, depth) in enumerate(STAGES):
             if stride > 1:
                 x = context.tap(x)
                 maps.append(x)
             for index in range(depth):
-                block = checkpointed(Block, context)
-                x = block(expansion, size, 1 if index else stride, width, name=f"blocks_{number}_{index}")(
-                    x, context
-                )
+                step = stride if index == 0 else 1
+                name = f"blocks_{number}_{index}"
+                x = checkpointed(Block, context)(expansion, size, step, width, name=name)(x, context)
         x = Linear(FINAL_WIDTH, False, he_normal, name="conv_head")(x)
         return [*maps, nn.silu(BatchNorm(name="bn2")(x, context))]

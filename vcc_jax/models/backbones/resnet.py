@@ -48,14 +48,13 @@ class ResNet(nn.Module):
         maps = [x]
         x = overlapping_max_pool(x)
         for stage, (depth, width) in enumerate(zip(self.depths, self.widths, strict=True), 1):
-            stride = min(stage, 2)
+            stride = 1 if stage == 1 else 2
             if not depth:
                 x = nn.avg_pool(x, (stride, stride), (stride, stride), "SAME", count_include_pad=False)
             for index in range(depth):
-                block = checkpointed(Block, context)
-                x = block(width, 1 if index else stride, self.bottleneck, name=f"layer{stage}_{index}")(
-                    x, context
-                )
+                step = stride if index == 0 else 1
+                name = f"layer{stage}_{index}"
+                x = checkpointed(Block, context)(width, step, self.bottleneck, name=name)(x, context)
             x = context.tap(x) if stage < len(self.depths) else x  # The model marks its last map itself.
             maps.append(x)
         return maps

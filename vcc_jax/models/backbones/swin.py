@@ -43,7 +43,7 @@ def size_named(name: str, depths: tuple[int, ...] | None = None) -> Size:
 def _regions(length: int, padded: int, shift: int) -> Int[np.ndarray, " padded"]:
     """Along one axis after the roll: 0 for a token that stayed, 1 for padding, 2 for one that wrapped round."""
     places = np.arange(padded)
-    return np.roll((places >= length) + 2 * (places < shift), -shift)
+    return np.roll(np.select([places >= length, places < shift], [1, 2], 0), -shift)
 
 
 class WindowAttention(Attention):
@@ -56,7 +56,8 @@ class WindowAttention(Attention):
     def __call__(self, x: Float[Array, "b h w c"], bias: None = None) -> Float[Array, "b h w c"]:  # type: ignore[override]
         size = np.array(x.shape[1:3])
         window = np.minimum(size, self.window)
-        shift, padded = self.shifted * (size > window) * (window // 2), -(-size // window) * window
+        shift = np.where(self.shifted & (size > window), window // 2, 0)
+        padded = np.ceil(size / window).astype(int) * window
         cells = {"i": int(window[0]), "j": int(window[1])}
 
         span = 2 * self.window - 1
@@ -66,8 +67,8 @@ class WindowAttention(Attention):
         scores = rearrange(table[span * rows + columns], "n m heads -> heads n m")
         down, across = map(_regions, size, padded, shift)
         if down.any() or across.any():
-            region = jnp.asarray(
-                rearrange(3 * down[:, None] + across, "(h i) (w j) -> (h w) 1 (i j)", **cells)
+            region = rearrange(
+                jnp.asarray(3 * down[:, None] + across), "(h i) (w j) -> (h w) 1 (i j)", **cells
             )
             scores = jnp.where(region[..., None] == region[..., None, :], scores, scores + APART)
 
@@ -106,10 +107,12 @@ class SwinTransformer(nn.Module):
     def __call__(self, image: Float[Array, "b h w 3"], context: Context) -> list[Float[Array, "b _ _ _"]]:
         width, depths, heads, window = self.size
         rates = iter(np.linspace(0, self.drop_path, sum(depths)).tolist())
-        x, maps = PatchEmbedding(width, 4, normed=True, name="patch_embed")(image), []
+        x = PatchEmbedding(width, 4, normed=True, name="patch_embed")(image)
+        maps = []
         for stage, depth in enumerate(depths):
             if stage:
-                maps.append(x := context.tap(x))
+                x = context.tap(x)
+                maps.append(x)
                 x = Merge(name=f"layers_{stage}_downsample")(x)
             for index in range(depth):
                 x = checkpointed(SwinBlock, context)(

@@ -1,12 +1,13 @@
 """Pyramid Vision GNN (Han et al., NeurIPS 2022)."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import flax.linen as nn
 import jax
 from jaxtyping import Array, Float
 
-from vcc_jax.errors import UserError, choose
+from vcc_jax.configuration.limits import whole
+from vcc_jax.errors import choose
 from vcc_jax.layers.basic import ConvNorm, checkpointed, parameter
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.graph import GraphBlock, PositionOffset
@@ -14,6 +15,8 @@ from vcc_jax.layers.initialisers import constant, he_normal
 from vcc_jax.ops.distances import Graph
 from vcc_jax.ops.elementwise import gelu
 from vcc_jax.ops.pooling import pool
+
+Neighbours = Annotated[int, whole(1, 256)]
 
 
 class Size(NamedTuple):
@@ -45,8 +48,6 @@ class Stem(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "b h w 3"], context: Context) -> Float[Array, "b h/4 w/4 width"]:
-        if x.shape[1] % 32 or x.shape[2] % 32:
-            raise UserError(f"data.image_size must be a multiple of 32 on both sides, not {x.shape[1:3]}.")
         x = gelu(ConvNorm(self.width // 2, 3, 2, he_normal, name="layer0")(x, context))
         x = gelu(ConvNorm(self.width, 3, 2, he_normal, name="layer1")(x, context))
         return ConvNorm(self.width, 3, 1, he_normal, name="layer2")(x, context)
@@ -87,11 +88,11 @@ class PyramidViG(nn.Module):
                 attention = pool(attention, 2 if stage else 4, "max")
             for index in range(len(graphs), len(graphs) + depth):
                 block = checkpointed(GraphBlock, context)(
-                    self.neighbours,
-                    min(index // 4 + 1, MAX_DILATION),
-                    pooling,
-                    squared,
-                    self.position_offset,
+                    neighbours=self.neighbours,
+                    dilation=min(index // 4 + 1, MAX_DILATION),
+                    pooling=pooling,
+                    squared=squared,
+                    position_offset=self.position_offset,
                     name=f"block{index}",
                 )
                 x, graph = block(x, context, attention, alpha)

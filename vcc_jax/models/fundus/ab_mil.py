@@ -3,6 +3,7 @@
 import flax.linen as nn
 
 from vcc_jax.batches.batch import Outputs
+from vcc_jax.configuration.limits import Width
 from vcc_jax.layers.bags import AttentionScores, Bag, masked_softmax, weighted_sum
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context
@@ -10,8 +11,8 @@ from vcc_jax.models.fundus.base import BagModel
 
 
 class ABMIL(BagModel):
-    width: int = 512
-    attention_width: int = 128
+    width: Width = 512
+    attention_width: Width = 128
     gated: bool = False
 
     @nn.nowrap

@@ -28,8 +28,10 @@ def mean_of_heads(logits: dict[str, Float[Array, "b classes"]]) -> Outputs:
     """The outputs of a model that predicts its heads' mean probability. "logits" is the log of that mean."""
     logs = {name: jax.nn.log_softmax(values) for name, values in logits.items()}
     mean = jax.nn.logsumexp(jnp.stack(list(logs.values())), 0) - math.log(len(logs))
-    heads = {"heads": {name: jnp.exp(values) for name, values in logs.items()}} if len(logs) > 1 else {}
-    return {"logits": mean, "head_logits": logits} | heads
+    outputs: Outputs = {"logits": mean, "head_logits": logits}
+    if len(logs) > 1:
+        outputs["heads"] = {name: jnp.exp(values) for name, values in logs.items()}
+    return outputs
 
 
 class BagModel(Model):

@@ -5,6 +5,7 @@ from typing import ClassVar
 import flax.linen as nn
 
 from vcc_jax.batches.batch import Outputs
+from vcc_jax.configuration.limits import BelowOne, Width
 from vcc_jax.layers.bags import AttentionScores, Bag, PatchDropout, masked_softmax, weighted_sum
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context
@@ -14,9 +15,9 @@ from vcc_jax.models.fundus.base import BagModel
 class CLAM(BagModel):
     """Also "patch_scores" (before the softmax) and "instance_logits" (b n classes 2), a classifier a class."""
 
-    width: int = 512
-    attention_width: int = 256
-    dropout: float = 0.25
+    width: Width = 512
+    attention_width: Width = 256
+    dropout: BelowOne = 0.25
 
     traced: ClassVar[tuple[str, ...]] = ("dropout",)
 

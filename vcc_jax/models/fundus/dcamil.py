@@ -5,6 +5,7 @@ from typing import ClassVar
 import flax.linen as nn
 
 from vcc_jax.batches.batch import Outputs
+from vcc_jax.configuration.limits import NotNegative, Width
 from vcc_jax.layers.bags import AttentionScores, Bag, DomainNet, masked_softmax, weighted_sum
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context
@@ -18,10 +19,10 @@ class DCAMIL(BagModel):
     domains: int = 1
     dual: bool = True
     cross_attention: bool = True
-    width: int = 512
-    attention_width: int = 128
-    domain_width: int = 256
-    reversal: float = 1.0  # The reversed gradient's factor rises from 0 to this.
+    width: Width = 512
+    attention_width: Width = 128
+    domain_width: Width = 256
+    reversal: NotNegative = 1.0  # The reversed gradient's factor rises from 0 to this.
 
     traced: ClassVar[tuple[str, ...]] = ("reversal",)
 
@@ -36,9 +37,8 @@ class DCAMIL(BagModel):
         used = scores[::-1] if self.cross_attention else scores
         weights = {name: masked_softmax(own, bag.valid) for name, own in zip(names, used, strict=True)}
         pooled = {name: weighted_sum(weights[name], branches[name]) for name in names}
-        outputs = mean_of_heads(
-            {name: Linear(self.classes, name=f"{name}_logits")(pooled[name]) for name in names}
-        )
+        logits = {name: Linear(self.classes, name=f"{name}_logits")(pooled[name]) for name in names}
+        outputs = mean_of_heads(logits)
         if context.train or context.all_outputs:
             reversed_features = scale_gradient(bag.features, -self.reversal * context.progress)
             domain_net = DomainNet(self.domain_width, self.domains, name="domain_net")

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from vcc_jax.batches.batch import Outputs
+from vcc_jax.configuration.limits import Width
 from vcc_jax.layers.bags import Bag, masked_softmax
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context
@@ -19,11 +20,12 @@ class DSMIL(BagModel):
     Two classes share the score of the second, which is always the positive one.
     """
 
-    query_width: int = 128
+    query_width: Width = 128
 
     @nn.nowrap
     def classify(self, bag: Bag, context: Context) -> Outputs:
-        g, streams = bag.features, 1 if self.classes == 2 else self.classes
+        g = bag.features
+        streams = 1 if self.classes == 2 else self.classes
         scores = jnp.where(bag.valid[..., None], Linear(streams, name="instance")(g), jnp.finfo(g.dtype).min)
         critical = scores.argmax(1)
         hidden = nn.relu(Linear(self.query_width, name="query0")(g))

@@ -8,6 +8,7 @@ from einops import rearrange
 from jaxtyping import Array, Bool, Float, Int
 
 from vcc_jax.batches.batch import Outputs
+from vcc_jax.configuration.limits import Counts, Width
 from vcc_jax.layers.bags import Bag, masked_softmax, uniform_weights, weighted_sum
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context
@@ -20,9 +21,8 @@ def nearness_ranks(bag: Bag) -> Int[Array, "b n n"]:
     """Where patch j comes among the neighbours of patch i: by distance, then row, then column; padding last."""
     corners = bag.windows[..., :2]
     distances = ((corners[:, :, None] - corners[:, None]) ** 2).sum(-1)
-    keys = jnp.broadcast_arrays(
-        corners[:, None, :, 1], corners[:, None, :, 0], distances, ~bag.valid[:, None]
-    )
+    rows, columns = corners[:, None, :, 0], corners[:, None, :, 1]
+    keys = jnp.broadcast_arrays(columns, rows, distances, ~bag.valid[:, None])  # The last key leads.
     return jnp.lexsort(keys).argsort()
 
 
@@ -38,22 +38,22 @@ class LocalAttention(nn.Module):
         q, k, v = rearrange(joined, "b n (three h d) -> three b h n d", three=3, h=self.heads)
         scores = jnp.clip(q @ k.mT / math.sqrt(self.head_width), -SCORE_LIMIT, SCORE_LIMIT)
         attention = masked_softmax(scores, near[:, None])
-        return x + Linear(x.shape[-1], name="out")(
-            rearrange(attention @ v, "b h n d -> b n (h d)")
-        ), attention
+        mixed = rearrange(attention @ v, "b h n d -> b n (h d)")
+        return x + Linear(x.shape[-1], name="out")(mixed), attention
 
 
 class LAMIL(BagModel):
     """A patch's weight is the mean attention that it receives in the last layer."""
 
-    width: int = 512
+    width: Width = 512
     heads: int = 8
-    head_width: int = 64
-    neighbourhoods: tuple[int, ...] = (4, 8)  # A layer for each. A patch counts among its own neighbours.
+    head_width: Width = 64
+    neighbourhoods: Counts = (4, 8)  # A layer for each. A patch counts among its own neighbours.
 
     @nn.nowrap
     def classify(self, bag: Bag, context: Context) -> Outputs:
-        x, ranks = nn.relu(Linear(self.width, name="embed")(bag.features)), nearness_ranks(bag)
+        x = nn.relu(Linear(self.width, name="embed")(bag.features))
+        ranks = nearness_ranks(bag)
         for index, size in enumerate(self.neighbourhoods):
             layer = LocalAttention(self.heads, self.head_width, name=f"layer{index}")
             x, attention = layer(x, (ranks < size) & bag.valid[:, None])

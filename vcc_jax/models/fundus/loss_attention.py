@@ -5,6 +5,7 @@ from typing import ClassVar
 import flax.linen as nn
 
 from vcc_jax.batches.batch import Outputs
+from vcc_jax.configuration.limits import BelowOne, Width
 from vcc_jax.layers.bags import Bag, PatchDropout, masked_softmax, weighted_sum
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context
@@ -14,8 +15,8 @@ from vcc_jax.models.fundus.base import BagModel
 class LossAttention(BagModel):
     """Also "patch_logits" (b n classes)."""
 
-    width: int = 512
-    dropout: float = 0.5
+    width: Width = 512
+    dropout: BelowOne = 0.5
 
     traced: ClassVar[tuple[str, ...]] = ("dropout",)
 

@@ -4,9 +4,10 @@ from typing import ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from vcc_jax.batches.batch import Outputs
+from vcc_jax.configuration.limits import BelowOne, Width
 from vcc_jax.errors import UserError
 from vcc_jax.layers.bags import Bag, PatchDropout, masked_softmax, weighted_sum
 from vcc_jax.layers.basic import Linear, parameter
@@ -16,20 +17,25 @@ from vcc_jax.layers.transformer import Block, LayerNorm
 from vcc_jax.models.fundus.base import BagModel
 
 
-class MILVT(BagModel):
-    """Tokens are the patches' features, without positions. Also "token_logits" and "mil_logits"."""
+class MILVTOutputs(Outputs, total=False):
+    token_logits: Float[Array, "b classes"]
+    mil_logits: Float[Array, "b classes"]
 
-    width: int = 384
+
+class MILVT(BagModel):
+    """Tokens are the patches' features, without positions."""
+
+    width: Width = 384
     depth: int = 2
     heads: int = 6
-    mil_width: int = 256
-    attention_width: int = 128
-    dropout: float = 0.2
+    mil_width: Width = 256
+    attention_width: Width = 128
+    dropout: BelowOne = 0.2
 
     traced: ClassVar[tuple[str, ...]] = ("dropout",)
 
     @nn.nowrap
-    def classify(self, bag: Bag, context: Context) -> Outputs:
+    def classify(self, bag: Bag, context: Context) -> MILVTOutputs:
         if self.width % self.heads:
             raise UserError(f"model.heads ({self.heads}) must divide model.width ({self.width}).")
         tokens = Linear(self.width, name="embed")(bag.features)
@@ -49,7 +55,9 @@ class MILVT(BagModel):
         weights = masked_softmax(Linear(1, use_bias=False, name="score")(hidden)[..., 0], bag.valid)
         pooled = {"token": x[:, 0], "mil": weighted_sum(weights, h)}
         logits = {name: Linear(self.classes, name=f"{name}_logits")(own) for name, own in pooled.items()}
-        return {f"{name}_logits": own for name, own in logits.items()} | {
+        return {
+            "token_logits": logits["token"],
+            "mil_logits": logits["mil"],
             "logits": (logits["token"] + logits["mil"]) / 2,
             "heads": {name: nn.softmax(own) for name, own in logits.items()},
             "patch_weights": {"attention": weights},

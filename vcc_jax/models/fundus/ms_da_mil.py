@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from vcc_jax.batches.batch import Batch, Outputs
+from vcc_jax.configuration.limits import NotNegative, Width
 from vcc_jax.errors import UserError
 from vcc_jax.layers.bags import AttentionScores, Bag, DomainNet, masked_softmax, weighted_sum
 from vcc_jax.layers.basic import Linear
@@ -18,6 +19,11 @@ from vcc_jax.models.fundus.base import encode_bag, mean_of_heads
 from vcc_jax.ops.elementwise import scale_gradient
 
 SCALES = ("window", "surround")
+
+
+class MSDAMILOutputs(Outputs, total=False):
+    window_domain_logits: Float[Array, "b patches domains"]
+    surround_domain_logits: Float[Array, "b patches domains"]
 
 
 class Backbones(nn.Module):
@@ -55,53 +61,62 @@ class Head(nn.Module):
 
 
 class MSDAMIL(Model):
-    """The first stage (`joint=False`) also gives "window_domain_logits" and "surround_domain_logits"."""
+    """The first stage (`joint=False`) trains a head for each scale, and the second one head on both."""
 
     backbone: str = "resnet18"
     domains: int = 1
-    width: int = 512
-    attention_width: int = 128
-    domain_width: int = 256
-    reversal_rate: float = 0.001
+    width: Width = 512
+    attention_width: Width = 128
+    domain_width: Width = 256
+    reversal_rate: NotNegative = 0.001
     joint: bool = True
 
     traced: ClassVar[tuple[str, ...]] = ("reversal_rate",)
 
     @nn.compact
-    def __call__(self, batch: Batch, context: Context) -> Outputs:
+    def __call__(self, batch: Batch, context: Context) -> MSDAMILOutputs:
         bags = Backbones(self.backbone, name="backbone")(batch, context)
-        outputs = {"patch_features": jnp.concatenate([bag.features for bag in bags.values()], -1)}
-        if not self.joint:
-            return outputs | self.each_scale(bags, context)
-        if context.all_outputs:
-            first = self.each_scale(bags, context)
-            outputs |= {f"{scale}_domain_logits": first[f"{scale}_domain_logits"] for scale in SCALES}
-        both = jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), *bags.values())
-        logits, weights, pooled = self.head("joint")(both, context)
-        return outputs | {
-            "logits": logits,
-            "head_logits": {"joint": logits},
-            "patch_weights": {"attention": sum(jnp.split(weights, len(SCALES), 1))},
-            "bag_features": {"attention": pooled},
-        }
+        outputs = self.both_scales(bags, context) if self.joint else self.each_scale(bags, context)
+        if self.joint and context.all_outputs:
+            first_stage = self.each_scale(bags, context)
+            outputs["window_domain_logits"] = first_stage["window_domain_logits"]
+            outputs["surround_domain_logits"] = first_stage["surround_domain_logits"]
+        outputs["patch_features"] = jnp.concatenate([bag.features for bag in bags.values()], -1)
+        return outputs
 
     @nn.nowrap
     def head(self, name: str) -> Head:
         return Head(self.classes, self.width, self.attention_width, name=f"{name}_head")
 
     @nn.nowrap
-    def each_scale(self, bags: dict[str, Bag], context: Context) -> Outputs:
+    def both_scales(self, bags: dict[str, Bag], context: Context) -> MSDAMILOutputs:
+        both = jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), *bags.values())
+        logits, weights, pooled = self.head("joint")(both, context)
+        window_weights, surround_weights = jnp.split(weights, len(SCALES), 1)
+        return {
+            "logits": logits,
+            "head_logits": {"joint": logits},
+            "patch_weights": {"attention": window_weights + surround_weights},
+            "bag_features": {"attention": pooled},
+        }
+
+    @nn.nowrap
+    def each_scale(self, bags: dict[str, Bag], context: Context) -> MSDAMILOutputs:
         strength = 2 * nn.sigmoid(10 * self.reversal_rate * context.progress) - 1
-        logits, weights, pooled, outputs = {}, {}, {}, {}
+        logits, weights, pooled, domain_logits = {}, {}, {}, {}
         for scale, bag in bags.items():
             logits[scale], weights[scale], pooled[scale] = self.head(scale)(bag, context)
             # The most attended patches are spared, since what sets them apart may be the disease.
             neglect = jax.lax.stop_gradient(weights[scale].max(1, keepdims=True) - weights[scale])
             domain_net = DomainNet(self.domain_width, self.domains, name=f"{scale}_domain_net")
-            outputs[f"{scale}_domain_logits"] = domain_net(
-                scale_gradient(bag.features, -strength * neglect[..., None])
-            )
-        return outputs | mean_of_heads(logits) | {"patch_weights": weights, "bag_features": pooled}
+            domain_logits[scale] = domain_net(scale_gradient(bag.features, -strength * neglect[..., None]))
+        return {
+            **mean_of_heads(logits),
+            "patch_weights": weights,
+            "bag_features": pooled,
+            "window_domain_logits": domain_logits["window"],
+            "surround_domain_logits": domain_logits["surround"],
+        }
 
     @nn.nowrap
     def pretrained_parts(self) -> dict[str, str]:

@@ -18,10 +18,9 @@ STRIDE = 32  # Of F5.
 def checked_image(batch: Batch) -> Float[Array, "b h w 3"]:
     if batch.image.ndim != 4:
         raise UserError("This model reads whole images, so it needs input.kind=image.")
-    if any(side % STRIDE for side in batch.image.shape[1:3]):
-        raise UserError(
-            f"data.image_size must be a multiple of 32 on both sides, not {batch.image.shape[1:3]}."
-        )
+    size = batch.image.shape[1:3]
+    if any(side % STRIDE for side in size):
+        raise UserError(f"data.image_size must be a multiple of {STRIDE} on both sides, not {size}.")
     return batch.image
 
 
@@ -40,7 +39,7 @@ class ConvClassifier(Model):
     def __call__(self, batch: Batch, context: Context) -> Outputs:
         *finer, last = build_backbone(self.backbone, "backbone")(checked_image(batch), context)
         maps = [*finer, context.tap(last)]
-        return {"features": maps[-1], "stages": finer[1:]} | self.classify(maps, batch, context)
+        return {"features": maps[-1], "stages": finer[1:], **self.classify(maps, batch, context)}
 
     @nn.nowrap
     def classify(self, maps: list[Array], batch: Batch, context: Context) -> Outputs:

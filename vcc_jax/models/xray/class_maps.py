@@ -18,9 +18,8 @@ from vcc_jax.ops.maps import enlarge_to, minmax
 
 
 class ClassMapClassifier(ConvClassifier):
-    """Also "class_maps" (b h w classes) and each learned scalar. "attention" is the predicted class's map."""
+    """Also "class_maps" (b h w classes). "attention" is the predicted class's map."""
 
-    scalars: ClassVar[tuple[str, ...]] = ()  # For the loss terms; they start at 0.
     maps_train_head: ClassVar[bool] = False
 
     @nn.nowrap
@@ -31,14 +30,20 @@ class ClassMapClassifier(ConvClassifier):
         class_maps = linear(features, kernel if self.maps_train_head else jax.lax.stop_gradient(kernel))
         predicted = jnp.take_along_axis(class_maps, logits.argmax(-1)[:, None, None, None], -1)[..., 0]
         attention = minmax(enlarge_to(predicted, batch.image.shape[1:3]))
-        scalars = {name: parameter(self, name, constant(0), ()) for name in self.scalars}
-        return {"logits": logits, "class_maps": class_maps, "attention": attention} | scalars
+        return {"logits": logits, "class_maps": class_maps, "attention": attention, **self.scalars()}
+
+    @nn.nowrap
+    def scalars(self) -> Outputs:
+        """Learned numbers that the loss terms use."""
+        return {}
 
 
 class GANet(ClassMapClassifier):
     """Wang et al., IEEE TMI 2022."""
 
-    scalars: ClassVar[tuple[str, ...]] = ("log_gaze_uncertainty",)
+    @nn.nowrap
+    def scalars(self) -> Outputs:
+        return {"log_gaze_uncertainty": parameter(self, "log_gaze_uncertainty", constant(0), ())}
 
 
 class IAA(ClassMapClassifier):
@@ -52,5 +57,12 @@ class GazeGuidedCAM(ClassMapClassifier):
 
     backbone: str = "efficientnet_b0"
 
-    scalars: ClassVar[tuple[str, ...]] = ("log_map_scale", "log_class_uncertainty", "log_gaze_uncertainty")
     maps_train_head: ClassVar[bool] = True
+
+    @nn.nowrap
+    def scalars(self) -> Outputs:
+        return {
+            "log_map_scale": parameter(self, "log_map_scale", constant(0), ()),
+            "log_class_uncertainty": parameter(self, "log_class_uncertainty", constant(0), ()),
+            "log_gaze_uncertainty": parameter(self, "log_gaze_uncertainty", constant(0), ()),
+        }

@@ -1,5 +1,7 @@
 """DeepGaze IIE (Linardos et al., ICCV 2021): a pointwise readout, a blur and a centre bias give a density."""
 
+from typing import Annotated
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -7,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from vcc_jax.batches.batch import Batch, Outputs
+from vcc_jax.configuration.limits import Positive, whole
 from vcc_jax.layers.basic import Linear, parameter
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.initialisers import constant
@@ -53,8 +56,8 @@ class DeepGaze(SaliencyClassifier):
     """The blur's first sigma and its radius are in pixels at half the image's size."""
 
     backbone: str = "resnet50"
-    sigma: float = 4.0
-    radius: int = 12
+    sigma: Positive = 4.0
+    radius: Annotated[int, whole(0, 256)] = 12
 
     @nn.nowrap
     def readout(self) -> nn.Module:

@@ -1,11 +1,14 @@
 """EG-ViT (Ma et al., IEEE TMI 2023): in training, all blocks but the last may see only the most gazed-at patches."""
 
+from typing import Annotated
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from vcc_jax.batches.batch import Batch
+from vcc_jax.configuration.limits import Share, whole
 from vcc_jax.layers.context import Context
 from vcc_jax.models.backbones.vit import PATCH, Encoded, VisionTransformer
 from vcc_jax.models.xray.base import checked_image, known_gaze
@@ -36,7 +39,8 @@ class MaskedTransformer(VisionTransformer):
     ) -> Encoded:
         tokens, positions = self.embed(image)
         seen = jnp.pad(kept, ((0, 0), (1, 0)), constant_values=True) | ~masked[:, None]
-        masked, is_class = masked[:, None, None], (jnp.arange(seen.shape[1]) == 0)[:, None]
+        masked = masked[:, None, None]
+        is_class = (jnp.arange(seen.shape[1]) == 0)[:, None]
         embedded = tokens + jnp.where(masked & is_class, 0, positions)
         x = self.first_blocks(embedded, context, jnp.where(seen, 0, _HIDDEN)[:, None, None])
         x = jnp.where(seen[..., None], x, 0) + jnp.where(masked & ~is_class, embedded, 0)
@@ -44,8 +48,10 @@ class MaskedTransformer(VisionTransformer):
 
 
 class EGViT(ViT):
-    kept_patches: int = 64  # Of the 196 at 224 px; the same share at other sizes.
-    mask_probability: float = 0.5
+    kept_patches: Annotated[int, whole(1, PATCHES_AT_224)] = (
+        64  # Of the 196 at 224 px; the same share at other sizes.
+    )
+    mask_probability: Share = 0.5
 
     @nn.nowrap
     def gaze_guided_fields(self) -> tuple[str, ...]:
@@ -58,7 +64,6 @@ class EGViT(ViT):
         image = checked_image(batch)
         patches = image.shape[1] * image.shape[2] // PATCH**2
         kept = most_gazed(known_gaze(batch), max(1, round(patches * self.kept_patches / PATCHES_AT_224)))
-        masked = batch.has_gaze & (
-            jax.random.uniform(context.step_key, (), jnp.float32) < self.mask_probability
-        )
+        is_masked_step = jax.random.uniform(context.step_key, (), jnp.float32) < self.mask_probability
+        masked = batch.has_gaze & is_masked_step
         return MaskedTransformer(self.size, name="backbone")(image, context, kept, masked)

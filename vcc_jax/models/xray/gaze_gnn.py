@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from vcc_jax.batches.batch import Batch
+from vcc_jax.configuration.limits import BelowOne
 from vcc_jax.layers.basic import BatchNorm
 from vcc_jax.layers.context import Context
 from vcc_jax.models.backbones.vig import PyramidViG
@@ -40,9 +41,8 @@ def _bicubic(rows: Float[np.ndarray, "old c"], new: int) -> Float[np.ndarray, "n
 def relative_positions(height: int, width: int, channels: int, pooling: int) -> Float[Array, "n m"]:
     """ViG's fixed term: minus the product of two sine-cosine codes, resized along its columns."""
     frequencies = 10000.0 ** (-4 * np.arange(channels // 4) / channels)
-    angles = (np.indices((height, width)).reshape(2, -1).T[..., None] * frequencies).reshape(
-        height * width, -1
-    )
+    places = np.indices((height, width)).reshape(2, -1).T
+    angles = (places[..., None] * frequencies).reshape(height * width, -1)
     codes = np.concatenate([np.sin(angles), np.cos(angles)], 1)
     factors = jnp.asarray(-2 / channels * codes), jnp.asarray(_bicubic(codes, len(codes) // pooling**2))
     # The barrier keeps the compiler from storing the whole matrix as a constant.
@@ -53,7 +53,7 @@ def relative_positions(height: int, width: int, channels: int, pooling: int) -> 
 class GazeGNN(ViG):
     size: str = "ti"
     head: tuple[int, ...] = (1024,)
-    dropout: float = 0.0
+    dropout: BelowOne = 0.0
 
     @nn.nowrap
     def encode(self, batch: Batch, context: Context) -> tuple[list[Array], list[Graph]]:

@@ -9,8 +9,6 @@ from vcc_jax.layers.context import Context
 from vcc_jax.models.xray.base import ConvClassifier
 from vcc_jax.ops.elementwise import widen
 
-TASK_OUTPUTS = {"diffusivity": 2, "location": 9, "time": 2}
-
 
 class GazeMTL(ConvClassifier):
     """Also "<task>_logits" for every task. The loss terms choose which of them train."""
@@ -20,5 +18,9 @@ class GazeMTL(ConvClassifier):
     @nn.nowrap
     def classify(self, maps: list[Array], batch: Batch, context: Context) -> Outputs:
         pooled = widen(maps[-1]).mean((1, 2))
-        tasks = {f"{task}_logits": Linear(n, name=f"{task}_head")(pooled) for task, n in TASK_OUTPUTS.items()}
-        return super().classify(maps, batch, context) | tasks
+        return {
+            "diffusivity_logits": Linear(2, name="diffusivity_head")(pooled),
+            "location_logits": Linear(9, name="location_head")(pooled),
+            "time_logits": Linear(2, name="time_head")(pooled),
+            **super().classify(maps, batch, context),
+        }

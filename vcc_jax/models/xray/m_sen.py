@@ -32,7 +32,7 @@ class Readout(nn.Module):
     @nn.compact
     def __call__(self, maps: list[Array], batch: Batch, context: Context) -> Outputs:
         logits = widen(Decoder(1, name="decoder")(maps[1:], context)[..., 0])
-        outputs = {"saliency_logits": logits, "saliency": nn.sigmoid(logits)}
+        outputs: Outputs = {"saliency_logits": logits, "saliency": nn.sigmoid(logits)}
         if context.train or context.all_outputs:
             # The reversed gradient lets one optimiser train both sides.
             both = jnp.concatenate([known_gaze(batch), scale_gradient(outputs["saliency"], -1.0)])

@@ -40,6 +40,5 @@ class SaliencyClassifier(ConvClassifier):
     def __call__(self, batch: Batch, context: Context, classify: bool = True) -> Outputs:
         if classify:
             return super().__call__(batch, context)
-        return self.read(
-            build_backbone(self.backbone, "backbone")(checked_image(batch), context), batch, context
-        )
+        maps = build_backbone(self.backbone)(checked_image(batch), context)
+        return self.read(maps, batch, context)

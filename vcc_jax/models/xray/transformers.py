@@ -3,6 +3,7 @@
 import flax.linen as nn
 
 from vcc_jax.batches.batch import Batch, Outputs
+from vcc_jax.configuration.limits import BelowOne
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context
 from vcc_jax.models.backbones import swin
@@ -34,13 +35,12 @@ class ViT(Model):
 class Swin(Model):
     size: str = "t"
     depths: tuple[int, ...] | None = None  # Replaces the size's own; (2, 2, 18, 2) is Swin-S.
-    drop_path: float = 0.1
+    drop_path: BelowOne = 0.1
 
     @nn.compact
     def __call__(self, batch: Batch, context: Context) -> Outputs:
-        backbone = swin.SwinTransformer(
-            swin.size_named(self.size, self.depths), self.drop_path, name="backbone"
-        )
+        size = swin.size_named(self.size, self.depths)
+        backbone = swin.SwinTransformer(size, self.drop_path, name="backbone")
         *finer, last = backbone(checked_image(batch), context)
         features = context.tap(last)
         logits = Linear(self.classes, name="head")(widen(features).mean((1, 2)))

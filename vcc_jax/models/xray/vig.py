@@ -6,10 +6,11 @@ import flax.linen as nn
 from jaxtyping import Array
 
 from vcc_jax.batches.batch import Batch, Outputs
+from vcc_jax.configuration.limits import BelowOne
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.heads import NormedHead
 from vcc_jax.layers.initialisers import he_normal
-from vcc_jax.models.backbones.vig import PyramidViG
+from vcc_jax.models.backbones.vig import Neighbours, PyramidViG
 from vcc_jax.models.base import Model
 from vcc_jax.models.xray.base import checked_image
 from vcc_jax.ops.distances import Graph
@@ -17,9 +18,9 @@ from vcc_jax.ops.distances import Graph
 
 class ViG(Model):
     size: str = "s"
-    neighbours: int = 9
+    neighbours: Neighbours = 9
     head: tuple[int, ...] = (1024, 1000, 128)
-    dropout: float = 0.5
+    dropout: BelowOne = 0.5
 
     traced: ClassVar[tuple[str, ...]] = ("dropout",)
 
@@ -36,7 +37,7 @@ class ViG(Model):
 
     @nn.nowrap
     def pretrained_parts(self) -> dict[str, str]:
-        has_imagenet_head = self.head[:2] in ((1024,), (1024, 1000))
-        return {"backbone": f"vig/{self.size}"} | (
-            {"head": f"vig_head/{self.size}"} if has_imagenet_head else {}
-        )
+        parts = {"backbone": f"vig/{self.size}"}
+        if self.head[:2] in ((1024,), (1024, 1000)):  # ImageNet's head fits these hidden layers.
+            parts["head"] = f"vig_head/{self.size}"
+        return parts

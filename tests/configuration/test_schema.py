@@ -57,9 +57,18 @@ def test_a_written_default_reads_as_the_held_one():
 
 
 def test_values_take_one_form_and_the_written_one_is_kept():
-    typed = {"data.image_size": "96", "data.classes": "b,a", "data.positive_class": "1", "loss.soft.scale": "2"}
+    typed = {
+        "data.image_size": "96",
+        "data.classes": "b,a",
+        "data.positive_class": "1",
+        "loss.soft.scale": "2",
+    }
     config = load_config("vcc_net", typed)
-    assert (config.data.image_size, config.data.classes, config.data.positive_class) == ((96, 96), ("b", "a"), "1")
+    assert (config.data.image_size, config.data.classes, config.data.positive_class) == (
+        (96, 96),
+        ("b", "a"),
+        "1",
+    )
     assert (config.loss["soft"].weight, config.loss["soft"].options) == (0.5, {"scale": 2.0})
     assert config.written["data"]["image_size"] == 96
     assert load_config(config, {"seed": 3}) == dataclasses.replace(config, seed=3)
@@ -67,7 +76,10 @@ def test_values_take_one_form_and_the_written_one_is_kept():
 
 @pytest.mark.parametrize(("side", "is_allowed"), [(7, False), (8, True), (4096, True), (4097, False)])
 def test_data_and_training_have_one_limit_on_the_image_side(side, is_allowed):
-    for read in (lambda: DataConfig.of({"image_size": [64, side]}), lambda: load_config("vit", {"data.image_size": (64, side)}).data):
+    for read in (
+        lambda: DataConfig.of({"image_size": [64, side]}),
+        lambda: load_config("vit", {"data.image_size": (64, side)}).data,
+    ):
         if is_allowed:
             assert read().image_size == (64, side)
         else:

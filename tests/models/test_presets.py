@@ -5,9 +5,10 @@ import pytest
 from support.xray import smallest, trace_training
 
 import vcc_jax
-from vcc_jax.configuration.keys import differences
 from vcc_jax.errors import UserError
+from vcc_jax.resolution.loading import load_config
 from vcc_jax.resolution.small import small_overrides
+from vcc_jax.runtime.method import Method
 from vcc_jax.training.launch import check_method
 
 PRESETS = list(vcc_jax.list_configs())
@@ -40,6 +41,15 @@ def test_small_overrides_shrink_a_preset_and_keep_its_loss(preset):
     assert sum(leaf.size for leaf in jax.tree.leaves(check_method(config).variable_shapes())) < 5e6
 
 
-def test_the_small_vcc_net_is_the_small_preset():
-    small = vcc_jax.get_config("vcc_net", small_overrides("vcc_net"))
-    assert differences(small, vcc_jax.get_config("vcc_net_small")).keys() == {"name"}
+@pytest.mark.parametrize("preset", ["vcc_net", "vig", "gaze_gnn"])
+def test_a_small_graph_network_has_the_size_and_schedule_that_the_docs_give(preset):
+    """docs/vcc-net.md: widths of 16 to 96 at 128 px, and 30 epochs of batches of 16 at a rate of 2e-3."""
+    config = load_config(preset, small_overrides(preset))
+    assert (config.train.epochs, config.train.batch_size, config.train.learning_rate) == (30, 16, 2e-3)
+    method = Method.from_config(config, 2)
+    examples = method.blank_examples(1)
+    outputs = jax.eval_shape(
+        lambda weights: method.predict(weights, examples, None), method.variable_shapes()
+    )
+    assert examples["image"].shape == (1, 128, 128, 3)
+    assert outputs["features"].shape == (1, 128 // 32, 128 // 32, 96)

@@ -5,7 +5,6 @@ to either. A field annotated `OtherKeys` collects the keys of its group that hav
 """
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Annotated, TypeGuard, TypeVar, get_args, get_origin
 
@@ -28,7 +27,6 @@ def is_group(annotation: object) -> TypeGuard[type]:
     return dataclasses.is_dataclass(annotation)
 
 
-@functools.cache
 def keys_of(group: type) -> dict[str, dataclasses.Field[object]]:
     fields = [field for field in dataclasses.fields(group) if field.metadata.get("is_key", True)]
     return {field.name: field for field in fields if field.type is not OtherKeys}

@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 import pkgutil
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.configuration.groups import keys_of, read_group
@@ -81,7 +80,8 @@ def _is_per_example(function: object) -> bool:
     return traits is not None and traits.per_example
 
 
-def bind_term(name: str, entry: TermConfig | Mapping[str, Any]) -> BoundTerm:
+def bind_term(name: str, entry: TermConfig | Mapping[str, object]) -> BoundTerm:
+    """`entry` is one of a config's terms, or what `vcc_jax.term` returns."""
     if not isinstance(entry, TermConfig):
         entry = read_group(TermConfig, dict(entry))
     function = resolve(entry.function)

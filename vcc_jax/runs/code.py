@@ -16,6 +16,7 @@ from vcc_jax.configuration.user_code import (
     CONFIG_MODULE,
     Bundle,
     blame,
+    name_of,
     run_file,
     source_of,
     sources_behind,
@@ -112,9 +113,9 @@ def _reference(key: str, value: object, file: Path | None) -> str | None:
     if is_importable(value):
         module = sys.modules[value.__module__]
         if source := source_of(module):
-            return f"{_name_in_copy(source, file)}:{value.__qualname__}"
+            return f"{_name_in_copy(source, file)}:{name_of(value)}"
         if is_library(module):
-            return f"{module.__name__}:{value.__qualname__}"
+            return f"{module.__name__}:{name_of(value)}"
     # The config may have been changed since its file made it.
     if file and _is_made_by(run_file(file), key, value):
         return _FROM_GET_CONFIG

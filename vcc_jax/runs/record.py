@@ -62,7 +62,7 @@ class Weights:
 
     @classmethod
     def from_stored(cls, stored: Stored) -> Self:
-        earlier = stored.get("earlier", stored.get("from", ()))  # "from" in format 1.
+        earlier = stored.get("earlier") or stored.get("from", ())  # "from" in format 1.
         return cls(
             stored["target"],
             stored["source"],
@@ -122,7 +122,7 @@ class RunRecord:
         """Any released format. The file stays as it is until the run is next written."""
         stored = read_stored(path, "a run's record")
         with reading(path):
-            typed = {
+            typed: Stored = {
                 "config": stored_form(stored["config"]),
                 "classes": tuple(stored["classes"]),
                 "pretrained": tuple(map(Weights.from_stored, stored["pretrained"])),

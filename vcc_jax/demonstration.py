@@ -2,26 +2,27 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vcc_jax.cases.synthetic.folder import make_synthetic
 from vcc_jax.errors import choose
 from vcc_jax.files import local_path
 from vcc_jax.inference.evaluation import evaluate
 from vcc_jax.resolution.loading import get_config
+from vcc_jax.scoring.results import EvaluationResult
 from vcc_jax.training.launch import train
 
 
-class Task(NamedTuple):
+class Demo(NamedTuple):
     preset: str
     cases: int
     size: int
-    overrides: dict[str, Any]
+    overrides: dict[str, object]
 
 
 TASKS = {
-    "xray": Task("vcc_net_small", 600, 128, {"train.epochs": 12}),
-    "fundus": Task(
+    "xray": Demo("vcc_net_small", 600, 128, {"train.epochs": 12}),
+    "fundus": Demo(
         "dcamil_small", 400, 128, {"data.image_size": 128, "input.patch_size": 32, "train.epochs": 8}
     ),
 }
@@ -30,11 +31,12 @@ TASKS = {
 def demo(
     out: str | Path,
     task: str = "xray",
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
     devices: int | None = None,
-) -> dict[str, Any]:
+) -> EvaluationResult:
     """Writes `out`/data, trains `out`/run on it, and returns the test split's evaluation."""
-    chosen, out = choose(TASKS, task, "demo task"), local_path(out)
+    chosen = choose(TASKS, task, "demo task")
+    out = local_path(out)
     config = get_config(chosen.preset, chosen.overrides | dict(overrides or {}))
     data = make_synthetic(out / "data", task, chosen.cases, chosen.size)
     run = train(config, data=data, out=out / "run", devices=devices)

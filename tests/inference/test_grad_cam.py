@@ -16,8 +16,8 @@ from support.untrained import LinearHead, bag_run, config_of, linear_predictor
 
 import vcc_jax
 from vcc_jax.batches.loading import CaseExamples
-from vcc_jax.inference import evaluation
-from vcc_jax.inference.grad_cam import PREDICTED, GradCamForward, grad_cam
+from vcc_jax.inference import case_predictions
+from vcc_jax.inference.grad_cam import GRAD_CAM_OUTPUTS, PREDICTED, grad_cam
 from vcc_jax.layers.basic import ConvNorm
 from vcc_jax.ops.pooling import pool
 from vcc_jax.records.canvas import resize
@@ -56,11 +56,12 @@ ON_TWO_DEVICES = """
 import sys, jax, numpy as np
 jax.config.update("jax_num_cpu_devices", 2)
 from support.untrained import linear_predictor
-from vcc_jax.inference.grad_cam import GradCamForward
+from vcc_jax.inference.grad_cam import GRAD_CAM_OUTPUTS, grad_cam
 predictor = linear_predictor(sys.argv[1], [[64, 128], [0, 0], [0, 0]])
 white = jax.tree.map(lambda values: values[0], predictor.method.blank_examples(1))
 white["image"][:] = 65535
-outputs = predictor.outputs(lambda row: white | {"target": np.int32(row % 2)}, 3, False, kind=GradCamForward)
+load = lambda row: white | {"target": np.int32(row % 2)}
+outputs = predictor.outputs(load, 3, False, compute=grad_cam, names=GRAD_CAM_OUTPUTS)
 print(len(predictor.devices.all), *(output["grad_cam"].mean() for output in outputs))
 """
 
@@ -91,9 +92,9 @@ def test_evaluation_scores_the_true_class_on_the_cases_with_a_lesion(tmp_path):
 
 
 def test_without_masks_or_a_feature_map_nothing_more_is_compiled(tmp_path, monkeypatch):
-    monkeypatch.setattr(evaluation, "GradCamForward", None)
+    monkeypatch.setattr(case_predictions, "grad_cam", None)
     bags = vcc_jax.evaluate(bag_run(tmp_path / "bags"), data=EXAMPLE_DATA)
-    monkeypatch.setattr(evaluation, "has_feature_map", None)
+    monkeypatch.setattr(case_predictions, "has_feature_map", None)
     labels = shutil.copytree(EXAMPLE_DATA, tmp_path / "data") / "labels.csv"
     labels.write_text(labels.read_text().replace(",mask", ",other", 1))
     plain = vcc_jax.evaluate(linear_predictor(tmp_path / "run", np.eye(3, 2)), data=labels)
@@ -134,7 +135,8 @@ def test_in_the_demo_its_peak_is_near_the_lesion():
         lambda row: examples(ill[row]) | {"target": np.int32(dataset.positive)},
         len(ill),
         False,
-        kind=GradCamForward,
+        compute=grad_cam,
+        names=GRAD_CAM_OUTPUTS,
     )
     hits, chance = [], []
     for index, output in zip(ill, outputs, strict=True):

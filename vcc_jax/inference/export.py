@@ -12,14 +12,14 @@ import json
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias, TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from vcc_jax.batches.inputs import Arrays
+from vcc_jax.batches.batch import Outputs, Summary
 from vcc_jax.configuration.keys import to_plain
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path, write_atomically
@@ -27,14 +27,41 @@ from vcc_jax.imaging.decoded import WHITE
 from vcc_jax.inference.predictor import Predictor, load
 from vcc_jax.ops.platform import tracing_for
 from vcc_jax.runs.run import Run
-from vcc_jax.runtime.forward import SMALL_OUTPUTS
+from vcc_jax.runtime.forward import SMALL_OUTPUTS, select_outputs
 from vcc_jax.runtime.method import Method, Variables
 
 FORMAT_VERSION = 1
 DESCRIPTION_NAME = "model.json"
 PLATFORMS = ("cpu", "cuda", "tpu")
 
-Key = tuple[str, ...]  # An example's field, such as ("image",) or ("columns", "age").
+Key: TypeAlias = tuple[str, ...]  # An example's field, such as ("image",) or ("columns", "age").
+
+
+class ArraySpec(TypedDict):
+    shape: list[int | str]  # A word stands for any size.
+    dtype: str
+
+
+class InputSpec(ArraySpec):
+    name: str
+
+
+class ModelDescription(TypedDict):
+    """What model.json holds."""
+
+    format_version: int
+    name: str
+    classes: list[str]
+    positive_class: str | None
+    threshold: float | None
+    step: int
+    precision: str
+    preprocessing: dict[str, object]
+    categories: dict[str, list[str]]
+    inputs: list[InputSpec]
+    outputs: dict[str, ArraySpec | dict[str, ArraySpec]]
+    platforms: list[str]
+    versions: dict[str, str]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,17 +69,16 @@ class _Standalone:
     """A method as a function of only those fields of an example that it reads."""
 
     method: Method
-    summary: Any
+    summary: Summary | None
     needs_gaze: bool  # Whether it is an error to give none.
     blank: dict[Key, np.ndarray]  # One example.
 
-    def predict(self, fields: Mapping[Key, Any], variables: Variables) -> Arrays:
+    def predict(self, fields: Mapping[Key, jax.Array], variables: Variables) -> Outputs:
         """Of one example. Under vmap, the model never sees that the batch size is unknown."""
         flags = {("valid",): True, ("has_gaze",): self.method.needs_gaze()}
         batch = jax.tree.map(lambda values: jnp.asarray(values)[None], self.blank | dict(fields) | flags)
         outputs = self.method.predict(variables, {"columns": {}} | unflatten_dict(batch), self.summary)
-        kept = {name: outputs[name] for name in SMALL_OUTPUTS if name in outputs}
-        return jax.tree.map(lambda values: values[0], kept)
+        return jax.tree.map(lambda values: values[0], select_outputs(outputs, SMALL_OUTPUTS))
 
     def used_fields(self, variables: Variables) -> list[Key]:
         """Pixels first. Lowering drops the arguments that no output depends on."""
@@ -63,9 +89,10 @@ class _Standalone:
     def is_pixels(self, key: Key) -> bool:
         return self.blank[key].dtype == np.uint16
 
-    def function(self, variables: Variables, keys: Sequence[Key]) -> Callable[..., Arrays]:
-        def model(*arrays: jax.Array) -> Arrays:
-            fields, is_sound = dict(zip(keys, arrays, strict=True)), jnp.array(True)
+    def function(self, variables: Variables, keys: Sequence[Key]) -> Callable[..., Outputs]:
+        def model(*arrays: jax.Array) -> Outputs:
+            fields = dict(zip(keys, arrays, strict=True))
+            is_sound = jnp.array(True)
             for key in filter(self.is_pixels, keys):
                 levels = jnp.round(fields[key] * WHITE)
                 is_sound &= ((levels >= 0) & (levels <= WHITE)).all()
@@ -102,7 +129,8 @@ def _without_source_paths() -> Iterator[None]:
 
 
 def _trace(predictor: Predictor, gaze: bool) -> tuple[jax.export.Exported, list[Key]]:
-    method, variables = predictor.method_for(gaze), jax.device_get(predictor.variables)
+    method = predictor.method_for(gaze)
+    variables = jax.device_get(predictor.variables)
     blank = {key: values[0] for key, values in flatten_dict(method.blank_examples(1)).items()}
     model = _Standalone(method, method.cast(predictor.summary), predictor.needs_gaze, blank)
     # Kernels tuned for a CPU may be slow or missing elsewhere; a TPU's are plain XLA.
@@ -112,28 +140,32 @@ def _trace(predictor: Predictor, gaze: bool) -> tuple[jax.export.Exported, list[
         return exporter(*model.arguments(keys)), keys
 
 
-def _describe(predictor: Predictor, exported: jax.export.Exported, keys: Sequence[Key], gaze: bool) -> Arrays:
-    def spec(like: Any) -> dict[str, Any]:
-        shape = [side if isinstance(side, int) else str(side) for side in like.shape]
-        return {"shape": shape, "dtype": like.dtype.name}
+def _spec(like: jax.core.ShapedArray) -> ArraySpec:
+    shape = [side if isinstance(side, int) else str(side) for side in like.shape]
+    return {"shape": shape, "dtype": like.dtype.name}
 
-    config, record = predictor.config, predictor.run.record
-    data = {name: config.data[name] for name in ("resize", "bit_depth", "gaze_sigma", "gaze_cutoff")}
+
+def _describe(
+    predictor: Predictor, exported: jax.export.Exported, keys: Sequence[Key], gaze: bool
+) -> ModelDescription:
+    config, record = predictor.settings, predictor.run.record
+    data = {
+        name: config.written["data"][name] for name in ("resize", "bit_depth", "gaze_sigma", "gaze_cutoff")
+    }
     return {
         "format_version": FORMAT_VERSION,
         "name": config.name,
         "classes": list(predictor.classes),
-        "positive_class": record.positive_class,
-        # It was chosen on predictions made without a reader's gaze.
-        "threshold": None if gaze and not predictor.needs_gaze else predictor.notes.get("threshold"),
-        "step": predictor.notes["step"],
+        "positive_class": predictor.task.positive_class,
+        "threshold": predictor.validation_for(gaze).get("threshold"),
+        "step": predictor.notes.step,
         "precision": config.precision,
-        "preprocessing": to_plain({"image_size": predictor.method.canvas, **data, **config.input}),
+        "preprocessing": to_plain({"image_size": predictor.method.canvas, **data, **config.written["input"]}),
         "categories": {name: words for name, words in record.categories.items() if ("columns", name) in keys},
         "inputs": [
-            {"name": ".".join(key), **spec(like)} for key, like in zip(keys, exported.in_avals, strict=True)
+            {"name": ".".join(key), **_spec(like)} for key, like in zip(keys, exported.in_avals, strict=True)
         ],
-        "outputs": jax.tree.unflatten(exported.out_tree, map(spec, exported.out_avals)),
+        "outputs": jax.tree.unflatten(exported.out_tree, map(_spec, exported.out_avals)),
         "platforms": list(exported.platforms),
         "versions": {name: importlib.metadata.version(name) for name in ("vcc-jax", "jax")},
     }
@@ -151,18 +183,19 @@ def export(
     *,
     out: str | Path,
     gaze: bool = False,
-    overrides: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
+    overrides: Mapping[str, object] | None = None,
+) -> ModelDescription:
     """Writes the model with its weights, for any batch size. Returns its model.json.
 
     With `gaze`, a model that can do without a reader's gaze takes it too.
     """
     out = local_path(out)
-    if out.is_dir() or (out.exists() and out.stat().st_size and not _is_export(out)):
+    holds_something = out.exists() and out.stat().st_size > 0
+    if out.is_dir() or (holds_something and not _is_export(out)):
         raise UserError(f"{out} exists and is not an exported model. Choose another --out.")
     predictor = run if isinstance(run, Predictor) else load(run, overrides)
-    if gaze and not predictor.uses_gaze:
-        raise UserError("--gaze would change nothing: this model takes no gaze.")
+    if gaze:
+        predictor.require_use_for_gaze()
     exported, keys = _trace(predictor, gaze)
     description = _describe(predictor, exported, keys, gaze)
     content = io.BytesIO(exported.serialize())

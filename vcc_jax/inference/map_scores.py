@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -17,6 +16,7 @@ from vcc_jax.evaluation.attention import (
 from vcc_jax.records.canvas import resize
 from vcc_jax.records.dataset import Dataset
 from vcc_jax.scoring.intervals import without_interval
+from vcc_jax.scoring.results import Estimate
 
 
 class MapScores:
@@ -40,7 +40,8 @@ class MapScores:
         self._keep(row, "attention_{}", attention_scores(attention, *truth))
         if self._mean_map is not None:
             self._keep(row, "attention_{}_mean_map", attention_scores(self._mean_map, *truth))
-        if len(maps := self._dataset.reader_maps(index)) > 1:
+        maps = self._dataset.reader_maps(index)
+        if len(maps) > 1:
             self._keep(row, "attention_{}_between_readers", reader_agreement(maps, record["inside"]))
         if record["has_mask"]:
             self._keep(row, "attention_{}", localisation_scores(attention, record["mask"], record["inside"]))
@@ -50,14 +51,15 @@ class MapScores:
         values = resize(cells, record["mask"].shape)
         self._keep(row, "grad_cam_{}", localisation_scores(values, record["mask"], record["inside"]))
 
-    def metrics(self, patients: Sequence[str | None]) -> dict[str, Any]:
+    def metrics(self, patients: Sequence[str | None]) -> dict[str, Estimate]:
         found = {
             name: mean_with_interval(values, patients, proportion="pointing" in name)
             for name, values in self.values.items()
         }
-        absent = (
-            "the run has no training gaze" if "attention_cc" in found else "the model generates no attention"
-        )
+        if "attention_cc" in found:
+            reason = "the run has no training gaze"
+        else:
+            reason = "the model generates no attention"
         for name in ("attention_cc", "attention_cc_mean_map"):
-            found.setdefault(name, without_interval(absent))
+            found.setdefault(name, without_interval(reason))
         return dict(sorted(found.items()))

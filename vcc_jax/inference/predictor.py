@@ -9,17 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from vcc_jax.batches.examples import blank_record, unlabelled
 from vcc_jax.batches.inputs import Arrays
-from vcc_jax.cases.gaze_join import read_gaze
-from vcc_jax.configuration.data_settings import Settings
+from vcc_jax.configuration.schema import Config, DataConfig
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
-from vcc_jax.imaging.reading import list_images
+from vcc_jax.inference.given_images import GivenGaze, Image, expand_images, gaze_of_each, image_names
+from vcc_jax.inference.prediction import Failure, Loaded, Prediction
 from vcc_jax.inference.stored_config import stored_config
 from vcc_jax.models.base import Model
 from vcc_jax.records.appearance import Statistics, find_oddities
@@ -28,91 +27,31 @@ from vcc_jax.records.canvas import Frame, Gaze, Record, as_picture, make_record
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import Slot
 from vcc_jax.runtime.devices import select_devices
-from vcc_jax.runtime.forward import Forward
+from vcc_jax.runtime.forward import USUAL_OUTPUTS, Compute, Forward
 from vcc_jax.runtime.method import Method
-from vcc_jax.training.record import read_summary
+from vcc_jax.runtime.run_files import read_summary
+from vcc_jax.tasks.task import Validation
 
 log = logging.getLogger(__name__)
-
-Image = str | Path | np.ndarray
-GivenGaze = str | Path | Sequence[Gaze | None] | None
-
-
-@dataclasses.dataclass(frozen=True)
-class Prediction:
-    image: str  # Its path, or its place among the arrays.
-    label: str
-    probabilities: dict[str, float]
-    used_gaze: bool
-    frame: Frame = dataclasses.field(repr=False)
-    # "log_probabilities" and, on the canvas, any of "attention", "graph_attention", "heads", "patch_weights",
-    # "windows" and "patch_valid".
-    outputs: dict[str, Any] = dataclasses.field(repr=False)
-    warnings: tuple[str, ...] = ()  # How the image differs from those that the model was trained on.
-
-    @property
-    def attention(self) -> Float[np.ndarray, "h w"] | None:
-        """The generated attention over the image, at the image's size."""
-        return self.frame.map_to_image(self.outputs["attention"]) if "attention" in self.outputs else None
-
-    def to_json(self) -> dict[str, Any]:
-        result: dict[str, Any] = {
-            "image": self.image,
-            "label": self.label,
-            "probabilities": self.probabilities,
-        }
-        heads = self.outputs.get("heads", {})
-        named = {
-            name: dict(zip(self.probabilities, values.tolist(), strict=True))
-            for name, values in heads.items()
-        }
-        result |= {"used_gaze": self.used_gaze, "warnings": list(self.warnings)}
-        return result | ({"heads": named} if named else {})
-
-
-@dataclasses.dataclass(frozen=True)
-class Failure:
-    """An image that has no prediction, such as a damaged file."""
-
-    image: str
-    error: str
-
-
-@dataclasses.dataclass(frozen=True)
-class Loaded:
-    """What is known of an image before the model has seen it."""
-
-    name: str
-    frame: Frame
-    used_gaze: bool
-    oddities: tuple[str, ...]
-
-
-def expand_images(images: Image | Sequence[Image]) -> list[Path | np.ndarray]:
-    """In the order given, with each folder replaced by the images in it."""
-    found: list[Path | np.ndarray] = []
-    is_one = isinstance(images, str | Path) or (isinstance(images, np.ndarray) and images.ndim < 4)
-    given: Any = [images] if is_one else images
-    for image in given:
-        if isinstance(image, np.ndarray):
-            found.append(image)
-        elif not (path := local_path(str(image))).is_dir():
-            found.append(path)
-        elif inside := list_images(path):
-            found += inside
-        else:
-            raise UserError(f"{path} holds no images.")
-    return found
 
 
 class Predictor:
     """Made by `load`."""
 
     def __init__(
-        self, run: Run, config: ConfigDict, overrides: Mapping[str, Any], checkpoint: str, devices: int | None
+        self,
+        run: Run,
+        config: ConfigDict,
+        overrides: Mapping[str, object],
+        checkpoint: str,
+        devices: int | None,
     ) -> None:
-        self.run, self.config, self.overrides, self.checkpoint = run, config, dict(overrides), checkpoint
-        self.classes = run.record.classes
+        self.run = run
+        self.config = config
+        self.overrides = dict(overrides)
+        self.checkpoint = checkpoint
+        self.task = run.record.task
+        self.classes = self.task.classes
         self.devices = select_devices(devices)
         self.method = Method.from_config(config, len(self.classes), run.record.domains)
         self.summary = read_summary(run)
@@ -127,9 +66,15 @@ class Predictor:
             self.variables = self.devices.replicate(
                 self.method.cast(saved.shaped_like(self.method.variable_shapes()))
             )
-        self._forward: Callable[..., Forward] = functools.cache(
-            lambda kind, method: kind(method, self.devices, self.summary)
+        # Each holds a copy of the summary on the devices.
+        self._forward = functools.cache(
+            functools.partial(Forward, devices=self.devices, summary=self.summary)
         )
+
+    @property
+    def settings(self) -> Config:
+        """`config`, frozen and typed."""
+        return Config.of(self.config)
 
     @property
     def needs_gaze(self) -> bool:
@@ -139,6 +84,16 @@ class Predictor:
     def uses_gaze(self) -> bool:
         """Whether a reader's gaze can change its predictions."""
         return self.needs_gaze or self.method.model.with_gaze() is not None
+
+    def require_use_for_gaze(self) -> None:
+        if not self.uses_gaze:
+            raise UserError("--gaze would change nothing: this model takes no gaze.")
+
+    def validation_for(self, gaze: bool) -> Validation:
+        """The checkpoint's scores and thresholds. They do not hold for a reader's gaze, unless validation had it."""
+        if self.notes.scores is None or (gaze and not self.needs_gaze):
+            return {}
+        return dataclasses.asdict(self.notes.scores)
 
     def method_for(self, gaze: bool) -> Method:
         model = self.method.model.with_gaze() if gaze else None
@@ -151,11 +106,16 @@ class Predictor:
         gaze: bool,
         batch_size: int | None = None,
         longest: int | None = None,
-        kind: type[Forward] = Forward,
+        compute: Compute = Method.predict,
+        names: tuple[str, ...] = USUAL_OUTPUTS,
+        kind: Any = None,
     ) -> Iterator[dict[str, Any]]:
-        """The outputs for examples 0 to count - 1."""
-        size = min(count, batch_size or self.config.train.batch_size)
-        outputs = self._forward(kind, self.method_for(gaze)).each(self.variables, load, count, size, longest)
+        """The outputs for examples 0 to count - 1. `compute` and `names` are as for `Forward`."""
+        if kind:
+            compute, names = kind.compute, kind.names
+        size = min(count, batch_size or self.settings.train.batch_size)
+        forward = self._forward(self.method_for(gaze), compute=compute, names=names)
+        outputs = forward.each(self.variables, load, count, size, longest)
         for output in tqdm(outputs, total=count, unit="image", disable=None, leave=False, delay=1):
             if not np.isfinite(output["probabilities"]).all():
                 raise UserError(f"The weights of {self.run} give probabilities that are not finite.")
@@ -180,24 +140,25 @@ class Predictor:
         self, images: Image | Sequence[Image], gaze: GivenGaze = None, batch_size: int | None = None
     ) -> Generator[Prediction | Failure, None, None]:
         """Like `predict`, but it yields each result when it is ready, and a `Failure` for an unusable image."""
+        settings = self.settings
         found = expand_images(images)
-        gazes = self._gaze_for(found, gaze)
+        names = image_names(found)
+        gazes = gaze_of_each(found, gaze, settings.data)
         if not any(map(_is_usable, gazes)):
-            self.method.require_gaze([_name_of(image, place) for place, image in enumerate(found)])
+            self.method.require_gaze(names)
         if gaze is not None and not self.uses_gaze:
             log.warning(
-                f"Warning: {self.config.name} takes no gaze when it predicts, so the gaze changes nothing."
+                f"Warning: {settings.name} takes no gaze when it predicts, so the gaze changes nothing."
             )
-        settings = with_bit_depth(self.config.data, found)
+        data = with_bit_depth(settings.data, found)
         waiting: dict[int, Loaded | Failure] = {}  # Only the batches that are under way.
 
         def load(place: int) -> Arrays:
-            name = _name_of(found[place], place)
             try:
-                example, waiting[place] = self.read(name, found[place], gazes[place], settings)
+                example, waiting[place] = self.read(names[place], found[place], gazes[place], data)
                 return example
             except UserError as error:
-                waiting[place] = Failure(name, str(error))
+                waiting[place] = Failure(names[place], str(error))
                 return self._example(blank_record(self.method.canvas))  # The batch keeps its compiled shape.
 
         each = self.outputs(load, len(found), gaze is not None, batch_size) if found else ()
@@ -208,7 +169,7 @@ class Predictor:
         return self.method.input.example(record, None) | unlabelled(self.method.input.columns)
 
     def read(
-        self, name: str, image: Path | np.ndarray, gaze: Gaze | None, settings: Settings
+        self, name: str, image: Path | np.ndarray, gaze: Gaze | None, settings: DataConfig
     ) -> tuple[Arrays, Loaded]:
         """One image as the model takes it, and what is known about it."""
         picture = as_picture(image, settings)
@@ -224,27 +185,13 @@ class Predictor:
         values = outputs.pop("probabilities")
         return Prediction(
             image=loaded.name,
-            label=self.classes[values.argmax()],
+            label=self.task.name_of(self.task.decide(values)),
             probabilities=dict(zip(self.classes, values.tolist(), strict=True)),
             used_gaze=loaded.used_gaze,
             frame=loaded.frame,
             outputs=outputs,
             warnings=loaded.oddities,
         )
-
-    def _gaze_for(self, images: list[Path | np.ndarray], gaze: GivenGaze) -> Sequence[Gaze | None]:
-        if isinstance(gaze, str | Path):
-            paths = [image for image in images if isinstance(image, Path)]
-            if len(paths) < len(images):
-                raise UserError("A gaze file is joined by file name. With arrays, give a list of Fixations.")
-            return read_gaze(local_path(gaze), paths, self.config.data)
-        if gaze is not None and len(gaze) != len(images):
-            raise UserError(f"There are {len(images)} images, but gaze for {len(gaze)}.")
-        return [None] * len(images) if gaze is None else gaze
-
-
-def _name_of(image: Path | np.ndarray, place: int) -> str:
-    return str(image) if isinstance(image, Path) else f"array {place}"
 
 
 def _is_usable(gaze: Gaze | None) -> bool:
@@ -253,7 +200,7 @@ def _is_usable(gaze: Gaze | None) -> bool:
 
 def load(
     run: str | Path | Run,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
     *,
     checkpoint: str = "best",
     devices: int | None = None,
@@ -265,6 +212,7 @@ def load(
     A run of the user's own model needs its class: pass `network`, or let the run's copy of the config file
     run, which needs `trust_code` unless this user trained it.
     """
-    run, overrides = Run(local_path(run)), overrides or {}
+    run = Run(local_path(run))
+    overrides = overrides or {}
     config = stored_config(run, overrides, network, trust_code)
     return Predictor(run, config, overrides, checkpoint, devices)

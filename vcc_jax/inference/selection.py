@@ -39,11 +39,13 @@ def select(run: Run, seen: Seen, dataset: Dataset, data: Path, split: str, unrel
         raise UserError(
             f"{data} has no {split} case that {run} has not used otherwise. --split all scores every case."
         )
-    splits, notes = [recognition.splits[index] for index in indices], []
-    if split == "test" and (dropped := len(dataset.indices("test")) - len(indices)):
+    splits = [recognition.splits[index] for index in indices]
+    dropped = len(dataset.indices("test")) - len(indices)
+    if split == "test" and dropped:
         log.info(
             f"{dropped:,} cases are left out, because the run trained or validated on them or their patients."
         )
+    notes = []
     if seen.sources and set(splits) != {"test"}:
         notes.append("These are not only test cases: where the run has seen them, the scores are optimistic.")
     if unrelated:
@@ -71,8 +73,9 @@ def is_own_data(predictor: Predictor, seen: Seen, dataset: Dataset, selection: S
     assert record.data is not None
     held_out = own.images("test")
     listed = {case.pixels for case in dataset.cases if case.split == "test"}
-    scored = zip(selection.indices, selection.splits, strict=True)
-    if not {dataset.cases[index].pixels for index, split in scored if split == "test"} <= held_out <= listed:
+    roles = zip(selection.indices, selection.splits, strict=True)
+    scored = {dataset.cases[index].pixels for index, split in roles if split == "test"}
+    if not (scored.issubset(held_out) and held_out.issubset(listed)):
         return False
     # Training may have left out other cases than evaluation does, so its choice is made again.
     used = {trace.id for trace in own.traces}
@@ -82,9 +85,10 @@ def is_own_data(predictor: Predictor, seen: Seen, dataset: Dataset, selection: S
         if own.hashed(case.id) in used or (case.split in ("test", "") and case.pixels in held_out)
     ]
     found = dataclasses.replace(dataset.catalogue, cases=cases).fingerprint()
-    found |= columns_fingerprint(dataset, predictor.config.input.columns)
+    found |= columns_fingerprint(dataset, predictor.settings.input.columns)
     # Evaluation makes no splits, and no score depends on the domains.
-    return all(found.get(part) == record.data[part] for part in record.data.keys() - {"splits", "domains"})
+    compared = record.data.keys() - {"splits", "domains"}
+    return all(found.get(part) == record.data[part] for part in compared)
 
 
 def is_first_data(run: Run, kind: Kind, predictions: Predictions) -> bool:
@@ -94,5 +98,6 @@ def is_first_data(run: Run, kind: Kind, predictions: Predictions) -> bool:
     return _labelled_images(first.predictions()) == _labelled_images(predictions)
 
 
-def _labelled_images(predictions: Predictions) -> set[tuple[str, int]]:
-    return set(zip(predictions.extra[IMAGE_COLUMN], predictions.labels.tolist(), strict=True))
+def _labelled_images(predictions: Predictions) -> set[tuple[str, str]]:
+    labels = map(predictions.task.name_of, predictions.labels)
+    return set(zip(predictions.extra[IMAGE_COLUMN], labels, strict=True))

@@ -1,10 +1,10 @@
 """A run's config, as prediction needs it."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from ml_collections import ConfigDict
 
+from vcc_jax.configuration.groups import Nested
 from vcc_jax.configuration.keys import to_nested
 from vcc_jax.errors import UserError
 from vcc_jax.models.base import Model
@@ -16,7 +16,7 @@ from vcc_jax.runs.run import Run
 _OVERRIDABLE = ("precision", "matmul_precision", "train.batch_size", "data.", "model.", "input.")
 
 
-def _put(config: dict[str, Any], key: str, value: object) -> None:
+def _put(config: Nested, key: str, value: object) -> None:
     *path, last = key.split(".")
     for name in path:
         config = config[name]
@@ -24,13 +24,15 @@ def _put(config: dict[str, Any], key: str, value: object) -> None:
 
 
 def stored_config(
-    run: Run, overrides: Mapping[str, Any], network: type[Model] | None, trust_code: bool
+    run: Run, overrides: Mapping[str, object], network: type[Model] | None, trust_code: bool
 ) -> ConfigDict:
+    """The record holds only the names of the user's own classes, so the classes themselves are put back."""
     config = to_nested(run.record.config)
     given = {key: value for key, value in overrides.items() if callable(value)}
     if network is not None:
         given["model.network"] = network
-    if wanted := [key for key in run.record.code if key.startswith("model.") and key not in given]:
+    wanted = [key for key in run.record.code if key.startswith("model.") and key not in given]
+    if wanted:
         given |= load_code(run, wanted, trust_code)
     for key in given.keys() & {"model.network", *run.record.code}:
         _put(config, key, given[key])

@@ -4,10 +4,9 @@ import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from vcc_jax.cases.labels import positive_index
-from vcc_jax.configuration.data_settings import settle
+from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path, sha256_of
 from vcc_jax.resolution.loading import get_config
@@ -15,7 +14,8 @@ from vcc_jax.runs.record import Weights
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import Slot
 from vcc_jax.runtime.method import Method
-from vcc_jax.training import record, resuming
+from vcc_jax.runtime.notes import Notes
+from vcc_jax.runtime.run_files import describe, refuse_foreign_files
 from vcc_jax.weights.tensors import read_tensors
 from vcc_jax.weights.transfer import fill
 from vcc_jax.weights.vig_names import vcc_net_names
@@ -28,12 +28,14 @@ def import_torch(
     *,
     out: str | Path,
     classes: Sequence[str] | None = None,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, object] | None = None,
 ) -> Run:
     """The run has the `vcc_net_released` preset. `classes` name the outputs in order (default: 0, 1, ...)."""
-    file, run = local_path(file), Run(Path(out))
+    file = local_path(file)
+    run = Run(Path(out))
     config = get_config("vcc_net_released", {"pretrained": str(file), **(overrides or {})})
-    tensors, names = read_tensors(file), vcc_net_names(config.model.size)
+    tensors = read_tensors(file)
+    names = vcc_net_names(config.model.size)
     last_layer = names["head/logits/kernel"][0]
     if last_layer not in tensors:
         raise UserError(f"{file} is not a checkpoint of the VCC-Net authors' code: it has no {last_layer}.")
@@ -46,12 +48,12 @@ def import_torch(
     variables = fill(Method.from_config(config, count).variable_shapes(), "", names.get, tensors, str(file))
 
     with run.writing():
-        resuming.refuse_foreign_files(run)
+        refuse_foreign_files(run)
         if run.has_started():
             raise UserError(f"{run} already holds a run. Choose another --out.")
         source = Weights("all", str(file), sha256_of(file))
-        described = record.describe(config, classes, positive_index(classes, settle(config.data)))
+        described = describe(config, classes, positive_index(classes, DataConfig.of(config.data)))
         run.write_record(dataclasses.replace(described, pretrained=(source,)))
-        Slot(run.best).save(variables, {"step": 0})
+        Slot(run.best).save(variables, Notes(step=0))
     log.info(f"Imported {file} with the classes {', '.join(classes)}.")
     return run

@@ -25,10 +25,13 @@ class SingleLabel(Task):
     def encode(self, labels: Label | Sequence[Label]) -> Labels:
         return np.asarray(labels, np.int32)
 
-    def name_of(self, label: Label) -> str:
+    def name_of(self, label: Label | Labels) -> str:
         return self.classes[label]
 
     def stratum(self, label: Label) -> int:
+        return label
+
+    def class_to_explain(self, label: Labels) -> Labels:
         return label
 
     def class_counts(self, labels: Sequence[Label]) -> Float[np.ndarray, " classes"]:

@@ -42,12 +42,16 @@ class Task(abc.ABC):
         """One label or several, as batches and predictions hold them."""
 
     @abc.abstractmethod
-    def name_of(self, label: Label) -> str:
-        """A label or a decision, as people read it."""
+    def name_of(self, label: Label | Labels) -> str:
+        """One label, encoded or not, or one decision, as people read it."""
 
     @abc.abstractmethod
     def stratum(self, label: Label) -> int:
         """Splits and folds keep the share of each stratum."""
+
+    @abc.abstractmethod
+    def class_to_explain(self, label: Labels) -> Labels:
+        """For an encoded label, the class whose Grad-CAM should show the case's lesion."""
 
     @abc.abstractmethod
     def class_counts(self, labels: Sequence[Label]) -> Float[np.ndarray, " classes"]:

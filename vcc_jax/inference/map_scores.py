@@ -56,10 +56,8 @@ class MapScores:
             name: mean_with_interval(values, patients, proportion="pointing" in name)
             for name, values in self.values.items()
         }
-        if "attention_cc" in found:
-            reason = "the run has no training gaze"
-        else:
-            reason = "the model generates no attention"
+        has_attention = "attention_cc" in found
+        reason = "the run has no training gaze" if has_attention else "the model generates no attention"
         for name in ("attention_cc", "attention_cc_mean_map"):
             found.setdefault(name, without_interval(reason))
         return dict(sorted(found.items()))

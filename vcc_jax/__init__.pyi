@@ -18,8 +18,8 @@ from vcc_jax.figures.report.page import report as report
 from vcc_jax.imaging.reading import read_image as read_image
 from vcc_jax.inference.evaluation import evaluate as evaluate
 from vcc_jax.inference.export import export as export
-from vcc_jax.inference.predictor import Failure as Failure
-from vcc_jax.inference.predictor import Prediction as Prediction
+from vcc_jax.inference.prediction import Failure as Failure
+from vcc_jax.inference.prediction import Prediction as Prediction
 from vcc_jax.inference.predictor import load as load
 from vcc_jax.inference.torch_import import import_torch as import_torch
 from vcc_jax.layers.context import Context as Context

@@ -43,7 +43,8 @@ def test_on_a_linear_head_it_is_the_closed_form(network, tmp_path):
         np.random.default_rng(1).integers(0, 2**16, (4, 8, 8, 3), np.uint16), np.ones((1, 4, 4, 1), np.uint16)
     )
     explain = jax.jit(functools.partial(grad_cam, predictor.method))
-    found = explain(predictor.variables, examples, None, np.array([0, 1, 2, PREDICTED]))["grad_cam"]
+    examples["target"] = np.array([0, 1, 2, PREDICTED])
+    found = explain(predictor.variables, examples, None)["grad_cam"]
 
     cells = examples["image"][:, ::4, ::4] / 65535
     classes = [0, 1, 2, (cells[3].mean((0, 1)) @ KERNEL).argmax()]

@@ -13,12 +13,26 @@ class UserError(Exception):
     """A mistake in the user's files or settings. The command prints it and exits with 2."""
 
 
+def some(names: Iterable[str], limit: int = 8) -> str:
+    """A list for a sentence, cut short if it is long."""
+    names = list(names)
+    shown = ", ".join(names[:limit])
+    return f"{shown} and {len(names) - limit:,} more" if len(names) > limit else shown
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 case" or "1,200 cases"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word or, failing that, lists them."""
     names = sorted(known)
     if nearest := difflib.get_close_matches(word, names, n=1):
         return f"Did you mean {nearest[0]!r}?"
-    return f"Choose from: {', '.join(names[:40])}{', ...' if len(names) > 40 else ''}."
+    if len(names) > 40:
+        names[40:] = ["..."]
+    return f"Choose from: {', '.join(names)}."
 
 
 def choose(options: Mapping[str, T], name: str, what: str) -> T:

@@ -11,6 +11,8 @@ from tqdm import tqdm
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_WAITING_PER_CORE = 4
+
 
 def map_with_progress(
     function: Callable[[Item], Result], items: Sequence[Item], what: str
@@ -19,12 +21,19 @@ def map_with_progress(
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     waiting: collections.deque[Future[Result]] = collections.deque()
     bar = tqdm(total=len(items), desc=what, unit=" files", delay=1, disable=None)
+
+    def next_result() -> Result:
+        result = waiting.popleft().result()
+        bar.update()
+        return result
+
     with ThreadPoolExecutor(cores) as pool, bar:
         try:
-            for number, item in enumerate(items, 1):
+            for item in items:
                 waiting.append(pool.submit(function, item))
-                while len(waiting) > (4 * cores if number < len(items) else 0):
-                    yield waiting.popleft().result()
-                    bar.update()
+                if len(waiting) > _WAITING_PER_CORE * cores:
+                    yield next_result()
+            while waiting:
+                yield next_result()
         finally:
             pool.shutdown(cancel_futures=True)

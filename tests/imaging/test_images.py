@@ -12,7 +12,7 @@ from pydicom import encaps, uid
 from support.folders import noise, save, save_dicom
 
 from vcc_jax.errors import UserError
-from vcc_jax.imaging.reading import image_id, list_images, read_image, read_picture
+from vcc_jax.imaging.reading import image_id, list_images, read_image, decode_image
 
 GREY, COLOUR = noise(0, (24, 32)), noise(1, (24, 32, 3))
 WIDE = GREY.astype(np.uint16) * 257
@@ -38,8 +38,8 @@ def test_one_picture_decodes_alike_however_it_is_stored(tmp_path, name):
     path = WRITERS[name](tmp_path / name)
     np.testing.assert_allclose(read_image(path), GREY[..., None] / 255, atol=1e-6)
     assert (
-        read_picture(path).digest()
-        == read_picture(save(tmp_path / "rgb.png", np.dstack([GREY] * 3))).digest()
+        decode_image(path).digest()
+        == decode_image(save(tmp_path / "rgb.png", np.dstack([GREY] * 3))).digest()
     )
 
 

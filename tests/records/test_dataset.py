@@ -80,7 +80,7 @@ def test_each_change_is_noticed_and_named(folder, monkeypatch):
         }
 
     with monkeypatch.context() as patch:
-        patch.setattr(survey, "read_picture", None)  # Unchanged files are not decoded again.
+        patch.setattr(survey, "decode_image", None)  # Unchanged files are not decoded again.
         assert changed() == set()
     old = (folder / "images/c00.png").stat()
     os.utime(save(folder / "images/c00.png", noise(99)), ns=(old.st_atime_ns, old.st_mtime_ns))

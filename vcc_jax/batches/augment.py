@@ -46,11 +46,11 @@ class Augmentation:
         # Drawn in float32, so that every precision sees the same changes.
         draws = jax.random.uniform(key, (11,), jnp.float32).astype(image.dtype)
         flipped, moved, lit, curved = draws[:4] < self.probability
-        move, light, curve = (
-            moved * (2 * draws[4:8] - 1),
-            lit * (2 * draws[8:10] - 1),
-            curved * (2 * draws[10] - 1),
-        )
+        # Each amount lies between -1 and 1, and is 0 for a change that is not made.
+        amounts = 2 * draws[4:] - 1
+        move = jnp.where(moved, amounts[:4], 0)
+        light = jnp.where(lit, amounts[4:6], 0)
+        curve = jnp.where(curved, amounts[6], 0)
 
         image = jnp.clip(image * (1 + self.contrast * light[0]) + self.brightness * light[1], 0, 1)
         image = jnp.where(inside[..., None], image ** (1 + self.gamma * curve), 0)

@@ -1,7 +1,6 @@
 """Bags of patches. Windows are cut from the cached canvas on the host, and resized on the device."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import ClassVar
 
 import jax
@@ -9,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, UInt16
 
-from vcc_jax.batches.inputs import Arrays, Input
+from vcc_jax.batches.examples import DeviceExamples, Example
+from vcc_jax.batches.inputs import Input, InputFields
+from vcc_jax.records.record import Record
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.windows import best_windows, cut, grid_corners, sliding_corners
 
@@ -56,7 +57,7 @@ class BagInput(Input):
     def needs_gaze(self) -> bool:
         return self.selection == "gaze"
 
-    def _corners(self, record: Mapping[str, np.ndarray]) -> np.ndarray:
+    def _corners(self, record: Record) -> np.ndarray:
         if self.needs_gaze():
             if not record["has_gaze"]:
                 raise UserError(f"An image has no gaze on it. Give its gaze, or {self.gaze_advice}.")
@@ -64,8 +65,9 @@ class BagInput(Input):
         tiles = grid_corners(self.canvas, self.side)
         return tiles[cut(record["inside"], tiles, self.side).any((1, 2))]
 
-    def example(self, record: Mapping[str, np.ndarray], rng: np.random.Generator | None) -> Arrays:
-        corners, margin = self._corners(record), self.side // 2 if self.surround else 0
+    def example(self, record: Record, rng: np.random.Generator | None) -> Example:
+        corners = self._corners(record)
+        margin = self.side // 2 if self.surround else 0
         order = rng.permutation(self.bag_size) if rng and self.shuffle else np.arange(self.bag_size)
         valid = order < len(corners)
         # Padding repeats the first window, so that it is finite wherever real patches are.
@@ -77,14 +79,19 @@ class BagInput(Input):
             "has_gaze": record["has_gaze"],
         }
 
-    def fields(self, examples: Arrays, keys: PRNGKeyArray | None, dtype: jnp.dtype) -> Arrays:
-        pixels, fields = examples["pixels"], {name: examples[name] for name in ("windows", "patch_valid")}
+    def fields(self, examples: DeviceExamples, keys: PRNGKeyArray | None, dtype: jnp.dtype) -> InputFields:
+        pixels = examples["pixels"]
+        fields: InputFields = {
+            "windows": examples["windows"],
+            "patch_valid": examples["patch_valid"],
+            "full_bags": self.needs_gaze() and self.patches <= len(sliding_corners(self.canvas, self.side)),
+        }
         if self.surround:
             fields["surround"] = self._prepare(pixels, keys, dtype)
             middle = slice(self.side // 2, self.side // 2 + self.side)
             pixels = pixels[:, :, middle, middle]
-        is_full = self.needs_gaze() and self.patches <= len(sliding_corners(self.canvas, self.side))
-        return fields | {"image": self._prepare(pixels, keys, dtype), "full_bags": is_full}
+        fields["image"] = self._prepare(pixels, keys, dtype)
+        return fields
 
     def _prepare(
         self, pixels: UInt16[Array, "b n side side 3"], keys: PRNGKeyArray | None, dtype: jnp.dtype

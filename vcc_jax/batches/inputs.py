@@ -2,21 +2,35 @@
 
 import dataclasses
 import pkgutil
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray, UInt16
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt16
 from ml_collections import ConfigDict
 
 from vcc_jax.batches.augment import Augmentation
+from vcc_jax.batches.examples import DeviceExamples, Example, unlabelled
+from vcc_jax.records.record import Record
 from vcc_jax.errors import UserError, choose, suggest
 
-Arrays = dict[str, Any]
+Arrays = dict[str, Any]  # OLD
 
 KINDS = {"image": "vcc_jax.batches.inputs:ImageInput", "bag": "vcc_jax.batches.bags:BagInput"}
+
+
+class InputFields(TypedDict, total=False):
+    """The fields of `Batch` that depend on the kind of input."""
+
+    image: Float[Array, "b *patches h w 3"]
+    gaze: Float[Array, "b h w"]
+    inside: Bool[Array, "b h w"]
+    fixations: Float[Array, "b f 3"]
+    patch_valid: Bool[Array, "b patches"]
+    windows: Int[Array, "b patches 3"]
+    surround: Float[Array, "b patches h w 3"]
+    full_bags: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,11 +48,15 @@ class Input:
     def needs_gaze(self) -> bool:
         return False
 
-    def example(self, record: Mapping[str, np.ndarray], rng: np.random.Generator | None) -> Arrays:
+    def example(self, record: Record, rng: np.random.Generator | None) -> Example:
         """Arrays of fixed shape, but for "fixations". `rng` is given only in training."""
         raise NotImplementedError
 
-    def fields(self, examples: Arrays, keys: PRNGKeyArray | None, dtype: jnp.dtype) -> Arrays:
+    def unlabelled_example(self, record: Record) -> Example:
+        """For an image that has no row in labels.csv."""
+        return self.example(record, None) | unlabelled(self.columns)
+
+    def fields(self, examples: DeviceExamples, keys: PRNGKeyArray | None, dtype: jnp.dtype) -> InputFields:
         """The `Batch` fields of stacked examples, under jit. `keys` are given only in training."""
         raise NotImplementedError
 
@@ -54,10 +72,16 @@ class Input:
 class ImageInput(Input):
     """The whole canvas, with its gaze map and fixations."""
 
-    def example(self, record: Mapping[str, np.ndarray], rng: np.random.Generator | None) -> Arrays:
-        return {name: record[name] for name in ("image", "gaze", "inside", "fixations", "has_gaze")}
+    def example(self, record: Record, rng: np.random.Generator | None) -> Example:
+        return {
+            "image": record["image"],
+            "gaze": record["gaze"],
+            "inside": record["inside"],
+            "fixations": record["fixations"],
+            "has_gaze": record["has_gaze"],
+        }
 
-    def fields(self, examples: Arrays, keys: PRNGKeyArray | None, dtype: jnp.dtype) -> Arrays:
+    def fields(self, examples: DeviceExamples, keys: PRNGKeyArray | None, dtype: jnp.dtype) -> InputFields:
         image, inside = self.to_unit(examples["image"], dtype), examples["inside"]
         gaze, fixations = examples["gaze"].astype(dtype), examples["fixations"].astype(dtype)
         if keys is not None and self.augmentation.probability:

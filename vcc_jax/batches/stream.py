@@ -3,23 +3,22 @@
 import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import TypeAlias, TypeVar
 
 import grain
 import numpy as np
 from jaxtyping import Int
 
-from vcc_jax.batches.examples import stack
-from vcc_jax.batches.inputs import Arrays
+from vcc_jax.batches.examples import Example, stack
 
-Slots = Int[np.ndarray, "*layout"]  # Each row's place in the batch; -1 is padding.
-Send = Callable[[Arrays], Any]  # Puts a batch on the devices.
+Slots: TypeAlias = Int[np.ndarray, "*layout"]  # Each row's place in the batch; -1 is padding.
+Sent = TypeVar("Sent")  # What `send` returns when it has put stacked examples on the devices.
 
 MAX_THREADS = 16
 
 
-def _assemble(load: Callable[[int], Arrays], slots: Slots, longest: int | None) -> Arrays:
+def _assemble(load: Callable[[int], Example], slots: Slots, longest: int | None) -> Example:
     """Padding repeats the batch's first example, so that it is finite wherever real examples are."""
     places = np.maximum(slots, 0).ravel().tolist()
     loaded = {place: load(place) for place in set(places)}
@@ -28,7 +27,7 @@ def _assemble(load: Callable[[int], Arrays], slots: Slots, longest: int | None) 
 
 
 @contextmanager
-def _prefetched(make: Callable[[int], Any], start: int, stop: int) -> Iterator[Iterator[Any]]:
+def _prefetched(make: Callable[[int], Sent], start: int, stop: int) -> Iterator[Iterator[Sent]]:
     threads = min(MAX_THREADS, max(1, (os.cpu_count() or 1) // 2))
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads + 1)
     batches = iter(grain.MapDataset.range(start, stop).map(make).to_iter_dataset(options))
@@ -39,24 +38,24 @@ def _prefetched(make: Callable[[int], Any], start: int, stop: int) -> Iterator[I
 
 
 def training_batches(
-    load: Callable[[int, np.random.Generator], Arrays],
+    load: Callable[[int, np.random.Generator], Example],
     cases: Int[np.ndarray, " n"],
     slots: Slots,
-    send: Send,
+    send: Callable[[Example], Sent],
     *,
     batch_size: int,
     seed: int,
     steps: range,
     longest: int,
-) -> Any:
+) -> AbstractContextManager[Iterator[Sent]]:
     """A context with the batches of `steps`. Each epoch is a new shuffle, and batches run across its end."""
     order = grain.MapDataset.source(cases.tolist()).shuffle(seed).repeat()
 
-    def make(step: int) -> Any:
-        def at(place: int) -> Arrays:
+    def make(step: int) -> Sent:
+        def at(place: int) -> Example:
             position = step * batch_size + place
             example = load(order[position], np.random.default_rng([seed, position]))
-            return example | {"position": np.uint32(position % 2**32)}
+            return example | {"position": np.array(position % 2**32, np.uint32)}
 
         return send(_assemble(at, slots, longest))
 
@@ -64,17 +63,17 @@ def training_batches(
 
 
 def ordered_batches(
-    load: Callable[[int], Arrays],
+    load: Callable[[int], Example],
     count: int,
     slots: Slots,
-    send: Send,
+    send: Callable[[Example], Sent],
     *,
     batch_size: int,
     longest: int | None,
-) -> Any:
+) -> AbstractContextManager[Iterator[Sent]]:
     """A context with examples 0 to count - 1, each once. The last batch is padded."""
 
-    def make(index: int) -> Any:
+    def make(index: int) -> Sent:
         first = index * batch_size
         real = np.where(first + slots < count, slots, -1)
         return send(_assemble(lambda place: load(first + place), real, longest))

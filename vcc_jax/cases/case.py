@@ -1,26 +1,111 @@
-"""One image with its label."""
+"""A case: one checked image with its label, split, gaze and mask."""
 
+import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
+
+from vcc_jax.cases.file_facts import FileFacts
+from vcc_jax.cases.patients import names_a_patient
+from vcc_jax.gaze.fixations import Fixations
+from vcc_jax.gaze.heatmaps import Gaze
+from vcc_jax.imaging import overlays
+from vcc_jax.imaging.overlays import Mask, RunLengths, Size
+from vcc_jax.tasks.task import Label
 
 SPLITS = ("train", "validation", "test")
+
+
+class OverlayFile(NamedTuple):
+    """A mask or a heat map that has been checked against its image."""
+
+    path: Path
+    facts: FileFacts
 
 
 @dataclass(frozen=True)
 class Case:
     id: str
     image: Path
-    label: int
-    split: str
-    patient: str | None  # In one spelling for all of a data set's cases.
-    domain: str | None
-    pixels: str  # A hash of the decoded image.
-    has_gaze: bool
+    facts: FileFacts  # Of the image.
+    label: Label
+    split: str  # Empty until the case has one.
+    patient: str | None = None  # In one spelling for all of a data set's cases.
+    has_gaze: bool = False
+    # Of the chosen readers, including those off the image.
+    fixations: Fixations | None = field(default=None, compare=False)
+    gaze_map: OverlayFile | None = None  # Used only if no fixation is.
+    mask: OverlayFile | RunLengths | None = None
     columns: dict[str, str] = field(default_factory=dict, hash=False)  # Names are in lower case.
-    signature: str = ""  # Close to those of resized or recompressed copies; see signatures.py.
-    copy_of: str = ""  # The `pixels` of the first case with a near-identical picture.
+    where: str = ""  # For messages: the file and line that list it.
+    copy_of: str = ""  # The `pixels` of the first case with a near-identical image.
 
     @property
-    def picture(self) -> str:
-        """The same for all cases of a data set whose pictures are identical or nearly so."""
+    def size(self) -> Size:
+        return self.facts.size
+
+    @property
+    def pixels(self) -> str:
+        """A hash of the decoded image."""
+        return self.facts.pixels
+
+    @property
+    def signature(self) -> str:
+        """Close to those of resized or recompressed copies; see imaging/signatures.py."""
+        return self.facts.signature
+
+    @property
+    def copy_group(self) -> str:
+        """The same for all cases of a data set whose images are identical or nearly so."""
         return self.copy_of or self.pixels
+
+    @property
+    def domain(self) -> str | None:
+        return self.columns.get("domain") or None
+
+    @property
+    def patient_as_written(self) -> str | None:
+        """As the table, or else the DICOM file, spells it."""
+        names = self.columns.get("patient", ""), self.facts.patient
+        return next(filter(names_a_patient, names), None)
+
+    @property
+    def has_fixations(self) -> bool:
+        return self.fixations is not None and len(self.fixations.usable()) > 0
+
+    @property
+    def has_heat_map(self) -> bool:
+        return self.gaze_map is not None and not self.gaze_map.facts.is_black
+
+    def read_gaze(self) -> Gaze | None:
+        """The usable fixations or, failing those, the upright heat map."""
+        if self.has_fixations:
+            return self.fixations
+        if self.gaze_map is None or not self.has_heat_map:
+            return None
+        path, facts = self.gaze_map
+        heat_map = overlays.heat_map_of(facts.decode_overlay_again(path), path)
+        return overlays.upright(heat_map, self.size, self.facts.orientation)
+
+    def read_mask(self) -> Mask | None:
+        if self.mask is None:
+            return None
+        if isinstance(self.mask, RunLengths):
+            return self.mask.decode()
+        mask = overlays.mask_of(self.mask.facts.decode_overlay_again(self.mask.path))
+        return overlays.upright(mask, self.size, self.facts.orientation)
+
+    def gaze_identity(self) -> object:
+        """Plain values that change whenever the gaze does. Runs store a hash of them."""
+        if self.fixations is not None and self.has_fixations:
+            readers = self.fixations.usable().by_reader()
+            return [(name, hashlib.sha256(own.canonical().data).hexdigest()) for name, own in readers.items()]
+        if self.gaze_map is not None:
+            return self.gaze_map.facts.pixels, self.facts.orientation
+        return None
+
+    def mask_identity(self) -> object:
+        """Plain values that change whenever the mask does. Runs store a hash of them."""
+        if isinstance(self.mask, OverlayFile):
+            return self.mask.facts.pixels, self.mask.facts.lossy, self.facts.orientation
+        return self.mask

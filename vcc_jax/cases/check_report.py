@@ -1,58 +1,75 @@
 """Counts and every problem of a data folder, before any training."""
 
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
-from vcc_jax.cases.case import SPLITS
+from vcc_jax.cases.case import SPLITS, Case
 from vcc_jax.cases.catalogue import read_catalogue
-from vcc_jax.cases.data_warnings import find_hazards
-from vcc_jax.cases.labels import positive_index
-from vcc_jax.configuration.data_settings import settle
+from vcc_jax.cases.data_warnings import find_data_warnings
+from vcc_jax.configuration.data_settings import DataLike, settle
 from vcc_jax.files import local_path
 
 
-def check_data(data: Path | str, settings: Any = None) -> dict[str, Any]:
-    """Decodes every image and reports as plain JSON values. `settings` is `config.data`, or some of its keys.
+class CheckReport(TypedDict):
+    """Plain JSON values."""
 
-    `problems` lists everything found; `errors` is the part of it that stops training. `splits` counts
-    cases as the folder assigns them, and `used` as training would, by split and class.
-    """
-    settings = settle(settings)
-    catalogue = read_catalogue(local_path(data), settings)
-    classes, listed, problems = catalogue.classes, catalogue.listed, catalogue.problems
+    layout: str | None
+    cases: int
+    with_gaze: int
+    with_mask: int
+    patients: int
+    bit_depth: int | None
+    classes: dict[str, int]
+    positive_class: str | None
+    gaze_by_class: dict[str, int]
+    splits: dict[str, int]  # As the folder assigns the cases.
+    used: dict[str, dict[str, int]]  # As training would use them, by split and class.
+    fixations: int
+    off_image_share: float | None
+    readers: list[str]
+    notes: list[str]
+    errors: list[str]  # These stop training.
+    problems: list[str]  # The errors, followed by the warnings.
+
+
+def check_data(data: Path | str, settings: DataLike = None) -> CheckReport:
+    """Decodes every image, and reports what it finds. `settings` is `config.data`, or some of its keys."""
+    catalogue = read_catalogue(local_path(data), settle(settings))
+    task, listed, problems = catalogue.task, catalogue.listed, catalogue.problems
+
+    def by_class(cases: Iterable[Case]) -> dict[str, int]:
+        counts = task.class_counts([case.label for case in cases])
+        return dict(zip(task.classes, map(int, counts), strict=True))
+
     used_split = {case.id: case.split for case in catalogue.cases}
     splits = Counter(case.split or used_split.get(case.id) for case in listed)
-    used = Counter((case.split, case.label) for case in catalogue.cases)
-    labels, gazed = (
-        Counter(case.label for case in listed),
-        Counter(case.label for case in listed if case.has_gaze),
-    )
-    gaze = [own for case in listed if (own := catalogue.sources[case.id].fixations)]
+    gaze = [case.fixations for case in listed if case.fixations]
     fixations = sum(map(len, gaze))
-    positive = positive_index(classes, settings)
+    off_image = sum(int((~own.on_image).sum()) for own in gaze)
     return {
         "layout": catalogue.layout or None,
         "cases": len(listed),
-        "with_gaze": gazed.total(),
-        "with_mask": sum(catalogue.sources[case.id].entry.mask is not None for case in listed),
+        "with_gaze": sum(case.has_gaze for case in listed),
+        "with_mask": sum(case.mask is not None for case in listed),
         "patients": len({case.patient for case in listed if case.patient}),
         "bit_depth": catalogue.bit_depth,
-        "classes": {name: labels[label] for label, name in enumerate(classes)},
-        "positive_class": None if positive is None else classes[positive],
-        "gaze_by_class": {name: gazed[label] for label, name in enumerate(classes)},
+        "classes": by_class(listed),
+        "positive_class": task.positive_class,
+        "gaze_by_class": by_class(case for case in listed if case.has_gaze),
         "splits": {split: splits[split] for split in SPLITS if splits[split]},
-        "used": {split: {name: used[split, label] for label, name in enumerate(classes)} for split in SPLITS},
+        "used": {split: by_class(case for case in catalogue.cases if case.split == split) for split in SPLITS},
         "fixations": fixations,
-        "off_image_share": sum(int((~own.on_image).sum()) for own in gaze) / fixations if fixations else None,
+        "off_image_share": off_image / fixations if fixations else None,
         "readers": sorted({name for own in gaze for name in own.reader} - {""}),
         "notes": problems.notes,
         "errors": problems.errors,
-        "problems": problems.errors + problems.warnings + find_hazards(catalogue),
+        "problems": problems.errors + problems.warnings + find_data_warnings(catalogue),
     }
 
 
-def format_check(report: dict[str, Any]) -> str:
+def format_check(report: CheckReport) -> str:
     """The report as text."""
     lines = []
     if report["cases"]:
@@ -79,19 +96,12 @@ def format_check(report: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _class_table(report: dict[str, Any]) -> list[str]:
+def _class_table(report: CheckReport) -> list[str]:
     rows = [["class", "cases", "share", "with gaze", *SPLITS]]
     for name, count in list(report["classes"].items())[:50]:
         title = f"{name} (positive)" if name == report["positive_class"] else name
-        used = (f"{report['used'][split][name]:,}" for split in SPLITS)
-        rows.append(
-            [
-                title,
-                f"{count:,}",
-                f"{count / report['cases']:.0%}",
-                f"{report['gaze_by_class'][name]:,}",
-                *used,
-            ]
-        )
+        share, with_gaze = count / report["cases"], report["gaze_by_class"][name]
+        used = [f"{report['used'][split][name]:,}" for split in SPLITS]
+        rows.append([title, f"{count:,}", f"{share:.0%}", f"{with_gaze:,}", *used])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]

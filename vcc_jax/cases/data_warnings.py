@@ -8,32 +8,33 @@ import numpy as np
 
 from vcc_jax.cases.case import Case
 from vcc_jax.cases.catalogue import Catalogue
-from vcc_jax.cases.problems import some
+from vcc_jax.errors import some
 from vcc_jax.cases.splits import likeness
 
 
-def find_hazards(catalogue: Catalogue) -> list[str]:
+def find_data_warnings(catalogue: Catalogue) -> list[str]:
     checks = (_empty_splits, _copies, _blank_images, _mixed_views, _gaze_coverage, _gaze_positions)
     return [warning for check in checks for warning in check(catalogue)] if catalogue.listed else []
 
 
 def _empty_splits(catalogue: Catalogue) -> Iterator[str]:
     for split in ("validation", "test"):
-        present = {case.label for case in catalogue.cases if case.split == split}
-        if not present:
+        labels = [case.label for case in catalogue.cases if case.split == split]
+        counts = dict(zip(catalogue.classes, catalogue.task.class_counts(labels), strict=True))
+        if not labels:
             yield f"There are no {split} cases."
-        elif absent := [name for label, name in enumerate(catalogue.classes) if label not in present]:
+        elif absent := [name for name, count in counts.items() if not count]:
             yield f"The {split} split has no case of the class {some(absent)}."
 
 
 def _copies(catalogue: Catalogue) -> Iterator[str]:
-    by_picture = defaultdict(list)
+    by_image = defaultdict(list)
     for case in catalogue.cases:
-        by_picture[case.picture].append(case)
+        by_image[case.copy_group].append(case)
     agreeing = defaultdict(list)
-    for group in by_picture.values():
+    for group in by_image.values():
         if len({case.label for case in group}) > 1:
-            names = some(f"{case.id} ({catalogue.classes[case.label]})" for case in group)
+            names = some(f"{case.id} ({catalogue.task.name_of(case.label)})" for case in group)
             yield f"{likeness(group).capitalize()} with different labels: {names}."
         elif len(group) > 1:
             agreeing[likeness(group)].append(" = ".join(case.id for case in group[:4]))
@@ -42,42 +43,41 @@ def _copies(catalogue: Catalogue) -> Iterator[str]:
 
 
 def _blank_images(catalogue: Catalogue) -> Iterator[str]:
-    if blank := [case.id for case in catalogue.listed if catalogue.sources[case.id].image.is_flat]:
+    if blank := [case.id for case in catalogue.listed if case.facts.is_flat]:
         yield f"Blank images, with every pixel alike: {some(blank)}."
 
 
 def _mixed_views(catalogue: Catalogue) -> Iterator[str]:
-    images = [catalogue.sources[case.id].image for case in catalogue.listed]
-    views = Counter(image.view for image in images if image.view)
+    views = Counter(case.facts.view for case in catalogue.listed if case.facts.view)
     if len(views) > 1:
         counts = some(f"{count:,} {view}" for view, count in views.most_common())
         yield f"The DICOM views are mixed ({counts}). A model can learn the view in place of the finding."
 
 
-def _share_with_gaze(cases: Sequence[Case]) -> float:
-    return sum(case.has_gaze for case in cases) / len(cases)
-
-
 def _gaze_coverage(catalogue: Catalogue) -> Iterator[str]:
     """Compares each class with the rest; a gap must be both large and unlikely by chance."""
-    overall = _share_with_gaze(catalogue.listed)
-    for label, name in reversed(list(enumerate(catalogue.classes))):
-        own = [case for case in catalogue.listed if case.label == label]
-        rest = [case for case in catalogue.listed if case.label != label]
-        if own and rest:
-            shares = _share_with_gaze(own), _share_with_gaze(rest)
-            chance = math.sqrt(overall * (1 - overall) * (1 / len(own) + 1 / len(rest)))
-            if abs(shares[0] - shares[1]) > max(0.2, 1.96 * chance):
-                yield (
-                    f"Gaze coverage gives the label away: {shares[0]:.0%} of the cases of class {name} "
-                    f"have gaze, against {shares[1]:.0%} of the others. "
-                    "A method that takes gaze as input can score by that alone."
-                )
-                return
+    labels = [case.label for case in catalogue.listed]
+    gazed = [case.label for case in catalogue.listed if case.has_gaze]
+    counts, gazed_counts = catalogue.task.class_counts(labels), catalogue.task.class_counts(gazed)
+    overall = len(gazed) / len(labels)
+    for number, name in reversed(list(enumerate(catalogue.classes))):
+        own, rest = counts[number], len(labels) - counts[number]
+        if not own or not rest:
+            continue
+        own_share = gazed_counts[number] / own
+        rest_share = (len(gazed) - gazed_counts[number]) / rest
+        standard_error = math.sqrt(overall * (1 - overall) * (1 / own + 1 / rest))
+        if abs(own_share - rest_share) > max(0.2, 1.96 * standard_error):
+            yield (
+                f"Gaze coverage gives the label away: {own_share:.0%} of the cases of class {name} "
+                f"have gaze, against {rest_share:.0%} of the others. "
+                "A method that takes gaze as input can score by that alone."
+            )
+            return
 
 
 def _gaze_positions(catalogue: Catalogue) -> Iterator[str]:
-    gaze = {name: source.fixations for name, source in catalogue.sources.items() if source.fixations}
+    gaze = {case.id: case.fixations for case in catalogue.listed if case.fixations}
     if not gaze:
         return
     advice = "Check the units and the frame with `vcc data preview`."

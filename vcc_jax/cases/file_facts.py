@@ -5,12 +5,13 @@ import json
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from vcc_jax.errors import UserError
 from vcc_jax.files import cache_folder, write_atomically
 from vcc_jax.imaging import overlays
-from vcc_jax.imaging.reading import read_overlay, read_picture
+from vcc_jax.imaging.decoded import DecodedImage
+from vcc_jax.imaging.reading import decode_overlay, decode_image
 from vcc_jax.imaging.scaling import common_depth
 from vcc_jax.imaging.signatures import signature_of
 from vcc_jax.parallel import map_with_progress
@@ -21,78 +22,100 @@ FORMAT_VERSION = 2
 _SETTLED_NS = 2 * 10**9
 
 
-class Facts(NamedTuple):
-    pixels: str
+class FileFacts(NamedTuple):
+    """What is kept of a decoded file. The fields that `DecodedImage` has too mean the same here."""
+
+    pixels: str  # A hash of the decoded image.
     height: int
     width: int
-    orientation: int
-    lossy: bool
-    patient: str
-    view: str
-    inferred_bits: int
-    is_flat: bool
-    is_black: bool
-    signature: str
+    orientation: int = 1
+    lossy: bool = False
+    patient: str = ""
+    view: str = ""
+    inferred_bits: int = 0
+    is_flat: bool = False
+    is_black: bool = False
+    signature: str = ""
 
     @property
     def size(self) -> tuple[int, int]:
         return self.height, self.width
 
+    def decode_image_again(self, path: Path, bit_depth: int | None) -> DecodedImage:
+        return self._unchanged(decode_image(path, bit_depth), path)
 
-File = tuple[str, Path]  # Its role, which is "image", "mask" or "gaze_map", and its path.
-Findings = dict[File, Facts | str]  # A file's facts, or why it cannot be used.
+    def decode_overlay_again(self, path: Path) -> DecodedImage:
+        return self._unchanged(decode_overlay(path), path)
+
+    def _unchanged(self, decoded: DecodedImage, path: Path) -> DecodedImage:
+        if decoded.digest() != self.pixels:
+            raise UserError(f"{path} changed while the data was being prepared. Run the command again.")
+        return decoded
 
 
-def survey(data: Path, files: Iterable[File], bit_depth: int | None) -> tuple[Findings, int | None]:
+class File(NamedTuple):
+    role: str  # "image", "mask" or "gaze_map".
+    path: Path
+
+    @property
+    def key(self) -> str:
+        return f"{self.role} {self.path.absolute()}"
+
+
+Findings: TypeAlias = dict[File, FileFacts | str]  # A file's facts, or why it cannot be used.
+Memo: TypeAlias = dict[str, tuple[list[int], FileFacts]]  # By `File.key`: its `_stamp` and its facts.
+
+
+def read_facts(data: Path, files: Iterable[File], bit_depth: int | None) -> tuple[Findings, int | None]:
     """What the files hold, and the one depth at which the images are read: `bit_depth`, if it is given."""
-    found = _survey_at(data, list(dict.fromkeys(files)), None)
-    images = {file: facts for file, facts in found.items() if file[0] == "image" and isinstance(facts, Facts)}
+    found = _facts_at_depth(data, list(dict.fromkeys(files)), None)
+    images = {
+        file: facts for file, facts in found.items() if file.role == "image" and isinstance(facts, FileFacts)
+    }
     bit_depth = bit_depth or common_depth(facts.inferred_bits for facts in images.values())
     rescaled = [file for file, facts in images.items() if facts.inferred_bits not in (0, bit_depth)]
-    for file, facts in _survey_at(data, rescaled, bit_depth).items():
+    for file, facts in _facts_at_depth(data, rescaled, bit_depth).items():
         # The signature stays that of the image by itself, and so is the same in every data set.
         found[file] = facts if isinstance(facts, str) else facts._replace(signature=images[file].signature)
     return found, bit_depth
 
 
-def _survey_at(data: Path, files: Sequence[File], bit_depth: int | None) -> Findings:
+def _facts_at_depth(data: Path, files: Sequence[File], bit_depth: int | None) -> Findings:
     """Unchanged files are not decoded again."""
     name = hashlib.sha256(ascii((FORMAT_VERSION, data.resolve(), bit_depth)).encode()).hexdigest()[:32]
     memo_path = cache_folder("surveys") / f"{name}.memo"
     memo = _read_memo(memo_path)
 
     found: Findings = {}
-    pending = []
-    for role, path in files:
-        key, stamp = f"{role} {path.absolute()}", _stamp(path)
-        if stamp and key in memo and memo[key][0] == stamp:
-            found[role, path] = Facts(*memo[key][1])
-        else:
-            pending.append((role, path, key, stamp))
+    stamps = {file: _stamp(file.path) for file in files}
+    for file, stamp in stamps.items():
+        if (known := memo.get(file.key)) and known[0] == stamp:
+            found[file] = known[1]
+    pending = [file for file in files if file not in found]
     try:
-        results = map_with_progress(
-            lambda item: _look_at(item[0], item[1], bit_depth), pending, "Checking images"
-        )
-        for (role, path, key, stamp), result in zip(pending, results, strict=True):
-            found[role, path] = result
-            if stamp and isinstance(result, Facts):
-                memo[key] = stamp, result
+        results = map_with_progress(lambda file: _look_at(file, bit_depth), pending, "Checking images")
+        for file, result in zip(pending, results, strict=True):
+            found[file] = result
+            if (stamp := stamps[file]) and isinstance(result, FileFacts):
+                memo[file.key] = stamp, result
     finally:
-        if any(stamp for *_, stamp in pending):
+        if any(stamps[file] for file in pending):
             _write_memo(memo_path, memo)
     return found
 
 
-def _read_memo(path: Path) -> dict[str, Any]:
+def _read_memo(path: Path) -> Memo:
     """A memo that is missing or damaged is empty, so that the files are decoded again."""
     try:
         checksum, _, content = path.read_bytes().partition(b"\n")
     except OSError:
         return {}
-    return json.loads(content) if checksum == _checksum(content) else {}
+    if checksum != _checksum(content):
+        return {}
+    return {key: (stamp, FileFacts(*facts)) for key, (stamp, facts) in json.loads(content).items()}
 
 
-def _write_memo(path: Path, memo: dict[str, Any]) -> None:
+def _write_memo(path: Path, memo: Memo) -> None:
     content = json.dumps(memo).encode()
     write_atomically(path, _checksum(content) + b"\n" + content)
 
@@ -111,23 +134,24 @@ def _stamp(path: Path) -> list[int] | None:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino] if is_settled else None
 
 
-def _look_at(role: str, path: Path, bit_depth: int | None) -> Facts | str:
+def _look_at(file: File, bit_depth: int | None) -> FileFacts | str:
+    role, path = file
     try:
-        picture = read_picture(path, bit_depth) if role == "image" else read_overlay(path)
+        decoded = decode_image(path, bit_depth) if role == "image" else decode_overlay(path)
         if role == "gaze_map":
-            overlays.heat_map_of(picture, path)
+            overlays.heat_map_of(decoded, path)
     except UserError as error:
         return str(error)
-    low, high = picture.levels.min(), picture.levels.max()
-    return Facts(
-        picture.digest(),
-        *picture.size,
-        picture.orientation if picture.orientation in range(1, 9) else 1,
-        picture.lossy,
-        picture.patient,
-        picture.view,
-        picture.inferred_bits,
+    low, high = decoded.levels.min(), decoded.levels.max()
+    return FileFacts(
+        decoded.digest(),
+        *decoded.size,
+        decoded.orientation if decoded.orientation in range(1, 9) else 1,
+        decoded.lossy,
+        decoded.patient,
+        decoded.view,
+        decoded.inferred_bits,
         is_flat=bool(low == high),
         is_black=bool(high == 0),
-        signature=signature_of(picture.levels) if role == "image" else "",
+        signature=signature_of(decoded.levels) if role == "image" else "",
     )

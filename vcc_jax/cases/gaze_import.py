@@ -18,7 +18,7 @@ from vcc_jax.gaze.trackers.export import SECONDS, Hints
 from vcc_jax.gaze.trackers.table import ORIGINS
 from vcc_jax.gaze.tracks import Box, Size
 from vcc_jax.gaze.units import UNITS
-from vcc_jax.imaging.reading import image_id, list_images, read_picture
+from vcc_jax.imaging.reading import image_id, list_images, decode_image
 
 
 def convert_gaze(
@@ -69,7 +69,7 @@ def convert_gaze(
     def size_of(case: str) -> Size | None:
         if image_size or not images:
             return image_size
-        height, width = read_picture(images[case]).size
+        height, width = decode_image(images[case]).size
         return width, height
 
     result = convert(

@@ -3,17 +3,20 @@
 import logging
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from vcc_jax.cases.problems import some
-from vcc_jax.configuration.data_settings import settle
+from vcc_jax.cases.case import Case
+from vcc_jax.cases.layouts.listing import Listing
+from vcc_jax.cases.problems import Problems
+from vcc_jax.errors import some
+from vcc_jax.configuration.data_settings import DataLike, Settings, settle
 from vcc_jax.errors import UserError, suggest
 from vcc_jax.files import local_path
 from vcc_jax.gaze.fixations import Fixations, FixationTable, read_fixations
 from vcc_jax.imaging import overlays
-from vcc_jax.imaging.reading import image_id, is_image, read_picture
-from vcc_jax.records.canvas import Gaze
+from vcc_jax.imaging.reading import image_id, is_image, decode_image
+from vcc_jax.gaze.heatmaps import Gaze
 
 logger = logging.getLogger(__name__)
 
@@ -37,26 +40,80 @@ def join_fixations(
     parts: dict[str, list[Fixations]] = {}
     for name, case in matches.items():
         own = table.by_id[name]
-        parts.setdefault(case, []).append(own.in_fractions(*sizes[case]) if name in table.in_pixels else own)
+        if name in table.in_pixels:
+            own = own.in_fractions(*sizes[case])
+        parts.setdefault(case, []).append(own)
     return {case: Fixations.join(own) for case, own in parts.items()}
 
 
-def check_readers(table: FixationTable, readers: Collection[str]) -> None:
-    known = {name for own in table.by_id.values() for name in own.reader} if readers else set()
-    for name in readers:
-        if name not in known:
-            hint = suggest(name, known) if known - {""} else "It has no reader column."
-            raise UserError(f"data.readers names {name!r}, who is not in {table.path}. {hint}")
+def attach_fixations(
+    cases: Sequence[Case], listing: Listing, settings: Settings, problems: Problems, for_training: bool
+) -> tuple[list[Case], set[str]]:
+    """The cases with the chosen readers' fixations, and the ids with gaze from any reader.
+
+    Splits are made from those ids, so that choosing readers moves no case.
+    """
+    gazed = {case.id for case in cases if case.has_heat_map}
+    chosen = {}
+    if (table := listing.fixations) and not table.by_id:
+        problems.warnings.append(f"{table.path} has no fixations.")
+    elif table:
+        problems.notes += table.notes
+        matches = _match_listing(table, listing, problems)
+        readers = _choose_readers(table, settings.readers, problems, for_training)
+        sizes = {case.id: case.size for case in cases}
+        readable = {name: case for name, case in matches.items() if case in sizes}
+        joined = join_fixations(table, readable, sizes)
+        seen = {name for name, own in joined.items() if own.usable()}
+        if joined and not seen:
+            problems.errors.append(
+                f"No fixation in {table.path} lies on its image with a weight above 0. "
+                "Are they screen coordinates, or is data.gaze_units wrong?"
+            )
+        gazed |= seen
+        chosen = {name: own.of_readers(readers) for name, own in joined.items()}
+    cases = [replace(case, fixations=chosen.get(case.id)) for case in cases]
+    return [replace(case, has_gaze=case.has_fixations or case.has_heat_map) for case in cases], gazed
 
 
-def no_match(table: FixationTable, ids: Collection[str]) -> str:
+def _match_listing(table: FixationTable, listing: Listing, problems: Problems) -> dict[str, str]:
+    ids = [entry.id for entry in listing.entries]
+    matches = match_ids(table, ids)
+    if not matches:
+        problems.errors.append(_no_match(table, ids))
+    elif strays := [name for name in table.by_id if name not in matches]:
+        problems.notes.append(
+            f"{table.path.name}: {sum(len(table.by_id[name]) for name in strays):,} fixations of "
+            f"{len(strays):,} ids that have no case are left out ({some(strays, 2)})."
+        )
+    return matches
+
+
+def _choose_readers(
+    table: FixationTable, readers: Sequence[str], problems: Problems, for_training: bool
+) -> Sequence[str]:
+    """None named means all. Other data than a run was trained on may well have other readers."""
+    if not readers:
+        return ()
+    known = {name for own in table.by_id.values() for name in own.reader}
+    unknown = [name for name in readers if name not in known]
+    if unknown and for_training:
+        hint = suggest(unknown[0], known) if known - {""} else "It has no reader column."
+        problems.errors.append(f"data.readers names {unknown[0]!r}, who is not in {table.path}. {hint}")
+    elif len(unknown) == len(readers):
+        problems.notes.append(f"{table.path.name} has none of data.readers, so all of its readers are used.")
+        return ()
+    return readers
+
+
+def _no_match(table: FixationTable, ids: Collection[str]) -> str:
     return (
         f"No id in {table.path} belongs to an image: it has {some(map(repr, table.by_id), 3)}, "
         f"and the images are {some(map(repr, ids), 3)}."
     )
 
 
-def read_gaze(file: Path, images: Sequence[Path], settings: Any = None) -> list[Gaze | None]:
+def read_gaze(file: Path, images: Sequence[Path], settings: DataLike = None) -> list[Gaze | None]:
     """Each image's fixations or heat map, or None, from a fixation table or one heat-map image.
 
     The table is joined by id, which is the image's name without its suffix. One image needs no id column.
@@ -69,17 +126,14 @@ def read_gaze(file: Path, images: Sequence[Path], settings: Any = None) -> list[
             raise UserError(
                 f"{file} is a heat map, which fits one image, not {len(images)}. Give a fixation table."
             )
-        picture = read_picture(images[0])
-        heat = overlays.read_heat_map(file, picture.size, picture.orientation)
-        overlays.check_fit(file, (heat.shape[0], heat.shape[1]), picture.size, 1)
-        return [heat]
+        return [overlays.read_fitting_heat_map(file, decode_image(images[0]))]
     table = read_fixations(file, settings.gaze_units, need_id=len(images) > 1)
     if not table.by_id:
         raise UserError(f"{file} has no fixations.")
     ids = [image_id(path) for path in images]
     matches = {"": ids[0]} if "" in table.by_id else match_ids(table, ids)
     if not matches:
-        raise UserError(no_match(table, ids))
+        raise UserError(_no_match(table, ids))
     paths: dict[str, Path] = {}
     for name, path in zip(ids, map(Path, images), strict=True):
         if paths.setdefault(name, path).resolve() != path.resolve() and name in matches.values():
@@ -90,7 +144,7 @@ def read_gaze(file: Path, images: Sequence[Path], settings: Any = None) -> list[
     for name, case in list(matches.items()):
         if name in table.in_pixels:
             try:
-                sizes[case] = read_picture(paths[case]).size
+                sizes[case] = decode_image(paths[case]).size
             except UserError:
                 del matches[name]
     joined = join_fixations(table, matches, sizes)

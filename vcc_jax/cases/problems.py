@@ -1,19 +1,14 @@
 """Everything that is wrong with a data folder, gathered so that it can be told at once."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from vcc_jax.errors import UserError
+from vcc_jax.errors import some as some  # OLD
 
 _SHOWN = 25
-
-
-def some(names: Iterable[str], limit: int = 8) -> str:
-    """A list for a sentence, cut short if it is long."""
-    names = list(names)
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
 
 
 @dataclass

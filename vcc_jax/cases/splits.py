@@ -3,16 +3,24 @@
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from vcc_jax.cases.case import SPLITS, Case
 from vcc_jax.cases.problems import Problems
 from vcc_jax.configuration.data_settings import Settings
 from vcc_jax.errors import UserError
+from vcc_jax.tasks.task import Task
+
+Group: TypeAlias = list[Case]  # Related cases, which go into one split together.
 
 
 def _ties(case: Case) -> list[tuple[str, str]]:
-    return [("picture", case.picture), *([("patient", case.patient)] if case.patient else [])]
+    """What a case may share with others, so that they belong in its split."""
+    ties = [("image", case.copy_group)]
+    if case.patient:
+        ties.append(("patient", case.patient))
+    return ties
 
 
 def likeness(copies: Sequence[Case]) -> str:
@@ -22,19 +30,27 @@ def likeness(copies: Sequence[Case]) -> str:
 
 def find_leaks(cases: Sequence[Case]) -> dict[str, str]:
     """The ids to leave out, each with the reason: a later split has the same picture or patient."""
+    assigned = [case for case in cases if case.split]
     latest: dict[tuple[str, str], Case] = {}
-    for case in sorted((case for case in cases if case.split), key=lambda case: SPLITS.index(case.split)):
+    for case in sorted(assigned, key=lambda case: SPLITS.index(case.split)):
         latest.update(dict.fromkeys(_ties(case), case))
-    leaks = {}
-    for case in cases:
-        for tie in _ties(case)[::-1] if case.split else ():
-            if (other := latest[tie]).split != case.split:
-                shared = likeness([case, other]) if tie[0] == "picture" else f"the same patient, {tie[1]}"
-                leaks[case.id] = f"{case.id} ({case.split}) and {other.id} ({other.split}) have {shared}"
+    leaks: dict[str, str] = {}
+    for case in assigned:
+        for kind, value in _ties(case):
+            if (other := latest[kind, value]).split != case.split:
+                shared = likeness([case, other]) if kind == "image" else f"the same patient, {value}"
+                reason = f"{case.id} ({case.split}) and {other.id} ({other.split}) have {shared}"
+                leaks.setdefault(case.id, reason)
     return leaks
 
 
-def related_groups(cases: Sequence[Case]) -> list[list[Case]]:
+def _without_leaks(cases: Sequence[Case], problems: Problems) -> list[Case]:
+    leaks = find_leaks(cases)
+    problems.warnings += [f"{reason}: {name} is left out." for name, reason in leaks.items()]
+    return [case for case in cases if case.id not in leaks]
+
+
+def related_groups(cases: Sequence[Case]) -> list[Group]:
     """Cases joined, directly or through others, by a patient or by copies of a picture."""
     parents = list(range(len(cases)))
 
@@ -54,68 +70,75 @@ def related_groups(cases: Sequence[Case]) -> list[list[Case]]:
     return list(groups.values())
 
 
-def _by_label(groups: Sequence[list[Case]]) -> dict[int, list[list[Case]]]:
-    """A group with several labels counts under its rarest."""
-    counts = Counter(case.label for group in groups for case in group)
-    by_label = defaultdict(list)
-    for group in groups:
-        by_label[min((counts[case.label], case.label) for case in group)[1]].append(group)
-    return by_label
+@dataclass(frozen=True)
+class _Lottery:
+    """Draws whole groups, keeping the share of each of the task's strata and of the cases with gaze."""
 
+    task: Task
+    gazed: Collection[str]  # Ids.
+    seed: str
 
-def _lot(group: list[Case], seed: str) -> bytes:
-    return hashlib.sha256(ascii((seed, min(case.id for case in group))).encode()).digest()
+    def deal(self, groups: Sequence[Group], folds: int) -> list[list[Group]]:
+        """Every group in one fold."""
+        if len(groups) < folds:
+            raise UserError(
+                f"data.folds is {folds}, but only {len(groups)} patients are outside the test split."
+            )
+        dealt: list[list[Group]] = [[] for _ in range(folds)]
+        sizes = [0] * folds
+        for _, stratum in sorted(self._by_stratum(groups).items()):
+            of_stratum = [0] * folds
+            for part in self._with_and_without_gaze(stratum):
+                for group in sorted(part, key=len, reverse=True):  # Small groups then even out the large.
+                    _, _, emptiest = min(zip(of_stratum, sizes, range(folds), strict=True))
+                    dealt[emptiest].append(group)
+                    of_stratum[emptiest] += len(group)
+                    sizes[emptiest] += len(group)
+        return dealt
 
+    def set_aside(self, groups: Sequence[Group], share: float, kept: int = 1) -> list[Group]:
+        """About `share` of the cases. Each stratum keeps `kept` groups."""
+        chosen = []
+        for stratum in self._by_stratum(groups).values():
+            picked, wanted, taken = [], 0.0, 0
+            for part in self._with_and_without_gaze(stratum):
+                wanted += share * sum(map(len, part))
+                for group in part:
+                    if taken + len(group) / 2 <= wanted:
+                        picked.append(group)
+                        taken += len(group)
+            if share and not picked:
+                picked = [min(stratum, key=lambda group: (len(group), self._lot(group)))]
+            chosen += picked[: max(0, len(stratum) - kept)]
+        return chosen
 
-def _strata(groups: Sequence[list[Case]], seed: str, gazed: Collection[str]) -> list[list[list[Case]]]:
-    """The groups with gaze and those without, each shuffled."""
-    shuffled = sorted(groups, key=lambda group: _lot(group, seed))
-    return [
-        [group for group in shuffled if any(case.id in gazed for case in group) == with_gaze]
-        for with_gaze in (True, False)
-    ]
+    def _by_stratum(self, groups: Sequence[Group]) -> dict[int, list[Group]]:
+        """A group with cases of several strata counts under its rarest."""
+        strata = [[self.task.stratum(case.label) for case in group] for group in groups]
+        counts = Counter(stratum for own in strata for stratum in own)
+        by_stratum = defaultdict(list)
+        for group, own in zip(groups, strata, strict=True):
+            rarest = min(own, key=lambda stratum: (counts[stratum], stratum))
+            by_stratum[rarest].append(group)
+        return by_stratum
 
+    def _with_and_without_gaze(self, groups: Sequence[Group]) -> tuple[list[Group], list[Group]]:
+        """Each shuffled."""
+        with_gaze, without = [], []
+        for group in sorted(groups, key=self._lot):
+            if any(case.id in self.gazed for case in group):
+                with_gaze.append(group)
+            else:
+                without.append(group)
+        return with_gaze, without
 
-def _deal(
-    groups: Sequence[list[Case]], folds: int, seed: str, gazed: Collection[str]
-) -> list[list[list[Case]]]:
-    """Every group in one fold, stratified by label and by having gaze."""
-    if len(groups) < folds:
-        raise UserError(f"data.folds is {folds}, but only {len(groups)} patients are outside the test split.")
-    dealt: list[list[list[Case]]] = [[] for _ in range(folds)]
-    sizes = [0] * folds
-    for _, own in sorted(_by_label(groups).items()):
-        of_label = [0] * folds
-        for stratum in _strata(own, seed, gazed):
-            for group in sorted(stratum, key=len, reverse=True):  # Small groups then even out the large.
-                _, _, fold = min(zip(of_label, sizes, range(folds), strict=True))
-                dealt[fold].append(group)
-                of_label[fold] += len(group)
-                sizes[fold] += len(group)
-    return dealt
-
-
-def _set_aside(
-    groups: Sequence[list[Case]], share: float, seed: str, gazed: Collection[str], kept: int = 1
-) -> list[list[Case]]:
-    """About `share` of the cases, in whole groups, stratified by label and gaze. Each class keeps `kept` groups."""
-    chosen = []
-    for own in _by_label(groups).values():
-        picked, wanted, taken = [], 0.0, 0
-        for stratum in _strata(own, seed, gazed):
-            wanted += share * sum(map(len, stratum))
-            for group in stratum:
-                if taken + len(group) / 2 <= wanted:
-                    picked.append(group)
-                    taken += len(group)
-        if share and not picked:
-            picked = [min(own, key=lambda group: (len(group), _lot(group, seed)))]
-        chosen += picked[: max(0, len(own) - kept)]
-    return chosen
+    def _lot(self, group: Group) -> bytes:
+        return hashlib.sha256(ascii((self.seed, min(case.id for case in group))).encode()).digest()
 
 
 def assign_splits(
     cases: Sequence[Case],
+    task: Task,
     settings: Settings,
     problems: Problems,
     *,
@@ -125,14 +148,11 @@ def assign_splits(
     """The cases to use, each in a split. They come with the folder's split, or with an empty one."""
     if make and settings.folds:  # The folds are cut from all that is not test.
         cases = [replace(case, split="train") if case.split == "validation" else case for case in cases]
-    leaks = find_leaks(cases)
-    cases = [case for case in cases if case.id not in leaks]
-    problems.warnings += [f"{reason}: {name} is left out." for name, reason in leaks.items()]
-
+    cases = _without_leaks(cases, problems)
     groups = related_groups(cases)
     split_of = {}
 
-    def place(chosen: Sequence[list[Case]], split: str) -> None:
+    def place(chosen: Sequence[Group], split: str) -> None:
         split_of.update({case.id: split for group in chosen for case in group})
 
     free = []
@@ -148,17 +168,15 @@ def assign_splits(
         problems.notes.append(f"Cases without a split join train ({sum(map(len, free)):,}).")
     elif make and free:
         # A group to train on and one to validate on come before a test case.
-        place(_set_aside(free, settings.test_share, f"test {settings.split_seed}", gazed, kept=2), "test")
+        lottery = _Lottery(task, gazed, f"test {settings.split_seed}")
+        place(lottery.set_aside(free, settings.test_share, kept=2), "test")
         problems.notes.append(f"The test split is made with data.split_seed={settings.split_seed}.")
     if make and "validation" not in split_of.values():
         train = [group for group in groups if all(split_of[case.id] == "train" for case in group)]
-        seed = f"validation {settings.split_seed}"
+        lottery = _Lottery(task, gazed, f"validation {settings.split_seed}")
         if settings.folds and settings.fold is not None:
-            place(_deal(train, settings.folds, seed, gazed)[settings.fold], "validation")
+            place(lottery.deal(train, settings.folds)[settings.fold], "validation")
         else:
-            place(_set_aside(train, settings.validation_share, seed, gazed), "validation")
+            place(lottery.set_aside(train, settings.validation_share), "validation")
 
-    cases = [replace(case, split=split_of[case.id]) for case in cases]
-    leaks = find_leaks(cases)
-    problems.warnings += [f"{reason}: {name} is left out." for name, reason in leaks.items()]
-    return [case for case in cases if case.id not in leaks]
+    return _without_leaks([replace(case, split=split_of[case.id]) for case in cases], problems)

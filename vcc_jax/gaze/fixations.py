@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Shaped
+from numpy.typing import ArrayLike
 
 from vcc_jax.errors import UserError, choose
 from vcc_jax.gaze.units import stated_units
@@ -27,11 +27,12 @@ class Fixations:
     reader: Shaped[np.ndarray, " n"]  # Text; empty where unknown.
 
     @classmethod
-    def of(cls, x: Any, y: Any, weight: Any = 1.0, reader: Any = "") -> "Fixations":
+    def of(cls, x: ArrayLike, y: ArrayLike, weight: ArrayLike = 1.0, reader: ArrayLike = "") -> "Fixations":
         """From lists or arrays; one weight or reader stands for all."""
-        x, y = np.asarray(x, float), np.asarray(y, float)
-        weight, reader = np.asarray(weight, float), np.asarray(reader, np.dtypes.StringDType())
-        return cls(x, y, np.broadcast_to(weight, x.shape), np.broadcast_to(reader, x.shape))
+        shape = np.shape(x)
+        weights = np.broadcast_to(np.asarray(weight, float), shape)
+        readers = np.broadcast_to(np.asarray(reader, np.dtypes.StringDType()), shape)
+        return cls(np.asarray(x, float), np.asarray(y, float), weights, readers)
 
     @classmethod
     def join(cls, parts: Sequence["Fixations"]) -> "Fixations":
@@ -101,8 +102,9 @@ def read_fixations(path: Path, units: str = "auto", *, need_id: bool = True) -> 
         notes.append(f"{table.path.name}: rows without a position are left out ({lost.sum():,}).")
         table, x, y = table.take(~lost), x[~lost], y[~lost]
     ids = table.array("id") if "id" in table else np.full(len(table), "")
-    if "id" in table and (ids == "").any() and (need_id or (ids != "").any()):
-        raise UserError(f"{table.where(int((ids == '').argmax()))}: the id is empty.")
+    lacks_id = ids == ""
+    if lacks_id.any() and (need_id or not lacks_id.all()):
+        raise UserError(f"{table.where(int(lacks_id.argmax()))}: the id is empty.")
     given = choose({"auto": None, "fractions": False, "pixels": True}, units, "data.gaze_units")
     how = "data.gaze_units overrides this" if given is None else "as data.gaze_units says"
     if stated:
@@ -130,11 +132,10 @@ def _look_like_pixels(table: Table, x: np.ndarray, y: np.ndarray) -> bool:
 
 
 def _weights(table: Table, notes: list[str]) -> Float[np.ndarray, " n"]:
-    name = next(
-        (name for name in ("duration", "weight") if name in table and (table.array(name) != "").any()), None
-    )
-    if name is None:
+    filled = [name for name in ("duration", "weight") if name in table and (table.array(name) != "").any()]
+    if not filled:
         return np.ones(len(table))
+    name = filled[0]
     weights = table.numbers(name)
     if (bad := (weights < 0) | (weights > 1e15)).any():
         row = int(bad.argmax())

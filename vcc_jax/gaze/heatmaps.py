@@ -1,14 +1,24 @@
 """The attention target y_soft: a Gaussian for each fixation, summed and scaled to a peak of 1."""
 
+from typing import TypeAlias
+
 import numpy as np
 from jaxtyping import Float
 
 from vcc_jax.gaze.fixations import Fixations
 
-HeatMap = Float[np.ndarray, "h w"]
+HeatMap: TypeAlias = Float[np.ndarray, "h w"]
+Gaze: TypeAlias = Fixations | HeatMap
 
 # A narrower Gaussian could fall between pixel centres and leave no trace.
 _NARROWEST = 0.25
+
+
+def usable_gaze(gaze: Gaze | None) -> Gaze | None:
+    """Without the fixations that do not count. It is None if nothing is left, or if a heat map is black."""
+    if isinstance(gaze, Fixations):
+        return gaze.usable() or None
+    return gaze if gaze is not None and np.any(gaze) else None
 
 
 def scale_to_peak(values: HeatMap) -> HeatMap:

@@ -18,7 +18,7 @@ Levels = UInt[np.ndarray, "h w c"]
 
 
 @dataclass(frozen=True, eq=False)
-class Picture:
+class DecodedImage:
     """An upright image, and what its file says about it."""
 
     levels: Levels
@@ -50,15 +50,21 @@ def check_size(path: Path, height: int, width: int) -> None:
 
 
 def without_equal_channels(levels: Levels) -> Levels:
-    middle = levels[len(levels) // 2]
-    is_grey = levels.shape[2] == 3 and all((part == part[..., :1]).all() for part in (middle, levels))
+    if levels.shape[2] != 3:
+        return levels
+    middle_row = levels[len(levels) // 2]  # It usually settles the matter, and much sooner.
+    is_grey = (middle_row == middle_row[..., :1]).all() and (levels == levels[..., :1]).all()
     return levels[..., :1] if is_grey else levels
 
 
 def is_widened(values: np.ndarray) -> bool:
     """Whether 16-bit values are 8-bit ones times 257."""
-    return not any((part % 257).any() for part in (values[len(values) // 2], values))
+    middle_row = values[len(values) // 2]
+    return not (middle_row % 257).any() and not (values % 257).any()
 
 
 def quantise(fractions: np.ndarray) -> UInt[np.ndarray, "..."]:
     return np.rint(np.clip(fractions, 0, 1) * WHITE).astype(np.uint16)
+
+
+Picture = DecodedImage  # OLD

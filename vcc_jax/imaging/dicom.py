@@ -5,7 +5,6 @@ import subprocess
 import sys
 import zlib
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pydicom
@@ -13,7 +12,7 @@ from pydicom import encaps, filereader, pixels, uid
 from pydicom.multival import MultiValue
 
 from vcc_jax.errors import UserError
-from vcc_jax.imaging.decoded import MAX_FILE_BYTES, Picture, check_size, quantise
+from vcc_jax.imaging.decoded import MAX_FILE_BYTES, DecodedImage, check_size, quantise
 from vcc_jax.imaging.scaling import Scaling
 
 _END_OF_IMAGE = b"\xff\xd9"
@@ -27,7 +26,7 @@ sys.stdout.buffer.write(saved.getbuffer())
 """
 
 
-def read_dicom(path: Path, scaling: Scaling) -> Picture:
+def read_dicom(path: Path, scaling: Scaling) -> DecodedImage:
     _check_inflated_size(path)
     file = pydicom.dcmread(path, defer_size="1 MB", force=True)
     if not any(name in file for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
@@ -44,7 +43,7 @@ def read_dicom(path: Path, scaling: Scaling) -> Picture:
     else:
         levels, inferred = _grey_levels(stored, file, scaling)
     patient, view = (str(file.get(name) or "").strip() for name in ("PatientID", "ViewPosition"))
-    return Picture(levels, patient, view.upper(), inferred_bits=inferred)
+    return DecodedImage(levels, patient, view.upper(), inferred_bits=inferred)
 
 
 def leaves_depth_open(path: Path) -> bool:
@@ -62,7 +61,8 @@ def _check_inflated_size(path: Path) -> None:
         if meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
             inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
             while block := file.read(1 << 16):
-                if (size := size + len(inflater.decompress(block))) > MAX_FILE_BYTES // 2:
+                size += len(inflater.decompress(block))
+                if size > MAX_FILE_BYTES // 2:
                     raise UserError(f"{path} inflates past the limit of {MAX_FILE_BYTES // (2 * 10**6)} MB.")
 
 
@@ -131,8 +131,9 @@ def _has_window(file: pydicom.Dataset) -> bool:
     return _first(file.get("WindowCenter")) is not None and (_first(file.get("WindowWidth")) or 0) > 0
 
 
-def _first(value: Any) -> float | None:
-    value = value[0] if isinstance(value, MultiValue) and value else value
+def _first(value: object) -> float | None:
+    if isinstance(value, MultiValue) and value:
+        value = value[0]
     return float(value) if isinstance(value, int | float) else None
 
 

@@ -8,8 +8,8 @@ from jaxtyping import Bool
 
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.heatmaps import HeatMap, scale_to_peak
-from vcc_jax.imaging.decoded import Picture
-from vcc_jax.imaging.reading import read_overlay
+from vcc_jax.imaging.decoded import DecodedImage
+from vcc_jax.imaging.reading import decode_overlay
 
 Mask = Bool[np.ndarray, "h w"]
 Size = tuple[int, int]
@@ -29,22 +29,24 @@ class RunLengths:
         return flat.reshape(self.side, self.side).T
 
 
-def mask_of(picture: Picture) -> Mask:
+def mask_of(decoded: DecodedImage) -> Mask:
     """Everything that is not black; in a JPEG, whose edges ring, everything above half the peak."""
-    values = picture.levels.max(axis=2)
-    return values > (values.max() // 2 if picture.lossy else 0)
+    values = decoded.levels.max(axis=2)
+    return values > (values.max() // 2 if decoded.lossy else 0)
 
 
-def heat_map_of(picture: Picture, path: Path) -> HeatMap:
-    values = picture.levels.max(axis=2)
-    if (values - picture.levels.min(axis=2)).max() > 0.1 * np.iinfo(values.dtype).max:
+def heat_map_of(decoded: DecodedImage, path: Path) -> HeatMap:
+    values = decoded.levels.max(axis=2)
+    colour = values - decoded.levels.min(axis=2)
+    if colour.max() > 0.1 * np.iinfo(values.dtype).max:
         raise UserError(f"{path} is in colour. A heat map must be grey, from black (not seen) to white.")
     return scale_to_peak(values.astype(np.float32))
 
 
 def _same_shape(first: Size, second: Size) -> bool:
     """Whether one could be a resized copy of the other, give or take the rounding of a side."""
-    return abs(np.log(first[0] * second[1] / (first[1] * second[0]))) <= 0.01 + 1 / min(*first, *second)
+    aspect_gap = abs(np.log(first[0] * second[1] / (first[1] * second[0])))
+    return aspect_gap <= 0.01 + 1 / min(*first, *second)
 
 
 def needs_turning(size: Size, image_size: Size, orientation: int) -> bool:
@@ -67,13 +69,23 @@ def check_fit(path: Path | str, size: Size, image_size: Size, orientation: int) 
 def upright(values: np.ndarray, image_size: Size, orientation: int) -> np.ndarray:
     if not needs_turning((values.shape[0], values.shape[1]), image_size, orientation):
         return values
-    return values.T[:: -1 if orientation in (7, 8) else 1, :: -1 if orientation in (6, 7) else 1]
+    turned = values.T
+    if orientation in (7, 8):
+        turned = np.flipud(turned)
+    if orientation in (6, 7):
+        turned = np.fliplr(turned)
+    return turned
 
 
-def read_mask(source: Path | RunLengths, image_size: Size, orientation: int = 1) -> Mask:
-    values = source.decode() if isinstance(source, RunLengths) else mask_of(read_overlay(source))
-    return upright(values, image_size, orientation)
+def read_fitting_mask(path: Path, image: DecodedImage) -> Mask:
+    """The upright mask of an image. One that does not cover the same field is refused."""
+    mask = decode_overlay(path)
+    check_fit(path, mask.size, image.size, image.orientation)
+    return upright(mask_of(mask), image.size, image.orientation)
 
 
-def read_heat_map(path: Path, image_size: Size, orientation: int = 1) -> HeatMap:
-    return upright(heat_map_of(read_overlay(path), path), image_size, orientation)
+def read_fitting_heat_map(path: Path, image: DecodedImage) -> HeatMap:
+    """The upright heat map of an image. One that does not cover the same field is refused."""
+    heat_map = decode_overlay(path)
+    check_fit(path, heat_map.size, image.size, image.orientation)
+    return upright(heat_map_of(heat_map, path), image.size, image.orientation)

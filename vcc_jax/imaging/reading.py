@@ -10,23 +10,12 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
-from vcc_jax.imaging.decoded import MAX_FILE_BYTES, MAX_PIXELS, WHITE, Picture, check_size
+from vcc_jax.imaging.decoded import MAX_FILE_BYTES, MAX_PIXELS, WHITE, DecodedImage, check_size, quantise, without_equal_channels
 from vcc_jax.imaging.scaling import Scaling
 
 DICOM_SUFFIXES = frozenset({".dcm", ".dicom", ".dic", ".ima"})
-SUFFIXES = DICOM_SUFFIXES | {
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".tif",
-    ".tiff",
-    ".bmp",
-    ".webp",
-    ".jp2",
-    ".gif",
-    ".pgm",
-    ".ppm",
-}
+_PILLOW_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".jp2", ".gif", ".pgm", ".ppm"}
+SUFFIXES = DICOM_SUFFIXES | _PILLOW_SUFFIXES
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "JPEG2000", "GIF", "PPM")
 
 # Our own, lower limit refuses these images by name.
@@ -70,16 +59,43 @@ def list_images(folder: Path) -> list[Path]:
 
 def read_image(path: Path, bit_depth: int | None = None) -> Float[np.ndarray, "h w c"]:
     """The upright image from 0 (black) to 1 (white), with 1 channel or 3."""
-    levels = read_picture(path, bit_depth).levels
+    levels = decode_image(path, bit_depth).levels
     return levels / np.float32(np.iinfo(levels.dtype).max)
 
 
-def read_picture(path: Path, bit_depth: int | None = None) -> Picture:
+def decode_image(path: Path, bit_depth: int | None = None) -> DecodedImage:
     """Decodes a file or refuses it by name. `bit_depth` is the number of bits in use in 16-bit files."""
     return _read(local_path(path), Scaling(path, bit_depth))
 
 
-def read_overlay(path: Path) -> Picture:
+def as_decoded(image: Path | str | np.ndarray, bit_depth: int | None = None) -> DecodedImage:
+    """A file, or an array (h, w), (h, w, 1) or (h, w, 3) of uint8, uint16 or floats from 0 to 1.
+
+    Grey uint16 values are scaled by the bit depth, as those of a 16-bit file are.
+    """
+    if isinstance(image, str | Path):
+        return decode_image(Path(image), bit_depth)
+    values = np.asarray(image)
+    if values.ndim not in (2, 3) or values.shape[2:] not in ((), (1,), (3,)) or not values.size:
+        raise UserError(
+            f"An image must have the shape (height, width) or (height, width, 1 or 3), not {values.shape}."
+        )
+    if values.dtype.type is np.uint16:
+        levels = without_equal_channels(np.atleast_3d(values.astype(np.uint16, copy=False)))
+        if levels.shape[2] == 3:
+            return DecodedImage(levels)
+        levels, own_bits = Scaling("The uint16 array", bit_depth).levels(levels)
+        return DecodedImage(levels, inferred_bits=own_bits)
+    if values.dtype != np.uint8:
+        if values.dtype.kind != "f" or not (values.min() >= 0 and values.max() <= 1):
+            raise UserError(
+                f"An image must be uint8, uint16, or floats from 0 to 1; this {values.dtype} array is not."
+            )
+        values = quantise(values.astype(np.promote_types(values.dtype, np.float32), copy=False))
+    return DecodedImage(np.atleast_3d(values))
+
+
+def decode_overlay(path: Path) -> DecodedImage:
     """Decodes a mask or a heat map, whose brightest pixels count however few they are."""
     return _read(Path(path), Scaling(path, keeps_peaks=True))
 
@@ -99,7 +115,7 @@ def may_need_depth(path: Path) -> bool:
         return False
 
 
-def _read(path: Path, scaling: Scaling) -> Picture:
+def _read(path: Path, scaling: Scaling) -> DecodedImage:
     try:
         if not path.is_file():
             raise UserError(f"{path}: no such image file.")
@@ -127,11 +143,10 @@ def _read(path: Path, scaling: Scaling) -> Picture:
         raise UserError(f"{path} cannot be decoded: {cause}") from error
 
 
-def _decode(path: Path, image: ImageFile.ImageFile, scaling: Scaling) -> Picture:
+def _decode(path: Path, image: ImageFile.ImageFile, scaling: Scaling) -> DecodedImage:
     check_size(path, image.height, image.width)
-    ImageFile.LOAD_TRUNCATED_IMAGES = (
-        False  # Other libraries turn it on, and missing rows then read as black.
-    )
+    # Other libraries turn this on, and missing rows then read as black.
+    ImageFile.LOAD_TRUNCATED_IMAGES = False
     # A download that stopped early can leave zeros in place of the rest, which libjpeg decodes as noise.
     if image.format == "JPEG" and image.fp and b"\xff\xd9" not in image.fp.read():
         raise UserError(f"{path} is truncated: its compressed pixels stop before their end.")
@@ -150,11 +165,12 @@ def _decode(path: Path, image: ImageFile.ImageFile, scaling: Scaling) -> Picture
     inferred = 0
     if image.mode.startswith(("I", "F")):
         levels, inferred = scaling.levels(np.asarray(image))
-        levels = WHITE - levels if white_is_zero else levels  # Pillow inverts up to 8 bits only.
+        if white_is_zero:  # Pillow inverts up to 8 bits only.
+            levels = WHITE - levels
     else:
         levels = np.asarray(_opaque(image))
     lossy = image.format in ("JPEG", "MPO", "WEBP")
-    return Picture(np.atleast_3d(levels), orientation=orientation, lossy=lossy, inferred_bits=inferred)
+    return DecodedImage(np.atleast_3d(levels), orientation=orientation, lossy=lossy, inferred_bits=inferred)
 
 
 def _opaque(image: Image.Image) -> Image.Image:
@@ -164,3 +180,6 @@ def _opaque(image: Image.Image) -> Image.Image:
         return image if image.mode == mode else image.convert(mode)
     layered = image.convert("RGBA")
     return Image.composite(layered.convert(mode), Image.new(mode, image.size), layered.getchannel("A"))
+
+
+read_picture = decode_image  # OLD

@@ -1,5 +1,6 @@
 """How values of more than 8 bits become grey levels, in such a way that a few stray pixels change nothing."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -84,8 +85,8 @@ def common_depth(own_depths: Iterable[int]) -> int | None:
     depths = sorted(depth for depth in own_depths if depth)
     if not depths:
         return None
-    usual = len(depths) * 4 // 5
-    for depth, following in zip(depths[usual:], depths[usual + 1 :], strict=False):
+    highest_fifth = depths[len(depths) * 4 // 5 :]
+    for depth, following in itertools.pairwise(highest_fifth):
         if following - depth >= 4:
             return depth
     return depths[-1]

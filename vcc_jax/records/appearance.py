@@ -11,8 +11,9 @@ import numpy as np
 from jaxtyping import Float
 from PIL import Image
 
-from vcc_jax.imaging.decoded import WHITE, Levels, Picture
-from vcc_jax.records.canvas import Frame, Record, resize
+from vcc_jax.imaging.decoded import WHITE, Levels, DecodedImage
+from vcc_jax.records.canvas import Frame, resize
+from vcc_jax.records.record import Record
 
 if TYPE_CHECKING:
     from vcc_jax.records.dataset import Dataset
@@ -87,9 +88,9 @@ def summarise(images: list[Statistics]) -> Appearance:
     }
 
 
-def find_oddities(picture: Picture, own: Statistics, training: Appearance | None) -> tuple[str, ...]:
+def find_oddities(image: DecodedImage, own: Statistics, training: Appearance | None) -> tuple[str, ...]:
     """Why a prediction for this image should not be trusted, in sentences. It is empty for a usual image."""
-    grey = _thinned(picture.levels).mean(2) / np.iinfo(picture.levels.dtype).max
+    grey = _thinned(image.levels).mean(2) / np.iinfo(image.levels.dtype).max
     if np.ptp(grey) <= _BLANK_RANGE:
         return ("The image is blank.",)
     trained_on_masks = training is not None and training["main_tones"]["median"] >= _RESIZED_MASK_SHARE

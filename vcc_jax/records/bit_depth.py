@@ -4,21 +4,19 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from vcc_jax.configuration.data_settings import Settings, settle
+from vcc_jax.configuration.data_settings import DataLike, Settings, settle
 from vcc_jax.errors import UserError
-from vcc_jax.imaging.reading import may_need_depth
+from vcc_jax.imaging.reading import as_decoded, may_need_depth
 from vcc_jax.imaging.scaling import common_depth, describe_depth
 from vcc_jax.parallel import map_with_progress
-from vcc_jax.records.canvas import as_picture
 
 logger = logging.getLogger(__name__)
 
 
-def with_bit_depth(settings: Any, images: Sequence[Path | str | np.ndarray]) -> Settings:
+def with_bit_depth(settings: DataLike, images: Sequence[Path | str | np.ndarray]) -> Settings:
     """`config.data` with the depth that these images would get as a data set, unless it has one."""
     settings = settle(settings)
     if settings.bit_depth:
@@ -33,6 +31,6 @@ def _own_depth(image: Path | str | np.ndarray) -> int:
     if isinstance(image, str | Path) and not may_need_depth(Path(image)):
         return 0
     try:
-        return as_picture(image).inferred_bits
+        return as_decoded(image).inferred_bits
     except UserError:
         return 0  # Whoever goes on to read the image reports it.

@@ -9,17 +9,18 @@ import numpy as np
 from vcc_jax.cases.case import Case
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.heatmaps import scale_to_peak
-from vcc_jax.records.canvas import Record, resize
+from vcc_jax.records.canvas import resize
+from vcc_jax.records.record import Record
 from vcc_jax.records.dataset import Dataset
 
 _NO_FIXATIONS = np.zeros((0, 3), np.float32)
 
 
 def _donors(indices: Sequence[int], cases: Sequence[Case], rng: np.random.Generator) -> dict[int, int]:
-    """A derangement. No case gets its own patient's gaze, unless one patient has most of the cases."""
+    """Whose gaze each case gets. It is never its own, nor its patient's unless they have most of the cases."""
     if len(indices) == 1:
         raise UserError("train.gaze=other needs two training cases with gaze, and there is one.")
-    owners = {index: cases[index].patient or cases[index].picture for index in indices}
+    owners = {index: cases[index].patient or cases[index].copy_group for index in indices}
     counts = Counter(owners.values())
     places = dict(zip(counts, rng.permutation(len(counts)).tolist(), strict=True))
     order = sorted(indices, key=lambda index: places[owners[index]])
@@ -36,7 +37,7 @@ class ControlledDataset(Dataset):
         gazed = [int(index) for index in dataset.indices("train") if dataset.cases[index].has_gaze]
         if not gazed:
             raise UserError("train.gaze and train.gaze_share change nothing: no training case has gaze.")
-        # One order serves every share, so a larger share holds the smaller ones.
+        # One order serves every share, so the cases kept at 0.25 are also among those kept at 0.5.
         kept = sorted(rng.permutation(gazed)[: round(share * len(gazed))].tolist())
         self._hidden = set(gazed) - set(kept)
         self.cases = [

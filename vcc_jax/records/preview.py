@@ -3,19 +3,19 @@
 import io
 import logging
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from jaxtyping import UInt8
 from PIL import Image, ImageDraw
 
 from vcc_jax.cases.gaze_join import read_gaze
-from vcc_jax.configuration.data_settings import Settings, settle
+from vcc_jax.configuration.data_settings import DataLike, Settings, settle
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path, write_atomically
 from vcc_jax.gaze.fixations import Fixations
-from vcc_jax.imaging.reading import read_picture
-from vcc_jax.records.canvas import Frame, Gaze, fit_gaze
+from vcc_jax.imaging.reading import decode_image
+from vcc_jax.records.canvas import Frame, fit_gaze
+from vcc_jax.gaze.heatmaps import Gaze
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _HEAT_SIDE = 512
 
 
 def preview_image(
-    image: Path | str, out: Path | str | None = None, gaze: Path | str | None = None, settings: Any = None
+    image: Path | str, out: Path | str | None = None, gaze: Path | str | None = None, settings: DataLike = None
 ) -> UInt8[np.ndarray, "h w c"]:
     """The decoded image at its own size, also written to `out` as a PNG.
 
@@ -39,7 +39,7 @@ def preview_image(
             raise UserError(f"{out} is an input, which the preview would overwrite. Choose another name.")
         if out.suffix.lower() != ".png":
             raise UserError(f"{out}: the preview is a PNG file, so its name must end in .png.")
-    levels = read_picture(image, settings.bit_depth).levels
+    levels = decode_image(image, settings.bit_depth).levels
     if levels.dtype == np.uint16:
         levels = np.rint(np.arange(1 << 16) / 257).astype(np.uint8)[levels]
     drawing = Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
@@ -57,14 +57,12 @@ def _draw_gaze(drawing: Image.Image, gaze: Gaze, settings: Settings) -> None:
     if isinstance(gaze, Fixations):
         gaze = gaze.of_readers(settings.readers).usable()
     size, longest = (drawing.height, drawing.width), max(drawing.size)
-    heat = fit_gaze(gaze, Frame.of(size, {"image_size": min(longest, _HEAT_SIDE)}), settings)
+    heat = fit_gaze(gaze, Frame.reduced(size, _HEAT_SIDE), settings)
     if not heat.any():
         logger.warning("No gaze lies on the image.")
         return
-    opacity = Image.fromarray(np.rint(150 * heat).astype(np.uint8)).resize(
-        drawing.size, Image.Resampling.BILINEAR
-    )
-    drawing.paste(_HEAT_COLOUR, mask=opacity)
+    opacity = Image.fromarray(np.rint(150 * heat).astype(np.uint8))
+    drawing.paste(_HEAT_COLOUR, mask=opacity.resize(drawing.size, Image.Resampling.BILINEAR))
     if isinstance(gaze, Fixations):
         pen, usual = ImageDraw.Draw(drawing), np.median(gaze.weight)
         for number, own in enumerate(gaze.by_reader().values()):

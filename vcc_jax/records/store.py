@@ -1,20 +1,25 @@
-"""The cache of TFDS data sets, each named by a hash of what went into it."""
+"""The cache of TFDS data sets, each named by a hash of what went into it.
+
+The shards are written directly and then described to TFDS, as its guide "Load external tfrecord" shows.
+A `DatasetBuilder` would ask TFDS's public bucket about the user's data, and hold a shard in memory.
+"""
 
 import hashlib
+import itertools
 import logging
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow_datasets as tfds
 from array_record.python.array_record_module import ArrayRecordWriter
-from tensorflow_datasets.core import writer
 
+from vcc_jax.cases.case import Case
 from vcc_jax.cases.file_facts import FORMAT_VERSION
 from vcc_jax.errors import UserError, machine_fault
 from vcc_jax.files import cache_folder
@@ -23,7 +28,8 @@ from vcc_jax.runs.locks import locked
 
 logger = logging.getLogger(__name__)
 
-Example = dict[str, np.ndarray]
+Row: TypeAlias = dict[str, np.ndarray]  # Parts of a record without their padding, as `_FEATURES` names them.
+
 _SPLIT = "cases"  # Splits are lists of indices, so that changing them rebuilds nothing.
 _SHARD_LENGTH = 4096
 _CHECKSUMS = "checksums"
@@ -37,70 +43,18 @@ _FEATURES = {
 }
 
 
-class _LocalInfo(tfds.core.DatasetInfo):
-    def initialize_from_bucket(self) -> None:
-        """Nothing about a user's data is asked of TFDS's public bucket."""
+class StoredRows:
+    """A cached data set, with a row for each of the cases that it was made from."""
 
-
-class _PlainWriter(writer.ExampleWriter):
-    """Without compression, which would take most of the time to write or read a record."""
-
-    def write(self, path: Any, examples: Iterable[tuple[Any, bytes]]) -> None:
-        try:
-            with closing(ArrayRecordWriter(os.fspath(path), "group_size:1,uncompressed")) as file:
-                for _, serialised in examples:
-                    file.write(serialised)
-        except RuntimeError as error:  # How ArrayRecord reports a failed write.
-            raise OSError(f"The cache could not be written (VCC_CACHE moves it): {error}") from error
-
-
-class VccCases(tfds.core.ShardBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
-    """Writes examples as they arrive; GeneratorBasedBuilder would hold them in memory to shuffle them."""
-
-    VERSION = tfds.core.Version(f"{FORMAT_VERSION}.0.0")
-
-    def __init__(
-        self, folder: Path, features: Mapping[str, Any], examples: Iterator[Example], count: int
-    ) -> None:
-        self._features, self._examples, self._count = features, examples, count
-        super().__init__(data_dir=folder, file_format="array_record")
-
-    def _info(self) -> Any:
-        return _LocalInfo(
-            builder=self, features=tfds.features.FeaturesDict(self._features), disable_shuffling=True
-        )
-
-    def _log_download_bytes(self) -> None:
-        """TFDS would announce a download, on stdout."""
-
-    _log_download_done = _log_download_bytes
-
-    def _example_writer(self) -> Any:
-        return _PlainWriter(self.info.file_format)
-
-    def _shard_iterators_per_split(self, dl_manager: Any) -> dict[str, list[Callable[[], Any]]]:
-        def shard(start: int) -> Callable[[], Iterator[tuple[int, Example]]]:
-            def examples() -> Iterator[tuple[int, Example]]:
-                for key in range(start, min(start + _SHARD_LENGTH, self._count)):
-                    example = next(self._examples)
-                    yield key, example
-                    example.clear()  # TFDS keeps a shard's examples, only to count them.
-
-            return examples
-
-        return {_SPLIT: [shard(start) for start in range(0, self._count, _SHARD_LENGTH)]}
-
-
-class Source:
-    """The examples of a cached data set, by row."""
-
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, cases: Sequence[Case]) -> None:
         self._folder = folder
-        self._examples = tfds.builder_from_directory(folder).as_data_source(_SPLIT)
+        self._places = {case.id: place for place, case in enumerate(cases)}
+        self._source = tfds.builder_from_directory(folder).as_data_source(_SPLIT)
 
-    def __getitem__(self, row: int) -> Example:
+    def __getitem__(self, case: Case) -> Row:
+        place = self._places[case.id]
         try:
-            return self._examples[row]
+            return self._source[place]
         except Exception as error:  # ArrayRecord checks each record, and raises several kinds of error.
             if machine_fault(error):
                 raise
@@ -110,10 +64,10 @@ class Source:
             ) from error
 
 
-def cached_source(
-    kind: str, contents: Iterable[Any], items: Sequence[Any], make: Callable[[Any], Example]
-) -> Source:
-    """A TFDS data source of `make(item)`, built unless the cache has one for the same `contents`."""
+def cached_rows(
+    kind: str, contents: Iterable[object], cases: Sequence[Case], make: Callable[[Case], Row]
+) -> StoredRows:
+    """The rows `make(case)`, which are built unless the cache has them for the same `contents`."""
     digest = hashlib.sha256(str(FORMAT_VERSION).encode())
     for content in contents:
         digest.update(ascii(content).encode())
@@ -122,8 +76,8 @@ def cached_source(
         busy = "Waiting for another process, which is preparing the same data."
         with locked(folder.with_suffix(".lock"), busy, wait=True):
             if not _is_whole(folder):
-                _build(folder, kind, items, make)
-    return Source(folder)
+                _build(folder, kind, cases, make)
+    return StoredRows(folder, cases)
 
 
 def _checksums(folder: Path) -> bytes:
@@ -146,21 +100,46 @@ def _is_whole(folder: Path) -> bool:
         return False
 
 
-def _build(folder: Path, kind: str, items: Sequence[Any], make: Callable[[Any], Example]) -> None:
+def _build(folder: Path, kind: str, cases: Sequence[Case], make: Callable[[Case], Row]) -> None:
     partial = folder.with_suffix(".partial")
     if folder.exists():
         logger.info(f"The cache {folder} is damaged, and is built again.")
     for stale in (partial, folder):
         shutil.rmtree(stale, ignore_errors=True)
-    tfds.disable_progress_bar()  # Ours counts the same work, and stays out of log files.
-    examples = map_with_progress(make, items, f"Preparing {kind}")
+    partial.mkdir()
     try:
-        builder = VccCases(partial, _FEATURES[kind], examples, len(items))
-        builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
-        next(examples, None)  # Lets the progress bar finish.
-        built = Path(builder.data_dir)
-        (built / _CHECKSUMS).write_bytes(_checksums(built))
-        built.rename(folder)
+        with closing(map_with_progress(make, cases, f"Preparing {kind}")) as rows:
+            _write_dataset(partial, tfds.features.FeaturesDict(_FEATURES[kind]), rows, len(cases))
+        (partial / _CHECKSUMS).write_bytes(_checksums(partial))
+        partial.rename(folder)
     finally:
-        examples.close()
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _write_dataset(folder: Path, features: tfds.features.FeaturesDict, rows: Iterator[Row], count: int) -> None:
+    lengths = [min(_SHARD_LENGTH, count - start) for start in range(0, count, _SHARD_LENGTH)]
+    names = tfds.core.ShardedFileTemplate(
+        data_dir=folder, dataset_name="vcc_cases", split=_SPLIT, filetype_suffix="array_record"
+    )
+    shards = names.sharded_filepaths(len(lengths))
+    for shard, length in zip(shards, lengths, strict=True):
+        _write_shard(os.fspath(shard), map(features.serialize_example, itertools.islice(rows, length)))
+    size = sum(map(os.path.getsize, shards))
+    tfds.folder_dataset.write_metadata(
+        data_dir=folder,
+        features=features,
+        split_infos=[tfds.core.SplitInfo(_SPLIT, lengths, size, filename_template=names)],
+        version=f"{FORMAT_VERSION}.0.0",
+        check_data=False,  # The check needs TensorFlow, and prints.
+        disable_shuffling=True,
+    )
+
+
+def _write_shard(path: str, serialised_rows: Iterable[bytes]) -> None:
+    """Without compression, which would take most of the time to write or read a record."""
+    try:
+        with closing(ArrayRecordWriter(path, "group_size:1,uncompressed")) as file:
+            for serialised in serialised_rows:
+                file.write(serialised)
+    except RuntimeError as error:  # How ArrayRecord reports a failed write.
+        raise OSError(f"The cache could not be written (VCC_CACHE moves it): {error}") from error

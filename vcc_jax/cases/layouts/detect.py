@@ -4,7 +4,8 @@ from pathlib import Path
 
 from vcc_jax.cases.layouts import egd_cxr, plain, reflacx, siim, vcc_authors
 from vcc_jax.cases.layouts.listing import Listing, find_file
-from vcc_jax.cases.problems import Problems, some
+from vcc_jax.cases.problems import Problems
+from vcc_jax.errors import some
 from vcc_jax.configuration.data_settings import Settings
 from vcc_jax.errors import UserError
 

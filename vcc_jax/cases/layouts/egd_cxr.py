@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from vcc_jax.cases.layouts.listing import SPLIT_NAMES, Entry, Listing, find_file, images_by_id, report_absent
-from vcc_jax.cases.problems import Problems, some
+from vcc_jax.cases.problems import Problems
+from vcc_jax.errors import some
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.fixations import Fixations, FixationTable, group_rows
 from vcc_jax.imaging.reading import image_id, is_dicom

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vcc_jax.cases.problems import Problems, some
+from vcc_jax.cases.problems import Problems
+from vcc_jax.errors import some
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.fixations import FixationTable
 from vcc_jax.imaging.overlays import RunLengths

@@ -1,0 +1,50 @@
+"""The further columns of labels.csv, which `input.columns` hands to a model as numbers."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+from jaxtyping import Float32
+
+from vcc_jax.errors import UserError, suggest
+from vcc_jax.records.dataset import Dataset
+from vcc_jax.tables import column_key
+
+# For each column that holds words rather than numbers: the words, whose places are their codes.
+Categories: TypeAlias = Mapping[str, Sequence[str]]
+
+
+def cells(dataset: Dataset, column: str) -> list[str]:
+    """A column of labels.csv, case by case."""
+    known = {name for case in dataset.cases for name in case.columns}
+    if column_key(column) not in known:
+        raise UserError(f"The data has no column {column!r}. {suggest(column, known)}")
+    return [case.columns.get(column_key(column), "") for case in dataset.cases]
+
+
+def _number(cell: str) -> float | None:
+    """NaN for an empty cell, and None for a word."""
+    try:
+        return float(cell.replace(",", ".") or "nan")
+    except ValueError:
+        return None
+
+
+def find_categories(dataset: Dataset, columns: Sequence[str]) -> dict[str, list[str]]:
+    words = {name: sorted(set(cells(dataset, name)) - {""}) for name in columns}
+    return {name: own for name, own in words.items() if any(_number(word) is None for word in own)}
+
+
+def column_values(dataset: Dataset, column: str, categories: Categories) -> Float32[np.ndarray, " cases"]:
+    """An empty cell, or a word without a code, is NaN."""
+    codes = {word: code for code, word in enumerate(categories.get(column, ()))}
+    values = [codes.get(cell) if codes else _number(cell) for cell in cells(dataset, column)]
+    return np.array(values, np.float32)
+
+
+def columns_fingerprint(dataset: Dataset, columns: Sequence[str]) -> dict[str, str]:
+    return {
+        f"column {name}": hashlib.sha256(ascii(cells(dataset, name)).encode()).hexdigest()[:16]
+        for name in columns
+    }

@@ -6,7 +6,7 @@ from support.folders import make_folder
 from vcc_jax import check_data
 from vcc_jax.cases.catalogue import read_catalogue
 from vcc_jax.cases.patients import patient_key
-from vcc_jax.configuration.data_settings import settle
+from vcc_jax.configuration.schema import DataConfig
 
 SPELLINGS = [
     ["P7", "p7", " P 7", "P\u00a07", "\uff30\uff17", "\ufeffP7\u200b"],
@@ -38,7 +38,8 @@ def test_a_respelt_patient_does_not_cross_given_splits(tmp_path, first, second):
 def test_made_splits_are_those_of_the_clean_table(tmp_path):
     def splits(patient):
         return [
-            case.split for case in read_catalogue(make_folder(tmp_path, 40, patient=patient), settle()).cases
+            case.split
+            for case in read_catalogue(make_folder(tmp_path, 40, patient=patient), DataConfig.of()).cases
         ]
 
     assert splits(lambda row: f"{row % 20:0{1 + row // 20 * 4}}") == splits(lambda row: row % 20)

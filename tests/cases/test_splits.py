@@ -6,18 +6,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vcc_jax.cases.case import SPLITS, Case
+from vcc_jax.cases.file_facts import FileFacts
 from vcc_jax.cases.problems import Problems
 from vcc_jax.cases.splits import assign_splits
-from vcc_jax.configuration.data_settings import settle
+from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError
 
 
 def case(number, label=0, split="", patient=None, pixels=None):
-    return Case(str(number), Path(), label, split, patient, None, pixels or f"own {number}", False)
+    return Case(str(number), Path(), FileFacts(pixels or f"own {number}", 8, 8), label, split, patient)
 
 
 def assign(cases, make=True, gazed=(), **settings):
-    result = assign_splits(cases, settle(settings), Problems(), make=make, gazed=gazed)
+    result = assign_splits(
+        cases, SingleLabel(tuple("abcdefgh")), DataConfig.of(settings), Problems(), make=make, gazed=gazed
+    )
     return {case.id: case.split for case in result}
 
 

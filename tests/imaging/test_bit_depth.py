@@ -4,7 +4,8 @@ from support.folders import save, save_dicom, write_table
 
 from vcc_jax import check_data, open_dataset, read_image
 from vcc_jax.errors import UserError
-from vcc_jax.imaging.overlays import read_heat_map
+from vcc_jax.imaging.overlays import read_fitting_heat_map
+from vcc_jax.imaging.reading import as_decoded
 from vcc_jax.records.bit_depth import with_bit_depth
 from vcc_jax.records.canvas import make_record
 
@@ -100,5 +101,5 @@ def test_one_stray_pixel_changes_no_other(tmp_path, name, values, stray):
 def test_the_sharp_peak_of_a_heat_map_is_not_stray(tmp_path):
     values = np.full((SIDE, SIDE), 100, np.uint16)
     values[5, 5] = 50000
-    heat = read_heat_map(save(tmp_path / "map.png", values), (SIDE, SIDE))
+    heat = read_fitting_heat_map(save(tmp_path / "map.png", values), as_decoded(np.zeros((SIDE, SIDE))))
     assert heat[0, 0] / heat[5, 5] == pytest.approx(100 / 50000, rel=1e-3)

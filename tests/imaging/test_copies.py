@@ -9,7 +9,7 @@ from vcc_jax import check_data
 from vcc_jax.cases.catalogue import read_catalogue
 from vcc_jax.cases.synthetic.fundus import draw_fundus
 from vcc_jax.cases.synthetic.xray import draw_xray
-from vcc_jax.configuration.data_settings import settle
+from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.imaging import copies
 from vcc_jax.imaging.copies import find_copies, group_copies
 from vcc_jax.imaging.signatures import BITS, signature_of
@@ -121,7 +121,7 @@ def folder_with_copies(folder, split=lambda name: ""):
 
 
 def test_made_splits_keep_copies_together(tmp_path):
-    cases = read_catalogue(folder_with_copies(tmp_path), settle()).cases
+    cases = read_catalogue(folder_with_copies(tmp_path), DataConfig.of()).cases
     pairs = {(case.id[1:], case.split) for case in cases}
     assert (len(cases), len(pairs), len({split for _, split in pairs})) == (36, 12, 3)
 

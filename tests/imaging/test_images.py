@@ -12,7 +12,7 @@ from pydicom import encaps, uid
 from support.folders import noise, save, save_dicom
 
 from vcc_jax.errors import UserError
-from vcc_jax.imaging.reading import image_id, list_images, read_image, decode_image
+from vcc_jax.imaging.reading import decode_image, image_id, list_images, read_image
 
 GREY, COLOUR = noise(0, (24, 32)), noise(1, (24, 32, 3))
 WIDE = GREY.astype(np.uint16) * 257

@@ -7,7 +7,7 @@ from support.folders import make_folder, noise
 from tqdm import tqdm
 
 from vcc_jax import make_synthetic, open_dataset
-from vcc_jax.cases import file_facts as survey
+from vcc_jax.cases import file_facts
 from vcc_jax.errors import UserError, is_full_disk
 from vcc_jax.records import store
 
@@ -17,7 +17,7 @@ SMALL = {"image_size": (12, 16)}
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("VCC_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(survey, "_SETTLED_NS", -(10**9))
+    monkeypatch.setattr(file_facts, "_SETTLED_NS", -(10**9))
     return tmp_path / "cache"
 
 

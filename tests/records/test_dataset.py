@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 from support.folders import make_folder, noise, save, save_dicom, write_table
 
-from vcc_jax.cases import file_facts as survey
+from vcc_jax.cases import file_facts
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.fixations import Fixations
+from vcc_jax.imaging.overlays import read_fitting_mask
+from vcc_jax.imaging.reading import decode_image
 from vcc_jax.records import canvas as records
 from vcc_jax.records.dataset import open_dataset
 
@@ -38,9 +40,9 @@ def test_records_are_those_of_prediction_from_any_thread(folder, capsys):
     dataset = open_dataset(folder, {"image_size": (8, 12)})
     gaze = Fixations.of([0.25, 0.75], [0.5, 0.5], [0.2, 0.6], ["A", "B"])
     expected = [records.make_record(case.image, {"image_size": (8, 12)}) for case in dataset.cases]
-    expected[1] = records.make_record(
-        dataset.cases[1].image, {"image_size": (8, 12)}, gaze, folder / "mask.png"
-    )
+    image = decode_image(dataset.cases[1].image)
+    mask = read_fitting_mask(folder / "mask.png", image)
+    expected[1] = records.make_record(image, {"image_size": (8, 12)}, gaze, mask)
     with ThreadPoolExecutor(4) as pool:
         for index, record in enumerate(pool.map(dataset.__getitem__, list(range(8)) * 5)):
             assert_same(record, expected[index % 8])
@@ -70,7 +72,7 @@ def test_place_row_order_and_spreadsheet_habits_change_nothing(folder, tmp_path)
 
 
 def test_each_change_is_noticed_and_named(folder, monkeypatch):
-    monkeypatch.setattr(survey, "_SETTLED_NS", -(10**9))
+    monkeypatch.setattr(file_facts, "_SETTLED_NS", -(10**9))
     datasets = [open_dataset(folder, SMALL)]
 
     def changed():
@@ -80,7 +82,7 @@ def test_each_change_is_noticed_and_named(folder, monkeypatch):
         }
 
     with monkeypatch.context() as patch:
-        patch.setattr(survey, "decode_image", None)  # Unchanged files are not decoded again.
+        patch.setattr(file_facts, "decode_image", None)  # Unchanged files are not decoded again.
         assert changed() == set()
     old = (folder / "images/c00.png").stat()
     os.utime(save(folder / "images/c00.png", noise(99)), ns=(old.st_atime_ns, old.st_mtime_ns))

@@ -6,9 +6,11 @@ from PIL import Image
 from support.folders import noise, save
 
 from vcc_jax.cases.gaze_join import read_gaze
+from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.fixations import Fixations
-from vcc_jax.imaging.reading import read_image
+from vcc_jax.imaging.overlays import read_fitting_mask
+from vcc_jax.imaging.reading import decode_image, read_image
 from vcc_jax.records.canvas import Frame, make_record
 
 
@@ -51,7 +53,7 @@ def test_image_mask_and_gaze_stay_together(height, width, share, resize):
     for values, slack in ((record["image"][..., 0], 0.1), (record["gaze"], 0.1), (record["mask"], 0.75)):
         np.testing.assert_allclose(centre(values), (64 * y, 96 * x), atol=slack)
     assert duration == np.float32(0.3) and not record["gaze"][~record["inside"]].any()
-    frame = Frame.of(image.shape, settings)
+    frame = Frame.of(image.shape, DataConfig.of(settings))
     np.testing.assert_allclose(frame.to_image(x, y), (column / width, row / height), atol=1e-6)
     np.testing.assert_allclose(centre(frame.map_to_image(record["gaze"])), (row, column), atol=0.3)
 
@@ -68,7 +70,7 @@ def test_a_mask_drawn_before_the_exif_turn_follows_the_image(tmp_path, orientati
     stored, exif = (noise(0) > 128).astype(np.uint8), Image.Exif()
     exif[274] = orientation
     image, mask = save(tmp_path / "a.png", stored * 255, exif=exif), save(tmp_path / "m.png", stored)
-    record = make_record(image, {"image_size": 16}, mask=mask)
+    record = make_record(image, {"image_size": 16}, mask=read_fitting_mask(mask, decode_image(image)))
     np.testing.assert_array_equal(record["mask"], record["image"][..., 0] > 0)
 
 

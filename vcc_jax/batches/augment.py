@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from vcc_jax.configuration.schema import AugmentConfig
+
 
 def _sample(maps: Float[Array, "h w c"], points: Float[Array, "h w 2"]) -> Float[Array, "h w c"]:
     """Bilinear values at (x, y) in pixels from the top left corner; zero beyond the edge."""
@@ -23,17 +25,8 @@ def _sample(maps: Float[Array, "h w c"], points: Float[Array, "h w 2"]) -> Float
 
 
 @dataclasses.dataclass(frozen=True)
-class Augmentation:
+class Augmentation(AugmentConfig):
     """A flip, a shift with scale and rotation, brightness with contrast, and gamma, each with `probability`."""
-
-    probability: float
-    flip: bool
-    shift: float
-    scale: float
-    rotation: float
-    brightness: float
-    contrast: float
-    gamma: float
 
     def __call__(
         self,

@@ -1,7 +1,7 @@
 """Bags of patches. Windows are cut from the cached canvas on the host, and resized on the device."""
 
 import dataclasses
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,12 @@ from jaxtyping import Array, Float, PRNGKeyArray, UInt16
 
 from vcc_jax.batches.examples import DeviceExamples, Example
 from vcc_jax.batches.inputs import Input, InputFields
-from vcc_jax.records.record import Record
+from vcc_jax.configuration.limits import Side, one_of, whole
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.windows import best_windows, cut, grid_corners, sliding_corners
+from vcc_jax.records.record import Record
 
-DISPLAY = 800  # The longer side of the picture that `input.window` is measured on, in pixels.
+DISPLAY = 800  # The longer side of the display that `input.window` is measured on, in pixels.
 MAX_PATCHES = 1024
 
 
@@ -23,10 +24,10 @@ class BagInput(Input):
     """The `patches` windows with the most gaze or, with `selection="grid"`, every tile of the image."""
 
     canvas: tuple[int, int]
-    selection: str = "gaze"
-    patches: int = 10
-    window: int = 200
-    patch_size: int = 224
+    selection: Annotated[str, one_of("gaze", "grid")] = "gaze"
+    patches: Annotated[int, whole(1, MAX_PATCHES)] = 10
+    window: Annotated[int, whole(2, DISPLAY)] = 200
+    patch_size: Side = 224
     shuffle: bool = True
     surround: bool = False  # Also gives the window of twice the side around each.
 

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt16
-from ml_collections import ConfigDict
 
 from vcc_jax.batches.augment import Augmentation
 from vcc_jax.batches.examples import DeviceExamples, Example, unlabelled
+from vcc_jax.configuration.limits import check_options
+from vcc_jax.configuration.schema import Config
+from vcc_jax.errors import choose
 from vcc_jax.records.record import Record
-from vcc_jax.errors import UserError, choose, suggest
 
 Arrays = dict[str, Any]  # OLD
 
@@ -89,12 +90,14 @@ class ImageInput(Input):
         return {"image": self.normalise(image), "gaze": gaze, "inside": inside, "fixations": fixations}
 
 
-def build_input(config: ConfigDict) -> Input:
-    settings = config.input.to_dict()
-    kind = pkgutil.resolve_name(choose(KINDS, settings.pop("kind"), "input.kind"))
-    known = {field.name for field in dataclasses.fields(kind)} - {"augmentation"}
-    for key in settings.keys() - known:
-        raise UserError(f"Unknown key input.{key}. {suggest(key, known)}")
-    if "canvas" in known:
-        settings["canvas"] = tuple(np.broadcast_to(config.data.image_size, 2).tolist())
-    return kind(augmentation=Augmentation(**config.augment), **settings)
+def build_input(config: Config) -> Input:
+    config = Config.of(config)  # OLD
+    given = config.input
+    kind = pkgutil.resolve_name(choose(KINDS, given.kind, "input.kind"))
+    types = {field.name: field.type for field in dataclasses.fields(kind) if field.name != "augmentation"}
+    check_options("input.", given.options, types)
+    options = dict(given.options)
+    if "canvas" in types:
+        options["canvas"] = config.data.image_size
+    augmentation = Augmentation(**dataclasses.asdict(config.augment))
+    return kind(mean=given.mean, std=given.std, columns=given.columns, augmentation=augmentation, **options)

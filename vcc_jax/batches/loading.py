@@ -10,13 +10,12 @@ from vcc_jax.batches.batch import Summary
 from vcc_jax.batches.examples import Example
 from vcc_jax.batches.inputs import Input
 from vcc_jax.cases.labels import negative_classes
-from vcc_jax.configuration.data_settings import Settings
+from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.gaze.heatmaps import Gaze
 from vcc_jax.imaging.decoded import DecodedImage
 from vcc_jax.imaging.reading import as_decoded
 from vcc_jax.records.canvas import Frame, make_record
-from vcc_jax.records.columns import Categories, column_values
-from vcc_jax.records.columns import cells, columns_fingerprint, find_categories  # noqa: F401  OLD
+from vcc_jax.records.columns import Categories, cells, column_values, columns_fingerprint, find_categories  # noqa: F401  OLD
 from vcc_jax.records.dataset import Dataset
 from vcc_jax.records.record import Record
 
@@ -31,7 +30,9 @@ class LoadedImage:
     record: Record
 
 
-def load_image(image: Path | np.ndarray, kind: Input, data: Settings, gaze: Gaze | None = None) -> LoadedImage:
+def load_image(
+    image: Path | np.ndarray, kind: Input, data: DataConfig, gaze: Gaze | None = None
+) -> LoadedImage:
     """Gives the example that the same image and gaze would give in a data set, without a label."""
     decoded = as_decoded(image, data.bit_depth)
     record = make_record(decoded, data, gaze)

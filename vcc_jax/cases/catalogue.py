@@ -1,6 +1,5 @@
 """From a data folder to its cases, with every problem found on the way. Nothing is built here."""
 
-import functools
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -16,7 +15,7 @@ from vcc_jax.cases.layouts.listing import Entry, Listing
 from vcc_jax.cases.patients import usual_spellings
 from vcc_jax.cases.problems import Problems
 from vcc_jax.cases.splits import assign_splits
-from vcc_jax.configuration.data_settings import Settings
+from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some
 from vcc_jax.imaging import overlays
 from vcc_jax.imaging.copies import group_copies
@@ -64,7 +63,7 @@ class Catalogue:
 
 def read_catalogue(
     data: Path,
-    settings: Settings,
+    settings: DataConfig,
     *,
     classes: Sequence[str] | None = None,
     make_splits: bool = True,
@@ -91,7 +90,9 @@ def read_catalogue(
             check_classes(catalogue.task, len(catalogue.listed), listing.source, settings)
             if make_splits:
                 training = [case for case in catalogue.cases if case.split == "train"]
-                check_learnable(catalogue.task, catalogue.listed, training, listing.source, settings, problems)
+                check_learnable(
+                    catalogue.task, catalogue.listed, training, listing.source, settings, problems
+                )
     return catalogue
 
 
@@ -110,7 +111,7 @@ def _files_of(entry: Entry) -> list[File]:
 
 
 def _read_cases(
-    data: Path, listing: Listing, labels: dict[str, Label], settings: Settings, problems: Problems
+    data: Path, listing: Listing, labels: dict[str, Label], settings: DataConfig, problems: Problems
 ) -> tuple[list[Case], int | None]:
     """The entries that have a label and a readable image, and the bit depth."""
     entries = [entry for entry in listing.entries if entry.id in labels]
@@ -121,9 +122,7 @@ def _read_cases(
         usable = _usable_files(entry, findings, listing.maps_are_stretched, problems)
         if "image" not in usable:
             continue
-        overlay = {
-            role: OverlayFile(path, usable[role]) for role, path in _files_of(entry) if role in usable
-        }
+        overlay = {role: OverlayFile(path, usable[role]) for role, path in _files_of(entry) if role in usable}
         cases.append(
             Case(
                 id=entry.id,
@@ -183,3 +182,6 @@ def _relate(cases: Sequence[Case], problems: Problems) -> list[Case]:
         replace(case, patient=spellings.get(patient or ""), copy_of=cases[original].pixels)
         for case, patient, original in zip(cases, patients, originals, strict=True)
     ]
+
+
+Sources = Case  # OLD

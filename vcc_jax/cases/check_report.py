@@ -8,7 +8,7 @@ from typing import TypedDict
 from vcc_jax.cases.case import SPLITS, Case
 from vcc_jax.cases.catalogue import read_catalogue
 from vcc_jax.cases.data_warnings import find_data_warnings
-from vcc_jax.configuration.data_settings import DataLike, settle
+from vcc_jax.configuration.schema import DataConfig, DataSource
 from vcc_jax.files import local_path
 
 
@@ -34,9 +34,9 @@ class CheckReport(TypedDict):
     problems: list[str]  # The errors, followed by the warnings.
 
 
-def check_data(data: Path | str, settings: DataLike = None) -> CheckReport:
+def check_data(data: Path | str, settings: DataSource = None) -> CheckReport:
     """Decodes every image, and reports what it finds. `settings` is `config.data`, or some of its keys."""
-    catalogue = read_catalogue(local_path(data), settle(settings))
+    catalogue = read_catalogue(local_path(data), DataConfig.of(settings))
     task, listed, problems = catalogue.task, catalogue.listed, catalogue.problems
 
     def by_class(cases: Iterable[Case]) -> dict[str, int]:
@@ -59,7 +59,9 @@ def check_data(data: Path | str, settings: DataLike = None) -> CheckReport:
         "positive_class": task.positive_class,
         "gaze_by_class": by_class(case for case in listed if case.has_gaze),
         "splits": {split: splits[split] for split in SPLITS if splits[split]},
-        "used": {split: by_class(case for case in catalogue.cases if case.split == split) for split in SPLITS},
+        "used": {
+            split: by_class(case for case in catalogue.cases if case.split == split) for split in SPLITS
+        },
         "fixations": fixations,
         "off_image_share": off_image / fixations if fixations else None,
         "readers": sorted({name for own in gaze for name in own.reader} - {""}),

@@ -2,14 +2,13 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from vcc_jax.cases.case import Case
 from vcc_jax.cases.catalogue import Catalogue
-from vcc_jax.errors import some
 from vcc_jax.cases.splits import likeness
+from vcc_jax.errors import some
 
 
 def find_data_warnings(catalogue: Catalogue) -> list[str]:

@@ -11,7 +11,7 @@ from vcc_jax.errors import UserError
 from vcc_jax.files import cache_folder, write_atomically
 from vcc_jax.imaging import overlays
 from vcc_jax.imaging.decoded import DecodedImage
-from vcc_jax.imaging.reading import decode_overlay, decode_image
+from vcc_jax.imaging.reading import decode_image, decode_overlay
 from vcc_jax.imaging.scaling import common_depth
 from vcc_jax.imaging.signatures import signature_of
 from vcc_jax.parallel import map_with_progress

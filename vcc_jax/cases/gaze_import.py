@@ -9,7 +9,7 @@ from pathlib import Path
 from vcc_jax.cases.layouts.detect import read_listing
 from vcc_jax.cases.layouts.listing import Entry, find_file
 from vcc_jax.cases.problems import Problems
-from vcc_jax.configuration.data_settings import settle
+from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, choose
 from vcc_jax.files import local_path
 from vcc_jax.gaze.conversion import Conversion, Fixation, convert
@@ -18,7 +18,7 @@ from vcc_jax.gaze.trackers.export import SECONDS, Hints
 from vcc_jax.gaze.trackers.table import ORIGINS
 from vcc_jax.gaze.tracks import Box, Size
 from vcc_jax.gaze.units import UNITS
-from vcc_jax.imaging.reading import image_id, list_images, decode_image
+from vcc_jax.imaging.reading import decode_image, image_id, list_images
 
 
 def convert_gaze(
@@ -112,7 +112,7 @@ def _check_replaceable(out: Path, inputs: list[Path], force: bool) -> None:
 def find_images(data: Path) -> list[Entry]:
     """The images of a data folder in any layout, labelled or not, or of a plain folder."""
     try:
-        return read_listing(data, settle({"label_column": "image"}), Problems()).entries
+        return read_listing(data, DataConfig(label_column="image"), Problems()).entries
     except UserError:
         has_labels = any(find_file(folder, "labels.csv", "labels.tsv") for folder in (data, *data.glob("*/")))
         if has_labels or not (paths := list_images(data)):

@@ -9,14 +9,13 @@ from pathlib import Path
 from vcc_jax.cases.case import Case
 from vcc_jax.cases.layouts.listing import Listing
 from vcc_jax.cases.problems import Problems
-from vcc_jax.errors import some
-from vcc_jax.configuration.data_settings import DataLike, Settings, settle
-from vcc_jax.errors import UserError, suggest
+from vcc_jax.configuration.schema import DataConfig, DataSource
+from vcc_jax.errors import UserError, some, suggest
 from vcc_jax.files import local_path
 from vcc_jax.gaze.fixations import Fixations, FixationTable, read_fixations
-from vcc_jax.imaging import overlays
-from vcc_jax.imaging.reading import image_id, is_image, decode_image
 from vcc_jax.gaze.heatmaps import Gaze
+from vcc_jax.imaging import overlays
+from vcc_jax.imaging.reading import decode_image, image_id, is_image
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +46,7 @@ def join_fixations(
 
 
 def attach_fixations(
-    cases: Sequence[Case], listing: Listing, settings: Settings, problems: Problems, for_training: bool
+    cases: Sequence[Case], listing: Listing, settings: DataConfig, problems: Problems, for_training: bool
 ) -> tuple[list[Case], set[str]]:
     """The cases with the chosen readers' fixations, and the ids with gaze from any reader.
 
@@ -113,14 +112,14 @@ def _no_match(table: FixationTable, ids: Collection[str]) -> str:
     )
 
 
-def read_gaze(file: Path, images: Sequence[Path], settings: DataLike = None) -> list[Gaze | None]:
+def read_gaze(file: Path, images: Sequence[Path], settings: DataSource = None) -> list[Gaze | None]:
     """Each image's fixations or heat map, or None, from a fixation table or one heat-map image.
 
     The table is joined by id, which is the image's name without its suffix. One image needs no id column.
     `data.readers` is not applied: it chooses among a training set's readers, and these may be others.
     An image that cannot be decoded gets no gaze in pixels; whoever goes on to read it reports it.
     """
-    file, settings = local_path(file), settle(settings)
+    file, settings = local_path(file), DataConfig.of(settings)
     if is_image(file):
         if len(images) != 1:
             raise UserError(

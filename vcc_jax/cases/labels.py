@@ -9,9 +9,8 @@ from pathlib import Path
 from vcc_jax.cases.case import Case
 from vcc_jax.cases.layouts.listing import Entry, Listing
 from vcc_jax.cases.problems import Problems
-from vcc_jax.errors import some
-from vcc_jax.configuration.data_settings import Settings
-from vcc_jax.errors import UserError, suggest
+from vcc_jax.configuration.schema import DataConfig
+from vcc_jax.errors import UserError, some, suggest
 from vcc_jax.tables import column_key
 from vcc_jax.tasks.single_label import SingleLabel
 from vcc_jax.tasks.task import Label, Task
@@ -46,7 +45,7 @@ def _in_order(names: Iterable[str], preferred: Sequence[str]) -> list[str]:
     return sorted(names, key=rank)
 
 
-def positive_index(classes: Sequence[str], settings: Settings) -> int | None:
+def positive_index(classes: Sequence[str], settings: DataConfig) -> int | None:
     """Of two classes, the one that is a finding: the second, unless only that has a name such as "normal"."""
     if len(classes) != 2:
         return None
@@ -68,13 +67,13 @@ def negative_classes(classes: Sequence[str], positive: int | None) -> list[bool]
     return [bool(_NEGATIVE.fullmatch(label_key(name))) for name in classes]
 
 
-def make_task(classes: Sequence[str], settings: Settings) -> Task:
+def make_task(classes: Sequence[str], settings: DataConfig) -> Task:
     """The one place where the settings choose a kind of task."""
     return SingleLabel(tuple(classes), positive_index(classes, settings))
 
 
 def assign_labels(
-    listing: Listing, settings: Settings, classes: Sequence[str] | None, problems: Problems
+    listing: Listing, settings: DataConfig, classes: Sequence[str] | None, problems: Problems
 ) -> tuple[Task, dict[str, Label]]:
     """The task, and by id the label of each entry that is not dropped. `classes` are a trained run's."""
     written = _merge_and_drop(listing, settings, problems, strict=classes is None)
@@ -109,7 +108,7 @@ def _usual_spellings(labels: Iterable[str], problems: Problems) -> list[str]:
     return [max(sorted(counts), key=counts.__getitem__) for counts in spellings.values()]
 
 
-def _choose_classes(found: Sequence[str], listing: Listing, settings: Settings) -> list[str]:
+def _choose_classes(found: Sequence[str], listing: Listing, settings: DataConfig) -> list[str]:
     """Of two classes, the positive one comes second."""
     classes = list(settings.classes) or _in_order(found, listing.class_order)
     if len(set(map(label_key, classes))) < len(classes):
@@ -123,7 +122,7 @@ def _choose_classes(found: Sequence[str], listing: Listing, settings: Settings) 
     return classes
 
 
-def _unknown_label(label: str, entries: Sequence[Entry], classes: Sequence[str], settings: Settings) -> str:
+def _unknown_label(label: str, entries: Sequence[Entry], classes: Sequence[str], settings: DataConfig) -> str:
     others = f" (and in {len(entries) - 1:,} more rows)" if len(entries) > 1 else ""
     if label_key(label):
         cause = f"unknown label {label!r}{others}. The classes are {some(classes, 20)}"
@@ -133,7 +132,9 @@ def _unknown_label(label: str, entries: Sequence[Entry], classes: Sequence[str],
     return f"{entries[0].where}: {cause}. {remedy}"
 
 
-def _merge_and_drop(listing: Listing, settings: Settings, problems: Problems, strict: bool) -> dict[str, str]:
+def _merge_and_drop(
+    listing: Listing, settings: DataConfig, problems: Problems, strict: bool
+) -> dict[str, str]:
     """By id, the label of each entry that is kept. If `strict`, the settings may name only labels in use."""
     column = column_key(settings.label_column)
     columns = {name for entry in listing.entries for name in entry.columns}
@@ -166,12 +167,14 @@ def _merge_and_drop(listing: Listing, settings: Settings, problems: Problems, st
     return kept
 
 
-def check_classes(task: Task, case_count: int, source: Path, settings: Settings) -> None:
+def check_classes(task: Task, case_count: int, source: Path, settings: DataConfig) -> None:
     classes = task.classes
     if len(classes) < 2:
         raise UserError(f"{source} has one class, {classes[0]!r}. Training needs two or more.")
     if len(classes) > max(20, case_count // 2):
-        raise UserError(f"{source}: {settings.label_column} has {len(classes):,} values, too many for classes.")
+        raise UserError(
+            f"{source}: {settings.label_column} has {len(classes):,} values, too many for classes."
+        )
 
 
 def check_learnable(
@@ -179,7 +182,7 @@ def check_learnable(
     cases: Sequence[Case],
     training: Sequence[Case],
     source: Path,
-    settings: Settings,
+    settings: DataConfig,
     problems: Problems,
 ) -> None:
     """A class that cannot be learned is usually a mistyped label."""

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from vcc_jax.cases.case import SPLITS, Case
 from vcc_jax.cases.problems import Problems
-from vcc_jax.configuration.data_settings import Settings
+from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError
 from vcc_jax.tasks.task import Task
 
@@ -139,7 +139,7 @@ class _Lottery:
 def assign_splits(
     cases: Sequence[Case],
     task: Task,
-    settings: Settings,
+    settings: DataConfig,
     problems: Problems,
     *,
     make: bool,

@@ -10,7 +10,15 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
-from vcc_jax.imaging.decoded import MAX_FILE_BYTES, MAX_PIXELS, WHITE, DecodedImage, check_size, quantise, without_equal_channels
+from vcc_jax.imaging.decoded import (
+    MAX_FILE_BYTES,
+    MAX_PIXELS,
+    WHITE,
+    DecodedImage,
+    check_size,
+    quantise,
+    without_equal_channels,
+)
 from vcc_jax.imaging.scaling import Scaling
 
 DICOM_SUFFIXES = frozenset({".dcm", ".dicom", ".dic", ".ima"})

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float
 from PIL import Image
 
-from vcc_jax.imaging.decoded import WHITE, Levels, DecodedImage
+from vcc_jax.imaging.decoded import WHITE, DecodedImage, Levels
 from vcc_jax.records.canvas import Frame, resize
 from vcc_jax.records.record import Record
 

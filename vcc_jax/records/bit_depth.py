@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vcc_jax.configuration.data_settings import DataLike, Settings, settle
+from vcc_jax.configuration.schema import DataConfig, DataSource
 from vcc_jax.errors import UserError
 from vcc_jax.imaging.reading import as_decoded, may_need_depth
 from vcc_jax.imaging.scaling import common_depth, describe_depth
@@ -16,9 +16,9 @@ from vcc_jax.parallel import map_with_progress
 logger = logging.getLogger(__name__)
 
 
-def with_bit_depth(settings: DataLike, images: Sequence[Path | str | np.ndarray]) -> Settings:
+def with_bit_depth(settings: DataSource, images: Sequence[Path | str | np.ndarray]) -> DataConfig:
     """`config.data` with the depth that these images would get as a data set, unless it has one."""
-    settings = settle(settings)
+    settings = DataConfig.of(settings)
     if settings.bit_depth:
         return settings
     bit_depth = common_depth(map_with_progress(_own_depth, images, "Finding the bit depth"))

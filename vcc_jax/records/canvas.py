@@ -8,15 +8,13 @@ import numpy as np
 from jaxtyping import Float, UInt16
 from PIL import Image
 
-from vcc_jax.configuration.data_settings import Settings
+from vcc_jax.configuration.schema import DataConfig, DataSource
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.gaze.heatmaps import Gaze, HeatMap, scale_to_peak, soft_map
-from vcc_jax.imaging import overlays
-from vcc_jax.imaging.decoded import WHITE, Levels, DecodedImage, quantise, without_equal_channels
+from vcc_jax.imaging.decoded import WHITE, DecodedImage, Levels, without_equal_channels
 from vcc_jax.imaging.overlays import Mask, Size
 from vcc_jax.imaging.reading import as_decoded
-from vcc_jax.imaging.scaling import Scaling
 from vcc_jax.records.record import Record
 
 Points: TypeAlias = Float[np.ndarray, " n"]
@@ -31,7 +29,7 @@ class Frame:
     content: Size  # The resized image, without padding.
 
     @classmethod
-    def of(cls, image: Size, settings: Settings) -> "Frame":
+    def of(cls, image: Size, settings: DataConfig) -> "Frame":
         canvas = settings.image_size
         return cls(image, canvas, canvas if settings.resize == "stretch" else _fitted(image, canvas))
 
@@ -105,7 +103,7 @@ def fit_mask(mask: Mask, frame: Frame) -> Mask:
     return (covered >= min(0.5, covered.max())) & (covered > 0)
 
 
-def fit_gaze(gaze: Gaze, frame: Frame, settings: Settings) -> HeatMap:
+def fit_gaze(gaze: Gaze, frame: Frame, settings: DataConfig) -> HeatMap:
     """y_soft at the size of the frame's content."""
     if not isinstance(gaze, Fixations):
         return scale_to_peak(resize(gaze, frame.content))
@@ -140,8 +138,16 @@ def assemble(
     }
 
 
-def make_record(image: DecodedImage, settings: Settings, gaze: Gaze | None = None, mask: Mask | None = None) -> Record:
+def make_record(
+    image: Path | np.ndarray | DecodedImage,
+    settings: DataSource,
+    gaze: Gaze | None = None,
+    mask: Mask | None = None,
+) -> Record:
     """Puts an image on the canvas. A heat map or a mask covers the upright image, at any resolution."""
+    settings = DataConfig.of(settings)
+    if not isinstance(image, DecodedImage):
+        image = as_decoded(image, settings.bit_depth)
     frame = Frame.of(image.size, settings)
     if not isinstance(gaze, Fixations | None):
         gaze = np.asarray(gaze, np.float32)
@@ -156,5 +162,5 @@ def make_record(image: DecodedImage, settings: Settings, gaze: Gaze | None = Non
     )
 
 
-def as_picture(image, settings):  # OLD
-    return as_decoded(image, settings.bit_depth)  # OLD
+def as_picture(image: Path | np.ndarray, settings: DataSource = None) -> DecodedImage:  # OLD
+    return as_decoded(image, DataConfig.of(settings).bit_depth)  # OLD

@@ -10,15 +10,10 @@ from jaxtyping import Float, Int
 from vcc_jax.cases.case import SPLITS, Case
 from vcc_jax.cases.catalogue import Catalogue, read_catalogue
 from vcc_jax.cases.data_warnings import find_data_warnings
-from vcc_jax.cases.file_facts import Facts
-from vcc_jax.cases.labels import positive_index
-from vcc_jax.configuration.data_settings import DataLike, Settings, settle
-from vcc_jax.errors import UserError, choose
+from vcc_jax.configuration.schema import DataConfig, DataSource
+from vcc_jax.errors import choose
 from vcc_jax.files import local_path
 from vcc_jax.gaze.fixations import Fixations
-from vcc_jax.imaging import overlays
-from vcc_jax.imaging.decoded import DecodedImage
-from vcc_jax.imaging.reading import decode_overlay, decode_image
 from vcc_jax.records.canvas import Frame, assemble, fit_gaze, fit_image, fit_mask
 from vcc_jax.records.record import Record
 from vcc_jax.tasks.task import Task
@@ -30,7 +25,7 @@ _WARNINGS_SHOWN = 20
 class Dataset:
     """Cases sorted by id. `dataset[i]` reads the record of `cases[i]` from the cache, from any thread."""
 
-    def __init__(self, catalogue: Catalogue, settings: Settings) -> None:
+    def __init__(self, catalogue: Catalogue, settings: DataConfig) -> None:
         from vcc_jax.records.store import cached_rows  # TFDS is slow to import.
 
         self.catalogue = catalogue
@@ -114,7 +109,7 @@ class Dataset:
 
 def open_dataset(
     data: Path | str,
-    settings: DataLike = None,
+    settings: DataSource = None,
     *,
     classes: Sequence[str] | None = None,
     make_splits: bool = True,
@@ -124,7 +119,7 @@ def open_dataset(
     For a trained run, give its `classes`, to which labels then map by name. With `make_splits=False`,
     a case without a split is a test case.
     """
-    data, settings = local_path(data), settle(settings)
+    data, settings = local_path(data), DataConfig.of(settings)
     catalogue = read_catalogue(data, settings, classes=classes, make_splits=make_splits)
     problems = catalogue.problems
     problems.stop_on_errors(data)

@@ -10,8 +10,8 @@ from vcc_jax.cases.case import Case
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.heatmaps import scale_to_peak
 from vcc_jax.records.canvas import resize
-from vcc_jax.records.record import Record
 from vcc_jax.records.dataset import Dataset
+from vcc_jax.records.record import Record
 
 _NO_FIXATIONS = np.zeros((0, 3), np.float32)
 

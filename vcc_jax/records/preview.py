@@ -9,13 +9,13 @@ from jaxtyping import UInt8
 from PIL import Image, ImageDraw
 
 from vcc_jax.cases.gaze_join import read_gaze
-from vcc_jax.configuration.data_settings import DataLike, Settings, settle
+from vcc_jax.configuration.schema import DataConfig, DataSource
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path, write_atomically
 from vcc_jax.gaze.fixations import Fixations
+from vcc_jax.gaze.heatmaps import Gaze
 from vcc_jax.imaging.reading import decode_image
 from vcc_jax.records.canvas import Frame, fit_gaze
-from vcc_jax.gaze.heatmaps import Gaze
 
 logger = logging.getLogger(__name__)
 
@@ -25,14 +25,17 @@ _HEAT_SIDE = 512
 
 
 def preview_image(
-    image: Path | str, out: Path | str | None = None, gaze: Path | str | None = None, settings: DataLike = None
+    image: Path | str,
+    out: Path | str | None = None,
+    gaze: Path | str | None = None,
+    settings: DataSource = None,
 ) -> UInt8[np.ndarray, "h w c"]:
     """The decoded image at its own size, also written to `out` as a PNG.
 
     With `gaze` (a fixation table or a heat map), the training target is laid over it in orange,
     with a ring at each fixation: its area follows the duration, and its colour the reader.
     """
-    image, settings = local_path(image), settle(settings)
+    image, settings = local_path(image), DataConfig.of(settings)
     if out is not None:
         out = local_path(out)
         if out.exists() and any(Path(path).exists() and out.samefile(path) for path in (image, gaze) if path):
@@ -53,7 +56,7 @@ def preview_image(
     return np.atleast_3d(np.asarray(drawing))
 
 
-def _draw_gaze(drawing: Image.Image, gaze: Gaze, settings: Settings) -> None:
+def _draw_gaze(drawing: Image.Image, gaze: Gaze, settings: DataConfig) -> None:
     if isinstance(gaze, Fixations):
         gaze = gaze.of_readers(settings.readers).usable()
     size, longest = (drawing.height, drawing.width), max(drawing.size)

@@ -116,7 +116,9 @@ def _build(folder: Path, kind: str, cases: Sequence[Case], make: Callable[[Case]
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _write_dataset(folder: Path, features: tfds.features.FeaturesDict, rows: Iterator[Row], count: int) -> None:
+def _write_dataset(
+    folder: Path, features: tfds.features.FeaturesDict, rows: Iterator[Row], count: int
+) -> None:
     lengths = [min(_SHARD_LENGTH, count - start) for start in range(0, count, _SHARD_LENGTH)]
     names = tfds.core.ShardedFileTemplate(
         data_dir=folder, dataset_name="vcc_cases", split=_SPLIT, filetype_suffix="array_record"
@@ -124,7 +126,7 @@ def _write_dataset(folder: Path, features: tfds.features.FeaturesDict, rows: Ite
     shards = names.sharded_filepaths(len(lengths))
     for shard, length in zip(shards, lengths, strict=True):
         _write_shard(os.fspath(shard), map(features.serialize_example, itertools.islice(rows, length)))
-    size = sum(map(os.path.getsize, shards))
+    size = sum(Path(shard).stat().st_size for shard in shards)
     tfds.folder_dataset.write_metadata(
         data_dir=folder,
         features=features,

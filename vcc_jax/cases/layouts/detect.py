@@ -5,12 +5,11 @@ from pathlib import Path
 from vcc_jax.cases.layouts import egd_cxr, plain, reflacx, siim, vcc_authors
 from vcc_jax.cases.layouts.listing import Listing, find_file
 from vcc_jax.cases.problems import Problems
-from vcc_jax.errors import some
-from vcc_jax.configuration.data_settings import Settings
-from vcc_jax.errors import UserError
+from vcc_jax.configuration.schema import DataConfig
+from vcc_jax.errors import UserError, some
 
 
-def read_listing(data: Path, settings: Settings, problems: Problems) -> Listing:
+def read_listing(data: Path, settings: DataConfig, problems: Problems) -> Listing:
     """`data` is a folder, or a labels table under any name."""
     if not data.exists():
         raise UserError(f"{data}: no such data folder.")
@@ -25,7 +24,7 @@ def read_listing(data: Path, settings: Settings, problems: Problems) -> Listing:
     return listing
 
 
-def _read(data: Path, settings: Settings, problems: Problems) -> Listing | None:
+def _read(data: Path, settings: DataConfig, problems: Problems) -> Listing | None:
     if labels := data if data.is_file() else find_file(data, "labels.csv", "labels.tsv"):
         return plain.read_labels_file(labels, settings, problems)
     if sheet := find_file(data, "master_sheet.csv"):

@@ -7,8 +7,7 @@ import numpy as np
 
 from vcc_jax.cases.layouts.listing import SPLIT_NAMES, Entry, Listing, find_file, images_by_id, report_absent
 from vcc_jax.cases.problems import Problems
-from vcc_jax.errors import some
-from vcc_jax.errors import UserError
+from vcc_jax.errors import UserError, some
 from vcc_jax.gaze.fixations import Fixations, FixationTable, group_rows
 from vcc_jax.imaging.reading import image_id, is_dicom
 from vcc_jax.tables import read_table

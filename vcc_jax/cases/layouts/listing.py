@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vcc_jax.cases.problems import Problems
-from vcc_jax.errors import some
-from vcc_jax.errors import UserError
+from vcc_jax.errors import UserError, some
 from vcc_jax.gaze.fixations import FixationTable
 from vcc_jax.imaging.overlays import RunLengths
 from vcc_jax.imaging.reading import image_id, list_images

@@ -6,7 +6,7 @@ from pathlib import Path
 from vcc_jax.cases.layouts import egd_cxr
 from vcc_jax.cases.layouts.listing import SPLIT_NAMES, Entry, Listing, find_file, path_finder
 from vcc_jax.cases.problems import Problems
-from vcc_jax.configuration.data_settings import Settings
+from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.gaze.fixations import FixationTable, read_fixations
 from vcc_jax.imaging.reading import image_id, list_images
 from vcc_jax.tables import read_table
@@ -18,14 +18,14 @@ _NOT_CLASSES = frozenset(
 )
 
 
-def _fixations(folder: Path, settings: Settings, problems: Problems) -> FixationTable | None:
+def _fixations(folder: Path, settings: DataConfig, problems: Problems) -> FixationTable | None:
     if path := find_file(folder, "fixations.csv", "fixations.tsv"):
         with problems.collecting():
             return read_fixations(path, settings.gaze_units)
     return None
 
 
-def read_labels_file(path: Path, settings: Settings, problems: Problems) -> Listing:
+def read_labels_file(path: Path, settings: DataConfig, problems: Problems) -> Listing:
     table = read_table(path, ("image", settings.label_column))
     for name in ("id", "image", settings.label_column, "split", "patient", "mask", "gaze_map", "domain"):
         if name in table:
@@ -50,7 +50,7 @@ def read_labels_file(path: Path, settings: Settings, problems: Problems) -> List
     return Listing(path.name, path, entries, _fixations(path.parent, settings, problems))
 
 
-def read_class_folders(folder: Path, settings: Settings, problems: Problems) -> Listing | None:
+def read_class_folders(folder: Path, settings: DataConfig, problems: Problems) -> Listing | None:
     """CLASS/... or SPLIT/CLASS/...; GazeGNN's copy of EGD-CXR is the latter, under mimic_part_jpg."""
     root = folder / "mimic_part_jpg" if (folder / "mimic_part_jpg").is_dir() else folder
     entries, outside = [], []

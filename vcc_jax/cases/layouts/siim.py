@@ -11,7 +11,7 @@ import numpy as np
 
 from vcc_jax.cases.layouts.listing import Entry, Listing, find_file, images_by_id, report_absent
 from vcc_jax.cases.problems import Problems
-from vcc_jax.configuration.data_settings import Settings
+from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.fixations import Fixations, FixationTable
 from vcc_jax.imaging.overlays import RunLengths
@@ -134,7 +134,7 @@ def _published_split(folder: Path, ids: list[str], problems: Problems) -> dict[s
     return splits
 
 
-def read(folder: Path, settings: Settings, problems: Problems) -> Listing:
+def read(folder: Path, settings: DataConfig, problems: Problems) -> Listing:
     regions: dict[str, list[tuple[str, str]]] = {}
     if source := find_file(folder, "train-rle.csv"):
         labels, regions = _read_masks(source)

@@ -5,8 +5,7 @@ from pathlib import Path
 from vcc_jax.cases.layouts import egd_cxr, siim
 from vcc_jax.cases.layouts.listing import SPLIT_NAMES, Entry, Listing, find_file
 from vcc_jax.cases.problems import Problems
-from vcc_jax.errors import some
-from vcc_jax.errors import UserError
+from vcc_jax.errors import UserError, some
 from vcc_jax.imaging.reading import image_id, list_images
 from vcc_jax.tables import read_table
 

@@ -66,7 +66,7 @@ def _score(predictor: Predictor, predictions: Predictions, gaze: bool) -> Scored
 
 def _head_metrics(predictor: Predictor, found: CasePredictions) -> dict[str, Estimate]:
     labels, patients = found.predictions.labels, found.predictions.patients
-    metrics = {}
+    metrics: dict[str, Estimate] = {}
     for head, probabilities in found.heads.items():
         own = predictor.task.score(labels, probabilities, patients=patients)["metrics"]
         metrics |= {f"{metric}_{head}": own[metric] for metric in _HEAD_METRICS}

@@ -28,7 +28,7 @@ def stored_config(
 ) -> ConfigDict:
     """The record holds only the names of the user's own classes, so the classes themselves are put back."""
     config = to_nested(run.record.config)
-    given = {key: value for key, value in overrides.items() if callable(value)}
+    given: dict[str, object] = {key: value for key, value in overrides.items() if callable(value)}
     if network is not None:
         given["model.network"] = network
     wanted = [key for key in run.record.code if key.startswith("model.") and key not in given]

@@ -18,9 +18,9 @@ def register(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from vcc_jax.resolution.loading import get_config
+    from vcc_jax.resolution.loading import load_config
 
-    config = get_config(args.config, args.overrides)  # A mistyped key is refused before JAX loads.
+    config = load_config(args.config, args.overrides)  # A mistyped key is refused before JAX loads.
 
     from vcc_jax.evaluation.display import format_number
     from vcc_jax.runtime import hosts
@@ -29,5 +29,5 @@ def run(args: argparse.Namespace) -> None:
 
     join_hosts(args)
     trained = train(config, data=args.data, out=args.out, devices=args.devices)
-    if hosts.is_writer() and (best := Slot(trained.best).notes()):
-        print(f"{trained}: the best validation AUC is {format_number(best['auc'])}, at step {best['step']}.")
+    if hosts.is_writer() and (best := Slot(trained.best).notes()) and best.scores:
+        print(f"{trained}: the best validation AUC is {format_number(best.scores.auc)}, at step {best.step}.")

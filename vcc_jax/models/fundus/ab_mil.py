@@ -7,7 +7,7 @@ from vcc_jax.configuration.limits import Width
 from vcc_jax.layers.bags import AttentionScores, Bag, masked_softmax, weighted_sum
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context
-from vcc_jax.models.fundus.base import BagModel
+from vcc_jax.models.fundus.base import BagModel, one_head
 
 
 class ABMIL(BagModel):
@@ -21,8 +21,4 @@ class ABMIL(BagModel):
         scores = AttentionScores(self.attention_width, self.gated, name="attention")(h, bag, context)
         weights = masked_softmax(scores, bag.valid)
         pooled = weighted_sum(weights, h)
-        return {
-            "logits": Linear(self.classes, name="logits")(pooled),
-            "patch_weights": {"attention": weights},
-            "bag_features": {"attention": pooled},
-        }
+        return one_head(Linear(self.classes, name="logits")(pooled), weights, pooled)

@@ -24,6 +24,13 @@ def encode_bag(backbone: nn.Module, patches: Array, batch: Batch, context: Conte
     return Bag(jnp.where(batch.patch_valid[..., None], features, 0), batch.patch_valid, batch.windows)
 
 
+def one_head(
+    logits: Float[Array, "b classes"], weights: Float[Array, "b n"], pooled: Float[Array, "b c"]
+) -> Outputs:
+    """The outputs of a model that classifies one weighted sum of its patches' features."""
+    return {"logits": logits, "patch_weights": {"attention": weights}, "bag_features": {"attention": pooled}}
+
+
 def mean_of_heads(logits: dict[str, Float[Array, "b classes"]]) -> Outputs:
     """The outputs of a model that predicts its heads' mean probability. "logits" is the log of that mean."""
     logs = {name: jax.nn.log_softmax(values) for name, values in logits.items()}

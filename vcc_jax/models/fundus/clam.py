@@ -9,7 +9,7 @@ from vcc_jax.configuration.limits import BelowOne, Width
 from vcc_jax.layers.bags import AttentionScores, Bag, PatchDropout, masked_softmax, weighted_sum
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context
-from vcc_jax.models.fundus.base import BagModel
+from vcc_jax.models.fundus.base import BagModel, one_head
 
 
 class CLAM(BagModel):
@@ -28,10 +28,6 @@ class CLAM(BagModel):
         scores = attention(h, bag, context)
         weights = masked_softmax(scores, bag.valid)
         pooled = weighted_sum(weights, h)
-        return {
-            "logits": Linear(self.classes, name="logits")(pooled),
-            "instance_logits": Linear(2 * self.classes, name="instance")(h).reshape(*scores.shape, -1, 2),
-            "patch_scores": scores,
-            "patch_weights": {"attention": weights},
-            "bag_features": {"attention": pooled},
-        }
+        outputs = one_head(Linear(self.classes, name="logits")(pooled), weights, pooled)
+        instance_logits = Linear(2 * self.classes, name="instance")(h).reshape(*scores.shape, -1, 2)
+        return outputs | {"instance_logits": instance_logits, "patch_scores": scores}

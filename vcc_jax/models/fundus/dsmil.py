@@ -11,7 +11,7 @@ from vcc_jax.configuration.limits import Width
 from vcc_jax.layers.bags import Bag, masked_softmax
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context
-from vcc_jax.models.fundus.base import BagModel
+from vcc_jax.models.fundus.base import BagModel, one_head
 
 
 class DSMIL(BagModel):
@@ -35,13 +35,9 @@ class DSMIL(BagModel):
         pooled = jnp.einsum("bsn,bnc->bsc", weights, g).reshape(len(g), -1)
         bag_scores = Linear(streams, name="logits")(pooled)
         predicted = jnp.take_along_axis(weights, bag_scores.argmax(1)[:, None, None], 1)[:, 0]
-        return {
-            "logits": nn.log_sigmoid(self.for_each_class(bag_scores)),  # Their softmax rescales the sigmoids.
-            "bag_scores": self.for_each_class(bag_scores),
-            "critical_scores": self.for_each_class(scores.max(1)),
-            "patch_weights": {"attention": predicted},
-            "bag_features": {"attention": pooled},
-        }
+        log_odds, critical_scores = self.for_each_class(bag_scores), self.for_each_class(scores.max(1))
+        outputs = one_head(nn.log_sigmoid(log_odds), predicted, pooled)  # The softmax rescales the sigmoids.
+        return outputs | {"bag_scores": log_odds, "critical_scores": critical_scores}
 
     @nn.nowrap
     def for_each_class(self, scores: Float[Array, "b streams"]) -> Float[Array, "b classes"]:

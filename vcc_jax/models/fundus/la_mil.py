@@ -12,7 +12,7 @@ from vcc_jax.configuration.limits import Counts, Width
 from vcc_jax.layers.bags import Bag, masked_softmax, uniform_weights, weighted_sum
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context
-from vcc_jax.models.fundus.base import BagModel
+from vcc_jax.models.fundus.base import BagModel, one_head
 
 SCORE_LIMIT = 5
 
@@ -59,8 +59,5 @@ class LAMIL(BagModel):
             x, attention = layer(x, (ranks < size) & bag.valid[:, None])
         evenly = uniform_weights(bag)
         pooled = weighted_sum(evenly, x)
-        return {
-            "logits": Linear(self.classes, name="logits")(pooled),
-            "patch_weights": {"attention": weighted_sum(evenly, attention.mean(1))},
-            "bag_features": {"attention": pooled},
-        }
+        received = weighted_sum(evenly, attention.mean(1))
+        return one_head(Linear(self.classes, name="logits")(pooled), received, pooled)

@@ -9,7 +9,7 @@ from vcc_jax.configuration.limits import BelowOne, Width
 from vcc_jax.layers.bags import Bag, PatchDropout, masked_softmax, weighted_sum
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context
-from vcc_jax.models.fundus.base import BagModel
+from vcc_jax.models.fundus.base import BagModel, one_head
 
 
 class LossAttention(BagModel):
@@ -27,9 +27,4 @@ class LossAttention(BagModel):
         patch_logits = classifier(h)
         weights = masked_softmax(nn.logsumexp(patch_logits, -1), bag.valid)
         pooled = weighted_sum(weights, h)
-        return {
-            "logits": classifier(pooled),
-            "patch_logits": patch_logits,
-            "patch_weights": {"attention": weights},
-            "bag_features": {"attention": pooled},
-        }
+        return one_head(classifier(pooled), weights, pooled) | {"patch_logits": patch_logits}

@@ -15,7 +15,7 @@ from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context
 from vcc_jax.models.backbones.registry import build_backbone, weights_kind
 from vcc_jax.models.base import Model
-from vcc_jax.models.fundus.base import encode_bag, mean_of_heads
+from vcc_jax.models.fundus.base import encode_bag, mean_of_heads, one_head
 from vcc_jax.ops.elementwise import scale_gradient
 
 SCALES = ("window", "surround")
@@ -93,12 +93,8 @@ class MSDAMIL(Model):
         both = jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), *bags.values())
         logits, weights, pooled = self.head("joint")(both, context)
         window_weights, surround_weights = jnp.split(weights, len(SCALES), 1)
-        return {
-            "logits": logits,
-            "head_logits": {"joint": logits},
-            "patch_weights": {"attention": window_weights + surround_weights},
-            "bag_features": {"attention": pooled},
-        }
+        outputs = one_head(logits, window_weights + surround_weights, pooled)
+        return {**outputs, "head_logits": {"joint": logits}}
 
     @nn.nowrap
     def each_scale(self, bags: dict[str, Bag], context: Context) -> MSDAMILOutputs:

@@ -66,14 +66,14 @@ def test_a_bad_file_with_gaze_in_pixels_costs_only_its_own_row(tiny_run, folder)
 
 
 def test_rows_are_printed_before_the_last_image_is_read(tiny_run, capsys, monkeypatch):
-    read = predictor_module.as_picture
+    read = predictor_module.load_image
 
-    def interrupted_at_the_last(image, settings):
+    def interrupted_at_the_last(image, *rest):
         if image == GOOD[1]:
             raise MemoryError
-        return read(image, settings)
+        return read(image, *rest)
 
-    monkeypatch.setattr(predictor_module, "as_picture", interrupted_at_the_last)
+    monkeypatch.setattr(predictor_module, "load_image", interrupted_at_the_last)
     code, out, _ = vcc(capsys, "predict", tiny_run, *[GOOD[0]] * 12, GOOD[1])
     assert code == 1 and out.count(GOOD[0].name) == 12
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from vcc_jax.batches.loading import cells, columns_fingerprint
 from vcc_jax.cases.case import Case
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
 from vcc_jax.inference.case_predictions import CasePredictions, predict_cases
 from vcc_jax.inference.predictor import Predictor, load
 from vcc_jax.inference.selection import is_first_data, is_own_data, select
+from vcc_jax.records.columns import cells, columns_fingerprint
 from vcc_jax.records.dataset import Dataset, open_dataset
 from vcc_jax.runs.evaluations import (
     Kind,

@@ -10,8 +10,8 @@ from vcc_jax.cases.gaze_join import read_gaze
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
+from vcc_jax.gaze.heatmaps import Gaze
 from vcc_jax.imaging.reading import list_images
-from vcc_jax.records.canvas import Gaze
 
 Image: TypeAlias = str | Path | np.ndarray
 GivenGaze: TypeAlias = str | Path | Sequence[Gaze | None] | None

@@ -12,18 +12,18 @@ import numpy as np
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from vcc_jax.batches.examples import blank_record, unlabelled
-from vcc_jax.batches.inputs import Arrays
+from vcc_jax.batches.examples import Example, blank_record
+from vcc_jax.batches.loading import load_image
 from vcc_jax.configuration.schema import Config, DataConfig
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
+from vcc_jax.gaze.heatmaps import Gaze, usable_gaze
 from vcc_jax.inference.given_images import GivenGaze, Image, expand_images, gaze_of_each, image_names
 from vcc_jax.inference.prediction import Failure, Loaded, Prediction
 from vcc_jax.inference.stored_config import stored_config
 from vcc_jax.models.base import Model
 from vcc_jax.records.appearance import Statistics, find_oddities
 from vcc_jax.records.bit_depth import with_bit_depth
-from vcc_jax.records.canvas import Frame, Gaze, Record, as_picture, make_record
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import Slot
 from vcc_jax.runtime.devices import select_devices
@@ -90,7 +90,7 @@ class Predictor:
             raise UserError("--gaze would change nothing: this model takes no gaze.")
 
     def validation_for(self, gaze: bool) -> Validation:
-        """The checkpoint's scores and thresholds. They do not hold for a reader's gaze, unless validation had it."""
+        """The checkpoint's scores and thresholds; none for predictions with gaze if validation had no gaze."""
         if self.notes.scores is None or (gaze and not self.needs_gaze):
             return {}
         return dataclasses.asdict(self.notes.scores)
@@ -101,7 +101,7 @@ class Predictor:
 
     def outputs(
         self,
-        load: Callable[[int], Arrays],
+        load: Callable[[int], Example],
         count: int,
         gaze: bool,
         batch_size: int | None = None,
@@ -144,7 +144,7 @@ class Predictor:
         found = expand_images(images)
         names = image_names(found)
         gazes = gaze_of_each(found, gaze, settings.data)
-        if not any(map(_is_usable, gazes)):
+        if all(usable_gaze(own) is None for own in gazes):
             self.method.require_gaze(names)
         if gaze is not None and not self.uses_gaze:
             log.warning(
@@ -153,31 +153,29 @@ class Predictor:
         data = with_bit_depth(settings.data, found)
         waiting: dict[int, Loaded | Failure] = {}  # Only the batches that are under way.
 
-        def load(place: int) -> Arrays:
+        def load(place: int) -> Example:
             try:
                 example, waiting[place] = self.read(names[place], found[place], gazes[place], data)
                 return example
             except UserError as error:
                 waiting[place] = Failure(names[place], str(error))
-                return self._example(blank_record(self.method.canvas))  # The batch keeps its compiled shape.
+                # A blank takes its place, so that the batch keeps its compiled shape.
+                return self.method.input.unlabelled_example(blank_record(self.method.canvas))
 
         each = self.outputs(load, len(found), gaze is not None, batch_size) if found else ()
         return (self._result(waiting.pop(place), outputs) for place, outputs in enumerate(each))
 
-    def _example(self, record: Record) -> Arrays:
-        """What the model takes, for an image without a row in labels.csv."""
-        return self.method.input.example(record, None) | unlabelled(self.method.input.columns)
-
     def read(
-        self, name: str, image: Path | np.ndarray, gaze: Gaze | None, settings: DataConfig
-    ) -> tuple[Arrays, Loaded]:
+        self, name: str, image: Path | np.ndarray, gaze: Gaze | None, data: DataConfig
+    ) -> tuple[Example, Loaded]:
         """One image as the model takes it, and what is known about it."""
-        picture = as_picture(image, settings)
-        if not _is_usable(gaze):
+        loaded = load_image(image, self.method.input, data, gaze)
+        has_gaze = usable_gaze(gaze) is not None
+        if not has_gaze:
             self.method.require_gaze([name])
-        record, frame = make_record(picture, settings, gaze), Frame.of(picture.size, settings)
-        oddities = find_oddities(picture, Statistics.of(record, frame), self.run.record.appearance)
-        return self._example(record), Loaded(name, frame, self.uses_gaze and _is_usable(gaze), oddities)
+        statistics = Statistics.of(loaded.record, loaded.frame)
+        oddities = find_oddities(loaded.decoded, statistics, self.run.record.appearance)
+        return loaded.example, Loaded(name, loaded.frame, self.uses_gaze and has_gaze, oddities)
 
     def _result(self, loaded: Loaded | Failure, outputs: dict[str, Any]) -> Prediction | Failure:
         if isinstance(loaded, Failure):
@@ -192,10 +190,6 @@ class Predictor:
             outputs=outputs,
             warnings=loaded.oddities,
         )
-
-
-def _is_usable(gaze: Gaze | None) -> bool:
-    return gaze is not None and bool(gaze.any() if isinstance(gaze, np.ndarray) else len(gaze.usable()))
 
 
 def load(

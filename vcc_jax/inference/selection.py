@@ -4,10 +4,10 @@ import dataclasses
 import logging
 from pathlib import Path
 
-from vcc_jax.batches.loading import columns_fingerprint
 from vcc_jax.cases.case import SPLITS
 from vcc_jax.errors import UserError, choose
 from vcc_jax.inference.predictor import Predictor
+from vcc_jax.records.columns import columns_fingerprint
 from vcc_jax.records.dataset import Dataset
 from vcc_jax.runs.evaluations import Kind, plain_evaluation
 from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions

@@ -77,7 +77,7 @@ def test_value_and_that_absent_examples_reach_no_gradient(name):
 
 
 def test_mistakes_in_a_term_are_named():
-    with pytest.raises(UserError, match=r"loss.cls.gama.*'gamma'"):
+    with pytest.raises(UserError, match=r"loss.cls.gama.*'loss.cls.gamma'"):
         bind_term("cls", term("focal", gama=1))
     with pytest.raises(UserError, match=r"loss.aux asks for 'aux_logits'.*logits, attention, hard"):
         bind_term("aux", term("cross_entropy", output="aux_logits"))(OUTPUTS, BATCH)

@@ -80,7 +80,7 @@ def test_other_preprocessing_is_refused_with_overrides_that_then_work(tmp_path, 
         start("resnet_pico.made_up")
     assert ("timm/resnet_pico.made_up", "config.json") in hub
     _, (loaded,) = start("resnet_pico.made_up", {"input.mean": "0.5,0.5,0.5"})
-    assert (loaded["target"], loaded["source"]) == ("backbone", "resnet_pico.made_up")
+    assert (loaded.target, loaded.source) == ("backbone", "resnet_pico.made_up")
 
 
 def test_weights_for_tensorflows_padding_are_refused(tmp_path):

@@ -10,7 +10,7 @@ import numpy as np
 from einops import rearrange
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from vcc_jax.errors import UserError
+from vcc_jax.errors import UserError, some
 
 Converter = Callable[[np.ndarray, tuple[int, ...]], np.ndarray]
 # From a variable's path within a part, such as "stem/layer0/conv/kernel", to its tensor's name and how
@@ -48,10 +48,6 @@ def position_table(tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return np.asarray(jax.image.resize(table, shape, "bilinear", antialias=False))
 
 
-def _some(items: list[str]) -> str:
-    return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
-
-
 def fill(
     variables: dict[str, Any],
     part: str,
@@ -87,6 +83,6 @@ def fill(
     if spare and (extra := [name for name in tensors if name not in used and not spare.fullmatch(name)]):
         problems["has more layers:"] = extra
     if problems or not used:
-        causes = "; it ".join(f"{cause} {_some(names)}" for cause, names in problems.items())
+        causes = "; it ".join(f"{cause} {some(names, 3)}" for cause, names in problems.items())
         raise UserError(f"{source} does not fit {part or 'the model'}: it {causes or 'fills nothing there'}.")
     return unflatten_dict(flat, sep="/")

@@ -5,56 +5,51 @@ import resource
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
-from ml_collections import ConfigDict
+from jaxtyping import Array, Float, Int
 
-from vcc_jax.batches.examples import blank_summary
-from vcc_jax.batches.inputs import Arrays
+from vcc_jax.batches.examples import DeviceExamples, blank_summary
+from vcc_jax.configuration.schema import Config
 from vcc_jax.ops.platform import tracing_for
 from vcc_jax.runtime.devices import Devices
 from vcc_jax.runtime.forward import Forward
 from vcc_jax.runtime.method import Method
 from vcc_jax.training.plan import Plan
-from vcc_jax.training.stages import check_stage_fields
 from vcc_jax.training.step import Step
 
-CASES = 1000  # Of the imagined training split, which sets the width of a domain network.
+# Of the made-up data. Each case is a domain of its own, which sets the width of a domain network.
+CLASSES, CASES = 2, 1000
 
 
-def seconds(action: Callable[[], Any]) -> float:
+def seconds(action: Callable[[], object]) -> float:
     start = time.perf_counter()
     jax.block_until_ready(action())
     return time.perf_counter() - start
 
 
 def process_peak_gb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        1e9 if sys.platform == "darwin" else 1e9 / 1024
-    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
 class Workload:
-    """Of a method with several stages, it trains the first."""
+    """Of a method with several stages, it trains the first. `method` is by default for the made-up data."""
 
-    def __init__(self, config: ConfigDict, devices: Devices, classes: int = 2, domains: int = CASES) -> None:
-        self.config, self.devices = config, devices
-        self.method = Method.from_config(config, classes, domains)
-        check_stage_fields(config, self.method)
-        plan, self._summary = (
-            Plan(config, CASES, first_steps=10**6),
-            blank_summary(self.method.canvas, classes),
-        )
+    def __init__(self, config: Config, devices: Devices, method: Method | None = None) -> None:
+        self.devices = devices
+        self.method = method or Method.from_config(config, CLASSES, domains=CASES)
+        plan = Plan(config, CASES, first_steps=10**6)  # So long that every stage has steps.
+        summary = blank_summary(self.method.canvas, self.method.model.classes)
         with self.method.numerics():
-            self.step = Step(self.method, plan, plan.stages()[0], devices, self._summary)
+            self.step = Step(self.method, plan, plan.stages()[0], devices, summary)
             self.state = devices.replicate(self.step.fresh_state(self.method.initial_variables(config.seed)))
         self._batch = self._examples(self.step.slots)
-        self._forward = Forward(self.method, devices, self._summary)
+        self._forward = Forward(self.method, devices, summary)
         self._prediction_batch = functools.cache(lambda size: self._examples(devices.slots(size)[:, 0]))
 
-    def _examples(self, slots: np.ndarray) -> Arrays:
+    def _examples(self, slots: Int[np.ndarray, "*layout"]) -> DeviceExamples:
         flat = self.method.blank_examples(slots.size)
         examples = jax.tree.map(lambda array: array.reshape(*slots.shape, *array.shape[1:]), flat)
         places = np.maximum(slots, 0)
@@ -63,20 +58,17 @@ class Workload:
             examples | {"valid": slots >= 0, "label": labels, "position": places.astype(np.uint32)}
         )
 
-    def train(self, batch: Arrays | None = None) -> jax.Array:
+    def train(self, batch: DeviceExamples | None = None) -> Float[Array, ""]:
         """Queues one step, and returns its loss."""
         with self.method.numerics():
             self.state, metrics = self.step(self.state, self._batch if batch is None else batch, 0)
         return metrics["loss"]
 
-    def predict(self, size: int) -> np.ndarray:
-        return np.asarray(
-            self._forward(
-                {n: self.state[n] for n in ("params", "batch_stats")}, self._prediction_batch(size)
-            )["probabilities"]
-        )
+    def predict(self, size: int) -> Float[np.ndarray, "b classes"]:
+        outputs = self._forward(self.state.variables, self._prediction_batch(size))
+        return np.asarray(outputs["probabilities"])
 
-    def lower(self, platform: str) -> Any:
+    def lower(self, platform: str) -> jax.stages.Lowered:
         """The training step as it would be compiled for "cuda" or "tpu", whatever hardware is here."""
         arguments = jax.eval_shape(lambda *tree: tree, self.state, self._batch, self.step.extras(0))
         with self.method.numerics(), tracing_for(platform):
@@ -87,14 +79,15 @@ class Workload:
         with self.method.numerics(), tracing_for("cuda"):
             lowered = self.step.function.lower(self.state, self._batch, self.step.extras(0))
         cost = lowered.cost_analysis() or lowered.compile().cost_analysis()
-        return (
-            cost["flops"] * len(self.devices.all) * self.step.slots.shape[1]
-        )  # It counts a loop's body once.
+        assert cost is not None, "XLA counts the operations of a compiled program"
+        microbatches = self.step.slots.shape[1]  # XLA counts the body of their loop once.
+        return cost["flops"] * len(self.devices.all) * microbatches
 
     def step_memory_gb(self) -> float:
         """The training step's arguments and scratch memory on one device, as the compiler laid them out."""
         with self.method.numerics():
-            found: Any = self.step.compiled(self.state, self._batch).memory_analysis()
+            found = self.step.compiled(self.state, self._batch).memory_analysis()
+        assert found is not None, "XLA knows the memory of a compiled program"
         sizes = found.argument_size_in_bytes, found.temp_size_in_bytes, found.output_size_in_bytes
         return (sum(sizes) - found.alias_size_in_bytes) / 1e9
 

@@ -7,7 +7,6 @@ import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -16,9 +15,8 @@ from vcc_jax.errors import UserError, is_full_disk, machine_fault
 from vcc_jax.files import flush_to_disk
 from vcc_jax.runs.checkpoint_notes import newest_in, notes_of, read_newest, read_notes, sealed
 from vcc_jax.runtime import orbax_folders
+from vcc_jax.runtime.devices import Tree
 from vcc_jax.runtime.notes import Notes
-
-Tree = TypeVar("Tree")
 
 _UNCHECKED = "unchecked"  # A new checkpoint's name until it has been read back.
 

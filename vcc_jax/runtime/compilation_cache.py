@@ -6,12 +6,11 @@ import logging
 import os
 import re
 import warnings
+import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
-from jax._src.compilation_cache import decompress_executable
 
 from vcc_jax.files import cache_folder
 
@@ -37,7 +36,7 @@ class _Repairer:
 
     show_others: Callable[..., None]
 
-    def __call__(self, message: Warning | str, *details: Any, **named: Any) -> None:
+    def __call__(self, message: Warning | str, *details: object, **named: object) -> None:
         unreadable = _UNREADABLE.match(str(message))
         if not (unreadable and _delete_damaged_entries(unreadable["program"])):
             self.show_others(message, *details, **named)
@@ -55,10 +54,11 @@ def _delete_damaged_entries(program: str) -> bool:
 
 
 def _is_damaged(entry: Path) -> bool:
+    """Where JAX compresses with zstd and not zlib, every entry counts. That costs only their compilation."""
     try:
-        decompress_executable(entry.read_bytes())
+        zlib.decompress(entry.read_bytes())
     except (OSError, MemoryError):
         return False
-    except Exception:  # Which kind depends on the compression library that JAX found.
+    except zlib.error:
         return True
     return False

@@ -5,27 +5,29 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Int
 
+from vcc_jax.batches.examples import DeviceExamples, Example
 from vcc_jax.errors import UserError
 from vcc_jax.runtime.compilation_cache import use_compilation_cache
-from vcc_jax.runtime.heap import trim_after_compiling
 from vcc_jax.runtime.hosts import refuse_idle_gpus
 
 AXIS = "devices"
 MAX_VIRTUAL_DEVICES = 64
+
+Tree = TypeVar("Tree")  # Arrays, nested in any way.
 
 
 @dataclasses.dataclass(frozen=True)
 class Devices:
     """The devices of all processes, grouped by process."""
 
-    all: tuple[Any, ...]
+    all: tuple[jax.Device, ...]
 
     @functools.cached_property
     def local(self) -> list[int]:
@@ -33,14 +35,19 @@ class Devices:
         return [place for place, device in enumerate(self.all) if device.process_index == jax.process_index()]
 
     @property
+    def are_cpus(self) -> bool:
+        return self.all[0].platform == "cpu"
+
+    @property
     def are_virtual(self) -> bool:
-        return self.all[0].platform == "cpu" and len(self.local) > 1
+        return self.are_cpus and len(self.local) > 1
 
     def describe(self) -> str:
         count, first = len(self.all), self.all[0]
         virtual = "virtual " if self.are_virtual else ""
         hosts = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
-        return f"{count} {virtual}{first.device_kind} device{'s' * (count > 1)}{hosts}"
+        noun = "device" if count == 1 else "devices"
+        return f"{count} {virtual}{first.device_kind} {noun}{hosts}"
 
     def slots(self, batch_size: int, microbatches: int = 1) -> Int[np.ndarray, "local microbatches rows"]:
         """Which example of a batch goes in each of this process's rows; -1 is padding.
@@ -53,19 +60,19 @@ class Devices:
         padded = np.pad(places, ((0, 0), (0, rows * len(self.all) - size)), constant_values=-1)
         return padded.reshape(microbatches, len(self.all), rows).swapaxes(0, 1)[self.local]
 
-    def _put(self, tree: Any, spec: PartitionSpec, may_alias: bool | None = None) -> Any:
+    def _sharding(self, spec: PartitionSpec) -> NamedSharding:
         mesh = Mesh(np.array([self.all[place] for place in self.local]), (AXIS,))
-        return jax.device_put(tree, NamedSharding(mesh, spec), may_alias=may_alias)
+        return NamedSharding(mesh, spec)
 
-    def replicate(self, tree: Any) -> Any:
+    def replicate(self, tree: Tree) -> Tree:
         """A copy on every local device. It never aliases its source, so it may be donated."""
-        return self._put(tree, PartitionSpec(), may_alias=False)
+        return jax.device_put(tree, self._sharding(PartitionSpec()), may_alias=False)
 
-    def shard(self, tree: Any) -> Any:
+    def shard(self, examples: Example) -> DeviceExamples:
         """Sends row i of each array to local device i."""
-        return self._put(tree, PartitionSpec(AXIS))
+        return jax.device_put(examples, self._sharding(PartitionSpec(AXIS)))
 
-    def pmap(self, function: Callable[[Any, Any, Any], Any], donate: bool = False) -> Any:
+    def pmap(self, function: Callable[..., object], donate: bool = False) -> jax.stages.Wrapped:
         """Maps `function(replicated state, sharded batch, replicated extras)`, whose result all devices share."""
         return jax.pmap(
             function,
@@ -94,11 +101,15 @@ def select_devices(count: int | None = None) -> Devices:
     refuse_idle_gpus(count)
     local = jax.local_devices()
     if count is not None and count > len(local):
-        hint = " Virtual CPU devices must be asked for before JAX's first computation." * (
-            local[0].platform == "cpu"
-        )
-        raise UserError(f"{count} devices were asked for, but there are {len(local)}.{hint}")
+        message = f"{count} devices were asked for, but there are {len(local)}."
+        if local[0].platform == "cpu":
+            message += " Virtual CPU devices must be asked for before JAX's first computation."
+        raise UserError(message)
     use_compilation_cache()
-    trim_after_compiling()
     groups = (jax.local_devices(process_index=index)[:count] for index in range(jax.process_count()))
-    return Devices(tuple(device for group in groups for device in group))
+    devices = Devices(tuple(device for group in groups for device in group))
+    if devices.are_cpus:
+        from vcc_jax.runtime.cpu import trim_after_compiling
+
+        trim_after_compiling()
+    return devices

@@ -7,19 +7,21 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from vcc_jax.batches.batch import Outputs, Summary
-from vcc_jax.batches.inputs import Arrays
+from vcc_jax.batches.examples import DeviceExamples, Example
 from vcc_jax.runtime.devices import AXIS, Devices
 from vcc_jax.runtime.method import Method, Variables
+from vcc_jax.tasks.task import Task
 
 SMALL_OUTPUTS = ("probabilities", "log_probabilities", "heads", "attention", "patch_weights")
 BAG_FIELDS = ("windows", "patch_valid")  # They say where each of the "patch_weights" belongs.
 USUAL_OUTPUTS = (*SMALL_OUTPUTS, "graph_attention", *BAG_FIELDS)
 
+HostOutputs = dict[str, Any]  # Arrays, but for "heads" and "patch_weights", which are dicts of them.
+
 # `Method.predict`, or a function that adds outputs to it, as Grad-CAM does.
-Compute = Callable[[Method, Variables, Arrays, Summary | None], Outputs]
+Compute = Callable[[Method, Variables, DeviceExamples, Summary | None], Outputs]
 
 
 class _Extras(NamedTuple):
@@ -27,7 +29,7 @@ class _Extras(NamedTuple):
     summary: Summary | None
 
 
-def select_outputs(outputs: Mapping[str, Any], names: Sequence[str]) -> Arrays:
+def select_outputs(outputs: Mapping[str, object], names: Sequence[str]) -> dict[str, object]:
     """Those of the named outputs that exist. The compiler drops the work for all others."""
     return {name: outputs[name] for name in names if name in outputs}
 
@@ -35,8 +37,8 @@ def select_outputs(outputs: Mapping[str, Any], names: Sequence[str]) -> Arrays:
 @functools.lru_cache(maxsize=16)
 def _compiled(
     method: Method, devices: Devices, compute: Compute, names: tuple[str, ...]
-) -> Callable[[Variables, Arrays, _Extras], Arrays]:
-    def predict(variables: Variables, examples: Arrays, extras: _Extras) -> Arrays:
+) -> jax.stages.Wrapped:
+    def predict(variables: Variables, examples: DeviceExamples, extras: _Extras) -> dict[str, object]:
         outputs = compute(method.with_model(**extras.model), variables, examples, extras.summary)
         kept = select_outputs({**outputs, **select_outputs(examples, BAG_FIELDS)}, names)
         return jax.lax.all_gather(kept, AXIS, tiled=True) if len(devices.all) > 1 else kept
@@ -44,20 +46,13 @@ def _compiled(
     return devices.pmap(predict)
 
 
-def _summing_to_one(values: Float[np.ndarray, "b classes"]) -> Float[np.ndarray, "b classes"]:
-    return values / values.sum(-1, keepdims=True)
-
-
-def _in_float64(outputs: Arrays) -> Arrays:
-    """float32 rounds a probability above 1 - 3e-8 to 1, which would tie confident cases.
-
-    The other classes' small probabilities are not rounded away, so dividing by the sum restores it.
-    """
+def _in_float64(outputs: HostOutputs, task: type[Task]) -> HostOutputs:
+    """float32 rounds a probability above 1 - 3e-8 to 1, which would tie confident cases."""
     logs = outputs["log_probabilities"].astype(np.float64)
-    widened = outputs | {"log_probabilities": logs, "probabilities": _summing_to_one(np.exp(logs))}
+    widened = outputs | {"log_probabilities": logs, "probabilities": task.normalise(np.exp(logs))}
     if "heads" in outputs:
         heads = outputs["heads"].items()
-        widened["heads"] = {name: _summing_to_one(own.astype(np.float64)) for name, own in heads}
+        widened["heads"] = {name: task.normalise(own.astype(np.float64)) for name, own in heads}
     return widened
 
 
@@ -78,7 +73,7 @@ class Forward:
         with method.numerics():
             self.extras = devices.replicate(method.cast(_Extras(numbers, summary)))
 
-    def __call__(self, variables: Variables, examples: Arrays) -> Arrays:
+    def __call__(self, variables: Variables, examples: DeviceExamples) -> Outputs:
         """One sharded batch."""
         with self.method.numerics():
             return self.function(variables, examples, self.extras)
@@ -86,11 +81,11 @@ class Forward:
     def each(
         self,
         variables: Variables,
-        load: Callable[[int], Arrays],
+        load: Callable[[int], Example],
         count: int,
         batch_size: int,
         longest: int | None = None,
-    ) -> Iterator[Arrays]:
+    ) -> Iterator[HostOutputs]:
         """The outputs of `load(0)` to `load(count - 1)`, one by one, on the host. Probabilities are float64."""
         from vcc_jax.records.stream import ordered_batches  # Benchmarks use this class without Grain.
 
@@ -99,6 +94,6 @@ class Forward:
         stream = ordered_batches(load, count, slots, self.devices.shard, batch_size=size, longest=longest)
         with stream as batches:
             for index, examples in enumerate(batches):
-                outputs = _in_float64(jax.device_get(self(variables, examples)))
+                outputs = _in_float64(jax.device_get(self(variables, examples)), self.method.task)
                 for row in range(min(size, count - index * size)):
                     yield jax.tree.map(functools.partial(np.take, indices=row, axis=0), outputs)

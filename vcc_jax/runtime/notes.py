@@ -14,6 +14,12 @@ class ValidationScores:
     threshold: float | None = None  # On the positive class's probability, if there is such a class.
     threshold_log_odds: float | None = None  # The same threshold, which does not round to 0 or 1.
 
+    @classmethod
+    def of(cls, values: Stored) -> Self:
+        """From those of `values` that are scores."""
+        names = [field.name for field in dataclasses.fields(cls)]
+        return cls(**{name: values[name] for name in names if name in values})
+
 
 @dataclasses.dataclass
 class RunningMeans:
@@ -50,11 +56,9 @@ class Notes:
 
     @classmethod
     def from_stored(cls, stored: Stored) -> Self:
-        names = [field.name for field in dataclasses.fields(ValidationScores)]
-        scores = {name: stored[name] for name in names if name in stored}
         return cls(
             step=stored["step"],
-            scores=ValidationScores(**scores) if scores else None,
+            scores=ValidationScores.of(stored) if "loss" in stored else None,
             unlogged=RunningMeans(**stored["unlogged"]) if "unlogged" in stored else None,
             checksum=stored.get("checksum"),
         )

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from vcc_jax.batches.batch import Summary
 from vcc_jax.configuration.keys import to_plain
+from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError
 from vcc_jax.files import write_atomically
 from vcc_jax.runs.code import code_of
@@ -31,12 +32,14 @@ def refuse_foreign_files(run: Run) -> None:
         raise UserError(f"{run.path} is not a run, but already has {', '.join(taken)}. Choose another --out.")
 
 
-def describe(config: ConfigDict, classes: tuple[str, ...], positive: int | None) -> RunRecord:
+def describe(config: Config | ConfigDict, classes: tuple[str, ...], positive: int | None) -> RunRecord:
     """The part of the record that every run has."""
     versions = {name: importlib.metadata.version(name) for name in PACKAGES}
-    preprocessing = {"image_size": config.data.image_size, "resize": config.data.resize, **config.input}
+    config = Config.of(config)
+    data, inputs = config.written["data"], config.written["input"]
+    preprocessing = {"image_size": data["image_size"], "resize": data["resize"], **inputs}
     return RunRecord(
-        config=stored_form(config),
+        config=stored_form(config.written),
         classes=classes,
         positive=positive,
         preprocessing=to_plain(preprocessing),

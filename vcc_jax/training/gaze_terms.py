@@ -1,17 +1,15 @@
 """Refuses to train as if guided by gaze, when training has none."""
 
 import itertools
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from ml_collections import ConfigDict
 
-from vcc_jax.batches.batch import Batch
-from vcc_jax.batches.examples import blank_summary
+from vcc_jax.batches.batch import Batch, Summary
+from vcc_jax.batches.examples import DeviceExamples, blank_summary
+from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError
 from vcc_jax.layers.context import Context
 from vcc_jax.losses.registry import BoundTerm, bind_term
@@ -37,20 +35,19 @@ def observed_need(term: BoundTerm, method: Method) -> Need:
     examples["columns"] = {name: np.ones(classes, np.float32) for name in examples["columns"]}
     seeds = itertools.count()
 
-    def made_up(output: Any) -> Any:
+    def made_up(output: object) -> object:
         if isinstance(output, jax.Array) and jnp.issubdtype(output.dtype, jnp.floating):
             return jax.random.uniform(jax.random.key(next(seeds)), output.shape, output.dtype, 0.1, 0.9)
         return jnp.zeros_like(output) if isinstance(output, jax.Array) else output
 
     @jax.jit
-    def responses(examples: dict[str, Any], summary: Any) -> list[Any]:
+    def responses(examples: DeviceExamples, summary: Summary) -> list[tuple[jax.Array, ...]]:
         batch = method.batch(examples, summary)
         weights = jax.tree.map(jnp.zeros_like, variables)  # Only shapes are used, so the model never runs.
         key = jax.random.key(0)
         context = Context(train=True, keys=jax.random.split(key, classes), step_key=key)
-        outputs = jax.tree.map(
-            made_up, method.model.apply(weights, batch, context, mutable=["batch_stats"])[0]
-        )
+        outputs, _ = method.run_in_training(weights, batch, context)
+        outputs = jax.tree.map(made_up, outputs)
         empty = _with_empty_maps(batch)
         cases = batch, _without_fixations(batch), empty, replace(empty, has_gaze=~batch.has_gaze)
         return [tuple(term(outputs, case)) for case in cases]
@@ -65,24 +62,23 @@ def observed_need(term: BoundTerm, method: Method) -> Need:
 
     if differ(full, maps_only) and (counts[maps_only] == 0 or not differ(maps_only, empty_maps)):
         return "fixations"
-    if differ(full, empty_maps) or counts[no_gaze] == 0 < counts[full]:
+    counts_only_with_gaze = counts[full] > 0 and counts[no_gaze] == 0
+    if differ(full, empty_maps) or counts_only_with_gaze:
         return "gaze"
     return "nothing"
 
 
-def _need(name: str, entry: Mapping[str, Any], config: ConfigDict, method: Method) -> Need:
-    term = bind_term(name, entry)
+def _need(name: str, config: Config, method: Method) -> Need:
+    term = bind_term(name, config.loss[name])
     if traits := traits_of(term.function):
         return traits.needs
-    fields: Mapping[str, Any] = next(
-        (stage.model for stage in config.stages.values() if name in stage.terms), {}
-    )
-    return observed_need(term, method.with_model(**fields))
+    for stage in config.stages.values():
+        if name in stage.terms:
+            return observed_need(term, method.with_model(**stage.model))
+    return observed_need(term, method)
 
 
-def require_gaze_for_terms(
-    config: ConfigDict, method: Method, *, has_gaze: bool, has_fixations: bool
-) -> None:
+def require_gaze_for_terms(config: Config, method: Method, *, has_gaze: bool, has_fixations: bool) -> None:
     """`has_gaze` and `has_fixations` say whether any training case has them."""
     if has_fixations or config.train.gaze_share == 0:  # That control takes gaze away on purpose.
         return
@@ -90,12 +86,13 @@ def require_gaze_for_terms(
     terms = [
         f"loss.{name}"
         for name, entry in config.loss.items()
-        if entry.weight and _need(name, entry.to_dict(), config, method) in lacking
+        if entry.weight and _need(name, config, method) in lacking
     ]
     fields = [] if has_gaze else [f"model.{field}" for field in method.model.gaze_guided_fields()]
     if not terms and not fields:
         return
-    subject = ", ".join(terms + fields) + (" needs" if len(terms + fields) == 1 else " need")
+    verb = "needs" if len(terms + fields) == 1 else "need"
+    subject = f"{', '.join(terms + fields)} {verb}"
     switches = " ".join([f"{term}.weight=0" for term in terms] + [f"{field}=0" for field in fields])
     if has_gaze:
         raise UserError(

@@ -1,16 +1,26 @@
-"""When things happen in a run: its stages, and the numbers that change from step to step."""
+"""When things happen in a run: its stages, its pauses, and the numbers that change from step to step."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
-from ml_collections import ConfigDict
-
+from vcc_jax.configuration.schema import Config, StageConfig, TermConfig
 from vcc_jax.errors import UserError, choose
+from vcc_jax.training.optimizers import OptimizerNumbers
 
-# Where cosine and linear schedules end, as a share of the rate.
-FINAL_RATE = 0.01
+FINAL_RATE = 0.01  # Where cosine and linear schedules end, as a share of the rate.
+_ROUNDING = 1e-9  # An epoch that ends exactly on a step must not be rounded into the next one.
+
+# From the share of a stage that has run, and the product of the decays so far, to a factor on the rate.
+RATE_SCHEDULES: dict[str, Callable[[float, float], float]] = {
+    "constant": lambda progress, decayed: 1.0,
+    "cosine": lambda progress, decayed: (
+        FINAL_RATE + (1 - FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2
+    ),
+    "linear": lambda progress, decayed: FINAL_RATE + (1 - FINAL_RATE) * (1 - progress),
+    "step": lambda progress, decayed: decayed,
+}
 
 # From the share of a stage that has run to a factor on a term's weight.
 WEIGHT_SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -28,23 +38,50 @@ class Stage:
     stop: int
     terms: tuple[str, ...]
     freeze: tuple[str, ...]
-    model: dict[str, Any]
+    model: Mapping[str, object]
 
     @property
     def length(self) -> int:
         return self.stop - self.start
 
 
-def total_steps(config: ConfigDict, cases: int) -> int:
+class Numbers(NamedTuple):
+    """What changes from step to step."""
+
+    optimizer: OptimizerNumbers
+    weights: dict[str, float]  # Of the terms.
+    progress: float  # The share of the stage that has run.
+
+
+class Due(NamedTuple):
+    """What follows a step."""
+
+    validation: bool
+    log: bool
+    checkpoint: bool
+
+
+def total_steps(config: Config, cases: int) -> int:
     return config.train.steps or math.ceil(config.train.epochs * cases / config.train.batch_size)
+
+
+def term_weight(name: str, term: TermConfig, progress: float) -> float:
+    schedule = term.schedule
+    if not callable(schedule):
+        schedule = choose(WEIGHT_SCHEDULES, schedule, f"loss.{name}.schedule")
+    return float(term.weight * schedule(progress))
+
+
+def rate_schedule(name: str) -> Callable[[float, float], float]:
+    return choose(RATE_SCHEDULES, name, "train.schedule")
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """The stages start where they would in a run of `first_steps`. Further steps lengthen the last stage."""
 
-    config: ConfigDict
-    cases: int
+    config: Config
+    cases: int  # In the training split.
     first_steps: int
 
     @property
@@ -57,19 +94,22 @@ class Plan:
 
     def stages(self) -> list[Stage]:
         """In the order of their names."""
-        only = {"train": {"share": 1, "terms": tuple(self.config.loss), "freeze": (), "model": {}}}
-        entries = dict(sorted((self.config.stages.to_dict() or only).items()))
-        whole, done, stages = sum(entry["share"] for entry in entries.values()), 0.0, []
-        for name, entry in entries.items():
-            start, done = round(self.first_steps * done / whole), done + entry["share"]
-            stop = round(self.first_steps * done / whole)
+        entries = self.config.stages or {"train": StageConfig(share=1, terms=())}
+        # A term that no stage names, such as one that the user added, runs in every stage.
+        named = {term for entry in entries.values() for term in entry.terms}
+        everywhere = tuple(term for term in self.config.loss if term not in named)
+        names = sorted(entries)
+        all_shares = sum(entries[name].share for name in names)
+        stages, start, shares_so_far = [], 0, 0.0
+        for name in names:
+            entry = entries[name]
+            shares_so_far += entry.share
+            stop = round(self.first_steps * shares_so_far / all_shares)
             if stop == start:
                 raise UserError(f"Stage {name} would have no steps. Raise train.steps or train.epochs.")
-            terms = tuple(term for term in entry["terms"] if term in self.config.loss)
-            # A term that no stage names, such as one that the user added, runs in every stage.
-            terms += tuple(t for t in self.config.loss if not any(t in e["terms"] for e in entries.values()))
-            freeze = (*self.config.train.freeze, *entry["freeze"])
-            stages.append(Stage(name, start, stop, terms, freeze, entry["model"]))
+            freeze = (*self.config.train.freeze, *entry.freeze)
+            stages.append(Stage(name, start, stop, (*entry.terms, *everywhere), freeze, entry.model))
+            start = stop
         return [*stages[:-1], dataclasses.replace(stages[-1], stop=self.steps)]
 
     def takes_same_steps(self, other: "Plan", steps: int) -> bool:
@@ -79,44 +119,44 @@ class Plan:
             for stage in plan.stages():
                 for step in range(stage.start, min(stage.stop, steps)):
                     numbers = plan.numbers(stage, step)
-                    yield stage.name, numbers["optimizer"], numbers["weights"]
+                    yield stage.name, numbers.optimizer, numbers.weights
 
         return all(ours == theirs for ours, theirs in zip(schedule(self), schedule(other), strict=True))
 
     def validates_at(self, step: int) -> bool:
         """By default, at the step that ends each epoch."""
         every = self.config.train.validate_every or max(1, self.steps_per_epoch)
-        return step == self.steps or math.floor(step / every + 1e-9) > math.floor((step - 1) / every + 1e-9)
+        ends_a_period = math.floor(step / every + _ROUNDING) > math.floor((step - 1) / every + _ROUNDING)
+        return ends_a_period or step == self.steps
+
+    def due_after(self, stage: Stage, step: int) -> Due:
+        train, ends_stage = self.config.train, step == stage.stop
+        validation = ends_stage or self.validates_at(step)
+        return Due(
+            validation=validation,
+            log=validation or step % train.log_every == 0,
+            checkpoint=ends_stage or step % train.checkpoint_every == 0,
+        )
 
     def learning_rate(self, stage: Stage, done: int) -> float:
         """After `done` steps of the stage."""
         train = self.config.train
         warmup = round(train.warmup_share * stage.length)
-        progress = min(1, max(0, done - warmup) / max(1, stage.length - warmup))
-        factors = {
-            "constant": 1.0,
-            "cosine": FINAL_RATE + (1 - FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2,
-            "linear": FINAL_RATE + (1 - FINAL_RATE) * (1 - progress),
-            "step": train.decay_factor ** math.floor(done / self.steps_per_epoch / train.decay_epochs + 1e-9),
-        }
         warming = min(1, (done + 1) / max(1, warmup))
-        return train.learning_rate * warming * choose(factors, train.schedule, "train.schedule")
+        progress = min(1, max(0, done - warmup) / max(1, stage.length - warmup))
+        decays = math.floor(done / self.steps_per_epoch / train.decay_epochs + _ROUNDING)
+        factor = rate_schedule(train.schedule)(progress, train.decay_factor**decays)
+        return float(train.learning_rate * warming * factor)
 
-    def numbers(self, stage: Stage, step: int) -> dict[str, Any]:
-        """The compiled step's numeric arguments, after `step` steps of the run."""
+    def numbers(self, stage: Stage, step: int) -> Numbers:
+        """After `step` steps of the run."""
         train, done = self.config.train, step - stage.start
         progress = min(1.0, done / stage.length)
-        optimizer = {"learning_rate": self.learning_rate(stage, done), "momentum": train.momentum}
-        optimizer |= {name: train[name] for name in ("weight_decay", "clip_norm") if train[name]}
-        weights = {}
-        for name in stage.terms:
-            entry = self.config.loss[name]
-            schedule = entry.schedule
-            if not callable(schedule):
-                schedule = choose(WEIGHT_SCHEDULES, schedule, f"loss.{name}.schedule")
-            weights[name] = float(entry.weight * schedule(progress))
-        return {
-            "optimizer": {name: float(value) for name, value in optimizer.items()},
-            "weights": weights,
-            "progress": progress,
-        }
+        optimizer = OptimizerNumbers(
+            learning_rate=self.learning_rate(stage, done),
+            momentum=float(train.momentum),
+            weight_decay=float(train.weight_decay) if train.weight_decay else None,
+            clip_norm=float(train.clip_norm) if train.clip_norm else None,
+        )
+        weights = {name: term_weight(name, self.config.loss[name], progress) for name in stage.terms}
+        return Numbers(optimizer, weights, progress)

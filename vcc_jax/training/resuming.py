@@ -2,14 +2,20 @@
 
 import dataclasses
 
-from ml_collections import ConfigDict
-
-from vcc_jax.configuration.keys import to_config
 from vcc_jax.errors import UserError
+from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.record import Extension
 from vcc_jax.runs.run import Run
-from vcc_jax.runtime.run_files import refuse_foreign_files  # noqa: F401
-from vcc_jax.training.plan import Plan, total_steps
+from vcc_jax.training.plan import Plan
+
+
+@dataclasses.dataclass(frozen=True)
+class Course:
+    """A plan, and where a launch takes it up."""
+
+    plan: Plan
+    saved_step: int
+    extensions: tuple[Extension, ...] = ()  # Each change of the run's length, up to this launch.
 
 
 def refuse_changes(run: Run, changes: list[str]) -> None:
@@ -29,9 +35,11 @@ def _has_lost_its_checkpoint(run: Run) -> bool:
     return record.pruned or logged > record.config["train"]["checkpoint_every"] or logged >= record.steps
 
 
-def is_finished(run: Run, steps: int, saved_step: int) -> bool:
+def is_finished(run: Run, course: Course) -> bool:
     """Refuses a length that the run cannot reach from where it is."""
-    if steps < (fewest := max(saved_step, run.record.first_steps)):
+    steps, saved_step = course.plan.steps, course.saved_step
+    fewest = max(saved_step, run.record.first_steps)
+    if steps < fewest:
         raise UserError(
             f"{run} was planned for {fewest} steps, and cannot be cut to {steps} (train.steps, train.epochs). "
             "Choose another --out."
@@ -47,22 +55,17 @@ def is_finished(run: Run, steps: int, saved_step: int) -> bool:
     )
 
 
-def continued_plan(
-    run: Run, config: ConfigDict, cases: int, saved_step: int
-) -> tuple[Plan, tuple[Extension, ...]]:
-    """The plan for the remaining steps, and the run's extensions so far, including this one."""
-    record, steps = run.record, total_steps(config, cases)
-    plan = Plan(config, cases, record.first_steps)
-    if steps == record.steps:
-        return plan, record.extensions
-    old_config = to_config(config)
-    old_config.train.steps = record.steps
-    old, straight = Plan(old_config, cases, record.first_steps), dataclasses.replace(plan, first_steps=steps)
-    if (
-        saved_step < old.stages()[0].stop
-    ):  # No stage has ended, so all can take their share of the new length.
-        plan = straight
+def continued(run: Run, course: Course) -> Course:
+    """Fits the course that a new run would take to the steps that this run has already taken."""
+    record, straight, saved_step = run.record, course.plan, course.saved_step
+    plan = dataclasses.replace(straight, first_steps=record.first_steps)
+    if plan.steps == record.steps:
+        return Course(plan, saved_step, record.extensions)
+    old = dataclasses.replace(plan, config=load_config(plan.config, {"train.steps": record.steps}))
+    if saved_step < old.stages()[0].stop:
+        plan = straight  # No stage has ended, so all can take their share of the new length.
     if not saved_step:
-        return plan, ()
+        return Course(plan, saved_step)
     is_as_if_straight = old.takes_same_steps(straight, saved_step) and plan.stages() == straight.stages()
-    return plan, (*record.extensions, Extension(saved_step, record.steps, steps, not is_as_if_straight))
+    extension = Extension(saved_step, record.steps, plan.steps, changed_schedule=not is_as_if_straight)
+    return Course(plan, saved_step, (*record.extensions, extension))

@@ -3,30 +3,13 @@
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
-from ml_collections import ConfigDict
 
 from vcc_jax.batches.examples import blank_summary
-from vcc_jax.errors import UserError, suggest
-from vcc_jax.models.registry import fields_of
+from vcc_jax.errors import UserError
 from vcc_jax.runtime.devices import Devices
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.training.plan import Plan, Stage
 from vcc_jax.training.step import Step
-
-
-def check_stage_fields(config: ConfigDict, method: Method) -> None:
-    """What can be told without tracing the model."""
-    known = fields_of(type(method.model))
-    for name, entry in config.stages.items():
-        if unknown := sorted(set(entry.model) - set(known)):
-            field = unknown[0]
-            advice = (
-                f"train.{field} holds for all stages." if field in config.train else suggest(field, known)
-            )
-            raise UserError(
-                f"Stage {name} sets {field}, but a stage sets only fields of the model, and "
-                f"{type(method.model).__name__} has none of that name. {advice}"
-            )
 
 
 def _shapes(variables: Variables) -> dict[str, tuple[int, ...]]:
@@ -50,13 +33,13 @@ def _trace(method: Method, plan: Plan, stage: Stage, variables: Variables) -> No
     jax.eval_shape(step.program.forward, params, variables["batch_stats"], examples, step.extras(stage.start))
 
 
-def check_stages(config: ConfigDict, method: Method) -> None:
-    """Traces each stage of a config that has stages. `method` must have the data's classes."""
-    if not config.stages:
+def check_stages(plan: Plan, method: Method) -> None:
+    """Traces each stage of a config that has stages."""
+    stages = plan.stages()  # It refuses a stage without steps.
+    if not plan.config.stages:
         return
-    check_stage_fields(config, method)
-    plan, variables = Plan(config, cases=10**6, first_steps=10**6), method.variable_shapes()
-    for stage in plan.stages():
+    variables = method.variable_shapes()
+    for stage in stages:
         try:
             if not stage.terms:
                 raise UserError("It has no loss term.")

@@ -38,8 +38,11 @@ def _from_run(
     """Every tensor must fit, except the layers that are as wide as the classes or domains, if those differ."""
     flat = flatten_dict(variables, sep=".")
     # Layers whose shape follows these counts are found by changing the counts.
-    counts = {"classes": len(classes) + 1} if classes != run.record.classes else {}
-    counts |= {"domains": method.model.domains + 1} if hasattr(method.model, "domains") else {}
+    counts = {}
+    if classes != run.record.classes:
+        counts["classes"] = len(classes) + 1
+    if hasattr(method.model, "domains"):
+        counts["domains"] = method.model.domains + 1
     other = flatten_dict(method.with_model(**counts).variable_shapes(), sep=".") if counts else flat
     fresh = [name for name, value in flat.items() if name not in other or other[name].shape != value.shape]
     for name in flat.keys() - fresh:
@@ -62,6 +65,7 @@ def starting_variables(
         variables, loaded = load_pretrained(variables, weights)
         return variables, tuple(Weights(**entry) for entry in loaded)
     checkpoint = Slot(weights.best).read()
-    variables, notes = _from_run(method, variables, weights, checkpoint.arrays, classes), checkpoint.notes
-    origin = Weights("all", str(weights), notes.get("checksum"), notes["step"], weights.record.pretrained)
+    variables = _from_run(method, variables, weights, checkpoint.arrays, classes)
+    notes = checkpoint.notes
+    origin = Weights("all", str(weights), notes.checksum, notes.step, weights.record.pretrained)
     return variables, (origin,)

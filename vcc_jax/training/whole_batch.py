@@ -1,35 +1,31 @@
 """Gives each device the whole (micro)batch, for loss terms in which examples interact."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Self, cast
 
 import jax
 import numpy as np
 
 from vcc_jax.batches.batch import Outputs
 from vcc_jax.errors import UserError
-from vcc_jax.runtime.devices import AXIS
+from vcc_jax.runtime.devices import AXIS, Tree
 
 Shapes = list[tuple[int, ...]]  # Of a tree's leaves.
 
 
-def shapes_of(tree: Any) -> Shapes:
+def shapes_of(tree: object) -> Shapes:
     return [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
-def _example_axes(tree: Any, with_one_more: Shapes) -> list[dict[int, int]]:
+def _example_axes(tree: object, with_one_more: Shapes) -> list[dict[int, int]]:
     """For each leaf, the axes that grow with the batch and by how much. A length alone could be chance."""
     return [
-        {
-            axis: after - before
-            for axis, (before, after) in enumerate(zip(*pair, strict=True))
-            if after != before
-        }
-        for pair in zip(shapes_of(tree), with_one_more, strict=True)
+        {axis: after[axis] - length for axis, length in enumerate(before) if after[axis] != length}
+        for before, after in zip(shapes_of(tree), with_one_more, strict=True)
     ]
 
 
-def gather(tree: Any, with_one_more: Shapes, size: int) -> Any:
+def gather(tree: Tree, with_one_more: Shapes, size: int) -> Tree:
     """All devices' examples in the batch's order, without the padding that follows the first `size`.
 
     `with_one_more` are the shapes that the tree would have if this device had one more example.
@@ -48,8 +44,8 @@ class _Unjoinable:
 
 
 @jax.tree_util.register_pytree_node_class
-class _WholeOutputs(dict[str, Any]):
-    def __getitem__(self, name: str) -> Any:
+class _WholeOutputs(dict[str, object]):
+    def __getitem__(self, name: str) -> object:
         if isinstance(output := super().__getitem__(name), _Unjoinable):
             raise UserError(
                 f"The output {name!r} cannot be joined across devices, because it does not have one row for each "
@@ -57,14 +53,14 @@ class _WholeOutputs(dict[str, Any]):
             )
         return output
 
-    def get(self, name: str, default: Any = None) -> Any:
+    def get(self, name: str, default: object = None) -> object:
         return self[name] if name in self else default  # noqa: SIM401
 
-    def tree_flatten(self) -> tuple[list[Any], tuple[str, ...]]:
+    def tree_flatten(self) -> tuple[list[object], tuple[str, ...]]:
         return list(self.values()), tuple(self)
 
     @classmethod
-    def tree_unflatten(cls, names: tuple[str, ...], outputs: Iterable[Any]) -> Self:
+    def tree_unflatten(cls, names: tuple[str, ...], outputs: Iterable[object]) -> Self:
         return cls(zip(names, outputs, strict=True))
 
 
@@ -74,4 +70,6 @@ def gather_outputs(outputs: Outputs, with_one_more: dict[str, Shapes], size: int
         growth = [list(axes.values()) for axes in _example_axes(output, with_one_more[name])]
         is_joinable = all(rows in ([], [1]) for rows in growth)
         whole[name] = gather(output, with_one_more[name], size) if is_joinable else _Unjoinable()
-    return whole
+    return cast(
+        Outputs, whole
+    )  # It has the same keys and values, which a TypedDict cannot say of a subclass.

@@ -9,21 +9,20 @@ import resource
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
 
 # Each model's preset, batch size and PyTorch module.
 MODELS = {"vcc_net": ("vcc_net", 8, "torch_vcc_net"), "dcamil": ("dcamil_dr", 4, "torch_dcamil")}
 
-Actions = tuple[Callable[[], Any], Callable[[int], Callable[[], Any]], Callable[[], float]]
+Actions = tuple[Callable[[], object], Callable[[int], Callable[[], object]], Callable[[], float]]
 
 
 def ours(model: str, variant: str, batch: int) -> Actions:
-    import vcc_jax
     from vcc_jax.benchmark.workload import Workload
+    from vcc_jax.resolution.loading import load_config
     from vcc_jax.runtime.devices import select_devices
 
     overrides = {"": {}, "bfloat16": {"precision": "bfloat16"}, "remat": {"remat": True}}[variant]
-    config = vcc_jax.get_config(MODELS[model][0], overrides | {"train.batch_size": batch})
+    config = load_config(MODELS[model][0], overrides | {"train.batch_size": batch})
     workload = Workload(config, select_devices(1))
     return (
         lambda: float(workload.train()),

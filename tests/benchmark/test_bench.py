@@ -3,15 +3,19 @@
 import json
 import subprocess
 import sys
+import types
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 from support.tiny import EXAMPLE_DATA, LINEAR, PRESET, TINY, finish, start_vcc
 
 import vcc_jax
+from vcc_jax.benchmark import scaling, workload
 from vcc_jax.benchmark.workload import Workload
 from vcc_jax.cli.huge_pages import with_huge_pages
+from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import select_devices
 
 
@@ -25,7 +29,6 @@ def test_bench_imports_no_data_library():
     result, imported = json.loads(subprocess.check_output([sys.executable, "-c", script]))
     assert imported == []
     assert all(result[key] > 0 for key in ("train_step_s", "predict_s", "peak_memory_gb", "flops_per_second"))
-    assert result["images_per_second"] == pytest.approx(6 / result["train_step_s"]) and "compile_s" in result
 
 
 def test_scaling_on_virtual_devices(tmp_path):
@@ -39,9 +42,7 @@ def test_scaling_on_virtual_devices(tmp_path):
         (1, 6),
         (2, 12),
     ]
-    one, two = result["weak"]
-    assert two["efficiency"] == pytest.approx(one["train_step_s"] / two["train_step_s"])
-    assert 0 <= two["data_wait_share"] < 1
+    assert 0 <= result["weak"][1]["data_wait_share"] < 1
     assert (tmp_path / "scaling.png").read_bytes().startswith(b"\x89PNG") and any(
         (tmp_path / "trace").rglob("*.xplane.pb")
     )
@@ -56,34 +57,77 @@ def test_scaling_on_virtual_devices(tmp_path):
     ],
 )
 def test_the_training_step_lowers_for_accelerators(preset, overrides, platform):
-    text = Workload(vcc_jax.get_config(preset, overrides), select_devices(1)).lower(platform).as_text()
+    text = Workload(load_config(preset, overrides), select_devices(1)).lower(platform).as_text()
     assert "stablehlo.convolution" in text
     assert not any(sign in text for sign in ("LayoutConstraint", "_kernel_gradient", "callback"))
 
 
-def test_a_step_donates_its_state_and_reads_nothing_back():
-    workload = Workload(vcc_jax.get_config(LINEAR), select_devices(1))
-    before = jax.tree.leaves(workload.state)
-    with jax.transfer_guard_device_to_host("disallow"):
-        workload.train()
-    assert all(array.is_deleted() for array in before)
+def test_the_figures_for_a_simulated_machine(monkeypatch):
+    """Its first step takes 10 s, later ones 0.5 s with one slow outlier, and a prediction 0.01 s an image."""
+    clock, steps = types.SimpleNamespace(now=0.0), iter([10, 2, 0.5, 7, 0.5])
+
+    def spend(seconds):
+        clock.now += seconds
+
+    monkeypatch.setattr(workload, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(Workload, "train", lambda self: spend(next(steps)))
+    monkeypatch.setattr(Workload, "predict", lambda self, size: spend(0.01 * size))
+    monkeypatch.setattr(Workload, "flops", lambda self: 100.0)
+    result = vcc_jax.bench(LINEAR, steps=3, devices=1)
+    expected = {"train_step_s": 0.5, "images_per_second": 12, "compile_s": 9.5, "flops_per_second": 200}
+    expected |= {"predict_s": 0.06, "predict_1_s": 0.01}
+    assert {key: result[key] for key in expected} == pytest.approx(expected)
+
+
+def test_efficiency_follows_amdahl_on_a_simulated_cluster(monkeypatch):
+    """A step takes 1 s that no device can share, and 0.5 s for each image on a device."""
+
+    def devices(count):
+        return types.SimpleNamespace(local=range(count), describe=lambda: "simulated", are_virtual=False)
+
+    def simulated(config, chosen, *_):
+        count, size = len(chosen.local), config.train.batch_size
+        row = {"devices": count, "images_per_second": size / (1 + 0.5 * size / count)}
+        return types.SimpleNamespace(step_memory_gb=lambda: 1.0), row
+
+    monkeypatch.setattr(scaling, "select_devices", devices)
+    monkeypatch.setattr(scaling, "measure_training", simulated)
+    result = vcc_jax.bench_scaling(LINEAR, devices=3)
+    # On 1, 2 and 3 devices, 6 images take 4, 2.5 and 2 s. Six on each device always take 4 s.
+    assert [row["efficiency"] for row in result["strong"]] == pytest.approx([1, 0.8, 2 / 3])
+    assert [row["efficiency"] for row in result["weak"]] == pytest.approx([1, 1, 1])
+
+
+class Wide(vcc_jax.Model):
+    @nn.compact
+    def __call__(self, batch, context):
+        hidden = nn.Dense(512)(batch.image.reshape(len(batch.image), -1))
+        return {"logits": nn.Dense(self.classes)(hidden)}
+
+
+def test_a_step_needs_room_for_one_copy_of_its_state_and_has_the_operations_counted_by_hand():
+    config = vcc_jax.get_config(LINEAR, {"loss.soft": None, "augment.probability": 0, "train.batch_size": 64})
+    config.model = {"network": Wide}
+    wide, weights = Workload(load_config(config), select_devices(1)), 16 * 16 * 3 * 512
+    # Weights, Adam's two moments and a gradient are four copies. A second state would make them seven.
+    assert 3 < wide.step_memory_gb() * 1e9 / (4 * weights) < 6
+    # A multiplication and an addition for each weight and image, forwards and for the gradient.
+    assert wide.flops() == pytest.approx(2 * 2 * weights * 64, rel=0.15)
 
 
 def test_remat_changes_no_result():
     results = []
     for remat in (False, True):
-        workload = Workload(vcc_jax.get_config(PRESET, TINY | {"remat": remat}), select_devices(1))
-        workload.train()
-        results.append(
-            (workload.train(), workload.state["batch_stats"], workload.state["optimizer"]["scaling"].mu)
-        )
+        work = Workload(load_config(PRESET, TINY | {"remat": remat}), select_devices(1))
+        work.train()
+        results.append((work.train(), work.state.batch_stats, work.state.optimizer["scaling"].mu))
     jax.tree.map(lambda plain, saved: np.testing.assert_allclose(plain, saved, atol=1e-4), *results)
 
 
 def test_remat_halves_the_memory_that_the_compiler_lays_out():
     keys = {"model.size": "nano", "train.batch_size": 32}
     plain, saving = (
-        Workload(vcc_jax.get_config("vit", keys | {"remat": remat}), select_devices(1)).step_memory_gb()
+        Workload(load_config("vit", keys | {"remat": remat}), select_devices(1)).step_memory_gb()
         for remat in (False, True)
     )
     assert saving < 0.5 * plain

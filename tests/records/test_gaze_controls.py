@@ -12,8 +12,8 @@ from vcc_jax.errors import UserError
 from vcc_jax.records.dataset import open_dataset
 from vcc_jax.records.gaze_controls import control_gaze
 from vcc_jax.runs.run import Run
+from vcc_jax.runtime.run_files import read_summary
 from vcc_jax.training import launch
-from vcc_jax.training.record import read_summary
 
 GAZED, OTHERS = range(8), range(8, 13)  # Case 8 trains without gaze; the rest validate and test.
 

@@ -7,6 +7,7 @@ import vcc_jax
 from vcc_jax.batches.batch import Batch
 from vcc_jax.batches.examples import blank_summary, stack
 from vcc_jax.configuration.keys import flatten
+from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.runtime.method import Method
 from vcc_jax.training.plan import Plan
@@ -62,7 +63,7 @@ def without_gaze(stacked):
 
 def steps_of(config, classes=2):
     """The method, its summary, and the real training step of each stage."""
-    method, plan = Method.from_config(config, classes, domains=3), Plan(config, CASES, 100)
+    method, plan = Method.from_config(config, classes, domains=3), Plan(load_config(config), CASES, 100)
     summary = method.cast(blank_summary(method.canvas, classes))
     return method, summary, [Step(method, plan, stage, select_devices(1), summary) for stage in plan.stages()]
 
@@ -79,7 +80,7 @@ def trace_training(config, classes=2):
             after, _ = jax.eval_shape(
                 step.program.train_step, state, microbatches, step.extras(step.stage.start)
             )
-        assert jax.tree.map(lambda x: (x.shape, x.dtype), after["params"]) == jax.tree.map(
+        assert jax.tree.map(lambda x: (x.shape, x.dtype), after.params) == jax.tree.map(
             lambda x: (x.shape, x.dtype), shapes["params"]
         )
         reached |= step.program.reached

@@ -84,7 +84,7 @@ def test_with_one_class_in_validation_the_latest_weights_are_kept(tmp_path):
     # Climbing the loss makes the first weights the best by any loss.
     run = train(tmp_path / "run", data=data, train__validate_every=1, loss__cls__weight=-1.0)
     losses = [line["validation/loss"] for line in run.metrics()]
-    assert min(losses) < losses[-1] and Slot(run.best).notes()["step"] == 6
+    assert min(losses) < losses[-1] and Slot(run.best).step() == 6
 
 
 def test_a_run_without_its_latest_checkpoint_keeps_its_log(copied):

@@ -10,13 +10,16 @@ from support.tiny import EXAMPLE_DATA, LINEAR, vcc
 import vcc_jax
 from vcc_jax import Term, UserError
 from vcc_jax.losses.attention import gaze_nss
+from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.method import Method
 from vcc_jax.training.gaze_terms import require_gaze_for_terms
 
 
 def switches(config, has_gaze=False):
     try:
-        require_gaze_for_terms(config, Method.from_config(config, 2), has_gaze=has_gaze, has_fixations=False)
+        require_gaze_for_terms(
+            load_config(config), Method.from_config(config, 2), has_gaze=has_gaze, has_fixations=False
+        )
     except UserError as error:
         return re.findall(r"\S+=0", str(error))
     return []

@@ -43,7 +43,7 @@ def test_logs_and_the_best_checkpoint(finished):
     assert all(line["loss"] == pytest.approx(line["loss/cls"] + 0.01 * line["loss/soft"]) for line in lines)
     validated = [line for line in lines if "validation/auc" in line]
     best = max(validated, key=lambda line: (line["validation/auc"], -line["validation/loss"]))
-    assert len(validated) > 1 and Slot(finished.best).notes()["step"] == best["step"]
+    assert len(validated) > 1 and Slot(finished.best).step() == best["step"]
 
     (file,) = finished.events.iterdir()
     content, losses = file.read_bytes(), []
@@ -70,7 +70,7 @@ def test_a_signal_saves_and_the_same_call_resumes(number, finished, tmp_path):
     with pytest.raises(Interrupted) as stop:
         train(tmp_path, on_validation=lambda *_: os.kill(os.getpid(), number), train__checkpoint_every=100)
     assert stop.value.signal == number and signal.getsignal(number) is before
-    assert 0 < Slot(Run(tmp_path).latest).notes()["step"] < 6
+    assert 0 < Slot(Run(tmp_path).latest).step() < 6
     assert_same_training(train(tmp_path), finished, 0)
 
 

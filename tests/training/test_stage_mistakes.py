@@ -6,8 +6,10 @@ from support.tiny import EXAMPLE_DATA, LINEAR
 
 import vcc_jax
 from vcc_jax import UserError, stage
+from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.method import Method
+from vcc_jax.training.plan import Plan
 from vcc_jax.training.stages import check_stages
 
 
@@ -54,10 +56,18 @@ def test_nothing_trains(second, message, tmp_path):
 
 def test_one_name_needs_no_tuple():
     config = vcc_jax.get_config(config_with(stage(0.5, "cls", "hidden", auxiliary=False)))
-    check_stages(config, Method.from_config(config, 2))
+    check_stages(Plan(load_config(config), 10, 6), Method.from_config(config, 2))
     assert (config.stages["2"].terms, config.stages["2"].freeze) == (("cls",), ("hidden",))
 
 
 def test_a_removed_term_leaves_its_stages():
     config = vcc_jax.get_config(vcc_jax.get_config("iaa", {"loss.attention": "None"}))
     assert [entry.terms for entry in config.stages.values()] == [("cls",), ("cls",)]
+
+
+@pytest.mark.parametrize(
+    "key", ["train.optimizer", "train.schedule", "loss.cls.schedule", "model.colour", "pretrained"]
+)
+def test_a_mistake_in_the_config_is_named_before_the_data_is_looked_for(key, tmp_path):
+    with pytest.raises(UserError, match=key):
+        vcc_jax.train(LINEAR, data=tmp_path / "absent", out=tmp_path / "run", overrides={key: "odd"})

@@ -15,9 +15,11 @@ import vcc_jax
 from vcc_jax import Term
 from vcc_jax.batches.examples import blank_summary
 from vcc_jax.losses.registry import bind_term
+from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.runtime.method import Method
 from vcc_jax.training.plan import Plan
+from vcc_jax.training.program import State
 from vcc_jax.training.step import Step
 
 RNG = np.random.default_rng(0)
@@ -58,13 +60,17 @@ def measure(size, microbatch, count, **terms):
     config.precision, config.data.image_size, config.input.columns = "float64", 8, ("x", "y")
     config.train.update(batch_size=size, microbatch_size=microbatch)
     config.augment.probability = 0
-    method, plan, devices = Method.from_config(config, 2), Plan(config, 100, 100), select_devices(count)
+    method, plan, devices = (
+        Method.from_config(config, 2),
+        Plan(load_config(config), 100, 100),
+        select_devices(count),
+    )
     examples = method.blank_examples(10) | {"label": LABELS, "position": np.arange(10, dtype=np.uint32)}
     examples["columns"] = {"x": SIZES[:, 0], "y": SIZES[:, 1]}
     with method.numerics():
         step = Step(method, plan, plan.stages()[0], devices, blank_summary(method.canvas, 2))
         shared_out = jax.tree.map(lambda array: array[step.slots], examples) | {"valid": step.slots >= 0}
-        state = {"params": WEIGHTS, "batch_stats": {}}
+        state = State(WEIGHTS, {}, ())
         gradients, _, values = devices.pmap(step.program.gradients)(state, shared_out, step.extras(0))
     return jax.tree.map(lambda array: np.asarray(array).tolist(), gradients | values)
 

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vcc_jax.batches.examples import DeviceExamples
-from vcc_jax.batches.loading import CaseExamples, columns_fingerprint, find_categories, number_domains
+from vcc_jax.batches.loading import CaseExamples, number_domains
 from vcc_jax.batches.stream import training_batches
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError
+from vcc_jax.records.columns import columns_fingerprint, find_categories
 from vcc_jax.records.dataset import Dataset, open_dataset
 from vcc_jax.records.gaze_controls import control_gaze
 from vcc_jax.runtime.method import Method

@@ -21,10 +21,10 @@ from vcc_jax.runs.evaluations import Kind, ScoredWeights, save_evaluation
 from vcc_jax.runs.predictions import Predictions, read_predictions
 from vcc_jax.runs.record import Weights
 from vcc_jax.runs.run import Run
+from vcc_jax.runtime.run_files import describe
 from vcc_jax.scoring.scores import score_predictions
 from vcc_jax.sweeps.plots import trials_against
 from vcc_jax.sweeps.portable import without_folders
-from vcc_jax.training import record
 
 PLAIN = Kind()
 HOSTILE = ("<script>document.title='x'</script>", r"_$\oops$ & =1", '"><img src=x>\x07')
@@ -35,7 +35,7 @@ def write_run(folder, config, classes=("normal", "ill"), skill=1.0, cases=30, ki
     run, rng = Run(folder), np.random.default_rng(config.seed)
     positive = 1 if len(classes) == 2 else None
     weights = (Weights("all", "/home/ann/weights/vig.pth"),)
-    run.write_record(dataclasses.replace(record.describe(config, classes, positive), pretrained=weights))
+    run.write_record(dataclasses.replace(describe(config, classes, positive), pretrained=weights))
     note_checkpoint(run.best, 5)
     lines = [
         {

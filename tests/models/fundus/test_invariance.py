@@ -9,6 +9,7 @@ import vcc_jax
 from vcc_jax.layers.context import Context
 from vcc_jax.losses.registry import bind_term
 from vcc_jax.models.backbones.registry import build_backbone
+from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.method import Method
 from vcc_jax.training.plan import Plan
 
@@ -47,7 +48,7 @@ def scattered(batch, seed):
 def stage_of(preset, index):
     """The variables, and a function to the loss and all else that a training step makes."""
     config = vcc_jax.get_config(preset, TINY_BAG | OVERRIDES.get(preset, {}))
-    method, stage = Method.from_config(config, 2, ROWS), Plan(config, 10, 10).stages()[index]
+    method, stage = Method.from_config(config, 2, ROWS), Plan(load_config(config), 10, 10).stages()[index]
     terms = [bind_term(name, config.loss[name].to_dict()) for name in stage.terms]
 
     def forward(params, statistics, batch):

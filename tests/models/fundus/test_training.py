@@ -120,7 +120,7 @@ def test_ms_da_mil_trains_in_two_stages_and_resumes_in_either(fundus, tmp_path):
     first = {"backbone", "window_head", "surround_head", "window_domain_net", "surround_domain_net"}
     assert changed(states[1], states[2]) == first
     assert changed(states[2], states[4]) == {"joint_head"}
-    assert Slot(whole.best).notes()["step"] > 2
+    assert Slot(whole.best).step() > 2
 
 
 def test_the_decisive_patch_is_ranked_first(tmp_path):

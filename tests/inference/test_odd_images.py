@@ -10,7 +10,7 @@ from support.tiny import EXAMPLE_DATA, vcc, vcc_json
 from support.untrained import linear_predictor
 
 import vcc_jax
-from vcc_jax.configuration.data_settings import settle
+from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.figures.explanations import Choices, explanations_of
 from vcc_jax.figures.maps import verdict
 from vcc_jax.figures.subjects import read_subject
@@ -112,6 +112,6 @@ def test_figures_say_that_an_image_is_flagged(tmp_path):
     predictor = linear_predictor(tmp_path / "run", np.eye(3, 2))
     Image.fromarray(MASK).save(tmp_path / "mask.png")
     paths = tmp_path / "mask.png", EXAMPLE_DATA / "images" / "case0000.png"
-    subjects = [read_subject(path, settle(SETTINGS)) for path in paths]
+    subjects = [read_subject(path, DataConfig.of(SETTINGS)) for path in paths]
     explanations = explanations_of(predictor, "linear", subjects, False, Choices())
     assert ["flagged as an odd image" in verdict(one) for one in explanations] == [True, False]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vcc_jax.cases.labels import positive_index
-from vcc_jax.configuration.data_settings import settle
+from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, suggest
 from vcc_jax.evaluation.comparison.runs import ScoredRun
 from vcc_jax.runs.aliases import align_ids, is_case_alias
@@ -165,4 +165,4 @@ def _positive(runs: Sequence[ScoredRun], classes: Sequence[str], chosen: str | N
     named = {find_class(run.positive_class, classes) for run in runs if run.positive_class is not None}
     if len(named) > 1:
         raise UserError("The runs disagree on which class is positive. Name it with --positive-class.")
-    return named.pop() if named else positive_index(classes, settle({}))
+    return named.pop() if named else positive_index(classes, DataConfig())

@@ -8,7 +8,6 @@ import statistics
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import charset_normalizer
 import numpy as np
@@ -40,15 +39,21 @@ def read_text(path: Path) -> str:
     if (size := path.stat().st_size) > MAX_BYTES:
         raise UserError(f"{path} is {size / 1e6:,.0f} MB; the limit for a table is {MAX_BYTES // 10**6} MB.")
     content = path.read_bytes()
-    if max(content.count(b"\n"), content.count(b"\r")) > MAX_LINES:
+    if _line_count(content) > MAX_LINES:
         raise UserError(f"{path} has more lines than the limit of {MAX_LINES:,}.")
     # A table is not prose: unrestrained, the library reads short ones as Chinese or rejects them as noise.
-    encodings = _WIDE if 10 * content[:1000].count(0) > len(content[:1000]) else _NARROW
+    start = content[:1000]
+    has_many_zero_bytes = 10 * start.count(0) > len(start)
+    encodings = _WIDE if has_many_zero_bytes else _NARROW
     matches = charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=np.inf)
     match = min(matches, key=lambda match: "utf_8" not in match.could_be_from_charset, default=None)
     if match is None:
         raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
     return str(match).removeprefix("\ufeff")
+
+
+def _line_count(content: bytes) -> int:
+    return max(content.count(b"\n"), content.count(b"\r"))
 
 
 def column_key(name: str) -> str:
@@ -126,31 +131,28 @@ class Table:
             return cells
         has_point = np.strings.find(cells, ".") >= 0
         if (both := np.flatnonzero(has_comma & has_point)).size:
-            decimal, group = (
-                (".", ",") if cells[both[0]].rfind(".") > cells[both[0]].rfind(",") else (",", ".")
-            )
+            sample = cells[both[0]]
+            decimal, group = (".", ",") if sample.rfind(".") > sample.rfind(",") else (",", ".")
             if _all_grouped(cells[has_comma if group == "," else has_point], group, decimal):
-                return _swap(_swap(cells, group, ""), decimal, ".")
+                ungrouped = np.strings.replace(cells, group, "")
+                return np.strings.replace(ungrouped, decimal, ".")
             unclear = both[0]
         elif _all_grouped(cells[has_comma], ",") and 2 * has_comma.sum() <= (cells != "").sum():
             unclear = has_comma.argmax()
         elif has_point.any() and _all_grouped(cells[has_point], "."):
             unclear = has_point.argmax()
         else:
-            return _swap(cells, ",", ".")
+            return np.strings.replace(cells, ",", ".")
         raise UserError(
             f"{self.where(unclear)}: {name} is {cells[unclear][:60]!r}, where the mark could be a decimal "
             "or a thousands separator. Save the numbers without thousands separators."
         )
 
 
-def _swap(cells: Cells, old: Any, new: Any) -> Cells:
-    return np.strings.replace(cells, old, new)
-
-
 def _all_grouped(cells: Cells, group: str, decimal: str | None = None) -> bool:
     fraction = rf"([{decimal}]\d*)?" if decimal else ""
-    return all(map(re.compile(rf"[+-]?[1-9]\d{{0,2}}([{group}]\d{{3}})+{fraction}").fullmatch, cells))
+    grouped = re.compile(rf"[+-]?[1-9]\d{{0,2}}([{group}]\d{{3}})+{fraction}")
+    return all(map(grouped.fullmatch, cells))
 
 
 def _number_or_nan(cell: str) -> float:
@@ -167,14 +169,13 @@ def read_table(path: Path, required: Sequence[str] = (), *, optional: Collection
     """
     path = Path(path)
     content = read_text(path).encode(errors="replace")
-    separator, skipped = _find_header(
-        path, list(itertools.islice(_lines(path, content), _HEADER_WITHIN)), required
-    )
+    first_lines = list(itertools.islice(_lines(path, content), _HEADER_WITHIN))
+    separator, skipped = _find_header(path, first_lines, required)
     rows = _rows(path, itertools.islice(_lines(path, content), skipped, None), separator, skipped)
     header = [unescape_cell(name.strip()) for name in next(rows)[1]]
     wanted = None if optional is None else {column_key(name) for name in (*required, *optional)}
     kept = [i for i, name in enumerate(header) if name and (wanted is None or column_key(name) in wanted)]
-    if len(kept) * max(content.count(b"\n"), content.count(b"\r")) > MAX_CELLS:
+    if len(kept) * _line_count(content) > MAX_CELLS:
         raise UserError(f"{path} has more cells than the limit of {MAX_CELLS:,}.")
 
     blocks, lines = [np.empty((0, len(kept)), _TEXT)], [np.empty(0, int)]
@@ -236,6 +237,7 @@ def _split(line: str, separator: str) -> list[str]:
 def _find_header(path: Path, lines: list[str], required: Sequence[str]) -> tuple[str, int]:
     """The separator, and the number of lines above the header."""
     needed = {column_key(name) for name in required}
+    # The best candidate lacks the fewest columns, then is best divided, comes first and has the rarest separator.
     candidates: list[tuple[int, float, int, int, str]] = []
     for rank, separator in enumerate(_SEPARATORS):
         rows = {number: row for number, line in enumerate(lines) if any(row := _split(line, separator))}

@@ -11,6 +11,7 @@ from vcc_jax.cases.problems import Problems
 from vcc_jax.cases.splits import assign_splits
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError
+from vcc_jax.tasks.single_label import SingleLabel
 
 
 def case(number, label=0, split="", patient=None, pixels=None):

@@ -52,14 +52,19 @@ def convert_gaze(
         _check_replaceable(local_path(out), paths, force)
     check_size(image_size, "--image-size")
     geometry = Geometry(screen, Box(*image_box) if image_box else None, shown, ignore_file_position)
+    spelt_units = {name.replace(" ", "-"): name for name in UNITS}
+    origins = {name: name for name in ORIGINS} | {"center": "centre"}
+    if time_unit:
+        choose(SECONDS, time_unit, "time unit")
+    if eye:
+        choose(dict.fromkeys(["left", "right"]), eye, "eye")
     hints = Hints(
         format=format,
         columns=columns or {},
-        units=units
-        and choose({name.replace(" ", "-"): name for name in UNITS}, units.replace(" ", "-"), "units"),
-        origin=choose({name: name for name in ORIGINS} | {"center": "centre"}, origin, "origin"),
-        time_unit=time_unit and choose({name: name for name in SECONDS}, time_unit, "time unit"),
-        eye=eye and choose({"left": "left", "right": "right"}, eye, "eye"),
+        units=choose(spelt_units, units.replace(" ", "-"), "units") if units else None,
+        origin=choose(origins, origin, "origin"),
+        time_unit=time_unit,
+        eye=eye,
         stimulus_message=_compiled(stimulus_message),
         screen=screen,
     )
@@ -118,12 +123,8 @@ def find_images(data: Path) -> list[Entry]:
         if has_labels or not (paths := list_images(data)):
             raise
     uses = Counter(map(image_id, paths))
-    return [
-        Entry(
-            image_id(path) if uses[image_id(path)] == 1 else path.relative_to(data).as_posix(),
-            path,
-            str(path),
-            {},
-        )
-        for path in paths
-    ]
+    entries = []
+    for path in paths:
+        name = image_id(path) if uses[image_id(path)] == 1 else path.relative_to(data).as_posix()
+        entries.append(Entry(name, path, str(path), columns={}))
+    return entries

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from vcc_jax.errors import UserError
+from vcc_jax.errors import UserError, some
 from vcc_jax.files import write_csv
 from vcc_jax.gaze.detection import detect_fixations
 from vcc_jax.gaze.geometry import Geometry, to_image
@@ -97,7 +97,8 @@ def convert(
             f"No stimulus is an image of the data folder. The exports have {_a_few(names)}; the folder has "
             f"{_a_few(images)}. Name the stimuli with --id, --trials, --column id=... or --stimulus-message."
         )
-    rows: dict[object, Fixation] = {}
+    rows: list[Fixation] = []
+    listed: set[Fixation] = set()
     for summary, track in tqdm(loaded, "Fixations", unit="stimulus", disable=None, delay=2):
         if (case := ids.get(str(track.stimulus))) is None:
             continue
@@ -107,18 +108,19 @@ def convert(
             raise UserError(f"{summary.file}, stimulus {track.stimulus!r}: {error}") from None
         for row in _rows(placed, case):
             # A tracker's sample file and its fixation file list the same fixations.
-            if rows.setdefault(len(rows) if row.start is None else row, row) is row:
-                summary.fixations += 1
-            else:
+            if row.start is not None and row in listed:
                 _note(summary, "Fixations that were listed twice are counted once.")
-    result = Conversion(list(rows.values()), summaries, [name for name in names if name not in ids])
+            else:
+                listed.add(row)
+                rows.append(row)
+                summary.fixations += 1
+    result = Conversion(rows, summaries, [name for name in names if name not in ids])
     _report(result)
     return result
 
 
-def _a_few(names: Iterable[str], most: int = 5) -> str:
-    listed = list(names)
-    return ", ".join(map(repr, listed[:most])) + (f" and {len(listed) - most} more" if listed[most:] else "")
+def _a_few(names: Iterable[str]) -> str:
+    return some(map(repr, names), 5)
 
 
 def _distinct_names(files: Sequence[Path]) -> dict[Path, str]:
@@ -128,10 +130,11 @@ def _distinct_names(files: Sequence[Path]) -> dict[Path, str]:
     for path in unique:
         namesakes.setdefault(path.stem, []).append(path.resolve().parent.parts)
     common = {stem: set.intersection(*map(set, folders)) for stem, folders in namesakes.items()}
-    return {
-        path: "/".join([*(p for p in path.resolve().parent.parts if p not in common[path.stem]), path.stem])
-        for path in unique
-    }
+    names = {}
+    for path in unique:
+        telling = [folder for folder in path.resolve().parent.parts if folder not in common[path.stem]]
+        names[path] = "/".join([*telling, path.stem])
+    return names
 
 
 def _read_trials(trials: Path, export: Path, file_count: int) -> list[Showing]:
@@ -202,14 +205,17 @@ def _rows(track: Track, case: str) -> list[Fixation]:
 
 def _report(result: Conversion) -> None:
     if not result.fixations:
-        lost, outside = (sum(getattr(file, key) for file in result.files) for key in ("lost", "off_image"))
+        lost = sum(file.lost for file in result.files)
+        outside = sum(file.off_image for file in result.files)
         raise UserError(
             f"No fixation is left in {_a_few(file.file for file in result.files)}: {lost:,} lost, "
             f"{outside:,} off the image. Check the geometry, --eye and --trials, if you gave them."
         )
     for file in result.files:
-        for note in file.notes if file.fixations else [*file.notes, "No fixation is left."]:
+        for note in file.notes:
             logger.warning("%s: %s", file.file, note)
+        if not file.fixations:
+            logger.warning("%s: No fixation is left.", file.file)
     for units, count in result.units.items():
         if not units.startswith("image"):
             advice = "Say where the image was with --shown or --image-box."

@@ -15,6 +15,7 @@ SHORTEST_STAY = 0.1  # Seconds.
 
 _NOMINAL_SCREEN = (1920.0, 1080.0)  # I2MC's distances are pixels, so fractions need some scale.
 _FASTEST_RATE = 2500
+_DOWNSAMPLING = {2: 0, 5: 50, 10: 250}  # Each factor, and the sampling rate from which it is used.
 _MOUSE_RATE = 50
 # I2MC's trimming of onsets scales with noise. A resting cursor has none, so it would trim whole stays away.
 _MOUSE_OPTIONS = {"downsamples": [2], "steptime": 0.06, "onoffsetThresh": np.inf}
@@ -42,17 +43,17 @@ def gaze_fixations(time: Series, x: Series, y: Series) -> Float[np.ndarray, "fix
     step = sample_interval(time)
     if not 1 / _FASTEST_RATE <= step <= _LONGEST_REST:
         raise UserError(f"samples are {step:.3g} s apart, which no eye tracker gives. Check the time column.")
+    # I2MC wants regular samples, so each that is missing is put in as NaN.
     missed = (np.diff(time, append=time[-1]).clip(max=_LONGEST_REST) / step - 1).round().clip(0).astype(int)
     source = np.repeat(np.arange(len(time)), missed + 1)
     offset = np.arange(len(source)) - np.searchsorted(source, source)
     time = time[source] + offset * step
     x, y = (np.where(offset == 0, values[found][first][source], np.nan) for values in (x, y))
     rate = max(20, 10 * round(0.1 / step))
-    levels = [2, 5, 10] if rate >= 250 else [2, 5] if rate >= 50 else [2]
+    levels = [level for level, slowest_rate in _DOWNSAMPLING.items() if rate >= slowest_rate]
     result = _i2mc(time, x, y, rate, downsamples=levels)
-    return np.stack(
-        [time[0] + result["startT"] / 1e3, result["xpos"], result["ypos"], result["dur"] / 1e3], 1
-    )
+    start, duration = time[0] + result["startT"] / 1e3, result["dur"] / 1e3
+    return np.stack([start, result["xpos"], result["ypos"], duration], 1)
 
 
 def stay_points(
@@ -69,7 +70,8 @@ def stay_points(
     time, x, y, radius = _held(events).T
     result = _i2mc(time, x, y, _MOUSE_RATE, **_MOUSE_OPTIONS)
     ends = np.append(time[1:], time[-1] + 1 / _MOUSE_RATE)
-    places, stays = x + 1j * y, []
+    places = x + 1j * y  # As complex numbers, so that `abs` gives distances.
+    stays = []
     for first, last in _joined(result["start"], result["end"], places, radius):
         while first <= last:
             stop = first + 1

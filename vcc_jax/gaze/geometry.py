@@ -26,7 +26,8 @@ class Geometry:
         if self.shown and self.image_box:
             raise UserError("--shown and --image-box both say where the image was. Give one.")
         check_size(self.screen, "--screen")
-        check_size(self.image_box and self.image_box[2:], "--image-box")
+        if self.image_box:
+            check_size((self.image_box.width, self.image_box.height), "--image-box")
 
     @property
     def is_given(self) -> bool:

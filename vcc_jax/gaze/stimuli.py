@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 _IMAGE_TYPES = "png|jpe?g|jp2|bmp|gif|tiff?|webp|dcm|dicom|pcx"
 _VIDEO_TYPES = "avi|mp4|mkv|wmv|mov|xvd"
 _SUFFIX = re.compile(rf"(\.({_IMAGE_TYPES}|{_VIDEO_TYPES}))+$", re.IGNORECASE)
+_TAIL = 40  # Characters in which a suffix is looked for, so that a long name takes no longer.
 _VIDEO = re.compile(rf"\.({_VIDEO_TYPES})$", re.IGNORECASE)
 
 
@@ -18,15 +19,18 @@ def is_video(name: str) -> bool:
 def media_in(message: str, pattern: re.Pattern[str] | None, *, has_spaces: bool = False) -> str | None:
     """The stimulus that a tracker's message names: what `pattern` captures, else a media file's name."""
     if pattern:
-        match = pattern.search(message)
-        return (match[1 if pattern.groups else 0] or "").strip() or None if match else None
+        if not (match := pattern.search(message)):
+            return None
+        captured = match[1] if pattern.groups else match[0]
+        return (captured or "").strip() or None
     words = [message.strip()] if has_spaces else re.split(r"[\s=,;\"']+", message)
-    return next((word for word in words if _SUFFIX.search(word[-40:])), None)
+    return next((word for word in words if _SUFFIX.search(word[-_TAIL:])), None)
 
 
 def without_suffix(name: str) -> str:
     """Only a media suffix goes, because UIDs are full of dots."""
-    return name[:-40] + _SUFFIX.sub("", name[-40:]).strip() or name
+    start, tail = name[:-_TAIL], name[-_TAIL:]
+    return (start + _SUFFIX.sub("", tail).strip()) or name
 
 
 def _parts(name: str) -> list[str]:
@@ -50,9 +54,10 @@ def match_ids(names: Iterable[str], images: Mapping[str, str]) -> dict[str, str]
             owners[ending].add(case)
     matches = {}
     for name in names:
-        fitting = (
-            {name} if name in images else next((owners[e] for e in _endings(name) if e in owners), set())
-        )
+        if name in images:
+            matches[name] = name
+            continue
+        fitting = next((owners[ending] for ending in _endings(name) if ending in owners), set())
         if len(fitting) == 1:
             (matches[name],) = fitting
     return matches

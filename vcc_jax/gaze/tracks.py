@@ -97,7 +97,8 @@ def split(track: Track, showings: Iterable[Showing]) -> Iterator[Track]:
         else:
             part = track.take(slice(first, last))
         if part.duration is not None:
-            before, after = np.maximum(start - part.time, 0), np.maximum(part.time + part.duration - end, 0)
+            before = np.maximum(start - part.time, 0)
+            after = np.maximum(part.time + part.duration - end, 0)
             left = part.duration - before - after
             part = replace(part, time=part.time + before, duration=left).take(left > 1e-6)
         yield replace(part, stimulus=stimulus, place=place or track.place)
@@ -109,8 +110,10 @@ def one_eye(eyes: Mapping[str, Track], wanted: str | None) -> list[Track]:
         return [track for eye, track in eyes.items() if eye[:1].lower() == wanted[0]]
 
     def seconds(eye: str) -> float:
-        durations = eyes[eye].duration
-        return 0.0 if durations is None else round(float(np.nansum(durations[np.isfinite(eyes[eye].x)])), 6)
+        track = eyes[eye]
+        if track.duration is None:
+            return 0.0
+        return round(float(np.nansum(track.duration[np.isfinite(track.x)])), 6)
 
     return [eyes[max(sorted(eyes), key=seconds)]] if eyes else []
 

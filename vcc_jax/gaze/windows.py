@@ -20,9 +20,8 @@ def _starts(length: int, side: int) -> Int[np.ndarray, " n"]:
 
 def sliding_corners(size: tuple[int, int], side: int) -> Corners:
     """Every position of the sliding window, in row order."""
-    return np.stack(np.meshgrid(*(_starts(length, side) for length in size), indexing="ij"), -1).reshape(
-        -1, 2
-    )
+    tops, lefts = (_starts(length, side) for length in size)
+    return np.stack(np.meshgrid(tops, lefts, indexing="ij"), -1).reshape(-1, 2)
 
 
 def grid_corners(size: tuple[int, int], side: int) -> Corners:
@@ -59,5 +58,6 @@ def cut(image: np.ndarray, corners: Corners, side: int) -> np.ndarray:
     patches = np.zeros((len(corners), side, side, *image.shape[2:]), image.dtype)
     for patch, (top, left) in zip(patches, corners.tolist(), strict=True):
         part = image[max(0, top) : top + side, max(0, left) : left + side]
-        patch[max(0, -top) :, max(0, -left) :][: part.shape[0], : part.shape[1]] = part
+        row, column = max(0, -top), max(0, -left)
+        patch[row : row + part.shape[0], column : column + part.shape[1]] = part
     return patches

@@ -8,6 +8,15 @@ from vcc_jax.cases.problems import Problems
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some
 
+_LABEL_FILES = (
+    "labels.csv",
+    "master_sheet.csv",
+    "siim.csv",
+    "train-rle.csv",
+    "mimic_part.csv",
+    "MouseData.csv",
+)
+
 
 def read_listing(data: Path, settings: DataConfig, problems: Problems) -> Listing:
     """`data` is a folder, or a labels table under any name."""
@@ -25,29 +34,20 @@ def read_listing(data: Path, settings: DataConfig, problems: Problems) -> Listin
 
 
 def _read(data: Path, settings: DataConfig, problems: Problems) -> Listing | None:
-    if labels := data if data.is_file() else find_file(data, "labels.csv", "labels.tsv"):
+    labels = data if data.is_file() else find_file(data, "labels.csv", "labels.tsv")
+    if labels:
         return plain.read_labels_file(labels, settings, problems)
     if sheet := find_file(data, "master_sheet.csv"):
         return egd_cxr.read(sheet, problems)
-    if sheets := sorted(data.glob("main_data/metadata_phase_*.csv")) or sorted(
-        data.glob("metadata_phase_*.csv")
-    ):
-        return reflacx.read(data, sheets, problems)
+    for pattern in ("main_data/metadata_phase_*.csv", "metadata_phase_*.csv"):
+        if sheets := sorted(data.glob(pattern)):
+            return reflacx.read(data, sheets, problems)
     if vcc_authors.image_folders(data):
         return vcc_authors.read(data, problems)
     if find_file(data, siim.GAZE_FILE, "train-rle.csv"):
         return siim.read(data, settings, problems)
     # Data sets side by side would otherwise pass for classes.
-    markers = (
-        "labels.csv",
-        "master_sheet.csv",
-        "siim.csv",
-        "train-rle.csv",
-        "mimic_part.csv",
-        "MouseData.csv",
-    )
-    if inner := [
-        str(child) for child in sorted(data.iterdir()) if child.is_dir() and find_file(child, *markers)
-    ]:
+    children = (child for child in sorted(data.iterdir()) if child.is_dir())
+    if inner := [str(child) for child in children if find_file(child, *_LABEL_FILES)]:
         raise UserError(f"{data} is not a data folder itself. Give one of: {some(inner)}.")
     return plain.read_class_folders(data, settings, problems)

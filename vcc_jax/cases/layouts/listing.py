@@ -21,6 +21,8 @@ SPLIT_NAMES = {
 
 @dataclass
 class Entry:
+    """One image as the layout lists it. It becomes a `Case` when its label and files have been checked."""
+
     id: str
     image: Path
     where: str  # For messages: the file and line that list it.

@@ -56,7 +56,9 @@ def read_class_folders(folder: Path, settings: DataConfig, problems: Problems) -
     entries, outside = [], []
     for path in list_images(root):
         parts = list(path.relative_to(root).parts[:-1])
-        split = SPLIT_NAMES[parts.pop(0).casefold()] if parts and parts[0].casefold() in SPLIT_NAMES else ""
+        split = ""
+        if parts and parts[0].casefold() in SPLIT_NAMES:
+            split = SPLIT_NAMES[parts.pop(0).casefold()]
         if not parts:
             outside.append(path)
         elif parts[0].casefold() in _NOT_CLASSES:
@@ -73,10 +75,8 @@ def read_class_folders(folder: Path, settings: DataConfig, problems: Problems) -
     for entry in entries:
         if uses[entry.id] > 1:
             entry.id = (entry.image.parent.relative_to(root) / entry.id).as_posix()
-    if root != folder and (
-        path_of_gaze := find_file(folder, "gaze/fixations.csv", "mimic_part_jpg/gaze/fixations.csv")
-    ):
-        return Listing(
-            "EGD-CXR in class folders", folder, entries, egd_cxr.read_gaze(path_of_gaze), egd_cxr.CLASSES
-        )
+    egd_gaze = find_file(folder, "gaze/fixations.csv", "mimic_part_jpg/gaze/fixations.csv")
+    if root != folder and egd_gaze:
+        fixations = egd_cxr.read_gaze(egd_gaze)
+        return Listing("EGD-CXR in class folders", folder, entries, fixations, egd_cxr.CLASSES)
     return Listing("a folder per class", folder, entries, _fixations(folder, settings, problems))

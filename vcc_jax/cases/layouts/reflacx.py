@@ -46,7 +46,7 @@ def _columns(readings: Sequence[Reading]) -> dict[str, str]:
     for reading in readings:
         for name, present in reading.findings.items():
             votes[name].append(present)
-    columns = {name: str(int(2 * sum(cast) >= len(cast))) for name, cast in votes.items()}
+    columns = {name: "1" if 2 * sum(own) >= len(own) else "0" for name, own in votes.items()}
     row = readings[0].row
     in_path = re.search(r"p(\d{3,})[/\\]", row["image"])
     patient = row.get("subject_id") or (in_path[1] if in_path else "")

@@ -5,7 +5,6 @@ import pickle
 import pickletools
 import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from vcc_jax.imaging.overlays import RunLengths
 from vcc_jax.imaging.reading import image_id
 from vcc_jax.tables import read_table, read_text
 
-CLASSES = ("normal", "pneumothorax")
+_NORMAL, _PNEUMOTHORAX = CLASSES = ("normal", "pneumothorax")
 GAZE_FILE = "cxr_gaze_data.pkl"
 MAX_PICKLE_BYTES = 50_000_000
 _MAX_POINTS = 10_000_000
@@ -29,10 +28,10 @@ _SIDE = 1024
 class _NumberType:
     """Stands in for a pickled numpy.dtype, so that the file never reaches NumPy's own constructors."""
 
-    def __init__(self, code: str, *_: Any) -> None:
+    def __init__(self, code: str, *_: object) -> None:
         self.code, self.order = code, "<"
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(self, state: tuple[int, str]) -> None:
         self.order = state[1]
 
 
@@ -46,7 +45,7 @@ def _scalar(kind: _NumberType, content: bytes | str) -> float:
 class _DataOnly(pickle.Unpickler):
     """Loads containers and numbers. Whatever else a pickle names is refused, never imported or called."""
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         stand_ins = {
             "numpy.dtype": _NumberType,
             "numpy.core.multiarray.scalar": _scalar,
@@ -75,9 +74,7 @@ def read_gaze_pickle(path: Path) -> FixationTable:
         for key, points in loaded.items():
             # The rows are (y, x, weight), although the set's README says (x, y, t).
             y, x, weight = np.array([(float(a), float(b), float(c)) for a, b, c in points]).reshape(-1, 3).T
-            by_id[image_id(key.replace("\\", "/"))] = Fixations.of(x, y, weight).take(
-                np.isfinite(x + y + weight)
-            )
+            by_id[image_id(key)] = Fixations.of(x, y, weight).take(np.isfinite(x + y + weight))
     except Exception as error:  # A damaged pickle raises every kind of error.
         raise UserError(f"{path} is not a dict of image names and (y, x, weight) rows: {error}") from error
     return FixationTable(path, by_id)
@@ -87,11 +84,12 @@ def read_box_labels(path: Path) -> dict[str, tuple[str, str]]:
     """Each image's class in the VCC-Net authors' siim.csv, and the line that gives it."""
     table = read_table(path, ("image_id", "class_id"), optional=())
     labels: dict[str, tuple[str, str]] = {}
-    for row, (name, number) in enumerate(
-        zip(table.text("image_id"), table.numbers("class_id").tolist(), strict=True)
-    ):
-        if number != _NO_FINDING or image_id(name) not in labels:
-            labels[image_id(name)] = CLASSES[number != _NO_FINDING], table.where(row)
+    class_ids = table.numbers("class_id")
+    for row, name in enumerate(map(image_id, table.text("image_id"))):
+        if class_ids[row] != _NO_FINDING:
+            labels[name] = _PNEUMOTHORAX, table.where(row)
+        elif name not in labels:
+            labels[name] = _NORMAL, table.where(row)
     return labels
 
 
@@ -103,7 +101,7 @@ def _read_masks(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, list[
     for row, (name, runs) in enumerate(zip(table.text("imageid"), table.text("encodedpixels"), strict=True)):
         if runs != "-1":
             regions.setdefault(name, []).append((runs, table.where(row)))
-        labels[name] = CLASSES[name in regions], table.where(row)
+        labels[name] = (_PNEUMOTHORAX if name in regions else _NORMAL), table.where(row)
     return labels, regions
 
 
@@ -144,9 +142,10 @@ def read(folder: Path, settings: DataConfig, problems: Problems) -> Listing:
         raise UserError(f"{folder} has {GAZE_FILE} but no labels. Put Kaggle's train-rle.csv beside it.")
     images = images_by_id(folder, labels)
     splits = _published_split(folder, list(labels), problems)
-    report_absent(
-        folder / "train_list.csv and test_list.csv" if splits else source, splits or labels, images, problems
-    )
+    if splits:
+        report_absent(folder / "train_list.csv and test_list.csv", splits, images, problems)
+    else:
+        report_absent(source, labels, images, problems)
     extra = [name for name in images if name not in splits]
     # A folder with little of the published set is a sample, and all of its images are wanted.
     if extra and len(images) - len(extra) > len(splits) / 2 and not settings.extra_cases:

@@ -45,10 +45,9 @@ def read(folder: Path, problems: Problems) -> Listing:
     for images in image_folders(folder):
         split = SPLIT_NAMES[images.parent.name.casefold()]
         own_labels = test_labels if split == "test" and test_labels is not None else labels
-        # TB-Mouse has traces for its training images only.
-        maps_folder = _first_folder(
-            images.parent, "gaze_224", "gaze", *(["map_224"] if split == "train" else [])
-        )
+        maps_folder = _first_folder(images.parent, "gaze_224", "gaze")
+        if maps_folder is None and split == "train":  # TB-Mouse has traces for its training images only.
+            maps_folder = _first_folder(images.parent, "map_224")
         # The authors pair by position, where one missing file shifts every later map. Names are safe.
         maps = {image_id(path): path for path in list_images(maps_folder)} if maps_folder else {}
         paths, taken = list_images(images), {entry.id for entry in entries}
@@ -63,7 +62,10 @@ def read(folder: Path, problems: Problems) -> Listing:
             )
         if strays := sorted(set(maps) - set(map(image_id, paths))):
             message = f"Heat maps in {maps_folder} that are not named like any image: {some(strays, 3)}."
-            (problems.errors if len(strays) == len(maps) else problems.warnings).append(message)
+            if len(strays) == len(maps):
+                problems.errors.append(message)
+            else:
+                problems.warnings.append(message)
     return Listing(
         "the VCC-Net authors' folders", source, entries, class_order=classes, maps_are_stretched=True
     )

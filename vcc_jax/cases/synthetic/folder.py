@@ -20,18 +20,20 @@ VALIDATION_SHARE = 0.15
 TEST_SHARE = 0.25
 
 
-class Task(NamedTuple):
+class SyntheticTask(NamedTuple):
     positive: str
     description: str
 
 
 TASKS = {
-    "xray": Task("nodule", "Chest-like pictures. The gaze scans the lungs and dwells on the nodule, if any."),
-    "fundus": Task(
+    "xray": SyntheticTask(
+        "nodule", "Chest-like pictures. The gaze scans the lungs and dwells on the nodule, if any."
+    ),
+    "fundus": SyntheticTask(
         "lesion",
         "Fundus-like pictures. The gaze visits five places alike in both classes; one holds the lesion.",
     ),
-    "shortcut": Task(
+    "shortcut": SyntheticTask(
         "nodule",
         "Chest-like pictures. A white square in an upper corner marks exactly the nodule cases in train and\n"
         "validation, and half of each class in test (the `marker` column). The gaze dwells on the nodule.",
@@ -68,11 +70,12 @@ def make_synthetic(
 def _plan(cases: int, rng: np.random.Generator) -> list[tuple[str, bool, bool]]:
     """Each case's split, whether it has a lesion, and whether the shortcut task marks it."""
     validation, test = (2 * max(1, round(share * cases / 2)) for share in (VALIDATION_SHARE, TEST_SHARE))
-    plan = [
-        (split, index % 2 == 1, index % 4 >= 2 if split == "test" else index % 2 == 1)
-        for split, count in (("train", cases - validation - test), ("validation", validation), ("test", test))
-        for index in range(count)
-    ]
+    plan = []
+    for split, count in (("train", cases - validation - test), ("validation", validation), ("test", test)):
+        for index in range(count):
+            has_lesion = index % 2 == 1
+            is_marked = index % 4 >= 2 if split == "test" else has_lesion
+            plan.append((split, has_lesion, is_marked))
     return [plan[index] for index in rng.permutation(cases)]
 
 
@@ -90,7 +93,8 @@ def _write(folder: Path, task: str, cases: int, size: int, seed: int) -> None:
         else:
             drawing = draw_xray(rng, size, lesion, marker and task == "shortcut")
         name = f"case{index:04}"
-        image, mask = f"images/{name}.png", f"masks/{name}.png" if lesion else ""
+        image = f"images/{name}.png"
+        mask = f"masks/{name}.png" if lesion else ""
         Image.fromarray(drawing.image).save(folder / image, compress_level=1)
         if mask:
             Image.fromarray(drawing.mask.astype(np.uint8) * 255).save(folder / mask)

@@ -52,7 +52,8 @@ def draw_xray(rng: np.random.Generator, size: int, lesion: bool, marker: bool = 
     # Drawn with or without a marker, so that it changes nothing else in the picture.
     marker_x = rng.choice([MARKER_INSET, 1 - MARKER_INSET])
     x, y = pixel_centres(size)
-    image[marker & (np.maximum(np.abs(x - marker_x), np.abs(y - MARKER_INSET)) < MARKER_HALF_SIDE)] = 1
+    if marker:
+        image[np.maximum(np.abs(x - marker_x), np.abs(y - MARKER_INSET)) < MARKER_HALF_SIDE] = 1
 
     levels = np.linspace(-0.65, 0.55, 4)[:, None] * [0, radii[1]]
     scan = look_at(rng, np.concatenate([centres[0] + levels, centres[1] + levels[::-1]]), 200, 0.03)

@@ -68,9 +68,8 @@ class Export:
 
     def table(self, required: list[str], *optional: str | None) -> Table:
         """The named columns, or all if no optional one is named, without a spreadsheet's row of totals."""
-        table = read_table(
-            self.path, required, optional=[name for name in optional if name] if optional else None
-        )
+        wanted = [name for name in optional if name] if optional else None
+        table = read_table(self.path, required, optional=wanted)
         return table.take(np.arange(len(table) - 1)) if self._ends_in_totals else table
 
     def setting(self, name: str) -> list[str]:
@@ -114,9 +113,14 @@ def stated_seconds(name: str) -> float | None:
     if not (match := _UNIT.search(name.casefold().strip())):
         return None
     unit = match[1]
-    return 1e-6 if unit.startswith(("mic", "u", "μ")) else {"s": 1.0, "m": 1e-3, "n": 1e-9}[unit[0]]
+    if unit.startswith(("mic", "u", "μ")):
+        return SECONDS["us"]
+    return {"s": SECONDS["s"], "m": SECONDS["ms"], "n": SECONDS["ns"]}[unit[0]]
 
 
 def likely_seconds(value: float, shortest: float) -> float:
     """The one unit in which `value` lies between `shortest` seconds and a thousand times that."""
-    return next((unit for unit in SECONDS.values() if not value * unit >= 1000 * shortest), 1e-9)
+    for unit in SECONDS.values():
+        if np.isnan(value) or value * unit < 1000 * shortest:
+            return unit
+    return SECONDS["ns"]

@@ -17,6 +17,7 @@ from vcc_jax.tables import read_text
 
 _OWN_LINE = re.compile(r"\*\* (CONVERTED FROM|VERSION: EYELINK)|(MSG|START)\s+\d|[ES]FIX\s+[LR]\s")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d*)?")
+_NO_PLACE = [".", "."]
 _AT_ONCE = 0.1  # Seconds within which images count as shown together.
 _LAST_MOMENT = 0.5  # An image named this near the end of a trial was there all along.
 
@@ -77,13 +78,14 @@ class _Parser:
 
     def _sample(self, cells: list[str]) -> None:
         if self.has_fixations:
-            self.lost += all(cell == "." for cell in cells[1 : 3 * len(self.eyes) : 3])
+            x_of_each_eye = cells[1 : 3 * len(self.eyes) : 3]
+            if all(cell == "." for cell in x_of_each_eye):
+                self.lost += 1
             return
         places = {eye: cells[1 + 3 * i : 3 + 3 * i] for i, eye in enumerate(self.eyes)}
-        used = [
-            places.get(eye) if self.export.hints.eye in (None, eye) else None for eye in ("left", "right")
-        ]
-        (left_x, left_y), (right_x, right_y) = (place or ".." for place in used)
+        wanted = {eye: place for eye, place in places.items() if self.export.hints.eye in (None, eye)}
+        left_x, left_y = wanted.get("left") or _NO_PLACE
+        right_x, right_y = wanted.get("right") or _NO_PLACE
         self.samples.extend(map(_number, (cells[0], left_x, right_x, left_y, right_y)))
 
     def _message(self, time: float, words: list[str]) -> None:
@@ -120,7 +122,8 @@ class _Parser:
         values: list[float] = []
         while len(words) > 1 and len(values) < 4 and _NUMBER.fullmatch(words[-1]):
             values.insert(0, _number(words.pop()))
-        name, share = " ".join(words).strip("\"'"), 0.5 * (mode == "CENTER")
+        name = " ".join(words).strip("\"'")
+        share = 0.5 if mode == "CENTER" else 0.0
         if mode == "FILL":
             return name, Box(0, 0, *self.screen) if self.screen else None
         if len(values) < 2:
@@ -132,10 +135,9 @@ class _Parser:
 
     def showings(self) -> list[Showing]:
         starts = np.fmax.accumulate([trial.start for trial in self.trials]).tolist()
+        ends = [*starts[1:], math.inf]
         showings = []
-        for number, (trial, start, end) in enumerate(
-            zip(self.trials, starts, [*starts[1:], math.inf], strict=True), 1
-        ):
+        for number, (trial, start, end) in enumerate(zip(self.trials, starts, ends, strict=True), 1):
             unnamed = f"{self.export.name} trial {number}" if len(self.trials) > 1 else None
             showings += self._images(trial, start, end) or [Showing(start, end, trial.name or unnamed)]
         return showings
@@ -145,12 +147,11 @@ class _Parser:
         named = trial.loaded or trial.mentioned
         ids = plain_ids(str(mark.stimulus) for mark in named)
         for mark in sorted(named, key=lambda mark: mark.start):
-            is_late = trial.stop is not None and mark.start > trial.stop - _LAST_MOMENT
-            if not marks or (ids[str(mark.stimulus)], mark.place) != (
-                ids[str(marks[-1].stimulus)],
-                marks[-1].place,
-            ):
-                marks.append(mark._replace(start=start if is_late and not marks else max(mark.start, start)))
+            if not marks:
+                is_late = trial.stop is not None and mark.start > trial.stop - _LAST_MOMENT
+                marks.append(mark._replace(start=start if is_late else max(mark.start, start)))
+            elif ids[str(mark.stimulus)] != ids[str(marks[-1].stimulus)] or mark.place != marks[-1].place:
+                marks.append(mark._replace(start=max(mark.start, start)))
         for one, other in itertools.pairwise(marks):
             if not other.start - one.start > _AT_ONCE and not (one.place and other.place):
                 raise UserError(

@@ -1,7 +1,7 @@
 """Gazepoint Analysis: `*_all_gaze.csv` has a row a sample, `*_fixations.csv` a row a fixation."""
 
 import re
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,8 +17,9 @@ def recognises(export: Export) -> bool:
 def read(export: Export) -> Recording:
     has_fixations = bool(export.pair("fpog#") and export.column("fpogd"))
     # The name of the time column holds the date: TIME(2025/04/04 11:57:50.638).
-    clock = export.column(*["fpogs"] * has_fixations, r"time(\d*|insecs)")
+    clock = export.column(r"time(\d*|insecs)")
     if has_fixations:
+        clock = export.column("fpogs") or clock
         required = ["FPOGX", "FPOGY", "FPOGD"]
     else:
         required = [*(export.pair("bpog#") or ("FPOGX", "FPOGY")), export.need(clock, "TIME")]
@@ -30,21 +31,19 @@ def read(export: Export) -> Recording:
     media = words(table, "MEDIA_NAME" if "MEDIA_NAME" in table else "MEDIA_ID")
     reader = re.sub(r"_(all_gaze|fixations)$", "", export.name)
 
-    recording = Recording([], lost=int(is_false(table, "BPOGV").sum()) * has_fixations)
+    recording = Recording([])
+    if has_fixations:
+        recording.lost = int(is_false(table, "BPOGV").sum())
     for part in runs(words(table, "MEDIA_ID"), media):
         rows = np.arange(part.start, part.stop)
-        about: dict[str, Any] = {
-            "units": SCREEN_FRACTIONS,
-            "stimulus": media[part.start] or None,
-            "reader": reader,
-        }
         if duration is None:
-            track = Track(time[rows], np.where(valid[rows], x[rows], np.nan), y[rows], **about)
+            track = Track(time[rows], np.where(valid[rows], x[rows], np.nan), y[rows])
         else:
             # The duration grows while a fixation lasts, so its last valid row describes it.
             rows = rows[valid[rows]]
             if identity[rows].any():
                 rows = rows[[run.stop - 1 for run in runs(identity[rows])]]
-            track = Track(time[rows], x[rows], y[rows], duration[rows], **about)
-        recording.tracks.append(track)
+            track = Track(time[rows], x[rows], y[rows], duration[rows])
+        stimulus = media[part.start] or None
+        recording.tracks.append(replace(track, units=SCREEN_FRACTIONS, stimulus=stimulus, reader=reader))
     return recording

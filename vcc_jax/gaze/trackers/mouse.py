@@ -15,10 +15,9 @@ def recognises(export: Export) -> bool:
     x = table.position_columns(export)[0]
     if re.search("gaze|eye|fix", x, re.IGNORECASE):
         return False
-    is_named = re.search(_CURSOR, export.path.stem, re.IGNORECASE) or re.search(
-        f"{_CURSOR}|client|page", x, re.I
-    )
-    return bool(is_named or export.column("buttons?|(mouse|pointer)?moved?"))
+    in_file_name = re.search(_CURSOR, export.path.stem, re.IGNORECASE)
+    in_column_name = re.search(f"{_CURSOR}|client|page", x, re.IGNORECASE)
+    return bool(in_file_name or in_column_name or export.column("buttons?|(mouse|pointer)?moved?"))
 
 
 def read(export: Export) -> Recording:

@@ -25,28 +25,22 @@ def recognises(export: Export) -> bool:
 def read(export: Export) -> Recording:
     position = export.pair(*_POSITIONS) or ("fixation x [px]", "fixation y [px]")
     clock = export.need(export.column("(start)?timestampns"), "timestamp [ns]")
-    length, detected = (
-        export.column("durationms"),
-        export.column("(fixation|gaze)detected(onsurface|inreferenceimage)"),
-    )
+    length = export.column("durationms")
+    detected = export.column("(fixation|gaze)detected(onsurface|inreferenceimage)")
     table = export.table(
         [*position, clock], length, detected, "recording id", "fixation id", "blink id", "worn"
     )
     time, x, y = (numbers(table, name) for name in (clock, *position))
     x = np.where((words(table, "blink id") != "") | is_false(table, "worn"), np.nan, x)
-    units = (
-        SURFACE_FRACTIONS
-        if "normalized" in position[0].lower()
-        else SURFACE_PIXELS
-        if detected
-        else CAMERA_PIXELS
-    )
+    if "normalized" in position[0].lower():
+        units = SURFACE_FRACTIONS
+    elif detected:
+        units = SURFACE_PIXELS
+    else:
+        units = CAMERA_PIXELS
     everything = Track(time / 1e9, x, y, numbers(table, length) / 1e3 if length else None, units)
-    is_on, identity, session = (
-        ~is_false(table, detected),
-        words(table, "fixation id"),
-        words(table, "recording id"),
-    )
+    is_on = ~is_false(table, detected)
+    identity, session = words(table, "fixation id"), words(table, "recording id")
     wearers = _wearers(export)
 
     recording = Recording([])
@@ -58,9 +52,8 @@ def read(export: Export) -> Recording:
         if track.duration is not None:
             recording.outside += int((~on).sum())
             track = track.take(on)
-        recording.tracks.append(
-            replace(track, reader=wearers.get(session[rows.start], session[rows.start]) or None)
-        )
+        reader = wearers.get(session[rows.start], session[rows.start])
+        recording.tracks.append(replace(track, reader=reader or None))
     return recording
 
 
@@ -82,8 +75,7 @@ def _numbered(samples: Track, identity: np.ndarray, is_on: np.ndarray) -> tuple[
         if identity[run.start]:
             on = usable[run]
             place = (samples.x[run][on].mean(), samples.y[run][on].mean()) if on.any() else (np.nan, np.nan)
-            found.append(
-                (time[run.start], *place, time[run.stop - 1] - time[run.start] + step, is_on[run].mean())
-            )
+            length = time[run.stop - 1] - time[run.start] + step
+            found.append((time[run.start], *place, length, is_on[run].mean()))
     start, x, y, duration, share = np.array(found).reshape(-1, 5).T
     return replace(samples, time=start, x=x, y=y, duration=duration), share >= 0.5

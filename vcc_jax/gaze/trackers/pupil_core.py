@@ -1,7 +1,7 @@
 """Pupil Player's exports: gaze or fixations, in the world camera or on a surface. Their y points up."""
 
 import re
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,10 +14,8 @@ LOWEST_CONFIDENCE = 0.6  # Pupil Player's own default.
 
 def recognises(export: Export) -> bool:
     is_pupil_image = export.column("eyeid") and export.column("diameter")  # pupil_positions.csv is no gaze.
-    return (
-        bool(export.pair("normpos#") or (export.pair("#norm") and export.column("onsu?rf")))
-        and not is_pupil_image
-    )
+    has_gaze = export.pair("normpos#") or (export.pair("#norm") and export.column("onsu?rf"))
+    return bool(has_gaze) and not is_pupil_image
 
 
 def read(export: Export) -> Recording:
@@ -29,26 +27,22 @@ def read(export: Export) -> Recording:
     time, x, y = (numbers(table, name) for name in (clock, *position))
     if "confidence" in table:
         x = np.where(numbers(table, "confidence") < LOWEST_CONFIDENCE, np.nan, x)
-    surface = re.search(r"_on_surface_(.+)", export.path.stem)
-    about: dict[str, Any] = {
-        "units": SURFACE_FRACTIONS if on_surface else CAMERA_FRACTIONS,
-        "stimulus": surface and surface[1],
-    }
-    if surface:
-        about["reader"] = export.name.rpartition("/")[0] or export.path.resolve().parent.name
+    samples = Track(time, x, 1 - y, units=SURFACE_FRACTIONS if on_surface else CAMERA_FRACTIONS)
+    if surface := re.search(r"_on_surface_(.+)", export.path.stem):
+        folder = export.name.rpartition("/")[0] or export.path.resolve().parent.name
+        samples = replace(samples, stimulus=surface[1], reader=folder)
     if not length:
-        return Recording([Track(time, x, 1 - y, **about)])
+        return Recording([samples])
 
     # On a surface, a fixation has a row for each video frame.
     is_on = ~is_false(table, on_surface)
     duration = numbers(table, length) / 1e3
     fixations = runs(words(table, identity), time)
-    kept = [
-        np.arange(run.start, run.stop)[is_on[run]]
-        for run in fixations
-        if 2 * is_on[run].sum() >= len(is_on[run])
-    ]
-    found = np.array([(time[r[0]], x[r].mean(), 1 - y[r].mean(), duration[r[0]]) for r in kept]).reshape(
-        -1, 4
-    )
-    return Recording([Track(*found.T, **about)], outside=len(fixations) - len(kept))
+    kept = []
+    for run in fixations:
+        if is_on[run].mean() >= 0.5:
+            rows = np.arange(run.start, run.stop)[is_on[run]]
+            kept.append((time[rows[0]], x[rows].mean(), 1 - y[rows].mean(), duration[rows[0]]))
+    time, x, y, duration = np.array(kept).reshape(-1, 4).T
+    track = replace(samples, time=time, x=x, y=y, duration=duration)
+    return Recording([track], outside=len(fixations) - len(kept))

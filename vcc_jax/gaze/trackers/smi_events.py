@@ -39,9 +39,9 @@ def read(export: Export) -> Recording:
     groups = sorted((order[run] for run in runs(trials[order])), key=lambda rows: rows[0])
     for rows in groups:
         trial = trials[rows[0]]
-        otherwise = (
-            " ".join(export.setting("Stimulus")) if len(groups) == 1 else f"{export.name} trial {trial}"
-        )
+        otherwise = f"{export.name} trial {trial}"
+        if len(groups) == 1:
+            otherwise = " ".join(export.setting("Stimulus"))
         showings = showings_in(export, messages[trial], otherwise)
         for track in _one_eye(export, everything, eye, rows):
             tracks += split(track, showings)
@@ -100,10 +100,8 @@ def _read_statistics(export: Export, position: tuple[str, str]) -> Recording:
     views = defaultdict(list)
     for row, view in enumerate(zip(reader, trial, stimulus, strict=True)):
         views[view].append(row)
-    return Recording(
-        [
-            replace(track, reader=who or None, stimulus=what or None)
-            for (who, _, what), rows in views.items()
-            for track in _one_eye(export, everything, eye, np.array(rows))
-        ]
-    )
+    tracks = []
+    for (who, _, what), rows in views.items():
+        for track in _one_eye(export, everything, eye, np.array(rows)):
+            tracks.append(replace(track, reader=who or None, stimulus=what or None))
+    return Recording(tracks)

@@ -56,7 +56,9 @@ def read(export: Export) -> Recording:
     by_message = showings_in(export, zip(message_times, messages, strict=True), None)
     screen, subject, has_trials = screen_of(export), subject_of(export), len(runs(trial)) > 1
 
-    recording = Recording([], lost=int(np.isnan(places[:, 0]).all(0).sum() * has_fixations))
+    recording = Recording([])
+    if has_fixations:
+        recording.lost = int(np.isnan(places[:, 0]).all(0).sum())
     for rows in runs(reader, trial, stimulus):
         unnamed = f"{export.name} trial {trial[rows.start]}" if has_trials else None
         name = None if export.hints.stimulus_message else stimulus[rows.start]
@@ -88,10 +90,10 @@ def _labelled(samples: Track, place: np.ndarray, is_fixation: np.ndarray, number
     time, step = samples.time, sample_interval(samples.time)
     usable = is_fixation & np.isfinite(place).all(0)
     pauses = np.cumsum(np.abs(np.diff(time, prepend=time[0])) > 0.1)
-    found = [
-        (time[run.start], *place[:, run][:, usable[run]].mean(1), time[run.stop - 1] - time[run.start] + step)
-        for run in runs(is_fixation, numbering, pauses)
-        if usable[run].any()
-    ]
+    found = []
+    for run in runs(is_fixation, numbering, pauses):
+        if usable[run].any():
+            centre = place[:, run][:, usable[run]].mean(1)
+            found.append((time[run.start], *centre, time[run.stop - 1] - time[run.start] + step))
     start, x, y, duration = np.array(found).reshape(-1, 4).T
     return replace(samples, time=start, x=x, y=y, duration=duration)

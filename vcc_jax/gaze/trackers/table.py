@@ -36,6 +36,7 @@ _ROLES = {
     "valid": ("valid",),
     "fixation": ("fixation(id|index)",),
 }
+_DAY = 86400  # Seconds.
 _CLOCK = re.compile(r"(\d\d?):(\d\d):(\d\d(?:[.,:]\d+)?)\s*([ap]m)?", re.IGNORECASE)
 
 
@@ -100,12 +101,12 @@ def _times(
     export: Export, table: Table, names: dict[str, str | None], notes: list[str]
 ) -> tuple[Series, Series | None]:
     def unit_of(name: str, usual: float, shortest: float) -> float:
-        if (
-            unit := SECONDS.get(export.hints.time_unit or "")
-            or stated_seconds(name)
-            or ("units" in table and 1.0)
-        ):
-            return unit
+        if export.hints.time_unit:
+            return SECONDS[export.hints.time_unit]
+        if stated := stated_seconds(name):
+            return stated
+        if "units" in table:  # A table that `vcc gaze` wrote.
+            return SECONDS["s"]
         unit = likely_seconds(usual, shortest)
         symbol = next(symbol for symbol, length in SECONDS.items() if length == unit)
         notes.append(f"{name} is read as {symbol}, from the size of its values; --time-unit overrides this.")
@@ -138,15 +139,25 @@ def _clock_seconds(table: Table, name: str) -> Series:
             seconds[row], has_dates = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), True
         except ValueError:
             if match := _CLOCK.search(cell):
-                hour = int(match[1]) % 12 + 12 * (match[4].lower() == "pm") if match[4] else int(match[1])
-                seconds[row] = 3600 * hour + 60 * int(match[2]) + float(re.sub("[,:]", ".", match[3]))
+                seconds[row] = _seconds_of_day(match)
             elif cell:
                 raise UserError(
                     f"{table.where(row)}: {name} is {cell[:60]!r}, not a time such as 18:33:31.277."
                 ) from None
     if len(table) > 20 and sample_interval(seconds) >= 1 and (np.diff(seconds) == 0).mean() > 0.5:
         raise UserError(f"{table.path}: {name} has whole seconds only. Did a spreadsheet round it?")
-    return seconds if has_dates else seconds + 86400 * np.cumsum(np.diff(seconds, prepend=np.nan) < -43200)
+    if has_dates:
+        return seconds
+    passes_midnight = np.diff(seconds, prepend=np.nan) < -_DAY / 2
+    return seconds + _DAY * np.cumsum(passes_midnight)
+
+
+def _seconds_of_day(clock: re.Match[str]) -> float:
+    hour, minute, second, half_of_day = clock.groups()
+    hours = int(hour) % 12 if half_of_day else int(hour)
+    if half_of_day and half_of_day.lower() == "pm":
+        hours += 12
+    return 3600 * hours + 60 * int(minute) + float(re.sub("[,:]", ".", second))
 
 
 def _check_regular(export: Export, time: Series) -> None:

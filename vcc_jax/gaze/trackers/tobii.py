@@ -1,6 +1,6 @@
 """Tobii Pro Lab's data export: a row a sample or event, with the columns that the user picked."""
 
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
@@ -61,9 +61,8 @@ def read(export: Export) -> Recording:
     time, duration = _times(table, names, movement)
     x, y = _mean_position(table, fixation)
     is_fixation = is_one_of(table, names["type"], "fixation") if names["type"] else np.isfinite(x)
-    media = np.where(
-        words(table, names["media"]) != "", *(words(table, names[r]) for r in ("media", "stimulus"))
-    )
+    media = words(table, names["media"])
+    media = np.where(media != "", media, words(table, names["stimulus"]))
     reader, session = words(table, names["reader"]), words(table, names["recording"])
     layout = np.stack([numbers(table, names[r]) for r in (*Box._fields, "screen_width", "screen_height")], 1)
     was_raw = is_one_of(table, names["filter"], "raw", "raw gaze filter")
@@ -85,12 +84,6 @@ def read(export: Export) -> Recording:
             if not name and has_media:
                 continue  # Calibration, or the time between stimuli.
             is_placed = np.isfinite(box).all() and min(box[2:]) > 0 and not is_video(name)
-            about: dict[str, Any] = {
-                "stimulus": name or None,
-                "reader": reader[rows[0]] or session[rows[0]] or None,
-                "screen": screen if np.min(screen) > 0 else None,
-                "place": box if is_placed else None,
-            }
             if is_filtered:
                 recording.lost += int(is_lost[rows].sum())
                 rows = rows[is_fixation[rows]]
@@ -102,19 +95,28 @@ def read(export: Export) -> Recording:
                     inside = np.isfinite(x[rows])
                     recording.outside += int((~inside).sum())
                     rows, share = rows[inside], share[inside]
-                track = Track(time[rows], x[rows], y[rows], share, fixation_units, **about)
+                track = Track(time[rows], x[rows], y[rows], share, fixation_units)
             elif gaze:
-                track = Track(time[rows], gaze_x[rows], gaze_y[rows], None, gaze_units, **about)
+                track = Track(time[rows], gaze_x[rows], gaze_y[rows], None, gaze_units)
             else:
-                track = Track(time[rows], x[rows], y[rows], None, fixation_units, **about)
-            recording.tracks.append(track)
+                track = Track(time[rows], x[rows], y[rows], None, fixation_units)
+            recording.tracks.append(
+                replace(
+                    track,
+                    stimulus=name or None,
+                    reader=reader[whole.start] or session[whole.start] or None,
+                    screen=screen if np.min(screen) > 0 else None,
+                    place=box if is_placed else None,
+                )
+            )
     return recording
 
 
 def _positions(export: Export, has_box: bool, *choices: list[str]) -> tuple[Pairs, str]:
-    """The columns in the frame nearest to the image. Pixels come first, since they go past its edge."""
-    frames = [("mcsnorm", IMAGE_FRACTIONS), (_PIXELS, SCREEN_PIXELS), ("mcspx", CAMERA_PIXELS)]
-    for suffix, units in frames[1:2] * has_box + frames:
+    """The columns in the frame nearest to the image. With its box, pixels are best: they go past its edge."""
+    fractions, pixels = ("mcsnorm", IMAGE_FRACTIONS), (_PIXELS, SCREEN_PIXELS)
+    frames = [pixels, fractions] if has_box else [fractions, pixels]
+    for suffix, units in [*frames, ("mcspx", CAMERA_PIXELS)]:
         for prefixes in choices:
             if pairs := [pair for prefix in prefixes if (pair := export.pair(f"{prefix}#{suffix}"))]:
                 return pairs, units
@@ -142,9 +144,8 @@ def _times(table: Table, names: Names, movement: np.ndarray) -> tuple[Series, Se
     first = np.flatnonzero(np.diff(movement, prepend=-1))
     known = duration[first][duration[first] > 0]
     if len(known):
-        duration = duration * (
-            stated_seconds(str(names["duration"])) or (1e-6 if np.median(known) > 1e4 else 1e-3)
-        )
+        likely = 1e-6 if np.median(known) > 1e4 else 1e-3
+        duration = duration * (stated_seconds(str(names["duration"])) or likely)
     if not names["time"]:
         if not names["duration"]:
             raise UserError(f"{table.path} has neither Recording timestamp nor Gaze event duration.")

@@ -5,7 +5,7 @@ import numpy as np
 from scipy.special import expit, log_expit, log_softmax
 from support.untrained import linear_predictor
 
-from vcc_jax.runtime.method import log_probabilities_of
+from vcc_jax.tasks.single_label import SingleLabel
 
 
 def test_probabilities_that_float32_would_round_to_one_stay_apart(tmp_path):
@@ -24,7 +24,7 @@ def test_probabilities_that_float32_would_round_to_one_stay_apart(tmp_path):
 def test_log_probabilities_match_scipy_with_ties_and_any_scale():
     rng = np.random.default_rng(0)
     logits = (rng.integers(-3, 4, (200, 4)) * 10.0 ** rng.integers(-2, 4, (200, 1))).astype(np.float32)
-    ours = log_probabilities_of({"logits": jnp.asarray(logits)})
+    ours = SingleLabel.activate(jnp.asarray(logits))
     np.testing.assert_allclose(ours, log_softmax(logits.astype(float), 1), rtol=1e-5, atol=1e-12)
 
 

@@ -1,12 +1,12 @@
 """What a predictor says about one image."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
 from vcc_jax.records.canvas import Frame
+from vcc_jax.runtime.forward import HostOutputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Prediction:
     frame: Frame = dataclasses.field(repr=False)
     # "log_probabilities" and, on the canvas, any of "attention", "graph_attention", "heads", "patch_weights",
     # "windows" and "patch_valid".
-    outputs: dict[str, Any] = dataclasses.field(repr=False)
+    outputs: HostOutputs = dataclasses.field(repr=False)
     warnings: tuple[str, ...] = ()  # How the image differs from those that the model was trained on.
 
     @property

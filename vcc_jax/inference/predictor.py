@@ -27,7 +27,7 @@ from vcc_jax.records.bit_depth import with_bit_depth
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import Slot
 from vcc_jax.runtime.devices import select_devices
-from vcc_jax.runtime.forward import USUAL_OUTPUTS, Compute, Forward
+from vcc_jax.runtime.forward import USUAL_OUTPUTS, Compute, Forward, HostOutputs
 from vcc_jax.runtime.method import Method
 from vcc_jax.runtime.run_files import read_summary
 from vcc_jax.tasks.task import Validation
@@ -53,7 +53,9 @@ class Predictor:
         self.task = run.record.task
         self.classes = self.task.classes
         self.devices = select_devices(devices)
-        self.method = Method.from_config(config, len(self.classes), run.record.domains)
+        self.method = Method.from_config(
+            self.settings, len(self.classes), run.record.domains, type(self.task)
+        )
         self.summary = read_summary(run)
         slot = Slot(run.checkpoints / checkpoint)
         if slot.notes() is None:
@@ -109,7 +111,7 @@ class Predictor:
         compute: Compute = Method.predict,
         names: tuple[str, ...] = USUAL_OUTPUTS,
         kind: Any = None,
-    ) -> Iterator[dict[str, Any]]:
+    ) -> Iterator[HostOutputs]:
         """The outputs for examples 0 to count - 1. `compute` and `names` are as for `Forward`."""
         if kind:
             compute, names = kind.compute, kind.names
@@ -177,7 +179,7 @@ class Predictor:
         oddities = find_oddities(loaded.decoded, statistics, self.run.record.appearance)
         return loaded.example, Loaded(name, loaded.frame, self.uses_gaze and has_gaze, oddities)
 
-    def _result(self, loaded: Loaded | Failure, outputs: dict[str, Any]) -> Prediction | Failure:
+    def _result(self, loaded: Loaded | Failure, outputs: HostOutputs) -> Prediction | Failure:
         if isinstance(loaded, Failure):
             return loaded
         values = outputs.pop("probabilities")

@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from vcc_jax.cases.labels import positive_index
-from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path, sha256_of
-from vcc_jax.resolution.loading import get_config
+from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.record import Weights
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import Slot
@@ -33,9 +32,9 @@ def import_torch(
     """The run has the `vcc_net_released` preset. `classes` name the outputs in order (default: 0, 1, ...)."""
     file = local_path(file)
     run = Run(Path(out))
-    config = get_config("vcc_net_released", {"pretrained": str(file), **(overrides or {})})
+    config = load_config("vcc_net_released", {"pretrained": str(file), **(overrides or {})})
     tensors = read_tensors(file)
-    names = vcc_net_names(config.model.size)
+    names = vcc_net_names(str(config.model.fields["size"]))
     last_layer = names["head/logits/kernel"][0]
     if last_layer not in tensors:
         raise UserError(f"{file} is not a checkpoint of the VCC-Net authors' code: it has no {last_layer}.")
@@ -52,7 +51,7 @@ def import_torch(
         if run.has_started():
             raise UserError(f"{run} already holds a run. Choose another --out.")
         source = Weights("all", str(file), sha256_of(file))
-        described = describe(config, classes, positive_index(classes, DataConfig.of(config.data)))
+        described = describe(config, classes, positive_index(classes, config.data))
         run.write_record(dataclasses.replace(described, pretrained=(source,)))
         Slot(run.best).save(variables, Notes(step=0))
     log.info(f"Imported {file} with the classes {', '.join(classes)}.")

@@ -9,7 +9,6 @@ from vcc_jax.errors import UserError
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.resolution.small import small_overrides
 from vcc_jax.runtime.method import Method
-from vcc_jax.training.launch import check_method
 
 PRESETS = list(vcc_jax.list_configs())
 NETWORKS = ["swin", "m_sen", "eml_net", "deepgaze", "eg_vit", "gaze_gnn", "gaze_mtl", "effnet_gg"]
@@ -31,14 +30,14 @@ def test_an_oblong_image_in_bfloat16_with_remat_and_three_classes(preset):
 @pytest.mark.parametrize("preset", ["resnet18", "vit", "swin"])
 def test_a_side_that_32_does_not_divide_is_refused(preset):
     with pytest.raises(UserError, match="multiple of 32"):
-        check_method(smallest(preset, {"data.image_size": 80})).variable_shapes()
+        Method.from_config(smallest(preset, {"data.image_size": 80}), 2).variable_shapes()
 
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_small_overrides_shrink_a_preset_and_keep_its_loss(preset):
     config = vcc_jax.get_config(preset, small_overrides(preset))
     assert config.pretrained == "none" and config.loss == vcc_jax.get_config(preset).loss
-    assert sum(leaf.size for leaf in jax.tree.leaves(check_method(config).variable_shapes())) < 5e6
+    assert sum(leaf.size for leaf in jax.tree.leaves(Method.from_config(config, 2).variable_shapes())) < 5e6
 
 
 @pytest.mark.parametrize("preset", ["vcc_net", "vig", "gaze_gnn"])

@@ -11,6 +11,7 @@ from support.tiny import EXAMPLE_DATA, LINEAR
 
 import vcc_jax
 from vcc_jax import Term, UserError
+from vcc_jax.configuration.schema import Config
 from vcc_jax.files import cache_folder, sha256_of
 from vcc_jax.inference.stored_config import stored_config
 from vcc_jax.runs.code import code_changes, code_of, keep_code
@@ -146,7 +147,7 @@ def test_a_run_of_format_1_opens_and_resumes(run, tmp_path):
         ("[0.5, 1.0]", "[0.6, 1.0]", ["loss.extra.schedule"]),
     ]:
         changed = vcc_jax.get_config(write_project(tmp_path / "changed", old, new))
-        assert code_changes(run, changed) == [f"the code of {key} has changed" for key in keys]
+        assert code_changes(run, Config.of(changed)) == [f"the code of {key} has changed" for key in keys]
 
     shutil.copytree(tmp_path / "code", run.path, dirs_exist_ok=True)
     with pytest.raises(UserError, match=r"nets\.py.*--trust-code"):
@@ -154,7 +155,8 @@ def test_a_run_of_format_1_opens_and_resumes(run, tmp_path):
     assert stored_config(run, {}, None, trust_code=True).model.network.__name__ == "Net"
 
 
-def kept_with(run, config):
+def kept_with(run, written):
+    config = Config.of(written)
     run.write_record(dataclasses.replace(run.record, code=code_of(config)))
     keep_code(run, config)
     return run

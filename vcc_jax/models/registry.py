@@ -4,7 +4,6 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
-from vcc_jax.configuration.groups import read_group
 from vcc_jax.configuration.limits import Option, check_options, options_of_class
 from vcc_jax.configuration.schema import ModelConfig
 from vcc_jax.errors import UserError, choose
@@ -54,9 +53,8 @@ def check_fields(network: object, fields: Mapping[str, object], prefix: str = "m
     check_options(prefix, fields, {name: field.annotation for name, field in fields_of(network).items()})
 
 
-def build_model(config: ModelConfig | Mapping[str, Any], classes: int, domains: int) -> Model:
-    if not isinstance(config, ModelConfig):
-        config = read_group(ModelConfig, dict(config))
+def build_model(config: ModelConfig, classes: int | None, domains: int) -> Model:
+    """Before the data is read, `classes` is None. That model can answer questions, but it cannot run."""
     check_fields(config.network, config.fields)
     fields: dict[str, Any] = {**config.fields, "classes": classes}
     if "domains" in fields_of(config.network):

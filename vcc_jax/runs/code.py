@@ -84,7 +84,6 @@ def _is_as_in_format_1(run: Run, config: Config, key: str, value: object) -> boo
 
 def code_changes(run: Run, config: Config) -> list[str]:
     """How a config's code differs from the run's, as phrases for a message."""
-    config = Config.of(config)
     stored, code = run.record.code, _code_in(config)
 
     def is_same(key: str) -> bool:
@@ -157,7 +156,7 @@ def _kept_files(run: Run) -> Files:
 
 def keep_code(run: Run, config: Config) -> None:
     """Copies the user's config file and modules into the run, and remembers that this user has run them."""
-    if not (files := _files_of(run, Config.of(config))):
+    if not (files := _files_of(run, config)):
         return
     for path, text in files.items():
         write_atomically(path, text)

@@ -11,7 +11,6 @@ from PIL import Image
 
 import vcc_jax
 from vcc_jax.charts.style import styled, to_png
-from vcc_jax.configuration.data_settings import settle
 from vcc_jax.figures.bags import bag_panels
 from vcc_jax.figures.explanations import Choices, Explanation, explanations_of
 from vcc_jax.figures.maps import image_panel, map_panel, node_panel, reader_panel
@@ -21,12 +20,11 @@ from vcc_jax.figures.subjects import DataFolder, read_subject
 
 def first_positive_test_case(demo: Path) -> Explanation:
     predictor = vcc_jax.load(demo / "run")
-    settings, positive = settle(predictor.config.data), predictor.run.record.positive
+    settings, positive = predictor.settings.data, predictor.run.record.positive
     data = DataFolder(demo / "data", settings, predictor.classes)
     case = next(case for case in data.catalogue.cases if (case.split, case.label) == ("test", positive))
-    return explanations_of(predictor, "", [read_subject(case.image, settings, data=data)], False, Choices())[
-        0
-    ]
+    subject = read_subject(case.image, settings, data=data)
+    return explanations_of(predictor, "", [subject], False, Choices())[0]
 
 
 xray, fundus = (first_positive_test_case(Path(demo)) for demo in sys.argv[1:])

@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from vcc_jax.charts.style import COLOURS, wrapped
-from vcc_jax.configuration.keys import show_value
 
 WIDTH, HEIGHT = 2.7, 2.1  # Of a chart, in inches, without its labels.
 _DASHES = ("-", "--", "-.", ":")
@@ -91,7 +90,7 @@ def draw_against(axes: Axes, key: str, dots: Mapping[str, Sequence[Dot]], joined
     for place, (method, own) in enumerate(dots.items()):
         if not own:
             continue
-        x = np.array([dot.value if is_numeric else wrapped(show_value(dot.value), 14) for dot in own])
+        x = np.array([dot.value if is_numeric else wrapped(str(dot.value), 14) for dot in own])
         y = np.array([dot.score for dot in own])
         handles += axes.plot(x, y, "o", color=colour(place), markersize=3.5, alpha=0.6)
         labels.append(wrapped(method, 36, 2))

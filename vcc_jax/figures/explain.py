@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 
 from vcc_jax.cases.gaze_join import read_gaze
 from vcc_jax.charts.style import save, styled
-from vcc_jax.configuration.data_settings import settle
 from vcc_jax.errors import UserError
 from vcc_jax.figures import bags, maps
 from vcc_jax.figures.explanations import Choices, explanations_of
@@ -18,7 +17,8 @@ from vcc_jax.figures.names import run_names
 from vcc_jax.figures.subjects import DataFolder, read_subject
 from vcc_jax.files import local_path
 from vcc_jax.imaging.reading import image_id
-from vcc_jax.inference.predictor import Predictor, expand_images, load
+from vcc_jax.inference.given_images import expand_images
+from vcc_jax.inference.predictor import Predictor, load
 from vcc_jax.records.bit_depth import with_bit_depth
 from vcc_jax.runs.run import Run
 
@@ -86,7 +86,7 @@ def explain(
     if mask is not None and len(paths) > 1:
         raise UserError(f"A mask fits one image, not {len(paths)}. Give their data folder with --data.")
     predictors = [one if isinstance(one, Predictor) else load(one, overrides) for one in sources]
-    settings = settle(predictors[0].config.data)
+    settings = predictors[0].settings.data
     gazes = [None] * len(paths) if gaze is None else read_gaze(gaze, paths, settings)
     folder = None if data is None else DataFolder(data, settings, predictors[0].classes)
     if folder is not None and settings.bit_depth is None:

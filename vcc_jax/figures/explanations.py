@@ -8,20 +8,16 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from vcc_jax.batches.inputs import Arrays
-from vcc_jax.configuration.data_settings import settle
+from vcc_jax.batches.examples import Example
 from vcc_jax.errors import UserError, choose
 from vcc_jax.figures.nodes import NodeView, view_node
 from vcc_jax.figures.subjects import Subject
-from vcc_jax.inference.grad_cam import PREDICTED, GradCamForward
-from vcc_jax.inference.predictor import Loaded, Predictor
+from vcc_jax.inference.grad_cam import GRAD_CAM_OUTPUTS, PREDICTED, grad_cam
+from vcc_jax.inference.prediction import Loaded
+from vcc_jax.inference.predictor import Predictor
 from vcc_jax.records.canvas import Frame, resize
 
 log = logging.getLogger(__name__)
-
-
-class _GraphForward(GradCamForward):
-    names = (*GradCamForward.names, "graphs")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,27 +68,30 @@ def explanations_of(
     predictor: Predictor, name: str, subjects: Sequence[Subject], gaze: bool, choices: Choices
 ) -> list[Explanation]:
     """With `gaze`, a model that can do without the subjects' gaze is given it too."""
-    method, classes, settings = predictor.method_for(gaze), predictor.classes, settle(predictor.config.data)
+    method, classes, settings = predictor.method_for(gaze), predictor.classes, predictor.settings.data
     predictor.method.require_gaze([subject.name for subject in subjects if subject.gaze is None])
     numbers = {own: number for number, own in enumerate(classes)}
     target = PREDICTED if choices.target is None else choose(numbers, choices.target, "class")
 
     loaded: dict[int, Loaded] = {}
 
-    def load(place: int) -> Arrays:
+    def load(place: int) -> Example:
         subject = subjects[place]
         own = dataclasses.replace(settings, bit_depth=settings.bit_depth or subject.bit_depth)
         example, loaded[place] = predictor.read(subject.name, subject.path, subject.gaze, own)
-        return example | {"target": np.int32(target)}
+        return example | {"target": np.array(target, np.int32)}
 
     found = []
     # One image at a time: a single compilation serves any number, and graphs are large.
-    each = predictor.outputs(load, len(subjects), gaze, 1, kind=_GraphForward)
+    each = predictor.outputs(
+        load, len(subjects), gaze, 1, compute=grad_cam, names=(*GRAD_CAM_OUTPUTS, "graphs")
+    )
     for place, (subject, outputs) in enumerate(zip(subjects, each, strict=True)):
         probabilities, frame, oddities = outputs["probabilities"], loaded[place].frame, loaded[place].oddities
         if oddities:
             log.warning(f"Warning: {name} flags {subject.path}. {' '.join(oddities)}")
-        node, shown = None, int(probabilities.argmax()) if target == PREDICTED else target
+        task, node = predictor.task, None
+        shown = int(task.class_to_explain(task.decide(probabilities))) if target == PREDICTED else target
         if graphs := outputs.pop("graphs", None):
             x, y = _node_place(subject, frame, outputs, choices)
             with method.numerics():

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from vcc_jax.configuration.data_settings import settle
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.station.records import Reading
 from vcc_jax.station.trace_length import TraceLength
 
 if TYPE_CHECKING:  # A station without a run needs no JAX.
-    from vcc_jax.inference.predictor import Prediction, Predictor
+    from vcc_jax.inference.prediction import Prediction
+    from vcc_jax.inference.predictor import Predictor
 
 _MAP_SIDE = 128
 _REMEMBERED = 64
@@ -39,7 +39,7 @@ class Advice(NamedTuple):
 class Assistant:
     def __init__(self, predictor: "Predictor", name: str) -> None:
         self.name, self._predictor = name, predictor
-        self._length = TraceLength.of_training(predictor.summary, settle(predictor.config.data))
+        self._length = TraceLength.of_training(predictor.summary, predictor.settings.data)
         self._worker = ThreadPoolExecutor(1, "assistant")
         self._ask = functools.lru_cache(_REMEMBERED)(self._submit)
 

@@ -10,7 +10,7 @@ from vcc_jax.cases.layouts.listing import Entry
 from vcc_jax.errors import UserError
 from vcc_jax.files import sha256_of
 from vcc_jax.imaging.decoded import Levels
-from vcc_jax.imaging.reading import read_picture
+from vcc_jax.imaging.reading import decode_image
 from vcc_jax.station.study import Study
 
 logger = logging.getLogger(__name__)
@@ -56,9 +56,9 @@ class Images:
     def read(self, entry: Entry) -> Served:
         version = self._version(entry)
         with blinded():
-            picture = read_picture(entry.image, self._bit_depth)
-        self._sizes[version] = picture.size
-        return Served(picture.levels, version)
+            decoded = decode_image(entry.image, self._bit_depth)
+        self._sizes[version] = decoded.size
+        return Served(decoded.levels, version)
 
     def size_as_seen(self, entry: Entry, version: object) -> tuple[int, int]:
         """The height and width of the image, which must still be the one that the page was given."""

@@ -14,8 +14,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from vcc_jax.cases.problems import some
-from vcc_jax.errors import UserError
+from vcc_jax.errors import UserError, some
 from vcc_jax.files import write_csv
 from vcc_jax.runs import formats
 from vcc_jax.runs.locks import locked

@@ -11,8 +11,7 @@ import numpy as np
 import waitress
 
 import vcc_jax
-from vcc_jax.cases.problems import some
-from vcc_jax.errors import UserError
+from vcc_jax.errors import UserError, some
 from vcc_jax.files import local_path
 from vcc_jax.station.app import MAX_REQUEST_BYTES, create_app
 from vcc_jax.station.assistant import Assistant
@@ -50,7 +49,7 @@ class Station:
             self._socket = stack.enter_context(_listen(host, port))
             predictor = vcc_jax.load(run) if run else None
             classes = classes or stored_classes(self.out) or (predictor.classes if predictor else None)
-            bit_depth = predictor.config.data.bit_depth if predictor else None
+            bit_depth = predictor.settings.data.bit_depth if predictor else None
             self.study = read_study(data, classes, shuffle, bit_depth)
             assistant = None
             if predictor and run:

@@ -8,8 +8,8 @@ from pathlib import Path
 from vcc_jax.cases.gaze_import import find_images
 from vcc_jax.cases.labels import label_key, spelling
 from vcc_jax.cases.layouts.listing import Entry
-from vcc_jax.cases.problems import some
-from vcc_jax.errors import UserError
+from vcc_jax.configuration.schema import DataConfig
+from vcc_jax.errors import UserError, some
 from vcc_jax.records.bit_depth import with_bit_depth
 
 MAX_CLASSES = 50
@@ -52,5 +52,5 @@ def read_study(data: Path, classes: Sequence[str] | None, shuffle: bool, bit_dep
             f"Readers need 2 to {MAX_CLASSES} different classes to choose from, not {some(map(repr, names))}. "
             "Name them, as in --classes normal,abnormal."
         )
-    settings = with_bit_depth({"bit_depth": bit_depth}, [entry.image for entry in entries])
+    settings = with_bit_depth(DataConfig(bit_depth=bit_depth), [entry.image for entry in entries])
     return Study(entries, names, shuffle, settings.bit_depth)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from vcc_jax.configuration.data_settings import Settings
+from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.records.canvas import Frame, fit_gaze
 
@@ -29,7 +29,7 @@ class TraceLength:
     reason: str  # What the model was trained on, as a sentence for the reader.
 
     @classmethod
-    def of_training(cls, summary: "Summary | None", settings: Settings) -> "TraceLength":
+    def of_training(cls, summary: "Summary | None", settings: DataConfig) -> "TraceLength":
         """Imported weights have no summary."""
         if summary is None or not summary.mean_map.any():
             return cls(FEWEST_IF_UNCOUNTED, "The run records no traces that the model was trained on.")

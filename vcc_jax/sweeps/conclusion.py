@@ -12,16 +12,8 @@ from vcc_jax.runs.evaluations import plain_evaluation, require_plain_evaluation
 from vcc_jax.scoring.metrics import METRICS
 from vcc_jax.sweeps.folder import Folder
 from vcc_jax.sweeps.plan import Plan
-from vcc_jax.sweeps.results import (
-    Choice,
-    PublishedFigure,
-    SweepResults,
-    metric_values_of,
-    read_sweep,
-    show_setting,
-    write_ending,
-)
-from vcc_jax.sweeps.selection import Leaders, Outcome
+from vcc_jax.sweeps.results import PublishedFigure, SweepResults, read_sweep, show_setting, write_ending
+from vcc_jax.sweeps.selection import Leaders, Outcome, metric_values_of
 from vcc_jax.sweeps.trials import ENDED, Scores
 from vcc_jax.sweeps.worker import Job
 
@@ -41,15 +33,7 @@ def conclude(job: Job) -> None:
     evaluations = {name: _score(job, plan, folder, best) for name, best in leaders.best.items()}
 
     results = read_sweep(folder.path)
-    results.chosen = {
-        name: Choice(
-            setting=best.trials[0].setting,
-            values=best.values,
-            validation=best.scores,
-            trials=[trial.name for trial in best.trials],
-        )
-        for name, best in leaders.best.items()
-    }
+    results.chosen = {name: best.as_choice() for name, best in leaders.best.items()}
     if plan.published and not plan.request.small:
         results.published = _published(plan, plan.published, evaluations)
     if results.chosen:

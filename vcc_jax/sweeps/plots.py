@@ -7,8 +7,10 @@ from matplotlib.figure import Figure
 
 from vcc_jax.charts import plots
 from vcc_jax.charts.style import styled, to_png, wrapped
+from vcc_jax.configuration.keys import show_value
 from vcc_jax.files import write_atomically
 from vcc_jax.runs.run import Run
+from vcc_jax.sweeps.portable import without_folders
 from vcc_jax.sweeps.results import SweepResults
 
 TEST_CAPTION = "Test scores with 95% intervals; each cross is one run"
@@ -73,6 +75,10 @@ def varied_keys(results: SweepResults) -> list[str]:
     return list(dict.fromkeys(key for trial, _ in results.scored_trials() for key in trial["values"]))
 
 
+def _shown(value: object) -> object:
+    return value if type(value) in (int, float) else without_folders(show_value(value))
+
+
 def trials_against(results: SweepResults, keys: Sequence[str]) -> Figure:
     """For each key, one below the other: the validation score that chose the settings."""
     scored, label = results.scored_trials(), f"validation {plots.metric_name(results.deciding_metric)}"
@@ -85,7 +91,9 @@ def trials_against(results: SweepResults, keys: Sequence[str]) -> Figure:
         dots: dict[str, list[plots.Dot]] = {method: [] for method in methods}
         for trial, score in scored:
             if key in trial["values"]:
-                dots[trial["method"]].append(plots.Dot(trial["values"][key], score, trial["name"] in chosen))
+                dots[trial["method"]].append(
+                    plots.Dot(_shown(trial["values"][key]), score, trial["name"] in chosen)
+                )
         # In a search no value recurs, and a line through its trials would be noise.
         recurs = all(len({repr(dot.value) for dot in own}) < len(own) for own in dots.values() if own)
         axes = figure.add_axes((0, -1.35 * row, 1, 1), ylabel=label)

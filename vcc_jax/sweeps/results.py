@@ -11,11 +11,11 @@ from vcc_jax.evaluation.comparison.formats import STYLES, Rows, format_compariso
 from vcc_jax.evaluation.comparison.results import Comparison
 from vcc_jax.evaluation.display import format_number
 from vcc_jax.files import local_path
-from vcc_jax.runs.evaluations import Evaluation
 from vcc_jax.runs.formats import read_stored, reading, write_stored
 from vcc_jax.sweeps.folder import Folder, count_states
 from vcc_jax.sweeps.portable import portable, without_folders
-from vcc_jax.sweeps.trials import Scores, TrialRow, Values
+from vcc_jax.sweeps.selection import Choice
+from vcc_jax.sweeps.trials import TrialRow
 
 MAX_FAILURES_SHOWN = 5
 _ADVICE = "The sweep's command writes it again, and repeats no trial."
@@ -27,15 +27,6 @@ def show_setting(values: Mapping[str, object]) -> str:
         f"{key}={f'{value:.4g}' if isinstance(value, float) else show_value(value)}"
         for key, value in values.items()
     )
-
-
-class Choice(TypedDict):
-    """A method's best setting."""
-
-    setting: int
-    values: Values
-    validation: Scores  # The means over its trials.
-    trials: list[str]
 
 
 class PublishedFigure(TypedDict):
@@ -116,11 +107,6 @@ class SweepResults:
             "trials": [{**trial, "run": str(trial["run"])} for trial in self.trials],
             "plots": {caption: str(path) for caption, path in self.plots.items()},
         }
-
-
-def metric_values_of(evaluation: Evaluation) -> Scores:
-    """As a chosen trial's state holds them, under "test"."""
-    return {name: found["value"] for name, found in evaluation.result["metrics"].items()}
 
 
 def is_sweep(path: str | Path) -> bool:

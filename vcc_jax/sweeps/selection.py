@@ -3,8 +3,9 @@
 import dataclasses
 import statistics
 from collections.abc import Sequence
-from typing import Self
+from typing import Self, TypedDict
 
+from vcc_jax.runs.evaluations import Evaluation
 from vcc_jax.sweeps.folder import Folder
 from vcc_jax.sweeps.trials import SCORES, Scores, Trial, Values
 
@@ -16,6 +17,20 @@ def merit(scores: Scores, metric: str) -> float:
     loss = scores["loss"]
     assert loss is not None
     return -loss
+
+
+def metric_values_of(evaluation: Evaluation) -> Scores:
+    """As a chosen trial's state holds them, under "test"."""
+    return {name: found["value"] for name, found in evaluation.result["metrics"].items()}
+
+
+class Choice(TypedDict):
+    """A method's best setting."""
+
+    setting: int
+    values: Values
+    validation: Scores  # The means over its trials.
+    trials: list[str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +57,12 @@ class Outcome:
     def rank(self, metric: str) -> tuple[float, float, int]:
         """The loss settles ties, then the earlier setting. Rounding keeps a mean's last bit from doing so."""
         return round(merit(self.scores, metric), 12), merit(self.scores, "loss"), -self.trials[0].setting
+
+    def as_choice(self) -> Choice:
+        names = [trial.name for trial in self.trials]
+        return Choice(
+            setting=self.trials[0].setting, values=self.values, validation=self.scores, trials=names
+        )
 
 
 class Leaders:

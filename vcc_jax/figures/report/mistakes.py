@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from vcc_jax.configuration.data_settings import settle
 from vcc_jax.errors import UserError
 from vcc_jax.evaluation.display import printable
 from vcc_jax.figures.bags import bag_panels
@@ -21,7 +20,7 @@ def most_confident(entry: Entry, count: int) -> list[int]:
     """Rows of the predictions."""
     own = entry.predictions
     order = np.argsort(-own.scores.max(1), kind="stable")
-    is_wrong = own.probabilities.argmax(1) != own.labels
+    is_wrong = ~own.task.is_correct(own.labels, own.probabilities)
     return order[is_wrong[order]][:count].tolist()
 
 
@@ -45,14 +44,14 @@ def mistakes_figure(entry: Entry, rows: list[int], data: Path | None, trust_code
         raise UserError(f"{missing}Name the data folder that {run} was evaluated on with --data.")
     overrides = dict(override.split("=", 1) for override in kind.overrides)
     predictor = load(run, overrides, checkpoint=kind.checkpoint, trust_code=trust_code)
-    settings = settle(predictor.config.data)
+    settings = predictor.settings.data
     folder = DataFolder(data, settings, predictor.classes)
     subjects = []
     for row in rows:
         name = entry.predictions.ids[row]
-        source = folder.catalogue.sources.get(name)
-        if source is None or source.image.pixels != entry.predictions.extra["image_sha256"][row]:
+        case = folder.catalogue.find(name)
+        if case is None or case.pixels != entry.predictions.extra["image_sha256"][row]:
             raise UserError(f"{data} does not have the image {name!r} that {run} was evaluated on.")
-        subjects.append(read_subject(source.entry.image, settings, data=folder))
+        subjects.append(read_subject(case.image, settings, data=folder))
     found = explanations_of(predictor, entry.name, subjects, kind.gaze, Choices())
     return grid([_row(one) for one in found])

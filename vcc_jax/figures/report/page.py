@@ -126,10 +126,9 @@ def _mistakes(entry: Entry, count: int, data: Path | None, trust_code: bool) -> 
     own, rows = entry.predictions, most_confident(entry, count)
     table = [["id", "label", "predicted", "probability"]]
     for row in rows:
-        predicted = own.classes[own.probabilities[row].argmax()]
-        table.append(
-            [own.ids[row], own.classes[own.labels[row]], predicted, f"{own.probabilities[row].max():.3f}"]
-        )
+        label, predicted = own.labels[row], own.task.decide(own.probabilities[row])
+        probability = f"{own.probabilities[row].max():.3f}"
+        table.append([own.ids[row], own.task.name_of(label), own.task.name_of(predicted), probability])
     png = to_png(mistakes_figure(entry, rows, data, trust_code), _MISTAKES_DPI) if rows else b""
     return {"table": table, "png": base64.b64encode(png).decode()}
 

@@ -9,7 +9,7 @@ from support.untrained import bag_run, linear_predictor
 
 import vcc_jax
 from vcc_jax.charts import style
-from vcc_jax.configuration.data_settings import settle
+from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.figures import bags, maps
 from vcc_jax.figures.explanations import Choices, explanations_of
 from vcc_jax.figures.subjects import DataFolder, read_subject
@@ -29,7 +29,7 @@ def texts(svg):
 
 
 def subject_of(path):
-    return read_subject(path, settle(), data=DataFolder(EXAMPLE_DATA, settle(), ("normal", "nodule")))
+    return read_subject(path, DataConfig(), data=DataFolder(EXAMPLE_DATA, DataConfig(), ("normal", "nodule")))
 
 
 def test_vcc_net_gives_every_figure_of_its_paper(tiny_run, tmp_path, capsys):
@@ -66,7 +66,7 @@ def test_the_chosen_node_has_the_neighbours_that_the_model_used(tiny_run):
 def test_map_and_outline_lie_on_the_lesion_of_a_padded_image(tmp_path):
     image, mask = np.zeros((64, 128, 3), np.uint8), np.zeros((64, 128), np.uint8)
     image[16:32, 96:112, 0] = mask[16:32, 96:112] = 255
-    subject = read_subject(save(tmp_path / "a.png", image), settle(), mask=save(tmp_path / "m.png", mask))
+    subject = read_subject(save(tmp_path / "a.png", image), DataConfig(), mask=save(tmp_path / "m.png", mask))
     found = explanations_of(linear_predictor(tmp_path / "run", RED_IS_ILL), "", [subject], False, Choices())
     panel = maps.grad_cam_figure([found]).axes[1]
     heat = panel.images[1]

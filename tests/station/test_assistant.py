@@ -11,7 +11,7 @@ from support.tiny import EXAMPLE_DATA
 
 import vcc_jax
 from vcc_jax import Station, UserError
-from vcc_jax.configuration.data_settings import settle
+from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.records.canvas import Frame, make_record
 from vcc_jax.station.assistant import Assistant
@@ -106,13 +106,13 @@ def trained_on(points, mean_map):
     ],
 )
 def test_the_shortest_trace_follows_from_what_the_model_was_trained_on(summary, fewest):
-    length = TraceLength.of_training(summary, settle({"image_size": 100, "gaze_sigma": 0.04}))
+    length = TraceLength.of_training(summary, DataConfig.of({"image_size": 100, "gaze_sigma": 0.04}))
     assert length.objection(spread_stays(fewest - 1))
     assert length.objection(spread_stays(fewest)) is None
 
 
 def test_many_stays_on_one_spot_count_as_one():
-    length = TraceLength.of_training(trained_on(14, np.ones((8, 8))), settle({}))
+    length = TraceLength.of_training(trained_on(14, np.ones((8, 8))), DataConfig.of({}))
     in_a_corner = [[0.9 + 0.002 * number, 0.9, 1, number] for number in range(14)]
     assert "has them in 1" in length.objection(in_a_corner)
     assert length.objection(in_a_corner + spread_stays(4)) is None

@@ -17,7 +17,7 @@ from vcc_jax.runs.code import code_of
 from vcc_jax.runs.evaluations import Kind, ScoredWeights, save_evaluation
 from vcc_jax.runs.predictions import Predictions
 from vcc_jax.runs.record import RunRecord, stored_form
-from vcc_jax.sweeps.objective import Prepared, Training
+from vcc_jax.sweeps.objective import Inputs, Training
 
 BEST_RATE = 1e-3
 
@@ -36,7 +36,7 @@ class Trivial(Training):
     def prepare(self, configs, data):
         data.mkdir(exist_ok=True)
         fingerprints = {name: {"labels": self.fingerprint} for name, _ in configs}
-        return Prepared(fingerprints, {name: [self.weights] for name, _ in configs})
+        return Inputs(fingerprints, {name: [self.weights] for name, _ in configs})
 
     def start(self, devices):
         pass
@@ -60,7 +60,9 @@ class Trivial(Training):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if auc == "raise":
             raise TrainingError("loss/cls is not finite.")
-        run.write_record(RunRecord(stored_form(config), ("normal", "ill"), 1, {}, code_of(config), {}))
+        run.write_record(
+            RunRecord(stored_form(config.written), ("normal", "ill"), 1, {}, code_of(config), {})
+        )
         note_checkpoint(run.best, 4)
         for step in range(1, 5):
             watch({"auc": auc - 0.01 * (4 - step), "accuracy": auc, "loss": 1 - auc}, step == 4)

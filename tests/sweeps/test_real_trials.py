@@ -8,6 +8,7 @@ from support.tiny import EXAMPLE_DATA, PRESET, TINY, vcc, vcc_json, words
 
 import vcc_jax
 from vcc_jax import Study, UserError, Variant
+from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.run import Run
 from vcc_jax.sweeps.objective import Training
 from vcc_jax.training import step
@@ -64,7 +65,7 @@ def test_a_users_study_finds_its_config_and_survives_a_diverging_trial(tmp_path,
 
 
 def test_a_resumed_trial_tells_the_pruner_each_validation_once(tmp_path):
-    config, run, heard = vcc_jax.get_config(PRESET, TINY | {"train.checkpoint_every": 3}), Run(tmp_path), []
+    config, run, heard = load_config(PRESET, TINY | {"train.checkpoint_every": 3}), Run(tmp_path), []
 
     def stop(scores, must_go_on):
         raise KeyboardInterrupt

@@ -4,7 +4,7 @@ from support.tiny import vcc, vcc_json
 from vcc_jax.configuration.keys import differences
 from vcc_jax.sweeps.plan import Plan, Request
 from vcc_jax.sweeps.study import list_studies
-from vcc_jax.training.launch import check_method
+from vcc_jax.training.checks import check_config
 
 
 @pytest.mark.parametrize("small", [False, True])
@@ -15,8 +15,8 @@ def test_every_trial_has_a_valid_config(name, small):
         method = plan.methods[trials[0].method]
         for point in method.known_points() if method.budget else [method.grid_point(trials[0].setting)]:
             for config in (plan.config(trial, point) for trial in trials):
-                check_method(config)
-                assert not small or (config.pretrained == "none" and config.data.image_size < 224)
+                check_config(config)
+                assert not small or (config.pretrained == "none" and max(config.data.image_size) < 224)
     bases = [method.base for method in plan.methods.values()]
     if not (small and name == "vcc_net_comparison"):  # Its ResNets share the small backbone.
         assert all(

@@ -97,9 +97,9 @@ def sweep(
                 )
         else:
             name = None if settings is None else f"vcc-sweep-{uuid.uuid4().hex[:8]}"
-            prepared = objective.prepare(configs, data)
+            inputs = objective.prepare(configs, data)
             resuming.write_record(
-                plan, folder, earlier, prepared, slurm_job=name, keep_checkpoints=keep_checkpoints
+                plan, folder, earlier, inputs, slurm_job=name, keep_checkpoints=keep_checkpoints
             )
             objective.bring_up_to_date(resuming.outdated_runs(plan, folder), data)
             left = resuming.reopen(folder, retry_failed, give_up)

@@ -3,22 +3,20 @@
 import contextlib
 import dataclasses
 import functools
-import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
-
-from ml_collections import ConfigDict
+from typing import TYPE_CHECKING
 
 import vcc_jax
-from vcc_jax.cases.case import Case
-from vcc_jax.configuration.keys import to_plain
+from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError
 from vcc_jax.files import sha256_of
 from vcc_jax.runs.run import Run
+from vcc_jax.sweeps.plan import naming_method
 from vcc_jax.sweeps.trials import SCORES, Scores
 
 if TYPE_CHECKING:
+    from vcc_jax.records.dataset import Dataset
     from vcc_jax.runtime.method import Method
 
 # Called with a validation's scores and whether the trial must go on. If not, it may raise to stop it.
@@ -26,24 +24,27 @@ Watcher = Callable[[Scores, bool], None]
 
 
 @dataclasses.dataclass(frozen=True)
-class Prepared:
+class Inputs:
+    """What a sweep's trials read, so that a later launch can tell whether it has changed."""
+
     fingerprints: dict[str, dict[str, str]]  # Of the data's parts, by method.
     weights: dict[str, list[str]]  # Hashes of the pretrained weights, by method.
 
 
-class _Facts(NamedTuple):
-    fingerprint: dict[str, str]
-    test: list[tuple[str, str]]
-    without_gaze: list[str]
+def _opener(data: Path) -> Callable[[Config], "Dataset"]:
+    """Opens the data once for all configs that have the same `data.*`."""
+    datasets: dict[str, Dataset] = {}
+
+    def dataset_of(config: Config) -> "Dataset":
+        if (settings := repr(config.data)) not in datasets:
+            datasets[settings] = vcc_jax.open_dataset(data, config.data)
+        return datasets[settings]
+
+    return dataset_of
 
 
-def _open(data: Path, config: ConfigDict) -> _Facts:
-    dataset = vcc_jax.open_dataset(data, config.data)
-    test = [(case.id, dataset.classes[case.label]) for case in dataset.cases if case.split == "test"]
-    if not test:
-        raise UserError(f"{data} has no test cases, on which a sweep scores what it has chosen.")
-    without_gaze = [case.id for case in dataset.cases if not case.has_gaze]
-    return _Facts(dataset.fingerprint, test, without_gaze)
+def _test_labels(dataset: "Dataset") -> list[tuple[str, str]]:
+    return [(case.id, dataset.task.name_of(case.label)) for case in dataset.cases if case.split == "test"]
 
 
 def _fetch_and_hash(method: "Method", pretrained: str | None) -> list[str]:
@@ -53,60 +54,57 @@ def _fetch_and_hash(method: "Method", pretrained: str | None) -> list[str]:
 
     found = fetch_weights(method, pretrained)
     if isinstance(found, Run):
-        return [Slot(found.best).read().notes["checksum"]]
+        return [str(Slot(found.best).read().notes.checksum)]
     return [sha256_of(part.file) for part in found]
 
 
-@contextlib.contextmanager
-def _blaming(method: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"Method {method!r}: {error} --skip {method!r} leaves the method out.") from None
+def _blaming(method: str) -> contextlib.AbstractContextManager[None]:
+    return naming_method(method, f"--skip {method!r} leaves the method out.")
 
 
 class Training:
     """Tests and benchmarks of the bookkeeping put a trivial class in its place."""
 
-    def prepare(self, configs: Sequence[tuple[str, ConfigDict]], data: Path) -> Prepared:
+    def prepare(self, configs: Sequence[tuple[str, Config]], data: Path) -> Inputs:
         """Checks the methods, fetches their weights and builds their data, without touching a device."""
-        from vcc_jax.training.launch import check_method
+        from vcc_jax.training.checks import check_config
+        from vcc_jax.training.preparation import prepare
 
-        datasets: dict[str, _Facts] = {}
-        fingerprints: dict[str, dict[str, str]] = {}
-        weights: dict[str, list[str]] = {name: [] for name, _ in configs}
+        inputs = Inputs({}, {name: [] for name, _ in configs})
         fetch = functools.cache(_fetch_and_hash)
         for name, config in configs:
             with _blaming(name):
-                hashes = fetch(check_method(config).split_traced()[0], config.pretrained)
-            weights[name] += [digest for digest in hashes if digest not in weights[name]]
-        for name, config in configs:
-            if (settings := json.dumps(to_plain(config.data))) not in datasets:
-                datasets[settings] = _open(data, config)
-            facts, first = datasets[settings], next(iter(datasets.values()))
-            with _blaming(name):
-                check_method(config).require_gaze(facts.without_gaze)  # Test cases too, before any training.
-                if facts.test != first.test:
-                    raise UserError(f"Its test cases differ from those of {configs[0][0]!r}.")
-            fingerprints.setdefault(name, facts.fingerprint)
-        return Prepared(fingerprints, weights)
+                hashes = fetch(check_config(config).split_traced()[0], config.pretrained)
+            inputs.weights[name] += [digest for digest in hashes if digest not in inputs.weights[name]]
 
-    def changes(self, config: ConfigDict, run: Run) -> list[str]:
+        dataset_of, (first_name, first_config) = _opener(data), configs[0]
+        if not (test_labels := _test_labels(dataset_of(first_config))):
+            raise UserError(f"{data} has no test cases, on which a sweep scores what it has chosen.")
+        for name, config in configs:
+            dataset = dataset_of(config)
+            with _blaming(name):
+                method = prepare(config, dataset).method
+                # Test cases too, before any training.
+                method.require_gaze([case.id for case in dataset.cases if not case.has_gaze])
+                if _test_labels(dataset) != test_labels:
+                    raise UserError(f"Its test cases differ from those of {first_name!r}.")
+            inputs.fingerprints.setdefault(name, dataset.fingerprint)
+        return inputs
+
+    def changes(self, config: Config, run: Run) -> list[str]:
         """How a trial's config and code differ from those that its run was trained with."""
         from vcc_jax.training.record import changes
 
         return changes(run, config)
 
-    def bring_up_to_date(self, runs: Iterable[tuple[ConfigDict, Run]], data: Path) -> None:
+    def bring_up_to_date(self, runs: Iterable[tuple[Config, Run]], data: Path) -> None:
         """Rewrites runs of an earlier format, which drops their patient ids and paths."""
         from vcc_jax.training.record import bring_up_to_date
 
-        cases: dict[str, list[Case]] = {}
+        dataset_of = _opener(data)
         for config, run in runs:
-            if (settings := json.dumps(to_plain(config.data))) not in cases:
-                cases[settings] = vcc_jax.open_dataset(data, config.data).cases
             with run.writing():
-                bring_up_to_date(run, cases[settings])
+                bring_up_to_date(run, dataset_of(config).cases)
 
     def start(self, devices: int | None) -> None:
         """A worker without its devices stops the sweep, instead of failing every trial."""
@@ -114,13 +112,13 @@ class Training:
 
         select_devices(devices)
 
-    def train(self, config: ConfigDict, data: Path, run: Run, devices: int | None, watch: Watcher) -> Scores:
+    def train(self, config: Config, data: Path, run: Run, devices: int | None, watch: Watcher) -> Scores:
         """Trains or resumes, and returns the best checkpoint's validation scores."""
         from vcc_jax.runtime.checkpoints import Slot
 
         if run.info_file.exists() and run.record.pruned and not run.best.exists():
             raise UserError(f"{run} has no checkpoint left. Delete it, so that it is trained again.")
-        saved = (Slot(run.latest).notes() or {"step": 0})["step"]
+        saved = Slot(run.latest).step()
         for line in run.metrics():  # The watcher hears of a resumed run's earlier validations too.
             if "validation/loss" in line and (line["step"] <= saved or run.record.pruned):
                 watch({name: line[f"validation/{name}"] for name in SCORES}, True)
@@ -132,11 +130,12 @@ class Training:
             on_validation=lambda step, scores: watch(scores, step == Run(run.path).record.steps),
         )
         Run(run.path).prune()
-        best = Slot(run.best).notes() or {}
-        return {name: best[name] for name in (*SCORES, "step")}
+        best = Slot(run.best).notes()
+        assert best is not None and best.scores is not None
+        return {name: getattr(best.scores, name) for name in SCORES} | {"step": best.step}
 
-    def score(self, config: ConfigDict, data: Path, run: Run, devices: int | None) -> None:
+    def score(self, config: Config, data: Path, run: Run, devices: int | None) -> None:
         """Writes the run's predictions.csv and evaluation.json for the test split."""
         network = config.model.network
-        predictor = vcc_jax.load(run, devices=devices, network=network if callable(network) else None)
+        predictor = vcc_jax.load(run, devices=devices, network=network if isinstance(network, type) else None)
         vcc_jax.evaluate(predictor, data=data)

@@ -1,5 +1,6 @@
 """A study with the command's options applied: its trials, and each one's config."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -9,10 +10,10 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from vcc_jax.configuration.data_settings import settle
 from vcc_jax.configuration.keys import flatten, holds_code
+from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError, choose
-from vcc_jax.resolution.loading import ConfigSource, get_config
+from vcc_jax.resolution.loading import get_config, load_config
 from vcc_jax.resolution.small import small_overrides
 from vcc_jax.runs.fingerprints import Fingerprint, fingerprint
 from vcc_jax.runs.record import stored_form
@@ -45,7 +46,7 @@ class Entrant:
 
     name: str
     variant: Variant
-    base: ConfigDict
+    base: ConfigDict  # Before anything is varied, so its data.fold may still be open.
     space: dict[str, list[object] | Range]
     budget: int | None
 
@@ -127,13 +128,14 @@ class Plan:
         source = variant.config
         if isinstance(source, str | Path) and Path(source).suffix == ".py":
             source = self._home / source
-        config = _resolve(name, source, variant.overrides)
-        if request.small:  # What sets the variant apart stays.
-            small = {
-                key: value for key, value in small_overrides(config).items() if key not in variant.overrides
-            }
-            config = _resolve(name, config, small | dict(variant.small))
-        config = _resolve(name, config, request.overrides)
+        with naming_method(name):
+            config = get_config(source, variant.overrides)
+            if request.small:  # What sets the variant apart stays.
+                small = {
+                    key: new for key, new in small_overrides(config).items() if key not in variant.overrides
+                }
+                config = get_config(config, {**small, **variant.small})
+            config = get_config(config, request.overrides)
         space: dict[str, list[object] | Range] = {}
         for group, options in {**self.study.vary, **variant.vary}.items():
             keys = (group,) if isinstance(group, str) else group
@@ -155,19 +157,18 @@ class Plan:
         for name, method in self.methods.items():
             yield from (self.trials_of(name, setting) for setting in range(method.settings))
 
-    def config(self, trial: Trial, point: Point) -> ConfigDict:
+    def config(self, trial: Trial, point: Point) -> Config:
         method = self.methods[trial.method]
         repeat = {"seed": trial.seed, "data.folds": self.folds, "data.fold": trial.fold}
-        return _resolve(trial.method, method.base, method.values(point) | repeat)
+        with naming_method(trial.method):
+            return load_config(method.base, method.values(point) | repeat)
 
-    def known_configs(self) -> Iterator[tuple[str, ConfigDict]]:
+    def known_configs(self) -> Iterator[tuple[str, Config]]:
         """Configs that stand for all trials, with their methods' names. Making them checks keys and values."""
         for name, method in self.methods.items():
             first, *others = self.trials_of(name, 0)
             for point in method.known_points():
-                config = self.config(first, point)
-                settle(config.data)
-                yield name, config
+                yield name, self.config(first, point)
             yield from ((name, self.config(trial, point)) for trial in others if trial.seed == first.seed)
 
     def listing(self) -> list[ListedTrial]:
@@ -218,11 +219,12 @@ def _listed(options: Collection[object]) -> list[object]:
     return options.tolist() if hasattr(options, "tolist") else list(options)
 
 
-def _resolve(method: str, source: ConfigSource, overrides: Mapping[str, object] | None) -> ConfigDict:
+@contextlib.contextmanager
+def naming_method(method: str, advice: str = "") -> Iterator[None]:
     try:
-        return get_config(source, overrides)
+        yield
     except UserError as error:
-        raise UserError(f"Method {method!r}: {error}") from None
+        raise UserError(f"Method {method!r}: {error} {advice}".rstrip()) from None
 
 
 def _check_options(keys: Sequence[str], options: object, budget: int | None) -> None:

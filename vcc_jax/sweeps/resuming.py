@@ -6,15 +6,14 @@ import logging
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 
-from ml_collections import ConfigDict
-
+from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError, choose
 from vcc_jax.runs.formats import FORMAT_VERSION
 from vcc_jax.runs.identity import changed_data
 from vcc_jax.runs.run import Run
 from vcc_jax.sweeps.faults import was_machine_fault
 from vcc_jax.sweeps.folder import Folder, count_states
-from vcc_jax.sweeps.objective import Prepared, Training
+from vcc_jax.sweeps.objective import Inputs, Training
 from vcc_jax.sweeps.plan import Plan
 from vcc_jax.sweeps.portable import portable
 from vcc_jax.sweeps.record import SweepRecord
@@ -49,7 +48,7 @@ def _started_trials(plan: Plan, folder: Folder) -> Iterator[tuple[Trial, TrialSt
             yield trial, state
 
 
-def outdated_runs(plan: Plan, folder: Folder) -> Iterator[tuple[ConfigDict, Run]]:
+def outdated_runs(plan: Plan, folder: Folder) -> Iterator[tuple[Config, Run]]:
     """The runs of an earlier format, with their configs."""
     for trial, state in _started_trials(plan, folder):
         if (run := folder.run(trial.name)).record.format_version < FORMAT_VERSION:
@@ -71,10 +70,10 @@ def _witnesses(plan: Plan, folder: Folder) -> Iterator[tuple[Trial, TrialState]]
             yield trial, state
 
 
-def _refuse_changed_inputs(folder: Folder, earlier: SweepRecord, prepared: Prepared) -> None:
-    for name, fingerprint in prepared.fingerprints.items():
+def _refuse_changed_inputs(folder: Folder, earlier: SweepRecord, inputs: Inputs) -> None:
+    for name, fingerprint in inputs.fingerprints.items():
         _refuse(folder, name, changed_data(earlier.fingerprints.get(name, fingerprint), fingerprint))
-    for name, hashes in prepared.weights.items():
+    for name, hashes in inputs.weights.items():
         if earlier.weights.get(name, hashes) != hashes:
             _refuse(folder, name, ["the pretrained weights differ"])
 
@@ -83,7 +82,7 @@ def write_record(
     plan: Plan,
     folder: Folder,
     earlier: SweepRecord | None,
-    prepared: Prepared,
+    inputs: Inputs,
     *,
     slurm_job: str | None,
     keep_checkpoints: bool,
@@ -96,14 +95,14 @@ def write_record(
         overrides=portable(plan.request.overrides),
         trials=plan.listing(),
         definitions=plan.definitions(),
-        fingerprints=prepared.fingerprints,
-        weights=prepared.weights,
+        fingerprints=inputs.fingerprints,
+        weights=inputs.weights,
         published_set=plan.published,
         slurm_job=slurm_job,
         keep_checkpoints=keep_checkpoints or bool(earlier and earlier.keep_checkpoints),
     )
     if earlier and folder.states.exists():
-        _refuse_changed_inputs(folder, earlier, prepared)
+        _refuse_changed_inputs(folder, earlier, inputs)
         record = dataclasses.replace(
             record,
             definitions=earlier.definitions | record.definitions,

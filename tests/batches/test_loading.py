@@ -1,0 +1,21 @@
+import numpy as np
+import pytest
+
+from vcc_jax.batches.inputs import build_input
+from vcc_jax.batches.loading import CaseExamples, load_image
+from vcc_jax.cases.synthetic.folder import make_synthetic
+from vcc_jax.records.dataset import open_dataset
+from vcc_jax.resolution.loading import load_config
+
+
+@pytest.mark.parametrize("preset", ["vcc_net_small", "dcamil_small"])
+def test_a_file_by_itself_gives_the_example_of_its_case(tmp_path, preset):
+    config = load_config(preset, {"data.image_size": (48, 64)})
+    dataset = open_dataset(make_synthetic(tmp_path / "data", cases=8, size=32), config.data)
+    kind = build_input(config)
+    examples = CaseExamples(dataset, kind, {})
+    for index, case in enumerate(dataset.cases):
+        loaded = load_image(case.image, kind, config.data, case.read_gaze())
+        expected = examples(index) | {"label": 0, "domain": 0}
+        np.testing.assert_equal(loaded.example, expected)
+        assert loaded.frame.content == (48, 48)

@@ -57,8 +57,8 @@ def _read(source: str | Path) -> Nested:
     return written
 
 
-def _written(source: ConfigSource) -> Nested:
-    """A copy of the source's keys, with the defaults of those that it lacks."""
+def _written(source: ConfigSource, overrides: Mapping[str, object] | None) -> Nested:
+    """A copy of the source's keys, with the defaults of those that it lacks, and then the overrides."""
     if isinstance(source, str | Path):
         given = _read(source)
     else:
@@ -68,6 +68,7 @@ def _written(source: ConfigSource) -> Nested:
     written = with_defaults(Config, given)
     if written["file"] is None:
         del written["file"]
+    apply_overrides(written, overrides or {})
     return written
 
 
@@ -76,11 +77,9 @@ def get_config(source: ConfigSource, overrides: Mapping[str, object] | None = No
 
     `overrides` maps keys such as "train.epochs" to values, or to text as typed on the command line.
     """
-    written = _written(source)
-    apply_overrides(written, overrides or {})
-    return to_config(Config.draft(written).written)
+    return to_config(Config.draft(_written(source, overrides)).written)
 
 
 def load_config(source: ConfigSource, overrides: Mapping[str, object] | None = None) -> Config:
     """As `get_config`, but frozen and typed, as the package itself reads it."""
-    return Config.of(get_config(source, overrides))
+    return Config.of(to_config(_written(source, overrides)))  # A ConfigDict puts the keys in one order.

@@ -6,6 +6,7 @@ from support.tiny import EXAMPLE_DATA, LINEAR
 
 import vcc_jax
 from vcc_jax import UserError, stage
+from vcc_jax.configuration.limits import BelowOne
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.method import Method
@@ -15,7 +16,7 @@ from vcc_jax.training.stages import check_stages
 
 class Staged(vcc_jax.Model):
     width: int = 2
-    dropout: float = 0.0
+    dropout: BelowOne = 0.0
     auxiliary: bool = True
 
     @nn.compact

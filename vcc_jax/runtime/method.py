@@ -81,7 +81,7 @@ class Method:
 
         return jax.tree.map(cast_one, tree)
 
-    def with_model(self, **fields: object) -> "Method":
+    def with_model(self, **fields: Any) -> "Method":
         return dataclasses.replace(self, model=self.model.clone(**fields))
 
     def split_traced(self) -> tuple["Method", dict[str, float]]:
@@ -138,7 +138,7 @@ class Method:
         drawn: dict[tuple[str, ...], Array] = {}
 
         def draw_the_rest() -> dict[tuple[str, ...], Array]:
-            rest = {}
+            rest: dict[tuple[str, ...], Array] = {}
             for path, value in flatten_dict(self._init(key)).items():
                 if isinstance(value, jax.core.Tracer):
                     rest[path] = value

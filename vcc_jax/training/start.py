@@ -63,7 +63,9 @@ def starting_variables(
     variables = method.initial_variables(seed)
     if not isinstance(weights, Run):
         variables, loaded = load_pretrained(variables, weights)
-        return variables, tuple(Weights(**entry) for entry in loaded)
+        return variables, tuple(
+            Weights(entry["target"], entry["source"], entry["sha256"]) for entry in loaded
+        )
     checkpoint = Slot(weights.best).read()
     variables = _from_run(method, variables, weights, checkpoint.arrays, classes)
     notes = checkpoint.notes

@@ -39,7 +39,7 @@ _ADVICE = "Open it with vcc_jax.load(run, network=TheClass), and give any other 
 
 
 def _code_in(config: Config) -> dict[str, object]:
-    return {key: value for key, value in flatten(Config.of(config).written).items() if holds_code(value)}
+    return {key: value for key, value in flatten(config.written).items() if holds_code(value)}
 
 
 def code_of(config: Config) -> dict[str, str]:

@@ -20,11 +20,6 @@ def some(names: Iterable[str], limit: int = 8) -> str:
     return f"{shown} and {len(names) - limit:,} more" if len(names) > limit else shown
 
 
-def counted(count: int, noun: str) -> str:
-    """Such as "1 case" or "1,200 cases"."""
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word or, failing that, lists them."""
     names = sorted(known)

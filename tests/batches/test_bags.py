@@ -7,19 +7,19 @@ import pytest
 from PIL import Image
 from support.folders import noise
 
-import vcc_jax
 from vcc_jax.batches.examples import stack
 from vcc_jax.batches.inputs import build_input
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.records.canvas import make_record
+from vcc_jax.resolution.loading import load_config
 
 GAZE = Fixations.of([0.625], [0.375])
 
 
 def prepared(overrides, image=None, gaze=GAZE):
     """A 64 px canvas, on which a window is 16 px."""
-    config = vcc_jax.get_config("dcamil_dr", {"data.image_size": 64, "input.patch_size": 16} | overrides)
+    config = load_config("dcamil_dr", {"data.image_size": 64, "input.patch_size": 16} | overrides)
     return build_input(config), make_record(
         noise(0, (64, 64, 3)) if image is None else image, config.data, gaze
     )

@@ -14,10 +14,10 @@ from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.figures.explanations import Choices, explanations_of
 from vcc_jax.figures.maps import verdict
 from vcc_jax.figures.subjects import read_subject
-from vcc_jax.imaging.reading import list_images
+from vcc_jax.imaging.reading import as_decoded, list_images
 from vcc_jax.records import appearance
 from vcc_jax.records.appearance import Statistics, describe_appearance, find_oddities, summarise
-from vcc_jax.records.canvas import Frame, as_picture, make_record
+from vcc_jax.records.canvas import Frame, make_record
 
 SETTINGS = {"image_size": 64}
 XRAY = np.asarray(Image.open(EXAMPLE_DATA / "images" / "case0000.png"))
@@ -33,12 +33,12 @@ def as_jpeg(pixels):
 
 
 def statistics(image):
-    picture = as_picture(image)
-    return Statistics.of(make_record(picture, SETTINGS), Frame.of(picture.size, SETTINGS))
+    picture = as_decoded(image)
+    return Statistics.of(make_record(picture, SETTINGS), Frame.of(picture.size, DataConfig.of(SETTINGS)))
 
 
 def oddities(image, training):
-    return " ".join(find_oddities(as_picture(image), statistics(image), training))
+    return " ".join(find_oddities(as_decoded(image), statistics(image), training))
 
 
 def test_the_command_flags_the_wrong_images_and_no_other(tiny_run, tmp_path, capsys):

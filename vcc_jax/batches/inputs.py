@@ -2,7 +2,7 @@
 
 import dataclasses
 import pkgutil
-from typing import Any, ClassVar, TypedDict
+from typing import ClassVar, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,6 @@ from vcc_jax.configuration.limits import check_options
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import choose
 from vcc_jax.records.record import Record
-
-Arrays = dict[str, Any]  # OLD
 
 KINDS = {"image": "vcc_jax.batches.inputs:ImageInput", "bag": "vcc_jax.batches.bags:BagInput"}
 
@@ -91,7 +89,6 @@ class ImageInput(Input):
 
 
 def build_input(config: Config) -> Input:
-    config = Config.of(config)  # OLD
     given = config.input
     kind = pkgutil.resolve_name(choose(KINDS, given.kind, "input.kind"))
     types = {field.name: field.type for field in dataclasses.fields(kind) if field.name != "augmentation"}

@@ -11,6 +11,7 @@ from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.gaze.heatmaps import Gaze
 from vcc_jax.imaging import overlays
 from vcc_jax.imaging.overlays import Mask, RunLengths, Size
+from vcc_jax.imaging.reading import decode_overlay
 from vcc_jax.tasks.task import Label
 
 SPLITS = ("train", "validation", "test")
@@ -84,7 +85,7 @@ class Case:
         if self.gaze_map is None or not self.has_heat_map:
             return None
         path, facts = self.gaze_map
-        heat_map = overlays.heat_map_of(facts.decode_overlay_again(path), path)
+        heat_map = overlays.heat_map_of(facts.confirm(decode_overlay(path), path), path)
         return overlays.upright(heat_map, self.size, self.facts.orientation)
 
     def read_mask(self) -> Mask | None:
@@ -92,7 +93,8 @@ class Case:
             return None
         if isinstance(self.mask, RunLengths):
             return self.mask.decode()
-        mask = overlays.mask_of(self.mask.facts.decode_overlay_again(self.mask.path))
+        path, facts = self.mask
+        mask = overlays.mask_of(facts.confirm(decode_overlay(path), path))
         return overlays.upright(mask, self.size, self.facts.orientation)
 
     def gaze_identity(self) -> object:

@@ -182,6 +182,3 @@ def _relate(cases: Sequence[Case], problems: Problems) -> list[Case]:
         replace(case, patient=spellings.get(patient or ""), copy_of=cases[original].pixels)
         for case, patient, original in zip(cases, patients, originals, strict=True)
     ]
-
-
-Sources = Case  # OLD

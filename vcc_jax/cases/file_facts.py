@@ -41,13 +41,8 @@ class FileFacts(NamedTuple):
     def size(self) -> tuple[int, int]:
         return self.height, self.width
 
-    def decode_image_again(self, path: Path, bit_depth: int | None) -> DecodedImage:
-        return self._unchanged(decode_image(path, bit_depth), path)
-
-    def decode_overlay_again(self, path: Path) -> DecodedImage:
-        return self._unchanged(decode_overlay(path), path)
-
-    def _unchanged(self, decoded: DecodedImage, path: Path) -> DecodedImage:
+    def confirm(self, decoded: DecodedImage, path: Path) -> DecodedImage:
+        """For a file that is decoded again: refuses it if it no longer has these pixels."""
         if decoded.digest() != self.pixels:
             raise UserError(f"{path} changed while the data was being prepared. Run the command again.")
         return decoded

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vcc_jax.errors import UserError
-from vcc_jax.errors import some as some  # OLD
 
 _SHOWN = 25
 

@@ -24,12 +24,12 @@ def _ties(case: Case) -> list[tuple[str, str]]:
 
 
 def likeness(copies: Sequence[Case]) -> str:
-    """What copies of one picture have in common, for a message."""
+    """What copies of one image have in common, for a message."""
     return "identical pixels" if len({case.pixels for case in copies}) == 1 else "near-identical pictures"
 
 
 def find_leaks(cases: Sequence[Case]) -> dict[str, str]:
-    """The ids to leave out, each with the reason: a later split has the same picture or patient."""
+    """The ids to leave out, each with the reason: a later split has the same image or patient."""
     assigned = [case for case in cases if case.split]
     latest: dict[tuple[str, str], Case] = {}
     for case in sorted(assigned, key=lambda case: SPLITS.index(case.split)):
@@ -51,7 +51,7 @@ def _without_leaks(cases: Sequence[Case], problems: Problems) -> list[Case]:
 
 
 def related_groups(cases: Sequence[Case]) -> list[Group]:
-    """Cases joined, directly or through others, by a patient or by copies of a picture."""
+    """Cases joined, directly or through others, by a patient or by copies of an image."""
     parents = list(range(len(cases)))
 
     def root(index: int) -> int:

@@ -1,4 +1,4 @@
-"""Finds near-identical pictures by their signatures, without comparing every pair."""
+"""Finds near-identical images by their signatures, without comparing every pair."""
 
 from collections.abc import Iterator, Sequence
 
@@ -17,7 +17,7 @@ Rows = Int[np.ndarray, " pairs"]
 
 
 def find_copies(signatures: Sequence[str], among: Sequence[str]) -> list[int | None]:
-    """For each signature, the place in `among` of the closest near-identical picture. "" matches nothing."""
+    """For each signature, the place in `among` of the closest near-identical image. "" matches nothing."""
     wanted, known = _first_places(signatures), _first_places(among)
     closest = np.full(len(wanted), -1)
     fewest = np.full(len(wanted), BITS)
@@ -31,7 +31,7 @@ def find_copies(signatures: Sequence[str], among: Sequence[str]) -> list[int | N
 
 
 def group_copies(signatures: Sequence[str]) -> list[int]:
-    """For each signature, the first place of a picture that it is a copy of, directly or through others."""
+    """For each signature, the first place of an image that it is a copy of, directly or through others."""
     distinct = _first_places(sorted(signatures))  # Sorted, so that the order of the rows changes nothing.
     packed, count = _pack(distinct), len(distinct)
     links = coo_array((count, count), dtype=bool).tocsr()

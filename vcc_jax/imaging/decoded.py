@@ -65,6 +65,3 @@ def is_widened(values: np.ndarray) -> bool:
 
 def quantise(fractions: np.ndarray) -> UInt[np.ndarray, "..."]:
     return np.rint(np.clip(fractions, 0, 1) * WHITE).astype(np.uint16)
-
-
-Picture = DecodedImage  # OLD

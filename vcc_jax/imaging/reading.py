@@ -188,6 +188,3 @@ def _opaque(image: Image.Image) -> Image.Image:
         return image if image.mode == mode else image.convert(mode)
     layered = image.convert("RGBA")
     return Image.composite(layered.convert(mode), Image.new(mode, image.size), layered.getchannel("A"))
-
-
-read_picture = decode_image  # OLD

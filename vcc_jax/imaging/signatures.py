@@ -1,4 +1,4 @@
-"""A short signature that a picture shares with its resized or recompressed copies, and that shows nothing.
+"""A short signature that an image shares with its resized or recompressed copies, and that shows nothing.
 
 Runs store signatures, so a change here needs a new run format.
 """
@@ -14,7 +14,7 @@ from scipy.fft import dctn
 from vcc_jax.imaging.decoded import Levels
 
 BITS = 512
-# Different synthetic X-rays, the most alike pictures that we know, differ in 130 bits or more.
+# Different synthetic X-rays, the most alike images that we know, differ in 130 bits or more.
 MAX_DIFFERING_BITS = 100
 
 _MIN_SIDE = 16
@@ -24,11 +24,11 @@ _LUMA = (0.299, 0.587, 0.114)  # JPEG keeps this mixture of red, green and blue 
 
 
 def signature_of(levels: Levels) -> str:
-    """`BITS` bits in hexadecimal, or "" for a picture that is too small or too plain to recognise.
+    """`BITS` bits in hexadecimal, or "" for an image that is too small or too plain to recognise.
 
-    Each bit says whether a fixed projection of the picture's texture falls in an odd or an even
+    Each bit says whether a fixed projection of the image's texture falls in an odd or an even
     interval ("universal quantisation", Boufounos 2012). Close textures share most bits. Unlike a
-    sign, such a bit does not grow with the projection, so the bits do not add up to a picture.
+    sign, such a bit does not grow with the projection, so the bits do not add up to an image.
     """
     texture = _texture(levels) if min(levels.shape[:2]) >= _MIN_SIDE else None
     if texture is None:

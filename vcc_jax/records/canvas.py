@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeVar
 
 import numpy as np
 from jaxtyping import Float, UInt16
@@ -17,7 +17,7 @@ from vcc_jax.imaging.overlays import Mask, Size
 from vcc_jax.imaging.reading import as_decoded
 from vcc_jax.records.record import Record
 
-Points: TypeAlias = Float[np.ndarray, " n"]
+Points = TypeVar("Points", float, np.ndarray)  # One coordinate, or many.
 
 
 @dataclass(frozen=True)
@@ -160,7 +160,3 @@ def make_record(
         None if mask is None else fit_mask(mask, frame),
         gaze if isinstance(gaze, Fixations) else None,
     )
-
-
-def as_picture(image: Path | np.ndarray, settings: DataSource = None) -> DecodedImage:  # OLD
-    return as_decoded(image, DataConfig.of(settings).bit_depth)  # OLD

@@ -13,7 +13,7 @@ from vcc_jax.cases.data_warnings import find_data_warnings
 from vcc_jax.configuration.schema import DataConfig, DataSource
 from vcc_jax.errors import choose
 from vcc_jax.files import local_path
-from vcc_jax.gaze.fixations import Fixations
+from vcc_jax.imaging.reading import decode_image
 from vcc_jax.records.canvas import Frame, assemble, fit_gaze, fit_image, fit_mask
 from vcc_jax.records.record import Record
 from vcc_jax.tasks.task import Task
@@ -76,10 +76,6 @@ class Dataset:
         """Whether the case has a lesion marked. Nothing is read for a case without a mask."""
         return self.cases[index].mask is not None and bool(self[index]["has_mask"])
 
-    def fixations(self, index: int) -> Fixations | None:
-        """The case's fixations as fractions of its image, in the file's order."""
-        return self.cases[index].fixations
-
     def reader_maps(self, index: int) -> Float[np.ndarray, "readers h w"]:
         """y_soft on the canvas for each reader by name; a heat-map image counts as one reader."""
         case, frame = self.cases[index], self.frame(index)
@@ -95,7 +91,8 @@ class Dataset:
 
     def _image_row(self, case: Case) -> dict[str, np.ndarray]:
         frame = Frame.of(case.size, self._settings)
-        image, mask = case.facts.decode_image_again(case.image, self.bit_depth), case.read_mask()
+        image = case.facts.confirm(decode_image(case.image, self.bit_depth), case.image)
+        mask = case.read_mask()
         return {
             "image": fit_image(image.levels, frame),
             "mask": np.zeros((1, 1), bool) if mask is None else fit_mask(mask, frame),

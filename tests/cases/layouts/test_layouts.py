@@ -37,7 +37,7 @@ def test_egd_cxr_with_dicom_and_resized_copies(tmp_path):
     assert dataset.classes == EGD_CLASSES and [case.label for case in dataset.cases] == [0, 1, 2] * 3
     assert dataset.indices("test").tolist() == [0, 1, 2] and dataset.cases[4].patient == "4"
     for index in (0, 1):
-        np.testing.assert_allclose(dataset.fixations(index).canonical(), [[0.25, 0.75, 0.4]])
+        np.testing.assert_allclose(dataset.cases[index].fixations.canonical(), [[0.25, 0.75, 0.4]])
     assert not dataset.cases[2].has_gaze
     assert "1 of the 10 images" in check_data(tmp_path)["problems"][0]
 
@@ -51,7 +51,7 @@ def test_egd_cxr_in_gazegnn_folders(tmp_path):
     write_table(tmp_path / "gaze/fixations.csv", [egd_fixation("d0")])
     dataset = open_dataset(tmp_path, SMALL)
     assert dataset.classes == EGD_CLASSES and dataset.indices("test").tolist() == [0, 1, 2]
-    np.testing.assert_allclose(dataset.fixations(0).canonical(), [[0.25, 0.75, 0.4]])
+    np.testing.assert_allclose(dataset.cases[0].fixations.canonical(), [[0.25, 0.75, 0.4]])
 
 
 def test_reflacx_pools_the_readings_of_an_image(tmp_path):
@@ -92,7 +92,7 @@ def test_reflacx_pools_the_readings_of_an_image(tmp_path):
     ]
     assert [len(dataset.reader_maps(index)) for index in range(4)] == [3, 1, 1, 1]
     assert (
-        dataset.fixations(1).canonical().tolist() == [[0.25, 0.75, 0.5]]
+        dataset.cases[1].fixations.canonical().tolist() == [[0.25, 0.75, 0.5]]
         and dataset.cases[1].patient == "10001"
     )
     assert check_data(tmp_path, {"label_column": "Lung edema"})["classes"] == {"0": 2, "1": 2}

@@ -117,10 +117,11 @@ def test_a_grid_crosses_keys_seeds_and_folds_and_an_override_pins_its_key():
         for trial in own
     ]
     found = [
-        (c.train.learning_rate, c.loss.soft.weight, c.loss.aux.weight, c.seed, c.data.fold) for c in configs
+        (c.train.learning_rate, c.loss["soft"].weight, c.loss["aux"].weight, c.seed, c.data.fold)
+        for c in configs
     ]
     assert found == [(r, w, w, s, f) for r in (0.1, 0.2) for w in (0, 3) for s in (4, 7) for f in (0, 1)]
-    assert {(config.model.alpha, config.data.folds) for config in configs} == {(9, 2)}
+    assert {(config.model.fields["alpha"], config.data.folds) for config in configs} == {(9, 2)}
     trials = vcc_jax.list_trials(Study(NET, seeds=(1, 2)), overrides={"seed": "5", "data.folds": "2"})
     assert [trial["name"] for trial in trials] == ["net-seed5-fold0", "net-seed5-fold1"]
 

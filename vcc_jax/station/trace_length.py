@@ -39,7 +39,7 @@ class TraceLength:
                 f"The model was trained on traces of about {usual:.0f} points.",
             )
         # Heat maps have no points to count, but it takes at least this many to cover their area.
-        frame = Frame.of(summary.mean_map.shape, settings)
+        frame = Frame.of(settings.image_size, settings)
         area_of_one_stay = fit_gaze(Fixations.of([0.5], [0.5]), frame, settings).sum()
         covering = float(summary.mean_map.sum() / area_of_one_stay)
         return cls(

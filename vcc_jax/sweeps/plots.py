@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from vcc_jax.charts import plots
@@ -47,9 +48,10 @@ def scores_on_test(results: SweepResults) -> Figure:
         for place, method in enumerate(methods):
             name, found = method["name"], method["metrics"][metric]
             if found["value"] is not None:
-                axes.plot([found["low"], found["high"]], [place, place], color=plots.colour(place))
+                interval = np.array([found["low"], found["high"]], float)  # What is undefined becomes NaN.
+                axes.plot(interval, [place, place], color=plots.colour(place))
                 axes.plot(found["value"], place, "o", color=plots.colour(place), markersize=4)
-            scores = [run["metrics"][metric] for run in runs if run["method"] == name]
+            scores = np.array([run["metrics"][metric] for run in runs if run["method"] == name], float)
             axes.plot(scores, [place + 0.3] * len(scores), "x", color="0.4", markersize=3)
             if (name, metric) in published:
                 diamond = axes.plot(published[name, metric], place, "D", mfc="none", mec="black", ms=4)

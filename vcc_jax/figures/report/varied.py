@@ -22,23 +22,19 @@ def _series(entries: Sequence[Entry], key: str) -> list[list[Entry]]:
 
 
 def of_runs(entries: Sequence[Entry], metric: str = "accuracy") -> Iterator[tuple[str, Figure]]:
-    scored = {
-        entry: result
-        for entry in entries
-        if (result := entry.evaluation) and result["metrics"][metric]["value"] is not None
-    }
+    scored, split = {}, None
+    for entry in entries:
+        if entry.evaluation and (score := entry.evaluation["metrics"][metric]["value"]) is not None:
+            scored[entry], split = score, entry.evaluation["split"]  # One report is of one split.
     for key in sorted({key for entry in scored for key in entry.experiment.settings}):
         is_varied = len({repr(entry.experiment.settings.get(key)) for entry in scored}) > 1
         series = _series(list(scored), key) if is_varied else []
         dots = {}
         for number, own in enumerate(series, 1):
             name = own[0].run.record.config["name"]
-            dots[f"{name} #{number}" if len(series) > 1 else name] = [
-                Dot(entry.experiment.settings[key], scored[entry]["metrics"][metric]["value"])
-                for entry in own
-            ]
+            label = f"{name} #{number}" if len(series) > 1 else name
+            dots[label] = [Dot(entry.experiment.settings[key], scored[entry]) for entry in own]
         if dots:
-            split = scored[series[0][0]]["split"]
             figure, axes = new_chart(key, f"{metric_name(metric)} ({split})")
             draw_against(axes, key, dots, joined=True)
             yield key, figure

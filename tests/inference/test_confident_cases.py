@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 from scipy.special import expit, log_expit, log_softmax
-from support.untrained import linear_predictor
+from support.untrained import LinearHead, linear_predictor
 
 from vcc_jax.tasks.single_label import SingleLabel
 
@@ -28,6 +28,13 @@ def test_log_probabilities_match_scipy_with_ties_and_any_scale():
     np.testing.assert_allclose(ours, log_softmax(logits.astype(float), 1), rtol=1e-5, atol=1e-12)
 
 
-def test_a_model_that_gives_probabilities_gets_their_log():
-    outputs = {"logits": jnp.zeros((1, 2)), "probabilities": jnp.array([[0.25, 0.75]])}
-    np.testing.assert_allclose(log_probabilities_of(outputs), np.log([[0.25, 0.75]]), rtol=1e-6)
+class GivesProbabilities(LinearHead):
+    def __call__(self, batch, context):
+        probabilities = jnp.tile(jnp.array([0.25, 0.75]), (len(batch.image), 1))
+        return super().__call__(batch, context) | {"probabilities": probabilities}
+
+
+def test_a_model_that_gives_probabilities_gets_their_log(tmp_path):
+    predictor = linear_predictor(tmp_path, np.zeros((3, 2)), network=GivesProbabilities)
+    (prediction,) = predictor.predict(np.zeros((32, 32), np.uint8))
+    np.testing.assert_allclose(prediction.outputs["log_probabilities"], np.log([0.25, 0.75]), rtol=1e-6)

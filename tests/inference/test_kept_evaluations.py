@@ -24,6 +24,7 @@ from vcc_jax.runs.evaluations import (
 from vcc_jax.runs.predictions import write_predictions
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.notes import Notes, ValidationScores
 
 FILES = ("predictions.csv", "evaluation.json")
 
@@ -49,11 +50,10 @@ def kept_apart(run):
     return read_evaluation(folder)
 
 
-def replace_best(run, **notes):
+def replace_best(run, step=None, scores=None):
     best = Slot(run.best)
-    best.save(
-        {name: array + 1 for name, array in best.arrays().items()}, {"step": best.notes()["step"]} | notes
-    )
+    arrays = {name: array + 1 for name, array in best.arrays().items()}
+    best.save(arrays, Notes(best.step() if step is None else step, scores))
 
 
 def to_format_1(run, **changes):
@@ -135,7 +135,7 @@ def test_other_weights_make_results_stale_and_pruning_does_not(run):
 
 def test_training_moves_stale_results_away(run):
     step = require_plain_evaluation(run).weights.step
-    replace_best(run, auc=0.0, loss=100.0)
+    replace_best(run, scores=ValidationScores(auc=0.0, accuracy=0.0, loss=100.0))
     train_on(EXAMPLE_DATA, run, **{"train.steps": 9})
     assert not (run.path / "predictions.csv").exists()
     run.prune(keep_best=False)
@@ -158,7 +158,7 @@ def test_format_1_is_judged_and_rewritten(run, changes, kind, is_stale):
 
 def test_format_1_of_the_latest_checkpoint_or_other_data_is_not_plain(run):
     replace_best(run, step=1)
-    to_format_1(run, step=Slot(run.latest).notes()["step"])
+    to_format_1(run, step=Slot(run.latest).step())
     write_rows(run.path / "predictions.csv", rows_of(run.path / "predictions.csv")[1:])
     assert read_evaluation(run).kind == Kind(checkpoint="latest", own_data=False)
 

@@ -19,7 +19,7 @@ from vcc_jax.records import appearance
 from vcc_jax.records.appearance import Statistics, describe_appearance, find_oddities, summarise
 from vcc_jax.records.canvas import Frame, make_record
 
-SETTINGS = {"image_size": 64}
+SETTINGS = DataConfig(image_size=(64, 64))
 XRAY = np.asarray(Image.open(EXAMPLE_DATA / "images" / "case0000.png"))
 WHITE = np.full((50, 70), 255, np.uint8)
 DISC = np.hypot(*np.mgrid[-100:100, -120:120]) < 60
@@ -34,7 +34,7 @@ def as_jpeg(pixels):
 
 def statistics(image):
     picture = as_decoded(image)
-    return Statistics.of(make_record(picture, SETTINGS), Frame.of(picture.size, DataConfig.of(SETTINGS)))
+    return Statistics.of(make_record(picture, SETTINGS), Frame.of(picture.size, SETTINGS))
 
 
 def oddities(image, training):
@@ -112,6 +112,6 @@ def test_figures_say_that_an_image_is_flagged(tmp_path):
     predictor = linear_predictor(tmp_path / "run", np.eye(3, 2))
     Image.fromarray(MASK).save(tmp_path / "mask.png")
     paths = tmp_path / "mask.png", EXAMPLE_DATA / "images" / "case0000.png"
-    subjects = [read_subject(path, DataConfig.of(SETTINGS)) for path in paths]
+    subjects = [read_subject(path, SETTINGS) for path in paths]
     explanations = explanations_of(predictor, "linear", subjects, False, Choices())
     assert ["flagged as an odd image" in verdict(one) for one in explanations] == [True, False]

@@ -9,6 +9,7 @@ from vcc_jax.ops.pooling import pool
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import Slot
 from vcc_jax.runtime.method import Method
+from vcc_jax.runtime.notes import Notes
 from vcc_jax.runtime.run_files import describe
 
 CLASSES = ("normal", "nodule")
@@ -31,7 +32,7 @@ def untrained_run(folder, config, seed=0, classes=CLASSES, params=None):
     run, method = Run(folder), Method.from_config(config, len(classes))
     variables = random_like(method.variable_shapes(), seed)
     run.write_record(describe(config, classes, 1 if len(classes) == 2 else None))
-    Slot(run.best).save(method.cast(variables | ({"params": params} if params else {})), {"step": 0})
+    Slot(run.best).save(method.cast(variables | ({"params": params} if params else {})), Notes(step=0))
     return run
 
 

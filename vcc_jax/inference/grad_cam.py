@@ -55,8 +55,3 @@ def grad_cam(
     gradient, outputs = jax.grad(score, has_aux=True)(jnp.zeros(maps[chosen].shape, method.wide_dtype))
     weighted = gradient.mean((1, 2), keepdims=True) * widen(_maps(outputs)[chosen])
     return outputs | {"grad_cam": jax.nn.relu(weighted.sum(-1))}
-
-
-class GradCamForward:  # Until figures has moved.
-    names: tuple[str, ...] = GRAD_CAM_OUTPUTS
-    compute = staticmethod(grad_cam)

@@ -6,7 +6,6 @@ import functools
 import logging
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -110,11 +109,8 @@ class Predictor:
         longest: int | None = None,
         compute: Compute = Method.predict,
         names: tuple[str, ...] = USUAL_OUTPUTS,
-        kind: Any = None,
     ) -> Iterator[HostOutputs]:
         """The outputs for examples 0 to count - 1. `compute` and `names` are as for `Forward`."""
-        if kind:
-            compute, names = kind.compute, kind.names
         size = min(count, batch_size or self.settings.train.batch_size)
         forward = self._forward(self.method_for(gaze), compute=compute, names=names)
         outputs = forward.each(self.variables, load, count, size, longest)

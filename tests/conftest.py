@@ -21,6 +21,7 @@ def pytest_configure(config):
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(os.environ["VCC_CACHE"], "compiled"))
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.3"
         # The same operations, compiled in a third of the time. Other releases may not know these flags.
+        # models/test_golden.py sets each of them back to its default.
         if importlib.metadata.version("jaxlib").startswith("0.10."):
             os.environ.setdefault(
                 "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"

@@ -1,12 +1,8 @@
 """The full model against values measured from the authors' code, in float64, with both sets of kernels.
 
-The accelerators' kernels are executed on this CPU, under the suite's quick compiler flags. The CPU's kernels
-are checked under XLA's default flags, as users run them.
+The accelerators' kernels are executed on this CPU. Both sets are compiled as users compile them, because the
+optimiser changes how values round, and because unoptimised float64 convolutions take minutes.
 """
-
-import os
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -27,8 +23,9 @@ from vcc_jax.weights.vig_names import vcc_net_names
 GOLDEN = golden_values()
 CONFIG = vcc_jax.get_config("vcc_net_released", {"precision": "float64"})
 METHOD = Method.from_config(CONFIG, classes=2)
-HAS_DEFAULT_FLAGS = not os.environ.get("XLA_FLAGS")
-PLATFORMS = ["cuda", "cpu"] if HAS_DEFAULT_FLAGS else ["cuda"]
+PLATFORMS = ["cpu", "cuda"]
+# XLA's defaults for the flags that conftest.py changes.
+DEFAULT_FLAGS = {"xla_backend_optimization_level": 3, "xla_cpu_use_fusion_emitters": True}
 
 
 def assert_close(found, key):
@@ -60,7 +57,7 @@ def test_prediction_mode(variables, examples, platform):
     def is_compared(module, method):
         return method == "__call__" and (module.name or "").startswith(("stem", "block"))
 
-    @jax.jit
+    @jax.jit(compiler_options=DEFAULT_FLAGS)
     def run(variables, examples):
         batch, context = METHOD.batch(examples, None), Context(all_outputs=True)
         return METHOD.model.apply(variables, batch, context, capture_intermediates=is_compared)
@@ -99,7 +96,7 @@ def test_training_mode(variables, examples, platform):
         return total, (terms | {"total": total}, outputs["logits"], changed["batch_stats"])
 
     with METHOD.numerics(), tracing_for(platform):
-        run = jax.jit(jax.grad(loss, has_aux=True))
+        run = jax.jit(jax.grad(loss, has_aux=True), compiler_options=DEFAULT_FLAGS)
         gradients, (terms, logits, statistics) = jax.device_get(
             run(variables["params"], variables["batch_stats"], examples)
         )
@@ -117,13 +114,3 @@ def test_training_mode(variables, examples, platform):
     cancelled = GOLDEN["train/grad_norms"] < 1e-9
     assert (found[cancelled] < 1e-9).all()
     np.testing.assert_allclose(found[~cancelled], GOLDEN["train/grad_norms"][~cancelled], rtol=1e-6)
-
-
-@pytest.mark.skipif(HAS_DEFAULT_FLAGS, reason="this process has checked the CPU's kernels itself")
-def test_the_cpu_kernels_under_the_default_flags():
-    """XLA reads its flags once, so this takes another process."""
-    tests = [f"{__file__}::test_{mode}_mode[cpu]" for mode in ("prediction", "training")]
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
-    environment = os.environ | {"XLA_FLAGS": "", "VCC_KERNELS": "tuned"}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert "2 passed" in result.stdout, result.stdout + result.stderr

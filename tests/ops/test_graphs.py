@@ -11,6 +11,7 @@ from vcc_jax.batches.batch import Batch
 from vcc_jax.losses.alignment import alignment, alignment_kl
 from vcc_jax.ops.distances import Graph
 from vcc_jax.ops.neighbours import find_neighbours, nearest, neighbour_max
+from vcc_jax.ops.platform import tracing_for
 
 BATCH = Batch(image=None, label=None, valid=np.ones(2, bool), has_gaze=None, domain=None)
 
@@ -118,11 +119,12 @@ def both_maxima(candidates, neighbours, weights):
     return run(neighbour_max), run(plain_neighbour_max)
 
 
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
 @settings(max_examples=15)
 @given(st.integers(0, 2**32))
-def test_neighbour_max_equals_the_plain_form(seed):
+def test_neighbour_max_equals_the_plain_form(platform, seed):
     rng = np.random.default_rng(seed)
-    with jax.enable_x64():
+    with jax.enable_x64(), tracing_for(platform):
         tuned, plain = both_maxima(
             rng.standard_normal((2, 7, 5)),
             rng.integers(7, size=(2, 11, 3), dtype=np.int32),

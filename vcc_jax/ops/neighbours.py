@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from vcc_jax.ops.distances import Graph, Matrix, feature_distances, map_normalised, map_rows
 from vcc_jax.ops.elementwise import widen
-from vcc_jax.ops.plain import plain_smallest, take_rows
+from vcc_jax.ops.plain import plain_smallest, plain_winners, take_rows
 from vcc_jax.ops.platform import materialise, uses_cpu_kernels
 
 
@@ -55,11 +55,12 @@ def _max_of_rows(rows: Float[Array, "m c"], places: Int[Array, "k n"]) -> Float[
 
 def _forward(rows: Array, places: Array) -> tuple[Array, tuple[Array, Array]]:
     best = _max_of_rows(rows, places)
-    # Were the same table read again, XLA would share the k gathers, and so write them all out.
-    negated = materialise(-rows)
-    winner = jnp.broadcast_to(places[-1, :, None], best.shape)
-    for one in reversed(list(places)[:-1]):
-        winner = jnp.where(take_rows(negated, one) == -best, one[:, None], winner)
+    if uses_cpu_kernels():
+        from vcc_jax.ops.cpu.neighbours import cpu_winners
+
+        winner = cpu_winners(rows, places, best)
+    else:
+        winner = plain_winners(rows, places)
     return best, (rows, materialise(winner * rows.shape[1] + jnp.arange(rows.shape[1], dtype=winner.dtype)))
 
 

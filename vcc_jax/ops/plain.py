@@ -1,6 +1,7 @@
 """XLA's own operations: what accelerators run, and what the CPU's kernels build on and are tested against."""
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 
@@ -19,6 +20,14 @@ def plain_smallest(values: Float[Array, "*rows m"], count: int) -> Int[Array, "*
     return jax.lax.top_k(-values, count)[1]
 
 
-def take_rows(table: Float[Array, "m c"], places: Int[Array, " n"]) -> Float[Array, "n c"]:
+def take_rows(table: Float[Array, "m c"], places: Int[Array, "*n"]) -> Float[Array, "*n c"]:
     """`table[places]` for places that lie in range. Without the checks, it fuses and vectorises."""
     return table.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def plain_winners(rows: Float[Array, "m c"], places: Int[Array, "k n"]) -> Int[Array, "n c"]:
+    """For each channel, the first of the k places that holds the largest value.
+
+    It does not look for a known maximum: XLA may compute `rows` twice, and round them differently.
+    """
+    return jnp.take_along_axis(places.T, take_rows(rows, places).argmax(0), 1)

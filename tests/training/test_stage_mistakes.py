@@ -10,8 +10,8 @@ from vcc_jax.configuration.limits import BelowOne
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.method import Method
+from vcc_jax.training.checks import check_stages
 from vcc_jax.training.plan import Plan
-from vcc_jax.training.stages import check_stages
 
 
 class Staged(vcc_jax.Model):

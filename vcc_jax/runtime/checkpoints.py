@@ -108,7 +108,6 @@ class Slot:
         return self.read().shaped_like(like)
 
     def save(self, tree: object, notes: Notes) -> None:
-        notes = Notes.from_stored(notes) if isinstance(notes, dict) else notes  # Until callers move.
         arrays = {name: np.asarray(leaf) for name, leaf in _named(tree).items()}
         old = newest_in(self.folder)
         new = self.folder / str(int(old.name) + 1 if old else 1)

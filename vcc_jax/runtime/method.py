@@ -16,7 +16,7 @@ from vcc_jax.batches.batch import Batch, Outputs, Summary
 from vcc_jax.batches.examples import DeviceExamples, Example, blank_record, blank_summary, stack, unlabelled
 from vcc_jax.batches.inputs import Input, build_input
 from vcc_jax.configuration.schema import Config
-from vcc_jax.errors import UserError
+from vcc_jax.errors import UserError, some
 from vcc_jax.layers.context import Context
 from vcc_jax.models.base import Model
 from vcc_jax.models.registry import build_model
@@ -27,8 +27,6 @@ from vcc_jax.tasks.task import Task
 
 Collection = dict[str, Any]  # Arrays, nested as the model's modules are.
 Variables = dict[str, Collection]  # "params" and "batch_stats".
-
-MOST_NAMED = 10  # Cases that a message lists.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,12 +94,9 @@ class Method:
         """Refuses the named cases, which have no gaze, if this method cannot do without it."""
         if not without or not self.needs_gaze():
             return
-        names = ", ".join(without[:MOST_NAMED])
-        if len(without) > MOST_NAMED:
-            names += f" and {len(without) - MOST_NAMED:,} more"
         advice = self.input.gaze_advice or "choose a method that needs gaze only in training"
         raise UserError(
-            f"This method needs gaze, but there is none, or none on the image, for {names}. "
+            f"This method needs gaze, but there is none, or none on the image, for {some(without, 10)}. "
             f"Give their gaze (fixations.csv, or --gaze FILE), leave them out, or {advice}."
         )
 

@@ -70,9 +70,3 @@ class Notes:
         if self.unlogged:
             stored["unlogged"] = dataclasses.asdict(self.unlogged)
         return stored
-
-    def __getitem__(self, name: str):  # Until the callers have moved.
-        return self.to_stored()[name]
-
-    def get(self, name: str):
-        return self.to_stored().get(name)

@@ -18,12 +18,11 @@ from vcc_jax.runtime.devices import Devices, select_devices
 from vcc_jax.runtime.method import Method
 from vcc_jax.runtime.run_files import read_summary, refuse_foreign_files
 from vcc_jax.training import record, resuming
-from vcc_jax.training.checks import check_config
+from vcc_jax.training.checks import check_config, check_stages
 from vcc_jax.training.gaze_terms import require_gaze_for_terms
 from vcc_jax.training.loop import OnValidation, Trainer
 from vcc_jax.training.plan import Plan
 from vcc_jax.training.preparation import Prepared, prepare
-from vcc_jax.training.stages import check_stages
 from vcc_jax.training.start import fetch_weights, starting_variables
 
 log = logging.getLogger(__name__)

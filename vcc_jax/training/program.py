@@ -28,6 +28,7 @@ from vcc_jax.training.whole_batch import Shapes, gather, gather_outputs, shapes_
 
 Params = dict[str, Array]  # By path, such as "classifier/stem/layer0/conv/kernel".
 Metrics = dict[str, Float[Array, ""]]  # By their names in the log.
+_RunModel = Callable[[DeviceExamples], tuple[Outputs, Batch, Collection]]
 
 # Each use of random numbers has a stream of its own.
 _AUGMENTATION, _DROPOUT, _WHOLE_STEP = 1, 2, 3
@@ -131,25 +132,18 @@ class Program:
             remat=self.remat,
         )
         variables: Variables = {"params": unflatten_dict(params, sep="/"), "batch_stats": statistics}
-        outputs, statistics = self.method.with_model(**extras.model).run_in_training(
-            variables, batch, context
-        )
+        method = self.method.with_model(**extras.model)
+        outputs, statistics = method.run_in_training(variables, batch, context)
         return outputs, batch, statistics
 
     def _whole(
-        self,
-        outputs: Outputs,
-        batch: Batch,
-        params: Params,
-        statistics: Collection,
-        examples: DeviceExamples,
-        extras: Extras,
+        self, run_model: _RunModel, examples: DeviceExamples, outputs: Outputs, batch: Batch
     ) -> tuple[Outputs, Batch]:
         """The outputs and batch as one device would have them. The compiler drops what no term reads."""
         shapes: list[tuple[dict[str, Shapes], Shapes]] = []
 
         def note_shapes(examples: DeviceExamples) -> None:
-            outputs, batch, _ = self._run_model(params, statistics, examples, extras)
+            outputs, batch, _ = run_model(examples)
             shapes.append(({name: shapes_of(output) for name, output in outputs.items()}, shapes_of(batch)))
 
         one_more = jax.tree.map(lambda x: jax.ShapeDtypeStruct((len(x) + 1, *x.shape[1:]), x.dtype), examples)
@@ -161,21 +155,21 @@ class Program:
         self, params: Params, statistics: Collection, examples: DeviceExamples, extras: Extras
     ) -> tuple[dict[str, Term], Collection]:
         """This device's share of one microbatch's terms and monitored values, and the new running statistics."""
-        outputs, batch, new_statistics = self._run_model(params, statistics, examples, extras)
+        run_model = functools.partial(self._run_model, params, statistics, extras=extras)
+        outputs, batch, new_statistics = run_model(examples)
         devices = len(self.devices.all)
         local = [term for term in self.terms if term.per_example or devices == 1]
         values = {f"loss/{term.name}": term(outputs, batch) for term in local}
         if len(local) < len(self.terms):
-            whole = self._whole(outputs, batch, params, statistics, examples, extras)
+            whole = self._whole(run_model, examples, outputs, batch)
             # Every device computes the same term, and the devices' shares are added up.
             values |= {
                 f"loss/{term.name}": Term(*(part / devices for part in term(*whole)))
                 for term in self.terms
                 if not term.per_example
             }
-        values |= {
-            name: Term.mean_of(value, batch.valid) for name, value in outputs.get("monitor", {}).items()
-        }
+        for name, value in outputs.get("monitor", {}).items():
+            values[name] = Term.mean_of(value, batch.valid)
         return jax.tree.map(lambda x: jnp.asarray(x, self.method.wide_dtype), values), new_statistics
 
     def _sum(self, tree: Tree) -> Tree:

@@ -1,8 +1,8 @@
 """`vcc bench`."""
 
 import argparse
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from vcc_jax.cli.options import (
     Commands,
@@ -60,25 +60,27 @@ def register(commands: Commands) -> None:
     parser.set_defaults(run=run, runs_model=lambda args: True)
 
 
-def _cells(row: dict[str, Any]) -> dict[str, str]:
+def _cells(row: Mapping[str, object]) -> dict[str, str]:
     return {
-        name: format(row[key] * scale, form)
+        name: format(value * scale, form)
         for key, (name, scale, form) in COLUMNS.items()
-        if row.get(key) is not None
+        if isinstance(value := row.get(key), int | float)
     }
 
 
 def run(args: argparse.Namespace) -> None:
-    from vcc_jax.benchmark.measure import bench
-    from vcc_jax.benchmark.scaling import bench_scaling
+    from vcc_jax.benchmark.measure import Measurement, bench
+    from vcc_jax.benchmark.scaling import Scaling, bench_scaling
     from vcc_jax.evaluation.display import format_table
     from vcc_jax.runtime.hosts import is_writer
 
     join_hosts(args)
     options = {"devices": args.devices, "steps": args.steps, "data": args.data, "profile": args.profile}
+    result: Measurement | Scaling
     if args.scaling:
         result = bench_scaling(args.config, args.overrides, out=args.out, **options)
-        rows = [{"scaling": kind} | _cells(row) for kind in ("strong", "weak") for row in result[kind]]
+        rows = [{"scaling": "strong"} | _cells(row) for row in result["strong"]]
+        rows += [{"scaling": "weak"} | _cells(row) for row in result["weak"]]
         table = [list(rows[0]), *(list(row.values()) for row in rows)]
     else:
         result = bench(args.config, args.overrides, **options)

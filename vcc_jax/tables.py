@@ -5,7 +5,7 @@ import io
 import itertools
 import re
 import statistics
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -29,6 +29,7 @@ _NO_VALUE = ("", "-", ".", "na", "n/a", "nan", "null", "none", "#n/a")
 _TEXT = np.dtypes.StringDType()
 
 Cells = Shaped[np.ndarray, " rows"]
+ColumnTest = Callable[[str], bool]  # Of a column's name.
 
 
 def read_text(path: Path) -> str:
@@ -162,19 +163,25 @@ def _number_or_nan(cell: str) -> float:
         return np.nan
 
 
-def read_table(path: Path, required: Sequence[str] = (), *, optional: Collection[str] | None = None) -> Table:
+def read_table(
+    path: Path,
+    required: Sequence[str] = (),
+    *,
+    optional: Collection[str] | ColumnTest | None = None,
+    sought: Sequence[ColumnTest] = (),
+) -> Table:
     """Reads a table whose header is the first line with every `required` column.
 
+    The `sought` columns also help to find the header, but may be absent.
     With `optional`, only those columns and the required ones are kept, which saves memory on wide files.
     """
     path = Path(path)
     content = read_text(path).encode(errors="replace")
     first_lines = list(itertools.islice(_lines(path, content), _HEADER_WITHIN))
-    separator, skipped = _find_header(path, first_lines, required)
+    separator, skipped = _find_header(path, first_lines, required, sought)
     rows = _rows(path, itertools.islice(_lines(path, content), skipped, None), separator, skipped)
     header = [unescape_cell(name.strip()) for name in next(rows)[1]]
-    wanted = None if optional is None else {column_key(name) for name in (*required, *optional)}
-    kept = [i for i, name in enumerate(header) if name and (wanted is None or column_key(name) in wanted)]
+    kept = _kept_columns(header, required, optional, sought)
     if len(kept) * _line_count(content) > MAX_CELLS:
         raise UserError(f"{path} has more cells than the limit of {MAX_CELLS:,}.")
 
@@ -193,6 +200,22 @@ def read_table(path: Path, required: Sequence[str] = (), *, optional: Collection
         lines.append(np.array([line for line, _ in chunk])[is_data])
     cells = tuple(np.concatenate([block[:, i] for block in blocks]) for i in range(len(kept)))
     return Table(path, tuple(header[i] for i in kept), cells, np.concatenate(lines))
+
+
+def _kept_columns(
+    header: Sequence[str],
+    required: Sequence[str],
+    optional: Collection[str] | ColumnTest | None,
+    sought: Sequence[ColumnTest],
+) -> list[int]:
+    named = [i for i, name in enumerate(header) if name]
+    # The message about an absent column lists all that there are.
+    if optional is None or not all(any(map(test, header)) for test in sought):
+        return named
+    if callable(optional):
+        optional = list(filter(optional, header))
+    wanted = {column_key(name) for name in (*required, *optional)}
+    return [i for i in named if column_key(header[i]) in wanted]
 
 
 def _lines(path: Path, content: bytes) -> Iterator[str]:
@@ -234,7 +257,9 @@ def _split(line: str, separator: str) -> list[str]:
         return []
 
 
-def _find_header(path: Path, lines: list[str], required: Sequence[str]) -> tuple[str, int]:
+def _find_header(
+    path: Path, lines: list[str], required: Sequence[str], sought: Sequence[ColumnTest]
+) -> tuple[str, int]:
     """The separator, and the number of lines above the header."""
     needed = {column_key(name) for name in required}
     # The best candidate lacks the fewest columns, then is best divided, comes first and has the rarest separator.
@@ -244,8 +269,9 @@ def _find_header(path: Path, lines: list[str], required: Sequence[str]) -> tuple
         usual = statistics.median_high(sum(map(bool, row)) for row in rows.values()) if rows else 1
         for number, row in rows.items():
             named = sum(map(bool, row))
-            if needed:
-                candidates.append((len(needed - set(row)), named < 2, number, rank, separator))
+            if needed or sought:
+                lacking = len(needed - set(row)) + sum(not any(map(test, row)) for test in sought)
+                candidates.append((lacking, named < 2, number, rank, separator))
             elif named >= usual:
                 # The true separator divides every line from the header on; a decimal comma does not.
                 undivided = statistics.fmean(len(rows[later]) < 2 for later in rows if later >= number)
@@ -253,9 +279,9 @@ def _find_header(path: Path, lines: list[str], required: Sequence[str]) -> tuple
                 break
     if not candidates:
         raise UserError(f"{path} is empty.")
-    lacking, _, number, _, separator = min(candidates)
+    _, _, number, _, separator = min(candidates)
     header = _split(lines[number], separator)
-    if lacking:
+    if needed - set(header):
         absent = " or ".join(repr(name) for name in required if column_key(name) not in header)
         found = ", ".join(filter(None, header))[:300]
         raise UserError(

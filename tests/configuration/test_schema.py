@@ -46,6 +46,8 @@ def test_the_docs_list_every_key_with_its_default():
             assert text == default, key
         elif isinstance(default, int | float):
             assert float(Fraction(text)) == default, key
+        elif default and isinstance(default[0], str):
+            assert tuple(text.split(",")) == default, key
         elif default:
             assert tuple(map(float, text.split(","))) == default, key
         else:

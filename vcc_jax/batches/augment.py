@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from vcc_jax.configuration.schema import AugmentConfig
+from vcc_jax.configuration.schema import BasicChanges
 
 
 def _sample(maps: Float[Array, "h w c"], points: Float[Array, "h w 2"]) -> Float[Array, "h w c"]:
@@ -25,7 +25,7 @@ def _sample(maps: Float[Array, "h w c"], points: Float[Array, "h w 2"]) -> Float
 
 
 @dataclasses.dataclass(frozen=True)
-class Augmentation(AugmentConfig):
+class Augmentation(BasicChanges):
     """A flip, a shift with scale and rotation, brightness with contrast, and gamma, each with `probability`."""
 
     def __call__(

@@ -11,8 +11,9 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt16
 
 from vcc_jax.batches.augment import Augmentation
 from vcc_jax.batches.examples import DeviceExamples, Example, unlabelled
+from vcc_jax.configuration.groups import keys_of
 from vcc_jax.configuration.limits import check_options
-from vcc_jax.configuration.schema import Config
+from vcc_jax.configuration.schema import BasicChanges, Config
 from vcc_jax.errors import choose
 from vcc_jax.records.record import Record
 
@@ -96,5 +97,5 @@ def build_input(config: Config) -> Input:
     options = dict(given.options)
     if "canvas" in types:
         options["canvas"] = config.data.image_size
-    augmentation = Augmentation(**dataclasses.asdict(config.augment))
+    augmentation = Augmentation(**{name: getattr(config.augment, name) for name in keys_of(BasicChanges)})
     return kind(mean=given.mean, std=given.std, columns=given.columns, augmentation=augmentation, **options)

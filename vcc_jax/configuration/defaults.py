@@ -1,4 +1,4 @@
-"""What a config file is written with: the base config, loss terms and stages."""
+"""What a config file is written with: the base config, and its entries."""
 
 from collections.abc import Callable, Iterable
 
@@ -24,6 +24,18 @@ def term(
     device compute it on its own rows.
     """
     return {"function": function, "weight": weight, "schedule": TermConfig.schedule, **options}
+
+
+def augmentation(function: str | Callable[..., object], **options: object) -> dict[str, object]:
+    """An entry of `config.augment`: `function(batch, keys, **options)` returns the changed batch."""
+    return {"function": function, **options}
+
+
+def metric(
+    function: Callable[..., float], higher_is_better: bool = True, **options: object
+) -> dict[str, object]:
+    """An entry of `config.metrics`: `function(labels, probabilities, **options)` gives a number, in NumPy."""
+    return {"function": function, "higher_is_better": higher_is_better, **options}
 
 
 def stage(

@@ -2,6 +2,7 @@
 
 A field is a key with a limit, a group of keys (another dataclass), or a `Mapping` from names that the user chooses
 to either. A field annotated `OtherKeys` collects the keys of its group that have no field of their own.
+One marked `OTHER_GROUPS` does the same for keys that hold a group, such as `augment.NAME`.
 """
 
 import dataclasses
@@ -16,6 +17,7 @@ Group = TypeVar("Group")
 
 OtherKeys = Annotated[Mapping[str, object], "the group's other keys"]
 NOT_A_KEY = {"is_key": False}  # Metadata of a field.
+OTHER_GROUPS = NOT_A_KEY | {"collects_groups": True}
 
 
 def written_as(value: object) -> dict[str, object]:
@@ -30,6 +32,10 @@ def is_group(annotation: object) -> TypeGuard[type]:
 def keys_of(group: type) -> dict[str, dataclasses.Field[object]]:
     fields = [field for field in dataclasses.fields(group) if field.metadata.get("is_key", True)]
     return {field.name: field for field in fields if field.type is not OtherKeys}
+
+
+def _collector_of_groups(group: type) -> dataclasses.Field[object] | None:
+    return next((field for field in dataclasses.fields(group) if "collects_groups" in field.metadata), None)
 
 
 def defaults_of(group: type) -> Nested:
@@ -62,6 +68,8 @@ def _annotation_at(group: type, path: list[str]) -> object:
             annotation = get_args(annotation)[1]
         elif is_group(annotation) and name in keys_of(annotation):
             annotation = keys_of(annotation)[name].type
+        elif is_group(annotation) and (collector := _collector_of_groups(annotation)):
+            annotation = get_args(collector.type)[1]
         else:
             return None
     return annotation
@@ -94,7 +102,12 @@ def read_group(group: type[Group], values: Nested, prefix: str = "") -> Group:
     keys = keys_of(group)
     others = {name: value for name, value in values.items() if name not in keys}
     collectors = [name for name, annotation in group.__annotations__.items() if annotation is OtherKeys]
+    fields = {}
+    if collector := _collector_of_groups(group):
+        entries = {name: value for name, value in others.items() if isinstance(value, dict)}
+        others = {name: value for name, value in others.items() if name not in entries}
+        fields[collector.name] = _read(prefix.removesuffix("."), entries, collector.type)
     if others and not collectors:
         raise unknown_key(prefix + min(others), [prefix + name for name in keys])
-    fields = {name: _read(prefix + name, values[name], keys[name].type) for name in keys if name in values}
+    fields |= {name: _read(prefix + name, values[name], keys[name].type) for name in keys if name in values}
     return group(**fields, **dict.fromkeys(collectors, others))

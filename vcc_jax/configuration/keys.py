@@ -24,7 +24,10 @@ def to_nested(value: object) -> Any:
     """A copy made of dicts and tuples. Functions and classes stay as they are."""
     if isinstance(value, Mapping | ConfigDict):
         return {str(key): to_nested(item) for key, item in value.items()}
-    return tuple(map(to_nested, value)) if isinstance(value, list | tuple) else value
+    is_sequence = isinstance(value, list | tuple) and not hasattr(
+        value, "_fields"
+    )  # A named tuple is an object.
+    return tuple(map(to_nested, value)) if is_sequence else value
 
 
 def _is_opaque(value: object) -> bool:
@@ -50,6 +53,16 @@ def to_plain(value: object) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def without_logger_objects(config: Nested) -> Nested:
+    """The user's loggers by their names alone: what they hold is no part of an experiment, and may be secret."""
+    given = config.get("train", {}).get("loggers")
+    if isinstance(given, str | None):
+        return config
+    loggers = given if type(given) is tuple else (given,)
+    names = tuple(each if isinstance(each, str) else f"python:{name_of(each)}" for each in loggers)
+    return config | {"train": config["train"] | {"loggers": names}}
 
 
 def to_config(values: Mapping[str, object] | ConfigDict) -> ConfigDict:

@@ -83,6 +83,10 @@ def one_of(*names: str) -> Limit:
     return Limit(f"one of {', '.join(names)}", lambda value: value in names)
 
 
+def name_or_function(purpose: str) -> Limit:
+    return Limit(f"a name, or a function {purpose}", lambda value: isinstance(value, str) or callable(value))
+
+
 def _is_size(value: object) -> bool:
     sides = value if isinstance(value, tuple) else (value, value)
     return len(sides) == 2 and all(map(SIDE.accepts, sides))
@@ -111,6 +115,7 @@ def to_labels(value: object) -> tuple[str, ...]:
 
 SIDE = whole(8, MAX_IMAGE_SIDE)
 POSITIVE = number("a number above 0", lambda value: value > 0)
+BELOW_ONE = number("a number from 0 to below 1", lambda value: 0 <= value < 1)
 FLAG = Limit("true or false", lambda value: value in (True, False), bool)
 TEXT = Limit("text", lambda value: True, str)
 _SIZE = Limit(f"a side or (height, width), in pixels from 8 up to {MAX_IMAGE_SIDE}", _is_size, _to_size)
@@ -126,6 +131,6 @@ Number = Annotated[float, Limit("a number", is_number)]
 Positive = Annotated[float, POSITIVE]
 NotNegative = Annotated[float, number("a number, 0 or more", lambda value: value >= 0)]
 Share = Annotated[float, number("a number from 0 to 1", lambda value: 0 <= value <= 1)]
-BelowOne = Annotated[float, number("a number from 0 to below 1", lambda value: 0 <= value < 1)]
+BelowOne = Annotated[float, BELOW_ONE]
 Names = Annotated[tuple[str, ...], Limit("a list of names", _are_names)]
 Labels = Annotated[tuple[str, ...], Limit("a list of labels", lambda value: True, to_labels)]

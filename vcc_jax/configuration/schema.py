@@ -10,9 +10,10 @@ from typing import Annotated, Self, TypeAlias
 
 from ml_collections import ConfigDict
 
-from vcc_jax.configuration.groups import NOT_A_KEY, OtherKeys, read_group, written_as
+from vcc_jax.configuration.groups import NOT_A_KEY, OTHER_GROUPS, OtherKeys, keys_of, read_group, written_as
 from vcc_jax.configuration.keys import Nested, to_nested
 from vcc_jax.configuration.limits import (
+    BELOW_ONE,
     FLAG,
     POSITIVE,
     TEXT,
@@ -28,6 +29,7 @@ from vcc_jax.configuration.limits import (
     Positive,
     Share,
     Size,
+    name_or_function,
     number,
     one_of,
     to_labels,
@@ -36,6 +38,13 @@ from vcc_jax.configuration.limits import (
 from vcc_jax.errors import UserError, suggest
 
 MAX_FOLDS = 1000
+
+
+def _to_loggers(loggers: object) -> tuple[object, ...]:
+    if isinstance(loggers, str | None):
+        return to_labels(loggers)
+    return loggers if type(loggers) is tuple else (loggers,)
+
 
 _MERGES = Limit(
     'like {"ill": [1, 2]}',
@@ -47,6 +56,17 @@ _SIGMA = number(
     "a fraction of the longer side, such as 0.0244 for 25 pixels of 1,024", lambda sigma: 0 < sigma <= 1
 )
 _CUTOFF = number("a number above 0, up to 100", lambda sigmas: 0 < sigmas <= 100)
+_LABEL_COLUMN = Limit(
+    "a column's name, or several",
+    lambda names: names not in (None, "", ()),
+    lambda names: ",".join(map(str, names)) if isinstance(names, tuple) else str(names),
+)
+_LOGGERS = Limit(
+    "a list of loggers",
+    lambda loggers: True,
+    _to_loggers,
+)
+_OPTIMIZER = name_or_function("that makes an Optax transformation, such as optax.adam")
 
 # What `DataConfig.of` takes.
 DataSource: TypeAlias = "DataConfig | ConfigDict | Mapping[str, object] | None"
@@ -60,7 +80,9 @@ class DataConfig:
     resize: Annotated[str, one_of("pad", "stretch")] = "pad"
     # The bits in use in 16-bit files. None decides it once for the data set.
     bit_depth: Annotated[int | None, whole(8, 16).or_none()] = None
-    label_column: Annotated[str, TEXT] = "label"
+    label_column: Annotated[str, _LABEL_COLUMN] = "label"  # Several findings have commas between them.
+    ordinal: Flag = False  # Whether the classes are ordered.
+    columns: Mapping[str, Annotated[str, TEXT]] = field(default_factory=dict)  # The column of each role.
     classes: Labels = field(default=(), metadata=written_as(None))  # In order; no other label may occur.
     merge_classes: Annotated[Mapping[str, tuple[str, ...]], _MERGES] = field(
         default_factory=dict, metadata=written_as(None)
@@ -78,6 +100,10 @@ class DataConfig:
     gaze_units: Annotated[str, one_of("auto", "fractions", "pixels")] = "auto"
     gaze_sigma: Annotated[float, _SIGMA] = 25 / 1024
     gaze_cutoff: Annotated[float, _CUTOFF] = 6.0  # In sigmas.
+
+    @property
+    def label_columns(self) -> tuple[str, ...]:
+        return tuple(name.strip() for name in self.label_column.split(","))
 
     @classmethod
     def of(cls, source: DataSource = None) -> "DataConfig":
@@ -107,17 +133,43 @@ class InputConfig:
 
 
 @dataclass(frozen=True)
-class AugmentConfig:
-    """`augment.*`: the largest random change of each sort."""
+class BasicChanges:
+    """The largest random change of each sort that ships."""
 
     probability: Share = 0.5
-    flip: bool = True
-    shift: float = 0.0625
-    scale: float = 0.1
-    rotation: float = 15.0  # In degrees.
-    brightness: float = 0.2
-    contrast: float = 0.2
-    gamma: float = 0.2
+    flip: Flag = True
+    flip_vertical: Flag = False
+    shift: Number = 0.0625
+    scale: Number = 0.1
+    rotation: Number = 15.0  # In degrees.
+    brightness: Number = 0.2
+    contrast: Number = 0.2
+    gamma: Number = 0.2
+
+
+@dataclass(frozen=True)
+class AugmentationConfig:
+    """`augment.NAME.*`."""
+
+    function: str | Callable[..., object]
+    options: OtherKeys = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class AugmentConfig(BasicChanges):
+    """`augment.*`."""
+
+    # They follow the basic changes, in the order of their names.
+    further: Mapping[str, AugmentationConfig] = field(default_factory=dict, metadata=OTHER_GROUPS)
+
+
+@dataclass(frozen=True)
+class MetricConfig:
+    """`metrics.NAME.*`."""
+
+    function: str | Callable[..., float]  # In a stored config, "python:" and its name.
+    higher_is_better: Flag = True
+    options: OtherKeys = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -157,12 +209,13 @@ class TrainConfig:
     steps: OptionalCount = None  # Wins over epochs.
     batch_size: Annotated[int, whole(1, 65536)] = 8  # Over all devices.
     microbatch_size: OptionalCount = None
-    optimizer: str = "adam"
+    optimizer: Annotated[str | Callable[..., object], _OPTIMIZER] = "adam"
     learning_rate: NotNegative = 2e-4
+    rate_factors: Mapping[str, NotNegative] = field(default_factory=dict)  # By part, such as "backbone".
     momentum: BelowOne = 0.9
     weight_decay: NotNegative = 0.0
     clip_norm: Annotated[float | None, POSITIVE.or_none()] = None
-    schedule: str = "constant"
+    schedule: Annotated[str | Callable[[float], float], name_or_function("of the share done")] = "constant"
     warmup_share: BelowOne = 0.0
     decay_epochs: Positive = 50
     decay_factor: Share = 0.5
@@ -171,6 +224,13 @@ class TrainConfig:
     # Controls: "other" is another training image's gaze, and "mean" their mean map.
     gaze: Annotated[str, one_of("own", "other", "mean")] = "own"
     gaze_share: Share = 1.0  # Of the training cases with gaze, the share that keeps it.
+    sampler: Annotated[str | Callable[..., object], name_or_function("that draws cases")] = "shuffle"
+    cases: OptionalCount = None  # The size of a stratified subset of the training split.
+    select: Annotated[str | None, TEXT.or_none()] = None  # None is the task's main score.
+    patience: OptionalCount = None  # In validations.
+    ema: Annotated[float | None, BELOW_ONE.or_none()] = None  # The decay of the averaged weights.
+    # Names, or the user's objects. They are neither fingerprinted nor copied.
+    loggers: Annotated[tuple[object, ...], _LOGGERS] = ("tensorboard",)
     log_every: Count = 10  # In steps, as are the next two.
     checkpoint_every: Count = 200
     validate_every: OptionalCount = None  # None is each epoch.
@@ -192,6 +252,7 @@ class Config:
     augment: AugmentConfig = AugmentConfig()
     model: ModelConfig = ModelConfig()
     loss: Mapping[str, TermConfig] = field(default_factory=dict)
+    metrics: Mapping[str, MetricConfig] = field(default_factory=dict)
     train: TrainConfig = TrainConfig()
     stages: Mapping[str, StageConfig] = field(default_factory=dict)
     # The keys and values as the user gave them, which is what a run stores and shows.
@@ -209,6 +270,8 @@ class Config:
     def draft(cls, written: Nested) -> Self:
         """As `of`, but `data.fold` may still be open: a config file or a sweep sets it later."""
         _check_entries(written, "loss", {"function", "weight", "schedule"}, "term(function, weight)")
+        _check_entries(written, "metrics", {"function"}, "metric(function)")
+        _check_augmentations(written.get("augment", {}))
         _check_entries(written, "stages", {"share", "terms", "freeze", "model"}, "stage(share, terms)")
         config = dataclasses.replace(read_group(cls, written), written=written)
         if not config.loss:
@@ -220,6 +283,16 @@ class Config:
                     f"{suggest(absent[0], config.loss)}"
                 )
         return config
+
+
+def _check_augmentations(group: Nested) -> None:
+    for name, entry in group.items():
+        is_entry = isinstance(entry, dict)
+        if name in keys_of(AugmentConfig):
+            if is_entry or callable(entry):
+                raise UserError(f"augment.{name} is a key of the basic changes. Give yours another name.")
+        elif callable(entry) or (is_entry and "function" not in entry):
+            raise UserError(f"augment.{name} must be made by vcc_jax.augmentation(function).")
 
 
 def _check_entries(written: Nested, group: str, needed: set[str], call: str) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from vcc_jax.configuration.keys import flatten, holds_code
+from vcc_jax.configuration.keys import flatten, holds_code, without_logger_objects
 from vcc_jax.configuration.local_modules import Source, syntax_of
 from vcc_jax.configuration.schema import Config
 from vcc_jax.configuration.user_code import (
@@ -39,7 +39,8 @@ _ADVICE = "Open it with vcc_jax.load(run, network=TheClass), and give any other 
 
 
 def _code_in(config: Config) -> dict[str, object]:
-    return {key: value for key, value in flatten(config.written).items() if holds_code(value)}
+    flat = flatten(without_logger_objects(config.written))
+    return {key: value for key, value in flat.items() if holds_code(value)}
 
 
 def code_of(config: Config) -> dict[str, str]:

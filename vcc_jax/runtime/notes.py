@@ -5,6 +5,8 @@ from typing import Self
 
 from vcc_jax.runs.formats import Stored
 
+_FIELDS = ("auc", "accuracy", "loss", "threshold", "threshold_log_odds")
+
 
 @dataclasses.dataclass(frozen=True)
 class ValidationScores:
@@ -13,12 +15,24 @@ class ValidationScores:
     loss: float  # The prediction's cross-entropy.
     threshold: float | None = None  # On the positive class's probability, if there is such a class.
     threshold_log_odds: float | None = None  # The same threshold, which does not round to 0 or 1.
+    # The other metrics, the terms as "loss/<term>", and the thresholds of a task that has several.
+    others: dict[str, float | None] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, values: Stored) -> Self:
-        """From those of `values` that are scores."""
-        names = [field.name for field in dataclasses.fields(cls)]
-        return cls(**{name: values[name] for name in names if name in values})
+        """From values by name, as `as_dict` gives them."""
+        others = {name: value for name, value in values.items() if name not in _FIELDS}
+        return cls(**{name: values[name] for name in _FIELDS if name in values}, others=others)
+
+    def as_dict(self) -> dict[str, float | None]:
+        return {name: getattr(self, name) for name in _FIELDS} | self.others
+
+    def without_thresholds(self) -> dict[str, float | None]:
+        return {name: value for name, value in self.as_dict().items() if not is_threshold(name)}
+
+
+def is_threshold(name: str) -> bool:
+    return name.partition("/")[0] in ("threshold", "threshold_log_odds")
 
 
 @dataclasses.dataclass
@@ -56,9 +70,10 @@ class Notes:
 
     @classmethod
     def from_stored(cls, stored: Stored) -> Self:
+        scores = {name: stored[name] for name in _FIELDS if name in stored} | stored.get("others", {})
         return cls(
             step=stored["step"],
-            scores=ValidationScores.of(stored) if "loss" in stored else None,
+            scores=ValidationScores.of(scores) if "loss" in stored else None,
             unlogged=RunningMeans(**stored["unlogged"]) if "unlogged" in stored else None,
             checksum=stored.get("checksum"),
         )

@@ -112,7 +112,7 @@ class Trainer:
         if stop_signal and step < self.plan.steps:
             raise Interrupted(f"Stopped and saved at step {step}. The same command resumes.", stop_signal)
         if scores and self.on_validation:
-            self.on_validation(step, dataclasses.asdict(scores))
+            self.on_validation(step, scores.as_dict())
 
     def _validate(self, variables: Variables, stage: Stage, step: int) -> ValidationScores:
         forward = Forward(self.method.with_model(**stage.model), self.devices, self.summary)

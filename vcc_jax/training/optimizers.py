@@ -1,46 +1,174 @@
-"""Optimisers. Their numbers may be traced, so one compilation serves every value."""
+"""Optimisers, shipped or the user's. Their numbers may be traced, so one compilation serves every value."""
 
-from collections.abc import Callable
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+import jax
+import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from vcc_jax.errors import choose
+from vcc_jax.errors import UserError, choose, suggest
+from vcc_jax.layers.context import is_below
+
+Number = float | Float[Array, ""]
+MakeOptimizer = Callable[..., optax.GradientTransformation]
+Params = dict[str, Array]  # By path, such as "backbone/stem/conv/kernel".
 
 
 class OptimizerNumbers(NamedTuple):
-    learning_rate: float | Float[Array, ""]
+    """What is None is left out of the compiled step."""
+
+    learning_rate: Number
     momentum: float
-    weight_decay: float | None = None  # None leaves it out of the compiled step, and likewise the clipping.
+    weight_decay: float | None = None
     clip_norm: float | None = None
+    rate_factors: dict[str, float] | None = None  # By part.
+    schedule_factor: float | None = None  # Only for an optimiser that brings its own rate.
 
 
-class Optimizer(NamedTuple):
-    scaling: Callable[[float], optax.GradientTransformation]  # Takes the momentum.
-    decoupled: bool  # Whether the weight decay bypasses the scaling.
+def _descent(
+    scaling: optax.GradientTransformation, learning_rate: Number, weight_decay: Number | None = None
+) -> optax.GradientTransformation:
+    """Checkpoints name the state's arrays by these links."""
+    decay = optax.identity() if weight_decay is None else optax.add_decayed_weights(weight_decay)
+    return optax.named_chain(("scaling", scaling), ("decay", decay), ("rate", optax.scale(-learning_rate)))
 
 
-OPTIMIZERS = {
-    "adam": Optimizer(optax.scale_by_adam, decoupled=False),
-    "adamw": Optimizer(optax.scale_by_adam, decoupled=True),
-    "sgd": Optimizer(optax.trace, decoupled=False),
-    "lion": Optimizer(optax.scale_by_lion, decoupled=True),
-}
+def adam(learning_rate: Number, momentum: float) -> optax.GradientTransformation:
+    return _descent(optax.scale_by_adam(momentum), learning_rate)
 
 
-def find_optimizer(name: str) -> Optimizer:
-    return choose(OPTIMIZERS, name, "train.optimizer")
+def adamw(learning_rate: Number, momentum: float, weight_decay: Number) -> optax.GradientTransformation:
+    return _descent(optax.scale_by_adam(momentum), learning_rate, weight_decay)
 
 
-def build_optimizer(name: str, numbers: OptimizerNumbers) -> optax.GradientTransformation:
-    optimizer = find_optimizer(name)
-    clip = decay = optax.identity()
+def sgd(learning_rate: Number, momentum: float) -> optax.GradientTransformation:
+    return _descent(optax.trace(momentum), learning_rate)
+
+
+def lion(learning_rate: Number, momentum: float, weight_decay: Number) -> optax.GradientTransformation:
+    return _descent(optax.scale_by_lion(momentum), learning_rate, weight_decay)
+
+
+OPTIMIZERS: dict[str, MakeOptimizer] = {"adam": adam, "adamw": adamw, "sgd": sgd, "lion": lion}
+
+
+def find_optimizer(choice: str | MakeOptimizer) -> MakeOptimizer:
+    return choice if callable(choice) else choose(OPTIMIZERS, choice, "train.optimizer")
+
+
+def fixed_arguments(make: MakeOptimizer) -> set[str]:
+    """The keywords that a `functools.partial` has set."""
+    return set(make.keywords) if isinstance(make, functools.partial) else set()
+
+
+def wanted_numbers(choice: str | MakeOptimizer) -> dict[str, str]:
+    """Which of the config's numbers the function takes, each with the name of its parameter."""
+    make = find_optimizer(choice)
+    parameters = {
+        name: parameter
+        for name, parameter in inspect.signature(make).parameters.items()
+        if name not in fixed_arguments(make)
+    }
+    wanted = {name: name for name in ("learning_rate", "momentum", "weight_decay") if name in parameters}
+    if "learning_rate" in wanted or "learning_rate" in fixed_arguments(make):
+        return wanted
+    for name, parameter in parameters.items():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            return wanted | {"learning_rate": "learning_rate"}
+        if name == "lr" or (parameter.default is parameter.empty and name not in wanted):
+            return wanted | {"learning_rate": name}
+    return wanted
+
+
+def _make(choice: str | MakeOptimizer, numbers: OptimizerNumbers) -> optax.GradientTransformation:
+    values = numbers._asdict()
+    if numbers.weight_decay is None:
+        values["weight_decay"] = 0.0
+    arguments = {parameter: values[number] for number, parameter in wanted_numbers(choice).items()}
+    made = find_optimizer(choice)(**arguments)
+    if not (hasattr(made, "init") and hasattr(made, "update")):
+        raise UserError(f"train.optimizer must return an Optax transformation, not a {type(made).__name__}.")
+    return made
+
+
+def _is_key(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _storable(state: optax.OptState) -> optax.OptState:
+    """Checkpoints hold NumPy arrays, so random keys become their bits."""
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, state)
+
+
+def _revived(stored: optax.OptState, fresh: optax.OptState) -> optax.OptState:
+    """Undoes `_storable`. `optax.inject_hyperparams` keeps its numbers in the state, and gets this step's."""
+
+    def holds_numbers(node: object) -> bool:
+        return isinstance(node, optax.InjectStatefulHyperparamsState)
+
+    def revive(new: optax.OptState, old: optax.OptState) -> optax.OptState:
+        if holds_numbers(new):
+            inner = _revived(old.inner_state, new.inner_state)
+            return old._replace(hyperparams=new.hyperparams, inner_state=inner)
+        return jax.random.wrap_key_data(old, impl=jax.random.key_impl(new)) if _is_key(new) else old
+
+    return jax.tree.map(revive, fresh, stored, is_leaf=holds_numbers)
+
+
+def _by_part(updates: Params, factors: Mapping[str, float]) -> Params:
+    """Of two parts that hold a parameter, the inner one decides."""
+    innermost_first = sorted(factors, key=lambda part: -len(part.strip("/")))
+
+    def scaled(path: str, update: Array) -> Array:
+        part = next((part for part in innermost_first if is_below([path], [part])), None)
+        return update if part is None else factors[part] * update
+
+    return {path: scaled(path, update) for path, update in updates.items()}
+
+
+def check_parts(factors: Iterable[str], paths: Iterable[str]) -> None:
+    """Refuses a rate factor that would reach none of the parameters at `paths`."""
+    paths = list(paths)
+    for part in factors:
+        if not any(is_below([path], [part]) for path in paths):
+            parts = {"/".join(path.split("/")[:depth]) for path in paths for depth in (1, 2)}
+            raise UserError(f"train.rate_factors: the model has no part {part!r}. {suggest(part, parts)}")
+
+
+def build_optimizer(choice: str | MakeOptimizer, numbers: OptimizerNumbers) -> optax.GradientTransformation:
+    """The chosen optimiser, with the clipping, decay and factors around it, which add nothing to its state."""
+    chosen = _make(choice, numbers)
+    before = []
     if numbers.clip_norm is not None:
-        clip = optax.clip_by_global_norm(numbers.clip_norm)
-    if numbers.weight_decay is not None:
-        decay = optax.add_decayed_weights(numbers.weight_decay)
-    middle = [("decay", decay), ("scaling", optimizer.scaling(numbers.momentum))]
-    if optimizer.decoupled:
-        middle.reverse()
-    return optax.named_chain(("clip", clip), *middle, ("rate", optax.scale(-numbers.learning_rate)))
+        before.append(optax.clip_by_global_norm(numbers.clip_norm))
+    decays_itself = "weight_decay" in {*wanted_numbers(choice), *fixed_arguments(find_optimizer(choice))}
+    if numbers.weight_decay is not None and not decays_itself:
+        before.append(optax.add_decayed_weights(numbers.weight_decay))
+
+    def update(gradients: Params, state: optax.OptState, params: Params) -> tuple[Params, optax.OptState]:
+        for link in before:
+            gradients, _ = link.update(gradients, link.init(params), params)
+        if callable(choice):
+            state = _revived(state, chosen.init(params))
+        updates, state = chosen.update(gradients, state, params)
+        if numbers.schedule_factor is not None:
+            updates = optax.tree.scale(numbers.schedule_factor, updates)
+        if numbers.rate_factors:
+            updates = _by_part(updates, numbers.rate_factors)
+        return updates, _storable(state)
+
+    return optax.GradientTransformation(lambda params: _storable(chosen.init(params)), update)
+
+
+def initial_state(choice: str | MakeOptimizer, numbers: OptimizerNumbers, trained: Params) -> optax.OptState:
+    """On the host. Given only the parameters' shapes, it is zeros in the state's shapes."""
+    init = build_optimizer(choice, numbers).init
+    has_values = not any(isinstance(param, jax.ShapeDtypeStruct) for param in trained.values())
+    if callable(choice) and has_values:
+        return jax.device_get(jax.jit(init)(trained))
+    # The shipped optimisers start from zeros, which need no compilation.
+    return jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), jax.eval_shape(init, trained))

@@ -13,7 +13,7 @@ from vcc_jax.losses.registry import bind_term
 from vcc_jax.runs.fingerprints import fingerprint
 from vcc_jax.runtime.devices import Devices
 from vcc_jax.runtime.method import Method, Variables
-from vcc_jax.training.optimizers import build_optimizer
+from vcc_jax.training.optimizers import initial_state
 from vcc_jax.training.plan import Plan, Stage
 from vcc_jax.training.program import Extras, Metrics, Program, State, split_params
 
@@ -62,8 +62,7 @@ class Step:
         """The variables with a new optimiser state, on the host."""
         trained, _ = split_params(variables["params"], self.stage.freeze)
         numbers = self.plan.numbers(self.stage, self.stage.start).optimizer
-        shapes = jax.eval_shape(build_optimizer(self.program.optimizer, numbers).init, trained)
-        optimizer = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), shapes)
+        optimizer = initial_state(self.program.optimizer, numbers, trained)
         return State(variables["params"], variables["batch_stats"], optimizer)
 
     def extras(self, step: int) -> Extras:

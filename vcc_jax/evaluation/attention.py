@@ -48,9 +48,19 @@ def attention_scores(
         p, q = _density(ours), _density(theirs)
         scores["kl"] = max(0.0, float(q @ np.log(_EPSILON + q / (p + _EPSILON))))
         scores["sim"] = float(np.minimum(p, q).sum())
-        if not _is_flat(theirs):
-            scores["cc"] = float(np.mean(standard[inside] * _standardised(theirs)))
+        scores["cc"] = _correlation(ours, theirs)
     return scores
+
+
+def attention_cc(predicted: Map, gaze: Map, inside: Region) -> float:
+    """The CC of `attention_scores` alone."""
+    inside = np.asarray(inside, bool)
+    ours, theirs = _pixels(predicted, inside), _pixels(gaze, inside)
+    return np.nan if ours is None or theirs is None else _correlation(ours, theirs)
+
+
+def _correlation(ours: Pixels, theirs: Pixels) -> float:
+    return np.nan if _is_flat(theirs) else float(np.mean(_standardised(ours) * _standardised(theirs)))
 
 
 def reader_agreement(maps: Sequence[Map] | np.ndarray, inside: Region) -> dict[str, float]:

@@ -94,7 +94,7 @@ class Predictor:
         """The checkpoint's scores and thresholds; none for predictions with gaze if validation had no gaze."""
         if self.notes.scores is None or (gaze and not self.needs_gaze):
             return {}
-        return dataclasses.asdict(self.notes.scores)
+        return self.notes.scores.as_dict()
 
     def method_for(self, gaze: bool) -> Method:
         model = self.method.model.with_gaze() if gaze else None

@@ -9,11 +9,11 @@ from pathlib import Path, PurePath
 from typing import Self
 
 from vcc_jax.configuration.groups import with_defaults
-from vcc_jax.configuration.keys import to_nested, to_plain
+from vcc_jax.configuration.keys import to_nested, to_plain, without_logger_objects
 from vcc_jax.configuration.removals import unstage_absent_terms
 from vcc_jax.configuration.schema import Config
 from vcc_jax.runs.formats import FORMAT_VERSION, Stored, read_stored, reading, write_stored
-from vcc_jax.tasks.single_label import SingleLabel
+from vcc_jax.tasks.choice import TASKS
 from vcc_jax.tasks.task import Task
 
 
@@ -35,7 +35,7 @@ def _portable_option(value: object) -> object:
 
 def stored_form(config: Mapping[str, object]) -> Stored:
     """A config as records hold it: plain JSON, without paths, and with the keys that are newer than it."""
-    plain = to_plain(with_defaults(Config, to_nested(config)))
+    plain = to_plain(with_defaults(Config, without_logger_objects(to_nested(config))))
     del plain["file"]
     unstage_absent_terms(plain)
     if plain["pretrained"] is not None:
@@ -91,6 +91,7 @@ class RunRecord:
     preprocessing: Stored
     code: dict[str, str]  # Fingerprints of the user's code.
     versions: dict[str, str]
+    task_kind: str = "single_label"
     pretrained: tuple[Weights, ...] = ()
     data: dict[str, str] | None = None  # Fingerprints of the data's parts. None for imported weights.
     bit_depth: int | None = None
@@ -111,7 +112,7 @@ class RunRecord:
 
     @property
     def task(self) -> Task:
-        return SingleLabel(self.classes, self.positive)
+        return TASKS[self.task_kind](self.classes, self.positive)
 
     @property
     def positive_class(self) -> str | None:

@@ -120,6 +120,7 @@ class Method:
     def blank_examples(self, count: int) -> Example:
         """Stacked examples of the right shapes, for tracing and benchmarks."""
         example = self.input.example(blank_record(self.canvas), None) | unlabelled(self.input.columns)
+        example["label"] = self.task.blank_label(self.model.classes)
         return stack([example] * count) | {"valid": np.ones(count, bool)}
 
     def _init(self, key: PRNGKeyArray) -> Variables:

@@ -35,13 +35,15 @@ def wilson(share: float, n: float) -> tuple[float, float]:
     return max(0.0, (centre - reach) / (1 + Z**2 / n)), min(1.0, (centre + reach) / (1 + Z**2 / n))
 
 
-def wilson_bound(value: float, patients: int) -> Estimate:
-    """For a score in 0..1 whose spread cannot be seen, such as a perfect one.
+def wilson_bound(value: float, patients: int, lowest: float = 0.0) -> Estimate:
+    """For a score from `lowest` to 1 whose spread cannot be seen, such as a perfect one.
 
     A mean of n independent numbers in 0..1 varies no more than a proportion of n does; nor does an AUC
     whose smaller class has n members.
     """
-    return estimate(value, wilson(value, patients), f"Wilson bound, n = {patients}")
+    span = 1 - lowest
+    low, high = wilson((value - lowest) / span, patients)
+    return estimate(value, (lowest + span * low, lowest + span * high), f"Wilson bound, n = {patients}")
 
 
 def logit_interval(value: float, error: float, quantile: float = Z) -> tuple[float, float]:

@@ -26,6 +26,12 @@ def from_log_probabilities(log_probabilities: ArrayLike) -> LogOdds:
     return logs - np.where(is_likeliest, rivals, rest)
 
 
+def of_each_alone(log_probabilities: ArrayLike) -> LogOdds:
+    """Of probabilities that need not add up to 1, such as those of findings."""
+    logs = np.clip(np.asarray(log_probabilities, float), _LOWEST, -np.finfo(float).smallest_normal)
+    return logs - np.log(-np.expm1(logs))
+
+
 def scores_without_log_odds(probabilities: ArrayLike) -> Float[np.ndarray, "n classes"]:
     """The probabilities, but next to 1 the log odds, which the other classes' probabilities still hold."""
     probabilities = np.asarray(probabilities, float)

@@ -6,10 +6,12 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy import sparse
 
+from vcc_jax.scoring.grades import nearest_grade, quadratic_kappa
 from vcc_jax.scoring.intervals import Draws, WeightedMetrics, Weights
 from vcc_jax.scoring.log_odds import LogOdds, scores_without_log_odds
 
-Labels: TypeAlias = Int[np.ndarray, " n"]
+# Of a multi-label task, a column for each finding: 1 is present, 0 absent and NaN unknown.
+Labels: TypeAlias = Int[np.ndarray, " n"] | Float[np.ndarray, "n findings"]
 Probabilities: TypeAlias = Float[np.ndarray, "n classes"]
 Scores: TypeAlias = Float[np.ndarray, " n"]
 Truth: TypeAlias = Bool[np.ndarray, " n"]
@@ -27,13 +29,23 @@ METRICS = (
     "specificity",
     "calibration_error",
 )
+LOWER_IS_BETTER = ("calibration_error",)
+
+
+def lowest_value(metric: str) -> float:
+    """Of a built-in metric. The highest is 1."""
+    return -1.0 if metric == "kappa" else 0.0
+
+
+def predicted_classes(probabilities: Probabilities, ordered: bool) -> Labels:
+    return nearest_grade(probabilities) if ordered else probabilities.argmax(-1)
 
 
 def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
     return top / np.where(bottom > 0, bottom, np.nan)
 
 
-def _mean_of_defined(values: Float[np.ndarray, "resamples classes"]) -> Draws:
+def mean_of_defined(values: Float[np.ndarray, "resamples classes"]) -> Draws:
     return ratio(np.nansum(values, axis=1), np.isfinite(values).sum(1))
 
 
@@ -65,7 +77,7 @@ class Decisions:
         has_two_classes = (actual > 0).sum(1) > 1
         values = {
             "accuracy": ratio(right.sum(1), total[:, 0]),
-            "balanced_accuracy": np.where(has_two_classes, _mean_of_defined(by_class["recall"]), np.nan),
+            "balanced_accuracy": np.where(has_two_classes, mean_of_defined(by_class["recall"]), np.nan),
             "f1_weighted": ratio(np.nansum(by_class["f1"] * actual, axis=1), total[:, 0]),
         }
         if self.positive is not None:
@@ -73,7 +85,7 @@ class Decisions:
         # Leaving out a class that is never predicted would reward ignoring it.
         by_class["precision"][(called == 0) & (actual > 0)] = 0
         by_class["specificity"][actual + called == 0] = np.nan
-        return values | {name: _mean_of_defined(value) for name, value in by_class.items()}
+        return values | {name: mean_of_defined(value) for name, value in by_class.items()}
 
 
 class Ranking:
@@ -110,7 +122,10 @@ def calibration_bins(
 
 
 class Metrics:
-    """All of `METRICS` for one set of predictions. Cases are ranked by `log_odds`, where those are known."""
+    """All of `METRICS` for one set of predictions, and "kappa" if the classes are `ordered`.
+
+    Cases are ranked by `log_odds`, where those are known.
+    """
 
     def __init__(
         self,
@@ -118,9 +133,12 @@ class Metrics:
         probabilities: Probabilities,
         positive: int | None,
         log_odds: LogOdds | None = None,
+        ordered: bool = False,
     ) -> None:
+        self.labels, self.ordered = labels, ordered
+        self.predicted = predicted_classes(probabilities, ordered)
         scores = scores_without_log_odds(probabilities) if log_odds is None else log_odds
-        self.decisions = Decisions(labels, probabilities.argmax(1), probabilities.shape[1], positive)
+        self.decisions = Decisions(labels, self.predicted, probabilities.shape[1], positive)
         ranked = range(probabilities.shape[1]) if positive is None else [positive]
         self.rankings = [Ranking(labels == index, scores[:, index]) for index in ranked]
         bins, stated, happened = calibration_bins(labels, probabilities, positive)
@@ -130,11 +148,12 @@ class Metrics:
         by_case = np.ascontiguousarray(weights.T)
         auc, precision = np.stack([ranking(by_case) for ranking in self.rankings], axis=-1)
         values = self.decisions(by_case.T) | {
-            "auc": _mean_of_defined(auc),
-            "average_precision": _mean_of_defined(precision),
+            "auc": mean_of_defined(auc),
+            "average_precision": mean_of_defined(precision),
             "calibration_error": ratio(np.abs(self.gaps @ by_case).sum(0), by_case.sum(0)),
         }
-        return {name: values[name] for name in METRICS}
+        kappa = {"kappa": quadratic_kappa(self.labels, self.predicted, weights)} if self.ordered else {}
+        return kappa | {name: values[name] for name in METRICS}
 
 
 def unweighted(metrics: WeightedMetrics, cases: int) -> dict[str, float | None]:

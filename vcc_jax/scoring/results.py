@@ -29,6 +29,8 @@ class ScoredCases(TypedDict):
     confusion_matrix: list[list[int]]  # A row for each true class.
     majority: Majority | None
     notes: list[str]
+    # Only of a multi-label task, whose own confusion matrix is empty: each finding as "absent" and "present".
+    findings: NotRequired[dict[str, "ScoredCases"]]
 
 
 class EvaluationResult(ScoredCases):

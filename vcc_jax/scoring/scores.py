@@ -37,13 +37,15 @@ from vcc_jax.scoring.metrics import (
     Probabilities,
     Scores,
     Truth,
+    lowest_value,
+    predicted_classes,
     unweighted,
 )
 from vcc_jax.scoring.results import Estimate, ScoredCases
 
 AT_THRESHOLD = ("accuracy", "balanced_accuracy", "f1", "precision", "recall", "specificity")
 FEW_PATIENTS = 10
-_HIGHEST_LOSS = -np.log(1e-30)  # Of one case, whose class a model may give a probability of 0.
+HIGHEST_LOSS = -np.log(1e-30)  # Of one case, whose class a model may give a probability of 0.
 
 
 def score_predictions(
@@ -58,6 +60,7 @@ def score_predictions(
     *,
     log_odds: LogOdds | None = None,
     threshold_log_odds: float | None = None,
+    ordered: bool = False,
 ) -> ScoredCases:
     """What `vcc evaluate --json` prints. `labels`, `positive` and `majority` are indices into `classes`.
 
@@ -66,6 +69,7 @@ def score_predictions(
     training set's commonest class: the result holds the scores of always answering it.
 
     `log_odds` and `threshold_log_odds` are the exact forms of probabilities that may have rounded to 0 or 1.
+    If the classes are `ordered`, the one nearest to the expected grade is predicted, and "kappa" is added.
     """
     labels, probabilities = _checked(labels, probabilities, len(classes))
     if len(classes) != 2:
@@ -74,7 +78,7 @@ def score_predictions(
         positive = 1
     units = patient_units(patients, len(labels))
     confusion = np.zeros((len(classes), len(classes)), int)
-    np.add.at(confusion, (labels, probabilities.argmax(1)), 1)
+    np.add.at(confusion, (labels, predicted_classes(probabilities, ordered)), 1)
     result: ScoredCases = {
         "n": len(labels),
         "patients": len(np.unique(units)),
@@ -94,19 +98,20 @@ def score_predictions(
         called = log_odds[:, positive] >= threshold_log_odds
     elif positive is not None and threshold is not None:
         called = probabilities[:, positive] >= threshold
-    result["metrics"] = _estimates(labels, probabilities, scores, classes, positive, units, called, seed)
+    metrics = Metrics(labels, probabilities, positive, scores, ordered)
+    result["metrics"] = _estimates(metrics, scores, classes, positive, units, called, seed)
     result["notes"] = _notes(labels, classes, units)
     if majority is not None:
         always_majority = np.zeros_like(probabilities)
         always_majority[:, majority] = 1
-        values = unweighted(Metrics(labels, always_majority, positive), len(labels))
+        values = unweighted(Metrics(labels, always_majority, positive, ordered=ordered), len(labels))
         del values["calibration_error"]
         result["majority"] = {"class": classes[majority], "metrics": values}
     return result
 
 
 def validation_scores(
-    labels: Labels, log_probabilities: ArrayLike, positive: int | None
+    labels: Labels, log_probabilities: ArrayLike, positive: int | None, ordered: bool = False
 ) -> dict[str, float | None]:
     """AUC (None with one class), accuracy, cross-entropy, and the threshold in both of its forms."""
     logs = np.asarray(log_probabilities, float)
@@ -115,8 +120,8 @@ def validation_scores(
     of_true_class = logs[np.arange(len(labels)), labels]
     return {
         "auc": auc(labels, scores),
-        "accuracy": float(np.mean(logs.argmax(1) == labels)),
-        "loss": float(np.minimum(-of_true_class, _HIGHEST_LOSS).mean()),
+        "accuracy": float(np.mean(predicted_classes(np.exp(logs), ordered) == labels)),
+        "loss": float(np.minimum(-of_true_class, HIGHEST_LOSS).mean()),
         "threshold": None if cut is None else float(special.expit(cut)),
         "threshold_log_odds": cut,
     }
@@ -182,8 +187,7 @@ def _checked(labels: ArrayLike, probabilities: ArrayLike, classes: int) -> tuple
 
 
 def _estimates(
-    labels: Labels,
-    probabilities: Probabilities,
+    metrics: Metrics,
     scores: LogOdds,
     classes: Sequence[str],
     positive: int | None,
@@ -192,9 +196,8 @@ def _estimates(
     seed: int,
 ) -> dict[str, Estimate]:
     """`called` is true for the cases that reach the threshold, if there is one."""
-    metrics = Metrics(labels, probabilities, positive, scores)
-    likeliest = probabilities.argmax(1)
-    denominators = _denominators(labels, likeliest, positive)
+    labels = metrics.labels
+    denominators = _denominators(labels, metrics.predicted, positive)
     at_threshold = None
     if called is not None and positive is not None:
         decided = np.where(called, positive, 1 - positive)
@@ -225,7 +228,7 @@ def _estimates(
         elif among is not None:
             results[name] = wilson_bound(value, len(np.unique(units[among])))
         else:
-            results[name] = wilson_bound(value, rarest_class_size(labels, units))
+            results[name] = wilson_bound(value, rarest_class_size(labels, units), lowest_value(name))
     return results
 
 

@@ -1,16 +1,16 @@
 """Each case has exactly one class, and the classes have no order."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from jaxtyping import Float
 
-from vcc_jax.scoring.intervals import Patients, WeightedMetrics
-from vcc_jax.scoring.log_odds import LogOdds, from_log_probabilities
-from vcc_jax.scoring.metrics import METRICS, Labels, Metrics, Probabilities, Truth
+from vcc_jax.scoring.intervals import Patients, Units, WeightedMetrics
+from vcc_jax.scoring.log_odds import LogOdds, from_log_probabilities, scores_without_log_odds
+from vcc_jax.scoring.metrics import METRICS, Labels, Metrics, Probabilities, Truth, predicted_classes
 from vcc_jax.scoring.results import ScoredCases
-from vcc_jax.scoring.scores import score_predictions, validation_scores
+from vcc_jax.scoring.scores import rarest_class_size, score_predictions, validation_scores
 from vcc_jax.tasks.task import Label, Task, Validation
 
 if TYPE_CHECKING:
@@ -20,22 +20,36 @@ if TYPE_CHECKING:
 class SingleLabel(Task):
     """A label is an index into `classes`."""
 
-    metric_names = METRICS
+    kind = "single_label"
+    metric_names: ClassVar[tuple[str, ...]] = METRICS
 
     def encode(self, labels: Label | Sequence[Label]) -> Labels:
         return np.asarray(labels, np.int32)
 
+    @staticmethod
+    def blank_label(classes: int) -> Labels:
+        return np.array(0, np.int32)
+
     def name_of(self, label: Label | Labels) -> str:
-        return self.classes[label]
+        return self.classes[np.asarray(label).item()]
 
     def stratum(self, label: Label) -> int:
-        return label
+        return self.strata([label])[0]
 
-    def class_to_explain(self, label: Labels) -> Labels:
+    def strata(self, labels: Sequence[Label]) -> list[int]:
+        return self.encode(labels).tolist()
+
+    def class_to_explain(self, label: Labels, probabilities: Probabilities | None = None) -> Labels:
         return label
 
     def class_counts(self, labels: Sequence[Label]) -> Float[np.ndarray, " classes"]:
         return np.bincount(self.encode(labels), minlength=len(self.classes)).astype(float)
+
+    def absent_counts(self, labels: Sequence[Label]) -> Float[np.ndarray, " classes"]:
+        return len(labels) - self.class_counts(labels)
+
+    def rarest_size(self, labels: Labels, units: Units) -> int:
+        return rarest_class_size(labels, units)
 
     @staticmethod
     def activate(logits: "Float[Array, 'b classes']") -> "Float[Array, 'b classes']":
@@ -56,17 +70,24 @@ class SingleLabel(Task):
     def log_odds(log_probabilities: Probabilities) -> LogOdds:
         return from_log_probabilities(log_probabilities)
 
+    @classmethod
+    def ranking_scores(cls, probabilities: Probabilities) -> LogOdds:
+        return scores_without_log_odds(probabilities)
+
     def decide(self, probabilities: Probabilities) -> Labels:
-        return probabilities.argmax(-1)
+        return predicted_classes(probabilities, self.is_ordered)
 
     def is_correct(self, labels: Labels, probabilities: Probabilities) -> Truth:
         return self.decide(probabilities) == labels
 
     def validate(self, labels: Labels, log_probabilities: Probabilities) -> dict[str, float | None]:
-        return validation_scores(labels, log_probabilities, self.positive)
+        return validation_scores(labels, log_probabilities, self.positive, self.is_ordered)
+
+    def thresholds(self, validation: Validation) -> dict[str, float | None]:
+        return {} if self.positive_class is None else {self.positive_class: validation.get("threshold")}
 
     def metrics(self, labels: Labels, probabilities: Probabilities, log_odds: LogOdds) -> WeightedMetrics:
-        return Metrics(labels, probabilities, self.positive, log_odds)
+        return Metrics(labels, probabilities, self.positive, log_odds, self.is_ordered)
 
     def score(
         self,
@@ -89,4 +110,5 @@ class SingleLabel(Task):
             majority=None if class_counts is None else int(np.argmax(class_counts)),
             log_odds=log_odds,
             threshold_log_odds=validation.get("threshold_log_odds"),
+            ordered=self.is_ordered,
         )

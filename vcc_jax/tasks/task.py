@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, TypeAlias
 import numpy as np
 from jaxtyping import Float
 
-from vcc_jax.scoring.intervals import Patients, WeightedMetrics
+from vcc_jax.scoring.intervals import Patients, Units, WeightedMetrics
 from vcc_jax.scoring.log_odds import LogOdds
 from vcc_jax.scoring.metrics import Labels, Probabilities, Truth
 from vcc_jax.scoring.results import ScoredCases
@@ -16,7 +16,8 @@ from vcc_jax.scoring.results import ScoredCases
 if TYPE_CHECKING:
     from jax import Array
 
-Label: TypeAlias = int  # Of one case.
+# Of one case: a class's number or, for each finding, 1 (present), 0 (absent) or -1 (unknown).
+Label: TypeAlias = int | tuple[int, ...]
 # The scores of a validation, and the thresholds chosen on it. A checkpoint stores them.
 Validation: TypeAlias = Mapping[str, float | None]
 
@@ -31,7 +32,11 @@ class Task(abc.ABC):
     classes: tuple[str, ...]
     positive: int | None = None  # Of two classes, the one that recall, precision and the threshold are about.
 
+    kind: ClassVar[str]  # As results and exported models name it.
     metric_names: ClassVar[tuple[str, ...]]
+    default_metric: ClassVar[str] = "auc"  # It picks the checkpoint, and is what runs are compared by.
+    is_multi_label: ClassVar[bool] = False
+    is_ordered: ClassVar[bool] = False
 
     @property
     def positive_class(self) -> str | None:
@@ -41,21 +46,38 @@ class Task(abc.ABC):
     def encode(self, labels: Label | Sequence[Label]) -> Labels:
         """One label or several, as batches and predictions hold them."""
 
+    @staticmethod
+    @abc.abstractmethod
+    def blank_label(classes: int) -> Labels:
+        """An encoded label, for tracing and benchmarks."""
+
     @abc.abstractmethod
     def name_of(self, label: Label | Labels) -> str:
         """One label, encoded or not, or one decision, as people read it."""
 
     @abc.abstractmethod
     def stratum(self, label: Label) -> int:
-        """Splits and folds keep the share of each stratum."""
+        """Use `strata`."""
 
     @abc.abstractmethod
-    def class_to_explain(self, label: Labels) -> Labels:
-        """For an encoded label, the class whose Grad-CAM should show the case's lesion."""
+    def strata(self, labels: Sequence[Label]) -> list[int]:
+        """Each case's stratum. Splits, folds and subsets keep the share of each."""
+
+    @abc.abstractmethod
+    def class_to_explain(self, label: Labels, probabilities: Probabilities | None = None) -> Labels:
+        """For an encoded label or a decision, the class whose Grad-CAM should show the case's lesion."""
 
     @abc.abstractmethod
     def class_counts(self, labels: Sequence[Label]) -> Float[np.ndarray, " classes"]:
         """How many of the cases have each class."""
+
+    @abc.abstractmethod
+    def absent_counts(self, labels: Sequence[Label]) -> Float[np.ndarray, " classes"]:
+        """How many of the cases are known not to have each class."""
+
+    @abc.abstractmethod
+    def rarest_size(self, labels: Labels, units: Units) -> int:
+        """The fewest patients that a score of these cases rests on."""
 
     @staticmethod
     @abc.abstractmethod
@@ -72,6 +94,11 @@ class Task(abc.ABC):
     def log_odds(log_probabilities: Probabilities) -> LogOdds:
         """What cases are ranked by."""
 
+    @classmethod
+    @abc.abstractmethod
+    def ranking_scores(cls, probabilities: Probabilities) -> LogOdds:
+        """Numbers in the order of the log odds, where only the probabilities are known."""
+
     @abc.abstractmethod
     def decide(self, probabilities: Probabilities) -> Labels:
         """The predicted label of one case, or of each of several."""
@@ -83,6 +110,10 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def validate(self, labels: Labels, log_probabilities: Probabilities) -> dict[str, float | None]:
         """The scores that pick a checkpoint ("auc", "accuracy" and "loss"), and the thresholds to keep with it."""
+
+    @abc.abstractmethod
+    def thresholds(self, validation: Validation) -> dict[str, float | None]:
+        """For each class that may have one, the threshold on its probability."""
 
     @abc.abstractmethod
     def metrics(self, labels: Labels, probabilities: Probabilities, log_odds: LogOdds) -> WeightedMetrics:

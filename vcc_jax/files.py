@@ -1,12 +1,15 @@
 """Where caches live, and writing files so that a crash or a spreadsheet does no harm."""
 
 import csv
+import fcntl
+import functools
 import hashlib
 import io
 import json
 import os
 import re
 import uuid
+import weakref
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -30,12 +33,42 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     return Path(path)
 
 
+def cache_root() -> Path:
+    return local_path(os.environ.get("VCC_CACHE") or platformdirs.user_cache_dir("vcc-jax")).absolute()
+
+
 def cache_folder(name: str) -> Path:
     """A folder below $VCC_CACHE or the user's cache. It holds images, so only its owner may read it."""
-    root = local_path(os.environ.get("VCC_CACHE") or platformdirs.user_cache_dir("vcc-jax")).absolute()
+    root = cache_root()
     root.mkdir(parents=True, exist_ok=True)
     (root / name).mkdir(mode=0o700, exist_ok=True)
     return root / name
+
+
+class Lease:
+    """Keeps `vcc cache prune` away from a folder of the cache, for as long as this object lives.
+
+    Any number of processes can have one, and the system drops it when its process dies.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        descriptor = os.open(lease_file(folder), os.O_RDWR | os.O_CREAT, 0o600)
+        weakref.finalize(self, os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return Lease, (self.folder,)
+
+
+def lease_file(folder: Path) -> Path:
+    """It lies beside the folder, so that it outlasts the folder's removal."""
+    return folder.with_name(f"{folder.name}.lease")
+
+
+@functools.cache
+def lease_until_exit(folder: Path) -> Lease:
+    return Lease(folder)
 
 
 def sha256_of(path: Path) -> str:

@@ -7,17 +7,21 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from vcc_jax.errors import UserError
 from vcc_jax.files import cache_folder, write_atomically
 from vcc_jax.imaging import overlays
-from vcc_jax.imaging.decoded import DecodedImage
-from vcc_jax.imaging.reading import decode_image, decode_overlay
+from vcc_jax.imaging.decoded import DecodedImage, Levels
+from vcc_jax.imaging.reading import as_decoded, decode_image, decode_overlay
 from vcc_jax.imaging.scaling import common_depth
 from vcc_jax.imaging.signatures import signature_of
 from vcc_jax.parallel import map_with_progress
 
 # Raise it whenever a file would decode, or a record come out, differently.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+ARRAY_SUFFIX = ".npy"
+_SAMPLED_SIDE = 128
 # File clocks tick slowly: a file this new could change again and keep its time stamps.
 _SETTLED_NS = 2 * 10**9
 
@@ -36,6 +40,8 @@ class FileFacts(NamedTuple):
     is_flat: bool = False
     is_black: bool = False
     signature: str = ""
+    darkest: float = 0.0  # The 1st percentile of the levels, from 0 to 1.
+    brightest: float = 1.0  # The 99th.
 
     @property
     def size(self) -> tuple[int, int]:
@@ -55,6 +61,20 @@ class File(NamedTuple):
     @property
     def key(self) -> str:
         return f"{self.role} {self.path.absolute()}"
+
+    def decode(self, bit_depth: int | None = None) -> DecodedImage:
+        """From an image file, or from an array that `data=` was given."""
+        if self.path.suffix == ARRAY_SUFFIX:
+            return _decode_array(self.path, bit_depth)
+        return decode_image(self.path, bit_depth) if self.role == "image" else decode_overlay(self.path)
+
+
+def _decode_array(path: Path, bit_depth: int | None) -> DecodedImage:
+    try:
+        values = np.load(path, mmap_mode="r")
+    except (OSError, ValueError, EOFError) as error:
+        raise UserError(f"{path} cannot be read as an array: {error}") from error
+    return as_decoded(values, bit_depth)
 
 
 Findings: TypeAlias = dict[File, FileFacts | str]  # A file's facts, or why it cannot be used.
@@ -132,12 +152,13 @@ def _stamp(path: Path) -> list[int] | None:
 def _look_at(file: File, bit_depth: int | None) -> FileFacts | str:
     role, path = file
     try:
-        decoded = decode_image(path, bit_depth) if role == "image" else decode_overlay(path)
+        decoded = file.decode(bit_depth)
         if role == "gaze_map":
             overlays.heat_map_of(decoded, path)
     except UserError as error:
         return str(error)
     low, high = decoded.levels.min(), decoded.levels.max()
+    darkest, brightest = _usual_range(decoded.levels)
     return FileFacts(
         decoded.digest(),
         *decoded.size,
@@ -149,4 +170,14 @@ def _look_at(file: File, bit_depth: int | None) -> FileFacts | str:
         is_flat=bool(low == high),
         is_black=bool(high == 0),
         signature=signature_of(decoded.levels) if role == "image" else "",
+        darkest=darkest,
+        brightest=brightest,
     )
+
+
+def _usual_range(levels: Levels) -> tuple[float, float]:
+    """The 1st and the 99th percentile of a sample of the levels, from 0 to 1."""
+    rows, columns = (max(1, side // _SAMPLED_SIDE) for side in levels.shape[:2])
+    sample = np.sort(levels[::rows, ::columns], axis=None, kind="stable")
+    outer, white = len(sample) // 100, np.iinfo(levels.dtype).max
+    return round(float(sample[outer] / white), 4), round(float(sample[-1 - outer] / white), 4)

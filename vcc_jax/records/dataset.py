@@ -1,4 +1,4 @@
-"""A data folder as cases and records, ready for training or evaluation."""
+"""Data as cases and records, ready for training or evaluation."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -10,12 +10,13 @@ from jaxtyping import Float, Int
 from vcc_jax.cases.case import SPLITS, Case
 from vcc_jax.cases.catalogue import Catalogue, read_catalogue
 from vcc_jax.cases.data_warnings import find_data_warnings
+from vcc_jax.cases.file_facts import File
 from vcc_jax.configuration.schema import DataConfig, DataSource
 from vcc_jax.errors import choose
-from vcc_jax.files import local_path
-from vcc_jax.imaging.reading import decode_image
+from vcc_jax.records.arrays import naming_rows
 from vcc_jax.records.canvas import Frame, assemble, fit_gaze, fit_image, fit_mask
 from vcc_jax.records.record import Record
+from vcc_jax.records.sources import Data, Origin, data_folder
 from vcc_jax.tasks.task import Task
 
 logger = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ _WARNINGS_SHOWN = 20
 class Dataset:
     """Cases sorted by id. `dataset[i]` reads the record of `cases[i]` from the cache, from any thread."""
 
-    def __init__(self, catalogue: Catalogue, settings: DataConfig) -> None:
+    def __init__(self, catalogue: Catalogue, origin: Origin) -> None:
         from vcc_jax.records.store import cached_rows  # TFDS is slow to import.
 
         self.catalogue = catalogue
@@ -35,7 +36,9 @@ class Dataset:
         self.positive: int | None = self.task.positive
         self.fingerprint: dict[str, str] = catalogue.fingerprint()
         self.bit_depth: int | None = catalogue.bit_depth  # None if no image needs one and none was set.
-        self._settings = settings
+        self.origin = origin
+        self.path: Path = origin.path
+        self.settings = settings = origin.settings
 
         # Cases that are left out are stored too, so that other splits share the cache.
         stored = catalogue.listed
@@ -70,7 +73,7 @@ class Dataset:
         return np.flatnonzero([case.split in wanted for case in self.cases])
 
     def frame(self, index: int) -> Frame:
-        return Frame.of(self.cases[index].size, self._settings)
+        return Frame.of(self.cases[index].size, self.settings)
 
     def has_mask(self, index: int) -> bool:
         """Whether the case has a lesion marked. Nothing is read for a case without a mask."""
@@ -81,7 +84,7 @@ class Dataset:
         case, frame = self.cases[index], self.frame(index)
         readers = case.fixations.usable().by_reader() if case.fixations is not None else {}
         if len(readers) > 1:
-            return np.stack([frame.pad(fit_gaze(own, frame, self._settings)) for own in readers.values()])
+            return np.stack([frame.pad(fit_gaze(own, frame, self.settings)) for own in readers.values()])
         if (gaze := self._gaze_map(case)) is not None:
             return frame.pad(gaze)[None]
         return np.zeros((0, *frame.canvas), np.float32)
@@ -90,8 +93,8 @@ class Dataset:
         return self._gaze[case]["gaze"] if self._gaze is not None and case.has_gaze else None
 
     def _image_row(self, case: Case) -> dict[str, np.ndarray]:
-        frame = Frame.of(case.size, self._settings)
-        image = case.facts.confirm(decode_image(case.image, self.bit_depth), case.image)
+        frame = Frame.of(case.size, self.settings)
+        image = case.facts.confirm(File("image", case.image).decode(self.bit_depth), case.image)
         mask = case.read_mask()
         return {
             "image": fit_image(image.levels, frame),
@@ -101,31 +104,46 @@ class Dataset:
     def _gaze_row(self, case: Case) -> dict[str, np.ndarray]:
         gaze = case.read_gaze()
         assert gaze is not None, "only cases with gaze are stored"
-        return {"gaze": fit_gaze(gaze, Frame.of(case.size, self._settings), self._settings)}
+        return {"gaze": fit_gaze(gaze, Frame.of(case.size, self.settings), self.settings)}
 
 
 def open_dataset(
-    data: Path | str,
+    data: Data,
     settings: DataSource = None,
     *,
-    classes: Sequence[str] | None = None,
+    classes: Sequence[str] | Task | None = None,
     make_splits: bool = True,
 ) -> Dataset:
-    """Checks a data folder, and builds its records unless the cache has them. `settings` is `config.data`.
+    """Checks the data, and builds the records that the cache lacks. `settings` is `config.data`.
 
+    `data` is a folder, a labels table, `(images, table)`, a dict of such arrays, or an opened data set.
     For a trained run, give its `classes`, to which labels then map by name. With `make_splits=False`,
     a case without a split is a test case.
     """
-    data, settings = local_path(data), DataConfig.of(settings)
-    catalogue = read_catalogue(data, settings, classes=classes, make_splits=make_splits)
-    problems = catalogue.problems
-    problems.stop_on_errors(data)
+    if isinstance(data, Dataset) and settings is None:
+        settings = data.settings
+    settings = DataConfig.of(settings)
+    path = data_folder(data, settings, for_training=classes is None and make_splits)
+    origin = Origin(path, settings, classes, make_splits)
+    if isinstance(data, Dataset) and data.origin == origin:
+        return data
+    return Dataset(checked_catalogue(origin), origin)
+
+
+def checked_catalogue(origin: Origin) -> Catalogue:
+    """Stops on any error, and logs the notes and warnings."""
+    with naming_rows(origin.path) as in_users_words:
+        catalogue = read_catalogue(
+            origin.path, origin.settings, classes=origin.classes, make_splits=origin.make_splits
+        )
+        problems = catalogue.problems
+        problems.stop_on_errors(origin.path)
     for note in problems.notes:
-        logger.info(note)
-    if classes is None:
+        logger.info(in_users_words(note))
+    if origin.classes is None:
         problems.warnings += find_data_warnings(catalogue)
     for warning in problems.warnings[:_WARNINGS_SHOWN]:
-        logger.warning(f"Warning: {warning}")
+        logger.warning(f"Warning: {in_users_words(warning)}")
     if len(problems.warnings) > _WARNINGS_SHOWN:
         logger.warning(f"`vcc data check` lists {len(problems.warnings) - _WARNINGS_SHOWN:,} more warnings.")
-    return Dataset(catalogue, settings)
+    return catalogue

@@ -67,7 +67,7 @@ def test_predict_builds_the_bag_of_training_and_reports_both_heads(run, fundus, 
 
 
 def test_other_bags_decode_no_image_again(run, fundus, monkeypatch):
-    monkeypatch.delattr(dataset_module, "decode_image")
+    monkeypatch.delattr(dataset_module, "fit_image")
     predictor = vcc_jax.load(run, {"input.patches": 3, "input.window": 100})
     examples = CaseExamples(vcc_jax.open_dataset(fundus, predictor.config.data), predictor.method.input, {})
     assert examples(0)["pixels"].shape == (3, 4, 4, 3)

@@ -19,10 +19,13 @@ PREDICTED = -1  # As a target: the class that the model finds most probable.
 MIN_CELLS = 7 * 7
 
 
-def _maps(outputs: Outputs) -> list[Float[Array, "b h w c"]]:
+def explained_map(outputs: Outputs) -> Float[Array, "b h w c"] | None:
+    """The last feature map with enough cells, else the finest."""
     if "features" not in outputs or outputs["features"].ndim != 4:
-        return []
-    return [*outputs.get("stages", ()), outputs["features"]]
+        return None
+    maps = [*outputs.get("stages", ()), outputs["features"]]
+    fine = [one for one in maps if one.shape[1] * one.shape[2] >= MIN_CELLS]
+    return fine[-1] if fine else maps[0]
 
 
 def has_feature_map(method: Method, variables: Variables, summary: Summary | None) -> bool:
@@ -31,7 +34,10 @@ def has_feature_map(method: Method, variables: Variables, summary: Summary | Non
     if "windows" in examples:
         return False
     with method.numerics():
-        return bool(_maps(jax.eval_shape(method.predict, variables, examples, method.cast(summary))))
+        return (
+            explained_map(jax.eval_shape(method.predict, variables, examples, method.cast(summary)))
+            is not None
+        )
 
 
 def grad_cam(
@@ -40,11 +46,9 @@ def grad_cam(
     """The model's outputs, with "grad_cam" for the logit of each example's "target" if it has a feature map."""
     targets = examples["target"]
     predict = functools.partial(method.predict, variables, examples, summary)
-    maps = [] if "windows" in examples else _maps(jax.eval_shape(predict))
-    if not maps:
+    like = None if "windows" in examples else explained_map(jax.eval_shape(predict))
+    if like is None:
         return predict()
-    fine = [place for place, like in enumerate(maps) if like.shape[1] * like.shape[2] >= MIN_CELLS]
-    chosen = max(fine, default=0)
 
     def score(probe: Float[Array, "b h w c"]) -> tuple[Float[Array, ""], Outputs]:
         outputs = predict(Context(probe=probe))
@@ -52,6 +56,8 @@ def grad_cam(
         # Examples do not mix in prediction mode, so the sum's gradient holds each one's own.
         return jnp.take_along_axis(widen(outputs["logits"]), classes[:, None], 1).sum(), outputs
 
-    gradient, outputs = jax.grad(score, has_aux=True)(jnp.zeros(maps[chosen].shape, method.wide_dtype))
-    weighted = gradient.mean((1, 2), keepdims=True) * widen(_maps(outputs)[chosen])
+    gradient, outputs = jax.grad(score, has_aux=True)(jnp.zeros(like.shape, method.wide_dtype))
+    features = explained_map(outputs)
+    assert features is not None
+    weighted = gradient.mean((1, 2), keepdims=True) * widen(features)
     return outputs | {"grad_cam": jax.nn.relu(weighted.sum(-1))}

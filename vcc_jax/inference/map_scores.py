@@ -1,7 +1,7 @@
 """Collects, image by image, how well a model's maps match gaze and lesion masks."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from jaxtyping import Float
@@ -15,6 +15,7 @@ from vcc_jax.evaluation.attention import (
 )
 from vcc_jax.records.canvas import resize
 from vcc_jax.records.dataset import Dataset
+from vcc_jax.records.record import Record
 from vcc_jax.scoring.intervals import without_interval
 from vcc_jax.scoring.results import Estimate
 
@@ -50,6 +51,17 @@ class MapScores:
         record = self._dataset[index]
         values = resize(cells, record["mask"].shape)
         self._keep(row, "grad_cam_{}", localisation_scores(values, record["mask"], record["inside"]))
+
+    def add_explanations(
+        self, row: int, record: Record, maps: Mapping[str, Float[np.ndarray, "h w"]]
+    ) -> None:
+        """`maps` lie on the canvas, and are named like "occlusion"."""
+        if record["has_mask"]:
+            for name, values in maps.items():
+                self._keep(row, name + "_{}", localisation_scores(values, record["mask"], record["inside"]))
+
+    def add_deletion(self, row: int, scores: dict[str, float]) -> None:
+        self._keep(row, "{}_deletion", scores)
 
     def metrics(self, patients: Sequence[str | None]) -> dict[str, Estimate]:
         found = {

@@ -1,0 +1,104 @@
+"""Explains the true class of an evaluation's cases, and scores those maps."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from jaxtyping import Float
+from tqdm import tqdm
+
+from vcc_jax.batches.examples import Example
+from vcc_jax.batches.loading import CaseExamples
+from vcc_jax.cases.labels import negative_classes
+from vcc_jax.errors import UserError
+from vcc_jax.inference.grad_cam import GRAD_CAM_OUTPUTS, grad_cam
+from vcc_jax.inference.map_scores import MapScores
+from vcc_jax.inference.model_facts import facts_of
+from vcc_jax.inference.occlusion import MAX_PASSES, Occluder
+from vcc_jax.inference.predictor import Predictor
+
+log = logging.getLogger(__name__)
+
+# Unless it is told how many cases to explain, occlusion gets this many multiplications. Unlike a time, that
+# gives the same cases on every machine.
+BUDGET = 10**12
+FEWEST_CASES, MOST_CASES = 10, 100
+
+
+def affordable_cases(multiplications: int, available: int) -> int:
+    """0 if too few are for a mean to say much. `multiplications` are those of one pass."""
+    count = min(BUDGET // (MAX_PASSES * max(multiplications, 1)), MOST_CASES, available)
+    return count if count >= min(FEWEST_CASES, available) else 0
+
+
+def _targets(predictor: Predictor, examples: CaseExamples, indices: Sequence[int]) -> dict[int, int]:
+    """By row, the class to explain: of the cases with a mask or, if there are none, of those with a finding."""
+    task, dataset = predictor.task, examples.dataset
+    classes = [int(task.class_to_explain(task.encode(dataset.cases[index].label))) for index in indices]
+    masked = {row: own for row, own in enumerate(classes) if dataset.has_mask(indices[row])}
+    is_negative = negative_classes(task.classes, task.positive)
+    return masked or {row: own for row, own in enumerate(classes) if own >= 0 and not is_negative[own]}
+
+
+def _grad_cams(
+    predictor: Predictor, examples: CaseExamples, cases: Sequence[tuple[int, int]], gaze: bool
+) -> Iterator[Float[np.ndarray, "rows columns"]]:
+    """`cases` are pairs of an index and a target."""
+
+    def load(place: int) -> Example:
+        index, target = cases[place]
+        return examples(index) | {"target": np.array(target, np.int32)}
+
+    log.info(f"Compiling Grad-CAM, then scoring it on {len(cases):,} cases.")
+    outputs = predictor.outputs(
+        load, len(cases), gaze, longest=examples.longest, compute=grad_cam, names=GRAD_CAM_OUTPUTS
+    )
+    return (output["grad_cam"] for output in outputs)
+
+
+def score_explanations(
+    predictor: Predictor,
+    examples: CaseExamples,
+    indices: Sequence[int],
+    gaze: bool,
+    maps: MapScores,
+    count: int | None = None,
+) -> list[int] | None:
+    """Adds to `maps`, and returns the shape of the Grad-CAM that it scored.
+
+    Occlusion and deletion take `count` cases, or as many as are cheap. Grad-CAM takes all that have a mask.
+    """
+    if count is not None and count < 0:
+        raise UserError(f"--explain is a number of cases, so it cannot be {count}.")
+    dataset, targets = examples.dataset, _targets(predictor, examples, indices)
+    has_masks = any(dataset.has_mask(indices[row]) for row in targets)
+    if not targets or (count == 0 and not has_masks):
+        return None
+    facts = facts_of(predictor.method_for(gaze), predictor.variables, predictor.summary)
+    wanted = affordable_cases(facts.multiplications, len(targets)) if count is None else count
+    if count is None and not wanted:
+        log.info(
+            f"Occlusion is left out: it takes {MAX_PASSES} passes a case. --explain N scores it on N cases."
+        )
+    sample = sorted(np.random.default_rng(0).permutation(list(targets))[:wanted].tolist())
+
+    grad_cams = {}
+    rows = list(targets) if has_masks else sample if count else []  # It costs a compilation.
+    if facts.grad_cam is not None and rows:
+        found = _grad_cams(predictor, examples, [(indices[row], targets[row]) for row in rows], gaze)
+        grad_cams = dict(zip(rows, found, strict=True))
+
+    if sample:
+        log.info(f"Scoring occlusion on {len(sample):,} cases. --explain N sets their number.")
+    batch_size = min(len(indices), predictor.settings.train.batch_size)
+    for row in tqdm(sorted({*grad_cams, *sample}), unit="case", disable=None, leave=False, delay=1):
+        record, own = dataset[indices[row]], {}
+        if facts.grad_cam is not None and row in grad_cams:
+            own["grad_cam"] = facts.grad_cam.enlarge(grad_cams[row], predictor.method.canvas)
+        if row in sample:
+            example = examples(indices[row])
+            occluder = Occluder(predictor, record, example, targets[row], gaze, batch_size, examples.longest)
+            own["occlusion"] = occluder.occlusion()
+            maps.add_deletion(row, occluder.deletion(own))
+        maps.add_explanations(row, record, own)
+    return list(grad_cams[rows[0]].shape) if grad_cams else None

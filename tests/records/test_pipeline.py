@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from vcc_jax.batches.stream import ordered_batches, training_batches
+from vcc_jax.training.samplers import Order
 
 
 def stream(slots, steps, seed=0):
@@ -10,7 +11,11 @@ def stream(slots, steps, seed=0):
 
     settings = {"batch_size": 4, "seed": seed, "steps": steps, "longest": 1}
     with training_batches(
-        load, np.arange(10, 20), np.array(slots), lambda batch: batch, **settings
+        load,
+        Order("shuffle", np.arange(10, 20), np.zeros(10), seed),
+        np.array(slots),
+        lambda batch: batch,
+        **settings,
     ) as batches:
         return {name: np.array(rows) for name, *rows in zip(*_columns(list(batches)), strict=True)}
 

@@ -33,7 +33,7 @@ class Trivial(Training):
     weights: str = "same"
     one_class: bool = False  # In validation.
 
-    def prepare(self, configs, data):
+    def prepare(self, configs, data, metric):
         data.mkdir(exist_ok=True)
         fingerprints = {name: {"labels": self.fingerprint} for name, _ in configs}
         return Inputs(fingerprints, {name: [self.weights] for name, _ in configs})

@@ -134,7 +134,7 @@ def test_with_one_class_in_validation_the_results_name_the_loss(sweep):
 
 def test_code_that_is_edited_during_a_sweep_stops_it(sweep, tmp_path):
     class Editing(Trivial):
-        def prepare(self, configs, data):
+        def prepare(self, configs, data, metric):
             (tmp_path / "method.py").write_text(METHOD.format(2))
             return super().prepare(configs, data)
 

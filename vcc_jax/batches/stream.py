@@ -39,7 +39,7 @@ def _prefetched(make: Callable[[int], Sent], start: int, stop: int) -> Iterator[
 
 def training_batches(
     load: Callable[[int, np.random.Generator], Example],
-    cases: Int[np.ndarray, " n"],
+    order: Callable[[int], int],
     slots: Slots,
     send: Callable[[Example], Sent],
     *,
@@ -48,13 +48,12 @@ def training_batches(
     steps: range,
     longest: int,
 ) -> AbstractContextManager[Iterator[Sent]]:
-    """A context with the batches of `steps`. Each epoch is a new shuffle, and batches run across its end."""
-    order = grain.MapDataset.source(cases.tolist()).shuffle(seed).repeat()
+    """A context with the batches of `steps`. `order` gives the case at each position of the stream."""
 
     def make(step: int) -> Sent:
         def at(place: int) -> Example:
             position = step * batch_size + place
-            example = load(order[position], np.random.default_rng([seed, position]))
+            example = load(order(position), np.random.default_rng([seed, position]))
             return example | {"position": np.array(position % 2**32, np.uint32)}
 
         return send(_assemble(at, slots, longest))

@@ -13,6 +13,8 @@ from vcc_jax.runs.formats import Stored, reading
 from vcc_jax.runs.locks import locked
 from vcc_jax.runs.record import RunRecord
 
+STOPPED_EARLY = "stopped_early"  # True in the last line of the log, if `train.patience` ended the run.
+
 
 @dataclasses.dataclass
 class Run:
@@ -57,6 +59,11 @@ class Run:
                 line = json.loads(text)
                 lines.append(line | {"step": int(line["step"]), "time": line["time"]})
         return lines
+
+    def early_stop(self) -> int | None:
+        """The step at which `train.patience` ended the run, if it did."""
+        lines = self.metrics()
+        return lines[-1]["step"] if lines and lines[-1].get(STOPPED_EARLY) else None
 
     def has_started(self) -> bool:
         """Whether it holds any result."""

@@ -9,13 +9,13 @@ from vcc_jax.evaluation.comparison.formats import STYLES
 from vcc_jax.evaluation.comparison.results import Comparison
 from vcc_jax.files import write_atomically, write_csv
 from vcc_jax.runs.evaluations import plain_evaluation, require_plain_evaluation
-from vcc_jax.scoring.metrics import METRICS
 from vcc_jax.sweeps.folder import Folder
 from vcc_jax.sweeps.plan import Plan
 from vcc_jax.sweeps.results import PublishedFigure, SweepResults, read_sweep, show_setting, write_ending
 from vcc_jax.sweeps.selection import Leaders, Outcome, metric_values_of
 from vcc_jax.sweeps.trials import ENDED, Scores
 from vcc_jax.sweeps.worker import Job
+from vcc_jax.training.criterion import LOSS, Criterion
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,9 @@ def _compare(plan: Plan, results: SweepResults) -> Comparison:
     if baseline not in names:
         can_pair_all = 1 <= math.comb(len(names), 2) <= MAX_PAIRS
         baseline = None if can_pair_all else names[0]
-    metric = "auc" if plan.study.metric == "loss" else plan.study.metric
+    _, config = next(plan.known_configs())
+    # The cross-entropy is no test metric, so the task's main score takes its place.
+    metric = Criterion.of(None, config).name if plan.criterion == LOSS else plan.criterion.name
     return compare([], groups=results.runs, metric=metric, split="test", baseline=baseline)
 
 
@@ -85,7 +87,8 @@ def _notes(plan: Plan, folder: Folder, results: SweepResults) -> list[str]:
     if any(trial["state"] == "failed" for trial in results.trials):
         notes.append("trials.csv has each failed trial's error. --retry-failed runs them again.")
     if results.deciding_metric != results.metric:
-        notes.append("The validation split has one class, so its loss chose the settings instead of its AUC.")
+        cause = "has one class" if results.metric == "auc" else f"gives no {results.metric}"
+        notes.append(f"The validation split {cause}, so its loss chose the settings instead.")
     if plan.folds:
         notes.append(f"With {plan.folds} folds, each fold's model is scored on test and counts as a seed.")
     if plan.request.small:
@@ -111,16 +114,17 @@ def _write(results: SweepResults, folder: Folder) -> None:
     printed = list(dict.fromkeys(metric for _, metric in published))
     parts = {"": "value", "_low": "low", "_high": "high", "_sd": "sd"}
     header = ["method", "setting", "runs", "pretraining", f"validation_{results.metric}"]
-    header += [f"test_{metric}{suffix}" for metric in METRICS for suffix in parts]
     methods = results.comparison["methods"] if results.comparison else []
+    metrics = list(dict.fromkeys(metric for method in methods for metric in method["metrics"]))
+    header += [f"test_{metric}{suffix}" for metric in metrics for suffix in parts]
     rows = [
         [
             method["name"],
             show_setting(results.chosen[method["name"]]["values"]),
             len(method["runs"]),
             method["pretraining"],
-            results.chosen[method["name"]]["validation"][results.metric],
-            *(method["metrics"][metric].get(part) for metric in METRICS for part in parts.values()),
+            results.chosen[method["name"]]["validation"].get(results.metric),
+            *(method["metrics"].get(metric, {}).get(part) for metric in metrics for part in parts.values()),
             *(published.get((method["name"], metric)) for metric in printed),
         ]
         for method in methods

@@ -19,7 +19,7 @@ from vcc_jax.runs.locks import locked
 from vcc_jax.runs.run import Run
 from vcc_jax.sweeps.portable import portable, without_folders
 from vcc_jax.sweeps.record import SweepRecord
-from vcc_jax.sweeps.trials import SCORES, STATES, TrialRow, TrialState
+from vcc_jax.sweeps.trials import SCORES, STATES, TrialRow, TrialState, score_names
 
 _NEEDED_KEYS = {"finished": ("point", "values", "curve", "scores"), "failed": ("error",)}
 
@@ -31,7 +31,7 @@ def _checked(state: TrialState) -> TrialState:
     if missing := [key for key in _NEEDED_KEYS.get(state["state"], ()) if state.get(key) is None]:
         raise KeyError(missing[0])
     if state["state"] == "finished":
-        for name in SCORES:
+        for name in (*SCORES, *state["scores"]):
             if not isinstance(state["scores"][name], int | float | None):
                 raise ValueError(f"the {name} is not a number")
     if "values" in state:
@@ -106,14 +106,15 @@ class Folder:
     def write_table(self) -> list[TrialRow]:
         rows = self.rows()
         keys = list(dict.fromkeys(key for row in rows for key in row["values"]))
+        scores = score_names(row.get("scores", {}) for row in rows)
         header = ["trial", "state", "method", "setting", "seed", "fold", *keys]
-        header += [*(f"validation_{name}" for name in SCORES), "best_step", "seconds", "run", "error"]
+        header += [*(f"validation_{name}" for name in scores), "best_step", "seconds", "run", "error"]
 
         def cells(row: TrialRow) -> list[object]:
             return [
                 *(row.get(name) for name in ("name", "state", "method", "setting", "seed", "fold")),
                 *(show_value(row["values"][key]) if key in row["values"] else None for key in keys),
-                *(row.get("scores", {}).get(name) for name in (*SCORES, "step")),
+                *(row.get("scores", {}).get(name) for name in (*scores, "step")),
                 row.get("seconds"),
                 f"{self.runs.name}/{row['name']}",
                 row.get("error"),

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from vcc_jax.errors import Interrupted, TrainingError, UserError
 from vcc_jax.files import local_path
+from vcc_jax.records.sources import Data, data_folder
 from vcc_jax.sweeps import resuming
 from vcc_jax.sweeps import slurm as cluster
 from vcc_jax.sweeps.conclusion import conclude
@@ -47,7 +48,7 @@ def list_trials(
 def sweep(
     study: StudySource,
     *,
-    data: str | Path,
+    data: Data,
     out: str | Path,
     overrides: Mapping[str, object] | None = None,
     small: bool = False,
@@ -79,11 +80,12 @@ def sweep(
     if not wait and slurm is None:
         raise UserError("--no-wait needs --slurm.")
     request = Request(study, dict(overrides or {}), small, seeds, tuple(only), tuple(skip), published)
-    data, folder, objective = local_path(data), Folder(local_path(out)), objective or Training()
+    folder, objective = Folder(local_path(out)), objective or Training()
     plan = Plan(request)
+    configs = list(plan.known_configs())
+    data = data_folder(data, configs[0][1].data)  # Workers are other processes.
     job = Job(request, plan.code(), data.absolute(), folder.path.absolute(), devices, objective)
     settings = None if slurm is None else cluster.parameters(slurm)
-    configs = list(plan.known_configs())
     with stopping_on_faults(), folder.launching():
         if earlier := folder.earlier_record():
             resuming.refuse_changed_methods(plan, folder, earlier, objective)
@@ -97,7 +99,7 @@ def sweep(
                 )
         else:
             name = None if settings is None else f"vcc-sweep-{uuid.uuid4().hex[:8]}"
-            inputs = objective.prepare(configs, data)
+            inputs = objective.prepare(configs, data, plan.criterion.name)
             resuming.write_record(
                 plan, folder, earlier, inputs, slurm_job=name, keep_checkpoints=keep_checkpoints
             )

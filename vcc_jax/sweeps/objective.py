@@ -11,9 +11,10 @@ import vcc_jax
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError
 from vcc_jax.files import sha256_of
+from vcc_jax.runs.formats import Stored
 from vcc_jax.runs.run import Run
 from vcc_jax.sweeps.plan import naming_method
-from vcc_jax.sweeps.trials import SCORES, Scores
+from vcc_jax.sweeps.trials import Scores
 
 if TYPE_CHECKING:
     from vcc_jax.records.dataset import Dataset
@@ -58,6 +59,11 @@ def _fetch_and_hash(method: "Method", pretrained: str | None) -> list[str]:
     return [sha256_of(part.file) for part in found]
 
 
+def _validation_scores(line: Stored) -> Scores:
+    prefix = "validation/"
+    return {name.removeprefix(prefix): value for name, value in line.items() if name.startswith(prefix)}
+
+
 def _blaming(method: str) -> contextlib.AbstractContextManager[None]:
     return naming_method(method, f"--skip {method!r} leaves the method out.")
 
@@ -65,15 +71,17 @@ def _blaming(method: str) -> contextlib.AbstractContextManager[None]:
 class Training:
     """Tests and benchmarks of the bookkeeping put a trivial class in its place."""
 
-    def prepare(self, configs: Sequence[tuple[str, Config]], data: Path) -> Inputs:
+    def prepare(self, configs: Sequence[tuple[str, Config]], data: Path, metric: str) -> Inputs:
         """Checks the methods, fetches their weights and builds their data, without touching a device."""
         from vcc_jax.training.checks import check_config
+        from vcc_jax.training.options import check_options, check_options_on_data, require_attention
         from vcc_jax.training.preparation import prepare
 
         inputs = Inputs({}, {name: [] for name, _ in configs})
         fetch = functools.cache(_fetch_and_hash)
         for name, config in configs:
             with _blaming(name):
+                check_options(config)
                 hashes = fetch(check_config(config).split_traced()[0], config.pretrained)
             inputs.weights[name] += [digest for digest in hashes if digest not in inputs.weights[name]]
 
@@ -83,9 +91,12 @@ class Training:
         for name, config in configs:
             dataset = dataset_of(config)
             with _blaming(name):
-                method = prepare(config, dataset).method
+                prepared = prepare(config, dataset)
+                if name not in inputs.fingerprints:  # Once for each method, since these may trace it.
+                    check_options_on_data(prepared)
+                    require_attention(prepared, metric, "The study's metric")
                 # Test cases too, before any training.
-                method.require_gaze([case.id for case in dataset.cases if not case.has_gaze])
+                prepared.method.require_gaze([case.id for case in dataset.cases if not case.has_gaze])
                 if _test_labels(dataset) != test_labels:
                     raise UserError(f"Its test cases differ from those of {first_name!r}.")
             inputs.fingerprints.setdefault(name, dataset.fingerprint)
@@ -121,18 +132,22 @@ class Training:
         saved = Slot(run.latest).step()
         for line in run.metrics():  # The watcher hears of a resumed run's earlier validations too.
             if "validation/loss" in line and (line["step"] <= saved or run.record.pruned):
-                watch({name: line[f"validation/{name}"] for name in SCORES}, True)
+                watch(_validation_scores(line), True)
+
+        def is_last(step: int) -> bool:
+            return step == Run(run.path).record.steps or bool(config.train.patience and run.early_stop())
+
         vcc_jax.train(
             config,
             data=data,
             out=run.path,
             devices=devices,
-            on_validation=lambda step, scores: watch(scores, step == Run(run.path).record.steps),
+            on_validation=lambda step, scores: watch(scores, is_last(step)),
         )
         Run(run.path).prune()
         best = Slot(run.best).notes()
         assert best is not None and best.scores is not None
-        return {name: getattr(best.scores, name) for name in SCORES} | {"step": best.step}
+        return best.scores.without_thresholds() | {"step": best.step}
 
     def score(self, config: Config, data: Path, run: Run, devices: int | None) -> None:
         """Writes the run's predictions.csv and evaluation.json for the test split."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from vcc_jax.configuration.keys import flatten, holds_code
+from vcc_jax.configuration.keys import flatten, holds_code, to_nested, without_logger_objects
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError, choose
 from vcc_jax.resolution.loading import get_config, load_config
@@ -20,11 +20,14 @@ from vcc_jax.runs.record import stored_form
 from vcc_jax.sweeps.portable import portable
 from vcc_jax.sweeps.record import Definition
 from vcc_jax.sweeps.study import Range, Study, StudySource, Variant, load_study
-from vcc_jax.sweeps.trials import SCORES, ListedTrial, Point, Trial, Values
+from vcc_jax.sweeps.trials import ListedTrial, Point, Trial, Values
+from vcc_jax.training.criterion import Criterion, require_score
 
 MAX_TRIALS = 100_000
 # Choosing among these by validation score would pick a lucky seed or an easy split.
-_NOT_SETTINGS = re.compile(r"seed|data\.(folds?|split_seed|\w+_share|label_column|\w*classes)")
+_NOT_SETTINGS = re.compile(
+    r"seed|data\.(folds?|split_seed|\w+_share|label_column|ordinal|columns\..*|\w*classes)"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,6 +108,8 @@ class Plan:
         self.published = request.published or self.study.published
         _check_published(self.study, self.published)
 
+        self.criterion = self._criterion()
+
         first = self.methods[names[0]].base
         self.seeds = list(self.study.seeds if request.seeds is None else range(request.seeds))
         if "seed" in request.overrides:
@@ -121,6 +126,22 @@ class Plan:
             raise UserError(
                 f"The study has {count:,} trials; the limit is {MAX_TRIALS:,}. Search with a budget."
             )
+
+    def _criterion(self) -> Criterion:
+        """Every method must have the score, since the methods are compared by it."""
+        criteria = {}
+        for name, method in self.methods.items():
+            with naming_method(name):
+                config = Config.draft(to_nested(method.base))
+                criteria[name] = Criterion.of(self.study.metric, config)
+                require_score(criteria[name].name, config, "metric")
+        (first, criterion), *others = criteria.items()
+        if differing := [name for name, own in others if own != criterion]:
+            raise UserError(
+                f"The methods {first!r} and {differing[0]!r} disagree on the score that chooses, or on "
+                "whether higher is better. Give them the same task and the same metric."
+            )
+        return criterion
 
     def _enter(self, name: str) -> Entrant:
         request, entry = self.request, self.study.methods[name]
@@ -194,7 +215,7 @@ class Plan:
             choice: Values = {}
             if method.space:
                 choice |= {f"vary {group}": options for group, options in method.space.items()}
-                choice |= {"the order of vary": list(method.space), "metric": self.study.metric}
+                choice |= {"the order of vary": list(method.space), "metric": self.criterion.name}
                 choice |= {"seeds": self.seeds, "budget": method.budget}
             result[_slug(name)] = Definition(config, portable(choice))
         return result
@@ -204,7 +225,8 @@ class Plan:
         code: list[object] = []
         for method in self.methods.values():
             options = [option for own in method.space.values() if isinstance(own, list) for option in own]
-            for value in filter(holds_code, [*flatten(method.base).values(), *options]):
+            values = flatten(without_logger_objects(to_nested(method.base))).values()
+            for value in filter(holds_code, [*values, *options]):
                 # The objects of a Study that was made in Python reach the workers pickled.
                 is_pickled = isinstance(self.request.study, Study)
                 code += Fingerprint(value).modules if is_pickled else [value]
@@ -260,7 +282,6 @@ def _check_study(study: Study, request: Request) -> None:
             raise UserError(f"The methods {other!r} and {name!r} would share a folder. Rename one.")
     for name in (*request.only, *request.skip, *filter(None, [study.baseline])):
         choose(methods, name, "method")
-    choose(dict.fromkeys(SCORES), study.metric, "metric")
     seeds = study.seeds
     are_numbers = isinstance(seeds, Sequence) and all(
         isinstance(seed, int) and 0 <= seed < 2**31 for seed in seeds

@@ -38,12 +38,14 @@ def draw_plots(results: SweepResults, folder: Path) -> dict[str, Path]:
 
 
 def scores_on_test(results: SweepResults) -> Figure:
-    """Each method's AUC and accuracy, beside any published figure."""
+    """Each method's score in the compared metric, its AUC and its accuracy, beside any published figure."""
     assert results.comparison is not None
     methods, runs = results.comparison["methods"], results.comparison["runs"]
     published, diamond = results.published_figures(), []
     figure = Figure((plots.WIDTH, _ROW * (len(methods) + 1)))
-    for column, metric in enumerate(("auc", "accuracy")):
+    compared = results.comparison["metric"]
+    metrics = ["auc", "accuracy"]
+    for column, metric in enumerate(metrics if compared in metrics else [compared, *metrics]):
         axes = figure.add_axes((1.12 * column, 0, 1, 1), xlabel=f"test {plots.metric_name(metric)}")
         for place, method in enumerate(methods):
             name, found = method["name"], method["metrics"][metric]

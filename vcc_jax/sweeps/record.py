@@ -11,6 +11,7 @@ from vcc_jax.runs.identity import changed_settings
 from vcc_jax.runs.record import stored_form
 from vcc_jax.sweeps.portable import portable
 from vcc_jax.sweeps.trials import ListedTrial, Values
+from vcc_jax.training.criterion import Criterion
 
 _ADVICE = (
     "Restore it from a copy, or run the sweep into another --out. Its trials, in runs/, still open as runs."
@@ -77,9 +78,15 @@ class SweepRecord:
     fingerprints: dict[str, dict[str, str]]  # Of the data's parts, by method.
     weights: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # Their hashes, by method.
     published_set: str | None = None  # The data set whose published figures were asked for.
+    higher_is_better: bool = True  # Of the metric.
+    baseline: str | None = None
     slurm_job: str | None = None
     keep_checkpoints: bool = False
     format_version: int = FORMAT_VERSION  # Of the file that it was read from.
+
+    @property
+    def criterion(self) -> Criterion:
+        return Criterion(self.metric, self.higher_is_better)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -97,7 +104,7 @@ class SweepRecord:
             ]
             overrides = portable(stored["overrides"])
             typed: Stored = {"definitions": definitions, "trials": trials, "overrides": overrides}
-            return cls(**stored | typed)
+            return cls(**{"higher_is_better": stored["metric"] != "loss"} | stored | typed)
 
     def write(self, path: Path) -> None:
         write_stored(path, dataclasses.asdict(self))

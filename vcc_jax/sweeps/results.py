@@ -43,6 +43,7 @@ class SweepResults:
     description: str
     metric: str  # The validation score that chose the settings.
     trials: list[TrialRow]
+    baseline: str | None = None  # The study's.
     # The rest is empty until the sweep has ended.
     chosen: dict[str, Choice] = dataclasses.field(default_factory=dict)  # By method.
     comparison: Comparison | None = None  # What `compare` returns for the chosen runs, on test.
@@ -59,14 +60,14 @@ class SweepResults:
     @property
     def deciding_metric(self) -> str:
         """`metric`, or the loss where that had to stand in for it."""
-        scores = [trial["scores"][self.metric] for trial in self.trials if trial["state"] == "finished"]
+        scores = [trial["scores"].get(self.metric) for trial in self.trials if trial["state"] == "finished"]
         return "loss" if scores and all(score is None for score in scores) else self.metric
 
     def scored_trials(self) -> list[tuple[TrialRow, float]]:
         """The finished trials, each with its validation score in the deciding metric."""
         metric = self.deciding_metric
         finished = [trial for trial in self.trials if trial["state"] == "finished"]
-        return [(trial, score) for trial in finished if (score := trial["scores"][metric]) is not None]
+        return [(trial, score) for trial in finished if (score := trial["scores"].get(metric)) is not None]
 
     def published_figures(self) -> dict[tuple[str, str], float]:
         """By method and metric."""
@@ -79,7 +80,11 @@ class SweepResults:
         """The header, then a row of plain text for each method."""
         metric = self.deciding_metric
         return [["method", f"validation {metric}", "chosen setting"]] + [
-            [name, format_number(own["validation"][metric]), show_setting(own["values"]) or "(the only one)"]
+            [
+                name,
+                format_number(own["validation"].get(metric)),
+                show_setting(own["values"]) or "(the only one)",
+            ]
             for name, own in self.chosen.items()
         ]
 
@@ -144,7 +149,9 @@ def read_sweep(path: str | Path) -> SweepResults:
     """The trials of a sweep folder and, once it has ended, its results."""
     folder = Folder(local_path(path))
     record = folder.record
-    results = SweepResults(folder.path, record.name, record.description, record.metric, folder.rows())
+    results = SweepResults(
+        folder.path, record.name, record.description, record.metric, folder.rows(), record.baseline
+    )
     if not folder.results_file.exists():
         return results
     ending = read_stored(folder.results_file, "a sweep's results", _ADVICE)

@@ -19,6 +19,7 @@ from vcc_jax.sweeps.portable import portable
 from vcc_jax.sweeps.record import SweepRecord
 from vcc_jax.sweeps.selection import Outcome
 from vcc_jax.sweeps.trials import ENDED, Trial, TrialState
+from vcc_jax.training.criterion import Criterion
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +91,9 @@ def write_record(
     record = SweepRecord(
         name=plan.study.name,
         description=plan.study.description,
-        metric=plan.study.metric,
+        metric=plan.criterion.name,
+        higher_is_better=plan.criterion.higher_is_better,
+        baseline=plan.study.baseline,
         small=plan.request.small,
         overrides=portable(plan.request.overrides),
         trials=plan.listing(),
@@ -111,7 +114,7 @@ def write_record(
         )
         if earlier.format_version == 1:
             _migrate_states(folder)
-            if _has_kept_checkpoints(folder, earlier.metric):
+            if _has_kept_checkpoints(folder, earlier.criterion):
                 record = dataclasses.replace(record, keep_checkpoints=True)
     folder.write_record(record)
 
@@ -138,14 +141,14 @@ def _migrate_states(folder: Folder) -> None:
         folder.update(name, state="waiting", error=None, crashes=0)
 
 
-def _has_kept_checkpoints(folder: Folder, metric: str) -> bool:
+def _has_kept_checkpoints(folder: Folder, criterion: Criterion) -> bool:
     """Format 1 does not record --keep-checkpoints, but only with it does a beaten setting have checkpoints."""
     settings: dict[str, list[Trial]] = {}
     for name in _trial_names(folder):
         stem, _, number = _setting_of(name).partition("-")
         settings.setdefault(_setting_of(name), []).append(Trial(name, stem, int(number or 0), 0, None))
     outcomes = [outcome for trials in settings.values() if (outcome := Outcome.read(folder, trials))]
-    outcomes.sort(key=lambda outcome: outcome.rank(metric))
+    outcomes.sort(key=lambda outcome: outcome.rank(criterion))
     best = {outcome.trials[0].method: outcome for outcome in outcomes}
     beaten = [trial.name for own in outcomes if own is not best[own.trials[0].method] for trial in own.trials]
     pruned = [name for name in _trial_names(folder) if folder.state(name)["state"] == "pruned"]

@@ -10,7 +10,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from vcc_jax.sweeps.folder import Folder
 from vcc_jax.sweeps.plan import Plan
-from vcc_jax.sweeps.selection import Outcome, merit
+from vcc_jax.sweeps.selection import Outcome
 from vcc_jax.sweeps.study import Range
 from vcc_jax.sweeps.trials import ENDED, Point
 
@@ -68,7 +68,7 @@ class Search:
         if self._folder.state(trials[-1].name)["state"] not in ENDED:
             return False
         first, outcome = self._folder.state(trials[0].name), Outcome.read(self._folder, trials)
-        value = merit(outcome.scores, self._plan.study.metric) if outcome else None
+        value = self._plan.criterion.merit(outcome.scores) if outcome else None
         # TPE ignores failures, and would keep proposing a rate that diverges. It avoids what was pruned.
         curve = first["curve"] if outcome or first["state"] == "pruned" else []
         told = optuna.trial.create_trial(

@@ -7,16 +7,8 @@ from typing import Self, TypedDict
 
 from vcc_jax.runs.evaluations import Evaluation
 from vcc_jax.sweeps.folder import Folder
-from vcc_jax.sweeps.trials import SCORES, Scores, Trial, Values
-
-
-def merit(scores: Scores, metric: str) -> float:
-    """Higher is better. Where the validation split has one class, the loss stands in for the AUC."""
-    if metric != "loss" and (score := scores[metric]) is not None:
-        return score
-    loss = scores["loss"]
-    assert loss is not None
-    return -loss
+from vcc_jax.sweeps.trials import Scores, Trial, Values, score_names
+from vcc_jax.training.criterion import Criterion
 
 
 def metric_values_of(evaluation: Evaluation) -> Scores:
@@ -49,14 +41,14 @@ class Outcome:
             if states[-1]["state"] != "finished":
                 return None
         means: Scores = {}
-        for name in SCORES:
-            defined = [score for state in states if (score := state["scores"][name]) is not None]
+        for name in score_names(state["scores"] for state in states):
+            defined = [score for state in states if (score := state["scores"].get(name)) is not None]
             means[name] = statistics.fmean(defined) if defined else None
         return cls(trials, states[0]["values"], means)
 
-    def rank(self, metric: str) -> tuple[float, float, int]:
-        """The loss settles ties, then the earlier setting. Rounding keeps a mean's last bit from doing so."""
-        return round(merit(self.scores, metric), 12), merit(self.scores, "loss"), -self.trials[0].setting
+    def rank(self, criterion: Criterion) -> tuple[float, ...]:
+        """Of two with the same scores, the earlier setting wins."""
+        return *criterion.rank(self.scores), -self.trials[0].setting
 
     def as_choice(self) -> Choice:
         names = [trial.name for trial in self.trials]
@@ -69,7 +61,8 @@ class Leaders:
     """The best setting seen for each method. A beaten one can never be chosen, so its checkpoints go."""
 
     def __init__(self, folder: Folder) -> None:
-        self._folder, self._metric, self._keep = folder, folder.record.metric, folder.record.keep_checkpoints
+        self._folder, self._criterion = folder, folder.record.criterion
+        self._keep = folder.record.keep_checkpoints
         self.best: dict[str, Outcome] = {}
 
     def consider(self, trials: Sequence[Trial]) -> None:
@@ -79,7 +72,7 @@ class Leaders:
         if method not in self.best:
             self.best[method] = outcome
             return
-        loser, winner = sorted([outcome, self.best[method]], key=lambda rival: rival.rank(self._metric))
+        loser, winner = sorted([outcome, self.best[method]], key=lambda rival: rival.rank(self._criterion))
         self.best[method] = winner
         self.discard(loser.trials)
 

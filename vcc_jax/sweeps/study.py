@@ -52,7 +52,7 @@ class Study:
     budget: int | None = None
     prune_after: int | None = 5  # The validations before a search may stop a trial; None never does.
     search_seed: int = 0
-    metric: str = "auc"
+    metric: str | None = None  # The validation score that chooses. None is the task's main score.
     baseline: str | None = None
     notes: Sequence[str] = ()
     name: str = "study"

@@ -1,18 +1,25 @@
 """What is known about a trial. These records are dicts because they are stored, and printed, as JSON."""
 
 import dataclasses
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, TypedDict, get_args
 
 Ended = Literal["finished", "failed", "pruned", "skipped"]
 State = Literal["waiting", "running", "interrupted", Ended]
 ENDED, STATES = get_args(Ended), get_args(State)
-SCORES = ("auc", "accuracy", "loss")
+SCORES = ("auc", "accuracy", "loss")  # Every trial has these.
 
 Scores = dict[str, float | None]  # By metric. One that is undefined for the cases is None.
 Values = dict[str, object]  # By config key.
 # For each group of varied keys, joined by "+": a place in its list, or a number from its range.
 Point = dict[str, float]
+
+
+def score_names(scores: Iterable[Scores]) -> list[str]:
+    """Of all the validation scores that some trial has."""
+    names = dict.fromkeys([*SCORES, *(name for own in scores for name in own)])
+    return [name for name in names if name != "step"]
 
 
 @dataclasses.dataclass(frozen=True)

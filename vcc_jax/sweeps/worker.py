@@ -18,7 +18,7 @@ from vcc_jax.sweeps.objective import Training
 from vcc_jax.sweeps.plan import Plan, Request
 from vcc_jax.sweeps.portable import without_folders
 from vcc_jax.sweeps.results import show_setting
-from vcc_jax.sweeps.selection import Leaders, merit
+from vcc_jax.sweeps.selection import Leaders
 from vcc_jax.sweeps.trials import ENDED, Point, Scores, Trial, TrialState
 
 if TYPE_CHECKING:  # Only a search needs Optuna.
@@ -109,7 +109,7 @@ class Worker:
     def _run(
         self, trial: Trial, point: Point, should_prune: Callable[[list[float]], bool] | None = None
     ) -> None:
-        job, folder, metric = self.job, self.folder, self.plan.study.metric
+        job, folder, criterion = self.job, self.folder, self.plan.criterion
         values = self.plan.methods[trial.method].shown_values(point)
         record = folder.update(trial.name, state="running", worker=self.number, point=point, values=values)
         self._refresh_table()
@@ -119,7 +119,7 @@ class Worker:
         started, curve = time.perf_counter(), []
 
         def watch(scores: Scores, must_go_on: bool) -> None:
-            curve.append(merit(scores, metric))
+            curve.append(criterion.merit(scores))
             if should_prune and not must_go_on and should_prune(curve):
                 raise _Pruned
 
@@ -156,7 +156,8 @@ class Worker:
             raise
         else:
             end(state="finished", scores=scores)
-            log.info(f"{trial.name} finished with validation {metric} {format_number(scores[metric])}.")
+            score = format_number(scores.get(criterion.name))
+            log.info(f"{trial.name} finished with validation {criterion.name} {score}.")
 
     def _refresh_table(self) -> None:
         if (started := time.perf_counter()) >= self._table_due:

@@ -8,7 +8,7 @@ from pathlib import Path
 from vcc_jax.batches.batch import Summary
 from vcc_jax.batches.loading import summarise
 from vcc_jax.configuration.schema import Config
-from vcc_jax.files import local_path
+from vcc_jax.records.sources import Data
 from vcc_jax.resolution.loading import ConfigSource, load_config
 from vcc_jax.runs.identity import changed_data
 from vcc_jax.runs.run import Run
@@ -21,6 +21,7 @@ from vcc_jax.training import record, resuming
 from vcc_jax.training.checks import check_config, check_stages
 from vcc_jax.training.gaze_terms import require_gaze_for_terms
 from vcc_jax.training.loop import OnValidation, Trainer
+from vcc_jax.training.options import check_options, check_options_on_data
 from vcc_jax.training.plan import Plan
 from vcc_jax.training.preparation import Prepared, prepare
 from vcc_jax.training.start import fetch_weights, starting_variables
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 def train(
     config: ConfigSource,
     *,
-    data: str | Path,
+    data: Data,
     out: str | Path,
     overrides: Mapping[str, object] | None = None,
     devices: int | None = None,
@@ -39,21 +40,23 @@ def train(
 ) -> Run:
     """Trains into the folder `out`, or resumes the run that is there.
 
-    `config` is a preset's name, a Python file or a ConfigDict. `devices` counts this process's devices.
+    `config` is a preset's name, a Python file or a ConfigDict. `data` is a folder, arrays with a table, or
+    what `open_dataset` returns. `devices` counts this process's devices.
     `on_validation` is called with the step and the scores of each validation.
     """
     config, run = load_config(config, overrides), Run(Path(out))
     chosen = select_devices(devices)
     outline = check_config(config)
+    check_options(config)
     with run.writing() if hosts.is_writer() else contextlib.nullcontext():
-        _launch(config, outline, local_path(data), run, chosen, on_validation)
+        _launch(config, outline, data, run, chosen, on_validation)
     return run
 
 
 def _launch(
     config: Config,
     outline: Method,
-    data: Path,
+    data: Data,
     run: Run,
     devices: Devices,
     on_validation: OnValidation | None,
@@ -74,7 +77,7 @@ def _launch(
         if resuming.is_finished(run, course):
             if hosts.is_writer():
                 record.bring_up_to_date(run, prepared.dataset.cases, parent)
-            log.info(f"{run} has already trained for {course.plan.steps} steps.")
+            log.info(f"{run} has already trained for {run.early_stop() or course.plan.steps} steps.")
             return
         course = resuming.continued(run, course)
 
@@ -100,8 +103,7 @@ def _launch(
 
 def _check_training(prepared: Prepared, plan: Plan, summary: Summary) -> None:
     """The checks that trace the model."""
-    if len({case.label for case in prepared.dataset.cases if case.split == "validation"}) < 2:
-        log.info("The validation split has one class and so no AUC: the latest weights are kept as the best.")
+    check_options_on_data(prepared)
     check_stages(plan, prepared.method)
     require_gaze_for_terms(
         prepared.config,

@@ -1,19 +1,21 @@
-"""The steps' metrics, from the devices to metrics.jsonl and TensorBoard."""
+"""The steps' metrics, from the devices to metrics.jsonl and the loggers."""
 
 import json
+import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
-from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.proto.summary_pb2 import Summary
 
-from vcc_jax.errors import TrainingError
+from vcc_jax.errors import TrainingError, UserError, machine_fault
 from vcc_jax.files import write_atomically
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.notes import RunningMeans
+from vcc_jax.training.loggers.logger import Logger, Settings, numbers_in
+from vcc_jax.training.loggers.registry import make_loggers
 from vcc_jax.training.program import Metrics
+
+log = logging.getLogger(__name__)
 
 Line = Mapping[str, float | None]
 
@@ -47,29 +49,36 @@ class StepMetrics:
 class Logs:
     """Opening them forgets what was logged after the step that the run resumes from."""
 
-    def __init__(self, run: Run, resumed_at: int) -> None:
+    def __init__(self, run: Run, resumed_at: int, loggers: Sequence[object], settings: Settings) -> None:
         kept = [line for line in run.metrics() if line["step"] <= resumed_at]
         write_atomically(run.metrics_file, "".join(json.dumps(line) + "\n" for line in kept))
         self._lines = run.metrics_file.open("a", buffering=1)
-        run.events.mkdir(exist_ok=True)
-        for old in run.events.glob("events.out.tfevents.*"):
-            old.unlink()
-        self._events = EventsWriter(str(run.events.absolute() / "events"))
-        for line in kept:
-            self._plot(line)
+        self._loggers: list[tuple[str, Logger]] = []
+        self._failed: set[str] = set()
+        for name, logger in make_loggers(loggers, run):
+            try:
+                logger.start(settings)
+            except Exception as error:
+                self.close()
+                if machine_fault(error):
+                    raise
+                raise UserError(f"The logger {name} could not start: {error}") from error
+            self._loggers.append((name, logger))
 
-    def _plot(self, line: Line) -> None:
-        numbers = {name: value for name, value in line.items() if isinstance(value, float)}
-        values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]
-        self._events.write_event(
-            Event(step=line["step"], wall_time=line["time"], summary=Summary(value=values))
-        )
-
-    def write(self, line: Line) -> None:
-        self._lines.write(json.dumps(line, allow_nan=False) + "\n")
-        self._plot(line)
-        self._events.flush()
+    def write(self, step: int, line: Line) -> None:
+        self._lines.write(json.dumps({"step": step, **line}, allow_nan=False) + "\n")
+        self._tell(lambda logger: logger.log(step, numbers_in(line)))
 
     def close(self) -> None:
         self._lines.close()
-        self._events.close()
+        self._tell(lambda logger: logger.close())
+
+    def _tell(self, action: Callable[[Logger], None]) -> None:
+        """A logger that has lost its server must not cost the run, whose own log is complete."""
+        for name, logger in self._loggers:
+            try:
+                action(logger)
+            except Exception as error:
+                if name not in self._failed:
+                    log.warning(f"Warning: the logger {name} failed, and training goes on: {error!r}")
+                self._failed.add(name)

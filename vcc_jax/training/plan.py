@@ -1,13 +1,14 @@
 """When things happen in a run: its stages, its pauses, and the numbers that change from step to step."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from vcc_jax.configuration.schema import Config, StageConfig, TermConfig
 from vcc_jax.errors import UserError, choose
-from vcc_jax.training.optimizers import OptimizerNumbers
+from vcc_jax.training.optimizers import OptimizerNumbers, wanted_numbers
 
 FINAL_RATE = 0.01  # Where cosine and linear schedules end, as a share of the rate.
 _ROUNDING = 1e-9  # An epoch that ends exactly on a step must not be rounded into the next one.
@@ -72,8 +73,10 @@ def term_weight(name: str, term: TermConfig, progress: float) -> float:
     return float(term.weight * schedule(progress))
 
 
-def rate_schedule(name: str) -> Callable[[float, float], float]:
-    return choose(RATE_SCHEDULES, name, "train.schedule")
+def rate_schedule(choice: str | Callable[[float], float]) -> Callable[[float, float], float]:
+    if callable(choice):
+        return lambda progress, decayed: choice(progress)
+    return choose(RATE_SCHEDULES, choice, "train.schedule")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +84,7 @@ class Plan:
     """The stages start where they would in a run of `first_steps`. Further steps lengthen the last stage."""
 
     config: Config
-    cases: int  # In the training split.
+    cases: int  # That are trained on.
     first_steps: int
 
     @property
@@ -129,6 +132,16 @@ class Plan:
         ends_a_period = math.floor(step / every + _ROUNDING) > math.floor((step - 1) / every + _ROUNDING)
         return ends_a_period or step == self.steps
 
+    def is_out_of_patience(self, best_step: int, step: int) -> bool:
+        """Whether `train.patience` validations have followed the best one. Only the last stage has a best.
+
+        It needs no state, so it also holds for a run that resumes from before its best checkpoint.
+        """
+        patience = self.config.train.patience
+        if patience is None or not best_step or step == self.steps:
+            return False
+        return sum(map(self.validates_at, range(best_step + 1, step + 1))) >= patience
+
     def due_after(self, stage: Stage, step: int) -> Due:
         train, ends_stage = self.config.train, step == stage.stop
         validation = ends_stage or self.validates_at(step)
@@ -138,15 +151,27 @@ class Plan:
             checkpoint=ends_stage or step % train.checkpoint_every == 0,
         )
 
+    @functools.cached_property
+    def sets_the_rate(self) -> bool:
+        """False if the user's optimiser brings its own."""
+        return "learning_rate" in wanted_numbers(self.config.train.optimizer)
+
     def learning_rate(self, stage: Stage, done: int) -> float:
         """After `done` steps of the stage."""
+        return self._scheduled(self.config.train.learning_rate, stage, done)
+
+    def _scheduled(self, rate: float, stage: Stage, done: int) -> float:
         train = self.config.train
         warmup = round(train.warmup_share * stage.length)
         warming = min(1, (done + 1) / max(1, warmup))
         progress = min(1, max(0, done - warmup) / max(1, stage.length - warmup))
         decays = math.floor(done / self.steps_per_epoch / train.decay_epochs + _ROUNDING)
-        factor = rate_schedule(train.schedule)(progress, train.decay_factor**decays)
-        return float(train.learning_rate * warming * factor)
+        factor = float(rate_schedule(train.schedule)(progress, train.decay_factor**decays))
+        if not 0 <= factor < math.inf:
+            raise UserError(
+                f"train.schedule must give a factor of 0 or more, but gives {factor} at {progress:g}."
+            )
+        return float(rate * warming * factor)
 
     def numbers(self, stage: Stage, step: int) -> Numbers:
         """After `step` steps of the run."""
@@ -157,6 +182,8 @@ class Plan:
             momentum=float(train.momentum),
             weight_decay=float(train.weight_decay) if train.weight_decay else None,
             clip_norm=float(train.clip_norm) if train.clip_norm else None,
+            rate_factors={part: float(factor) for part, factor in train.rate_factors.items()} or None,
+            schedule_factor=None if self.sets_the_rate else self._scheduled(1.0, stage, done),
         )
         weights = {name: term_weight(name, self.config.loss[name], progress) for name in stage.terms}
         return Numbers(optimizer, weights, progress)

@@ -14,8 +14,12 @@ from vcc_jax.errors import UserError
 from vcc_jax.records.columns import columns_fingerprint, find_categories
 from vcc_jax.records.dataset import Dataset, open_dataset
 from vcc_jax.records.gaze_controls import control_gaze
+from vcc_jax.records.sources import Data
 from vcc_jax.runtime.method import Method
+from vcc_jax.scoring.metrics import Labels
+from vcc_jax.training.criterion import Criterion
 from vcc_jax.training.plan import Plan, total_steps
+from vcc_jax.training.samplers import Order, training_subset
 from vcc_jax.training.step import Step
 
 
@@ -25,13 +29,14 @@ class Prepared:
 
     config: Config
     dataset: Dataset
+    subset: Dataset  # The same, with only the training cases that `train.cases` keeps.
     method: Method
     domains: int
 
     @property
     def plan(self) -> Plan:
         """Of a run that starts now."""
-        cases = len(self.dataset.indices("train"))
+        cases = len(self.subset.indices("train"))
         return Plan(self.config, cases, first_steps=total_steps(self.config, cases))
 
     @functools.cached_property
@@ -47,8 +52,23 @@ class Prepared:
     def examples(self) -> CaseExamples:
         """With only the gaze that `train.gaze` and `train.gaze_share` let training see."""
         train = self.config.train
-        controlled = control_gaze(self.dataset, train.gaze, train.gaze_share, self.config.seed)
+        controlled = control_gaze(self.subset, train.gaze, train.gaze_share, self.config.seed)
         return CaseExamples(controlled, self.method.input, self.categories)
+
+    @property
+    def criterion(self) -> Criterion:
+        """What picks the checkpoint."""
+        return Criterion.of(self.config.train.select, self.config)
+
+    def labels(self, split: str) -> Labels:
+        return self.subset.task.encode(
+            [self.subset.cases[index].label for index in self.subset.indices(split)]
+        )
+
+    @functools.cached_property
+    def order(self) -> Order:
+        cases = self.subset.indices("train")
+        return Order(self.config.train.sampler, cases, self.labels("train"), self.config.seed)
 
     def batches(
         self, step: Step, steps: range
@@ -56,7 +76,7 @@ class Prepared:
         """The training batches of `steps`, on the devices and laid out as `step` takes them."""
         return training_batches(
             self.examples,
-            self.dataset.indices("train"),
+            self.order,
             step.slots,
             step.devices.shard,
             batch_size=self.config.train.batch_size,
@@ -66,17 +86,19 @@ class Prepared:
         )
 
 
-def prepare(config: Config, data: Path | Dataset) -> Prepared:
+def prepare(config: Config, data: Data) -> Prepared:
     """Builds the method for the data's classes, and refuses data that it cannot train on.
 
     Call `check_config` first, since opening a folder can take minutes.
     """
-    dataset = data if isinstance(data, Dataset) else open_dataset(data, config.data)
+    dataset = open_dataset(data, config.data)
     for split in ("train", "validation"):
         if not len(dataset.indices(split)):
-            name = data if isinstance(data, Path) else "The data"
+            name = data if isinstance(data, str | Path) else "The data"
             raise UserError(f"{name} has too few cases: its {split} split is empty.")
-    domains = int(number_domains(dataset).max()) + 1
+    subset = training_subset(dataset, config.train.cases, config.seed)
+    domains = int(number_domains(subset).max()) + 1
     method = Method.from_config(config, len(dataset.classes), domains, type(dataset.task))
-    method.require_gaze([case.id for case in dataset.cases if case.split != "test" and not case.has_gaze])
-    return Prepared(config, dataset, method, domains)
+    used = [case for case in subset.cases if case.split in ("train", "validation")]
+    method.require_gaze([case.id for case in used if not case.has_gaze])
+    return Prepared(config, dataset, subset, method, domains)

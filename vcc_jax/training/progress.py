@@ -48,7 +48,8 @@ class Speedometer:
 class Progress:
     """The first step includes compilation, so speeds and the time left are measured without it."""
 
-    def __init__(self, name: str, steps: range, plan: Plan) -> None:
+    def __init__(self, name: str, steps: range, plan: Plan, score: str) -> None:
+        self._watched = "loss", f"validation/{score}"
         self.speed = Speedometer(plan.config.train.batch_size)
         self._name, self._steps, self._total = name, steps, plan.steps
         self._bar: tqdm | None = None
@@ -92,7 +93,7 @@ class Progress:
 
     def show(self, step: int, line: Mapping[str, float | None]) -> None:
         assert self._bar is not None, "a step has been taken"
-        for name in ("loss", "validation/auc"):
+        for name in self._watched:
             if line.get(name) is not None:
                 self._shown[name] = f"{line[name]:.3f}"
         self._bar.set_postfix(self._shown, refresh=False)

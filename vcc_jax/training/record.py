@@ -51,6 +51,7 @@ def write_launch(
     categories = {name: words for name, words in prepared.categories.items() if column_key(name) != "patient"}
     record = dataclasses.replace(
         describe(prepared.config, dataset.classes, dataset.positive),
+        task_kind=dataset.task.kind,
         pretrained=pretrained,
         data=prepared.fingerprints,
         bit_depth=dataset.bit_depth,

@@ -44,6 +44,7 @@ def is_finished(run: Run, course: Course) -> bool:
             f"{run} was planned for {fewest} steps, and cannot be cut to {steps} (train.steps, train.epochs). "
             "Choose another --out."
         )
+    steps = run.early_stop() or steps
     if saved_step or not _has_lost_its_checkpoint(run):
         return saved_step == steps
     if _last_logged_step(run) == steps and any(run.best.glob("*")):

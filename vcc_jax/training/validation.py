@@ -2,43 +2,61 @@
 
 import numpy as np
 
-from vcc_jax.batches.loading import CaseExamples
+from vcc_jax.batches.batch import Summary
 from vcc_jax.errors import TrainingError
+from vcc_jax.evaluation.attention import attention_cc
+from vcc_jax.runtime.devices import Devices
 from vcc_jax.runtime.forward import Forward
 from vcc_jax.runtime.method import Variables
 from vcc_jax.runtime.notes import ValidationScores
+from vcc_jax.scoring.metrics import Probabilities, unweighted
+from vcc_jax.scoring.own_metrics import own_metric_value
+from vcc_jax.training.criterion import ATTENTION_CC, Scores
+from vcc_jax.training.plan import Stage
+from vcc_jax.training.preparation import Prepared
+
+
+def score_predictions(prepared: Prepared, log_probabilities: Probabilities) -> Scores:
+    """The task's metrics and thresholds, and the config's own metrics."""
+    task, labels = prepared.dataset.task, prepared.labels("validation")
+    probabilities = task.normalise(np.exp(log_probabilities))
+    built_in = unweighted(task.metrics(labels, probabilities, task.log_odds(log_probabilities)), len(labels))
+    own = {
+        name: own_metric_value(name, entry, labels, probabilities)
+        for name, entry in prepared.config.metrics.items()
+    }
+    return built_in | task.validate(labels, log_probabilities) | own
 
 
 def validate(
-    forward: Forward, variables: Variables, examples: CaseExamples, batch_size: int, step: int
+    prepared: Prepared, stage: Stage, devices: Devices, summary: Summary, variables: Variables, step: int
 ) -> ValidationScores:
-    dataset = examples.dataset
+    """One forward pass gives all the scores."""
+    examples, dataset = prepared.examples, prepared.dataset
     cases = dataset.indices("validation")
+    forward = Forward(prepared.method.with_model(**stage.model), devices, summary)
     outputs = forward.each(
-        variables, lambda row: examples(cases[row]), len(cases), batch_size, examples.longest
+        variables,
+        lambda row: examples(cases[row]),
+        len(cases),
+        prepared.config.train.batch_size,
+        examples.longest,
     )
-    log_probabilities = np.array([output["log_probabilities"] for output in outputs])
+    log_probabilities, correlations = [], []
+    for index, output in zip(cases, outputs, strict=True):
+        log_probabilities.append(output["log_probabilities"])
+        if "attention" in output and dataset.cases[index].has_gaze:
+            record = dataset[index]
+            correlations.append(attention_cc(output["attention"], record["gaze"], record["inside"]))
     if np.isnan(log_probabilities).any():
         raise TrainingError(f"The validation predictions are not finite at step {step}.")
-    labels = dataset.task.encode([dataset.cases[index].label for index in cases])
-    return ValidationScores.of(dataset.task.validate(labels, log_probabilities))
+
+    scores = dict(score_predictions(prepared, np.array(log_probabilities)))
+    if defined := [value for value in correlations if np.isfinite(value)]:
+        scores[ATTENTION_CC] = float(np.mean(defined))
+    return ValidationScores.of(scores)
 
 
 def log_entries(scores: ValidationScores | None) -> dict[str, float | None]:
-    if scores is None:
-        return {}
-    return {
-        "validation/auc": scores.auc,
-        "validation/accuracy": scores.accuracy,
-        "validation/loss": scores.loss,
-    }
-
-
-def is_better(scores: ValidationScores, best: ValidationScores | None) -> bool:
-    """The loss settles equal AUCs, which are common on small splits.
-
-    With one class there is no AUC, and the loss favours whichever weights lean to that class. The latest win.
-    """
-    if best is None or scores.auc is None or best.auc is None:
-        return True
-    return (scores.auc, -scores.loss) > (best.auc, -best.loss)
+    named = scores.without_thresholds() if scores else {}
+    return {f"validation/{name}": value for name, value in named.items()}

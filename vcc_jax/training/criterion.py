@@ -1,0 +1,73 @@
+"""The validation scores that a config has, and which way each is better. Sweeps use it too, without JAX."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Self
+
+from vcc_jax.configuration.schema import Config
+from vcc_jax.errors import UserError, suggest
+from vcc_jax.scoring.metrics import LOWER_IS_BETTER
+from vcc_jax.tasks.choice import choose_task, task_type
+
+Scores = Mapping[str, float | None]  # By name. One that is undefined for the cases is None.
+
+ATTENTION_CC = "attention_cc"
+
+
+def _task_metrics(config: Config) -> tuple[str, ...]:
+    """Only the names of findings go into those of metrics, and the config has them."""
+    return choose_task(config.data, config.data.label_columns).metric_names
+
+
+@dataclasses.dataclass(frozen=True)
+class Criterion:
+    """The score that picks a checkpoint or a setting."""
+
+    name: str
+    higher_is_better: bool
+
+    @classmethod
+    def of(cls, name: str | None, config: Config) -> Self:
+        """Without a name, the task's main score."""
+        name = name or task_type(config.data).default_metric
+        if name in config.metrics:
+            return cls(name, config.metrics[name].higher_is_better)
+        return cls(name, name.partition("/")[0] not in ("loss", *LOWER_IS_BETTER))
+
+    def merit(self, scores: Scores) -> float:
+        """Higher is better. The loss stands in for a score that is undefined."""
+        if (score := scores.get(self.name)) is not None:
+            return score if self.higher_is_better else -score
+        loss = scores["loss"]
+        assert loss is not None
+        return -loss
+
+    def rank(self, scores: Scores) -> tuple[bool, float, float]:
+        """Any score beats none, and the loss settles ties. Rounding keeps a mean's last bit from doing so."""
+        return scores.get(self.name) is not None, round(self.merit(scores), 12), LOSS.merit(scores)
+
+
+LOSS = Criterion("loss", higher_is_better=False)
+
+
+def require_score(name: str, config: Config, key: str) -> None:
+    """Refuses a name that validation does not score. `key` is where the user wrote it."""
+    known = [
+        "loss",
+        *_task_metrics(config),
+        ATTENTION_CC,
+        *config.metrics,
+        *(f"loss/{term}" for term in config.loss),
+    ]
+    if name not in known:
+        raise UserError(f"Unknown {key} {name!r}. {suggest(str(name), known)}")
+    staged = {f"loss/{term}" for stage in config.stages.values() for term in stage.terms}
+    if name in staged and name.removeprefix("loss/") not in config.stages[max(config.stages)].terms:
+        raise UserError(f"{key} cannot be {name}: the last stage, whose weights predict, lacks that term.")
+
+
+def refuse_taken_names(config: Config) -> None:
+    taken = {"loss", "step", "threshold", "threshold_log_odds", ATTENTION_CC, *_task_metrics(config)}
+    for name in config.metrics:
+        if name.partition("/")[0] in taken:
+            raise UserError(f"metrics.{name} has the name of a built-in score. Give yours another name.")

@@ -1,0 +1,51 @@
+"""The config as loggers get it. They may send it anywhere, so it holds no image, id or path."""
+
+import re
+from collections.abc import Iterable
+
+from vcc_jax.cases.case import Case
+from vcc_jax.configuration.keys import flatten
+from vcc_jax.configuration.schema import Config
+from vcc_jax.runs.record import stored_form
+from vcc_jax.training.loggers.logger import Settings
+
+WITHHELD = "(withheld)"
+MAX_LIST = 16  # A longer list may be an image, or the ids of a cohort.
+
+_WORD = re.compile(r"[A-Za-z][\w+-]*|python:[\w.<>()]+")
+# These name parts of the model or scores, which may have slashes.
+_OUR_NAMES = re.compile(r"train\.(freeze|select)|stages\.[^.]+\.freeze")
+
+
+def shared_settings(config: Config, cases: Iterable[Case]) -> Settings:
+    """Numbers, short lists and single words. Any other text could be a path, and a word could be an id."""
+    ids = {name for case in cases for name in (case.id, case.patient) if name} | set(config.data.readers)
+
+    def is_safe(value: object) -> bool:
+        if isinstance(value, str):
+            return bool(_WORD.fullmatch(value)) and value not in ids
+        if isinstance(value, list):
+            is_flat = not any(isinstance(item, list | dict) for item in value)
+            return is_flat and len(value) <= MAX_LIST and all(map(is_safe, value))
+        return not isinstance(value, dict) or not value
+
+    def names_a_case(key: str, value: object) -> bool:
+        """An option of the user's code may be a dict by case, or list ids that are numbers."""
+        is_option = key.startswith(("loss.", "augment.", "metrics."))
+        items = value if isinstance(value, list) else []
+        return is_option and any(str(item) in ids for item in items)
+
+    settings: dict[str, object] = {}
+    for key, value in flatten(stored_form(config.written)).items():
+        group = key.split(".")[:-1]
+        if group[2:] and not key.startswith("stages."):  # The keys of a dict option are the user's text too.
+            settings[".".join(group[:3])] = WITHHELD
+        elif _OUR_NAMES.fullmatch(key) or (is_safe(value) and not names_a_case(key, value)):
+            settings[key] = value
+        else:
+            settings[key] = WITHHELD
+    if config.data.readers:
+        settings["data.readers"] = WITHHELD
+    if config.pretrained not in (None, "none", "imagenet"):
+        settings["pretrained"] = WITHHELD
+    return settings

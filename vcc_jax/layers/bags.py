@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from vcc_jax.layers.backbone import feature_maps
 from vcc_jax.layers.basic import Dropout, Linear
 from vcc_jax.layers.context import Context
 from vcc_jax.ops.elementwise import widen
@@ -41,7 +42,7 @@ def encode_patches(
     )
 
     def encode(module: nn.Module, images: Array, real: Array | None) -> Array:
-        return widen(module(images, dataclasses.replace(inner, valid=real))[-1]).mean((1, 2))
+        return widen(feature_maps(module, images, dataclasses.replace(inner, valid=real))[-1]).mean((1, 2))
 
     over_instances = functools.partial(nn.vmap, in_axes=1, out_axes=1, axis_name=INSTANCES)
     mapped = over_instances(encode, {"params": None, "batch_stats": None}, split_rngs={"params": False})

@@ -10,10 +10,11 @@ from jaxtyping import Array, Float
 from vcc_jax.layers.basic import BatchNorm, ConvNorm, parameter
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.initialisers import he_normal
+from vcc_jax.layers.notices import notice
 from vcc_jax.ops.convolution import paired_linear
 from vcc_jax.ops.distances import Graph
 from vcc_jax.ops.elementwise import gelu
-from vcc_jax.ops.neighbours import find_neighbours, neighbour_max
+from vcc_jax.ops.neighbours import find_neighbours, neighbour_max, within_reach
 from vcc_jax.ops.platform import materialise
 from vcc_jax.ops.pooling import pool
 
@@ -25,6 +26,15 @@ PositionOffset = Callable[[int, int, int, int], Float[Array, "n m"]]
 
 def _in_rows(x: Float[Array, "b h w *c"]) -> Float[Array, "b h*w *c"]:
     return rearrange(x, "b h w ... -> b (h w) ...")
+
+
+def _notice_lowering(k: int, dilation: int, candidates: int) -> None:
+    used_k, used_dilation = within_reach(k, dilation, candidates)
+    where = f"where a graph has only {candidates} to choose from"
+    if used_k < k:
+        notice(f"The number of neighbours k is lowered from {k} to {used_k} {where}.")
+    elif used_dilation < dilation:
+        notice(f"The neighbours' dilation is lowered to {used_dilation} {where}.")
 
 
 class GraphBlock(nn.Module):
@@ -55,6 +65,7 @@ class GraphBlock(nn.Module):
             pooled = pool(attention, self.pooling, "max")
             graph = graph.replace(node_attention=_in_rows(attention), candidate_attention=_in_rows(pooled))
         offset = self.position_offset(height, width, channels, self.pooling) if self.position_offset else None
+        _notice_lowering(self.neighbours, self.dilation, graph.candidates.shape[1])
         neighbours = find_neighbours(graph, self.neighbours, self.dilation, alpha, offset)
 
         gap = neighbour_max(graph.candidates, neighbours).reshape(u.shape) - u

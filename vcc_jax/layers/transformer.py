@@ -1,4 +1,4 @@
-"""The parts that ViT and Swin share. Layers carry timm's names."""
+"""The parts that ViT, Swin and ConvNeXt share. Layers carry timm's names."""
 
 import functools
 
@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from vcc_jax.layers.basic import Dropout, Linear, parameter
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.initialisers import constant, fan_in_uniform, small_normal
+from vcc_jax.ops.cells import whole_cells
 from vcc_jax.ops.convolution import linear
 from vcc_jax.ops.elementwise import gelu, widen
 
@@ -47,7 +48,9 @@ class Patches(nn.Module):
     def __call__(self, image: Float[Array, "b h w c"]) -> Float[Array, "b h/size w/size d"]:
         shape = (self.size, self.size, image.shape[-1], self.features)
         kernel = parameter(self, "kernel", fan_in_uniform, shape)
-        cells = rearrange(image, "b (h i) (w j) c -> b h w (i j c)", i=self.size, j=self.size)
+        cells = rearrange(
+            whole_cells(image, self.size), "b (h i) (w j) c -> b h w (i j c)", i=self.size, j=self.size
+        )
         tokens = linear(cells, kernel.reshape(-1, self.features).astype(image.dtype))
         return tokens + parameter(self, "bias", constant(0), (self.features,)).astype(image.dtype)
 
@@ -89,22 +92,35 @@ class MLP(nn.Module):
         return Dense(x.shape[-1], name="fc2")(gelu(Dense(4 * x.shape[-1], name="fc1")(x)))
 
 
+class LayerScale(nn.Module):
+    """A learned factor for each channel."""
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*b c"]) -> Float[Array, "*b c"]:
+        return x * parameter(self, "gamma", constant(1), x.shape[-1:]).astype(x.dtype)
+
+
 class Block(nn.Module):
     """Attention, then an MLP, each after a layer norm and beside a shortcut."""
 
     heads: int
     epsilon: float = 1e-5
     drop_path: float = 0.0
+    layer_scale: bool = False
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "b ... c"], context: Context, bias: Array | None = None
     ) -> Float[Array, "b ... c"]:
-        def dropped(branch: Array, name: str) -> Array:
-            return Dropout(self.drop_path, True, name=name)(branch, context) if self.drop_path else branch
+        def scaled(branch: Array, number: int) -> Array:
+            if self.layer_scale:
+                branch = LayerScale(name=f"ls{number}")(branch)
+            if self.drop_path:
+                branch = Dropout(self.drop_path, True, name=f"drop_path{number}")(branch, context)
+            return branch
 
-        x = x + dropped(self.attention()(LayerNorm(self.epsilon, name="norm1")(x), bias), "drop_path1")
-        return x + dropped(MLP(name="mlp")(LayerNorm(self.epsilon, name="norm2")(x)), "drop_path2")
+        x = x + scaled(self.attention()(LayerNorm(self.epsilon, name="norm1")(x), bias), 1)
+        return x + scaled(MLP(name="mlp")(LayerNorm(self.epsilon, name="norm2")(x)), 2)
 
     @nn.nowrap
     def attention(self) -> Attention:

@@ -16,15 +16,16 @@ from vcc_jax.layers.basic import keys_for
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.heads import NormedHead
 from vcc_jax.layers.initialisers import he_normal
-from vcc_jax.models.backbones.registry import weights_kind
+from vcc_jax.models.backbones.registry import BackboneKind, weights_kind
 from vcc_jax.models.backbones.vig import Neighbours, PyramidViG
-from vcc_jax.models.base import Model
+from vcc_jax.models.base import Model, PretrainedParts
 from vcc_jax.models.generator import Generator
 from vcc_jax.models.xray.base import checked_image, known_gaze
 from vcc_jax.models.xray.deepgaze import DeepGaze
 from vcc_jax.models.xray.eml_net import EMLNet
 from vcc_jax.models.xray.m_sen import MSEN
 from vcc_jax.models.xray.saliency import SaliencyClassifier
+from vcc_jax.ops.cells import Centres, strided_centres
 from vcc_jax.ops.elementwise import widen
 
 SALIENCY_NETWORKS: dict[str, type[SaliencyClassifier]] = {
@@ -87,7 +88,7 @@ class VCCNet(Model):
         return generator(checked_image(batch), context)
 
     @nn.nowrap
-    def saliency_backbone(self) -> str:
+    def saliency_backbone(self) -> BackboneKind:
         return _SMALL_BACKBONES.get(self.size, SALIENCY_NETWORKS[self.generator].backbone)
 
     @nn.nowrap
@@ -124,8 +125,8 @@ class VCCNet(Model):
         return self.clone(attention="sum") if self.attention == "generated" else super().with_gaze()
 
     @nn.nowrap
-    def pretrained_parts(self) -> dict[str, str]:
-        parts = {"classifier": f"vig/{self.size}"}
+    def pretrained_parts(self) -> PretrainedParts:
+        parts: PretrainedParts = {"classifier": f"vig/{self.size}"}
         if self.head[:2] == (1024, 1000):  # ImageNet's head becomes our first two hidden layers.
             parts["head"] = f"vig_head/{self.size}"
         if self.generator in ("gnn_cnn", "gnn"):
@@ -133,3 +134,7 @@ class VCCNet(Model):
         if self.generator in SALIENCY_NETWORKS:
             parts["generator/backbone"] = weights_kind(self.saliency_backbone())
         return parts
+
+    @nn.nowrap
+    def cell_centres(self, side: int, cells: int) -> Centres:
+        return strided_centres(side, cells)

@@ -41,6 +41,8 @@ def scale_gradient(x: Float[Array, "*shape"], factor: Array | float) -> Float[Ar
     return x
 
 
-scale_gradient.defjvp(
-    lambda primals, tangents: (primals[0], (primals[1] * tangents[0]).astype(primals[0].dtype))
-)
+@scale_gradient.defjvp
+def _scaled_tangent(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    x, factor = primals
+    # The value passes through the function again, so that a gradient taken around this one is scaled too.
+    return scale_gradient(x, factor), (factor * tangents[0]).astype(x.dtype)

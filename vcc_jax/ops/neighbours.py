@@ -21,11 +21,14 @@ def smallest(values: Float[Array, "*rows m"], count: int) -> Int[Array, "*rows c
     return cpu_smallest(values, count)
 
 
+def within_reach(k: int, dilation: int, candidates: int) -> tuple[int, int]:
+    """k and the dilation as they can be used. With too few candidates, dilation gives way first, then k."""
+    return min(k, candidates), max(1, min(dilation, candidates // k))
+
+
 def nearest(distances: Matrix, k: int, dilation: int) -> Int[Array, "b rows k"]:
-    """Every `dilation`-th of the nearest candidates. With too few, dilation gives way first, then k."""
-    available = distances.shape[-1]
-    dilation = max(1, min(dilation, available // k))
-    k = min(k, available)
+    """Every `dilation`-th of the nearest candidates."""
+    k, dilation = within_reach(k, dilation, distances.shape[-1])
     return smallest(distances, (k - 1) * dilation + 1)[..., ::dilation]
 
 

@@ -1,56 +1,64 @@
 """Published weights for the parts of a model that `Model.pretrained_parts` names."""
 
 import functools
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from vcc_jax.errors import UserError, choose
 from vcc_jax.files import sha256_of
+from vcc_jax.layers.backbone import Backbone, Normalisation
+from vcc_jax.models.backbones.vig import ViGBackbone
 from vcc_jax.models.base import Model
 from vcc_jax.weights import timm_names, vig_names
+from vcc_jax.weights.preprocessing import check_architecture, stated_normalisation
 from vcc_jax.weights.sources import local_file
 from vcc_jax.weights.tensors import read_tensors
 from vcc_jax.weights.transfer import Naming, fill
 
-
-class Family(NamedTuple):
-    naming: Callable[[str], Naming]  # Given the variant.
-    imagenet: Mapping[str, str]  # Each variant's default source.
-    # If given, a file's tensors must be used unless they match it: else a deeper network's would fit too.
-    spare: re.Pattern[str] | None = None
-
-
-FAMILIES = {
-    "vig": Family(vig_names.encoder_naming, vig_names.IMAGENET_URLS),
-    "vig_head": Family(vig_names.head_naming, vig_names.IMAGENET_URLS),
-    "timm": Family(timm_names.naming, timm_names.IMAGENET_NAMES, timm_names.SPARE),
+# The parts of a ViG, whose layers are not named as in its authors' files. Each naming takes the ViG's size.
+_VIG_NAMINGS: dict[str, Callable[[str], Naming]] = {
+    "vig": vig_names.encoder_naming,
+    "vig_head": vig_names.head_naming,
 }
 
 
 class Part(NamedTuple):
     target: str
-    naming: Naming
+    kind: Backbone | Naming
     source: str
     file: Path
-    spare: re.Pattern[str] | None = None
+
+    def normalisation(self) -> Normalisation | None:
+        """What its weights expect, if their files or the backbone say so."""
+        declared = self.kind.normalisation() if isinstance(self.kind, Backbone) else None
+        return stated_normalisation(self.file) or declared
+
+
+def _with_default_source(kind: Backbone | str) -> tuple[Backbone | Naming, str | None]:
+    if isinstance(kind, ViGBackbone):
+        kind = f"vig/{kind.size}"
+    if isinstance(kind, Backbone):
+        return kind, kind.default_weights()
+    family, _, size = kind.lower().partition("/")
+    return choose(_VIG_NAMINGS, family, "family of weights")(size), vig_names.IMAGENET_URLS.get(size)
 
 
 def fetch_pretrained(model: Model, source: str) -> list[Part]:
-    """Downloads what is not here yet. `source` is "imagenet", a file, a URL or a timm name."""
+    """Downloads what is not here yet. `source` is "imagenet", a file, a folder, a URL or a hub name."""
     if not (targets := model.pretrained_parts()):
         raise UserError(f"{type(model).__name__} has no part for pretrained={source}. Pass pretrained=none.")
     parts = []
-    for target, kind in targets.items():
-        name, _, variant = kind.lower().partition("/")
-        family = choose(FAMILIES, name, "family of weights")
-        found = family.imagenet.get(variant) if source == "imagenet" else source
+    for target, declared in targets.items():
+        kind, default = _with_default_source(declared)
+        found = default if source == "imagenet" else source
         if found is None:
             raise UserError(
-                f"No ImageNet weights are known for {kind}. Pass pretrained=FILE or pretrained=none."
+                f"No ImageNet weights are known for this model's {target}. "
+                "Pass pretrained=FILE or pretrained=none."
             )
-        parts.append(Part(target, family.naming(variant), found, local_file(found), family.spare))
+        parts.append(Part(target, kind, str(found), local_file(str(found))))
+        check_architecture(parts[-1].file, parts[-1].source)
     return parts
 
 
@@ -59,7 +67,12 @@ def load_pretrained(
 ) -> tuple[dict[str, Any], list[dict[str, str]]]:
     """The variables with the parts filled, and a record of what went where."""
     read, digest = functools.cache(read_tensors), functools.cache(sha256_of)
-    for part in parts:
-        variables = fill(variables, part.target, part.naming, read(part.file), part.source, part.spare)
+    for target, kind, source, file in parts:
+        if isinstance(kind, Backbone):
+            tensors = kind.renamed(dict(read(file)))
+            # Every tensor but the spare ones must be used: else a deeper network's file would fit too.
+            variables = fill(variables, target, timm_names.naming(tensors), tensors, source, timm_names.SPARE)
+        else:
+            variables = fill(variables, target, kind, read(file), source)
     record = [{"target": part.target, "source": part.source, "sha256": digest(part.file)} for part in parts]
     return variables, record

@@ -1,5 +1,6 @@
-"""Turns the name of a weights file (a path, a URL or a timm name) into a local file."""
+"""Turns the name of a weights file (a file, a folder, a URL or a hub name) into a local file."""
 
+import contextlib
 import hashlib
 import http.client
 import logging
@@ -13,13 +14,15 @@ from tqdm import tqdm
 from vcc_jax.errors import UserError
 from vcc_jax.files import cache_folder, local_path
 from vcc_jax.runs.locks import locked
+from vcc_jax.weights.cards import MODEL_CARD, PREPROCESSOR_CARD, read_card
 from vcc_jax.weights.tensors import read_tensors
 
 log = logging.getLogger(__name__)
 
 TIMEOUT_S = 30
-_HUB_NAME = re.compile(r"([\w-]+/)?[\w-]+\.[\w-]+")
-_FILE_ENDINGS = (".pth", ".pt", ".tar", ".bin", ".ckpt", ".safetensors")
+_HUB_NAME = re.compile(r"[\w-]+/[\w.-]+|[\w-]+\.[\w-]+")  # With its owner, or one of timm's.
+_IN_A_FOLDER = ("model.safetensors", "pytorch_model.bin")  # As timm and Hugging Face save them.
+_FILE_ENDINGS = (".pth", ".pt", ".tar", ".bin", ".ckpt", ".safetensors", ".npz", ".msgpack")
 ADVICE = (
     "Download the file on a machine that can and pass pretrained=PATH, "
     "or pass pretrained=none to train from random weights."
@@ -47,17 +50,43 @@ def _download(url: str) -> Path:
             partial.unlink(missing_ok=True)
 
 
-def _from_hub(name: str) -> Path:
+def _download_from_hub(repository: str) -> Path:
+    """The weights, with the files that describe them beside them."""
     import huggingface_hub
+    from huggingface_hub.errors import EntryNotFoundError
 
+    def download(name: str) -> Path:
+        return Path(huggingface_hub.hf_hub_download(repository, name))
+
+    if "pretrained_cfg" not in read_card(download(MODEL_CARD)):
+        with contextlib.suppress(EntryNotFoundError):  # The run then says that the preprocessing is unknown.
+            download(PREPROCESSOR_CARD)
+    preferred, older = _IN_A_FOLDER
+    try:
+        return download(preferred)
+    except EntryNotFoundError:
+        return download(older)
+
+
+def _from_hub(name: str) -> Path:
     repository = name if "/" in name else f"timm/{name}"
     try:
-        huggingface_hub.hf_hub_download(repository, "config.json")  # States the weights' preprocessing.
-        return Path(huggingface_hub.hf_hub_download(repository, "model.safetensors"))
+        return _download_from_hub(repository)
     except Exception as error:  # The hub's errors and its HTTP client's share no base class.
         raise UserError(
             f"Could not get the pretrained weights huggingface.co/{repository} ({type(error).__name__}). {ADVICE}"
         ) from error
+
+
+def weights_in(folder: Path) -> Path | None:
+    """The weights of a folder that timm or Hugging Face has saved."""
+    return next((folder / name for name in _IN_A_FOLDER if (folder / name).is_file()), None)
+
+
+def _is_hub_name(source: str) -> bool:
+    """A mistyped path such as runs/frist is not sent to the hub, since the folder runs is here."""
+    is_below_a_folder = "/" in source and Path(source).parent.is_dir()
+    return bool(_HUB_NAME.fullmatch(source)) and not source.endswith(_FILE_ENDINGS) and not is_below_a_folder
 
 
 def local_file(source: str) -> Path:
@@ -66,9 +95,11 @@ def local_file(source: str) -> Path:
     path = local_path(source).expanduser()
     if path.is_file():
         return path
-    if _HUB_NAME.fullmatch(source) and not source.endswith(_FILE_ENDINGS):
+    if file := weights_in(path):
+        return file
+    if _is_hub_name(source):
         return _from_hub(source)
     raise UserError(
-        f"pretrained={source}: no such file or run. Give a file, a URL, a timm name, a run folder, "
+        f"pretrained={source}: no such file or run. Give a file, a folder of weights, a URL, a hub name, a run folder, "
         "imagenet, or none for random weights."
     )

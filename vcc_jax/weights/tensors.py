@@ -1,19 +1,23 @@
-"""Reads named tensors from PyTorch and safetensors files, without running code from them."""
+"""Reads named tensors from PyTorch, safetensors, NumPy and Flax files, without running code from them."""
 
 import argparse
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from pickle import PickleError
 from zipfile import BadZipFile
 
+import flax.serialization
 import ml_dtypes  # noqa: F401  Lets NumPy read bfloat16.
 import numpy as np
 import ptloader
 import safetensors.numpy
+from flax.traverse_util import flatten_dict
 
 from vcc_jax.errors import UserError
 
 _WRAPPERS = ("model", "state_dict", "model_state_dict")
+_PREFIX = re.compile(r"^(module\.|params/|batch_stats/)")  # DataParallel's, and Flax's collections.
 _DAMAGE = (ValueError, RuntimeError, EOFError, PickleError, BadZipFile, safetensors.SafetensorError)
 
 
@@ -30,6 +34,11 @@ def _read_legacy(path: Path) -> object:
 
 
 def _read(path: Path) -> object:
+    if path.suffix == ".npz":
+        with np.load(path, allow_pickle=False) as arrays:
+            return dict(arrays)
+    if path.suffix == ".msgpack":
+        return flax.serialization.msgpack_restore(path.read_bytes())
     with path.open("rb") as file:
         start = file.read(9)
     if start[8:] == b"{":
@@ -44,7 +53,7 @@ def _read(path: Path) -> object:
 
 
 def read_tensors(path: Path) -> dict[str, np.ndarray]:
-    """A state dict, whether it is bare, wrapped as {"model": ...} or saved from DataParallel."""
+    """A state dict, whether it is bare, wrapped as {"model": ...} or saved from DataParallel; or Flax's variables."""
     if not path.is_file():
         raise UserError(f"{path}: no such file.")
     try:
@@ -57,7 +66,7 @@ def read_tensors(path: Path) -> dict[str, np.ndarray]:
     if not isinstance(content, Mapping):
         raise UserError(f"{path} holds no state dict.")
     return {
-        str(name).removeprefix("module."): np.asarray(value)
-        for name, value in content.items()
+        _PREFIX.sub("", "/".join(map(str, keys))): np.asarray(value)
+        for keys, value in flatten_dict(dict(content)).items()
         if hasattr(value, "shape")
     }

@@ -1,27 +1,20 @@
-"""The tensor names of timm's networks. Our layers are named after them: "layer1_0/bn1" is "layer1.0.bn1"."""
+"""Finds a backbone's variables among a file's tensors: our "layer1_0/bn1/scale" is timm's "layer1.0.bn1.weight"."""
 
 import math
 import re
+from collections.abc import Iterable
 
 import jax
 import numpy as np
 
+from vcc_jax.layers.notices import notice_resized_table
 from vcc_jax.weights.transfer import LEAF_NAMES, Converter, Naming, channels_last
 
-IMAGENET_NAMES = {
-    "resnet18": "resnet18.tv_in1k",
-    "resnet50": "resnet50.a1_in1k",
-    "resnet101": "resnet101.tv_in1k",
-    "vgg16": "vgg16.tv_in1k",
-    "efficientnet_b0": "efficientnet_b0.ra_in1k",
-    "vit_s": "vit_small_patch16_224.augreg_in21k_ft_in1k",
-    "swin_t": "swin_tiny_patch4_window7_224.ms_in1k",
-    "swin_s": "swin_small_patch4_window7_224.ms_in1k",
-}
-# What a file may hold that a backbone has no use for: the classifier, counters and fixed tables.
+# What a file may hold that a backbone has no use for: the classifier, counters, fixed tables and DINOv2's mask.
 SPARE = re.compile(
-    r"(fc|head|classifier|pre_logits)\..*|.*\.(num_batches_tracked|relative_position_index|attn_mask)"
+    r"(fc|head|classifier|pre_logits)[./].*|.*\.(num_batches_tracked|relative_position_index|attn_mask)|mask_token"
 )
+_LEAF_NAMES = LEAF_NAMES | {"var": "running_var"}  # As Flax's own batch norm calls it.
 
 
 def _unchanged(tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -35,17 +28,26 @@ def _positions(tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     old, new = math.isqrt(tensor.shape[1] - 1), math.isqrt(shape[1] - 1)
     if old * old != tensor.shape[1] - 1:
         return tensor
+    notice_resized_table("the weights' file", (old, old), (new, new))
     grid = jax.image.resize(tensor[0, 1:].reshape(old, old, -1), (new, new, shape[-1]), "bicubic")
     return np.concatenate([tensor[:, :1], np.reshape(grid, (1, new * new, -1))], 1)
 
 
-def _name(path: str) -> tuple[str, Converter]:
-    path = re.sub(r"^group\d/", "", path)  # timm's VGG has no groups.
-    *layers, leaf = re.sub(r"_(?=\d)|(?<=\d)_", ".", path).split("/")
-    if leaf in LEAF_NAMES:
-        return ".".join([*layers, LEAF_NAMES[leaf]]), channels_last
-    return ".".join([*layers, leaf]), _positions if leaf == "pos_embed" else _unchanged
+def _words(name: str) -> tuple[str, ...]:
+    """Its words and numbers, whatever separates them."""
+    return tuple(re.findall(r"\d+|[^\W\d_]+", name))
 
 
-def naming(variant: str) -> Naming:
-    return _name
+def naming(names: Iterable[str]) -> Naming:
+    """For a file with these tensors. One that is named as a variable, such as "conv/kernel", has Flax's layout."""
+    in_file = {_words(name): name for name in names}
+
+    def find(path: str) -> tuple[str, Converter]:
+        *layers, leaf = re.sub(r"_(?=\d)|(?<=\d)_", ".", path).split("/")
+        if leaf in _LEAF_NAMES and _words(path) not in in_file:
+            name = ".".join([*layers, _LEAF_NAMES[leaf]])
+            return in_file.get(_words(name), name), channels_last
+        name = in_file.get(_words(path), ".".join([*layers, leaf]))
+        return name, _positions if leaf == "pos_embed" else _unchanged
+
+    return find

@@ -11,6 +11,7 @@ from einops import rearrange
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from vcc_jax.errors import UserError, some
+from vcc_jax.layers.notices import notice_resized_table
 
 Converter = Callable[[np.ndarray, tuple[int, ...]], np.ndarray]
 # From a variable's path within a part, such as "stem/layer0/conv/kernel", to its tensor's name and how
@@ -45,6 +46,7 @@ def position_table(tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     table = rearrange(tensor[0], "c h w -> h w c")
     if table.shape == shape:
         return table
+    notice_resized_table("the weights' file", table.shape[:2], shape[:2])
     return np.asarray(jax.image.resize(table, shape, "bilinear", antialias=False))
 
 

@@ -5,9 +5,11 @@ from typing import NamedTuple
 import flax.linen as nn
 from jaxtyping import Array, Float
 
+from vcc_jax.layers.backbone import FeatureMaps, Pyramid
 from vcc_jax.layers.basic import BatchNorm, Conv, Linear, checkpointed
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.initialisers import he_normal
+from vcc_jax.ops.cells import Centres, strided_centres
 from vcc_jax.ops.elementwise import widen
 
 
@@ -62,11 +64,11 @@ class Block(nn.Module):
         return x + y if self.stride == 1 and x.shape == y.shape else y
 
 
-class EfficientNet(nn.Module):
+class EfficientNet(Pyramid):
     """Returns F1 to F5: the last map at each stride from 2 to 32."""
 
     @nn.compact
-    def __call__(self, image: Float[Array, "b h w 3"], context: Context) -> list[Float[Array, "b _ _ _"]]:
+    def __call__(self, image: Float[Array, "b h w 3"], context: Context) -> FeatureMaps:
         x = Conv(STEM_WIDTH, 3, 2, 1, False, he_normal, name="conv_stem")(image)
         x = nn.silu(BatchNorm(name="bn1")(x, context))
         maps = []
@@ -80,3 +82,11 @@ class EfficientNet(nn.Module):
                 x = checkpointed(Block, context)(expansion, size, step, width, name=name)(x, context)
         x = Linear(FINAL_WIDTH, False, he_normal, name="conv_head")(x)
         return [*maps, nn.silu(BatchNorm(name="bn2")(x, context))]
+
+    @nn.nowrap
+    def default_weights(self) -> str:
+        return "efficientnet_b0.ra_in1k"
+
+    @nn.nowrap
+    def cell_centres(self, side: int, cells: int) -> Centres:
+        return strided_centres(side, cells)

@@ -3,9 +3,11 @@
 import flax.linen as nn
 from jaxtyping import Array, Float
 
+from vcc_jax.layers.backbone import FeatureMaps, Pyramid
 from vcc_jax.layers.basic import BatchNorm, Conv, checkpointed
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.initialisers import he_normal
+from vcc_jax.ops.cells import Centres, strided_centres
 from vcc_jax.ops.pooling import overlapping_max_pool
 
 
@@ -35,15 +37,16 @@ class Block(nn.Module):
         return nn.relu(x + y)
 
 
-class ResNet(nn.Module):
+class ResNet(Pyramid):
     """Returns F1 to F5, at strides 2 to 32. A stage without blocks only pools."""
 
     depths: tuple[int, ...] = (2, 2, 2, 2)
     widths: tuple[int, ...] = (64, 128, 256, 512)
     bottleneck: bool = False
+    weights: str | None = None
 
     @nn.compact
-    def __call__(self, image: Float[Array, "b h w 3"], context: Context) -> list[Float[Array, "b _ _ _"]]:
+    def __call__(self, image: Float[Array, "b h w 3"], context: Context) -> FeatureMaps:
         x = nn.relu(BatchNorm(name="bn1")(_conv(self.widths[0], 7, 2, "conv1")(image), context))
         maps = [x]
         x = overlapping_max_pool(x)
@@ -58,3 +61,13 @@ class ResNet(nn.Module):
             x = context.tap(x) if stage < len(self.depths) else x  # The model marks its last map itself.
             maps.append(x)
         return maps
+
+    @nn.nowrap
+    def default_weights(self) -> str | None:
+        return self.weights
+
+    @nn.nowrap
+    def cell_centres(self, side: int, cells: int) -> Centres:
+        entering = zip((4, 8, 16), self.depths[1:], strict=True)  # The stride before each later stage.
+        pooled_by = sum(stride / 2 for stride, depth in entering if not depth and stride < side / cells)
+        return strided_centres(side, cells, pooled_by)

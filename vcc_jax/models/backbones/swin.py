@@ -9,6 +9,7 @@ from einops import rearrange
 from jaxtyping import Array, Float, Int
 
 from vcc_jax.errors import UserError, choose
+from vcc_jax.layers.backbone import FeatureMaps, Pyramid
 from vcc_jax.layers.basic import checkpointed, parameter
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.initialisers import small_normal
@@ -28,6 +29,11 @@ SIZES = {
     "pico": Size(8, (0, 2, 0, 0), (1, 1, 1, 1), 4),
     "nano": Size(16, (1, 2, 2, 1), (1, 2, 4, 8), 4),
     "t": Size(96, (2, 2, 6, 2), (3, 6, 12, 24)),
+    "s": Size(96, (2, 2, 18, 2), (3, 6, 12, 24)),
+}
+WEIGHTS = {
+    SIZES["t"]: "swin_tiny_patch4_window7_224.ms_in1k",
+    SIZES["s"]: "swin_small_patch4_window7_224.ms_in1k",
 }
 
 
@@ -37,7 +43,7 @@ def size_named(name: str, depths: tuple[int, ...] | None = None) -> Size:
         return size
     if np.shape(depths) != (4,) or not all(isinstance(depth, int) and depth >= 0 for depth in depths):
         raise UserError(f"model.depths must be four whole numbers, such as 2,2,18,2, not {depths!r}.")
-    return size._replace(depths=depths)
+    return size._replace(depths=tuple(depths))
 
 
 def _regions(length: int, padded: int, shift: int) -> Int[np.ndarray, " padded"]:
@@ -89,22 +95,23 @@ class SwinBlock(Block):
 
 
 class Merge(nn.Module):
-    """Halves the map's sides and doubles its width."""
+    """Halves the map's sides and doubles its width. An odd side is padded."""
 
     @nn.compact
     def __call__(self, x: Float[Array, "b h w c"]) -> Float[Array, "b h/2 w/2 2*c"]:
+        x = jnp.pad(x, ((0, 0), (0, x.shape[1] % 2), (0, x.shape[2] % 2), (0, 0)))
         joined = rearrange(x, "b (h i) (w j) c -> b h w (j i c)", i=2, j=2)
         return Dense(2 * x.shape[-1], use_bias=False, name="reduction")(LayerNorm(name="norm")(joined))
 
 
-class SwinTransformer(nn.Module):
+class SwinTransformer(Pyramid):
     """Returns the four stages' maps, the last after the final layer norm."""
 
     size: Size = SIZES["t"]
     drop_path: float = 0.1
 
     @nn.compact
-    def __call__(self, image: Float[Array, "b h w 3"], context: Context) -> list[Float[Array, "b _ _ _"]]:
+    def __call__(self, image: Float[Array, "b h w 3"], context: Context) -> FeatureMaps:
         width, depths, heads, window = self.size
         rates = iter(np.linspace(0, self.drop_path, sum(depths)).tolist())
         x = PatchEmbedding(width, 4, normed=True, name="patch_embed")(image)
@@ -123,3 +130,7 @@ class SwinTransformer(nn.Module):
                     name=f"layers_{stage}_blocks_{index}",
                 )(x, context)
         return [*maps, LayerNorm(name="norm")(x)]
+
+    @nn.nowrap
+    def default_weights(self) -> str | None:
+        return WEIGHTS.get(self.size)

@@ -7,11 +7,14 @@ import jax
 from jaxtyping import Array, Float
 
 from vcc_jax.configuration.limits import whole
-from vcc_jax.errors import choose
+from vcc_jax.errors import UserError, choose
+from vcc_jax.layers.backbone import FeatureMaps, Pyramid
 from vcc_jax.layers.basic import ConvNorm, checkpointed, parameter
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.graph import GraphBlock, PositionOffset
 from vcc_jax.layers.initialisers import constant, he_normal
+from vcc_jax.layers.notices import notice_resized_table
+from vcc_jax.ops.cells import Centres, strided_centres
 from vcc_jax.ops.distances import Graph
 from vcc_jax.ops.elementwise import gelu
 from vcc_jax.ops.pooling import pool
@@ -34,6 +37,7 @@ SIZES = {
     "b": Size((2, 2, 18, 2), (128, 256, 512, 1024)),
 }
 CANDIDATE_POOLING = (4, 2, 1, 1)
+POOLED_STRIDE = 16  # Of the first two stages' candidates, in pixels.
 MAX_DILATION = 5  # As the published weights were trained; only ViG-B reaches it.
 
 
@@ -75,6 +79,7 @@ class PyramidViG(nn.Module):
 
         x = checkpointed(Stem, context)(widths[0], name="stem")(image, context)
         table = parameter(self, "position", constant(0), (grid, grid, widths[0]))
+        notice_resized_table("the ViG", (grid, grid), x.shape[1:3])
         x = x + jax.image.resize(table, x.shape[1:], "bilinear", antialias=False).astype(x.dtype)
         if added_to_stem is not None:
             x = x + added_to_stem
@@ -100,3 +105,22 @@ class PyramidViG(nn.Module):
             x = context.tap(x) if stage < len(depths) - 1 else x  # The model marks its last map itself.
             stages.append(x)
         return stages, graphs
+
+
+class ViGBackbone(Pyramid):
+    """A ViG for the methods that take any backbone. Returns the four stages' maps."""
+
+    size: str = "s"
+
+    @nn.compact
+    def __call__(self, image: Float[Array, "b h w 3"], context: Context) -> FeatureMaps:
+        if any(side % POOLED_STRIDE for side in image.shape[1:3]):
+            raise UserError(f"A ViG needs input.patch_size to be a multiple of {POOLED_STRIDE}.")
+        network = PyramidViG(self.size)
+        nn.share_scope(self, network)  # Its variables are then named as in every other ViG.
+        stages, _ = network(image, context)
+        return stages
+
+    @nn.nowrap
+    def cell_centres(self, side: int, cells: int) -> Centres:
+        return strided_centres(side, cells)

@@ -5,14 +5,15 @@ import math
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.scipy.special import entr
 from jaxtyping import Array, Float
 
 from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.errors import UserError
 from vcc_jax.layers.bags import Bag, encode_patches
 from vcc_jax.layers.context import Context
-from vcc_jax.models.backbones.registry import build_backbone, weights_kind
-from vcc_jax.models.base import Model
+from vcc_jax.models.backbones.registry import BackboneKind, build_backbone, weights_kind
+from vcc_jax.models.base import Model, PretrainedParts
 
 
 def encode_bag(backbone: nn.Module, patches: Array, batch: Batch, context: Context) -> Bag:
@@ -41,20 +42,30 @@ def mean_of_heads(logits: dict[str, Float[Array, "b classes"]]) -> Outputs:
     return outputs
 
 
+def monitor_with_entropy(outputs: Outputs) -> dict[str, Float[Array, " b"]]:
+    """Adds "attention_entropy", the heads' mean in nats: 0 if one patch has all the weight, ln n if n share it."""
+    monitor = dict(outputs.get("monitor", {}))
+    if heads := outputs.get("patch_weights"):
+        entropies = [entr(jax.lax.stop_gradient(weights)).sum(-1) for weights in heads.values()]
+        monitor["attention_entropy"] = jnp.stack(entropies).mean(0)
+    return monitor
+
+
 class BagModel(Model):
     """A subclass gives `classify`. The backbone's features are added to its outputs as "patch_features"."""
 
-    backbone: str = "resnet18"
+    backbone: BackboneKind = "resnet18"
 
     @nn.compact
     def __call__(self, batch: Batch, context: Context) -> Outputs:
         bag = encode_bag(build_backbone(self.backbone), batch.image, batch, context)
-        return self.classify(bag, context) | {"patch_features": bag.features}
+        outputs = self.classify(bag, context)
+        return outputs | {"patch_features": bag.features, "monitor": monitor_with_entropy(outputs)}
 
     @nn.nowrap
     def classify(self, bag: Bag, context: Context) -> Outputs:
         raise NotImplementedError
 
     @nn.nowrap
-    def pretrained_parts(self) -> dict[str, str]:
+    def pretrained_parts(self) -> PretrainedParts:
         return {"backbone": weights_kind(self.backbone)}

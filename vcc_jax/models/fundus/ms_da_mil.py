@@ -13,9 +13,9 @@ from vcc_jax.errors import UserError
 from vcc_jax.layers.bags import AttentionScores, Bag, DomainNet, masked_softmax, weighted_sum
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context
-from vcc_jax.models.backbones.registry import build_backbone, weights_kind
-from vcc_jax.models.base import Model
-from vcc_jax.models.fundus.base import encode_bag, mean_of_heads, one_head
+from vcc_jax.models.backbones.registry import BackboneKind, build_backbone, weights_kind
+from vcc_jax.models.base import Model, PretrainedParts
+from vcc_jax.models.fundus.base import encode_bag, mean_of_heads, monitor_with_entropy, one_head
 from vcc_jax.ops.elementwise import scale_gradient
 
 SCALES = ("window", "surround")
@@ -27,7 +27,7 @@ class MSDAMILOutputs(Outputs, total=False):
 
 
 class Backbones(nn.Module):
-    kind: str
+    kind: BackboneKind
 
     @nn.compact
     def __call__(self, batch: Batch, context: Context) -> dict[str, Bag]:
@@ -63,7 +63,7 @@ class Head(nn.Module):
 class MSDAMIL(Model):
     """The first stage (`joint=False`) trains a head for each scale, and the second one head on both."""
 
-    backbone: str = "resnet18"
+    backbone: BackboneKind = "resnet18"
     domains: int = 1
     width: Width = 512
     attention_width: Width = 128
@@ -82,6 +82,7 @@ class MSDAMIL(Model):
             outputs["window_domain_logits"] = first_stage["window_domain_logits"]
             outputs["surround_domain_logits"] = first_stage["surround_domain_logits"]
         outputs["patch_features"] = jnp.concatenate([bag.features for bag in bags.values()], -1)
+        outputs["monitor"] = monitor_with_entropy(outputs)
         return outputs
 
     @nn.nowrap
@@ -115,5 +116,5 @@ class MSDAMIL(Model):
         }
 
     @nn.nowrap
-    def pretrained_parts(self) -> dict[str, str]:
+    def pretrained_parts(self) -> PretrainedParts:
         return {f"backbone/{scale}": weights_kind(self.backbone) for scale in SCALES}

@@ -11,6 +11,7 @@ from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.layers.basic import Linear, parameter
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.initialisers import constant
+from vcc_jax.models.backbones.registry import BackboneKind
 from vcc_jax.models.xray.base import ConvClassifier
 from vcc_jax.ops.convolution import linear
 from vcc_jax.ops.elementwise import widen
@@ -49,13 +50,13 @@ class GANet(ClassMapClassifier):
 class IAA(ClassMapClassifier):
     """Gao et al., CSCW 2022."""
 
-    backbone: str = "resnet50"
+    backbone: BackboneKind = "resnet50"
 
 
 class GazeGuidedCAM(ClassMapClassifier):
     """Zhu, Salcudean and Rohling, VINCI 2022."""
 
-    backbone: str = "efficientnet_b0"
+    backbone: BackboneKind = "efficientnet_b0"
 
     maps_train_head: ClassVar[bool] = True
 

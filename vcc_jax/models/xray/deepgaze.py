@@ -14,13 +14,15 @@ from vcc_jax.layers.basic import Linear, parameter
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.initialisers import constant
 from vcc_jax.layers.transformer import LayerNorm
-from vcc_jax.models.xray.saliency import SaliencyClassifier
+from vcc_jax.models.backbones.registry import BackboneKind
+from vcc_jax.models.xray.saliency import SaliencyClassifier, grid_at, map_at
+from vcc_jax.ops.cells import on_grid
 from vcc_jax.ops.elementwise import widen
 from vcc_jax.ops.maps import PIXELS, enlarge, resample
 from vcc_jax.ops.pooling import pool
 
 WIDTHS = (8, 16, 1, 128, 16)
-TO_HALF_SIZE = 8  # From F4.
+TO_HALF_SIZE = 8  # From stride 16.
 
 
 def blur_weights(cells: int, sigma: Float[Array, ""], radius: int) -> Float[Array, "8*cells cells"]:
@@ -37,7 +39,7 @@ class Readout(nn.Module):
 
     @nn.compact
     def __call__(self, maps: list[Array], batch: Batch, context: Context) -> Outputs:
-        x = widen(jnp.concatenate([maps[3], enlarge(maps[4], 2)], -1))
+        x = widen(jnp.concatenate([map_at(16, maps, batch), on_grid(maps[-1], grid_at(16, batch))], -1))
         for index, width in enumerate(WIDTHS):
             x = LayerNorm(axes=(1, 2, 3), name=f"norm{index}")(x)
             x = nn.softplus(Linear(width, name=f"conv{index}")(x))
@@ -55,7 +57,7 @@ class Readout(nn.Module):
 class DeepGaze(SaliencyClassifier):
     """The blur's first sigma and its radius are in pixels at half the image's size."""
 
-    backbone: str = "resnet50"
+    backbone: BackboneKind = "resnet50"
     sigma: Positive = 4.0
     radius: Annotated[int, whole(0, 256)] = 12
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 from vcc_jax.batches.batch import Batch
 from vcc_jax.configuration.limits import Share, whole
 from vcc_jax.layers.context import Context
-from vcc_jax.models.backbones.vit import PATCH, Encoded, VisionTransformer
+from vcc_jax.models.backbones.vit import ClassTokenTransformer, Encoded, Grid
 from vcc_jax.models.xray.base import checked_image, known_gaze
 from vcc_jax.models.xray.transformers import ViT
 
@@ -18,15 +18,14 @@ PATCHES_AT_224 = 196
 _HIDDEN = -1e30
 
 
-def most_gazed(gaze: Float[Array, "b h w"], count: int) -> Bool[Array, "b patches"]:
+def most_gazed(gaze: Float[Array, "b h w"], grid: Grid, count: int) -> Bool[Array, "b patches"]:
     """The `count` patches with the most gaze; ties go in row order."""
-    grid = len(gaze), gaze.shape[1] // PATCH, gaze.shape[2] // PATCH
-    values = jax.image.resize(gaze, grid, "bilinear", antialias=False).reshape(len(gaze), -1)
+    values = jax.image.resize(gaze, (len(gaze), *grid), "bilinear", antialias=False).reshape(len(gaze), -1)
     chosen = jax.lax.top_k(values, count)[1]
     return jnp.zeros(values.shape, bool).at[jnp.arange(len(gaze))[:, None], chosen].set(True)
 
 
-class MaskedTransformer(VisionTransformer):
+class MaskedTransformer(ClassTokenTransformer):
     """Hiding the other patches' keys equals dropping them, at one shape for masked and plain images."""
 
     @nn.compact
@@ -44,7 +43,7 @@ class MaskedTransformer(VisionTransformer):
         embedded = tokens + jnp.where(masked & is_class, 0, positions)
         x = self.first_blocks(embedded, context, jnp.where(seen, 0, _HIDDEN)[:, None, None])
         x = jnp.where(seen[..., None], x, 0) + jnp.where(masked & ~is_class, embedded, 0)
-        return self.last_block(x, image, context)
+        return self.read_out(x, self.size.grid(image), context)
 
 
 class EGViT(ViT):
@@ -61,9 +60,11 @@ class EGViT(ViT):
     def encode(self, batch: Batch, context: Context) -> Encoded:
         if not context.train or context.step_key is None:
             return super().encode(batch, context)
-        image = checked_image(batch)
-        patches = image.shape[1] * image.shape[2] // PATCH**2
-        kept = most_gazed(known_gaze(batch), max(1, round(patches * self.kept_patches / PATCHES_AT_224)))
+        backbone = MaskedTransformer(self.architecture(), name="backbone")
+        image = checked_image(batch, backbone.side_multiple)
+        rows, columns = backbone.size.grid(image)
+        count = max(1, round(rows * columns * self.kept_patches / PATCHES_AT_224))
+        kept = most_gazed(known_gaze(batch), (rows, columns), count)
         is_masked_step = jax.random.uniform(context.step_key, (), jnp.float32) < self.mask_probability
         masked = batch.has_gaze & is_masked_step
-        return MaskedTransformer(self.size, name="backbone")(image, context, kept, masked)
+        return backbone(image, context, kept, masked)

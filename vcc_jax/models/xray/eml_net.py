@@ -7,7 +7,9 @@ from jaxtyping import Array
 from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.layers.basic import ConvNorm
 from vcc_jax.layers.context import Context
-from vcc_jax.models.xray.saliency import SaliencyClassifier
+from vcc_jax.models.backbones.registry import BackboneKind
+from vcc_jax.models.xray.saliency import SaliencyClassifier, grid_at
+from vcc_jax.ops.cells import on_grid
 from vcc_jax.ops.elementwise import widen
 from vcc_jax.ops.maps import enlarge
 
@@ -16,7 +18,7 @@ class Readout(nn.Module):
     @nn.compact
     def __call__(self, maps: list[Array], batch: Batch, context: Context) -> Outputs:
         channels = [
-            enlarge(nn.relu(ConvNorm(1, 3, name=f"stage{index}")(x, context)), 2**index)
+            on_grid(nn.relu(ConvNorm(1, 3, name=f"stage{index}")(x, context)), grid_at(2, batch))
             for index, x in enumerate(maps)
         ]
         mixed = ConvNorm(1, 3, name="mix")(jnp.concatenate(channels, -1), context)
@@ -24,7 +26,7 @@ class Readout(nn.Module):
 
 
 class EMLNet(SaliencyClassifier):
-    backbone: str = "resnet50"
+    backbone: BackboneKind = "resnet50"
 
     @nn.nowrap
     def readout(self) -> nn.Module:

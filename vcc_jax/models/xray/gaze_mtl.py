@@ -6,6 +6,7 @@ from jaxtyping import Array
 from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context
+from vcc_jax.models.backbones.registry import BackboneKind
 from vcc_jax.models.xray.base import ConvClassifier
 from vcc_jax.ops.elementwise import widen
 
@@ -13,7 +14,7 @@ from vcc_jax.ops.elementwise import widen
 class GazeMTL(ConvClassifier):
     """Also "<task>_logits" for every task. The loss terms choose which of them train."""
 
-    backbone: str = "resnet50"
+    backbone: BackboneKind = "resnet50"
 
     @nn.nowrap
     def classify(self, maps: list[Array], batch: Batch, context: Context) -> Outputs:

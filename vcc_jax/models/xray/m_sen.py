@@ -9,7 +9,7 @@ from vcc_jax.layers.basic import Conv, Linear
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.decoder import Decoder
 from vcc_jax.models.xray.base import known_gaze
-from vcc_jax.models.xray.saliency import SaliencyClassifier
+from vcc_jax.models.xray.saliency import SaliencyClassifier, map_at
 from vcc_jax.ops.elementwise import scale_gradient, widen
 
 
@@ -31,7 +31,8 @@ class Readout(nn.Module):
 
     @nn.compact
     def __call__(self, maps: list[Array], batch: Batch, context: Context) -> Outputs:
-        logits = widen(Decoder(1, name="decoder")(maps[1:], context)[..., 0])
+        stages = [map_at(stride, maps, batch) for stride in (4, 8, 16, 32)]
+        logits = widen(Decoder(1, name="decoder")(stages, context)[..., 0])
         outputs: Outputs = {"saliency_logits": logits, "saliency": nn.sigmoid(logits)}
         if context.train or context.all_outputs:
             # The reversed gradient lets one optimiser train both sides.

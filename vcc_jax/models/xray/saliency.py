@@ -1,5 +1,7 @@
 """The two uses of a saliency network: to pool its own backbone's features, or as VCC-Net's generator."""
 
+import math
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -7,19 +9,32 @@ from jaxtyping import Array, Float
 from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context
-from vcc_jax.models.backbones.registry import build_backbone
-from vcc_jax.models.xray.base import STRIDE, ConvClassifier, checked_image
+from vcc_jax.models.xray.base import ConvClassifier, checked_image
+from vcc_jax.ops.cells import on_grid
 from vcc_jax.ops.elementwise import widen
 from vcc_jax.ops.maps import to_density, to_peak
-from vcc_jax.ops.pooling import pool
 
 
-def pool_by(saliency: Float[Array, "b h w"], features: Float[Array, "b h/32 w/32 c"]) -> Float[Array, "b c"]:
-    return jnp.sum(to_density(pool(saliency, STRIDE, "mean") + 1e-8)[..., None] * widen(features), (1, 2))
+def pool_by(saliency: Float[Array, "b h w"], features: Float[Array, "b _ _ c"]) -> Float[Array, "b c"]:
+    weights = to_density(on_grid(saliency, features.shape[1:3]) + 1e-8)
+    return jnp.sum(weights[..., None] * widen(features), (1, 2))
+
+
+def grid_at(stride: int, batch: Batch) -> tuple[int, int]:
+    """A readout needs maps that halve exactly, whatever its backbone could read."""
+    _, height, width, _ = checked_image(batch).shape
+    return height // stride, width // stride
+
+
+def map_at(stride: int, maps: list[Array], batch: Batch) -> Float[Array, "b h/stride w/stride c"]:
+    """The backbone's map of that stride. If it has none, the nearest one is resized."""
+    grid = grid_at(stride, batch)
+    nearest = min(reversed(maps), key=lambda one: abs(math.log(one.shape[1] / grid[0])))
+    return on_grid(nearest, grid)
 
 
 class SaliencyClassifier(ConvClassifier):
-    """Pools F5 with the "saliency" (b h w) that `readout` gives. "attention" is that map over its maximum."""
+    """Pools the last map with the "saliency" (b h w) that `readout` gives. "attention" is that map over its maximum."""
 
     @nn.nowrap
     def readout(self) -> nn.Module:
@@ -40,5 +55,4 @@ class SaliencyClassifier(ConvClassifier):
     def __call__(self, batch: Batch, context: Context, classify: bool = True) -> Outputs:
         if classify:
             return super().__call__(batch, context)
-        maps = build_backbone(self.backbone)(checked_image(batch), context)
-        return self.read(maps, batch, context)
+        return self.read(self.encode(batch, context), batch, context)

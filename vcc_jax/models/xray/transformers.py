@@ -4,19 +4,22 @@ import flax.linen as nn
 
 from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.configuration.limits import BelowOne
+from vcc_jax.errors import UserError, choose
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context
-from vcc_jax.models.backbones import swin
-from vcc_jax.models.backbones.vit import Encoded, VisionTransformer
-from vcc_jax.models.base import Model
+from vcc_jax.models.backbones import swin, vit
+from vcc_jax.models.base import Model, PretrainedParts
 from vcc_jax.models.xray.base import checked_image
 from vcc_jax.ops.elementwise import widen
 
-_SWIN_WEIGHTS = {swin.size_named("t"): "swin_t", swin.size_named("t", (2, 2, 18, 2)): "swin_s"}
+_VIT_SIZES = {name.removeprefix("vit_"): size for name, size in vit.SIZES.items()}
 
 
 class ViT(Model):
+    """A linear layer on the class token."""
+
     size: str = "s"
+    backbone: str | None = None  # A ViT among the backbones, such as "dinov2_small". It replaces `size`.
 
     @nn.compact
     def __call__(self, batch: Batch, context: Context) -> Outputs:
@@ -24,12 +27,24 @@ class ViT(Model):
         return {"logits": Linear(self.classes, name="head")(widen(token)), "features": features}
 
     @nn.nowrap
-    def encode(self, batch: Batch, context: Context) -> Encoded:
-        return VisionTransformer(self.size, name="backbone")(checked_image(batch), context)
+    def architecture(self) -> vit.Size:
+        if self.backbone is None:
+            return choose(_VIT_SIZES, self.size.lower(), "ViT size")
+        if self.backbone not in vit.SIZES:
+            raise UserError(
+                f"{type(self).__name__} reads a class token, so model.backbone must be one of "
+                f"{', '.join(vit.SIZES)}. The preset resnet18 classifies with any backbone."
+            )
+        return vit.SIZES[self.backbone]
 
     @nn.nowrap
-    def pretrained_parts(self) -> dict[str, str]:
-        return {"backbone": f"timm/vit_{self.size}"}
+    def encode(self, batch: Batch, context: Context) -> vit.Encoded:
+        backbone = vit.ClassTokenTransformer(self.architecture(), name="backbone")
+        return backbone(checked_image(batch, backbone.side_multiple), context)
+
+    @nn.nowrap
+    def pretrained_parts(self) -> PretrainedParts:
+        return {"backbone": vit.VisionTransformer(self.architecture(), parent=None)}
 
 
 class Swin(Model):
@@ -47,6 +62,5 @@ class Swin(Model):
         return {"logits": logits, "features": features, "stages": finer}
 
     @nn.nowrap
-    def pretrained_parts(self) -> dict[str, str]:
-        size = swin.size_named(self.size, self.depths)
-        return {"backbone": "timm/" + _SWIN_WEIGHTS.get(size, f"swin_{self.size} with depths {size.depths}")}
+    def pretrained_parts(self) -> PretrainedParts:
+        return {"backbone": swin.SwinTransformer(swin.size_named(self.size, self.depths), parent=None)}

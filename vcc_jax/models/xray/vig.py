@@ -11,8 +11,9 @@ from vcc_jax.layers.context import Context
 from vcc_jax.layers.heads import NormedHead
 from vcc_jax.layers.initialisers import he_normal
 from vcc_jax.models.backbones.vig import Neighbours, PyramidViG
-from vcc_jax.models.base import Model
+from vcc_jax.models.base import Model, PretrainedParts
 from vcc_jax.models.xray.base import checked_image
+from vcc_jax.ops.cells import Centres, strided_centres
 from vcc_jax.ops.distances import Graph
 
 
@@ -36,8 +37,12 @@ class ViG(Model):
         return PyramidViG(self.size, self.neighbours, name="backbone")(checked_image(batch), context)
 
     @nn.nowrap
-    def pretrained_parts(self) -> dict[str, str]:
-        parts = {"backbone": f"vig/{self.size}"}
+    def pretrained_parts(self) -> PretrainedParts:
+        parts: PretrainedParts = {"backbone": f"vig/{self.size}"}
         if self.head[:2] in ((1024,), (1024, 1000)):  # ImageNet's head fits these hidden layers.
             parts["head"] = f"vig_head/{self.size}"
         return parts
+
+    @nn.nowrap
+    def cell_centres(self, side: int, cells: int) -> Centres:
+        return strided_centres(side, cells)

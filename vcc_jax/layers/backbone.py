@@ -1,0 +1,89 @@
+"""What a method and the loader of weights ask of a backbone, whether it is shipped or a user's own."""
+
+import inspect
+from collections.abc import Sequence
+from typing import ClassVar
+
+import flax.linen as nn
+import numpy as np
+from jaxtyping import Array, Float
+
+from vcc_jax.errors import UserError
+from vcc_jax.layers.context import Context
+from vcc_jax.ops.cells import Centres, tiled_centres
+
+FeatureMaps = list[Float[Array, "b _ _ _"]]  # The finest first.
+Tensors = dict[str, np.ndarray]  # By their names in a file.
+Normalisation = tuple[Sequence[float], Sequence[float]]  # The mean and std of pixels from 0 to 1.
+
+
+class Backbone(nn.Module):
+    """Maps an image to feature maps. Any Linen module can do that; a subclass also says how its weights load."""
+
+    # Whether every map but the last passes through `context.tap`, so that Grad-CAM can explain it.
+    taps_finer_maps: ClassVar[bool] = False
+    # What the sides of a whole image must be multiples of.
+    side_multiple: ClassVar[int] = 1
+
+    def __call__(self, image: Float[Array, "b h w 3"], context: Context) -> FeatureMaps:
+        raise NotImplementedError
+
+    @nn.nowrap
+    def default_weights(self) -> str | None:
+        """What `pretrained=imagenet` loads: a hub name, a URL, a file or a folder."""
+        return None
+
+    @nn.nowrap
+    def normalisation(self) -> Normalisation | None:
+        """What its weights were trained with, for a file that does not say."""
+        return None
+
+    @nn.nowrap
+    def renamed(self, tensors: Tensors) -> Tensors:
+        """A file's tensors under the names of this module's layers."""
+        return tensors
+
+    @nn.nowrap
+    def cell_centres(self, side: int, cells: int) -> Centres:
+        """As `Model.cell_centres`, for any of its maps."""
+        return tiled_centres(side, cells)
+
+
+class Pyramid(Backbone):
+    """A backbone whose maps halve down to stride 32, and are all tapped but the last."""
+
+    taps_finer_maps: ClassVar[bool] = True
+    side_multiple: ClassVar[int] = 32
+
+
+def traits_of(module: nn.Module) -> Backbone:
+    """The module itself or, for a plain Linen module, the defaults."""
+    return module if isinstance(module, Backbone) else Backbone(parent=None)
+
+
+def _further_arguments(module: nn.Module, context: Context) -> dict[str, Context | bool]:
+    offered: dict[str, Context | bool] = {"context": context, "train": context.train}
+    _image, *further = inspect.signature(module.__call__).parameters.values()
+    for argument in further:
+        is_variadic = argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
+        if argument.name not in offered and argument.default is argument.empty and not is_variadic:
+            raise UserError(
+                f"The backbone {type(module).__name__} takes {argument.name!r}. "
+                "After the image, a backbone can be given `context` and `train`."
+            )
+    return {argument.name: offered[argument.name] for argument in further if argument.name in offered}
+
+
+def feature_maps(module: nn.Module, image: Float[Array, "b h w 3"], context: Context) -> FeatureMaps:
+    """Runs a backbone, which may return one map or several."""
+    returned = module(image, **_further_arguments(module, context))
+    maps = list(returned) if isinstance(returned, list | tuple) else [returned]
+    shapes = [getattr(one, "shape", ()) for one in maps]
+    are_maps = bool(maps) and all(len(shape) == 4 and shape[0] == len(image) for shape in shapes)
+    if not are_maps or shapes != sorted(shapes, key=lambda shape: -shape[1]):
+        found = ", ".join(str(getattr(one, "shape", type(one).__name__)) for one in maps) or "nothing"
+        raise UserError(
+            f"The backbone {type(module).__name__} returned {found}. It must return a map of shape "
+            "(batch, height, width, channels), or a list of them with the finest first."
+        )
+    return maps

@@ -1,0 +1,72 @@
+"""DenseNet-121 (Huang et al., CVPR 2017). Layers carry timm's names."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from vcc_jax.layers.backbone import FeatureMaps, Pyramid
+from vcc_jax.layers.basic import BatchNorm, Conv, checkpointed
+from vcc_jax.layers.context import Context
+from vcc_jax.layers.initialisers import he_normal
+from vcc_jax.ops.cells import Centres, strided_centres, whole_cells
+from vcc_jax.ops.pooling import overlapping_max_pool, pool
+
+DEPTHS = (6, 12, 24, 16)
+GROWTH = 32  # The channels that each layer adds.
+STEM_STRIDE = 4
+
+
+def _conv(features: int, size: int, name: str, stride: int = 1) -> Conv:
+    return Conv(features, size, stride, use_bias=False, kernel_init=he_normal, name=name)
+
+
+class DenseLayer(nn.Module):
+    """Returns only the new channels."""
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "b h w c"], context: Context) -> Float[Array, "b h w growth"]:
+        x = _conv(4 * GROWTH, 1, "conv1")(nn.relu(BatchNorm(name="norm1")(x, context)))
+        return _conv(GROWTH, 3, "conv2")(nn.relu(BatchNorm(name="norm2")(x, context)))
+
+
+class DenseBlock(nn.Module):
+    depth: int
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "b h w c"], context: Context) -> Float[Array, "b h w d"]:
+        for number in range(1, self.depth + 1):
+            new = checkpointed(DenseLayer, context)(name=f"denselayer{number}")(x, context)
+            x = jnp.concatenate([x, new], -1)
+        return x
+
+
+class Transition(nn.Module):
+    @nn.compact
+    def __call__(self, x: Float[Array, "b h w c"], context: Context) -> Float[Array, "b h/2 w/2 c/2"]:
+        x = nn.relu(BatchNorm(name="norm")(x, context))
+        # The mean and the 1x1 convolution commute, and pooling first is a quarter of the work.
+        return _conv(x.shape[-1] // 2, 1, "conv")(pool(whole_cells(x, 2), 2, "mean"))
+
+
+class DenseNet(Pyramid):
+    """Returns five maps, at strides 2 to 32."""
+
+    @nn.compact
+    def __call__(self, image: Float[Array, "b h w 3"], context: Context) -> FeatureMaps:
+        x = _conv(2 * GROWTH, 7, "features_conv0", stride=2)(image)
+        maps = [nn.relu(BatchNorm(name="features_norm0")(x, context))]
+        x = overlapping_max_pool(maps[0])
+        for number, depth in enumerate(DEPTHS, 1):
+            x = DenseBlock(depth, name=f"features_denseblock{number}")(x, context)
+            if number < len(DEPTHS):
+                maps.append(context.tap(x))
+                x = Transition(name=f"features_transition{number}")(maps[-1], context)
+        return [*maps, nn.relu(BatchNorm(name="features_norm5")(x, context))]
+
+    @nn.nowrap
+    def default_weights(self) -> str:
+        return "densenet121.ra_in1k"
+
+    @nn.nowrap
+    def cell_centres(self, side: int, cells: int) -> Centres:
+        return strided_centres(side, cells, pooled_by=max(0, side / cells - STEM_STRIDE) / 2)

@@ -1,0 +1,46 @@
+"""The cells of a feature map: where they lie in the image, and how a map moves to another grid."""
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from vcc_jax.errors import UserError
+from vcc_jax.ops.maps import enlarge
+from vcc_jax.ops.pooling import pool
+
+Centres = Float[np.ndarray, " cells"]  # Along one axis of the image, on which pixel i spans i to i + 1.
+
+
+def tiled_centres(side: int, cells: int) -> Centres:
+    """Of cells that cut the image into equal parts, as patches and 2x2 pooling do."""
+    return (np.arange(cells) + 0.5) * side / cells
+
+
+def strided_centres(side: int, cells: int, pooled_by: float = 0.0) -> Centres:
+    """Of padded, strided convolutions, whose first cell is centred on the first pixel.
+
+    Each 2x2 pooling among them moves the cells by half of its input's stride: `pooled_by` pixels in all.
+    """
+    return np.arange(cells) * side / cells + 0.5 + pooled_by
+
+
+def whole_cells(x: Float[Array, "b h w c"], size: int) -> Float[Array, "b _ _ c"]:
+    """Without the last rows and columns that fill no square of `size`, as PyTorch drops them."""
+    rows, columns = x.shape[1] // size, x.shape[2] // size
+    if not rows or not columns:
+        raise UserError(
+            "The image is too small for this backbone, which needs 32 px a side. "
+            "Raise data.image_size or, for bags, input.patch_size."
+        )
+    return x[:, : rows * size, : columns * size]
+
+
+def on_grid(x: Float[Array, "b h w *c"], grid: tuple[int, ...]) -> Float[Array, "b rows columns *c"]:
+    """By a whole factor, cells are repeated or averaged. By any other, they are interpolated."""
+    (height, width), (rows, columns) = x.shape[1:3], grid
+    finer, coarser = rows // height, height // rows
+    if (finer * height, finer * width) == (rows, columns):
+        return enlarge(x, finer)
+    if (coarser * rows, coarser * columns) == (height, width):
+        return pool(x, coarser, "mean")
+    return jax.image.resize(x, (len(x), rows, columns, *x.shape[3:]), "bilinear")

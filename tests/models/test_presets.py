@@ -27,7 +27,7 @@ def test_an_oblong_image_in_bfloat16_with_remat_and_three_classes(preset):
     assert trace_training(config, classes=3) == set(config.loss)
 
 
-@pytest.mark.parametrize("preset", ["resnet18", "vit", "swin"])
+@pytest.mark.parametrize("preset", ["resnet18", "vig", "swin"])
 def test_a_side_that_32_does_not_divide_is_refused(preset):
     with pytest.raises(UserError, match="multiple of 32"):
         Method.from_config(smallest(preset, {"data.image_size": 80}), 2).variable_shapes()

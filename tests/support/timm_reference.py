@@ -13,8 +13,19 @@ NETWORKS = {
     "resnet101": ("resnet101", (64, 96)),
     "vgg16": ("vgg16", (64, 96)),
     "efficientnet_b0": ("efficientnet_b0", (64, 96)),
+    "densenet121": ("densenet121", (64, 96)),
+    "convnext_tiny": ("convnext_tiny", (64, 96)),
+    "dinov2_small": ("vit_small_patch14_dinov2", (56, 84)),
+    "dinov2_base": ("vit_base_patch14_dinov2", (28, 42)),
     "vit": ("vit_small_patch16_224", (224, 224)),
-    "swin": ("swin_tiny_patch4_window7_224", (224, 224)),
+    "swin_t": ("swin_tiny_patch4_window7_224", (224, 224)),
+}
+# The published weights that timm is also run with.
+DOWNLOADED = {
+    "resnet18": "resnet18.tv_in1k",
+    "densenet121": "densenet121.ra_in1k",
+    "convnext_tiny": "convnext_tiny.fb_in22k_ft_in1k",
+    "dinov2_small": "vit_small_patch14_dinov2.lvd142m",
 }
 
 
@@ -29,7 +40,7 @@ def seeded_tensors(shapes):
         noise = 2 * rng.random(shape, np.float32) - 1
         if name.endswith("weight") and len(shape) > 1:
             tensors[name] = noise * np.float32(math.sqrt(4 / math.prod(shape[1:])))
-        elif name.endswith(("weight", "running_var")):
+        elif name.endswith(("weight", "running_var", "gamma")):
             tensors[name] = 1 + noise / 2
         else:
             tensors[name] = np.asarray(noise if name.endswith(("table", "pos_embed")) else noise / 5)

@@ -96,7 +96,7 @@ def test_a_deeper_networks_file_is_refused(tmp_path):
 
 
 def test_a_backbone_without_published_weights_never_starts_at_random():
-    with pytest.raises(UserError, match="No ImageNet weights are known for timm/resnet_pico"):
+    with pytest.raises(UserError, match="No ImageNet weights are known for this model's backbone"):
         start("imagenet")
 
 
@@ -107,7 +107,7 @@ def test_swins_depths_choose_its_weights(hub, depths, name):
 
 
 def test_positions_learned_at_another_size_are_resized():
-    _, convert = timm_names.naming("vit_s")("pos_embed")
+    _, convert = timm_names.naming(["pos_embed"])("pos_embed")
     rows = np.arange(24.0).repeat(24)
     table = convert(np.float32([-1, *rows])[None, :, None], (1, 197, 1))[0, :, 0]
     assert table[0] == -1

@@ -10,7 +10,6 @@ from jaxtyping import Array, Float
 
 from vcc_jax.errors import UserError
 from vcc_jax.layers.context import Context
-from vcc_jax.ops.cells import Centres, tiled_centres
 
 FeatureMaps = list[Float[Array, "b _ _ _"]]  # The finest first.
 Tensors = dict[str, np.ndarray]  # By their names in a file.
@@ -42,11 +41,6 @@ class Backbone(nn.Module):
     def renamed(self, tensors: Tensors) -> Tensors:
         """A file's tensors under the names of this module's layers."""
         return tensors
-
-    @nn.nowrap
-    def cell_centres(self, side: int, cells: int) -> Centres:
-        """As `Model.cell_centres`, for any of its maps."""
-        return tiled_centres(side, cells)
 
 
 class Pyramid(Backbone):

@@ -37,6 +37,8 @@ class Context:
     # Makes the outputs that only loss terms need, even when predicting.
     all_outputs: bool = struct.field(pytree_node=False, default=False)
     remat: bool = struct.field(pytree_node=False, default=False)
+    # Whether each logit is a finding of its own, with a sigmoid.
+    multi_label: bool = struct.field(pytree_node=False, default=False)
 
     def uses_batch_statistics(self, path: Sequence[str]) -> bool:
         return self.train and not self.frozen_norm and not is_below(path, self.frozen)

@@ -7,7 +7,6 @@ import flax.linen as nn
 from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.layers.backbone import Backbone
 from vcc_jax.layers.context import Context
-from vcc_jax.ops.cells import Centres, tiled_centres
 
 # By a submodule's path: its backbone, or "vig/SIZE" or "vig_head/SIZE" for the parts of a ViG.
 PretrainedParts = dict[str, Backbone | str]
@@ -47,14 +46,3 @@ class Model(nn.Module):
     def pretrained_parts(self) -> PretrainedParts:
         """Which submodules `pretrained` fills."""
         return {}
-
-    @nn.nowrap
-    def cell_centres(self, side: int, cells: int) -> Centres:
-        """Where the receptive fields of a tapped map's `cells` are centred, along an image's `side` in pixels.
-
-        Pixel i spans i to i + 1. Unless the part "backbone" says otherwise, the cells tile the image.
-        """
-        backbone = self.pretrained_parts().get("backbone")
-        if isinstance(backbone, Backbone):
-            return backbone.cell_centres(side, cells)
-        return tiled_centres(side, cells)

@@ -25,7 +25,6 @@ from vcc_jax.models.xray.deepgaze import DeepGaze
 from vcc_jax.models.xray.eml_net import EMLNet
 from vcc_jax.models.xray.m_sen import MSEN
 from vcc_jax.models.xray.saliency import SaliencyClassifier
-from vcc_jax.ops.cells import Centres, strided_centres
 from vcc_jax.ops.elementwise import widen
 
 SALIENCY_NETWORKS: dict[str, type[SaliencyClassifier]] = {
@@ -134,7 +133,3 @@ class VCCNet(Model):
         if self.generator in SALIENCY_NETWORKS:
             parts["generator/backbone"] = weights_kind(self.saliency_backbone())
         return parts
-
-    @nn.nowrap
-    def cell_centres(self, side: int, cells: int) -> Centres:
-        return strided_centres(side, cells)

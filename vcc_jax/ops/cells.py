@@ -1,27 +1,11 @@
-"""The cells of a feature map: where they lie in the image, and how a map moves to another grid."""
+"""Fits a feature map to another grid of cells."""
 
 import jax
-import numpy as np
 from jaxtyping import Array, Float
 
 from vcc_jax.errors import UserError
 from vcc_jax.ops.maps import enlarge
 from vcc_jax.ops.pooling import pool
-
-Centres = Float[np.ndarray, " cells"]  # Along one axis of the image, on which pixel i spans i to i + 1.
-
-
-def tiled_centres(side: int, cells: int) -> Centres:
-    """Of cells that cut the image into equal parts, as patches and 2x2 pooling do."""
-    return (np.arange(cells) + 0.5) * side / cells
-
-
-def strided_centres(side: int, cells: int, pooled_by: float = 0.0) -> Centres:
-    """Of padded, strided convolutions, whose first cell is centred on the first pixel.
-
-    Each 2x2 pooling among them moves the cells by half of its input's stride: `pooled_by` pixels in all.
-    """
-    return np.arange(cells) * side / cells + 0.5 + pooled_by
 
 
 def whole_cells(x: Float[Array, "b h w c"], size: int) -> Float[Array, "b _ _ c"]:

@@ -7,12 +7,14 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from vcc_jax.errors import UserError
+from vcc_jax.layers.notices import logging_notices
 from vcc_jax.runs.record import Weights
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import Slot
 from vcc_jax.runtime.method import Method, Variables
-from vcc_jax.weights.preprocessing import check_preprocessing
-from vcc_jax.weights.pretrained import Part, fetch_pretrained, load_pretrained
+from vcc_jax.weights.preprocessing import warn_of_other_normalisation
+from vcc_jax.weights.pretrained import Part, check_pretrained, fetch_pretrained, load_pretrained
+from vcc_jax.weights.sources import weights_in
 
 log = logging.getLogger(__name__)
 
@@ -21,14 +23,15 @@ def fetch_weights(method: Method, pretrained: str | Path | None) -> Run | list[P
     """Finds or downloads what `config.pretrained` names, without loading it."""
     if pretrained is None or str(pretrained).lower() == "none":
         return []
-    source = str(pretrained)
-    if source != "imagenet" and (folder := Path(source).expanduser()).is_dir():
+    source, normalisation = str(pretrained), (method.input.mean, method.input.std)
+    folder = Path(source).expanduser()
+    if source != "imagenet" and folder.is_dir() and not weights_in(folder):
         run = Run(folder)
-        run.record  # noqa: B018  Raises unless it is a run.
+        theirs = run.record.settings.input
+        warn_of_other_normalisation(source, (theirs.mean, theirs.std), normalisation)
         return run
     parts = fetch_pretrained(method.model, source)
-    for part in parts:
-        check_preprocessing(part.file, part.source, method.input.mean, method.input.std)
+    check_pretrained(parts, normalisation)
     return parts
 
 
@@ -56,6 +59,7 @@ def _from_run(
     return {"batch_stats": {}} | method.cast(unflatten_dict(flat, sep="."))
 
 
+@logging_notices()
 def starting_variables(
     method: Method, seed: int, weights: Run | list[Part], classes: tuple[str, ...]
 ) -> tuple[Variables, tuple[Weights, ...]]:

@@ -53,20 +53,27 @@ def _as_overrides(normalisation: Normalisation) -> list[str]:
     ]
 
 
-def check_normalisation(source: str, theirs: Normalisation | None, ours: Normalisation) -> None:
+def _corrections(theirs: Normalisation, ours: Normalisation) -> str:
+    """The overrides that make ours theirs. Empty if they agree."""
+    return " ".join(
+        override
+        for override, expected, used in zip(_as_overrides(theirs), theirs, ours, strict=True)
+        if not np.allclose(expected, used, atol=1e-4)
+    )
+
+
+def require_normalisation(source: str, theirs: Normalisation | None, ours: Normalisation) -> None:
     """Refuses a run that normalises otherwise than its weights expect, and says so if that is unknown."""
     if theirs is None:
         log.warning(
             f"{source} does not state how its inputs were normalised. "
             f"Check that this run's {' '.join(_as_overrides(ours))} suit it."
         )
-        return
-    corrections = [
-        override
-        for override, expected, used in zip(_as_overrides(theirs), theirs, ours, strict=True)
-        if not np.allclose(expected, used, atol=1e-4)
-    ]
-    if corrections:
-        raise UserError(
-            f"{source} was trained on inputs normalised differently. Pass {' '.join(corrections)}"
-        )
+    elif corrections := _corrections(theirs, ours):
+        raise UserError(f"{source} was trained on inputs normalised differently. Pass {corrections}")
+
+
+def warn_of_other_normalisation(source: str, theirs: Normalisation, ours: Normalisation) -> None:
+    """Where a difference can be meant: in a published recipe, or when a run's weights move to other data."""
+    if corrections := _corrections(theirs, ours):
+        log.warning(f"{source} was trained on inputs normalised differently. To match it, pass {corrections}")

@@ -11,7 +11,12 @@ from vcc_jax.layers.backbone import Backbone, Normalisation
 from vcc_jax.models.backbones.vig import ViGBackbone
 from vcc_jax.models.base import Model
 from vcc_jax.weights import timm_names, vig_names
-from vcc_jax.weights.preprocessing import check_architecture, stated_normalisation
+from vcc_jax.weights.preprocessing import (
+    check_architecture,
+    require_normalisation,
+    stated_normalisation,
+    warn_of_other_normalisation,
+)
 from vcc_jax.weights.sources import local_file
 from vcc_jax.weights.tensors import read_tensors
 from vcc_jax.weights.transfer import Naming, fill
@@ -28,11 +33,6 @@ class Part(NamedTuple):
     kind: Backbone | Naming
     source: str
     file: Path
-
-    def normalisation(self) -> Normalisation | None:
-        """What its weights expect, if their files or the backbone say so."""
-        declared = self.kind.normalisation() if isinstance(self.kind, Backbone) else None
-        return stated_normalisation(self.file) or declared
 
 
 def _with_default_source(kind: Backbone | str) -> tuple[Backbone | Naming, str | None]:
@@ -58,8 +58,17 @@ def fetch_pretrained(model: Model, source: str) -> list[Part]:
                 "Pass pretrained=FILE or pretrained=none."
             )
         parts.append(Part(target, kind, str(found), local_file(str(found))))
-        check_architecture(parts[-1].file, parts[-1].source)
     return parts
+
+
+def check_pretrained(parts: list[Part], normalisation: Normalisation) -> None:
+    """Compares the run with what its weights were trained with, once for each file."""
+    for _, kind, source, file in {part.file: part for part in parts}.values():
+        if isinstance(kind, Backbone):
+            check_architecture(file, source)
+            require_normalisation(source, stated_normalisation(file) or kind.normalisation(), normalisation)
+        else:
+            warn_of_other_normalisation("The published ViG", vig_names.NORMALISATION, normalisation)
 
 
 def load_pretrained(

@@ -17,6 +17,7 @@ IMAGENET_URLS = {
     size: f"{_RELEASE}pvig_{size}_{accuracy}.pth.tar"
     for size, accuracy in {"ti": "78.5", "s": "82.1", "m": "83.1", "b": "83.66"}.items()
 }
+NORMALISATION = (0.5,) * 3, (0.5,) * 3  # The mean and std of ViG's training code.
 
 Names = dict[str, tuple[str, Converter]]
 

@@ -14,7 +14,7 @@ from vcc_jax.layers.context import Context
 from vcc_jax.layers.transformer import Attention
 from vcc_jax.losses.registry import resolve
 from vcc_jax.models.backbones.swin import WindowAttention
-from vcc_jax.models.backbones.vit import VisionTransformer
+from vcc_jax.models.backbones.vit import SIZES, ClassTokenTransformer
 from vcc_jax.models.xray.deepgaze import blur_weights
 from vcc_jax.models.xray.eg_vit import MaskedTransformer, most_gazed
 from vcc_jax.models.xray.gaze_gnn import dwell_map, relative_positions
@@ -30,7 +30,7 @@ def random_variables(module, *arguments):
     return random_like(jax.eval_shape(module.init, jax.random.key(0), *arguments))
 
 
-class DroppingTransformer(VisionTransformer):
+class DroppingTransformer(ClassTokenTransformer):
     """EG-ViT as its authors wrote it: the other tokens are really left out."""
 
     @nn.compact
@@ -38,19 +38,21 @@ class DroppingTransformer(VisionTransformer):
         tokens, positions = self.embed(image)
         patches = (tokens + positions)[:, 1:]
         x = self.first_blocks(jnp.concatenate([tokens[:, :1], patches[:, places]], 1), Context())
-        return self.last_block(
-            jnp.concatenate([x[:, :1], patches.at[:, places].add(x[:, 1:])], 1), image, Context()
+        return self.read_out(
+            jnp.concatenate([x[:, :1], patches.at[:, places].add(x[:, 1:])], 1),
+            self.size.grid(image),
+            Context(),
         )
 
 
 def test_eg_vit_masks_as_if_it_dropped_tokens_and_leaves_other_images_plain():
     image = np.random.default_rng(0).standard_normal((2, 32, 64, 3), np.float32) / 10
-    plain, places = VisionTransformer("pico"), np.array([1, 4, 6])
+    plain, places = ClassTokenTransformer(SIZES["vit_pico"]), np.array([1, 4, 6])
     variables, kept = random_variables(plain, image, Context()), np.isin([np.arange(8)] * 2, places)
-    found, _ = jax.jit(MaskedTransformer("pico").apply)(
+    found, _ = jax.jit(MaskedTransformer(SIZES["vit_pico"]).apply)(
         variables, image, Context(), kept, np.array([True, False])
     )
-    dropped, _ = jax.jit(DroppingTransformer("pico").apply)(variables, image, places)
+    dropped, _ = jax.jit(DroppingTransformer(SIZES["vit_pico"]).apply)(variables, image, places)
     whole, _ = jax.jit(plain.apply)(variables, image, Context())
     np.testing.assert_allclose(found, [dropped[0], whole[1]], atol=1e-5)
     assert np.abs(dropped - whole).max() > 1e-2
@@ -58,7 +60,7 @@ def test_eg_vit_masks_as_if_it_dropped_tokens_and_leaves_other_images_plain():
 
 def test_eg_vit_keeps_the_most_gazed_patches_with_ties_in_row_order():
     gaze = np.kron([[[0, 0, 0.2], [0, 1, 0]]], np.ones((16, 16)))
-    assert np.flatnonzero(jax.jit(most_gazed, static_argnums=1)(gaze, 3)).tolist() == [0, 2, 4]
+    assert np.flatnonzero(jax.jit(most_gazed, static_argnums=(1, 2))(gaze, (2, 3), 3)).tolist() == [0, 2, 4]
 
 
 def test_gaze_gnn_sums_log_time_around_each_node():

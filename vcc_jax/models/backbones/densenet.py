@@ -8,12 +8,11 @@ from vcc_jax.layers.backbone import FeatureMaps, Pyramid
 from vcc_jax.layers.basic import BatchNorm, Conv, checkpointed
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.initialisers import he_normal
-from vcc_jax.ops.cells import Centres, strided_centres, whole_cells
+from vcc_jax.ops.cells import whole_cells
 from vcc_jax.ops.pooling import overlapping_max_pool, pool
 
 DEPTHS = (6, 12, 24, 16)
 GROWTH = 32  # The channels that each layer adds.
-STEM_STRIDE = 4
 
 
 def _conv(features: int, size: int, name: str, stride: int = 1) -> Conv:
@@ -66,7 +65,3 @@ class DenseNet(Pyramid):
     @nn.nowrap
     def default_weights(self) -> str:
         return "densenet121.ra_in1k"
-
-    @nn.nowrap
-    def cell_centres(self, side: int, cells: int) -> Centres:
-        return strided_centres(side, cells, pooled_by=max(0, side / cells - STEM_STRIDE) / 2)

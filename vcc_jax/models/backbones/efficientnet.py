@@ -9,7 +9,6 @@ from vcc_jax.layers.backbone import FeatureMaps, Pyramid
 from vcc_jax.layers.basic import BatchNorm, Conv, Linear, checkpointed
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.initialisers import he_normal
-from vcc_jax.ops.cells import Centres, strided_centres
 from vcc_jax.ops.elementwise import widen
 
 
@@ -86,7 +85,3 @@ class EfficientNet(Pyramid):
     @nn.nowrap
     def default_weights(self) -> str:
         return "efficientnet_b0.ra_in1k"
-
-    @nn.nowrap
-    def cell_centres(self, side: int, cells: int) -> Centres:
-        return strided_centres(side, cells)

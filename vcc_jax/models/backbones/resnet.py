@@ -7,7 +7,6 @@ from vcc_jax.layers.backbone import FeatureMaps, Pyramid
 from vcc_jax.layers.basic import BatchNorm, Conv, checkpointed
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.initialisers import he_normal
-from vcc_jax.ops.cells import Centres, strided_centres
 from vcc_jax.ops.pooling import overlapping_max_pool
 
 
@@ -65,9 +64,3 @@ class ResNet(Pyramid):
     @nn.nowrap
     def default_weights(self) -> str | None:
         return self.weights
-
-    @nn.nowrap
-    def cell_centres(self, side: int, cells: int) -> Centres:
-        entering = zip((4, 8, 16), self.depths[1:], strict=True)  # The stride before each later stage.
-        pooled_by = sum(stride / 2 for stride, depth in entering if not depth and stride < side / cells)
-        return strided_centres(side, cells, pooled_by)

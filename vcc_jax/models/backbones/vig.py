@@ -14,7 +14,6 @@ from vcc_jax.layers.context import Context
 from vcc_jax.layers.graph import GraphBlock, PositionOffset
 from vcc_jax.layers.initialisers import constant, he_normal
 from vcc_jax.layers.notices import notice_resized_table
-from vcc_jax.ops.cells import Centres, strided_centres
 from vcc_jax.ops.distances import Graph
 from vcc_jax.ops.elementwise import gelu
 from vcc_jax.ops.pooling import pool
@@ -120,7 +119,3 @@ class ViGBackbone(Pyramid):
         nn.share_scope(self, network)  # Its variables are then named as in every other ViG.
         stages, _ = network(image, context)
         return stages
-
-    @nn.nowrap
-    def cell_centres(self, side: int, cells: int) -> Centres:
-        return strided_centres(side, cells)

@@ -1,6 +1,7 @@
 """What the bag methods share: one backbone over all patches, then a head."""
 
 import math
+from collections.abc import Iterable
 
 import flax.linen as nn
 import jax
@@ -32,10 +33,20 @@ def one_head(
     return {"logits": logits, "patch_weights": {"attention": weights}, "bag_features": {"attention": pooled}}
 
 
-def mean_of_heads(logits: dict[str, Float[Array, "b classes"]]) -> Outputs:
-    """The outputs of a model that predicts its heads' mean probability. "logits" is the log of that mean."""
-    logs = {name: jax.nn.log_softmax(values) for name, values in logits.items()}
-    mean = jax.nn.logsumexp(jnp.stack(list(logs.values())), 0) - math.log(len(logs))
+def mean_of_heads(logits: dict[str, Float[Array, "b classes"]], multi_label: bool = False) -> Outputs:
+    """The outputs of a model that predicts its heads' mean probability.
+
+    "logits" is the log of that mean or, for findings, its log odds.
+    """
+
+    def log_of_mean(logs: Iterable[Array]) -> Array:
+        return jax.nn.logsumexp(jnp.stack(list(logs)), 0) - math.log(len(logits))
+
+    activate = jax.nn.log_sigmoid if multi_label else jax.nn.log_softmax
+    logs = {name: activate(values) for name, values in logits.items()}
+    mean = log_of_mean(logs.values())
+    if multi_label:
+        mean -= log_of_mean(jax.nn.log_sigmoid(-values) for values in logits.values())
     outputs: Outputs = {"logits": mean, "head_logits": logits}
     if len(logs) > 1:
         outputs["heads"] = {name: jnp.exp(values) for name, values in logs.items()}

@@ -38,7 +38,7 @@ class DCAMIL(BagModel):
         weights = {name: masked_softmax(own, bag.valid) for name, own in zip(names, used, strict=True)}
         pooled = {name: weighted_sum(weights[name], branches[name]) for name in names}
         logits = {name: Linear(self.classes, name=f"{name}_logits")(pooled[name]) for name in names}
-        outputs = mean_of_heads(logits)
+        outputs = mean_of_heads(logits, context.multi_label)
         if context.train or context.all_outputs:
             reversed_features = scale_gradient(bag.features, -self.reversal * context.progress)
             domain_net = DomainNet(self.domain_width, self.domains, name="domain_net")

@@ -25,7 +25,7 @@ class DSMIL(BagModel):
     @nn.nowrap
     def classify(self, bag: Bag, context: Context) -> Outputs:
         g = bag.features
-        streams = 1 if self.classes == 2 else self.classes
+        streams = 1 if self.classes == 2 and not context.multi_label else self.classes
         scores = jnp.where(bag.valid[..., None], Linear(streams, name="instance")(g), jnp.finfo(g.dtype).min)
         critical = scores.argmax(1)
         hidden = nn.relu(Linear(self.query_width, name="query0")(g))
@@ -36,9 +36,11 @@ class DSMIL(BagModel):
         bag_scores = Linear(streams, name="logits")(pooled)
         predicted = jnp.take_along_axis(weights, bag_scores.argmax(1)[:, None, None], 1)[:, 0]
         log_odds, critical_scores = self.for_each_class(bag_scores), self.for_each_class(scores.max(1))
-        outputs = one_head(nn.log_sigmoid(log_odds), predicted, pooled)  # The softmax rescales the sigmoids.
+        # Among classes, the softmax rescales the sigmoids.
+        logits = log_odds if context.multi_label else nn.log_sigmoid(log_odds)
+        outputs = one_head(logits, predicted, pooled)
         return outputs | {"bag_scores": log_odds, "critical_scores": critical_scores}
 
     @nn.nowrap
     def for_each_class(self, scores: Float[Array, "b streams"]) -> Float[Array, "b classes"]:
-        return jnp.concatenate([-scores, scores], 1) if self.classes == 2 else scores
+        return jnp.concatenate([-scores, scores], 1) if scores.shape[1] < self.classes else scores

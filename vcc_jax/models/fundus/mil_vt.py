@@ -55,11 +55,12 @@ class MILVT(BagModel):
         weights = masked_softmax(Linear(1, use_bias=False, name="score")(hidden)[..., 0], bag.valid)
         pooled = {"token": x[:, 0], "mil": weighted_sum(weights, h)}
         logits = {name: Linear(self.classes, name=f"{name}_logits")(own) for name, own in pooled.items()}
+        activate = nn.sigmoid if context.multi_label else nn.softmax
         return {
             "token_logits": logits["token"],
             "mil_logits": logits["mil"],
             "logits": (logits["token"] + logits["mil"]) / 2,
-            "heads": {name: nn.softmax(own) for name, own in logits.items()},
+            "heads": {name: activate(own) for name, own in logits.items()},
             "patch_weights": {"attention": weights},
             "bag_features": pooled,
         }

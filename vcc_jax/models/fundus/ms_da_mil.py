@@ -108,7 +108,7 @@ class MSDAMIL(Model):
             domain_net = DomainNet(self.domain_width, self.domains, name=f"{scale}_domain_net")
             domain_logits[scale] = domain_net(scale_gradient(bag.features, -strength * neglect[..., None]))
         return {
-            **mean_of_heads(logits),
+            **mean_of_heads(logits, context.multi_label),
             "patch_weights": weights,
             "bag_features": pooled,
             "window_domain_logits": domain_logits["window"],

@@ -13,7 +13,6 @@ from vcc_jax.layers.initialisers import he_normal
 from vcc_jax.models.backbones.vig import Neighbours, PyramidViG
 from vcc_jax.models.base import Model, PretrainedParts
 from vcc_jax.models.xray.base import checked_image
-from vcc_jax.ops.cells import Centres, strided_centres
 from vcc_jax.ops.distances import Graph
 
 
@@ -42,7 +41,3 @@ class ViG(Model):
         if self.head[:2] in ((1024,), (1024, 1000)):  # ImageNet's head fits these hidden layers.
             parts["head"] = f"vig_head/{self.size}"
         return parts
-
-    @nn.nowrap
-    def cell_centres(self, side: int, cells: int) -> Centres:
-        return strided_centres(side, cells)

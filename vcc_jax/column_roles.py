@@ -44,7 +44,7 @@ class Role:
 class Columns:
     """The column that fills each role, as the header spells it."""
 
-    path: Path
+    table: Table
     filled: dict[str, str]
     left: dict[str, list[str]] = field(default_factory=dict)  # By role, likely columns that have no role.
     option: str = CONFIG_OPTION
@@ -61,9 +61,9 @@ class Columns:
     def notes(self) -> list[str]:
         """Sentences that tell the user what was decided."""
         uses = (f"{role} is {column!r}" for role, column in self.filled.items())
-        notes = [f"Columns of {self.path.name}: {', '.join(uses)}."] if self.filled else []
-        return notes + [
-            f"{self.path.name}: not used as the {role}: {some(map(repr, columns), 4)}. "
+        notes = [f"Columns of {self.table.path.name}: {', '.join(uses)}."] if self.filled else []
+        return [*self.table.notes, *notes] + [
+            f"{self.table.path.name}: not used as the {role}: {some(map(repr, columns), 4)}. "
             f"To use one, give {self.option.format(role=role)}."
             for role, columns in self.left.items()
         ]
@@ -100,7 +100,7 @@ def assign_roles(
             left[role.name] = likely
     for column in used.values():
         table.array(column)  # Refuses two different columns of one name.
-    return Columns(table.path, used, left, option)
+    return Columns(table, used, left, option)
 
 
 def _chosen_column(table: Table, role: str, wanted: str | None, option: str) -> str | None:

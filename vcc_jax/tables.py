@@ -1,31 +1,33 @@
-"""The one reader of users' delimited files, however their spreadsheet saved them."""
+"""The one reader of users' tables, however their spreadsheet saved them."""
 
 import csv
 import io
 import itertools
 import re
 import statistics
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import charset_normalizer
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
-from vcc_jax.errors import UserError, suggest
+from vcc_jax import spreadsheets
+from vcc_jax.decoding import decode
+from vcc_jax.errors import UserError, some, suggest
 from vcc_jax.files import unescape_cell
 
+SUFFIXES = (".csv", ".tsv", *spreadsheets.SUFFIXES)
 MAX_BYTES = 500_000_000
 MAX_LINES = 20_000_000
 MAX_CELLS = 200_000_000
 MAX_LINE_LENGTH = 10_000_000
 
-_NARROW, _WIDE = ["utf_8", "cp1252"], ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _SEPARATORS = "\t;|,"  # The comma comes last because it is also a decimal mark.
 _HEADER_WITHIN = 200  # Lines.
 _CELLS_AT_ONCE = 20_000
 _NO_VALUE = ("", "-", ".", "na", "n/a", "nan", "null", "none", "#n/a")
+_GROUPED = r"[+-]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+"  # Such as 1,250.
 _TEXT = np.dtypes.StringDType()
 
 Cells = Shaped[np.ndarray, " rows"]
@@ -33,24 +35,28 @@ ColumnTest = Callable[[str], bool]  # Of a column's name.
 
 
 def read_text(path: Path) -> str:
-    """The text of a file in UTF-8, UTF-16 or Windows-1252, without a byte order mark."""
-    path = Path(path)
+    """The text of a file, without a byte order mark. A workbook gives its first sheet, as CSV."""
+    return next(iter(_read_texts(Path(path))[0].values()))
+
+
+def encoding_notes(path: Path) -> list[str]:
+    """For a file that is read with `read_text`: the sentence that names its encoding, unless that is Unicode."""
+    return _read_texts(Path(path))[1]
+
+
+def _read_texts(path: Path) -> tuple[dict[str, str], list[str]]:
+    """The text of each sheet by name, where a text file is one sheet without a name, and notes on it."""
     if not path.is_file():
         raise UserError(f"{path}: no such file.")
     if (size := path.stat().st_size) > MAX_BYTES:
         raise UserError(f"{path} is {size / 1e6:,.0f} MB; the limit for a table is {MAX_BYTES // 10**6} MB.")
     content = path.read_bytes()
+    if spreadsheets.is_workbook(content):
+        return spreadsheets.read_sheets(content, path) or {"": ""}, []
     if _line_count(content) > MAX_LINES:
         raise UserError(f"{path} has more lines than the limit of {MAX_LINES:,}.")
-    # A table is not prose: unrestrained, the library reads short ones as Chinese or rejects them as noise.
-    start = content[:1000]
-    has_many_zero_bytes = 10 * start.count(0) > len(start)
-    encodings = _WIDE if has_many_zero_bytes else _NARROW
-    matches = charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=np.inf)
-    match = min(matches, key=lambda match: "utf_8" not in match.could_be_from_charset, default=None)
-    if match is None:
-        raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV in UTF-8.")
-    return str(match).removeprefix("\ufeff")
+    text, code_page = decode(content, path)
+    return {"": text}, [f"{path.name} is not Unicode, and is read as {code_page}."] if code_page else []
 
 
 def _line_count(content: bytes) -> int:
@@ -70,6 +76,9 @@ class Table:
     header: tuple[str, ...]  # As written.
     cells: tuple[Cells, ...]
     lines: Int[np.ndarray, " rows"]
+    notes: tuple[str, ...] = ()  # What the user should know of how the file was read.
+    separator: str = ","
+    decimal_marks: str = ""  # Those that its first lines show beyond doubt, as in 0,25 or 12.5.
 
     @property
     def columns(self) -> list[str]:
@@ -128,17 +137,25 @@ class Table:
 
     def _with_decimal_points(self, name: str, cells: Cells) -> Cells:
         has_comma = np.strings.find(cells, ",") >= 0
-        if not has_comma.any():
+        # Where decimals follow a comma, a point groups thousands.
+        may_group_by_points = "." not in self.decimal_marks and (self.decimal_marks or self.separator == ";")
+        if not has_comma.any() and not may_group_by_points:
             return cells
         has_point = np.strings.find(cells, ".") >= 0
-        if (both := np.flatnonzero(has_comma & has_point)).size:
+        numbers = np.strings.isdigit(np.strings.lstrip(cells, "+-")).sum() + (has_comma | has_point).sum()
+        if not has_comma.any():
+            are_decimals = has_point.sum() == numbers and not self.decimal_marks
+            if are_decimals or not has_point.any() or not _all_grouped(cells[has_point], "."):
+                return cells
+            unclear = has_point.argmax()
+        elif (both := np.flatnonzero(has_comma & has_point)).size:
             sample = cells[both[0]]
             decimal, group = (".", ",") if sample.rfind(".") > sample.rfind(",") else (",", ".")
             if _all_grouped(cells[has_comma if group == "," else has_point], group, decimal):
                 ungrouped = np.strings.replace(cells, group, "")
                 return np.strings.replace(ungrouped, decimal, ".")
             unclear = both[0]
-        elif _all_grouped(cells[has_comma], ",") and 2 * has_comma.sum() <= (cells != "").sum():
+        elif _all_grouped(cells[has_comma], ",") and not self._has_decimal_commas(has_comma.sum() / numbers):
             unclear = has_comma.argmax()
         elif has_point.any() and _all_grouped(cells[has_point], "."):
             unclear = has_point.argmax()
@@ -149,10 +166,25 @@ class Table:
             "or a thousands separator. Save the numbers without thousands separators."
         )
 
+    def _has_decimal_commas(self, share_with_comma: float) -> bool:
+        """For a column in which every comma could also group thousands."""
+        if self.decimal_marks:
+            return self.decimal_marks == "," and share_with_comma > 0.5
+        return self.separator == ";" and share_with_comma == 1
+
+
+def _decimal_marks(cells: Iterable[str]) -> str:
+    marks = set()
+    for cell in cells:
+        number = re.fullmatch(r"[+-]?\d+([.,])\d+", cell)
+        if number and not re.fullmatch(_GROUPED.format(mark=number[1]), cell):
+            marks.add(number[1])
+    return "".join(sorted(marks))
+
 
 def _all_grouped(cells: Cells, group: str, decimal: str | None = None) -> bool:
     fraction = rf"([{decimal}]\d*)?" if decimal else ""
-    grouped = re.compile(rf"[+-]?[1-9]\d{{0,2}}([{group}]\d{{3}})+{fraction}")
+    grouped = re.compile(_GROUPED.format(mark=group) + fraction)
     return all(map(grouped.fullmatch, cells))
 
 
@@ -176,8 +208,8 @@ def read_table(
     With `optional`, only those columns and the required ones are kept, which saves memory on wide files.
     """
     path = Path(path)
-    content = read_text(path).encode(errors="replace")
-    first_lines = list(itertools.islice(_lines(path, content), _HEADER_WITHIN))
+    content, notes = _choose_sheet(path, required, sought)
+    first_lines = _first_lines(path, content)
     separator, skipped = _find_header(path, first_lines, required, sought)
     rows = _rows(path, itertools.islice(_lines(path, content), skipped, None), separator, skipped)
     header = [unescape_cell(name.strip()) for name in next(rows)[1]]
@@ -199,7 +231,46 @@ def read_table(
         blocks.append(block[is_data])
         lines.append(np.array([line for line, _ in chunk])[is_data])
     cells = tuple(np.concatenate([block[:, i] for block in blocks]) for i in range(len(kept)))
-    return Table(path, tuple(header[i] for i in kept), cells, np.concatenate(lines))
+    marks = _decimal_marks(cell for line in first_lines[skipped:] for cell in _split(line, separator))
+    names = tuple(header[i] for i in kept)
+    return Table(path, names, cells, np.concatenate(lines), tuple(notes), separator, marks)
+
+
+def has_columns(path: Path, names: Sequence[str]) -> bool:
+    """Whether the file is a table with these columns. Its rows are not parsed."""
+    try:
+        _find_header(path, _first_lines(path, _choose_sheet(path, names, ())[0]), names, ())
+    except UserError:
+        return False
+    return True
+
+
+def _choose_sheet(
+    path: Path, required: Sequence[str], sought: Sequence[ColumnTest]
+) -> tuple[bytes, list[str]]:
+    """The table in UTF-8, and notes. Of a workbook's sheets, just one may have the columns."""
+    texts, notes = _read_texts(path)
+    sheets = {name: text.encode(errors="replace") for name, text in texts.items()}
+    if len(sheets) == 1:
+        return sheets.popitem()[1], notes
+    fitting = [
+        name
+        for name, content in sheets.items()
+        if any(not _lacking(_split(line, ","), required, sought) for line in _first_lines(path, content))
+    ]
+    if len(fitting) > 1:
+        raise UserError(f"{path}: the sheets {some(map(repr, fitting))} could each be the table. Keep one.")
+    name = (fitting or list(sheets))[0]
+    return sheets[name], [f"Of the sheets of {path.name}, {name!r} is read."]
+
+
+def _first_lines(path: Path, content: bytes) -> list[str]:
+    return list(itertools.islice(_lines(path, content), _HEADER_WITHIN))
+
+
+def _lacking(header: Sequence[str], required: Sequence[str], sought: Sequence[ColumnTest]) -> int:
+    absent = sum(column_key(name) not in header for name in required)
+    return absent + sum(not any(map(test, header)) for test in sought)
 
 
 def _kept_columns(
@@ -270,8 +341,7 @@ def _find_header(
         for number, row in rows.items():
             named = sum(map(bool, row))
             if needed or sought:
-                lacking = len(needed - set(row)) + sum(not any(map(test, row)) for test in sought)
-                candidates.append((lacking, named < 2, number, rank, separator))
+                candidates.append((_lacking(row, required, sought), named < 2, number, rank, separator))
             elif named >= usual:
                 # The true separator divides every line from the header on; a decimal comma does not.
                 undivided = statistics.fmean(len(rows[later]) < 2 for later in rows if later >= number)

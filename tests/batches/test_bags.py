@@ -7,6 +7,8 @@ import pytest
 from PIL import Image
 from support.folders import noise
 
+from vcc_jax.batches.augment import basic_changes
+from vcc_jax.batches.batch import Batch
 from vcc_jax.batches.examples import stack
 from vcc_jax.batches.inputs import build_input
 from vcc_jax.errors import UserError
@@ -26,9 +28,19 @@ def prepared(overrides, image=None, gaze=GAZE):
 
 
 def on_device(kind, example, keys=None):
-    fields = jax.jit(lambda examples: kind.fields(examples, keys, np.float32))(stack([example]))
-    for name in {"image", "surround"} & fields.keys():
-        fields[name] = np.asarray(fields[name][0]) * kind.std + kind.mean
+    @jax.jit
+    def changed(examples):
+        fields = kind.fields(examples, np.float32)
+        if keys is None:
+            return fields
+        batch = basic_changes(
+            Batch(label=None, valid=None, has_gaze=None, domain=None, **fields), keys, probability=1.0
+        )
+        return {name: getattr(batch, name) for name in fields}
+
+    fields = changed(stack([example]))
+    for name in {"image", "surround", "mask"} & fields.keys():
+        fields[name] = np.asarray(fields[name][0])
     return fields
 
 
@@ -65,7 +77,7 @@ def test_a_grid_ignores_gaze_and_masks_the_tiles_beside_the_picture():
 
 
 def test_shuffling_and_augmentation_move_patches_with_their_windows():
-    kind, record = prepared({"augment.probability": 1.0})
+    kind, record = prepared({})
     plain, shuffled = kind.example(record, None), kind.example(record, np.random.default_rng(0))
     order = [plain["windows"].tolist().index(window) for window in shuffled["windows"].tolist()]
     assert order != list(range(10)) and sorted(order) == list(range(10))

@@ -1,12 +1,16 @@
-"""Random changes to one example, on the device. One draw moves the image, its gaze and its fixations."""
+"""The shipped augmentations. One draw moves an image, its gaze, its mask and its fixations."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from vcc_jax.batches.batch import Batch
+from vcc_jax.configuration.limits import Share
 from vcc_jax.configuration.schema import BasicChanges
+from vcc_jax.ops.elementwise import per_example
 
 
 def _sample(maps: Float[Array, "h w c"], points: Float[Array, "h w 2"]) -> Float[Array, "h w c"]:
@@ -24,18 +28,22 @@ def _sample(maps: Float[Array, "h w c"], points: Float[Array, "h w 2"]) -> Float
     return total
 
 
+class Picture(NamedTuple):
+    """An image and what lies on it. The names are those of `Batch`."""
+
+    image: Float[Array, "h w 3"]  # From 0 to 1.
+    gaze: Float[Array, "h w"]
+    inside: Bool[Array, "h w"]
+    fixations: Float[Array, "f 3"]
+    mask: Bool[Array, "h w"]
+
+
 @dataclasses.dataclass(frozen=True)
 class Augmentation(BasicChanges):
     """A flip, a shift with scale and rotation, brightness with contrast, and gamma, each with `probability`."""
 
-    def __call__(
-        self,
-        key: PRNGKeyArray,
-        image: Float[Array, "h w 3"],
-        gaze: Float[Array, "h w"],
-        inside: Bool[Array, "h w"],
-        fixations: Float[Array, "f 3"],
-    ) -> tuple[Float[Array, "h w 3"], Float[Array, "h w"], Bool[Array, "h w"], Float[Array, "f 3"]]:
+    def __call__(self, key: PRNGKeyArray, picture: Picture) -> Picture:
+        image, gaze, inside, fixations, mask = picture
         # Drawn in float32, so that every precision sees the same changes.
         draws = jax.random.uniform(key, (11,), jnp.float32).astype(image.dtype)
         flipped, moved, lit, curved = draws[:4] < self.probability
@@ -65,4 +73,42 @@ class Augmentation(BasicChanges):
         points = (turn((fixations[:, :2] - 0.5) * size * mirror, angle) * zoom + centre) / size
         visible = jnp.all((points >= 0) & (points <= 1), -1, keepdims=True)
         fixations = jnp.where(visible, jnp.concatenate([points, fixations[:, 2:]], -1), 0)
-        return maps[..., :3], maps[..., 3], maps[..., 4] > 0.5, fixations
+        # Sampled apart from the other maps, so that the compiler drops it unless something reads it.
+        mask = _sample(mask[..., None].astype(image.dtype), sources)[..., 0] > 0.5
+        return Picture(maps[..., :3], maps[..., 3], maps[..., 4] > 0.5, fixations, mask)
+
+    def of_patch(self, key: PRNGKeyArray, patch: Float[Array, "h w 3"], mask: Bool[Array, "h w"]) -> Picture:
+        no_gaze, no_fixations = jnp.zeros_like(patch[..., 0]), jnp.zeros((1, 3), patch.dtype)
+        return self(key, Picture(patch, no_gaze, patch.any(-1), no_fixations, mask))
+
+
+def basic_changes(batch: Batch, keys: PRNGKeyArray, **amounts: Any) -> Batch:
+    """`amounts` are the keys of `BasicChanges`. It needs pixels from 0 to 1."""
+    change = Augmentation(**amounts)
+    if batch.patch_valid is None:
+        pictures = Picture(*(getattr(batch, name) for name in Picture._fields))
+        return batch.replace(**jax.vmap(change)(keys, pictures)._asdict())
+    # The patches of a bag share one draw, so that their order does not matter.
+    change_bags = jax.vmap(jax.vmap(change.of_patch, (None, 0, 0)))
+    assert batch.mask is not None
+    if batch.surround is not None:
+        batch = batch.replace(surround=change_bags(keys, batch.surround, batch.mask).image)
+    patches = change_bags(keys, batch.image, batch.mask)
+    return batch.replace(image=patches.image, mask=patches.mask)
+
+
+def flip_vertical(batch: Batch, keys: PRNGKeyArray, *, probability: Share = 0.5) -> Batch:
+    """Mirrors an image, or each patch of a bag, from top to bottom."""
+    chosen = jax.vmap(lambda key: jax.random.uniform(key, dtype=jnp.float32))(keys) < probability
+    row_axes = {"image": -3, "surround": -3, "gaze": -2, "inside": -2, "mask": -2}
+    present = {name: maps for name in row_axes if (maps := getattr(batch, name)) is not None}
+    flipped = {name: jnp.flip(maps, row_axes[name]) for name, maps in present.items()}
+    if batch.fixations is not None:
+        y, duration = batch.fixations[..., 1], batch.fixations[..., 2]
+        flipped["fixations"] = batch.fixations.at[..., 1].set(jnp.where(duration > 0, 1 - y, y))
+    return batch.replace(
+        **{
+            name: jnp.where(per_example(chosen, new), new, getattr(batch, name))
+            for name, new in flipped.items()
+        }
+    )

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray, UInt16
+from jaxtyping import Array, Float
 
 from vcc_jax.batches.examples import DeviceExamples, Example
 from vcc_jax.batches.inputs import Input, InputFields
@@ -78,9 +78,11 @@ class BagInput(Input):
             "windows": np.column_stack([corners, np.full(len(corners), self.side)]).astype(np.int32),
             "patch_valid": valid,
             "has_gaze": record["has_gaze"],
+            "mask": cut(record["mask"], corners, self.side),
+            "has_mask": record["has_mask"],
         }
 
-    def fields(self, examples: DeviceExamples, keys: PRNGKeyArray | None, dtype: jnp.dtype) -> InputFields:
+    def fields(self, examples: DeviceExamples, dtype: jnp.dtype) -> InputFields:
         pixels = examples["pixels"]
         fields: InputFields = {
             "windows": examples["windows"],
@@ -88,22 +90,13 @@ class BagInput(Input):
             "full_bags": self.needs_gaze() and self.patches <= len(sliding_corners(self.canvas, self.side)),
         }
         if self.surround:
-            fields["surround"] = self._prepare(pixels, keys, dtype)
+            fields["surround"] = self._resized(self.to_unit(pixels, dtype))
             middle = slice(self.side // 2, self.side // 2 + self.side)
             pixels = pixels[:, :, middle, middle]
-        fields["image"] = self._prepare(pixels, keys, dtype)
+        fields["image"] = self._resized(self.to_unit(pixels, dtype))
+        fields["mask"] = self._resized(examples["mask"][..., None].astype(dtype))[..., 0] > 0.5
         return fields
 
-    def _prepare(
-        self, pixels: UInt16[Array, "b n side side 3"], keys: PRNGKeyArray | None, dtype: jnp.dtype
-    ) -> Float[Array, "b n size size 3"]:
-        shape = (*pixels.shape[:2], self.patch_size, self.patch_size, 3)
-        patches = jax.image.resize(self.to_unit(pixels, dtype), shape, "bilinear")
-        if keys is not None and self.augmentation.probability:
-            # The patches of a bag share one draw, so that their order does not matter.
-            patches = jax.vmap(jax.vmap(self._augment, (None, 0)))(keys, patches)
-        return self.normalise(patches)
-
-    def _augment(self, key: PRNGKeyArray, patch: Float[Array, "h w 3"]) -> Float[Array, "h w 3"]:
-        no_gaze, no_fixations = jnp.zeros_like(patch[..., 0]), jnp.zeros((1, 3), patch.dtype)
-        return self.augmentation(key, patch, no_gaze, patch.any(-1), no_fixations)[0]
+    def _resized(self, windows: Float[Array, "b n side side c"]) -> Float[Array, "b n size size c"]:
+        shape = (*windows.shape[:2], self.patch_size, self.patch_size, windows.shape[-1])
+        return jax.image.resize(windows, shape, "bilinear")

@@ -27,14 +27,18 @@ class Summary:
     fixation_count_mean: Float[Array | np.ndarray, ""]
     fixation_count_std: Float[Array | np.ndarray, ""]
     negative: Float[Array | np.ndarray, " classes"] | None = None  # 1 for a class that means "no finding".
+    absent_counts: Float[Array | np.ndarray, " classes"] | None = None  # The cases known not to have a class.
 
 
-@struct.dataclass
-class Batch:
-    """A batch, or one device's share of it. Which optional fields are set depends on the kind of input."""
+class Batch(struct.PyTreeNode):
+    """A batch, or one device's share of it. Which optional fields are set depends on the kind of input.
+
+    `batch.replace(image=...)` gives a changed copy.
+    """
 
     image: Float[Array, "b h w 3"] | Float[Array, "b patches h w 3"]  # Normalised.
-    label: Int[Array, " b"]
+    # A class or soft labels. Of findings, it is 1, 0, or NaN for unknown.
+    label: Int[Array, " b"] | Float[Array, "b classes"]
     valid: Bool[Array, " b"]  # False for padding.
     has_gaze: Bool[Array, " b"]
     domain: Int[Array, " b"]  # The `domain` column's number, else the case's place in the training split.
@@ -44,10 +48,15 @@ class Batch:
     inside: Bool[Array, "b h w"] | None = None  # The image, without its padding.
     # x and y as fractions of the canvas, and duration. Unused rows have duration 0.
     fixations: Float[Array, "b f 3"] | None = None
+    mask: Bool[Array, "b h w"] | Bool[Array, "b patches h w"] | None = (
+        None  # The lesion, on the image's pixels.
+    )
+    has_mask: Bool[Array, " b"] | None = None
     patch_valid: Bool[Array, "b patches"] | None = None  # False for a bag's padding.
     windows: Int[Array, "b patches 3"] | None = None  # Top, left and side on the canvas.
     surround: Float[Array, "b patches h w 3"] | None = None  # Windows of twice the side, on the same centres.
     full_bags: bool = struct.field(pytree_node=False, default=False)  # True if no bag can hold padding.
+    multi_label: bool = struct.field(pytree_node=False, default=False)  # Whether each class is a finding.
     summary: Summary | None = None
 
 

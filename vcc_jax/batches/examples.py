@@ -26,9 +26,11 @@ class ExampleOf(TypedDict, Generic[A], total=False):
     windows: A  # int32 (patches, 3)
     patch_valid: A  # bool (patches,)
     has_gaze: A  # bool ()
+    mask: A  # bool (h, w), or (patches, side, side)
+    has_mask: A  # bool ()
 
     # From labels.csv.
-    label: A  # int32 ()
+    label: A  # int32 (), or float32 (findings,)
     domain: A  # int32 ()
     columns: dict[str, A]  # float32 ()
 
@@ -95,4 +97,5 @@ def blank_summary(canvas: tuple[int, int], classes: int) -> Summary:
         fixation_count_mean=np.array(8.0),
         fixation_count_std=np.array(1.0),
         negative=np.eye(classes)[0],
+        absent_counts=np.ones(classes),
     )

@@ -4,16 +4,13 @@ import dataclasses
 import pkgutil
 from typing import ClassVar, TypedDict
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt16
+from jaxtyping import Array, Bool, Float, Int, UInt16
 
-from vcc_jax.batches.augment import Augmentation
 from vcc_jax.batches.examples import DeviceExamples, Example, unlabelled
-from vcc_jax.configuration.groups import keys_of
 from vcc_jax.configuration.limits import check_options
-from vcc_jax.configuration.schema import BasicChanges, Config
+from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import choose
 from vcc_jax.records.record import Record
 
@@ -27,6 +24,7 @@ class InputFields(TypedDict, total=False):
     gaze: Float[Array, "b h w"]
     inside: Bool[Array, "b h w"]
     fixations: Float[Array, "b f 3"]
+    mask: Bool[Array, "b *patches h w"]
     patch_valid: Bool[Array, "b patches"]
     windows: Int[Array, "b patches 3"]
     surround: Float[Array, "b patches h w 3"]
@@ -40,7 +38,6 @@ class Input:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     columns: tuple[str, ...]
-    augmentation: Augmentation
 
     # If it needs gaze: the last of the choices that a user without gaze is offered.
     gaze_advice: ClassVar[str] = ""
@@ -56,8 +53,8 @@ class Input:
         """For an image that has no row in labels.csv."""
         return self.example(record, None) | unlabelled(self.columns)
 
-    def fields(self, examples: DeviceExamples, keys: PRNGKeyArray | None, dtype: jnp.dtype) -> InputFields:
-        """The `Batch` fields of stacked examples, under jit. `keys` are given only in training."""
+    def fields(self, examples: DeviceExamples, dtype: jnp.dtype) -> InputFields:
+        """The `Batch` fields of stacked examples, under jit. Pixels run from 0 to 1."""
         raise NotImplementedError
 
     @staticmethod
@@ -70,7 +67,7 @@ class Input:
 
 @dataclasses.dataclass(frozen=True)
 class ImageInput(Input):
-    """The whole canvas, with its gaze map and fixations."""
+    """The whole canvas, with its gaze map, fixations and mask."""
 
     def example(self, record: Record, rng: np.random.Generator | None) -> Example:
         return {
@@ -79,23 +76,26 @@ class ImageInput(Input):
             "inside": record["inside"],
             "fixations": record["fixations"],
             "has_gaze": record["has_gaze"],
+            "mask": record["mask"],
+            "has_mask": record["has_mask"],
         }
 
-    def fields(self, examples: DeviceExamples, keys: PRNGKeyArray | None, dtype: jnp.dtype) -> InputFields:
-        image, inside = self.to_unit(examples["image"], dtype), examples["inside"]
-        gaze, fixations = examples["gaze"].astype(dtype), examples["fixations"].astype(dtype)
-        if keys is not None and self.augmentation.probability:
-            image, gaze, inside, fixations = jax.vmap(self.augmentation)(keys, image, gaze, inside, fixations)
-        return {"image": self.normalise(image), "gaze": gaze, "inside": inside, "fixations": fixations}
+    def fields(self, examples: DeviceExamples, dtype: jnp.dtype) -> InputFields:
+        return {
+            "image": self.to_unit(examples["image"], dtype),
+            "gaze": examples["gaze"].astype(dtype),
+            "inside": examples["inside"],
+            "fixations": examples["fixations"].astype(dtype),
+            "mask": examples["mask"],
+        }
 
 
 def build_input(config: Config) -> Input:
     given = config.input
     kind = pkgutil.resolve_name(choose(KINDS, given.kind, "input.kind"))
-    types = {field.name: field.type for field in dataclasses.fields(kind) if field.name != "augmentation"}
+    types = {field.name: field.type for field in dataclasses.fields(kind)}
     check_options("input.", given.options, types)
     options = dict(given.options)
     if "canvas" in types:
         options["canvas"] = config.data.image_size
-    augmentation = Augmentation(**{name: getattr(config.augment, name) for name in keys_of(BasicChanges)})
-    return kind(mean=given.mean, std=given.std, columns=given.columns, augmentation=augmentation, **options)
+    return kind(mean=given.mean, std=given.std, columns=given.columns, **options)

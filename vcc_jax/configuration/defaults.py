@@ -21,13 +21,18 @@ def term(
     """An entry of `config.loss`: a shipped term's name or your own function, and its keyword options.
 
     A term sees the whole batch. `per_example=True` promises that its rows do not interact, which lets each
-    device compute it on its own rows.
+    device compute it on its own rows. If the function has a parameter called `model`, `keys` or `params`, it
+    is given that too. Floats and arrays among the options are traced, but for those that `static` names.
     """
     return {"function": function, "weight": weight, "schedule": TermConfig.schedule, **options}
 
 
 def augmentation(function: str | Callable[..., object], **options: object) -> dict[str, object]:
-    """An entry of `config.augment`: `function(batch, keys, **options)` returns the changed batch."""
+    """An entry of `config.augment`: `function(batch, keys, **options)` returns the changed batch.
+
+    It sees the whole batch, with normalised images; `normalised=False` gives it pixels from 0 to 1 instead.
+    `per_example` and `static` are as for a term.
+    """
     return {"function": function, **options}
 
 

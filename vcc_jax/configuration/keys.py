@@ -36,10 +36,12 @@ def _is_opaque(value: object) -> bool:
 
 
 def holds_code(value: object) -> bool:
-    """Whether it is, or lists, something that JSON cannot stand for, such as a function."""
+    """Whether it is, or lists, something that JSON cannot stand for, such as a function or an array."""
     if isinstance(value, Mapping | ConfigDict):
         return any(map(holds_code, value.values()))
-    return any(map(holds_code, value)) if isinstance(value, list | tuple) else _is_opaque(value)
+    if isinstance(value, list | tuple):
+        return any(map(holds_code, value))
+    return _is_opaque(value) or bool(getattr(value, "shape", ()))
 
 
 def to_plain(value: object) -> Any:

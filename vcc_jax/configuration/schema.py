@@ -134,11 +134,10 @@ class InputConfig:
 
 @dataclass(frozen=True)
 class BasicChanges:
-    """The largest random change of each sort that ships."""
+    """The largest random change of each basic sort."""
 
     probability: Share = 0.5
     flip: Flag = True
-    flip_vertical: Flag = False
     shift: Number = 0.0625
     scale: Number = 0.1
     rotation: Number = 15.0  # In degrees.
@@ -152,6 +151,9 @@ class AugmentationConfig:
     """`augment.NAME.*`."""
 
     function: str | Callable[..., object]
+    per_example: Flag = False  # The promise that rows do not interact.
+    normalised: Flag = True  # If not, it comes before the normalisation, and sees pixels from 0 to 1.
+    static: Labels = ()  # The options that are not traced.
     options: OtherKeys = field(default_factory=dict)
 
 
@@ -159,6 +161,7 @@ class AugmentationConfig:
 class AugmentConfig(BasicChanges):
     """`augment.*`."""
 
+    flip_vertical: Flag = False
     # They follow the basic changes, in the order of their names.
     further: Mapping[str, AugmentationConfig] = field(default_factory=dict, metadata=OTHER_GROUPS)
 
@@ -188,6 +191,7 @@ class TermConfig:
     weight: Number = 1.0
     schedule: str | Callable[[float], float] = "constant"  # A factor on the weight.
     per_example: Annotated[bool | None, FLAG] = None  # None leaves it to what the function declares.
+    static: Labels = ()  # The options that are not traced.
     options: OtherKeys = field(default_factory=dict)
 
 

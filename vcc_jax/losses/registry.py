@@ -1,13 +1,13 @@
 """From an entry of `config.loss` to a function of outputs and batch."""
 
 import dataclasses
-import inspect
 import pkgutil
 from collections.abc import Callable, Mapping
 
 from vcc_jax.batches.batch import Batch, Outputs
+from vcc_jax.batches.hooks import Hook, declared_options, parameters_of
 from vcc_jax.configuration.groups import keys_of, read_group
-from vcc_jax.configuration.limits import Option, check_options
+from vcc_jax.configuration.limits import Option
 from vcc_jax.configuration.schema import TermConfig
 from vcc_jax.errors import UserError, choose
 from vcc_jax.losses.term import Term, traits_of
@@ -32,28 +32,34 @@ _FUNCTIONS_OF_MODULE = {
 TERMS = {name: module for module, names in _FUNCTIONS_OF_MODULE.items() for name in names}
 
 
+# A term that has a parameter of one of these names is given it, unless the config sets an option of that name.
+SUPPLIED = ("model", "keys", "params")
+
+
 @dataclasses.dataclass(frozen=True)
-class BoundTerm:
-    """A term with its options."""
+class BoundTerm(Hook):
+    asks_for: tuple[str, ...]  # Of `SUPPLIED`.
 
-    name: str
-    function: Callable[..., Term]
-    options: tuple[tuple[str, object], ...]
-    per_example: bool  # If not, it must see the whole batch.
-
-    def __call__(self, outputs: Outputs, batch: Batch) -> Term:
+    def __call__(self, outputs: Outputs, batch: Batch, supplies: Mapping[str, object] | None = None) -> Term:
+        supplied = {name: value for name, value in (supplies or {}).items() if name in self.asks_for}
         try:
-            term = self.function(outputs, batch, **dict(self.options))
+            term = self.call(
+                outputs, batch, supplied=supplied, known_keys=_what_there_is(outputs, batch, self.key)
+            )
         except KeyError as error:
             raise UserError(
-                f"loss.{self.name} asks for {error}. The model's outputs are {', '.join(outputs)}; the batch's "
-                f"columns (input.columns) are {', '.join(batch.columns) or 'none'}. loss.{self.name}=None removes it."
+                f"{self.key} asks for {error}. {_what_there_is(outputs, batch, self.key)}"
             ) from error
         if not isinstance(term, Term) or any(getattr(part, "shape", ()) for part in term):
-            raise UserError(
-                f"loss.{self.name} must return Term(total, count), two scalars: see Term.mean_of."
-            )
+            raise self.mistake("must return Term(total, count), two scalars: see Term.mean_of.")
         return term
+
+
+def _what_there_is(outputs: Outputs, batch: Batch, key: str) -> str:
+    return (
+        f"The model's outputs are {', '.join(outputs)}; the batch's columns (input.columns) are "
+        f"{', '.join(batch.columns) or 'none'}. {key}=None removes it."
+    )
 
 
 def resolve(function: object) -> Callable[..., Term]:
@@ -65,14 +71,8 @@ def resolve(function: object) -> Callable[..., Term]:
 
 
 def options_of(function: str | Callable[..., object]) -> dict[str, Option] | None:
-    """A term's parameters after `outputs` and `batch`. None if it takes any option."""
-    parameters = list(inspect.signature(resolve(function)).parameters.values())[2:]
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        return None
-    return {
-        each.name: Option(None if each.default is each.empty else each.default, each.annotation)
-        for each in parameters
-    }
+    """A term's parameters that the config can set. None if it takes any option."""
+    return declared_options(resolve(function), SUPPLIED)
 
 
 def _is_per_example(function: object) -> bool:
@@ -85,12 +85,13 @@ def bind_term(name: str, entry: TermConfig | Mapping[str, object]) -> BoundTerm:
     if not isinstance(entry, TermConfig):
         entry = read_group(TermConfig, dict(entry))
     function = resolve(entry.function)
-    known = options_of(function)
-    if known is not None:
-        annotations = {option: declared.annotation for option, declared in known.items()}
-        check_options(f"loss.{name}.", entry.options, annotations | dict.fromkeys(keys_of(TermConfig)))
     per_example = entry.per_example
     if per_example is None:
         # A shipped term that is handed a function of the user's, as `each_head` can be, cannot vouch for it.
         per_example = all(map(_is_per_example, [function, *filter(callable, entry.options.values())]))
-    return BoundTerm(name, function, tuple(sorted(entry.options.items())), per_example)
+    named = {parameter.name for parameter in parameters_of(function)} - entry.options.keys()
+    asks_for = tuple(name for name in SUPPLIED if name in named)
+    options = dict(sorted(entry.options.items()))
+    bound = BoundTerm(f"loss.{name}", function, options, entry.static, per_example, asks_for)
+    bound.check("outputs, batch", keys_of(TermConfig), asks_for)
+    return bound

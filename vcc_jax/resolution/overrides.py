@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Mapping
 
-from vcc_jax.configuration.defaults import term
+from vcc_jax.configuration.defaults import augmentation, term
 from vcc_jax.configuration.groups import is_left_open, takes_any_name
 from vcc_jax.configuration.keys import Nested, flatten, to_nested
 from vcc_jax.configuration.limits import Option, checked, unknown_key
@@ -14,7 +14,7 @@ from vcc_jax.errors import UserError
 from vcc_jax.resolution.signatures import open_keys, where_it_belongs
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
-_FUNCTION_KEY = re.compile(r"loss\.(\w+)\.function")
+_FUNCTION_KEY = re.compile(r"(loss|augment)\.(\w+)\.function")
 _DECIDING_KEYS = ("model.network", "input.kind")  # They decide which other keys there are.
 _KEPT_BY_A_NEW_FUNCTION = ("weight", "schedule", "output")
 
@@ -81,23 +81,25 @@ def _override(config: Nested, key: str, given: object) -> None:
     checked(key, group[name], option.annotation)
 
 
-def _set_function(loss: Nested, name: str, function: object) -> None:
-    """Adds the term if there is none of that name. Another function's options do not carry over."""
+def _set_function(config: Nested, group: str, name: str, function: object) -> None:
+    """Adds the entry if there is none of that name. Another function's options do not carry over."""
     if not isinstance(function, str) and not callable(function):
         raise UserError(
-            f"loss.{name}.function must be a function or a shipped term's name, not {function!r}."
+            f"{group}.{name}.function must be a function or a shipped one's name, not {function!r}."
         )
-    entry = loss.get(name) or term(function)
+    entry = config[group].get(name)
+    if not isinstance(entry, dict):
+        entry = term(function) if group == "loss" else augmentation(function)
     if entry["function"] != function:
         entry = {key: entry[key] for key in _KEPT_BY_A_NEW_FUNCTION if key in entry}
-    loss[name] = entry | {"function": function}
+    config[group][name] = entry | {"function": function}
 
 
 def apply_overrides(config: Nested, overrides: Mapping[str, object]) -> None:
-    """Changes nested dicts in place. Naming a function adds a loss term, and None removes a term or stage."""
+    """Changes nested dicts in place. Naming a function adds a term or augmentation, and None removes an entry."""
     for key, value in overrides.items():
         if match := _FUNCTION_KEY.fullmatch(key):
-            _set_function(config["loss"], match[1], value)
+            _set_function(config, match[1], match[2], value)
     for key in sorted(overrides, key=lambda key: key not in _DECIDING_KEYS):
         _override(config, key, overrides[key])
     drop_removed(config)

@@ -33,8 +33,10 @@ from vcc_jax.runs.run import Run
 Files = dict[Path, bytes]
 
 _PREFIX = "sha256:"  # Format 1's fingerprints have none.
-# For each of the model's keys that holds code: "module:name", or else that `get_config` makes it.
+# For each key of `_REOPENED` that holds code: "module:name", or else that `get_config` makes it.
 _INDEX, _FROM_GET_CONFIG = "model.json", "get_config"
+# What a trained run may need again: its model, and what scores it.
+_REOPENED = ("model.", "loss.", "metrics.")
 _ADVICE = "Open it with vcc_jax.load(run, network=TheClass), and give any other code in `overrides`."
 
 
@@ -143,7 +145,7 @@ def _files_of(run: Run, config: Config) -> Files:
         place = source.relative_path if name == source.name else f"{name}.py"
         files[run.code_file if name == CONFIG_MODULE else run.code_folder / place] = source.text
     references = {
-        key: _reference(key, value, file) for key, value in code.items() if key.startswith("model.")
+        key: _reference(key, value, file) for key, value in code.items() if key.startswith(_REOPENED)
     }
     if references and (files or any(references.values())):
         files[run.code_folder / _INDEX] = (json.dumps(references, indent=2) + "\n").encode()
@@ -195,7 +197,7 @@ def _module_name(run: Run, path: Path) -> str:
 
 
 def load_code(run: Run, keys: Sequence[str], trust_code: bool) -> dict[str, object]:
-    """The values of the model's keys that hold code, from the run's copy."""
+    """The values of keys of the model, terms or metrics that hold code, from the run's copy."""
     bundle, index = _open_copy(run, trust_code)
     if index is None:
         index = dict.fromkeys(keys, _FROM_GET_CONFIG) if bundle.sources else {}

@@ -10,7 +10,7 @@ import dis
 import hashlib
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -184,3 +184,11 @@ class Fingerprint:
 
 def fingerprint(value: object) -> str:
     return Fingerprint(value).digest
+
+
+def compilation_key(value: object, functions: Iterable[object]) -> tuple[int | str, ...]:
+    """Stands for code that may be unhashable in a cache of compilations, which must keep `functions` alive.
+
+    The fingerprint notices a list that was changed in place, and the ids what it leaves out, such as a file.
+    """
+    return fingerprint(value), *map(id, functions)

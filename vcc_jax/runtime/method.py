@@ -100,22 +100,31 @@ class Method:
             f"Give their gaze (fixations.csv, or --gaze FILE), leave them out, or {advice}."
         )
 
-    def batch(
-        self, examples: DeviceExamples, summary: Summary | None, keys: PRNGKeyArray | None = None
-    ) -> Batch:
-        """Normalises stacked examples and, given keys, augments them."""
-        fields = self.input.fields(examples, keys, self.wide_dtype)
-        fields["image"] = fields["image"].astype(self.precision)
+    def plain_batch(self, examples: DeviceExamples, summary: Summary | None) -> Batch:
+        """Stacked examples with pixels from 0 to 1, as the basic augmentation needs them."""
+        fields = self.input.fields(examples, self.wide_dtype)
         columns = {name: values.astype(self.wide_dtype) for name, values in examples["columns"].items()}
         return Batch(
             label=examples["label"],
             valid=examples["valid"],
             has_gaze=examples["has_gaze"],
+            has_mask=examples["has_mask"],
             domain=examples["domain"],
             columns=columns,
+            multi_label=self.task.is_multi_label,
             summary=summary,
             **fields,
         )
+
+    def normalised(self, plain: Batch) -> Batch:
+        surround = None if plain.surround is None else self.input.normalise(plain.surround)
+        return plain.replace(
+            image=self.input.normalise(plain.image).astype(self.precision), surround=surround
+        )
+
+    def batch(self, examples: DeviceExamples, summary: Summary | None) -> Batch:
+        """Stacked examples as the model takes them, without augmentation."""
+        return self.normalised(self.plain_batch(examples, summary))
 
     def blank_examples(self, count: int) -> Example:
         """Stacked examples of the right shapes, for tracing and benchmarks."""
@@ -173,6 +182,9 @@ class Method:
             variables, self.batch(examples, summary), context or Context(), mutable=[]
         )
         assert isinstance(outputs, dict), "a model returns a dict of named outputs"
+        return self.with_probabilities(outputs)
+
+    def with_probabilities(self, outputs: Outputs) -> Outputs:
         if "probabilities" in outputs:
             logs = jnp.log(widen(outputs["probabilities"]))
         else:

@@ -1,19 +1,31 @@
-"""Refuses a mistake in a config before the data is read or, if that takes tracing, before any stage trains."""
+"""Refuses a mistake in a config or in the user's code before the data is built, or else before any stage trains."""
+
+import contextlib
+from pathlib import Path
 
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from vcc_jax.batches.examples import blank_summary
+from vcc_jax.batches.augmentations import bind_augmentations
+from vcc_jax.batches.batch import Summary
+from vcc_jax.batches.examples import DeviceExamples, blank_summary
+from vcc_jax.cases.catalogue import read_catalogue
+from vcc_jax.configuration.keys import holds_code
 from vcc_jax.configuration.schema import Config
+from vcc_jax.configuration.user_code import blaming, place_of
 from vcc_jax.errors import UserError, suggest
+from vcc_jax.layers.context import Context
 from vcc_jax.losses.registry import bind_term
 from vcc_jax.models.registry import check_fields, fields_of
-from vcc_jax.runtime.devices import Devices
 from vcc_jax.runtime.method import Method, Variables
-from vcc_jax.training.optimizers import find_optimizer
-from vcc_jax.training.plan import Plan, Stage, rate_schedule, term_weight
+from vcc_jax.tasks.choice import task_type
+from vcc_jax.training.optimizers import OptimizerNumbers, build_optimizer, check_parts, find_optimizer
+from vcc_jax.training.plan import Plan, Stage, rate_schedule, term_weight, total_steps
+from vcc_jax.training.program import Params, split_params
 from vcc_jax.training.step import Step
+
+_MANY_CASES = 10**6  # Before the data is known: so many that no stage is without steps for want of cases.
 
 
 def check_config(config: Config) -> Method:
@@ -23,7 +35,9 @@ def check_config(config: Config) -> Method:
         raise UserError("train.microbatch_size must divide train.batch_size.")
     for name, term in config.loss.items():
         bind_term(name, term)
-        term_weight(name, term, progress=0.0)
+        with blaming(f"loss.{name}.schedule", term.schedule):
+            term_weight(name, term, progress=0.0)
+    bind_augmentations(config.augment)
     rate_schedule(train.schedule)
     find_optimizer(train.optimizer)
     outline = Method.from_config(config, classes=None)
@@ -51,34 +65,115 @@ def _shapes(variables: Variables) -> dict[str, tuple[int, ...]]:
     return {path: like.shape for path, like in flatten_dict(variables, sep="/").items()}
 
 
-def _trace(method: Method, plan: Plan, stage: Stage, variables: Variables) -> None:
-    """Goes through the stage's forward pass and terms with shapes only."""
-    if stage.model:
-        have, need = _shapes(variables), _shapes(method.with_model(**stage.model).variable_shapes())
-        if misfits := [path for path, shape in need.items() if have.get(path) != shape]:
-            raise UserError(
-                f"Its model fields change the weights, such as {misfits[0]}, which all stages share."
-            )
-    summary = blank_summary(method.canvas, method.model.classes)
-    step = Step(method, plan, stage, Devices(tuple(jax.local_devices()[:1])), summary)
-    step.fresh_state(variables)  # It looks for the frozen parts.
-    size = min(2, step.program.microbatch_size)
-    examples = method.blank_examples(size) | {"position": np.arange(size, dtype=np.uint32)}
-    params = flatten_dict(variables["params"], sep="/")
-    jax.eval_shape(step.program.forward, params, variables["batch_stats"], examples, step.extras(stage.start))
+def _check_outputs(outputs: object, method: Method, rows: int) -> None:
+    network = type(method.model)
+    if not isinstance(outputs, dict) or "logits" not in outputs:
+        raise UserError(
+            f'{place_of(network.__call__)}{network.__name__} must return a dict that holds "logits".'
+        )
+    if (shape := np.shape(outputs["logits"])) != (rows, method.model.classes):
+        raise UserError(
+            f'{place_of(network.__call__)}{network.__name__} gives "logits" of the shape {shape} for {rows} '
+            f"examples and {method.model.classes} classes (self.classes)."
+        )
+
+
+def _trace(step: Step, variables: Variables) -> None:
+    """Goes through a stage's augmentations, model, terms and optimiser with shapes only."""
+    program, extras = step.program, step.extras(step.stage.start)
+    size = program.microbatch_size
+    one = program.method.blank_examples(1) | {"position": np.zeros(1, np.uint32)}
+    examples = jax.tree.map(lambda array: jax.ShapeDtypeStruct((size, *array.shape[1:]), array.dtype), one)
+    trained, frozen = split_params(variables["params"], program.freeze)
+    jax.eval_shape(program.forward, trained | frozen, variables["batch_stats"], examples, extras)
+
+    def update(numbers: OptimizerNumbers, params: Params) -> object:
+        optimizer = build_optimizer(program.optimizer, numbers)
+        return optimizer.update(params, optimizer.init(params), params)
+
+    if callable(program.optimizer):
+        with blaming("train.optimizer", program.optimizer):
+            jax.eval_shape(update, extras.numbers.optimizer, trained)
+
+
+def _checked_shapes(method: Method) -> Variables:
+    """The variables' shapes. It refuses a user's model with outputs that nothing could be predicted from."""
+    variables = method.variable_shapes()
+
+    def predict(variables: Variables, examples: DeviceExamples, summary: Summary) -> None:
+        outputs, _ = method.run_in_training(variables, method.batch(examples, summary), Context())
+        _check_outputs(outputs, method, len(examples["valid"]))
+
+    if place_of(type(method.model).__call__):
+        with method.numerics():
+            summary = method.cast(blank_summary(method.canvas, method.model.classes))
+            jax.eval_shape(predict, variables, method.blank_examples(3), summary)
+    return variables
+
+
+def _check_stage(plan: Plan, method: Method, stage: Stage) -> None:
+    if not stage.terms:
+        raise UserError("It has no loss term.")
+    with method.numerics():
+        step = Step.for_tracing(method, plan, stage)
+    # The trials of a sweep share their program, which is traced for the first of them only.
+    if not step.program.checked_paths:
+        variables = _checked_shapes(method)
+        if stage.model:
+            have, need = _shapes(variables), _shapes(method.with_model(**stage.model).variable_shapes())
+            if misfits := [path for path, shape in need.items() if have.get(path) != shape]:
+                raise UserError(
+                    f"Its model fields change the weights, such as {misfits[0]}, which all stages share."
+                )
+        with method.numerics():
+            _trace(step, variables)
+        step.program.checked_paths.extend(flatten_dict(variables["params"], sep="/"))
+    check_parts(plan.config.train.rate_factors, step.program.checked_paths)
+
+
+def _needs_tracing(config: Config) -> bool:
+    """A preset of one stage has nothing that tracing would refuse before the first step does."""
+    written = config.written
+    own_code = [written["model"], written["loss"], written.get("augment"), config.train.optimizer]
+    return bool(holds_code(own_code) or config.stages or config.augment.further or config.train.rate_factors)
 
 
 def check_stages(plan: Plan, method: Method) -> None:
-    """Traces each stage of a config that has stages."""
+    """Traces each stage, if the config has several or holds the user's code."""
     stages = plan.stages()  # It refuses a stage without steps.
-    if not plan.config.stages:
+    if not _needs_tracing(plan.config):
         return
-    variables = method.variable_shapes()
     for stage in stages:
         try:
-            if not stage.terms:
-                raise UserError("It has no loss term.")
-            with method.numerics():
-                _trace(method, plan, stage, variables)
+            with blaming("the model", type(method.model)):
+                _check_stage(plan, method, stage)
         except UserError as error:
+            if not plan.config.stages:
+                raise
             raise UserError(f"Stage {stage.name}: {error}") from error
+
+
+def plan_without_data(config: Config) -> Plan:
+    return Plan(config, _MANY_CASES, total_steps(config, _MANY_CASES))
+
+
+def _count_classes(config: Config, data: object) -> int | None:
+    """From the labels, without building a record. None if they cannot be read."""
+    with contextlib.suppress(UserError):
+        if isinstance(data, Path):
+            return len(read_catalogue(data, config.data).task.classes)
+    return None
+
+
+def check_own_code(config: Config, data: object) -> None:
+    """`check_stages` before the data is built, and so with a guess at the number of classes."""
+    plan, task = plan_without_data(config), task_type(config.data)
+    guess = len(config.data.label_columns if task.is_multi_label else config.data.classes) or 2
+    try:
+        check_stages(plan, Method.from_config(config, guess, task=task))
+    except UserError:
+        # Code that is written for the data's own classes is no mistake.
+        classes = _count_classes(config, data)
+        if classes in (None, guess):
+            raise
+        check_stages(plan, Method.from_config(config, classes, task=task))

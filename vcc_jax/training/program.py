@@ -12,26 +12,27 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from vcc_jax.batches.batch import Batch, Outputs, Summary
+from vcc_jax.batches.augmentations import BoundAugmentation
+from vcc_jax.batches.batch import Batch, Summary
 from vcc_jax.batches.examples import DeviceExamples
+from vcc_jax.batches.hooks import TracedOptions
 from vcc_jax.errors import UserError, suggest
 from vcc_jax.layers.context import Context, is_below
-from vcc_jax.losses.registry import BoundTerm
 from vcc_jax.losses.term import Term
 from vcc_jax.ops.elementwise import safe_divide
 from vcc_jax.ops.platform import materialise
 from vcc_jax.runtime.devices import AXIS, Devices, Tree
 from vcc_jax.runtime.method import Collection, Method, Variables
-from vcc_jax.training.optimizers import build_optimizer
+from vcc_jax.runtime.terms import Pass, Terms, example_keys
+from vcc_jax.runtime.whole_batch import gather_batch, gather_rows, own_share
+from vcc_jax.training.optimizers import MakeOptimizer, build_optimizer
 from vcc_jax.training.plan import Numbers
-from vcc_jax.training.whole_batch import Shapes, gather, gather_outputs, shapes_of
 
 Params = dict[str, Array]  # By path, such as "classifier/stem/layer0/conv/kernel".
 Metrics = dict[str, Float[Array, ""]]  # By their names in the log.
-_RunModel = Callable[[DeviceExamples], tuple[Outputs, Batch, Collection]]
 
 # Each use of random numbers has a stream of its own.
-_AUGMENTATION, _DROPOUT, _WHOLE_STEP = 1, 2, 3
+_AUGMENTATION, _DROPOUT, _WHOLE_STEP, _TERMS = 1, 2, 3, 4
 _SMALL_ARRAY = 2**14  # Entries.
 
 
@@ -52,6 +53,7 @@ class Extras(NamedTuple):
 
     numbers: Numbers
     model: dict[str, float]  # The model's traced fields.
+    options: dict[str, TracedOptions]  # Of the terms and augmentations, by their keys.
     seed: np.uint32
     step: np.uint32
     summary: Summary
@@ -96,10 +98,10 @@ class Program:
     """All that shapes the compiled step. The numbers that sweeps vary are its arguments instead."""
 
     method: Method
-    terms: tuple[BoundTerm, ...] = dataclasses.field(compare=False)
-    # It stands for the terms, which may be unhashable, and notices a list that was changed in place.
-    code: tuple[int | str, ...]
-    optimizer: str
+    terms: Terms = dataclasses.field(compare=False)
+    augmentations: tuple[BoundAugmentation, ...] = dataclasses.field(compare=False)
+    optimizer: str | MakeOptimizer = dataclasses.field(compare=False)
+    code: tuple[int | str, ...]  # It stands for the last three, which may be unhashable.
     freeze: tuple[str, ...]
     freeze_norm: bool
     remat: bool
@@ -107,21 +109,45 @@ class Program:
     microbatch_size: int
     # Filled while tracing: the terms whose gradient reaches a trained parameter.
     reached: set[str] = dataclasses.field(default_factory=set, compare=False)
+    # Filled once checks.py has traced it without a mistake: the paths of its parameters.
+    checked_paths: list[str] = dataclasses.field(default_factory=list, compare=False)
 
-    def _run_model(
+    def _augmented(self, augmentation: BoundAugmentation, batch: Batch, keys: PRNGKeyArray) -> Batch:
+        if augmentation.per_example or len(self.devices.all) == 1:
+            return augmentation(batch, keys)
+        # Every device changes the whole batch in the same way, and keeps its own rows.
+        whole = augmentation(
+            gather_batch(batch, self.microbatch_size), gather_rows(keys, self.microbatch_size)
+        )
+        return own_share(whole, len(batch.valid))
+
+    def batch(self, examples: DeviceExamples, extras: Extras, keys: PRNGKeyArray) -> Batch:
+        """This device's share of a microbatch, augmented and normalised."""
+        augmentations = [each.with_traced(extras.options[each.key]) for each in self.augmentations]
+        batch = self.method.plain_batch(examples, extras.summary)
+        for augmentation in augmentations:
+            if not augmentation.normalised:
+                batch = self._augmented(augmentation, batch, keys)
+        batch = self.method.normalised(batch)
+        for augmentation in augmentations:
+            if augmentation.normalised:
+                batch = self._augmented(augmentation, batch, keys)
+        return batch
+
+    def run_model(
         self, params: Params, statistics: Collection, examples: DeviceExamples, extras: Extras
-    ) -> tuple[Outputs, Batch, Collection]:
+    ) -> tuple[Pass, Collection]:
+        """This device's pass over one microbatch, and the new running statistics."""
         root = jax.random.key(extras.seed)
 
         def keys(purpose: int) -> PRNGKeyArray:
-            for_each_example = jax.vmap(jax.random.fold_in, (None, 0))
-            return for_each_example(jax.random.fold_in(root, purpose), examples["position"])
+            return example_keys(jax.random.fold_in(root, purpose), examples["position"])
 
         is_padded = self.microbatch_size % len(self.devices.all) > 0
-        batch = self.method.batch(examples, extras.summary, keys(_AUGMENTATION))
+        batch = self.batch(examples, extras, keys(_AUGMENTATION))
         context = Context(
             train=True,
-            valid=batch.valid if is_padded else None,
+            valid=examples["valid"] if is_padded else None,
             keys=keys(_DROPOUT),
             step_key=jax.random.fold_in(jax.random.fold_in(root, _WHOLE_STEP), extras.step),
             progress=extras.numbers.progress,
@@ -134,42 +160,15 @@ class Program:
         variables: Variables = {"params": unflatten_dict(params, sep="/"), "batch_stats": statistics}
         method = self.method.with_model(**extras.model)
         outputs, statistics = method.run_in_training(variables, batch, context)
-        return outputs, batch, statistics
-
-    def _whole(
-        self, run_model: _RunModel, examples: DeviceExamples, outputs: Outputs, batch: Batch
-    ) -> tuple[Outputs, Batch]:
-        """The outputs and batch as one device would have them. The compiler drops what no term reads."""
-        shapes: list[tuple[dict[str, Shapes], Shapes]] = []
-
-        def note_shapes(examples: DeviceExamples) -> None:
-            outputs, batch, _ = run_model(examples)
-            shapes.append(({name: shapes_of(output) for name, output in outputs.items()}, shapes_of(batch)))
-
-        one_more = jax.tree.map(lambda x: jax.ShapeDtypeStruct((len(x) + 1, *x.shape[1:]), x.dtype), examples)
-        jax.eval_shape(note_shapes, one_more)
-        (of_outputs, of_batch), size = shapes[0], self.microbatch_size
-        return gather_outputs(outputs, of_outputs, size), gather(batch, of_batch, size)
+        return Pass(method, variables, context, batch, outputs, keys(_TERMS)), statistics
 
     def forward(
         self, params: Params, statistics: Collection, examples: DeviceExamples, extras: Extras
     ) -> tuple[dict[str, Term], Collection]:
         """This device's share of one microbatch's terms and monitored values, and the new running statistics."""
-        run_model = functools.partial(self._run_model, params, statistics, extras=extras)
-        outputs, batch, new_statistics = run_model(examples)
-        devices = len(self.devices.all)
-        local = [term for term in self.terms if term.per_example or devices == 1]
-        values = {f"loss/{term.name}": term(outputs, batch) for term in local}
-        if len(local) < len(self.terms):
-            whole = self._whole(run_model, examples, outputs, batch)
-            # Every device computes the same term, and the devices' shares are added up.
-            values |= {
-                f"loss/{term.name}": Term(*(part / devices for part in term(*whole)))
-                for term in self.terms
-                if not term.per_example
-            }
-        for name, value in outputs.get("monitor", {}).items():
-            values[name] = Term.mean_of(value, batch.valid)
+        own, new_statistics = self.run_model(params, statistics, examples, extras)
+        terms = self.terms.with_traced(extras.options)
+        values = terms.shares(own, len(self.devices.all), self.microbatch_size) | own.monitored()
         return jax.tree.map(lambda x: jnp.asarray(x, self.method.wide_dtype), values), new_statistics
 
     def _sum(self, tree: Tree) -> Tree:

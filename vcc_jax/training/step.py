@@ -2,25 +2,27 @@
 
 import functools
 import logging
+from typing import Self
 
 import jax
 import numpy as np
 
+from vcc_jax.batches.augmentations import bind_augmentations
 from vcc_jax.batches.batch import Summary
-from vcc_jax.batches.examples import DeviceExamples
+from vcc_jax.batches.examples import DeviceExamples, blank_summary
 from vcc_jax.configuration.keys import holds_code
-from vcc_jax.losses.registry import bind_term
-from vcc_jax.runs.fingerprints import fingerprint
+from vcc_jax.runs.fingerprints import compilation_key
 from vcc_jax.runtime.devices import Devices
 from vcc_jax.runtime.method import Method, Variables
-from vcc_jax.training.optimizers import initial_state
+from vcc_jax.runtime.terms import Terms
+from vcc_jax.training.optimizers import find_optimizer, initial_state
 from vcc_jax.training.plan import Plan, Stage
 from vcc_jax.training.program import Extras, Metrics, Program, State, split_params
 
 log = logging.getLogger(__name__)
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=8)
 def _compiled(program: Program) -> tuple[Program, jax.stages.Wrapped]:
     """Equal programs share one function, and the program that tracing it fills in."""
     return program, program.devices.pmap(program.train_step, donate=True)
@@ -32,15 +34,23 @@ class Step:
     def __init__(self, method: Method, plan: Plan, stage: Stage, devices: Devices, summary: Summary) -> None:
         config, train = plan.config, plan.config.train
         self.plan, self.stage, self.devices = plan, stage, devices
-        method, self._model_numbers = method.with_model(**stage.model).split_traced()
-        terms = tuple(bind_term(name, config.loss[name]) for name in stage.terms)
-        model_values = [config.model.network, *config.model.fields.values()]
-        code = fingerprint([terms, list(filter(holds_code, model_values))])
+        method, self.model_numbers = method.with_model(**stage.model).split_traced()
+        terms, options = Terms.of(config, stage.terms).split_traced()
+        augmentations = []
+        for augmentation in bind_augmentations(config.augment):
+            fixed, options[augmentation.key] = augmentation.split_traced()
+            augmentations.append(fixed)
+        model_code = list(filter(holds_code, [config.model.network, *config.model.fields.values()]))
+        functions = [
+            *(hook.function for hook in (*terms.all, *augmentations)),
+            find_optimizer(train.optimizer),
+        ]
         program = Program(
             method=method,
             terms=terms,
-            code=(code, *(id(term.function) for term in terms)),
+            augmentations=tuple(augmentations),
             optimizer=train.optimizer,
+            code=compilation_key([terms, augmentations, train.optimizer, model_code], functions),
             freeze=stage.freeze,
             freeze_norm=train.freeze_norm,
             remat=config.remat,
@@ -50,6 +60,7 @@ class Step:
         self.program, self.function = _compiled(program)
         self.slots = devices.slots(train.batch_size, train.batch_size // program.microbatch_size)
         self._summary = devices.replicate(method.cast(summary))
+        self._options = devices.replicate(method.cast(options))
         self._by_shapes: dict[tuple[tuple[int, ...], ...], jax.stages.Compiled] = {}
         self._compiler_options = None
         # pmap takes compiler options only when it is compiled ahead, which does not work across hosts.
@@ -57,6 +68,12 @@ class Step:
             from vcc_jax.runtime.cpu import KEEP_REMAT_BARRIERS
 
             self._compiler_options = KEEP_REMAT_BARRIERS
+
+    @classmethod
+    def for_tracing(cls, method: Method, plan: Plan, stage: Stage) -> Self:
+        """On one device, with a made-up summary."""
+        summary = blank_summary(method.canvas, method.model.classes)
+        return cls(method, plan, stage, Devices(tuple(jax.local_devices()[:1])), summary)
 
     def fresh_state(self, variables: Variables) -> State:
         """The variables with a new optimiser state, on the host."""
@@ -69,7 +86,8 @@ class Step:
         cast = self.program.method.cast
         return Extras(
             numbers=cast(self.plan.numbers(self.stage, step)),
-            model=cast(self._model_numbers),
+            model=cast(self.model_numbers),
+            options=self._options,
             seed=np.uint32(self.plan.config.seed),
             step=np.uint32(step),
             summary=self._summary,

@@ -1,12 +1,14 @@
-"""Gives each device the whole (micro)batch, for loss terms in which examples interact."""
+"""Gives each device the whole (micro)batch, for terms and augmentations in which examples interact."""
 
 from collections.abc import Iterable
 from typing import Self, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Int
 
-from vcc_jax.batches.batch import Outputs
+from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.errors import UserError
 from vcc_jax.runtime.devices import AXIS, Tree
 
@@ -17,6 +19,35 @@ def shapes_of(tree: object) -> Shapes:
     return [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
+def _joined(array: Array, size: int, axis: int = 0) -> Array:
+    """All devices' examples in the batch's order, without the padding that follows the first `size`."""
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(_joined(jax.random.key_data(array), size, axis))
+    return jax.lax.slice_in_dim(jax.lax.all_gather(array, AXIS, axis=axis, tiled=True), 0, size, axis=axis)
+
+
+def gather_rows(tree: Tree, size: int) -> Tree:
+    """For arrays whose first axis is that of the examples."""
+    return jax.tree.map(lambda array: _joined(array, size), tree)
+
+
+def gather_batch(batch: Batch, size: int) -> Batch:
+    return gather_rows(batch.replace(summary=None), size).replace(summary=batch.summary)
+
+
+def take_rows(batch: Batch, rows: Int[Array, " n"]) -> Batch:
+    taken = jax.tree.map(lambda array: jnp.asarray(array)[rows], batch.replace(summary=None))
+    return taken.replace(summary=batch.summary)
+
+
+def own_share(whole: Batch, rows: int) -> Batch:
+    """Undoes `gather_batch`. Padding repeats the first example, so that it is finite."""
+    places = jax.lax.axis_index(AXIS) * rows + jnp.arange(rows)
+    is_real = places < len(whole.valid)
+    own = take_rows(whole, jnp.where(is_real, places, 0))
+    return own.replace(valid=own.valid & is_real)
+
+
 def _example_axes(tree: object, with_one_more: Shapes) -> list[dict[int, int]]:
     """For each leaf, the axes that grow with the batch and by how much. A length alone could be chance."""
     return [
@@ -25,16 +56,12 @@ def _example_axes(tree: object, with_one_more: Shapes) -> list[dict[int, int]]:
     ]
 
 
-def gather(tree: Tree, with_one_more: Shapes, size: int) -> Tree:
-    """All devices' examples in the batch's order, without the padding that follows the first `size`.
-
-    `with_one_more` are the shapes that the tree would have if this device had one more example.
-    """
+def _gather(tree: Tree, with_one_more: Shapes, size: int) -> Tree:
+    """`with_one_more` are the shapes that the tree would have if this device had one more example."""
     leaves, structure = jax.tree.flatten(tree)
     for place, axes in enumerate(_example_axes(tree, with_one_more)):
         for axis in axes:
-            joined = jax.lax.all_gather(leaves[place], AXIS, axis=axis, tiled=True)
-            leaves[place] = jax.lax.slice_in_dim(joined, 0, size, axis=axis)
+            leaves[place] = _joined(leaves[place], size, axis)
     return jax.tree.unflatten(structure, leaves)
 
 
@@ -69,7 +96,7 @@ def gather_outputs(outputs: Outputs, with_one_more: dict[str, Shapes], size: int
     for name, output in outputs.items():
         growth = [list(axes.values()) for axes in _example_axes(output, with_one_more[name])]
         is_joinable = all(rows in ([], [1]) for rows in growth)
-        whole[name] = gather(output, with_one_more[name], size) if is_joinable else _Unjoinable()
+        whole[name] = _gather(output, with_one_more[name], size) if is_joinable else _Unjoinable()
     return cast(
         Outputs, whole
     )  # It has the same keys and values, which a TypedDict cannot say of a subclass.

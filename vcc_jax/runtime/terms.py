@@ -1,0 +1,164 @@
+"""Computes a config's loss terms on one batch, in training or in prediction mode. All of it runs under jit."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from vcc_jax.batches.augmentations import keys_named
+from vcc_jax.batches.batch import Batch, Outputs, Summary
+from vcc_jax.batches.examples import DeviceExamples
+from vcc_jax.batches.hooks import TracedOptions
+from vcc_jax.configuration.schema import Config
+from vcc_jax.errors import UserError
+from vcc_jax.layers.context import Context
+from vcc_jax.losses.registry import BoundTerm, bind_term
+from vcc_jax.losses.term import Term
+from vcc_jax.runtime.method import Method, Variables
+from vcc_jax.runtime.whole_batch import (
+    Shapes,
+    gather_batch,
+    gather_outputs,
+    gather_rows,
+    shapes_of,
+    take_rows,
+)
+
+log = logging.getLogger(__name__)
+
+
+def example_keys(key: PRNGKeyArray, positions: Int[Array, " b"]) -> PRNGKeyArray:
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, positions)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """One pass of the model over a batch: all that a term can ask for."""
+
+    method: Method
+    variables: Variables
+    context: Context
+    batch: Batch
+    outputs: Outputs
+    keys: PRNGKeyArray  # For the terms, one for each example.
+
+    def model(self, batch: Batch, *, train: bool | None = None, keys: PRNGKeyArray | None = None) -> Outputs:
+        """The outputs for a changed batch. The running statistics that this pass would give are dropped.
+
+        `train=False` asks for prediction mode, and `keys` for other dropout than the first pass had.
+        """
+        if not isinstance(batch, Batch):
+            raise TypeError("model(...) takes a batch, such as batch.replace(image=image).")
+        context = self.context
+        if len(batch.image) != len(
+            self.batch.image
+        ):  # Such as two views of each example, one after the other.
+            rows = jnp.arange(len(batch.image)) % len(self.batch.image)
+            valid, repeated_keys = jax.tree.map(lambda each: each[rows], (context.valid, context.keys))
+            context = dataclasses.replace(context, valid=valid, keys=repeated_keys, lone_example=False)
+        if keys is not None and context.train:
+            context = dataclasses.replace(context, keys=keys)
+        if train is False:
+            context = Context(all_outputs=True)
+        batch = batch.replace(image=batch.image.astype(self.method.precision))
+        return self.method.run_in_training(self.variables, batch, context)[0]
+
+    def compute(self, term: BoundTerm) -> Term:
+        supplies = {
+            "model": jax.tree_util.Partial(self.model),  # It can be passed to a jitted function.
+            "keys": keys_named(self.keys, term.name) if "keys" in term.asks_for else None,
+            "params": self.variables["params"],
+        }
+        return term(self.outputs, self.batch, supplies)
+
+    def whole(self, size: int) -> Self:
+        """As one device would have it, without the padding after `size`. The compiler drops what no term reads."""
+        shapes: dict[str, Shapes] = {}
+
+        def note_shapes() -> None:
+            rows = len(self.batch.valid)
+            one_more = self.model(take_rows(self.batch, jnp.arange(rows + 1) % rows))
+            shapes.update({name: shapes_of(output) for name, output in one_more.items()})
+
+        jax.eval_shape(note_shapes)
+        keys = gather_rows(self.context.keys, size)
+        return dataclasses.replace(
+            self,
+            context=dataclasses.replace(self.context, valid=None, keys=keys, axes=()),
+            batch=gather_batch(self.batch, size),
+            outputs=gather_outputs(self.outputs, shapes, size),
+            keys=gather_rows(self.keys, size),
+        )
+
+    def monitored(self) -> dict[str, Term]:
+        monitor = self.outputs.get("monitor", {})
+        return {name: Term.mean_of(value, self.batch.valid) for name, value in monitor.items()}
+
+
+def prediction_pass(
+    method: Method, variables: Variables, examples: DeviceExamples, summary: Summary | None
+) -> Pass:
+    """Without augmentation or dropout. The keys depend only on "position", so that scores can be compared."""
+    context, batch = Context(all_outputs=True), method.batch(examples, summary)
+    outputs, _ = method.run_in_training(variables, batch, context)
+    return Pass(
+        method, variables, context, batch, outputs, example_keys(jax.random.key(0), examples["position"])
+    )
+
+
+@functools.cache  # Once for each cause.
+def _say_left_out(key: str, cause: str) -> None:
+    log.warning(f"Warning: {key} works only in training, so it has no validation or test score. {cause}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Terms:
+    all: tuple[BoundTerm, ...]
+
+    @classmethod
+    def of(cls, config: Config, names: Iterable[str] | None = None) -> Self:
+        """By default, all of the config's."""
+        return cls(
+            tuple(bind_term(name, config.loss[name]) for name in (config.loss if names is None else names))
+        )
+
+    def split_traced(self) -> tuple[Self, dict[str, TracedOptions]]:
+        """The terms without the floats and arrays of their options, and those values by each term's key."""
+        pairs = [term.split_traced() for term in self.all]
+        return type(self)(tuple(term for term, _ in pairs)), {term.key: traced for term, traced in pairs}
+
+    def with_traced(self, traced: Mapping[str, TracedOptions]) -> Self:
+        return type(self)(tuple(term.with_traced(traced[term.key]) for term in self.all))
+
+    def shares(self, own: Pass, devices: int = 1, size: int = 0) -> dict[str, Term]:
+        """This device's share of each term, by its name in the log. `size` is the batch's, over all `devices`."""
+        whole = functools.cache(lambda: own.whole(size))
+
+        def share_of(term: BoundTerm) -> Term:
+            if term.per_example or devices == 1:
+                return own.compute(term)
+            # Every device computes the same term, and the devices' shares are added up.
+            return Term(*(part / devices for part in whole().compute(term)))
+
+        shares = {}
+        for term in self.all:
+            try:
+                shares[f"loss/{term.name}"] = share_of(term)
+            except UserError as error:
+                if own.context.train:
+                    raise
+                # It reads what only training has, such as a column that an augmentation adds.
+                _say_left_out(term.key, str(error))
+        return shares
+
+    def in_prediction(
+        self, method: Method, variables: Variables, examples: DeviceExamples, summary: Summary | None
+    ) -> tuple[Outputs, dict[str, Term]]:
+        """The model's outputs and the terms on one device's examples."""
+        own = prediction_pass(method, variables, examples, summary)
+        return own.outputs, self.shares(own)

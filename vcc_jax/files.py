@@ -46,7 +46,7 @@ def cache_folder(name: str) -> Path:
 
 
 class Lease:
-    """Keeps `vcc cache prune` away from a folder of the cache, for as long as this object lives.
+    """Keeps `vcc cache prune` away from a folder or file of the cache, for as long as this object lives.
 
     Any number of processes can have one, and the system drops it when its process dies.
     """
@@ -56,6 +56,7 @@ class Lease:
         descriptor = os.open(lease_file(folder), os.O_RDWR | os.O_CREAT, 0o600)
         weakref.finalize(self, os.close, descriptor)
         fcntl.flock(descriptor, fcntl.LOCK_SH)
+        os.utime(descriptor)  # The time of the folder's last use.
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return Lease, (self.folder,)

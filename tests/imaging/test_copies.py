@@ -86,7 +86,7 @@ def test_the_bits_of_a_signature_do_not_add_up_to_its_picture():
 def test_the_search_finds_planted_copies_with_linear_work(monkeypatch):
     compared, count_bits = [], np.bitwise_count
     monkeypatch.setattr(
-        copies.np, "bitwise_count", lambda rows: compared.append(len(rows)) or count_bits(rows)
+        copies.np, "bitwise_count", lambda rows: compared.append(rows.size) or count_bits(rows)
     )
     rng, work = np.random.default_rng(0), []
     for count in (500, 2000):
@@ -95,7 +95,7 @@ def test_the_search_finds_planted_copies_with_linear_work(monkeypatch):
         compared.clear()
         assert group_copies(in_hexadecimal(np.vstack([bits, near]))) == [*range(count), *range(100)]
         work.append(sum(compared) / (count + 100))
-    assert work[0] == work[1]
+    assert work[0] == pytest.approx(work[1], rel=0.01)
 
 
 def test_a_crowd_of_copies_is_one_group():

@@ -1,4 +1,5 @@
 import functools
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -7,9 +8,9 @@ from support.folders import make_folder, noise
 from tqdm import tqdm
 
 from vcc_jax import make_synthetic, open_dataset
-from vcc_jax.cases import file_facts
-from vcc_jax.errors import UserError, is_full_disk
-from vcc_jax.records import store
+from vcc_jax.cases import file_hashes
+from vcc_jax.errors import is_full_disk
+from vcc_jax.records import segments, store, tfds_files
 
 SMALL = {"image_size": (12, 16)}
 
@@ -17,7 +18,7 @@ SMALL = {"image_size": (12, 16)}
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("VCC_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(file_facts, "_SETTLED_NS", -(10**9))
+    monkeypatch.setattr(file_hashes, "_SETTLED_NS", -(10**9))
     return tmp_path / "cache"
 
 
@@ -48,37 +49,49 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damage_to_any_cached_file_is_repaired(folder, cache, damage):
     fingerprint = open_dataset(folder, SMALL).fingerprint
-    files = [path for path in cache.rglob("*") if path.is_file() and path.suffix != ".lock"]
-    assert len(files) >= 4
-    for path in files:
+    patterns = ["hashes-*", "facts-*", "*.array_record*", "*_info.json", "keys.txt", "checksums", "verified"]
+    for pattern in patterns:
+        path = next(cache.rglob(pattern))
         path.write_bytes(damaged := DAMAGE[damage](path.read_bytes()))
         dataset = open_dataset(folder, SMALL)
-        assert dataset.fingerprint == fingerprint and path.read_bytes() != damaged
+        assert dataset.fingerprint == fingerprint
+        assert path.suffix == ".memo" or not path.exists() or path.read_bytes() != damaged
         assert_holds_the_files(dataset)
 
 
-def test_a_whole_cache_is_not_built_again(folder, cache, monkeypatch):
+def test_a_whole_cache_is_neither_built_nor_read_through_again(folder, cache, monkeypatch):
     open_dataset(folder, SMALL)
     monkeypatch.setattr(store, "_build", None)
+    monkeypatch.setattr(segments, "_checksums", None)
+    monkeypatch.setattr(file_hashes, "sha256_of", None)
     assert_holds_the_files(open_dataset(folder, SMALL))
 
 
-def test_damage_while_in_use_gives_no_wrong_record(folder, cache):
-    dataset = open_dataset(folder, SMALL)
+def test_damage_that_leaves_no_trace_gives_no_wrong_record_and_is_repaired(folder, cache, caplog):
+    open_dataset(folder, SMALL)
     path = next(cache.rglob("*.array_record*"))
     path.write_bytes(flip_a_bit(path.read_bytes()))
-    with pytest.raises(UserError, match="Run the same command again"):
-        list(dataset)
+    (path.parent / "verified").write_bytes(segments._stamps(path.parent))
+    assert_holds_the_files(open_dataset(folder, SMALL))
+    assert caplog.text.count("damaged or deleted while in use") == 1
+    assert_holds_the_files(open_dataset(folder, SMALL))
+    assert not path.exists() and caplog.text.count("while in use") == 1
+
+
+def test_deleting_the_cache_while_it_is_in_use_changes_no_record(folder, cache):
+    dataset = open_dataset(folder, SMALL)
+    shutil.rmtree(cache)
+    assert_holds_the_files(dataset)
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
 def test_a_full_disk_leaves_no_cache(folder, cache, monkeypatch):
-    writer = store.ArrayRecordWriter
+    writer = tfds_files.ArrayRecordWriter
     with monkeypatch.context() as patch, pytest.raises(OSError) as caught:
-        patch.setattr(store, "ArrayRecordWriter", lambda path, options: writer("/dev/full", options))
+        patch.setattr(tfds_files, "ArrayRecordWriter", lambda path, options: writer("/dev/full", options))
         open_dataset(folder, SMALL)
     assert is_full_disk(caught.value)
-    assert not any(path.is_dir() for path in (cache / "datasets").iterdir())
+    assert not any(path.is_dir() for path in cache.glob("datasets/*/*"))
     assert_holds_the_files(open_dataset(folder, SMALL))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.folders import make_folder, noise, save, save_dicom, write_table
 
-from vcc_jax.cases import file_facts
+from vcc_jax.cases import file_facts, file_hashes
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.imaging.overlays import read_fitting_mask
@@ -66,13 +66,13 @@ def test_place_row_order_and_spreadsheet_habits_change_nothing(folder, tmp_path)
         text = "\r\n".join(["Study 1;;", header.upper(), "", *rows[::-1]])
         text = text.replace("images/", "Images\\") if name == "labels.csv" else text.replace(".", ",")
         (moved / name).write_bytes(text.encode("utf-16"))
-    built = set((tmp_path / "cache/datasets").iterdir())
+    built = set((tmp_path / "cache/datasets").rglob("*"))
     assert open_dataset(moved, SMALL).fingerprint == clean.fingerprint
-    assert set((tmp_path / "cache/datasets").iterdir()) == built
+    assert set((tmp_path / "cache/datasets").rglob("*")) == built
 
 
 def test_each_change_is_noticed_and_named(folder, monkeypatch):
-    monkeypatch.setattr(file_facts, "_SETTLED_NS", -(10**9))
+    monkeypatch.setattr(file_hashes, "_SETTLED_NS", -(10**9))
     datasets = [open_dataset(folder, SMALL)]
 
     def changed():
@@ -102,9 +102,9 @@ def test_an_interrupted_build_or_a_purged_file_leaves_no_broken_cache(folder, tm
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("vcc_jax.records.dataset.fit_mask", interrupt)
+        patch.setattr("vcc_jax.records.case_rows.fit_mask", interrupt)
         open_dataset(folder, SMALL)
-    assert not any(path.is_dir() for path in (tmp_path / "cache/datasets").iterdir())
+    assert not list((tmp_path / "cache").rglob("*.array_record*"))
     record = open_dataset(folder, SMALL)[1]
     next((tmp_path / "cache").rglob("*.array_record*")).unlink()
     assert_same(open_dataset(folder, SMALL)[1], record)
@@ -114,10 +114,10 @@ def test_a_killed_build_and_then_two_at_once(folder, tmp_path):
     script = f"import vcc_jax; print(vcc_jax.open_dataset({str(folder)!r}, {SMALL})[7]['image'].sum())"
     kill = "import os, vcc_jax.records.canvas as r; r.fit_mask = lambda *_: os.kill(os.getpid(), 9); "
     assert subprocess.run([sys.executable, "-c", kill + script], capture_output=True).returncode == -9
-    assert list((tmp_path / "cache/datasets").glob("*.partial"))
+    assert list((tmp_path / "cache/datasets").rglob("*.partial"))
     both = [subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) for _ in range(2)]
     assert [int(process.communicate()[0]) for process in both] == [int(noise(7).sum()) * 257 * 3] * 2
-    assert not list((tmp_path / "cache/datasets").glob("*.partial"))
+    assert not list((tmp_path / "cache/datasets").rglob("*.partial"))
 
 
 def test_every_error_is_told_at_once_before_any_build(folder, tmp_path):

@@ -1,16 +1,15 @@
 """Decodes every file once, to find the bad ones and to learn what splits and the cache need to know."""
 
-import hashlib
-import json
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from vcc_jax.cases.file_hashes import FileHash, hash_files
+from vcc_jax.cases.memos import key_of, noting, recall
+from vcc_jax.cases.originals import decode_original, is_original
 from vcc_jax.errors import UserError
-from vcc_jax.files import cache_folder, write_atomically
 from vcc_jax.imaging import overlays
 from vcc_jax.imaging.decoded import DecodedImage, Levels
 from vcc_jax.imaging.reading import as_decoded, decode_image, decode_overlay
@@ -22,8 +21,7 @@ from vcc_jax.parallel import map_with_progress
 FORMAT_VERSION = 3
 ARRAY_SUFFIX = ".npy"
 _SAMPLED_SIDE = 128
-# File clocks tick slowly: a file this new could change again and keep its time stamps.
-_SETTLED_NS = 2 * 10**9
+_TOPIC = "facts"
 
 
 class FileFacts(NamedTuple):
@@ -58,12 +56,10 @@ class File(NamedTuple):
     role: str  # "image", "mask" or "gaze_map".
     path: Path
 
-    @property
-    def key(self) -> str:
-        return f"{self.role} {self.path.absolute()}"
-
     def decode(self, bit_depth: int | None = None) -> DecodedImage:
-        """From an image file, or from an array that `data=` was given."""
+        """From an image file, a built data set, or an array that `data=` was given."""
+        if is_original(self.path):
+            return decode_original(self.path)
         if self.path.suffix == ARRAY_SUFFIX:
             return _decode_array(self.path, bit_depth)
         return decode_image(self.path, bit_depth) if self.role == "image" else decode_overlay(self.path)
@@ -78,75 +74,43 @@ def _decode_array(path: Path, bit_depth: int | None) -> DecodedImage:
 
 
 Findings: TypeAlias = dict[File, FileFacts | str]  # A file's facts, or why it cannot be used.
-Memo: TypeAlias = dict[str, tuple[list[int], FileFacts]]  # By `File.key`: its `_stamp` and its facts.
 
 
 def read_facts(data: Path, files: Iterable[File], bit_depth: int | None) -> tuple[Findings, int | None]:
     """What the files hold, and the one depth at which the images are read: `bit_depth`, if it is given."""
-    found = _facts_at_depth(data, list(dict.fromkeys(files)), None)
+    files = list(dict.fromkeys(files))
+    hashes = hash_files([file.path for file in files])
+    found = _facts_at_depth(files, hashes, None)
     images = {
         file: facts for file, facts in found.items() if file.role == "image" and isinstance(facts, FileFacts)
     }
     bit_depth = bit_depth or common_depth(facts.inferred_bits for facts in images.values())
     rescaled = [file for file, facts in images.items() if facts.inferred_bits not in (0, bit_depth)]
-    for file, facts in _facts_at_depth(data, rescaled, bit_depth).items():
+    for file, facts in _facts_at_depth(rescaled, hashes, bit_depth).items():
         # The signature stays that of the image by itself, and so is the same in every data set.
         found[file] = facts if isinstance(facts, str) else facts._replace(signature=images[file].signature)
     return found, bit_depth
 
 
-def _facts_at_depth(data: Path, files: Sequence[File], bit_depth: int | None) -> Findings:
-    """Unchanged files are not decoded again."""
-    name = hashlib.sha256(ascii((FORMAT_VERSION, data.resolve(), bit_depth)).encode()).hexdigest()[:32]
-    memo_path = cache_folder("surveys") / f"{name}.memo"
-    memo = _read_memo(memo_path)
-
-    found: Findings = {}
-    stamps = {file: _stamp(file.path) for file in files}
-    for file, stamp in stamps.items():
-        if (known := memo.get(file.key)) and known[0] == stamp:
-            found[file] = known[1]
+def _facts_at_depth(
+    files: Sequence[File], hashes: Mapping[Path, FileHash], bit_depth: int | None
+) -> Findings:
+    """Bytes that were decoded before are not decoded again, wherever their file lies now."""
+    keys = {
+        file: key_of(FORMAT_VERSION, file.role, file.path.suffix.lower(), own.sha256, bit_depth)
+        for file in files
+        if (own := hashes.get(file.path))
+    }
+    known = recall(_TOPIC, keys.values())
+    found: Findings = {file: FileFacts(*known[key]) for file, key in keys.items() if key in known}
     pending = [file for file in files if file not in found]
-    try:
+    with noting(_TOPIC) as note:
         results = map_with_progress(lambda file: _look_at(file, bit_depth), pending, "Checking images")
         for file, result in zip(pending, results, strict=True):
             found[file] = result
-            if (stamp := stamps[file]) and isinstance(result, FileFacts):
-                memo[file.key] = stamp, result
-    finally:
-        if any(stamps[file] for file in pending):
-            _write_memo(memo_path, memo)
+            if isinstance(result, FileFacts) and file in keys and hashes[file.path].still_holds(file.path):
+                note(keys[file], result)
     return found
-
-
-def _read_memo(path: Path) -> Memo:
-    """A memo that is missing or damaged is empty, so that the files are decoded again."""
-    try:
-        checksum, _, content = path.read_bytes().partition(b"\n")
-    except OSError:
-        return {}
-    if checksum != _checksum(content):
-        return {}
-    return {key: (stamp, FileFacts(*facts)) for key, (stamp, facts) in json.loads(content).items()}
-
-
-def _write_memo(path: Path, memo: Memo) -> None:
-    content = json.dumps(memo).encode()
-    write_atomically(path, _checksum(content) + b"\n" + content)
-
-
-def _checksum(content: bytes) -> bytes:
-    return hashlib.sha256(content).hexdigest().encode()
-
-
-def _stamp(path: Path) -> list[int] | None:
-    """What changes when a file does, even if its modification time is put back."""
-    try:
-        status = path.stat()
-    except (OSError, ValueError):
-        return None
-    is_settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NS
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino] if is_settled else None
 
 
 def _look_at(file: File, bit_depth: int | None) -> FileFacts | str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from jaxtyping import Int, UInt8
+from jaxtyping import Int, UInt8, UInt64
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
@@ -35,8 +35,8 @@ def group_copies(signatures: Sequence[str]) -> list[int]:
     distinct = _first_places(sorted(signatures))  # Sorted, so that the order of the rows changes nothing.
     packed, count = _pack(distinct), len(distinct)
     links = coo_array((count, count), dtype=bool).tocsr()
-    for rows, others, _ in _close_pairs(packed, packed):
-        if (rows != others).any():
+    for rows, others in _close_neighbours(packed):
+        if len(rows):
             links += coo_array((np.ones(len(rows), bool), (rows, others)), shape=links.shape)
     group_of = dict(zip(distinct, connected_components(links, directed=False)[1], strict=True))
     first: dict[int, int] = {}
@@ -66,13 +66,8 @@ def _close_pairs(wanted: Packed, known: Packed) -> Iterator[tuple[Rows, Rows, Ro
     """
     if not len(wanted) or not len(known):
         return
-    rng = np.random.default_rng(0)
     wanted_words, known_words = wanted.view(np.uint64), known.view(np.uint64)
-    for _ in range(_ORDERS):
-        chosen = rng.choice(BITS // 8, 8, replace=False)
-        wanted_keys, known_keys = (
-            np.ascontiguousarray(packed[:, chosen]).view(">u8")[:, 0] for packed in (wanted, known)
-        )
+    for wanted_keys, known_keys in zip(_sort_keys(wanted), _sort_keys(known), strict=True):
         order = np.argsort(known_keys, kind="stable")
         places = np.searchsorted(known_keys[order], wanted_keys)
         for offset in range(-_NEIGHBOURS, _NEIGHBOURS):
@@ -80,3 +75,25 @@ def _close_pairs(wanted: Packed, known: Packed) -> Iterator[tuple[Rows, Rows, Ro
             differing = np.bitwise_count(wanted_words ^ known_words[others]).sum(axis=1, dtype=np.int64)
             rows = np.flatnonzero(differing <= MAX_DIFFERING_BITS)
             yield rows, others[rows], differing[rows]
+
+
+def _close_neighbours(packed: Packed) -> Iterator[tuple[Rows, Rows]]:
+    """As `_close_pairs`, among one set. Each pair is compared once, and as slices of the sorted rows."""
+    words = np.ascontiguousarray(packed.view(np.uint64).T)
+    for keys in _sort_keys(packed):
+        order = np.argsort(keys)
+        if (np.diff(keys[order]) == 0).any():  # Only the slower sort orders ties alike on every machine.
+            order = np.argsort(keys, kind="stable")
+        in_order = words.take(order, axis=1)
+        for offset in range(1, _NEIGHBOURS + 1):
+            differing = np.bitwise_count(in_order[:, offset:] ^ in_order[:, :-offset])
+            places = np.flatnonzero(differing.sum(axis=0, dtype=np.uint16) <= MAX_DIFFERING_BITS)
+            yield order[places], order[places + offset]
+
+
+def _sort_keys(packed: Packed) -> Iterator[UInt64[np.ndarray, " n"]]:
+    """For each of the orders, a number for each row."""
+    rng = np.random.default_rng(0)
+    for _ in range(_ORDERS):
+        chosen = rng.choice(BITS // 8, 8, replace=False)
+        yield np.ascontiguousarray(packed[:, chosen]).view(">u8")[:, 0].astype(np.uint64)

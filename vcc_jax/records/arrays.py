@@ -249,7 +249,6 @@ def naming_rows(folder: Path) -> Iterator[Callable[[str], str]]:
         yield str
         return
     lease_until_exit(folder.parent)
-    os.utime(folder.parent)  # The time of its last use.
 
     def reword(message: str) -> str:
         for file, name in (("labels.csv", "the table"), ("fixations.csv", "the gaze table")):

@@ -10,11 +10,10 @@ from jaxtyping import Float, Int
 from vcc_jax.cases.case import SPLITS, Case
 from vcc_jax.cases.catalogue import Catalogue, read_catalogue
 from vcc_jax.cases.data_warnings import find_data_warnings
-from vcc_jax.cases.file_facts import File
 from vcc_jax.configuration.schema import DataConfig, DataSource
 from vcc_jax.errors import choose
 from vcc_jax.records.arrays import naming_rows
-from vcc_jax.records.canvas import Frame, assemble, fit_gaze, fit_image, fit_mask
+from vcc_jax.records.canvas import Frame, assemble, fit_gaze
 from vcc_jax.records.record import Record
 from vcc_jax.records.sources import Data, Origin, data_folder
 from vcc_jax.tasks.task import Task
@@ -27,7 +26,7 @@ class Dataset:
     """Cases sorted by id. `dataset[i]` reads the record of `cases[i]` from the cache, from any thread."""
 
     def __init__(self, catalogue: Catalogue, origin: Origin) -> None:
-        from vcc_jax.records.store import cached_rows  # TFDS is slow to import.
+        from vcc_jax.records.case_rows import gaze_rows, image_rows  # TFDS is slow to import.
 
         self.catalogue = catalogue
         self.cases: list[Case] = catalogue.cases
@@ -38,19 +37,11 @@ class Dataset:
         self.bit_depth: int | None = catalogue.bit_depth  # None if no image needs one and none was set.
         self.origin = origin
         self.path: Path = origin.path
-        self.settings = settings = origin.settings
+        self.settings: DataConfig = origin.settings
 
         # Cases that are left out are stored too, so that other splits share the cache.
-        stored = catalogue.listed
-        canvas = settings.image_size, settings.resize
-        images = [(case.pixels, case.mask_identity()) for case in stored]
-        self._images = cached_rows("images", [canvas, *images], stored, self._image_row)
-
-        # Gaze is stored apart from the images, so that another sigma or reader decodes no image again.
-        gazed = [case for case in stored if case.has_gaze]
-        gazes = [(case.size, case.gaze_identity()) for case in gazed]
-        contents = [canvas, settings.gaze_sigma, settings.gaze_cutoff, *gazes]
-        self._gaze = cached_rows("gaze", contents, gazed, self._gaze_row) if gazed else None
+        self._images = image_rows(catalogue.listed, self.settings, self.bit_depth)
+        self._gaze = gaze_rows([case for case in catalogue.listed if case.has_gaze], self.settings)
 
     def __len__(self) -> int:
         return len(self.cases)
@@ -63,7 +54,7 @@ class Dataset:
 
     def __getitem__(self, index: int) -> Record:
         case = self.cases[index]
-        stored = self._images[case]
+        stored = self._images[case.id]
         mask = None if case.mask is None else stored["mask"]
         return assemble(self.frame(index), stored["image"], self._gaze_map(case), mask, case.fixations)
 
@@ -90,21 +81,7 @@ class Dataset:
         return np.zeros((0, *frame.canvas), np.float32)
 
     def _gaze_map(self, case: Case) -> np.ndarray | None:
-        return self._gaze[case]["gaze"] if self._gaze is not None and case.has_gaze else None
-
-    def _image_row(self, case: Case) -> dict[str, np.ndarray]:
-        frame = Frame.of(case.size, self.settings)
-        image = case.facts.confirm(File("image", case.image).decode(self.bit_depth), case.image)
-        mask = case.read_mask()
-        return {
-            "image": fit_image(image.levels, frame),
-            "mask": np.zeros((1, 1), bool) if mask is None else fit_mask(mask, frame),
-        }
-
-    def _gaze_row(self, case: Case) -> dict[str, np.ndarray]:
-        gaze = case.read_gaze()
-        assert gaze is not None, "only cases with gaze are stored"
-        return {"gaze": fit_gaze(gaze, Frame.of(case.size, self.settings), self.settings)}
+        return self._gaze[case.id]["gaze"] if case.has_gaze else None
 
 
 def open_dataset(

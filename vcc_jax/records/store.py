@@ -1,147 +1,130 @@
-"""The cache of TFDS data sets, each named by a hash of what went into it.
+"""The cache of rows, each found by a hash of what went into it.
 
-The shards are written directly and then described to TFDS, as its guide "Load external tfrecord" shows.
-A `DatasetBuilder` would ask TFDS's public bucket about the user's data, and hold a shard in memory.
+The rows of one kind and recipe share a folder of segments, whichever data sets they come from. A build adds
+segments for the rows that the folder lacks, so it neither repeats work nor loses much when it is stopped.
 """
 
-import hashlib
-import itertools
+import dataclasses
 import logging
+import math
 import os
 import shutil
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 import tensorflow_datasets as tfds
-from array_record.python.array_record_module import ArrayRecordWriter
+from array_record.python.array_record_data_source import ArrayRecordDataSource
 
-from vcc_jax.cases.case import Case
 from vcc_jax.cases.file_facts import FORMAT_VERSION
-from vcc_jax.errors import UserError, machine_fault
-from vcc_jax.files import cache_folder
-from vcc_jax.parallel import map_with_progress
+from vcc_jax.cases.memos import key_of
+from vcc_jax.errors import machine_fault
+from vcc_jax.files import Lease, cache_folder
+from vcc_jax.records import segments
 from vcc_jax.runs.locks import locked
 
 logger = logging.getLogger(__name__)
 
-Row: TypeAlias = dict[str, np.ndarray]  # Parts of a record without their padding, as `_FEATURES` names them.
+Row: TypeAlias = dict[str, np.ndarray]
+Maker: TypeAlias = Callable[
+    [Sequence[str]], Generator[Row, None, None]
+]  # From names to their rows, in order.
+Place: TypeAlias = tuple[Path, int]  # A segment, and a row's number in it.
 
-_SPLIT = "cases"  # Splits are lists of indices, so that changing them rebuilds nothing.
-_SHARD_LENGTH = 4096
-_CHECKSUMS = "checksums"
+_SEGMENTS_PER_BUILD = 32  # A build that is stopped loses at most one.
+_FEWEST_ROWS = 16
+_MAX_OPEN_SEGMENTS = 128
 
-_FEATURES = {
-    "images": {
-        "image": tfds.features.Tensor(shape=(None, None, None), dtype=np.uint16, encoding="bytes"),
-        "mask": tfds.features.Tensor(shape=(None, None), dtype=np.bool_, encoding="zlib"),
-    },
-    "gaze": {"gaze": tfds.features.Tensor(shape=(None, None), dtype=np.float32, encoding="bytes")},
-}
+
+@dataclasses.dataclass(frozen=True)
+class RowKind:
+    name: str  # Lower-case letters and underscores.
+    features: tfds.features.FeaturesDict
 
 
 class StoredRows:
-    """A cached data set, with a row for each of the cases that it was made from."""
+    """`rows[name]` reads one row, from any thread. While it lives, its rows are not pruned."""
 
-    def __init__(self, folder: Path, cases: Sequence[Case]) -> None:
-        self._folder = folder
-        self._places = {case.id: place for place, case in enumerate(cases)}
-        self._source = tfds.builder_from_directory(folder).as_data_source(_SPLIT)
+    def __init__(self, kind: RowKind, places: Mapping[str, Place], make: Maker, lease: Lease) -> None:
+        self._kind, self._places, self._make, self._lease = kind, places, make, lease
+        self._sources: dict[Path, ArrayRecordDataSource] = {}
+        self._has_warned = False
 
-    def __getitem__(self, case: Case) -> Row:
-        place = self._places[case.id]
+    def __getitem__(self, name: str) -> Row:
+        segment, number = self._places[name]
         try:
-            return self._source[place]
+            serialised = self._source(segment)[number]
         except Exception as error:  # ArrayRecord checks each record, and raises several kinds of error.
             if machine_fault(error):
                 raise
-            raise UserError(
-                f"The cache {self._folder} was damaged or deleted while in use. "
-                "Run the same command again, which rebuilds it."
-            ) from error
+            return self._make_again(name, segment)
+        return self._kind.features.deserialize_example_np(serialised)
+
+    def _source(self, segment: Path) -> ArrayRecordDataSource:
+        if (source := self._sources.get(segment)) is None:
+            if len(self._sources) >= _MAX_OPEN_SEGMENTS:
+                self._sources = {}
+            source = self._sources[segment] = ArrayRecordDataSource(segment / segments.SHARD)
+        return source
+
+    def _make_again(self, name: str, segment: Path) -> Row:
+        segments.distrust(segment)
+        self._sources.pop(segment, None)  # A reader that has failed fails for every row.
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                f"The cache {segment} was damaged or deleted while in use, so its rows are made from the data "
+                "again. That is slower until the next command repairs the cache."
+            )
+        (row,) = self._make([name])
+        return row
 
 
-def cached_rows(
-    kind: str, contents: Iterable[object], cases: Sequence[Case], make: Callable[[Case], Row]
-) -> StoredRows:
-    """The rows `make(case)`, which are built unless the cache has them for the same `contents`."""
-    digest = hashlib.sha256(str(FORMAT_VERSION).encode())
-    for content in contents:
-        digest.update(ascii(content).encode())
-    folder = cache_folder("datasets") / f"{kind}-{digest.hexdigest()[:32]}"
-    if not _is_whole(folder):
+def cached_rows(kind: RowKind, recipe: object, contents: Mapping[str, object], make: Maker) -> StoredRows:
+    """A row for each name of `contents`. Those that the cache lacks are made and stored.
+
+    A row must depend only on `recipe`, which all share, and on its own `contents`. Both are plain values.
+    """
+    folder = cache_folder("datasets") / f"{kind.name}-{key_of(FORMAT_VERSION, recipe)}"
+    lease = Lease(folder)
+    folder.mkdir(exist_ok=True)
+    keys = {name: key_of(content) for name, content in contents.items()}
+    name_of = {key: name for name, key in keys.items()}
+    places = _find(folder, name_of)
+    if len(places) < len(name_of):
+        build = folder / key_of(sorted(name_of))
         busy = "Waiting for another process, which is preparing the same data."
-        with locked(folder.with_suffix(".lock"), busy, wait=True):
-            if not _is_whole(folder):
-                _build(folder, kind, cases, make)
-    return StoredRows(folder, cases)
+        with locked(build.with_suffix(".lock"), busy, wait=True):
+            places |= _find(folder, name_of.keys() - places.keys())
+            missing = {key: name for key, name in name_of.items() if key not in places}
+            places |= _build(build.with_suffix(".partial"), kind, missing, make)
+    return StoredRows(kind, {name: places[key] for name, key in keys.items()}, make, lease)
 
 
-def _checksums(folder: Path) -> bytes:
-    lines = []
-    for path in sorted(folder.glob("*.*")):
-        checksum = 0
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                checksum = zlib.crc32(block, checksum)
-            lines.append(f"{path.name} {file.tell()} {checksum:08x}\n")
-    return "".join(lines).encode()
+def _find(folder: Path, wanted: Collection[str]) -> dict[str, Place]:
+    places: dict[str, Place] = {}
+    for segment in sorted(path for path in folder.iterdir() if not path.suffix):
+        if (keys := segments.read_keys(segment)) is None:
+            logger.info(f"The cache {segment} is damaged, and is removed.")
+            shutil.rmtree(segment, ignore_errors=True)
+        elif own := {
+            key: (segment, row) for row, key in enumerate(keys) if key in wanted and key not in places
+        }:
+            places |= own
+            os.utime(segment)  # The time of its last use.
+    return places
 
 
-def _is_whole(folder: Path) -> bool:
-    """Reads every byte, since damage that shows only during training would stop it."""
-    try:
-        expected = (folder / _CHECKSUMS).read_bytes()
-        return bool(expected) and expected == _checksums(folder)
-    except OSError:
-        return False
-
-
-def _build(folder: Path, kind: str, cases: Sequence[Case], make: Callable[[Case], Row]) -> None:
-    partial = folder.with_suffix(".partial")
-    if folder.exists():
-        logger.info(f"The cache {folder} is damaged, and is built again.")
-    for stale in (partial, folder):
-        shutil.rmtree(stale, ignore_errors=True)
-    partial.mkdir()
-    try:
-        with closing(map_with_progress(make, cases, f"Preparing {kind}")) as rows:
-            _write_dataset(partial, tfds.features.FeaturesDict(_FEATURES[kind]), rows, len(cases))
-        (partial / _CHECKSUMS).write_bytes(_checksums(partial))
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def _write_dataset(
-    folder: Path, features: tfds.features.FeaturesDict, rows: Iterator[Row], count: int
-) -> None:
-    lengths = [min(_SHARD_LENGTH, count - start) for start in range(0, count, _SHARD_LENGTH)]
-    names = tfds.core.ShardedFileTemplate(
-        data_dir=folder, dataset_name="vcc_cases", split=_SPLIT, filetype_suffix="array_record"
-    )
-    shards = names.sharded_filepaths(len(lengths))
-    for shard, length in zip(shards, lengths, strict=True):
-        _write_shard(os.fspath(shard), map(features.serialize_example, itertools.islice(rows, length)))
-    size = sum(Path(shard).stat().st_size for shard in shards)
-    tfds.folder_dataset.write_metadata(
-        data_dir=folder,
-        features=features,
-        split_infos=[tfds.core.SplitInfo(_SPLIT, lengths, size, filename_template=names)],
-        version=f"{FORMAT_VERSION}.0.0",
-        check_data=False,  # The check needs TensorFlow, and prints.
-        disable_shuffling=True,
-    )
-
-
-def _write_shard(path: str, serialised_rows: Iterable[bytes]) -> None:
-    """Without compression, which would take most of the time to write or read a record."""
-    try:
-        with closing(ArrayRecordWriter(path, "group_size:1,uncompressed")) as file:
-            for serialised in serialised_rows:
-                file.write(serialised)
-    except RuntimeError as error:  # How ArrayRecord reports a failed write.
-        raise OSError(f"The cache could not be written (VCC_CACHE moves it): {error}") from error
+def _build(partial: Path, kind: RowKind, missing: Mapping[str, str], make: Maker) -> dict[str, Place]:
+    """`missing` has the name for each key."""
+    keys = list(missing)
+    length = min(max(math.ceil(len(keys) / _SEGMENTS_PER_BUILD), _FEWEST_ROWS), segments.MAX_ROWS)
+    places: dict[str, Place] = {}
+    with closing(make(list(missing.values()))) as rows:
+        for start in range(0, len(keys), length):
+            own = keys[start : start + length]
+            segment = segments.write_segment(partial, kind.features, own, rows)
+            places |= {key: (segment, row) for row, key in enumerate(own)}
+    return places

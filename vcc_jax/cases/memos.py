@@ -1,0 +1,64 @@
+"""Small results that the cache keeps by key, such as what decoding a file showed.
+
+Each process appends to a file of its own, a line at a time. So no lock is needed, and a kill loses nothing.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import uuid
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from typing import BinaryIO
+
+from vcc_jax.files import cache_folder
+
+CACHE_PART = "surveys"
+_KEY_LENGTH = 32
+
+
+def key_of(*values: object) -> str:
+    """A key that is the same for the same plain values."""
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:_KEY_LENGTH]
+
+
+def recall(topic: str, keys: Collection[str]) -> dict[str, object]:
+    """The values of those keys that are known. A damaged line counts as absent."""
+    missing, found = {key.encode() for key in keys}, {}
+    for path in sorted(cache_folder(CACHE_PART).glob(f"{topic}-*.memo")):
+        if not missing:
+            break
+        known_before = len(found)
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:  # It may just have been pruned.
+            for line in file:
+                if (key := line[:_KEY_LENGTH]) in missing and line == _line(
+                    content := line.rpartition(b" ")[0]
+                ):
+                    found[key.decode()] = json.loads(content[_KEY_LENGTH:].decode())
+                    missing.remove(key)
+            if len(found) > known_before:
+                os.utime(path)  # The time of its last use.
+    return found
+
+
+@contextlib.contextmanager
+def noting(topic: str) -> Iterator[Callable[[str, object], None]]:
+    """Yields a function that stores a JSON value under a key."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def own_file() -> BinaryIO:
+            path = cache_folder(CACHE_PART) / f"{topic}-{uuid.uuid4().hex}.memo"
+            return stack.enter_context(path.open("wb"))
+
+        def note(key: str, value: object) -> None:
+            own_file().write(_line(f"{key}{json.dumps(value)}".encode()))
+            own_file().flush()
+
+        yield note
+
+
+def _line(content: bytes) -> bytes:
+    return b"%b %08x\n" % (content, zlib.crc32(content))

@@ -1,0 +1,139 @@
+"""Shows what the cache holds, and removes what can be made again.
+
+Trust marks, case aliases and the places of data folders cannot be made again, so they are never removed.
+"""
+
+import contextlib
+import dataclasses
+import fcntl
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TypedDict
+
+from vcc_jax.errors import UserError, choose
+from vcc_jax.files import cache_root, lease_file
+
+DEFAULT_DAYS = 30.0
+_DAY_S = 24 * 60 * 60
+
+
+@dataclasses.dataclass(frozen=True)
+class _Part:
+    folder: str
+    names: str  # Of our own entries. $VCC_CACHE may be a folder that also holds the user's files.
+    is_leased: bool = False
+    is_nested: bool = False  # Whether each child of an entry has a last use of its own.
+
+
+_PARTS = {
+    "records": _Part("datasets", r"[a-z_]+-[0-9a-f]{32}(\.partial)?", is_leased=True, is_nested=True),
+    "surveys": _Part("surveys", r"([a-z]+-)?[0-9a-f]{32}\.memo"),
+    "arrays": _Part("arrays", r"[0-9a-f]{32}", is_leased=True),
+    "compiled": _Part("compiled", r".+-[0-9a-f]{64}-(cache|atime)"),
+    "weights": _Part("weights", r"[0-9a-f]{32}", is_leased=True),
+}
+# Weights are pruned only when they are named: a machine without internet could not fetch them again.
+_PRUNED_BY_DEFAULT = tuple(name for name in _PARTS if name != "weights")
+
+
+class PartReport(TypedDict):
+    bytes: int  # What it holds, after any pruning.
+    in_use_bytes: int  # Of those, what a running program has open.
+    removed_bytes: int
+
+
+class CacheReport(TypedDict):
+    """Plain JSON values."""
+
+    folder: str
+    parts: dict[str, PartReport]
+
+
+def show_cache() -> CacheReport:
+    """The size of each part of the cache: records, surveys, arrays, compiled and weights."""
+    return _survey({}, dry_run=True)
+
+
+def prune_cache(
+    parts: Sequence[str] | str = (), *, older_than: float = DEFAULT_DAYS, dry_run: bool = False
+) -> CacheReport:
+    """Removes what has not been used for `older_than` days, unless a running program needs it.
+
+    Without `parts`, all but the weights are pruned. A `dry_run` only reports what would go.
+    """
+    if not older_than >= 0:
+        raise UserError(f"The age to prune from must be 0 days or more, not {older_than}.")
+    names = [parts] if isinstance(parts, str) else list(parts) or _PRUNED_BY_DEFAULT
+    for name in names:
+        choose(_PARTS, name, "part of the cache")
+    unused_since = time.time() - older_than * _DAY_S if older_than else float("inf")
+    return _survey(dict.fromkeys(names, unused_since), dry_run)
+
+
+def _survey(unused_since: dict[str, float], dry_run: bool) -> CacheReport:
+    root = cache_root()
+    parts = {
+        name: _survey_part(root / part.folder, part, unused_since.get(name, float("-inf")), dry_run)
+        for name, part in _PARTS.items()
+    }
+    return {"folder": str(root), "parts": parts}
+
+
+def _survey_part(folder: Path, part: _Part, unused_since: float, dry_run: bool) -> PartReport:
+    report: PartReport = {"bytes": 0, "in_use_bytes": 0, "removed_bytes": 0}
+    for entry in sorted(folder.glob("*")):
+        if not re.fullmatch(part.names, entry.name) or entry.is_symlink():
+            continue
+        with _keeping_users_out(entry) if part.is_leased else contextlib.nullcontext(True) as is_free:
+            for piece in sorted(entry.glob("*")) if part.is_nested else [entry]:
+                with contextlib.suppress(FileNotFoundError):  # Other programs are at work in the cache.
+                    size = _size(piece)
+                    if is_free and _last_use(piece) < unused_since:
+                        report["removed_bytes"] += size
+                        if not dry_run:
+                            _remove(piece)
+                    else:
+                        report["bytes"] += size
+                        report["in_use_bytes"] += 0 if is_free else size
+    return report
+
+
+@contextlib.contextmanager
+def _keeping_users_out(entry: Path) -> Iterator[bool]:
+    """Yields whether no program has a lease on the entry. If so, none gets one meanwhile."""
+    file = lease_file(entry)
+    is_new = not file.exists()
+    with file.open("ab") as lease:
+        if is_new:
+            os.utime(file, (0, 0))  # Looking at an entry is no use of it.
+        try:
+            fcntl.flock(lease, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            is_free = False
+        else:
+            is_free = True
+        yield is_free
+
+
+def _size(path: Path) -> int:
+    return sum(file.lstat().st_size for file in [path, *path.rglob("*")] if not file.is_dir())
+
+
+def _last_use(path: Path) -> float:
+    """JAX only reads a compiled program, which most file systems note once a day."""
+    status = path.lstat()
+    times = [status.st_mtime] if path.is_dir() else [status.st_mtime, status.st_atime]
+    if lease_file(path).exists():
+        times.append(lease_file(path).stat().st_mtime)
+    return max(times)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink()

@@ -4,6 +4,8 @@ import ast
 import re
 from collections.abc import Mapping
 
+from ml_collections import ConfigDict
+
 from vcc_jax.configuration.defaults import augmentation, term
 from vcc_jax.configuration.groups import is_left_open, takes_any_name
 from vcc_jax.configuration.keys import Nested, flatten, to_nested
@@ -15,6 +17,7 @@ from vcc_jax.resolution.signatures import open_keys, where_it_belongs
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _FUNCTION_KEY = re.compile(r"(loss|augment)\.(\w+)\.function")
+_ENTRY_KEY = re.compile(r"(loss|augment|metrics|stages)\.\w+")
 _DECIDING_KEYS = ("model.network", "input.kind")  # They decide which other keys there are.
 _KEPT_BY_A_NEW_FUNCTION = ("weight", "schedule", "output")
 
@@ -95,8 +98,18 @@ def _set_function(config: Nested, group: str, name: str, function: object) -> No
     config[group][name] = entry | {"function": function}
 
 
+def _is_whole_entry(key: str, value: object) -> bool:
+    """Such as "loss.mine" with what `vcc_jax.term` returns."""
+    return bool(_ENTRY_KEY.fullmatch(key)) and isinstance(value, Mapping | ConfigDict)
+
+
 def apply_overrides(config: Nested, overrides: Mapping[str, object]) -> None:
     """Changes nested dicts in place. Naming a function adds a term or augmentation, and None removes an entry."""
+    entries = {key: value for key, value in overrides.items() if _is_whole_entry(key, value)}
+    for key, entry in entries.items():
+        group, name = key.split(".")
+        config[group][name] = to_nested(entry)
+    overrides = {key: value for key, value in overrides.items() if key not in entries}
     for key, value in overrides.items():
         if match := _FUNCTION_KEY.fullmatch(key):
             _set_function(config, match[1], match[2], value)

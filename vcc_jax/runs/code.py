@@ -35,8 +35,10 @@ Files = dict[Path, bytes]
 _PREFIX = "sha256:"  # Format 1's fingerprints have none.
 # For each key of `_REOPENED` that holds code: "module:name", or else that `get_config` makes it.
 _INDEX, _FROM_GET_CONFIG = "model.json", "get_config"
-# What a trained run may need again: its model, and what scores it.
-_REOPENED = ("model.", "loss.", "metrics.")
+_SCORING = ("loss.", "metrics.")
+_REOPENED = ("model.", *_SCORING)  # What a trained run may need again.
+# The terms and metrics that this process has trained with, by fingerprint. A script's own have no copy in the run.
+_LIVE_CODE: dict[str, object] = {}
 _ADVICE = "Open it with vcc_jax.load(run, network=TheClass), and give any other code in `overrides`."
 
 
@@ -47,7 +49,10 @@ def _code_in(config: Config) -> dict[str, object]:
 
 def code_of(config: Config) -> dict[str, str]:
     """The fingerprint of each key that holds code."""
-    return {key: _PREFIX + fingerprint(value) for key, value in _code_in(config).items()}
+    code = _code_in(config)
+    digests = {key: _PREFIX + fingerprint(value) for key, value in code.items()}
+    _LIVE_CODE.update({digests[key]: value for key, value in code.items() if key.startswith(_SCORING)})
+    return digests
 
 
 def _is_made_by(module: ModuleType, key: str, value: object) -> bool:
@@ -197,7 +202,19 @@ def _module_name(run: Run, path: Path) -> str:
 
 
 def load_code(run: Run, keys: Sequence[str], trust_code: bool) -> dict[str, object]:
-    """The values of keys of the model, terms or metrics that hold code, from the run's copy."""
+    """The values of keys of the model, terms or metrics that hold code: this process's own, or the run's copy."""
+    stored = {key: run.record.code.get(key, "") for key in keys if key.startswith(_SCORING)}
+    live = {
+        key: _LIVE_CODE[digest]
+        for key, digest in stored.items()
+        if digest in _LIVE_CODE
+        and digest == _PREFIX + fingerprint(_LIVE_CODE[digest])  # It may have been changed.
+    }
+    others = [key for key in keys if key not in live]
+    return live | (_load_from_copy(run, others, trust_code) if others else {})
+
+
+def _load_from_copy(run: Run, keys: Sequence[str], trust_code: bool) -> dict[str, object]:
     bundle, index = _open_copy(run, trust_code)
     if index is None:
         index = dict.fromkeys(keys, _FROM_GET_CONFIG) if bundle.sources else {}

@@ -6,7 +6,9 @@ from vcc_jax.benchmark.scaling import bench_scaling as bench_scaling
 from vcc_jax.cases.check_report import check_data as check_data
 from vcc_jax.cases.gaze_import import convert_gaze as convert_gaze
 from vcc_jax.cases.synthetic.folder import make_synthetic as make_synthetic
+from vcc_jax.configuration.defaults import augmentation as augmentation
 from vcc_jax.configuration.defaults import base_config as base_config
+from vcc_jax.configuration.defaults import metric as metric
 from vcc_jax.configuration.defaults import stage as stage
 from vcc_jax.configuration.defaults import term as term
 from vcc_jax.demonstration import demo as demo

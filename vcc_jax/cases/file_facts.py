@@ -6,9 +6,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from vcc_jax.cases import originals
 from vcc_jax.cases.file_hashes import FileHash, hash_files
 from vcc_jax.cases.memos import key_of, noting, recall
-from vcc_jax.cases.originals import decode_original, is_original
 from vcc_jax.errors import UserError
 from vcc_jax.imaging import overlays
 from vcc_jax.imaging.decoded import DecodedImage, Levels
@@ -58,8 +58,8 @@ class File(NamedTuple):
 
     def decode(self, bit_depth: int | None = None) -> DecodedImage:
         """From an image file, a built data set, or an array that `data=` was given."""
-        if is_original(self.path):
-            return decode_original(self.path)
+        if originals.is_original(self.path):
+            return originals.decode_original(self.path)
         if self.path.suffix == ARRAY_SUFFIX:
             return _decode_array(self.path, bit_depth)
         return decode_image(self.path, bit_depth) if self.role == "image" else decode_overlay(self.path)
@@ -79,6 +79,9 @@ Findings: TypeAlias = dict[File, FileFacts | str]  # A file's facts, or why it c
 def read_facts(data: Path, files: Iterable[File], bit_depth: int | None) -> tuple[Findings, int | None]:
     """What the files hold, and the one depth at which the images are read: `bit_depth`, if it is given."""
     files = list(dict.fromkeys(files))
+    if files and originals.is_original(files[0].path):  # A built data set brings the facts of all its files.
+        stored = originals.read_facts(files[0].path.parent)
+        return {file: FileFacts(**stored[int(file.path.name)]) for file in files}, bit_depth
     hashes = hash_files([file.path for file in files])
     found = _facts_at_depth(files, hashes, None)
     images = {

@@ -1,11 +1,14 @@
 """The file in which `vcc data build` keeps each decoded image, mask and heat map at its own size.
 
-It is an ArrayRecord file of .npz records. The path FILE/17 stands for its record 17.
+It is an ArrayRecord file of .npz records, and the path FILE/17 stands for its record 17. A JSON file beside
+it has the `FileFacts` of each record.
 """
 
 import io
+import json
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +37,23 @@ def decode_original(path: Path) -> DecodedImage:
     except (RuntimeError, IndexError) as error:  # How ArrayRecord reports damage.
         if machine_fault(error):
             raise
-        raise UserError(f"{path.parent} is missing or damaged. Copy or build the data set again.") from error
+        raise _damaged(path.parent) from error
     with np.load(io.BytesIO(content)) as parts:
         return DecodedImage(parts["levels"], lossy=bool(parts["lossy"]))
+
+
+def write_facts(file: Path, facts: list[dict[str, Any]]) -> None:
+    file.with_suffix(".json").write_text(json.dumps(facts))
+
+
+def read_facts(file: Path) -> list[dict[str, Any]]:
+    if not file.is_file():
+        raise _damaged(file)
+    try:
+        return json.loads(file.with_suffix(".json").read_bytes())
+    except (FileNotFoundError, ValueError) as error:
+        raise _damaged(file.with_suffix(".json")) from error
+
+
+def _damaged(file: Path) -> UserError:
+    return UserError(f"{file} is missing or damaged. Copy or build the data set again.")

@@ -1,0 +1,147 @@
+"""`build_data`: writes data as one folder that plain TFDS and Grain read, and that is valid data here."""
+
+import json
+import logging
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+from tensorflow_datasets.core.features import ClassLabel, FeaturesDict, Tensor, Text
+
+from vcc_jax.cases import originals
+from vcc_jax.cases.case import SPLITS, Case, OverlayFile
+from vcc_jax.cases.file_facts import File, FileFacts
+from vcc_jax.cases.layouts import built
+from vcc_jax.cases.memos import key_of
+from vcc_jax.configuration.schema import DataSource
+from vcc_jax.errors import UserError
+from vcc_jax.files import cache_folder, flush_to_disk, local_path
+from vcc_jax.parallel import map_with_progress
+from vcc_jax.records.dataset import Dataset, open_dataset
+from vcc_jax.records.manifest import make_manifest, patient_names
+from vcc_jax.records.sources import Data
+from vcc_jax.records.tfds_files import describe, write_records, write_split
+from vcc_jax.runs.locks import locked
+
+logger = logging.getLogger(__name__)
+
+Originals: TypeAlias = dict[File, FileFacts]
+
+
+def build_data(
+    data: Data, out: Path | str, settings: DataSource = None, *, dicom_patient_ids: bool = False
+) -> Path:
+    """Writes the cases into the new or empty folder `out`, and returns it. `settings` is `config.data`.
+
+    A patient id that only DICOM headers give becomes a pseudonym, unless `dicom_patient_ids` keeps it.
+    """
+    out = local_path(out)
+    _require_empty(out)
+    dataset = open_dataset(data, settings)
+    patients = patient_names(dataset.cases, dicom_patient_ids)
+    target = out.resolve()
+    partial = target.with_name(f".{target.name}.vcc-partial")
+    lock = cache_folder("datasets") / f"{key_of(target)}.lock"
+    with locked(lock, f"Another process is building {out}."):
+        _require_empty(out)
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        try:
+            _write_splits(partial, dataset, patients)
+            numbers = _write_originals(partial, dataset)
+            (partial / built.MANIFEST).write_text(json.dumps(make_manifest(dataset, patients, numbers)))
+            flush_to_disk(*partial.iterdir(), partial)  # The source may be deleted next.
+            partial.replace(target)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    counts = ", ".join(f"{len(dataset.indices(split)):,} {split}" for split in SPLITS)
+    logger.info(f"{out} holds {counts} cases, with their pictures, ids and table columns.")
+    return out
+
+
+def _require_empty(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists and is not an empty folder. Choose another, or delete it first.")
+
+
+def _features(dataset: Dataset, most_fixations: int) -> FeaturesDict:
+    """Every shape is fixed, so that examples stack into batches as they are."""
+    canvas, task = dataset.settings.image_size, dataset.task
+
+    def array(shape: tuple[int, ...], dtype: type, doc: str) -> Tensor:
+        return Tensor(shape=shape, dtype=dtype, encoding="bytes" if shape else "none", doc=doc)
+
+    findings = f"1, 0 or NaN (unknown) for each of: {json.dumps(task.classes)}"
+    return FeaturesDict(
+        {
+            "id": Text(),
+            "patient": Text(doc="Empty if unknown."),
+            "label": (
+                array((len(task.classes),), np.float32, findings)
+                if task.is_multi_label
+                else ClassLabel(names=task.classes)
+            ),
+            "image": array((*canvas, 3), np.uint16, "From 0 (black) to 65535 (white)."),
+            "inside": array(canvas, np.bool_, "The image, without its padding."),
+            "gaze": array(canvas, np.float32, "From 0 to 1; all 0 without gaze."),
+            "has_gaze": array((), np.bool_, "Whether the case has gaze."),
+            "mask": array(canvas, np.bool_, "The lesion."),
+            "has_mask": array((), np.bool_, "Whether a lesion is marked."),
+            "fixations": array((most_fixations, 3), np.float32, "x, y (fractions of the canvas), duration."),
+            "fixation_count": array((), np.int32, "The rows of fixations that are not padding."),
+        }
+    )
+
+
+def _write_splits(folder: Path, dataset: Dataset, patients: Mapping[str, str]) -> None:
+    most_fixations = max([1, *(len(case.fixations.usable()) for case in dataset.cases if case.fixations)])
+    features = _features(dataset, most_fixations)
+
+    def example(index: int) -> dict[str, object]:
+        case, record = dataset.cases[index], dataset[index]
+        count, label = len(record["fixations"]), dataset.task.encode(case.label)
+        return {
+            **record,
+            "id": case.id.encode(errors="backslashreplace"),
+            "patient": patients.get(case.id, "").encode(errors="backslashreplace"),
+            "label": label if dataset.task.is_multi_label else int(label),
+            "fixations": np.pad(record["fixations"], ((0, most_fixations - count), (0, 0))),
+            "fixation_count": count,
+        }
+
+    splits = []
+    for split in SPLITS:
+        if indices := dataset.indices(split).tolist():
+            with closing(map_with_progress(example, indices, f"Writing {split}")) as examples:
+                splits.append(write_split(folder, split, features, examples, len(indices), compress=True))
+    describe(folder, features, splits, "Medical images with labels and gaze, built by `vcc data build`.")
+
+
+def _files_of(cases: Sequence[Case]) -> Originals:
+    files = {}
+    for case in cases:
+        files[File("image", case.image)] = case.facts
+        for role, overlay in (("mask", case.mask), ("gaze_map", case.gaze_map)):
+            if isinstance(overlay, OverlayFile):
+                files[File(role, overlay.path)] = overlay.facts
+    return files
+
+
+def _write_originals(folder: Path, dataset: Dataset) -> dict[File, int]:
+    """Returns each file's record. With these, any other canvas can be made from the folder."""
+    files = _files_of(dataset.cases)
+
+    def encode(file: File) -> bytes:
+        return originals.encode_original(files[file].confirm(file.decode(dataset.bit_depth), file.path))
+
+    path = folder / originals.FILE_NAME
+    with closing(map_with_progress(encode, list(files), "Writing the originals")) as records:
+        write_records(path, records, compress=True)
+    # The levels are scaled already, and the manifest says who the patient is.
+    originals.write_facts(
+        path, [facts._replace(patient="", inferred_bits=0)._asdict() for facts in files.values()]
+    )
+    return {file: number for number, file in enumerate(files)}

@@ -27,13 +27,14 @@ class _Part:
     names: str  # Of our own entries. $VCC_CACHE may be a folder that also holds the user's files.
     is_leased: bool = False
     is_nested: bool = False  # Whether each child of an entry has a last use of its own.
+    is_only_read: bool = False  # Whether its users leave no mark, so that the time of the last read must do.
 
 
 _PARTS = {
     "records": _Part("datasets", r"[a-z_]+-[0-9a-f]{32}(\.partial)?", is_leased=True, is_nested=True),
     "surveys": _Part("surveys", r"([a-z]+-)?[0-9a-f]{32}\.memo"),
     "arrays": _Part("arrays", r"[0-9a-f]{32}", is_leased=True),
-    "compiled": _Part("compiled", r".+-[0-9a-f]{64}-(cache|atime)"),
+    "compiled": _Part("compiled", r".+-[0-9a-f]{64}-(cache|atime)", is_only_read=True),
     "weights": _Part("weights", r"[0-9a-f]{32}", is_leased=True),
 }
 # Weights are pruned only when they are named: a machine without internet could not fetch them again.
@@ -92,7 +93,7 @@ def _survey_part(folder: Path, part: _Part, unused_since: float, dry_run: bool) 
             for piece in sorted(entry.glob("*")) if part.is_nested else [entry]:
                 with contextlib.suppress(FileNotFoundError):  # Other programs are at work in the cache.
                     size = _size(piece)
-                    if is_free and _last_use(piece) < unused_since:
+                    if is_free and _last_use(piece, part) < unused_since:
                         report["removed_bytes"] += size
                         if not dry_run:
                             _remove(piece)
@@ -123,10 +124,9 @@ def _size(path: Path) -> int:
     return sum(file.lstat().st_size for file in [path, *path.rglob("*")] if not file.is_dir())
 
 
-def _last_use(path: Path) -> float:
-    """JAX only reads a compiled program, which most file systems note once a day."""
+def _last_use(path: Path, part: _Part) -> float:
     status = path.lstat()
-    times = [status.st_mtime] if path.is_dir() else [status.st_mtime, status.st_atime]
+    times = [status.st_mtime, status.st_atime] if part.is_only_read else [status.st_mtime]
     if lease_file(path).exists():
         times.append(lease_file(path).stat().st_mtime)
     return max(times)

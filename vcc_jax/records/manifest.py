@@ -41,10 +41,10 @@ def make_manifest(
 ) -> built.Manifest:
     """`numbers` has each file's record among the originals."""
     task, settings = dataset.task, dataset.settings
-    paths = _path_columns(dataset.cases)
+    left_out = _path_columns(dataset.cases) | {"label"}  # Beside findings, it would pass for the label.
 
     def columns(case: Case) -> dict[str, str]:
-        kept = {name: cell for name, cell in case.columns.items() if name not in paths}
+        kept = {name: cell for name, cell in case.columns.items() if name not in left_out}
         return (
             kept | _label_cells(case, task) | ({"patient": patients[case.id]} if case.id in patients else {})
         )

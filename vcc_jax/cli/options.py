@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
-_OVERRIDE = re.compile(r"([A-Za-z_][\w.]*)=(.*)", re.DOTALL)
+_OVERRIDE = re.compile(r"([A-Za-z_][\w.]*|train\.rate_factors\.[\w./]+)=(.*)", re.DOTALL)
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:

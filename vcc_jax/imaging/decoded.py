@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import UInt
+from jaxtyping import Bool, Float32, UInt
 
 from vcc_jax.errors import UserError
 
@@ -27,6 +27,12 @@ class DecodedImage:
     orientation: int = 1  # The EXIF orientation that has been applied.
     lossy: bool = False
     inferred_bits: int = 0  # The depth that its values suggest; 0 if it needs no depth to be read.
+    resampled_from: tuple[int, int] | None = None  # The file's rows and columns, if its pixels are oblong.
+
+    @property
+    def stored_size(self) -> tuple[int, int]:
+        """The height and width in which positions that are given in pixels count."""
+        return self.resampled_from or self.size
 
     @property
     def size(self) -> tuple[int, int]:
@@ -40,6 +46,21 @@ class DecodedImage:
         digest = hashlib.sha256(f"{levels.shape}{levels.dtype}".encode())
         digest.update(np.ascontiguousarray(levels).data)
         return digest.hexdigest()[:32]
+
+
+@dataclass(frozen=True, eq=False)
+class MeasuredImage:
+    """A grey DICOM image in its own units, before any window. It has the size of its `DecodedImage`."""
+
+    values: Float32[np.ndarray, "h w"]
+    is_padding: Bool[np.ndarray, "h w"]  # No part of the picture: black in any window, and `low` in `values`.
+    low: float  # The lowest and the highest value.
+    high: float
+    centre: float  # The default window runs from centre - width / 2 to centre + width / 2.
+    width: float
+    is_linear: bool  # If not, the file's own curve is a table or a sigmoid, which the window approximates.
+    is_inverted: bool  # High values are dark.
+    unit: str  # Such as "HU"; empty if the file names none.
 
 
 def check_size(path: Path, height: int, width: int) -> None:

@@ -1,32 +1,83 @@
 """DICOM files, decoded to what a viewer shows."""
 
-import io
-import subprocess
-import sys
 import zlib
 from pathlib import Path
 
 import numpy as np
 import pydicom
-from pydicom import encaps, filereader, pixels, uid
-from pydicom.multival import MultiValue
+from PIL import Image
+from pydicom import filereader, uid
 
 from vcc_jax.errors import UserError
-from vcc_jax.imaging.decoded import MAX_FILE_BYTES, DecodedImage, check_size, quantise
+from vcc_jax.imaging.decoded import MAX_FILE_BYTES, DecodedImage, MeasuredImage, check_size, quantise
+from vcc_jax.imaging.dicom_grey import GreyImage, has_window
+from vcc_jax.imaging.dicom_pixels import stored_values
+from vcc_jax.imaging.dicom_tables import palette_colours
 from vcc_jax.imaging.scaling import Scaling
 
-_END_OF_IMAGE = b"\xff\xd9"
-_JPEG_FAMILY = (*uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes, *uid.JPEG2000TransferSyntaxes)
-_BY_PILLOW = (uid.JPEGBaseline8Bit, uid.JPEG2000, uid.JPEG2000Lossless)
-_DECODER = """
-import io, sys, numpy, pydicom
-saved = io.BytesIO()
-numpy.save(saved, pydicom.pixels.pixel_array(pydicom.dcmread(sys.argv[1], force=True), index=0))
-sys.stdout.buffer.write(saved.getbuffer())
-"""
+_GROUPS = ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence")
+_GROUPED = ("PixelMeasuresSequence", "PixelValueTransformationSequence", "FrameVOILUTSequence")
+# Each gives a pixel's height, then its width.
+_PIXEL_SHAPES = ("PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing", "PixelAspectRatio")
+_NEARLY_SQUARE = 1.01
 
 
 def read_dicom(path: Path, scaling: Scaling) -> DecodedImage:
+    file = _open(path)
+    size = _size_in_square_pixels(path, file)
+    stored = stored_values(path, file)
+    inferred = 0
+    if file.PhotometricInterpretation == "PALETTE COLOR":
+        levels = palette_colours(stored, file)
+    elif stored.ndim == 3:  # pydicom has turned YBR into RGB.
+        levels = stored if file.BitsStored == 8 else quantise(stored / (2**file.BitsStored - 1))
+    else:
+        grey = GreyImage(stored, file, scaling)
+        levels, inferred = grey.levels(), grey.inferred_bits
+    patient, view = (str(file.get(name) or "").strip() for name in ("PatientID", "ViewPosition"))
+    resampled_from = None
+    if size != levels.shape[:2]:
+        resampled_from = (file.Rows, file.Columns)
+        channels = [np.rint(_resampled(channel, size)) for channel in np.moveaxis(levels, 2, 0)]
+        levels = np.stack(channels, axis=2).astype(levels.dtype)
+    return DecodedImage(levels, patient, view.upper(), inferred_bits=inferred, resampled_from=resampled_from)
+
+
+def measure_dicom(path: Path, scaling: Scaling) -> MeasuredImage | None:
+    file = _open(path)
+    if not file.PhotometricInterpretation.startswith("MONOCHROME"):
+        return None
+    size = _size_in_square_pixels(path, file)
+    grey = GreyImage(stored_values(path, file), file, scaling)
+    values, is_padding = grey.measured(), grey.is_padding
+    low, high = float(values[~is_padding].min()), float(values[~is_padding].max())
+    values[is_padding] = low
+    if size != values.shape:
+        values, is_padding = _resampled(values, size), _resampled(is_padding, size) > 0.5
+    black, white = grey.window
+    unit = str(file.get("RescaleType") or ("HU" if file.get("Modality") == "CT" else ""))
+    return MeasuredImage(
+        values,
+        is_padding,
+        low,
+        high,
+        centre=(black + white) / 2,
+        width=white - black,
+        is_linear=grey.is_linear,
+        is_inverted=grey.is_inverted,
+        unit="" if unit == "US" else unit,  # US stands for "unspecified".
+    )
+
+
+def leaves_depth_open(path: Path) -> bool:
+    """Whether the header claims all 16 bits and gives no window, as exporters do whatever the detector."""
+    _check_inflated_size(path)
+    file = pydicom.dcmread(path, stop_before_pixels=True, force=True)
+    _lift_functional_groups(file)
+    return file.get("BitsStored") == 16 and not has_window(file)
+
+
+def _open(path: Path) -> pydicom.FileDataset:
     _check_inflated_size(path)
     file = pydicom.dcmread(path, defer_size="1 MB", force=True)
     if not any(name in file for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
@@ -34,23 +85,13 @@ def read_dicom(path: Path, scaling: Scaling) -> DecodedImage:
     check_size(path, file.Rows, file.Columns)
     if (frames := int(file.get("NumberOfFrames") or 1)) > 1:
         raise UserError(f"{path} has {frames} frames. Only single images are read: save the frame you want.")
-    stored = _stored_values(path, file)
-    inferred = 0
-    if file.PhotometricInterpretation == "PALETTE COLOR":
-        levels = pixels.apply_color_lut(stored, file)[..., :3]
-    elif stored.ndim == 3:  # pydicom has turned YBR into RGB.
-        levels = stored if file.BitsStored == 8 else quantise(stored / (2**file.BitsStored - 1))
-    else:
-        levels, inferred = _grey_levels(stored, file, scaling)
-    patient, view = (str(file.get(name) or "").strip() for name in ("PatientID", "ViewPosition"))
-    return DecodedImage(levels, patient, view.upper(), inferred_bits=inferred)
-
-
-def leaves_depth_open(path: Path) -> bool:
-    """Whether the header claims all 16 bits and gives no window, as exporters do whatever the detector."""
-    _check_inflated_size(path)
-    file = pydicom.dcmread(path, stop_before_pixels=True, force=True)
-    return file.get("BitsStored") == 16 and not _has_window(file)
+    if "TransferSyntaxUID" not in file.file_meta:  # Old archives hold bare data sets.
+        is_little = file.original_encoding[1]
+        file.file_meta.TransferSyntaxUID = (
+            uid.ImplicitVRLittleEndian if is_little else uid.ExplicitVRBigEndian
+        )
+    _lift_functional_groups(file)
+    return file
 
 
 def _check_inflated_size(path: Path) -> None:
@@ -66,83 +107,31 @@ def _check_inflated_size(path: Path) -> None:
                     raise UserError(f"{path} inflates past the limit of {MAX_FILE_BYTES // (2 * 10**6)} MB.")
 
 
-def _stored_values(path: Path, file: pydicom.FileDataset) -> np.ndarray:
-    if "TransferSyntaxUID" not in file.file_meta:  # Old archives hold bare data sets.
-        is_little = file.original_encoding[1]
-        file.file_meta.TransferSyntaxUID = (
-            uid.ImplicitVRLittleEndian if is_little else uid.ExplicitVRBigEndian
-        )
-    syntax = file.file_meta.TransferSyntaxUID
-    if syntax in _JPEG_FAMILY:
-        frame = next(encaps.generate_frames(file.PixelData, number_of_frames=1))
-        if _END_OF_IMAGE not in frame.rstrip(b"\0")[-16:]:
-            raise UserError(f"{path} is truncated: its compressed pixels stop before their end.")
-    if syntax in _BY_PILLOW and (file.SamplesPerPixel == 1 or file.BitsAllocated == 8):
-        values = pixels.pixel_array(file, index=0, decoding_plugin="pillow")
-    elif syntax in _JPEG_FAMILY:
-        values = _decode_apart(path)
-    else:
-        values = pixels.pixel_array(file, index=0, decoding_plugin="pydicom" if syntax.is_compressed else "")
-    if not np.isfinite(values.max()) or not np.isfinite(values.min()):
-        raise UserError(f"{path} has pixels that are not finite numbers.")
-    return values.astype(values.dtype.newbyteorder("="), copy=False)
+def _lift_functional_groups(file: pydicom.Dataset) -> None:
+    """Enhanced images keep their spacing, rescaling and window in sequences (DICOM PS3.3 C.7.6.16)."""
+    for group in filter(None, map(file.get, _GROUPS)):
+        for sequence in filter(None, map(group[0].get, _GROUPED)):
+            for element in sequence[0]:
+                file.add(element)
 
 
-def _decode_apart(path: Path) -> np.ndarray:
-    """GDCM gets a process of its own: it aborts on some damage, only prints other, and holds the GIL."""
-    done = subprocess.run([sys.executable, "-P", "-c", _DECODER, path], capture_output=True)
-    if done.returncode or b"Corrupt JPEG" in done.stderr:
-        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2].strip()[:200]
-        raise UserError(f"{path} cannot be decoded: its compressed pixels are damaged or unusual ({cause}).")
-    return np.load(io.BytesIO(done.stdout), allow_pickle=False)
+def _size_in_square_pixels(path: Path, file: pydicom.Dataset) -> tuple[int, int]:
+    """The side with the longer pixels is enlarged, so that no detail is lost."""
+    shapes = (np.atleast_1d(file.get(name) or 0).tolist() for name in _PIXEL_SHAPES)
+    usable = (shape for shape in shapes if len(shape) == 2 and all(map(_is_length, shape)))
+    height, width = next(usable, (1, 1))
+    if max(height / width, width / height) <= _NEARLY_SQUARE:
+        return file.Rows, file.Columns
+    shorter = min(height, width)
+    size = round(file.Rows * height / shorter), round(file.Columns * width / shorter)
+    check_size(path, *size)
+    return size
 
 
-def _grey_levels(stored: np.ndarray, file: pydicom.Dataset, scaling: Scaling) -> tuple[np.ndarray, int]:
-    # Up to 16 bits, each possible value is mapped once, and the image looks its pixels up.
-    by_table = stored.dtype.itemsize <= 2
-    values = np.arange(int(stored.min()), int(stored.max()) + 1) if by_table else stored
-    measured = pixels.apply_modality_lut(values, file)
-    inferred = 0
-    if file.get("VOILUTSequence"):
-        mapped = pixels.apply_voi(np.rint(measured).astype(np.int64), file)
-        shown = mapped / (2 ** file.VOILUTSequence[0].LUTDescriptor[2] - 1)
-    elif _has_window(file):
-        shown = _window(measured, file)
-    elif stored.dtype.kind == "u" and by_table and np.array_equal(measured, values):
-        bits = file.BitsStored
-        if bits == 16:
-            bits, inferred = scaling.depth(stored)
-        shown = values / (2**bits - 1)
-    else:
-        low, high = scaling.value_range(stored)
-        usual = measured[(values >= low) & (values <= high)].astype(np.float64)
-        shown = (measured - usual.min()) / (np.ptp(usual) or 1)
-    if file.PhotometricInterpretation == "MONOCHROME1" or file.get("PresentationLUTShape") == "INVERSE":
-        shown = 1 - shown
-    levels = quantise(shown)
-    if by_table:
-        table = np.zeros(1 << 16, np.uint16)
-        table[values] = levels  # Negative values index from the end, here and below.
-        levels = table[stored]
-    return levels[..., None], inferred
+def _is_length(value: object) -> bool:
+    return isinstance(value, int | float) and 0 < value < np.inf
 
 
-def _has_window(file: pydicom.Dataset) -> bool:
-    return _first(file.get("WindowCenter")) is not None and (_first(file.get("WindowWidth")) or 0) > 0
-
-
-def _first(value: object) -> float | None:
-    if isinstance(value, MultiValue) and value:
-        value = value[0]
-    return float(value) if isinstance(value, int | float) else None
-
-
-def _window(values: np.ndarray, file: pydicom.Dataset) -> np.ndarray:
-    """The file's first window (DICOM PS3.3 C.11.2), onto 0 to 1 rather than pydicom's stored range."""
-    centre, width = _first(file.WindowCenter) or 0.0, _first(file.WindowWidth) or 1.0
-    function = str(file.get("VOILUTFunction") or "LINEAR").upper()
-    if function == "SIGMOID":
-        return 0.5 + 0.5 * np.tanh(2 * (values - centre) / width)
-    if function == "LINEAR_EXACT" or width <= 1:
-        return (values - centre) / width + 0.5
-    return (values - (centre - 0.5)) / (width - 1) + 0.5
+def _resampled(values: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    image = Image.fromarray(values.astype(np.float32))
+    return np.array(image.resize((size[1], size[0]), Image.Resampling.BILINEAR))

@@ -58,8 +58,12 @@ def needs_turning(size: Size, image_size: Size, orientation: int) -> bool:
     )
 
 
-def check_fit(path: Path | str, size: Size, image_size: Size, orientation: int) -> None:
-    if not _same_shape(size, image_size) and not needs_turning(size, image_size, orientation):
+def check_fit(
+    path: Path | str, size: Size, image_size: Size, orientation: int, stored_size: Size | None = None
+) -> None:
+    """An overlay may also have the shape in which an image with oblong pixels is stored."""
+    fits = _same_shape(size, image_size) or _same_shape(size, stored_size or image_size)
+    if not fits and not needs_turning(size, image_size, orientation):
         raise UserError(
             f"{path} is {size[1]} x {size[0]} pixels, but its image is {image_size[1]} x {image_size[0]}. "
             "It must cover the same field: the same size, or a resized copy."
@@ -80,12 +84,12 @@ def upright(values: np.ndarray, image_size: Size, orientation: int) -> np.ndarra
 def read_fitting_mask(path: Path, image: DecodedImage) -> Mask:
     """The upright mask of an image. One that does not cover the same field is refused."""
     mask = decode_overlay(path)
-    check_fit(path, mask.size, image.size, image.orientation)
+    check_fit(path, mask.size, image.size, image.orientation, image.stored_size)
     return upright(mask_of(mask), image.size, image.orientation)
 
 
 def read_fitting_heat_map(path: Path, image: DecodedImage) -> HeatMap:
     """The upright heat map of an image. One that does not cover the same field is refused."""
     heat_map = decode_overlay(path)
-    check_fit(path, heat_map.size, image.size, image.orientation)
+    check_fit(path, heat_map.size, image.size, image.orientation, image.stored_size)
     return upright(heat_map_of(heat_map, path), image.size, image.orientation)

@@ -1,7 +1,10 @@
 """Finds and decodes image files. Training and prediction both come through here."""
 
+import contextlib
 import os
+import re
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +18,7 @@ from vcc_jax.imaging.decoded import (
     MAX_PIXELS,
     WHITE,
     DecodedImage,
+    MeasuredImage,
     check_size,
     quantise,
     without_equal_channels,
@@ -25,6 +29,8 @@ DICOM_SUFFIXES = frozenset({".dcm", ".dicom", ".dic", ".ima"})
 _PILLOW_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".jp2", ".gif", ".pgm", ".ppm"}
 SUFFIXES = DICOM_SUFFIXES | _PILLOW_SUFFIXES
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "JPEG2000", "GIF", "PPM")
+# Without a preamble, DICOM begins with a tag of group 2 or 8, and then a type's two letters or a short length.
+_BARE_DICOM = re.compile(rb"[\x02\x08]\0.\0([A-Z]{2}|.\0\0\0)|\0\x08\0.[A-Z]{2}", re.DOTALL)
 
 # Our own, lower limit refuses these images by name.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -33,8 +39,8 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 def is_dicom(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(132)
-    is_bare = path.suffix.lower() in DICOM_SUFFIXES and start[:2] in (b"\x08\0", b"\x02\0")
-    return start[128:] == b"DICM" or is_bare
+    is_named = path.suffix.lower() in DICOM_SUFFIXES and start[:2] in (b"\x08\0", b"\x02\0")
+    return start[128:] == b"DICM" or is_named or bool(_BARE_DICOM.match(start))
 
 
 def is_image(path: Path) -> bool:
@@ -74,6 +80,17 @@ def read_image(path: Path, bit_depth: int | None = None) -> Float[np.ndarray, "h
 def decode_image(path: Path, bit_depth: int | None = None) -> DecodedImage:
     """Decodes a file or refuses it by name. `bit_depth` is the number of bits in use in 16-bit files."""
     return _read(local_path(path), Scaling(path, bit_depth))
+
+
+def read_measured(path: Path, bit_depth: int | None = None) -> MeasuredImage | None:
+    """A grey DICOM file's whole range in its own units, with its default window. None for any other image."""
+    path = local_path(path)
+    with _refusing_by_name(path):
+        if not is_dicom(path):
+            return None
+        from vcc_jax.imaging.dicom import measure_dicom
+
+        return measure_dicom(path, Scaling(path, bit_depth))
 
 
 def as_decoded(image: Path | str | np.ndarray, bit_depth: int | None = None) -> DecodedImage:
@@ -124,13 +141,7 @@ def may_need_depth(path: Path) -> bool:
 
 
 def _read(path: Path, scaling: Scaling) -> DecodedImage:
-    try:
-        if not path.is_file():
-            raise UserError(f"{path}: no such image file.")
-        if (size := path.stat().st_size) > MAX_FILE_BYTES:
-            raise UserError(
-                f"{path} is {size / 1e6:,.0f} MB; the limit for an image is {MAX_FILE_BYTES // 10**6} MB."
-            )
+    with _refusing_by_name(path):
         if is_dicom(path):
             from vcc_jax.imaging.dicom import read_dicom  # pydicom is slow to import.
 
@@ -138,6 +149,18 @@ def _read(path: Path, scaling: Scaling) -> DecodedImage:
         # Given a name, Pillow maps the file into memory, and then turns an uncompressed TIFF wrongly.
         with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
             return _decode(path, image, scaling)
+
+
+@contextlib.contextmanager
+def _refusing_by_name(path: Path) -> Iterator[None]:
+    try:
+        if not path.is_file():
+            raise UserError(f"{path}: no such image file.")
+        if (size := path.stat().st_size) > MAX_FILE_BYTES:
+            raise UserError(
+                f"{path} is {size / 1e6:,.0f} MB; the limit for an image is {MAX_FILE_BYTES // 10**6} MB."
+            )
+        yield
     except (UserError, MemoryError):
         raise
     except Image.DecompressionBombError:

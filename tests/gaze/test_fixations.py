@@ -16,7 +16,7 @@ def test_rows_are_grouped_by_id_in_their_order(tmp_path):
     own = table.by_id["07"]
     assert (own.x.tolist(), own.weight.tolist(), own.reader.tolist()) == ([0.3, 0.2], [0.25, 0.5], ["A", "B"])
     assert own.on_image.tolist() == [True, False]
-    assert not table.in_pixels and "without a position are left out (1)" in table.notes[0]
+    assert not table.in_pixels and "without a position are left out (1)" in " ".join(table.notes)
 
 
 def test_units_are_decided_once_for_the_file(tmp_path):

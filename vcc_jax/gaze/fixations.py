@@ -8,13 +8,36 @@ import numpy as np
 from jaxtyping import Bool, Float, Shaped
 from numpy.typing import ArrayLike
 
+from vcc_jax.column_roles import Chosen, Columns, Role, assign_roles, read_with_roles
 from vcc_jax.errors import UserError, choose
+from vcc_jax.gaze import spellings
+from vcc_jax.gaze.movements import event_role, read_movements
 from vcc_jax.gaze.units import stated_units
-from vcc_jax.tables import Table, read_table
+from vcc_jax.tables import Table
 
 # Fractions may stray a little off the image; pixels are seldom this close to the corner.
 _LARGEST_FRACTION = 3.0
 _LONGEST_SECONDS = 20.0
+_WHOLE_VIEW = (-np.inf, -np.inf, np.inf, np.inf)
+
+
+def _position_role(axis: str) -> Role:
+    usual = spellings.on_axis(f"{spellings.GAZE}|{spellings.FIXATION}", axis)
+    return Role(axis, (axis, usual), required=True)
+
+
+_ROLES = (
+    Role("gaze_id", ("id", *spellings.IMAGE), required=True),
+    _position_role("x"),
+    _position_role("y"),
+    Role("duration", ("duration", spellings.DURATION), likely=spellings.LIKE_DURATION),
+    Role("weight", ("weights?",), likely="weight"),
+    Role("reader", spellings.READER, likely=spellings.LIKE_READER),
+    Role("units", ("units",)),
+)
+# Without a duration or a weight, the duration is the time between these two.
+_SPAN_ROLES = (Role("start", (spellings.START,)), Role("end", (spellings.END,)))
+FIXATION_ROLES = (*(role.name for role in (*_ROLES, *_SPAN_ROLES)), "event")
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +48,8 @@ class Fixations:
     y: Float[np.ndarray, " n"]
     weight: Float[np.ndarray, " n"]
     reader: Shaped[np.ndarray, " n"]  # Text; empty where unknown.
+    # The left, top, right and bottom of what a zoomed viewer showed, in the unit of x and y.
+    view: Float[np.ndarray, "n 4"] | None = None
 
     @classmethod
     def of(cls, x: ArrayLike, y: ArrayLike, weight: ArrayLike = 1.0, reader: ArrayLike = "") -> "Fixations":
@@ -37,13 +62,18 @@ class Fixations:
     @classmethod
     def join(cls, parts: Sequence["Fixations"]) -> "Fixations":
         names = ("x", "y", "weight", "reader")
-        return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
+        joined = cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
+        if all(part.view is None for part in parts):
+            return joined
+        views = [np.tile(_WHOLE_VIEW, (len(part), 1)) if part.view is None else part.view for part in parts]
+        return replace(joined, view=np.concatenate(views))
 
     def __len__(self) -> int:
         return len(self.x)
 
     def take(self, rows: np.ndarray) -> "Fixations":
-        return Fixations(self.x[rows], self.y[rows], self.weight[rows], self.reader[rows])
+        view = None if self.view is None else self.view[rows]
+        return Fixations(self.x[rows], self.y[rows], self.weight[rows], self.reader[rows], view)
 
     @property
     def on_image(self) -> Bool[np.ndarray, " n"]:
@@ -62,11 +92,15 @@ class Fixations:
 
     def in_fractions(self, height: float, width: float) -> "Fixations":
         """Converts coordinates that are still pixels."""
-        return replace(self, x=self.x / width, y=self.y / height)
+        view = None if self.view is None else self.view / [width, height, width, height]
+        return replace(self, x=self.x / width, y=self.y / height, view=view)
 
-    def canonical(self) -> Float[np.ndarray, "n 3"]:
-        """Rows of x, y and weight, in an order that does not depend on the file's."""
-        return np.stack([self.x, self.y, self.weight], axis=1)[np.lexsort((self.weight, self.y, self.x))]
+    def canonical(self) -> Float[np.ndarray, "n columns"]:
+        """Rows of x, y, weight and, if any was zoomed, the view, in an order independent of the file's."""
+        columns = [self.x, self.y, self.weight]
+        if self.view is not None and ((self.view[:, :2] > 0) | (self.view[:, 2:] < 1)).any():
+            columns += list(self.view.clip(0, 1).T)
+        return np.stack(columns, axis=1)[np.lexsort(columns[::-1])]
 
 
 @dataclass
@@ -91,17 +125,23 @@ def group_by_id(ids: Shaped[np.ndarray, " n"], fixations: Fixations) -> dict[str
     return {name: fixations.take(rows) for name, rows in group_rows(ids).items()}
 
 
-def read_fixations(path: Path, units: str = "auto", *, need_id: bool = True) -> FixationTable:
-    """Reads a fixations.csv. Without an id column, every row has the id ''."""
-    required = ("id", "x", "y") if need_id else ("x", "y")
-    table = read_table(path, required, optional=("id", "duration", "weight", "reader", "units"))
-    stated = stated_units(table)
-    x, y = table.numbers("x", missing=np.nan), table.numbers("y", missing=np.nan)
-    notes = []
+def read_fixations(
+    path: Path, units: str = "auto", *, need_id: bool = True, columns: Chosen | None = None
+) -> FixationTable:
+    """Reads a fixations.csv. `columns` fills some `FIXATION_ROLES`. Without an id, every row has the id ''."""
+    table, names = _read_columns(path, need_id, columns or {})
+    notes = names.notes()
+    if "event" in names:
+        is_fixation, _ = read_movements(table, names["event"])
+        table = table.take(is_fixation)
+        if others := int((~is_fixation).sum()):
+            notes.append(f"{table.path.name}: rows that are not fixations are left out ({others:,}).")
+    stated = stated_units(table, names["units"]) if "units" in names else None
+    x, y = (table.numbers(names[axis], missing=np.nan) for axis in "xy")
     if (lost := np.isnan(x) | np.isnan(y)).any():
         notes.append(f"{table.path.name}: rows without a position are left out ({lost.sum():,}).")
         table, x, y = table.take(~lost), x[~lost], y[~lost]
-    ids = table.array("id") if "id" in table else np.full(len(table), "")
+    ids = table.array(names["gaze_id"]) if "gaze_id" in names else np.full(len(table), "")
     lacks_id = ids == ""
     if lacks_id.any() and (need_id or not lacks_id.all()):
         raise UserError(f"{table.where(int(lacks_id.argmax()))}: the id is empty.")
@@ -113,9 +153,24 @@ def read_fixations(path: Path, units: str = "auto", *, need_id: bool = True) -> 
     notes.append(
         f"{table.path.name}: x and y are read as {'pixels' if pixels else 'fractions'} of the image ({how})."
     )
-    reader = table.array("reader") if "reader" in table else ""
-    by_id = group_by_id(ids, Fixations.of(x, y, _weights(table, notes), reader))
+    reader = table.array(names["reader"]) if "reader" in names else ""
+    by_id = group_by_id(ids, Fixations.of(x, y, _weights(table, names, notes), reader))
     return FixationTable(table.path, by_id, set(by_id) if pixels else (), notes)
+
+
+def _read_columns(path: Path, need_id: bool, chosen: Chosen) -> tuple[Table, Columns]:
+    roles = [replace(role, required=need_id) if role.name == "gaze_id" else role for role in _ROLES]
+    basic = {role.name: chosen[role.name] for role in roles if role.name in chosen}
+    table, names = read_with_roles(path, roles, basic)
+    is_weighted = _filled(table, names, "duration") or _filled(table, names, "weight")
+    has_end = any(map(_SPAN_ROLES[1].fits, table.header))
+    if "start" in chosen or "end" in chosen or (has_end and not is_weighted):
+        roles += _SPAN_ROLES
+    return table, assign_roles(table, [*roles, event_role(table)], chosen)
+
+
+def _filled(table: Table, names: Columns, role: str) -> bool:
+    return role in names and bool((table.array(names[role]) != "").any())
 
 
 def _look_like_pixels(table: Table, x: np.ndarray, y: np.ndarray) -> bool:
@@ -131,16 +186,31 @@ def _look_like_pixels(table: Table, x: np.ndarray, y: np.ndarray) -> bool:
     return bool(large.any() and large.mean() >= 0.5)
 
 
-def _weights(table: Table, notes: list[str]) -> Float[np.ndarray, " n"]:
-    filled = [name for name in ("duration", "weight") if name in table and (table.array(name) != "").any()]
-    if not filled:
-        return np.ones(len(table))
-    name = filled[0]
-    weights = table.numbers(name)
+def _weights(table: Table, names: Columns, notes: list[str]) -> Float[np.ndarray, " n"]:
+    if _filled(table, names, "duration"):
+        return _in_seconds(table, table.numbers(names["duration"]), names["duration"], notes)
+    if _filled(table, names, "weight"):
+        return _checked(table, table.numbers(names["weight"]), names["weight"])
+    if _filled(table, names, "start") and _filled(table, names, "end"):
+        spans = table.numbers(names["end"]) - table.numbers(names["start"])
+        return _in_seconds(table, spans, f"{names['end']} minus {names['start']}", notes)
+    return np.ones(len(table))
+
+
+def _checked(table: Table, weights: Float[np.ndarray, " n"], name: str) -> Float[np.ndarray, " n"]:
     if (bad := (weights < 0) | (weights > 1e15)).any():
         row = int(bad.argmax())
         raise UserError(f"{table.where(row)}: {name} is {weights[row]:g}; it must lie between 0 and 1e15.")
-    if name == "duration" and np.median(weights) > _LONGEST_SECONDS:
-        notes.append(f"{table.path.name}: durations are read as milliseconds.")
-        return weights / 1000
     return weights
+
+
+def _in_seconds(
+    table: Table, durations: Float[np.ndarray, " n"], name: str, notes: list[str]
+) -> Float[np.ndarray, " n"]:
+    durations = _checked(table, durations, name)
+    if unit := spellings.stated_seconds(name):
+        return durations / round(1 / unit)
+    if np.median(durations) > _LONGEST_SECONDS:
+        notes.append(f"{table.path.name}: durations are read as milliseconds.")
+        return durations / 1000
+    return durations

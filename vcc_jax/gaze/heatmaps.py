@@ -40,9 +40,13 @@ def soft_map(
     for own in fixations.usable().by_reader().values():
         points = own.canonical()
         points[:, 2] /= points[:, 2].sum()
-        for x, y, weight in points.tolist():
+        for x, y, weight, *view in points.tolist():
             rows, vertical = _profile(down, y * size[0], sigmas[0], cutoff)
             columns, horizontal = _profile(across, x * size[1], sigmas[1], cutoff)
+            if view:  # Nobody saw what was off the screen.
+                left, top, right, bottom = view
+                vertical *= (down[rows] >= top * size[0]) & (down[rows] <= bottom * size[0])
+                horizontal *= (across[columns] >= left * size[1]) & (across[columns] <= right * size[1])
             bump = vertical[:, None] * horizontal
             bump *= bump >= faintest
             bump *= weight

@@ -16,11 +16,11 @@ UNITS = tuple(
 )
 
 
-def stated_units(table: Table) -> str | None:
+def stated_units(table: Table, column: str = "units") -> str | None:
     """Returns "fractions" or "pixels" if the table says so. Refuses gaze that is not on the image yet."""
-    if "units" not in table:
+    if column not in table:
         return None
-    cells = [" ".join(cell.casefold().split()) for cell in table.text("units")]
+    cells = [" ".join(cell.casefold().split()) for cell in table.text(column)]
     for row, cell in enumerate(cells):
         if cell in UNITS and not cell.startswith("image"):
             raise UserError(

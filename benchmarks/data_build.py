@@ -1,6 +1,7 @@
-"""Time and peak memory of a first build, for a number of images and for ten times as many.
+"""What a first build costs, and what opening the same data costs after a change.
 
-Run as `python benchmarks/data_build.py [COUNT]`. Each build is a new process with an empty cache.
+Run as `python benchmarks/data_build.py [COUNT [SIDE]]`. Each step is a new process, and is timed without its
+imports. Images and canvas are SIDE pixels square, and every image has 40 synthetic fixations.
 """
 
 import os
@@ -12,45 +13,57 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-SIDE = 1024
-BUILD = """
+OPEN = """
 import resource, sys, time
-import vcc_jax.records.store
+import vcc_jax.records.case_rows
 from vcc_jax import open_dataset
+from vcc_jax.cases.file_facts import File
 
-start, cpu = time.perf_counter(), time.process_time()
-count = len(open_dataset(sys.argv[1]))
-seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
+decodes, decode = [], File.decode
+File.decode = lambda *given: decodes.append(None) or decode(*given)
+start = time.process_time()
+open_dataset(sys.argv[1], {"image_size": int(sys.argv[2])})
+seconds = time.process_time() - start
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
-start = time.perf_counter()
-open_dataset(sys.argv[1])
-again = time.perf_counter() - start
-print(f"{count} images: {seconds:.2f} s on {cpu / seconds:.2f} cores, {peak:.0f} MB; again {again:.2f} s")
+print(f"{seconds:8.2f} {len(decodes):8} {peak:8.0f}", end="")
 """
 
 
-def write_folder(folder: Path, count: int) -> None:
-    random = np.random.default_rng(0)
-    folder.mkdir()
-    fixations = ["id,x,y"]
-    for number in range(count):
-        coarse = Image.fromarray(random.integers(0, 256, (64, 64), np.uint8))
-        coarse.resize((SIDE, SIDE), Image.Resampling.BILINEAR).save(folder / f"{number}.jpg", quality=90)
-        fixations += [f"{number},{x:.4f},{y:.4f}" for x, y in random.random((40, 2))]
-    labels = ["image,label", *(f"{number}.jpg,{number % 2}" for number in range(count))]
-    (folder / "labels.csv").write_text("\n".join(labels))
-    (folder / "fixations.csv").write_text("\n".join(fixations))
+def add_images(folder: Path, numbers: range, side: int) -> None:
+    with (folder / "labels.csv").open("a") as labels, (folder / "fixations.csv").open("a") as fixations:
+        if numbers.start == 0:
+            labels.write("image,label\n")
+            fixations.write("id,x,y\n")
+        for number in numbers:
+            random = np.random.default_rng(number)
+            coarse = Image.fromarray(random.integers(0, 256, (32, 32), np.uint8))
+            coarse.resize((side, side), Image.Resampling.BILINEAR).save(folder / f"{number}.jpg", quality=90)
+            labels.write(f"{number}.jpg,{number % 2}\n")
+            fixations.writelines(f"{number},{x:.4f},{y:.4f}\n" for x, y in random.random((40, 2)))
 
 
-def main(count: int) -> None:
+def stored_megabytes(cache: Path) -> float:
+    return sum(path.stat().st_size for path in cache.rglob("*") if path.is_file()) / 1e6
+
+
+def measure(step: str, folder: Path, side: int, cache: Path) -> None:
+    before = stored_megabytes(cache)
+    command = [sys.executable, "-c", OPEN, folder, str(side)]
+    figures = subprocess.check_output(command, env=os.environ | {"VCC_CACHE": str(cache)}, text=True)
+    print(f"{step:16}{figures} {stored_megabytes(cache) - before:9.2f}", flush=True)
+
+
+def main(count: int = 10_000, side: int = 128) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        folders = {size: Path(scratch, str(size)) for size in (count, 10 * count)}
-        for size, folder in folders.items():
-            write_folder(folder, size)
-        for folder in folders.values():
-            environment = os.environ | {"VCC_CACHE": f"{folder}-cache"}
-            subprocess.run([sys.executable, "-c", BUILD, folder], env=environment, check=True)
+        folder, cache = Path(scratch, "data"), Path(scratch, "cache")
+        folder.mkdir()
+        add_images(folder, range(count), side)
+        print(f"{'':16}{'CPU s':>8} {'decodes':>8} {'peak MB':>8} {'stored MB':>9}")
+        measure("first build", folder, side, cache)
+        add_images(folder, range(count, count + 1), side)
+        measure("one image more", folder, side, cache)
+        measure("folder renamed", folder.rename(Path(scratch, "renamed")), side, cache)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 100)
+    main(*map(int, sys.argv[1:]))

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.workbooks import write_workbook
 
 from vcc_jax import tables
 from vcc_jax.errors import UserError
@@ -99,3 +100,80 @@ def test_any_bytes_give_numbers_or_a_message(tmp_path_factory, content, with_hea
         assert np.isfinite(table.numbers("x")).all()
     except UserError as error:
         assert "t.csv" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words", "name"),
+    [
+        ("cp1252", ["sain", "pneumonie sévère", "5 µm"], "Windows-1252"),
+        ("cp1251", ["норма", "пневмония"], "Windows-1251"),  # noqa: RUF001
+        ("cp1250", ["zdrowy", "złośliwy"], "Windows-1250"),
+        ("cp932", ["あり", "なし"], "CP932"),
+    ],
+)
+def test_a_code_page_is_decoded_and_named(tmp_path, encoding, words, name):
+    table = table_of(tmp_path, "".join(f"a,{word}\n" for word in ["label", *words]).encode(encoding))
+    assert table.text("label") == words and table.notes == (f"t.csv is not Unicode, and is read as {name}.",)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"),
+    [
+        ("gbk", "阴性 阳性"),
+        ("gbk", "A型 B型"),
+        ("big5", "男 女"),
+        ("cp932", "正常 肺炎"),
+        ("cp949", "정상 폐렴"),
+        ("cp1250", "Dvořák těžký"),
+        ("cp1250", "ép tüdőgyulladás"),
+        ("cp1254", "yok hastalık"),  # noqa: RUF001
+        ("mac_roman", "normal Lungenödem"),
+        ("cp850", "normal Lungenödem"),
+    ],
+)
+def test_text_is_right_or_refused(tmp_path, encoding, words):
+    content = "".join(f"a,{word}\n" for word in ["label", *words.split()]).encode(encoding)
+    try:
+        assert table_of(tmp_path, content).text("label") == words.split()
+    except UserError as error:
+        assert "Save it as UTF-8" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("content", "values"),
+    [
+        ('id,x\na,"1,250"\nb,"1,500"\n', None),
+        ("id\tx\na\t1,250\nb\t1,500\nc\t900\n", None),
+        ("id;x;t\na;1.250;0,5\nb;1.500;0,25\n", None),
+        ("id;x\na;1.250\nb;900\n", None),
+        ("id;x\na;1,250\nb;1,500\n", [1.25, 1.5]),
+        ("id\tx\tt\na\t1,250\t0,5\nb\t1,500\t1\n", [1.25, 1.5]),
+        ("id;x;t\na;1.250;0.5\nb;900;1\n", [1.25, 900]),
+        ("id,x\na,1.250\nb,900\n", [1.25, 900]),
+    ],
+)
+def test_three_digits_after_a_mark_are_decimals_only_if_the_table_shows_it(tmp_path, content, values):
+    table = table_of(tmp_path, content, ("id", "x"))
+    if values:
+        assert table.numbers("x").tolist() == values
+    else:
+        with pytest.raises(UserError, match=r"line 2: .*thousands"):
+            table.numbers("x")
+
+
+def test_a_workbook_gives_the_sheet_with_the_columns(tmp_path):
+    rows = [["Study 3"], [], ["id", "x"], ["007", 0.5], [31.0, 1250]]
+    table = read_table(write_workbook(tmp_path / "t.xlsx", notes=[["about"]], cases=rows), ("id", "x"))
+    assert (table.text("id"), table.numbers("x").tolist()) == (["007", "31"], [0.5, 1250])
+    assert table.lines.tolist() == [4, 5] and "'cases' is read" in table.notes[0]
+
+
+def test_workbooks_that_are_unclear_huge_or_damaged_are_refused(tmp_path):
+    rows, path = [["id", "x"], ["a", 1]], tmp_path / "t.xlsx"
+    with pytest.raises(UserError, match="'train', 'test' could each be the table"):
+        read_table(write_workbook(path, train=rows, test=rows), ("id", "x"))
+    with pytest.raises(UserError, match="spans more than the limit"):
+        read_table(write_workbook(path, last_cell="XFD1048576", train=rows))
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(UserError, match="cannot be read as a workbook"):
+        read_table(path)

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from vcc_jax.cases.file_facts import FileFacts
+from vcc_jax.cases.file_facts import File, FileFacts
 from vcc_jax.cases.patients import names_a_patient
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.gaze.heatmaps import Gaze
 from vcc_jax.imaging import overlays
+from vcc_jax.imaging.decoded import DecodedImage
 from vcc_jax.imaging.overlays import Mask, RunLengths, Size
-from vcc_jax.imaging.reading import decode_overlay
 from vcc_jax.tasks.task import Label
 
 SPLITS = ("train", "validation", "test")
@@ -76,7 +76,11 @@ class Case:
 
     @property
     def has_heat_map(self) -> bool:
-        return self.gaze_map is not None and not self.gaze_map.facts.is_black
+        """A map with every pixel alike shows no place, and is no gaze."""
+        return self.gaze_map is not None and not self.gaze_map.facts.is_flat
+
+    def read_image(self, bit_depth: int | None) -> DecodedImage:
+        return self.facts.confirm(File("image", self.image).decode(bit_depth), self.image)
 
     def read_gaze(self) -> Gaze | None:
         """The usable fixations or, failing those, the upright heat map."""
@@ -85,7 +89,7 @@ class Case:
         if self.gaze_map is None or not self.has_heat_map:
             return None
         path, facts = self.gaze_map
-        heat_map = overlays.heat_map_of(facts.confirm(decode_overlay(path), path), path)
+        heat_map = overlays.heat_map_of(facts.confirm(File("gaze_map", path).decode(), path), path)
         return overlays.upright(heat_map, self.size, self.facts.orientation)
 
     def read_mask(self) -> Mask | None:
@@ -94,7 +98,7 @@ class Case:
         if isinstance(self.mask, RunLengths):
             return self.mask.decode()
         path, facts = self.mask
-        mask = overlays.mask_of(facts.confirm(decode_overlay(path), path))
+        mask = overlays.mask_of(facts.confirm(File("mask", path).decode(), path))
         return overlays.upright(mask, self.size, self.facts.orientation)
 
     def gaze_identity(self) -> object:

@@ -11,8 +11,8 @@ from vcc_jax.cases.file_facts import File, FileFacts, Findings, read_facts
 from vcc_jax.cases.gaze_join import attach_fixations
 from vcc_jax.cases.labels import UNKNOWN_LABEL, assign_labels, check_classes, check_learnable
 from vcc_jax.cases.layouts.detect import read_listing
-from vcc_jax.cases.layouts.listing import Entry, Listing
-from vcc_jax.cases.patients import usual_spellings
+from vcc_jax.cases.layouts.listing import Entry, Listing, path_id
+from vcc_jax.cases.patients import patients_in_paths, usual_spellings
 from vcc_jax.cases.problems import Problems
 from vcc_jax.cases.splits import assign_splits
 from vcc_jax.configuration.schema import DataConfig
@@ -65,10 +65,10 @@ def read_catalogue(
     data: Path,
     settings: DataConfig,
     *,
-    classes: Sequence[str] | None = None,
+    classes: Sequence[str] | Task | None = None,
     make_splits: bool = True,
 ) -> Catalogue:
-    """`classes` are those of a trained run. Without them they are found, and checked for training."""
+    """`classes` are a trained run's, or its task. Without them they are found, and checked for training."""
     catalogue = Catalogue()
     problems, finds_classes = catalogue.problems, classes is None
     with problems.collecting():
@@ -79,6 +79,9 @@ def read_catalogue(
 
         cases, catalogue.bit_depth = _read_cases(data, listing, labels, settings, problems)
         _report_depth(cases, catalogue.bit_depth, problems)
+        _report_flat_maps(cases, problems)
+        if "patient" not in settings.columns:
+            cases = _with_patients_from_paths(cases, data, problems)
         cases, gazed = attach_fixations(cases, listing, settings, problems, for_training=finds_classes)
         labelled = [case for case in cases if case.label != UNKNOWN_LABEL]
         catalogue.listed = _relate(sorted(labelled, key=lambda case: case.id), problems)
@@ -132,7 +135,7 @@ def _read_cases(
                 split=entry.split,
                 gaze_map=overlay.get("gaze_map"),
                 mask=entry.mask if isinstance(entry.mask, overlays.RunLengths) else overlay.get("mask"),
-                columns=entry.columns,
+                columns=entry.agreed_columns,
                 where=entry.where,
             )
         )
@@ -169,6 +172,30 @@ def _report_depth(cases: Sequence[Case], bit_depth: int | None, problems: Proble
             f"At a bit depth of {bit_depth}, some 16-bit images are nearly black ({counts}). "
             "If they come from a detector with fewer bits, save all images at one depth."
         )
+
+
+def _report_flat_maps(cases: Sequence[Case], problems: Problems) -> None:
+    if flat := [case.id for case in cases if case.gaze_map and not case.has_heat_map]:
+        problems.notes.append(
+            f"Gaze maps that are flat, with every pixel alike, count as no gaze ({len(flat):,}): {some(flat, 3)}."
+        )
+
+
+def _with_patients_from_paths(cases: list[Case], data: Path, problems: Problems) -> list[Case]:
+    """Only where neither a table nor a DICOM file names any patient."""
+    if any(case.patient_as_written for case in cases):
+        return cases
+    folder = data.parent if data.is_file() else data
+    if not (patients := patients_in_paths([path_id(case.image, folder) for case in cases])):
+        return cases
+    problems.notes.append(
+        f"The patients are taken from the images' paths, as {patients[0]!r} is from {cases[0].image}; "
+        "data.columns.patient=none turns this off."
+    )
+    return [
+        replace(case, columns=case.columns | {"patient": name})
+        for case, name in zip(cases, patients, strict=True)
+    ]
 
 
 def _relate(cases: Sequence[Case], problems: Problems) -> list[Case]:

@@ -1,7 +1,7 @@
 """Counts and every problem of a data folder, before any training."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypedDict
 
@@ -10,6 +10,9 @@ from vcc_jax.cases.catalogue import read_catalogue
 from vcc_jax.cases.data_warnings import find_data_warnings
 from vcc_jax.configuration.schema import DataConfig, DataSource
 from vcc_jax.files import local_path
+from vcc_jax.tasks.multi_label import MultiLabel
+from vcc_jax.tasks.ordinal import Ordinal
+from vcc_jax.tasks.task import Task
 
 
 class CheckReport(TypedDict):
@@ -21,7 +24,9 @@ class CheckReport(TypedDict):
     with_mask: int
     patients: int
     bit_depth: int | None
-    classes: dict[str, int]
+    task: str  # single_label, ordinal or multi_label.
+    classes: dict[str, int]  # For findings, the cases that have each.
+    unknown: dict[str, int]  # For findings, the cases in which each is unknown.
     positive_class: str | None
     gaze_by_class: dict[str, int]
     splits: dict[str, int]  # As the folder assigns the cases.
@@ -55,7 +60,9 @@ def check_data(data: Path | str, settings: DataSource = None) -> CheckReport:
         "with_mask": sum(case.mask is not None for case in listed),
         "patients": len({case.patient for case in listed if case.patient}),
         "bit_depth": catalogue.bit_depth,
+        "task": task.kind,
         "classes": by_class(listed),
+        "unknown": _unknown_counts(task, listed),
         "positive_class": task.positive_class,
         "gaze_by_class": by_class(case for case in listed if case.has_gaze),
         "splits": {split: splits[split] for split in SPLITS if splits[split]},
@@ -69,6 +76,14 @@ def check_data(data: Path | str, settings: DataSource = None) -> CheckReport:
         "errors": problems.errors,
         "problems": problems.errors + problems.warnings + find_data_warnings(catalogue),
     }
+
+
+def _unknown_counts(task: Task, cases: Sequence[Case]) -> dict[str, int]:
+    if not isinstance(task, MultiLabel):
+        return {}
+    labels = [case.label for case in cases]
+    counts = len(labels) - task.class_counts(labels) - task.absent_counts(labels)
+    return dict(zip(task.classes, map(int, counts), strict=True))
 
 
 def format_check(report: CheckReport) -> str:
@@ -99,11 +114,19 @@ def format_check(report: CheckReport) -> str:
 
 
 def _class_table(report: CheckReport) -> list[str]:
-    rows = [["class", "cases", "share", "with gaze", *SPLITS]]
+    if report["unknown"]:
+        rows = [["finding", "present", "absent", "unknown", "with gaze", *SPLITS]]
+    else:
+        rows = [
+            ["grade" if report["task"] == Ordinal.kind else "class", "cases", "share", "with gaze", *SPLITS]
+        ]
     for name, count in list(report["classes"].items())[:50]:
         title = f"{name} (positive)" if name == report["positive_class"] else name
-        share, with_gaze = count / report["cases"], report["gaze_by_class"][name]
+        if (unknown := report["unknown"].get(name)) is None:
+            rest = [f"{count / report['cases']:.0%}"]
+        else:
+            rest = [f"{report['cases'] - count - unknown:,}", f"{unknown:,}"]
         used = [f"{report['used'][split][name]:,}" for split in SPLITS]
-        rows.append([title, f"{count:,}", f"{share:.0%}", f"{with_gaze:,}", *used])
+        rows.append([title, f"{count:,}", *rest, f"{report['gaze_by_class'][name]:,}", *used])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]

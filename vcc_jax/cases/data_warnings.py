@@ -10,20 +10,32 @@ from vcc_jax.cases.catalogue import Catalogue
 from vcc_jax.cases.splits import likeness
 from vcc_jax.errors import some
 
+# Of the range from black to white. An image counts if 99% of its pixels lie this close to one end.
+_FAINT = 0.1
+
 
 def find_data_warnings(catalogue: Catalogue) -> list[str]:
-    checks = (_empty_splits, _copies, _blank_images, _mixed_views, _gaze_coverage, _gaze_positions)
+    checks = (
+        _empty_splits,
+        _copies,
+        _blank_images,
+        _faint_images,
+        _mixed_views,
+        _gaze_coverage,
+        _gaze_positions,
+    )
     return [warning for check in checks for warning in check(catalogue)] if catalogue.listed else []
 
 
 def _empty_splits(catalogue: Catalogue) -> Iterator[str]:
+    kind = "finding" if catalogue.task.is_multi_label else "class"
     for split in ("validation", "test"):
         labels = [case.label for case in catalogue.cases if case.split == split]
         counts = dict(zip(catalogue.classes, catalogue.task.class_counts(labels), strict=True))
         if not labels:
             yield f"There are no {split} cases."
         elif absent := [name for name, count in counts.items() if not count]:
-            yield f"The {split} split has no case of the class {some(absent)}."
+            yield f"The {split} split has no case of the {kind} {some(absent)}."
 
 
 def _copies(catalogue: Catalogue) -> Iterator[str]:
@@ -44,6 +56,15 @@ def _copies(catalogue: Catalogue) -> Iterator[str]:
 def _blank_images(catalogue: Catalogue) -> Iterator[str]:
     if blank := [case.id for case in catalogue.listed if case.facts.is_flat]:
         yield f"Blank images, with every pixel alike: {some(blank)}."
+
+
+def _faint_images(catalogue: Catalogue) -> Iterator[str]:
+    images = {case.id: case.facts for case in catalogue.listed if not case.facts.is_flat}
+    advice = "Look at one with `vcc data preview`: its bit depth or its window may be wrong."
+    if black := [name for name, facts in images.items() if facts.brightest < _FAINT]:
+        yield f"Images that decode nearly black ({len(black):,}): {some(black)}. {advice}"
+    if white := [name for name, facts in images.items() if facts.darkest > 1 - _FAINT]:
+        yield f"Images that decode nearly white ({len(white):,}): {some(white)}. {advice}"
 
 
 def _mixed_views(catalogue: Catalogue) -> Iterator[str]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vcc_jax.cases.case import Case
+from vcc_jax.cases.layouts.label_roles import chosen_columns
 from vcc_jax.cases.layouts.listing import Listing
 from vcc_jax.cases.problems import Problems
 from vcc_jax.configuration.schema import DataConfig, DataSource
@@ -21,15 +22,35 @@ logger = logging.getLogger(__name__)
 
 
 def match_ids(table: FixationTable, ids: Collection[str]) -> dict[str, str]:
-    """The case that each of the table's ids names: itself, or the same with a folder or an image suffix."""
+    """The case that each of the table's ids names.
+
+    An id may add folders or an image suffix to a case's. Where cases have paths for ids, it may also leave
+    out folders, as long as that fits one case only.
+    """
     known = {unicodedata.normalize("NFC", name): name for name in ids}
+    by_ending: dict[str, list[str]] = {}
+    for key, name in known.items():
+        for ending in _endings(key)[1:]:
+            by_ending.setdefault(ending, []).append(name)
     matches = {}
     for name in table.by_id:
         plain = unicodedata.normalize("NFC", name).replace("\\", "/")
-        bare = plain.rpartition("/")[0] + "/" + image_id(plain)
-        if found := next((known[key] for key in (plain, bare, image_id(plain)) if key in known), None):
-            matches[name] = found
+        bare = "/".join([*plain.split("/")[:-1], image_id(plain)])
+        exact = [known[key] for key in (plain, *_endings(bare)) if key in known]
+        fitting = exact[:1] or by_ending.get(bare, [])
+        if len(fitting) > 1:
+            raise UserError(
+                f"{table.path}: the id {name!r} fits several cases: {some(fitting, 3)}. Use these ids."
+            )
+        if fitting:
+            matches[name] = fitting[0]
     return matches
+
+
+def _endings(path: str) -> list[str]:
+    """a/b/c gives a/b/c, b/c and c."""
+    parts = path.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
 def join_fixations(
@@ -126,7 +147,9 @@ def read_gaze(file: Path, images: Sequence[Path], settings: DataSource = None) -
                 f"{file} is a heat map, which fits one image, not {len(images)}. Give a fixation table."
             )
         return [overlays.read_fitting_heat_map(file, decode_image(images[0]))]
-    table = read_fixations(file, settings.gaze_units, need_id=len(images) > 1)
+    table = read_fixations(
+        file, settings.gaze_units, need_id=len(images) > 1, columns=chosen_columns(settings)[1]
+    )
     if not table.by_id:
         raise UserError(f"{file} has no fixations.")
     ids = [image_id(path) for path in images]

@@ -2,11 +2,16 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _NO_NAME = ("", "na", "n/a", "#n/a", "nan", "null", "none", "unknown", "-", "?")
 # Spreadsheets drop leading zeros, write 31 as 31.0 or 31,00, and mark text with an apostrophe.
 _WHOLE_NUMBER = re.compile(r"'?([0-9]+)(?:[.,]0{1,2})?")
+# patient00001/study1/view1, and the two eyes 10_left and 10_right.
+_IN_PATH = (
+    re.compile(r"(?:^|/)((?:patient|subject|sub)[ _-]?\d+)(?!\d)", re.IGNORECASE),
+    re.compile(r"([^/]*\d)[ _-](?:left|right)$", re.IGNORECASE),
+)
 
 
 def patient_key(name: str) -> str:
@@ -39,3 +44,12 @@ def usual_spellings(names: Iterable[str]) -> dict[str, str]:
     """For each name, the one spelling that stands for its patient: the first in sorted order."""
     first: dict[str, str] = {}
     return {name: first.setdefault(patient_key(name), name) for name in sorted(set(names))}
+
+
+def patients_in_paths(paths: Sequence[str]) -> list[str] | None:
+    """The patient of each path without its suffix, if all name one in the same way and some share one."""
+    for pattern in _IN_PATH:
+        names = [match[1] for path in paths if (match := pattern.search(path))]
+        if len(names) == len(paths) and 1 < len(set(names)) < len(names):
+            return names
+    return None

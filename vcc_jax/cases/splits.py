@@ -114,7 +114,8 @@ class _Lottery:
 
     def _by_stratum(self, groups: Sequence[Group]) -> dict[int, list[Group]]:
         """A group with cases of several strata counts under its rarest."""
-        strata = [[self.task.stratum(case.label) for case in group] for group in groups]
+        of_cases = iter(self.task.strata([case.label for group in groups for case in group]))
+        strata = [[next(of_cases) for _ in group] for group in groups]
         counts = Counter(stratum for own in strata for stratum in own)
         by_stratum = defaultdict(list)
         for group, own in zip(groups, strata, strict=True):

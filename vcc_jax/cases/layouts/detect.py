@@ -2,17 +2,29 @@
 
 from pathlib import Path
 
-from vcc_jax.cases.layouts import egd_cxr, plain, reflacx, siim, vcc_authors
-from vcc_jax.cases.layouts.listing import Listing, find_file
+from vcc_jax import tables
+from vcc_jax.cases.layouts import (
+    class_folders,
+    egd_cxr,
+    label_table,
+    other_tables,
+    public_tables,
+    reflacx,
+    siim,
+    vcc_authors,
+)
+from vcc_jax.cases.layouts.label_roles import chosen_columns
+from vcc_jax.cases.layouts.listing import Listing, find_file, refuse_columns, refuse_gaze_units
 from vcc_jax.cases.problems import Problems
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some
 
+LABEL_TABLES = tuple(f"labels{suffix}" for suffix in tables.SUFFIXES)
 _LABEL_FILES = (
-    "labels.csv",
+    *LABEL_TABLES,
+    *siim.MASK_FILES,
     "master_sheet.csv",
     "siim.csv",
-    "train-rle.csv",
     "mimic_part.csv",
     "MouseData.csv",
 )
@@ -23,20 +35,39 @@ def read_listing(data: Path, settings: DataConfig, problems: Problems) -> Listin
     if not data.exists():
         raise UserError(f"{data}: no such data folder.")
     listing = _read(data, settings, problems)
-    if listing is None:
-        raise UserError(
-            f"{data} has no labels.csv (with the columns image and label), no folder per class, "
-            "and none of the files of SIIM-ACR, EGD-CXR or REFLACX."
-        )
     if not listing.entries:
         raise UserError(f"{listing.source} lists no cases.")
+    if settings.extra_cases and listing.layout != siim.LAYOUT:
+        raise UserError(f"data.extra_cases is for the published split of {siim.LAYOUT}, which {data} is not.")
     return listing
 
 
-def _read(data: Path, settings: DataConfig, problems: Problems) -> Listing | None:
-    labels = data if data.is_file() else find_file(data, "labels.csv", "labels.tsv")
-    if labels:
-        return plain.read_labels_file(labels, settings, problems)
+def _read(data: Path, settings: DataConfig, problems: Problems) -> Listing:
+    if data.is_file():
+        return label_table.read(data.parent, [data], settings, problems)
+    if labels := find_file(data, *LABEL_TABLES):
+        others = {path.name for name in LABEL_TABLES if (path := find_file(data, name))} - {labels.name}
+        if others:
+            problems.warnings.append(f"{labels.name} is read, and {some(sorted(others))} beside it is not.")
+        return label_table.read(data, [labels], settings, problems)
+    if listing := _read_gaze_set(data, settings, problems):
+        refuse_columns(settings.columns, f"the columns of {listing.layout} are fixed")
+        refuse_gaze_units(settings, listing.layout)
+        return listing
+    if paths := public_tables.find_tables(data):
+        return label_table.read(data, paths, settings, problems)
+    # Data sets side by side would otherwise pass for classes.
+    children = (child for child in sorted(data.iterdir()) if child.is_dir())
+    if inner := [str(child) for child in children if _is_data_folder(child)]:
+        raise UserError(f"{data} is not a data folder itself. Give one of: {some(inner)}.")
+    return _read_unnamed(data, settings, problems)
+
+
+def _is_data_folder(folder: Path) -> bool:
+    return bool(find_file(folder, *_LABEL_FILES) or public_tables.find_tables(folder))
+
+
+def _read_gaze_set(data: Path, settings: DataConfig, problems: Problems) -> Listing | None:
     if sheet := find_file(data, "master_sheet.csv"):
         return egd_cxr.read(sheet, problems)
     for pattern in ("main_data/metadata_phase_*.csv", "metadata_phase_*.csv"):
@@ -44,10 +75,36 @@ def _read(data: Path, settings: DataConfig, problems: Problems) -> Listing | Non
             return reflacx.read(data, sheets, problems)
     if vcc_authors.image_folders(data):
         return vcc_authors.read(data, problems)
-    if find_file(data, siim.GAZE_FILE, "train-rle.csv"):
+    if siim.is_in(data):
         return siim.read(data, settings, problems)
-    # Data sets side by side would otherwise pass for classes.
-    children = (child for child in sorted(data.iterdir()) if child.is_dir())
-    if inner := [str(child) for child in children if find_file(child, *_LABEL_FILES)]:
-        raise UserError(f"{data} is not a data folder itself. Give one of: {some(inner)}.")
-    return plain.read_class_folders(data, settings, problems)
+    return None
+
+
+def _read_unnamed(data: Path, settings: DataConfig, problems: Problems) -> Listing:
+    """A table that the settings single out, or else a folder per class."""
+    found = other_tables.read_tables(data, settings)
+    if named := other_tables.named_by_keys(found, settings):
+        if len(named) > 1:
+            raise UserError(f"Several tables in {data} have the named columns. {other_tables.advice(named)}")
+        return label_table.read(data, [named[0].path], settings, problems)
+    try:
+        listing = class_folders.read(data, settings, problems)
+        if listing is None:
+            raise UserError(
+                f"{data} has no labels.csv (with the columns image and label), no folder per class, "
+                "and none of the files of a known public set."
+            )
+    except UserError as error:
+        if not found:
+            raise
+        raise UserError(
+            f"{data} has no labels.csv and no folder per class. {other_tables.advice(found)}"
+        ) from error
+    other_tables.compare_with_folders(listing, found, settings, problems)
+    taken = {"patient"} if any("patient" in entry.columns for entry in listing.entries) else set()
+    chosen = chosen_columns(settings)[0]
+    unmet = {
+        role: column for role, column in chosen.items() if role not in taken and column.lower() != "none"
+    }
+    refuse_columns(unmet, f"{data} has a folder per class, and no table with that column")
+    return listing

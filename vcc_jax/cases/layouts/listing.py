@@ -2,15 +2,17 @@
 
 import functools
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from vcc_jax.cases.problems import Problems
+from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some
 from vcc_jax.gaze.fixations import FixationTable
 from vcc_jax.imaging.overlays import RunLengths
 from vcc_jax.imaging.reading import image_id, list_images
+from vcc_jax.tables import column_key
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -30,6 +32,22 @@ class Entry:
     split: str = ""
     mask: Path | RunLengths | None = None
     gaze_map: Path | None = None
+    repeats: list["Entry"] = field(default_factory=list)  # Further rows for the same image.
+
+    @property
+    def rows(self) -> list["Entry"]:
+        return [self, *self.repeats]
+
+    @property
+    def agreed_columns(self) -> dict[str, str]:
+        """A cell in which the image's rows differ, such as a box's corner, is empty."""
+        differing = {
+            name
+            for row in self.repeats
+            for name, cell in row.columns.items()
+            if cell != self.columns.get(name)
+        }
+        return self.columns | dict.fromkeys(differing - {"patient"}, "")
 
 
 @dataclass
@@ -40,9 +58,44 @@ class Listing:
     fixations: FixationTable | None = None
     class_order: Sequence[str] = ()  # As the set's paper numbers them.
     maps_are_stretched: bool = False  # Whether a heat map may have another shape than its image.
+    findings: Sequence[str] = ()  # The columns that are the labels, in a set that has no single label.
+    joins_findings: bool = False  # Whether a label lists findings, even if no row has two.
+    unlabelled: Sequence[str] = ()  # The cells by which this set says that a case has no label.
+
+    def column_names(self) -> set[str]:
+        return {name for entry in self.entries for name in entry.columns}
+
+    def cells(self, column: str, meaning: Callable[[str], str], problems: Problems) -> list[str]:
+        """A label column, entry by entry. The rows of one image must have the same `meaning`."""
+        key = column_key(column)
+        cells = [entry.columns.get(key, "") for entry in self.entries]
+        for entry, cell in zip(self.entries, cells, strict=True):
+            if others := [row for row in entry.repeats if meaning(row.columns.get(key, "")) != meaning(cell)]:
+                other = others[0].columns.get(key, "")
+                problems.errors.append(
+                    f"{others[0].where}: duplicate id {entry.id!r}, whose {column} is {other!r} here and {cell!r} "
+                    f"in {entry.where}. If an image can have several findings, list them in data.label_column."
+                )
+        return cells
 
 
-def _loose(name: str) -> str:
+def refuse_columns(chosen: Mapping[str, str], reason: str) -> None:
+    if chosen:
+        raise UserError(f"data.columns.{next(iter(chosen))} cannot be used: {reason}.")
+
+
+def refuse_gaze_units(settings: DataConfig, layout: str) -> None:
+    if settings.gaze_units != "auto":
+        raise UserError(f"data.gaze_units cannot be used: the unit of the gaze of {layout} is fixed.")
+
+
+def path_id(image: Path, folder: Path) -> str:
+    """The id of an image whose name is not its own: its path from the folder, without the suffix."""
+    parent = image.parent.relative_to(folder) if image.is_relative_to(folder) else image.parent
+    return (parent / image_id(image)).as_posix()
+
+
+def loose(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
@@ -53,7 +106,7 @@ def path_finder(folder: Path) -> Callable[[str], Path]:
     def children(parent: Path) -> dict[str, list[Path]]:
         found: dict[str, list[Path]] = {}
         for child in parent.iterdir():
-            found.setdefault(_loose(child.name), []).append(child)
+            found.setdefault(loose(child.name), []).append(child)
         return found
 
     def find(written: str) -> Path:
@@ -63,7 +116,7 @@ def path_finder(folder: Path) -> Callable[[str], Path]:
             if (folder / relative).exists():
                 return folder / relative
             for part in relative.parts:
-                alike = children(path).get(_loose(part), [])
+                alike = children(path).get(loose(part), [])
                 path = alike[0] if len(alike) == 1 else path / part
         except (OSError, ValueError):
             return folder / relative
@@ -94,7 +147,7 @@ def images_by_id(folder: Path, ids: Iterable[str]) -> dict[str, Path]:
     return chosen
 
 
-def report_absent(source: Path, listed: Iterable[str], images: dict[str, Path], problems: Problems) -> None:
+def report_absent(source: Path, listed: Iterable[str], images: Collection[str], problems: Problems) -> None:
     """Public sets come without their images, and users often fetch only some."""
     listed = list(listed)
     if not images:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,8 +21,10 @@ CLASSES = ("normal", "abnormal")
 _REQUIRED = ("id", "image", "image_size_x", "image_size_y")
 _NOT_FINDINGS = (*_REQUIRED, "split", "dicom_id", "subject_id", "eye_tracking_data_discarded", "other")
 _NOT_DISEASE = ("quality_issue", "support_devices")
+_NOTHING = ("", "0", "0.0", "false", "none", "nan", "na", "n/a", "-", "[]")
 _PRESENT_FROM = 3  # On the readers' scale of certainty, from 0 to 5.
 _FIXATION_COLUMNS = ("x_position", "y_position", "timestamp_start_fixation", "timestamp_end_fixation")
+_VIEW_COLUMNS = tuple(f"{edge}_shown_from_image" for edge in ("xmin", "ymin", "xmax", "ymax"))
 
 
 class Reading(NamedTuple):
@@ -36,6 +39,8 @@ def _findings(row: dict[str, str]) -> dict[str, bool]:
     for name, cell in row.items():
         if name not in _NOT_FINDINGS and re.fullmatch(r"true|false|[0-5]([.,]0*)?", cell.lower()):
             found[name] = cell.lower() == "true" or (cell[0].isdigit() and int(cell[0]) >= _PRESENT_FROM)
+    if "other" in row:  # Free text, in which a reader names what the list lacks.
+        found["other"] = row["other"].casefold() not in _NOTHING
     disease = any(present for name, present in found.items() if name not in _NOT_DISEASE)
     return found | {"label": disease}
 
@@ -57,19 +62,40 @@ def _columns(readings: Sequence[Reading]) -> dict[str, str]:
     }
 
 
-def _fixations(folder: Path, reading: Reading) -> Fixations:
+def _fixations(folder: Path, reading: Reading) -> tuple[Fixations, int]:
+    """Those within the part of the image that was on the screen, and the number of the others on the image."""
     if min(reading.size) <= 0:
         raise UserError(f"{reading.where}: image_size_x and image_size_y must be above 0.")
-    table = read_table(folder / reading.row["id"] / "fixations.csv", _FIXATION_COLUMNS, optional=())
+    table = read_table(
+        folder / reading.row["id"] / "fixations.csv", _FIXATION_COLUMNS, optional=_VIEW_COLUMNS
+    )
     x, y, start, end = (table.numbers(name, missing=np.nan) for name in _FIXATION_COLUMNS)
-    fixations = Fixations.of(x, y, end - start, reading.row["id"]).take(np.isfinite(x + y + start + end))
-    return fixations.in_fractions(*reading.size)
+    fixations = Fixations.of(x, y, end - start, reading.row["id"])
+    is_unseen = np.zeros(len(table), bool)
+    if all(name in table for name in _VIEW_COLUMNS):
+        height, width = reading.size
+        edges = zip(_VIEW_COLUMNS, (0, 0, width, height), strict=True)
+        left, top, right, bottom = view = np.array(
+            [table.numbers(name, missing=edge) for name, edge in edges]
+        )
+        is_unseen = (x < left) | (x > right) | (y < top) | (y > bottom)
+        fixations = replace(fixations, view=view.T)
+    fixations = fixations.in_fractions(*reading.size)
+    is_unseen &= fixations.on_image  # Those off the image are counted with all others that are.
+    return fixations.take(np.isfinite(x + y + start + end) & ~is_unseen), int(is_unseen.sum())
+
+
+def _split(row: dict[str, str]) -> str:
+    """MIMIC-CXR's validation split is about 1% of it, too few here to choose a checkpoint on."""
+    split = SPLIT_NAMES.get(row.get("split", "").casefold(), "")
+    return "train" if split == "validation" else split
 
 
 def read(folder: Path, sheets: Sequence[Path], problems: Problems) -> Listing:
     readings, discarded = defaultdict(list), 0
     for sheet in sheets:
         table = read_table(sheet, _REQUIRED)
+        problems.notes += table.notes
         sizes = zip(
             table.numbers("image_size_y", missing=0), table.numbers("image_size_x", missing=0), strict=True
         )
@@ -86,11 +112,18 @@ def read(folder: Path, sheets: Sequence[Path], problems: Problems) -> Listing:
         )
     images = images_by_id(folder, readings)
     report_absent(sheets[0].parent, readings, images, problems)
-    entries, by_id = [], {}
+    entries, by_id, unseen = [], {}, 0
     for name, path in tqdm(images.items(), desc="Reading fixations", unit=" cases", delay=1, disable=None):
         own = readings[name]
-        split = SPLIT_NAMES.get(own[0].row.get("split", "").casefold(), "")
-        entries.append(Entry(name, path, own[0].where, _columns(own), split))
+        entries.append(Entry(name, path, own[0].where, _columns(own), _split(own[0].row)))
         with problems.collecting():
-            by_id[name] = Fixations.join([_fixations(sheets[0].parent, reading) for reading in own])
+            parts, counts = zip(*(_fixations(sheets[0].parent, reading) for reading in own), strict=True)
+            by_id[name] = Fixations.join(parts)
+            unseen += sum(counts)
+    if unseen:
+        problems.notes.append(f"Fixations outside the zoomed view are left out ({unseen:,}).")
+    if any(_split(own[0].row) for own in readings.values()):
+        problems.notes.append(
+            "MIMIC-CXR's validate cases count as train, and a validation split is drawn from train."
+        )
     return Listing("REFLACX", sheets[0].parent, entries, FixationTable(sheets[0].parent, by_id), CLASSES)

@@ -15,14 +15,17 @@ from vcc_jax.errors import UserError
 from vcc_jax.gaze.fixations import Fixations, FixationTable
 from vcc_jax.imaging.overlays import RunLengths
 from vcc_jax.imaging.reading import image_id
-from vcc_jax.tables import read_table, read_text
+from vcc_jax.tables import has_columns, read_table, read_text
 
 _NORMAL, _PNEUMOTHORAX = CLASSES = ("normal", "pneumothorax")
+LAYOUT = "SIIM-ACR"
+MASK_FILES = ("train-rle.csv", "stage_2_train.csv")
 GAZE_FILE = "cxr_gaze_data.pkl"
 MAX_PICKLE_BYTES = 50_000_000
 _MAX_POINTS = 10_000_000
 _NO_FINDING = 14  # The class_id in siim.csv.
 _SIDE = 1024
+_MASK_COLUMNS = ("imageid", "encodedpixels")
 
 
 class _NumberType:
@@ -95,11 +98,11 @@ def read_box_labels(path: Path) -> dict[str, tuple[str, str]]:
 
 def _read_masks(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, list[tuple[str, str]]]]:
     """Each image's class with the line that gives it, and its encoded regions with theirs."""
-    table = read_table(path, ("imageid", "encodedpixels"), optional=())
+    table = read_table(path, _MASK_COLUMNS, optional=())
     labels: dict[str, tuple[str, str]] = {}
     regions: dict[str, list[tuple[str, str]]] = {}
     for row, (name, runs) in enumerate(zip(table.text("imageid"), table.text("encodedpixels"), strict=True)):
-        if runs != "-1":
+        if not re.fullmatch(r"-1([.,]0*)?", runs):
             regions.setdefault(name, []).append((runs, table.where(row)))
         labels[name] = (_PNEUMOTHORAX if name in regions else _NORMAL), table.where(row)
     return labels, regions
@@ -132,14 +135,24 @@ def _published_split(folder: Path, ids: list[str], problems: Problems) -> dict[s
     return splits
 
 
+def is_in(folder: Path) -> bool:
+    """Other Kaggle sets have a stage_2_train.csv too."""
+    masks = find_file(folder, *MASK_FILES)
+    return bool(
+        find_file(folder, GAZE_FILE, "train-rle.csv") or (masks and has_columns(masks, _MASK_COLUMNS))
+    )
+
+
 def read(folder: Path, settings: DataConfig, problems: Problems) -> Listing:
     regions: dict[str, list[tuple[str, str]]] = {}
-    if source := find_file(folder, "train-rle.csv"):
+    if source := find_file(folder, *MASK_FILES):
         labels, regions = _read_masks(source)
     elif source := find_file(folder, "siim.csv"):
         labels = read_box_labels(source)
     else:
-        raise UserError(f"{folder} has {GAZE_FILE} but no labels. Put Kaggle's train-rle.csv beside it.")
+        raise UserError(
+            f"{folder} has {GAZE_FILE} but no labels. Put Kaggle's stage_2_train.csv or train-rle.csv beside it."
+        )
     images = images_by_id(folder, labels)
     splits = _published_split(folder, list(labels), problems)
     if splits:
@@ -160,7 +173,7 @@ def read(folder: Path, settings: DataConfig, problems: Problems) -> Listing:
             mask = decode_runs(regions[name]) if name in regions else None
             label, where = labels[name]
             entries.append(Entry(name, path, where, {"label": label}, splits.get(name, ""), mask))
-    listing = Listing("SIIM-ACR", source, entries, class_order=CLASSES)
+    listing = Listing(LAYOUT, source, entries, class_order=CLASSES)
     if gaze := find_file(folder, GAZE_FILE):
         with problems.collecting():
             listing.fixations = read_gaze_pickle(gaze)

@@ -1,7 +1,9 @@
 """The folders that the VCC-Net authors' code reads: SPLIT/img*/ with ready-made heat maps beside it."""
 
+from collections import Counter
 from pathlib import Path
 
+from vcc_jax.cases.label_names import label_key
 from vcc_jax.cases.layouts import egd_cxr, siim
 from vcc_jax.cases.layouts.listing import SPLIT_NAMES, Entry, Listing, find_file
 from vcc_jax.cases.problems import Problems
@@ -41,7 +43,10 @@ def read(folder: Path, problems: Problems) -> Listing:
             f"{folder} has the VCC-Net authors' folders, but no siim.csv, mimic_part.csv or MouseData.csv."
         )
 
+    # TB-Mouse's test table also lists other diseases, which the authors' loader skips.
+    trained = {label_key(label) for label, _ in labels.values()} | {""}
     entries: list[Entry] = []
+    other_classes: Counter[str] = Counter()
     for images in image_folders(folder):
         split = SPLIT_NAMES[images.parent.name.casefold()]
         own_labels = test_labels if split == "test" and test_labels is not None else labels
@@ -56,6 +61,9 @@ def read(folder: Path, problems: Problems) -> Listing:
                 problems.errors.append(f"{path} has no label in {source}.")
                 continue
             label, where = own_labels[name]
+            if own_labels is test_labels and label_key(label) not in trained:
+                other_classes[label] += 1
+                continue
             unique = f"{split}/{name}" if name in taken and own_labels is test_labels else name
             entries.append(
                 Entry(unique, path, where, {"label": label, "split": split}, split, gaze_map=maps.get(name))
@@ -66,6 +74,9 @@ def read(folder: Path, problems: Problems) -> Listing:
                 problems.errors.append(message)
             else:
                 problems.warnings.append(message)
+    if other_classes:
+        counts = some(f"{count:,} {label}" for label, count in other_classes.items())
+        problems.notes.append(f"Test images of classes that training does not have are left out: {counts}.")
     return Listing(
         "the VCC-Net authors' folders", source, entries, class_order=classes, maps_are_stretched=True
     )

@@ -1,0 +1,52 @@
+"""Finds the fixations that lie beside a label table or class folders."""
+
+from pathlib import Path
+
+from vcc_jax import tables
+from vcc_jax.cases.layouts import egd_cxr
+from vcc_jax.cases.layouts.folder_names import words
+from vcc_jax.cases.layouts.label_roles import chosen_columns
+from vcc_jax.cases.layouts.listing import Listing, find_file, refuse_columns, refuse_gaze_units
+from vcc_jax.cases.problems import Problems
+from vcc_jax.configuration.schema import DataConfig
+from vcc_jax.errors import some
+from vcc_jax.gaze.fixations import read_fixations
+from vcc_jax.imaging.reading import image_id
+
+_NAMES = [f"{place}fixations{suffix}" for place in ("", "gaze/") for suffix in tables.SUFFIXES]
+_BESIDE_GAZEGNN = ("mimic_part_jpg/gaze/fixations.csv", "../gaze/fixations.csv")
+
+
+def attach_gaze_file(listing: Listing, folder: Path, settings: DataConfig, problems: Problems) -> None:
+    columns = chosen_columns(settings)[1]
+    path = find_file(folder, *_NAMES)
+    if path is None and "mimic_part_jpg" in (
+        folder.resolve().name,
+        *(child.name for child in folder.iterdir()),
+    ):
+        path = find_file(folder, *_BESIDE_GAZEGNN)
+    with problems.collecting():
+        if path is None:
+            refuse_columns(columns, f"{folder} has no fixations.csv")
+            _report_unread(listing, folder, problems)
+        elif egd_cxr.is_gaze(path):
+            refuse_columns(columns, "the columns of EGD-CXR are fixed")
+            refuse_gaze_units(settings, "EGD-CXR")
+            listing.fixations = egd_cxr.read_gaze(path, [image_id(entry.image) for entry in listing.entries])
+            listing.class_order = egd_cxr.CLASSES
+        else:
+            listing.fixations = read_fixations(path, settings.gaze_units, columns=columns)
+
+
+def holds_gaze(path: Path) -> bool:
+    """By its name."""
+    return bool({"fixation", "fixations", "gaze"} & set(words(path.stem)))
+
+
+def _report_unread(listing: Listing, folder: Path, problems: Problems) -> None:
+    files = (path for path in sorted(folder.iterdir()) if path.suffix.lower() in tables.SUFFIXES)
+    if unread := [path.name for path in files if holds_gaze(path) and path != listing.source]:
+        problems.warnings.append(
+            f"Gaze is read only from fixations.csv, not from {some(unread, 3)}. "
+            "Rename a table of fixations, or convert a tracker's export with `vcc gaze`."
+        )

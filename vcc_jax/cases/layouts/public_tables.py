@@ -1,0 +1,164 @@
+"""What the label tables of well-known public sets mean, beyond what their headers say."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vcc_jax.cases.layouts.listing import Listing, find_file, loose
+from vcc_jax.cases.problems import Problems
+from vcc_jax.column_roles import bare_name
+from vcc_jax.imaging.reading import image_id
+from vcc_jax.tables import has_columns, read_table, read_text
+
+_CHEXPERT_FINDINGS = (
+    "Enlarged Cardiomediastinum",
+    "Cardiomegaly",
+    "Lung Opacity",
+    "Lung Lesion",
+    "Edema",
+    "Consolidation",
+    "Pneumonia",
+    "Atelectasis",
+    "Pneumothorax",
+    "Pleural Effusion",
+    "Pleural Other",
+    "Fracture",
+    "Support Devices",
+)
+
+
+@dataclass(frozen=True)
+class PublicTable:
+    name: str
+    header: tuple[str, ...]  # The columns by which it is known, under any file name.
+    files: tuple[str, ...]  # Each has glob patterns with spaces between. The first that finds tables is read.
+    columns: Mapping[str, str]  # By role.
+    beside: str = ""  # A file that the folder must have too, where the table's own name is a common one.
+    splits: Mapping[str, str] = field(default_factory=dict)  # By the name of the table.
+    unlabelled: tuple[str, ...] = ()
+    complete: Callable[[Listing, Path, Problems], None] | None = None  # Adds what the set's other files say.
+
+    def describe(self, listing: Listing, folder: Path, problems: Problems) -> None:
+        listing.layout, listing.unlabelled = self.name, self.unlabelled
+        if self.complete:
+            self.complete(listing, folder, problems)
+
+
+def _complete_nih(listing: Listing, folder: Path, problems: Problems) -> None:
+    listing.joins_findings = True
+    splits = {}
+    for split, name in (("train", "train_val_list.txt"), ("test", "test_list.txt")):
+        if path := find_file(folder, name):
+            splits |= dict.fromkeys(map(image_id, read_text(path).split()), split)
+            problems.notes.append(f"{name} gives the {split} split.")
+    for entry in listing.entries:
+        entry.split = entry.split or splits.get(image_id(entry.image), "")
+
+
+def _complete_chexpert(listing: Listing, folder: Path, problems: Problems) -> None:
+    columns = set(map(bare_name, listing.entries[0].columns))
+    listing.findings = [name for name in _CHEXPERT_FINDINGS if bare_name(name) in columns]
+    for entry in listing.entries:
+        if patient := re.search(r"patient\d+", entry.columns["image"]):
+            entry.columns.setdefault("patient", patient[0])
+    splits = {entry.split for entry in listing.entries}
+    if splits == {"train", "test"}:
+        problems.notes.append("valid.csv, which radiologists labelled, is the test split.")
+    elif splits == {"train"} and "split" not in columns:  # Without valid.csv, a test split is drawn.
+        for entry in listing.entries:
+            entry.split = ""
+
+
+def _complete_messidor_2(listing: Listing, folder: Path, problems: Problems) -> None:
+    if not (path := find_file(folder, "messidor-2.csv")):
+        problems.warnings.append(
+            "Without messidor-2.csv, which pairs the images, a patient's two eyes can lie in different splits."
+        )
+        return
+    pairs = read_table(path, ("left", "right")).rows()
+    patients = {
+        image_id(loose(row[eye])): image_id(row["left"]) for row in pairs for eye in ("left", "right")
+    }
+    for entry in listing.entries:
+        entry.columns.setdefault("patient", patients.get(image_id(loose(entry.image.name)), ""))
+
+
+SETS = (
+    PublicTable(
+        "NIH ChestX-ray14",
+        header=("Image Index", "Finding Labels", "Patient ID"),
+        files=("Data_Entry_2017_v2020.*", "Data_Entry_2017*", "sample_labels.csv"),
+        columns={"image": "Image Index", "label": "Finding Labels"},
+        complete=_complete_nih,
+    ),
+    PublicTable(
+        "CheXpert",
+        header=("Path", "Frontal/Lateral", "No Finding"),
+        files=("train.csv valid.csv",),
+        columns={"image": "Path"},
+        splits={"train.csv": "train", "valid.csv": "test"},
+        unlabelled=("", "-1"),
+        complete=_complete_chexpert,
+    ),
+    PublicTable(
+        "RSNA Pneumonia",
+        header=("patientId", "x", "y", "width", "height", "Target"),
+        files=("stage_2_train_labels.*", "stage_1_train_labels.*"),
+        columns={"image": "patientId", "label": "Target"},
+    ),
+    PublicTable(
+        "EyePACS",
+        header=("image", "level"),
+        files=("trainLabels.csv",),
+        columns={},
+    ),
+    PublicTable(
+        "APTOS 2019",
+        header=("id_code", "diagnosis"),
+        files=("train.csv",),
+        beside="test.csv",
+        columns={},
+    ),
+    PublicTable(
+        "Messidor",
+        header=("Image name", "Ophthalmologic department", "Retinopathy grade"),
+        files=("Annotation*Base* */Annotation*Base*",),
+        columns={"label": "Retinopathy grade", "domain": "Ophthalmologic department"},
+    ),
+    PublicTable(
+        "Messidor-2",
+        header=("image_id", "adjudicated_dr_grade"),
+        files=("messidor_data.csv",),
+        columns={"label": "adjudicated_dr_grade"},
+        unlabelled=("",),
+        complete=_complete_messidor_2,
+    ),
+)
+
+
+def by_header(header: Sequence[str]) -> PublicTable | None:
+    """A table with its own `label` column is a user's, whatever else was copied into it."""
+    names = set(map(bare_name, header))
+    for public in SETS if "label" not in names else ():
+        needed = set(map(bare_name, public.header))
+        # Two common names say too little about a table that has more.
+        if needed <= names and (public.columns or needed == names):
+            return public
+    return None
+
+
+def names_images(column: str) -> bool:
+    return any(bare_name(column) == bare_name(public.columns.get("image", "image")) for public in SETS)
+
+
+def find_tables(folder: Path) -> list[Path]:
+    """The tables of the public set that this folder is, if it is one."""
+    for public in SETS:
+        if public.beside and not find_file(folder, public.beside):
+            continue
+        for patterns in public.files:
+            paths = sorted(path for pattern in patterns.split() for path in folder.glob(pattern))
+            if tables := [path for path in paths if has_columns(path, public.header)]:
+                return tables
+    return []

@@ -106,7 +106,7 @@ def test_any_bytes_give_numbers_or_a_message(tmp_path_factory, content, with_hea
     ("encoding", "words", "name"),
     [
         ("cp1252", ["sain", "pneumonie sévère", "5 µm"], "Windows-1252"),
-        ("cp1251", ["норма", "пневмония"], "Windows-1251"),  # noqa: RUF001
+        ("cp1251", ["норма", "пневмония"], "Windows-1251"),
         ("cp1250", ["zdrowy", "złośliwy"], "Windows-1250"),
         ("cp932", ["あり", "なし"], "CP932"),
     ],

@@ -177,3 +177,9 @@ def test_workbooks_that_are_unclear_huge_or_damaged_are_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(UserError, match="cannot be read as a workbook"):
         read_table(path)
+
+
+def test_a_merged_cell_holds_for_each_of_its_rows(tmp_path):
+    rows = [["image", "patient"], ["a", 7], ["b"], ["c"]]
+    table = read_table(write_workbook(tmp_path / "t.xlsx", merged="B2:B3", cases=rows))
+    assert table.text("patient") == ["7", "7", ""]

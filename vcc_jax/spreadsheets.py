@@ -1,4 +1,4 @@
-"""Excel and OpenDocument workbooks, as the text that saving each sheet as CSV would give."""
+"""Excel workbooks, as the text that saving each sheet as CSV would give."""
 
 import csv
 import io
@@ -10,7 +10,7 @@ import python_calamine
 
 from vcc_jax.errors import UserError
 
-SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+SUFFIXES = (".xlsx", ".xlsm", ".xls")
 MAX_UNPACKED_BYTES = 500_000_000
 MAX_CELLS = 50_000_000
 
@@ -30,16 +30,25 @@ def read_sheets(content: bytes, path: Path) -> dict[str, str]:
         workbook = python_calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
         visible = python_calamine.SheetVisibleEnum.Visible
         names = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == visible]
-        sheets = {name: workbook.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in names}
+        sheets = {name: _rows(workbook.get_sheet_by_name(name, load_merged_cells=True)) for name in names}
     except (python_calamine.CalamineError, zipfile.BadZipFile) as error:
         raise UserError(f"{path} cannot be read as a workbook ({error}). Save it as CSV in UTF-8.") from None
     texts = {}
     for name, rows in sheets.items():
         text = io.StringIO()
-        csv.writer(text, quoting=csv.QUOTE_ALL).writerows(map(_cell_text, row) for row in rows)
+        csv.writer(text, quoting=csv.QUOTE_ALL).writerows(rows)
         if rows:
             texts[name] = text.getvalue()
     return texts
+
+
+def _rows(sheet: python_calamine.CalamineSheet) -> list[list[str]]:
+    """A cell that is merged downwards, such as a patient's beside their images, holds for each of its rows."""
+    rows = [list(map(_cell_text, row)) for row in sheet.to_python(skip_empty_area=False)]
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges:
+        for row in rows[top + 1 : bottom + 1]:
+            row[left : left + 1] = rows[top][left : left + 1]
+    return rows
 
 
 def _cell_text(value: object) -> str:

@@ -13,8 +13,8 @@ def _cell(place, value):
     return f'<c r="{place}"><v>{value}</v></c>'
 
 
-def write_workbook(path, last_cell=None, **sheets):
-    """Each sheet is a list of rows. `last_cell` is the place of one further cell."""
+def write_workbook(path, last_cell=None, merged=None, **sheets):
+    """Each sheet is a list of rows. `last_cell` is the place of one further cell, and `merged` a range."""
     path.parent.mkdir(parents=True, exist_ok=True)
     listed, links = "", ""
     with zipfile.ZipFile(path, "w") as archive:
@@ -27,9 +27,10 @@ def write_workbook(path, last_cell=None, **sheets):
                 body += f'<row r="{line}">{"".join(cells)}</row>'
             if last_cell:
                 body += f"<row>{_cell(last_cell, 1)}</row>"
+            merges = f'<mergeCells><mergeCell ref="{merged}"/></mergeCells>' if merged else ""
             archive.writestr(
                 f"xl/worksheets/{number}.xml",
-                f'<worksheet xmlns="{_MAIN}"><sheetData>{body}</sheetData></worksheet>',
+                f'<worksheet xmlns="{_MAIN}"><sheetData>{body}</sheetData>{merges}</worksheet>',
             )
         archive.writestr(
             "xl/workbook.xml",

@@ -10,6 +10,7 @@ from vcc_jax.cases.case import Case, OverlayFile
 from vcc_jax.cases.file_facts import File, FileFacts, Findings, read_facts
 from vcc_jax.cases.gaze_join import attach_fixations
 from vcc_jax.cases.labels import UNKNOWN_LABEL, assign_labels, check_classes, check_learnable
+from vcc_jax.cases.layouts import built
 from vcc_jax.cases.layouts.detect import read_listing
 from vcc_jax.cases.layouts.listing import Entry, Listing, path_id
 from vcc_jax.cases.patients import patients_in_paths, usual_spellings
@@ -72,7 +73,10 @@ def read_catalogue(
     catalogue = Catalogue()
     problems, finds_classes = catalogue.problems, classes is None
     with problems.collecting():
-        listing = read_listing(data, settings, problems)
+        if built.is_in(data):
+            listing, settings = built.read(data, settings, problems, for_training=finds_classes)
+        else:
+            listing = read_listing(data, settings, problems)
         catalogue.layout = listing.layout
         _drop_repeated_ids(listing, problems)
         catalogue.task, labels = assign_labels(listing, settings, classes, problems)

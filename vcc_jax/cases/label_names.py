@@ -23,7 +23,8 @@ def spelling(label: str) -> str:
 
 
 def label_key(label: str) -> str:
-    key = spelling(label).casefold()
+    """The same for `Normal`, `normal.` and the full-width letters of East Asian keyboards."""
+    key = spelling(unicodedata.normalize("NFKC", label)).casefold().removesuffix(".")
     return "" if key in _MISSING else key
 
 

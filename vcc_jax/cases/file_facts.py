@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from vcc_jax.imaging.signatures import signature_of
 from vcc_jax.parallel import map_with_progress
 
 # Raise it whenever a file would decode, or a record come out, differently.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 ARRAY_SUFFIX = ".npy"
 _SAMPLED_SIDE = 128
 _TOPIC = "facts"
@@ -40,10 +40,21 @@ class FileFacts(NamedTuple):
     signature: str = ""
     darkest: float = 0.0  # The 1st percentile of the levels, from 0 to 1.
     brightest: float = 1.0  # The 99th.
+    resampled_from: tuple[int, int] | None = None
 
     @property
     def size(self) -> tuple[int, int]:
         return self.height, self.width
+
+    @property
+    def stored_size(self) -> tuple[int, int]:
+        height, width = self.resampled_from or self.size
+        return height, width
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "FileFacts":
+        facts = cls(**fields)
+        return facts._replace(resampled_from=facts.stored_size) if facts.resampled_from else facts
 
     def confirm(self, decoded: DecodedImage, path: Path) -> DecodedImage:
         """For a file that is decoded again: refuses it if it no longer has these pixels."""
@@ -81,7 +92,7 @@ def read_facts(data: Path, files: Iterable[File], bit_depth: int | None) -> tupl
     files = list(dict.fromkeys(files))
     if files and originals.is_original(files[0].path):  # A built data set brings the facts of all its files.
         stored = originals.read_facts(files[0].path.parent)
-        return {file: FileFacts(**stored[int(file.path.name)]) for file in files}, bit_depth
+        return {file: FileFacts.from_json(stored[int(file.path.name)]) for file in files}, bit_depth
     hashes = hash_files([file.path for file in files])
     found = _facts_at_depth(files, hashes, None)
     images = {
@@ -105,14 +116,14 @@ def _facts_at_depth(
         if (own := hashes.get(file.path))
     }
     known = recall(_TOPIC, keys.values())
-    found: Findings = {file: FileFacts(*known[key]) for file, key in keys.items() if key in known}
+    found: Findings = {file: FileFacts.from_json(known[key]) for file, key in keys.items() if key in known}
     pending = [file for file in files if file not in found]
     with noting(_TOPIC) as note:
         results = map_with_progress(lambda file: _look_at(file, bit_depth), pending, "Checking images")
         for file, result in zip(pending, results, strict=True):
             found[file] = result
             if isinstance(result, FileFacts) and file in keys and hashes[file.path].still_holds(file.path):
-                note(keys[file], result)
+                note(keys[file], result._asdict())
     return found
 
 
@@ -139,6 +150,7 @@ def _look_at(file: File, bit_depth: int | None) -> FileFacts | str:
         signature=signature_of(decoded.levels) if role == "image" else "",
         darkest=darkest,
         brightest=brightest,
+        resampled_from=decoded.resampled_from,
     )
 
 

@@ -29,7 +29,7 @@ def hash_files(paths: Sequence[Path]) -> dict[Path, FileHash]:
     """Files that cannot be read, or are too large for an image, are left out."""
     stamps = {path: stamp for path in paths if (stamp := _stamp(path)) is not None}
     known = recall(_TOPIC, set(stamps.values()) - {_UNSETTLED})
-    hashes = {path: FileHash(str(known[stamp]), stamp) for path, stamp in stamps.items() if stamp in known}
+    hashes = {path: FileHash(known[stamp], stamp) for path, stamp in stamps.items() if stamp in known}
     pending = [path for path in stamps if path not in hashes]
     with noting(_TOPIC) as note:
         for path, sha256 in zip(pending, map_with_progress(_hash, pending, "Reading files"), strict=True):

@@ -11,7 +11,7 @@ import os
 import uuid
 import zlib
 from collections.abc import Callable, Collection, Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from vcc_jax.files import cache_folder
 
@@ -24,7 +24,7 @@ def key_of(*values: object) -> str:
     return hashlib.sha256(ascii(values).encode()).hexdigest()[:_KEY_LENGTH]
 
 
-def recall(topic: str, keys: Collection[str]) -> dict[str, object]:
+def recall(topic: str, keys: Collection[str]) -> dict[str, Any]:
     """The values of those keys that are known. A damaged line counts as absent."""
     missing, found = {key.encode() for key in keys}, {}
     for path in sorted(cache_folder(CACHE_PART).glob(f"{topic}-*.memo")):

@@ -136,7 +136,7 @@ def test_code_that_is_edited_during_a_sweep_stops_it(sweep, tmp_path):
     class Editing(Trivial):
         def prepare(self, configs, data, metric):
             (tmp_path / "method.py").write_text(METHOD.format(2))
-            return super().prepare(configs, data)
+            return super().prepare(configs, data, metric)
 
     (tmp_path / "method.py").write_text(METHOD.format(1))
     with pytest.raises(UserError, match="edited after the sweep was launched"):

@@ -33,7 +33,10 @@ class Trivial(Training):
     weights: str = "same"
     one_class: bool = False  # In validation.
 
-    def prepare(self, configs, data, metric):
+    def trace(self, configs, data, metric):
+        pass
+
+    def prepare(self, configs, data):
         data.mkdir(exist_ok=True)
         fingerprints = {name: {"labels": self.fingerprint} for name, _ in configs}
         return Inputs(fingerprints, {name: [self.weights] for name, _ in configs})

@@ -134,9 +134,9 @@ def test_with_one_class_in_validation_the_results_name_the_loss(sweep):
 
 def test_code_that_is_edited_during_a_sweep_stops_it(sweep, tmp_path):
     class Editing(Trivial):
-        def prepare(self, configs, data, metric):
+        def prepare(self, configs, data):
             (tmp_path / "method.py").write_text(METHOD.format(2))
-            return super().prepare(configs, data, metric)
+            return super().prepare(configs, data)
 
     (tmp_path / "method.py").write_text(METHOD.format(1))
     with pytest.raises(UserError, match="edited after the sweep was launched"):

@@ -59,8 +59,10 @@ def test_no_path_id_or_image_is_in_the_settings():
     cases = vcc_jax.open_dataset(EXAMPLE_DATA, {"image_size": 16}).cases
     secrets = {"file": "ward/a.npy", "skipped": [cases[0].id], "by_case": {cases[1].id: 2.0}}
     options = secrets | {"picture": np.ones((3, 3)), "mode": "mean", "sizes": (1, 2)}
-    overrides = {"loss.own": vcc_jax.term(term, **options), "pretrained": "ward", "data.readers": "smith"}
-    settings = shared_settings(load_config(LINEAR, overrides | {"train.freeze": "hidden/norm"}), cases)
+    config = vcc_jax.get_config(LINEAR)
+    config.loss.own = vcc_jax.term(term, **options)
+    overrides = {"pretrained": "ward", "data.readers": "smith"}
+    settings = shared_settings(load_config(config, overrides | {"train.freeze": "hidden/norm"}), cases)
     withheld = {key for key, value in settings.items() if value == WITHHELD}
     assert withheld == {"pretrained", "data.readers", *(f"loss.own.{name}" for name in [*secrets, "picture"])}
     assert not any(word in json.dumps(settings) for word in ("ward", "smith", cases[0].id, cases[1].id))
@@ -72,6 +74,11 @@ def test_tensorboard_leaves_pytorch_alone(tmp_path):
     program = "import vcc_jax.training.loggers.tensorboard; print('ready'); import torch"
     found = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
     assert found.stdout.split() == ["ready", "imported"], found.stderr
+
+
+@pytest.fixture(autouse=True)
+def host_name(monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "radiology-server")
 
 
 def assert_private(text, folder):
@@ -106,5 +113,6 @@ def test_mlflow_goes_on_in_the_same_run(tmp_path, monkeypatch):
     assert [(one.step, one.value) for one in client.get_metric_history(found.info.run_id, "loss")] == losses(
         run
     )
+    assert found.data.metrics["validation/loss.cls"] == run.metrics()[-1]["validation/loss/cls"]
     assert found.data.params["train.learning_rate"] == "0.01"
     assert_private(json.dumps([found.data.to_dictionary(), found.info.user_id]), tmp_path)

@@ -17,7 +17,7 @@ from vcc_jax.sweeps.conclusion import conclude
 from vcc_jax.sweeps.faults import stopping_on_faults
 from vcc_jax.sweeps.folder import Folder
 from vcc_jax.sweeps.objective import Training
-from vcc_jax.sweeps.placement import MAX_WORKERS, share_out
+from vcc_jax.sweeps.placement import MAX_WORKERS, share_out, visible_gpus
 from vcc_jax.sweeps.plan import Plan, Request
 from vcc_jax.sweeps.processes import STOPPED, Processes
 from vcc_jax.sweeps.results import SweepResults, read_sweep
@@ -84,7 +84,9 @@ def sweep(
     plan = Plan(request)
     configs = list(plan.known_configs())
     data = data_folder(data, configs[0][1].data)  # Workers are other processes.
-    job = Job(request, plan.code(), data.absolute(), folder.path.absolute(), devices, objective)
+    # Starting JAX here would take the memory of the GPUs, which are the workers'.
+    is_traced = workers == 0 or not visible_gpus()
+    job = Job(request, plan.code(), data.absolute(), folder.path.absolute(), devices, objective, is_traced)
     settings = None if slurm is None else cluster.parameters(slurm)
     with stopping_on_faults(), folder.launching():
         if earlier := folder.earlier_record():
@@ -99,7 +101,11 @@ def sweep(
                 )
         else:
             name = None if settings is None else f"vcc-sweep-{uuid.uuid4().hex[:8]}"
-            inputs = objective.prepare(configs, data, plan.criterion.name)
+            if job.is_traced:
+                if workers == 0:
+                    objective.start(devices)  # Virtual devices must be made before JAX starts.
+                objective.trace(configs, data, plan.criterion.name)
+            inputs = objective.prepare(configs, data)
             resuming.write_record(
                 plan, folder, earlier, inputs, slurm_job=name, keep_checkpoints=keep_checkpoints
             )

@@ -15,6 +15,7 @@ from vcc_jax.runs.formats import Stored
 from vcc_jax.runs.run import Run
 from vcc_jax.sweeps.plan import naming_method
 from vcc_jax.sweeps.trials import Scores
+from vcc_jax.training.criterion import ATTENTION_CC
 
 if TYPE_CHECKING:
     from vcc_jax.records.dataset import Dataset
@@ -71,10 +72,23 @@ def _blaming(method: str) -> contextlib.AbstractContextManager[None]:
 class Training:
     """Tests and benchmarks of the bookkeeping put a trivial class in its place."""
 
-    def prepare(self, configs: Sequence[tuple[str, Config]], data: Path, metric: str) -> Inputs:
+    def trace(self, configs: Sequence[tuple[str, Config]], data: Path, metric: str) -> None:
+        """The checks that start JAX, on one config of each method."""
+        from vcc_jax.training.checks import check_config, check_own_code
+        from vcc_jax.training.options import require_attention
+        from vcc_jax.training.preparation import prepare
+
+        for name, config in dict(configs).items():
+            with _blaming(name):
+                check_config(config)
+                check_own_code(config, data)
+                if ATTENTION_CC in (metric, config.train.select):
+                    require_attention(prepare(config, data), ATTENTION_CC, "The score that chooses")
+
+    def prepare(self, configs: Sequence[tuple[str, Config]], data: Path) -> Inputs:
         """Checks the methods, fetches their weights and builds their data, without touching a device."""
         from vcc_jax.training.checks import check_config
-        from vcc_jax.training.options import check_options, check_options_on_data, require_attention
+        from vcc_jax.training.options import check_options, check_options_on_data
         from vcc_jax.training.preparation import prepare
 
         inputs = Inputs({}, {name: [] for name, _ in configs})
@@ -92,9 +106,8 @@ class Training:
             dataset = dataset_of(config)
             with _blaming(name):
                 prepared = prepare(config, dataset)
-                if name not in inputs.fingerprints:  # Once for each method, since these may trace it.
+                if name not in inputs.fingerprints:  # Once for each method.
                     check_options_on_data(prepared)
-                    require_attention(prepared, metric, "The study's metric")
                 # Test cases too, before any training.
                 prepared.method.require_gaze([case.id for case in dataset.cases if not case.has_gaze])
                 if _test_labels(dataset) != test_labels:

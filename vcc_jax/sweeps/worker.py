@@ -40,6 +40,7 @@ class Job:
     out: Path
     devices: int | None
     objective: Training
+    is_traced: bool  # Whether the launch has called `objective.trace`. If not, each worker does.
 
     def open(self) -> tuple[Plan, Folder]:
         plan, folder = Plan(self.request), Folder(self.out)
@@ -59,6 +60,8 @@ class Worker:
     def __init__(self, job: Job, number: int) -> None:
         self.job, self.number = job, number
         self.plan, self.folder = job.open()
+        if not job.is_traced:
+            job.objective.trace(list(self.plan.known_configs()), job.data, self.plan.criterion.name)
         self._leaders = Leaders(self.folder)
         self._places = {trial["name"]: place for place, trial in enumerate(self.folder.record.trials, 1)}
         self._searches: dict[str, Search] = {}

@@ -8,7 +8,7 @@ from pathlib import Path
 from vcc_jax.batches.batch import Summary
 from vcc_jax.batches.loading import summarise
 from vcc_jax.configuration.schema import Config
-from vcc_jax.records.sources import Data
+from vcc_jax.records.sources import Data, Opened, data_folder
 from vcc_jax.resolution.loading import ConfigSource, load_config
 from vcc_jax.runs.identity import changed_data
 from vcc_jax.runs.run import Run
@@ -18,10 +18,10 @@ from vcc_jax.runtime.devices import Devices, select_devices
 from vcc_jax.runtime.method import Method
 from vcc_jax.runtime.run_files import read_summary, refuse_foreign_files
 from vcc_jax.training import record, resuming
-from vcc_jax.training.checks import check_config, check_stages
+from vcc_jax.training.checks import check_config, check_own_code, check_stages
 from vcc_jax.training.gaze_terms import require_gaze_for_terms
 from vcc_jax.training.loop import OnValidation, Trainer
-from vcc_jax.training.options import check_options, check_options_on_data
+from vcc_jax.training.options import check_options, check_options_on_data, require_attention
 from vcc_jax.training.plan import Plan
 from vcc_jax.training.preparation import Prepared, prepare
 from vcc_jax.training.start import fetch_weights, starting_variables
@@ -66,11 +66,13 @@ def _launch(
     started = run.has_started()
     if started:
         resuming.refuse_changes(run, record.changes(run, config))
+    folder = data_folder(data, config.data)
+    check_own_code(config, folder)
     saved_step = Slot(run.latest).step()
     weights = [] if saved_step else fetch_weights(outline, config.pretrained)
     parent = weights if isinstance(weights, Run) else None
 
-    prepared = prepare(config, data)
+    prepared = prepare(config, data if isinstance(data, Opened) else folder)
     course = resuming.Course(prepared.plan, saved_step)
     if started:
         resuming.refuse_changes(run, changed_data(run.record.data or {}, prepared.fingerprints))
@@ -104,10 +106,12 @@ def _launch(
 def _check_training(prepared: Prepared, plan: Plan, summary: Summary) -> None:
     """The checks that trace the model."""
     check_options_on_data(prepared)
+    require_attention(prepared, prepared.criterion.name, "train.select")
     check_stages(plan, prepared.method)
     require_gaze_for_terms(
         prepared.config,
         prepared.method,
         has_gaze=bool(summary.mean_map.any()),
         has_fixations=bool(summary.fixation_count_mean),
+        has_masks=any(case.mask is not None for case in prepared.subset.cases if case.split == "train"),
     )

@@ -7,10 +7,12 @@ import numpy as np
 
 from vcc_jax.batches.examples import blank_summary
 from vcc_jax.configuration.schema import Config
+from vcc_jax.configuration.user_code import blaming
 from vcc_jax.errors import UserError
 from vcc_jax.training.criterion import ATTENTION_CC, refuse_taken_names, require_score
 from vcc_jax.training.loggers.registry import check_loggers
 from vcc_jax.training.optimizers import find_optimizer, fixed_arguments, wanted_numbers
+from vcc_jax.training.plan import rate_schedule
 from vcc_jax.training.preparation import Prepared
 from vcc_jax.training.samplers import find_sampler
 from vcc_jax.training.validation import score_predictions
@@ -25,6 +27,8 @@ def check_options(config: Config) -> None:
     if train.select is not None:
         require_score(train.select, config, "train.select")
     find_sampler(train.sampler)
+    with blaming("train.schedule", train.schedule):
+        float(rate_schedule(train.schedule)(0.0, 1.0))
     check_loggers(train.loggers)
     if "learning_rate" not in wanted_numbers(train.optimizer):
         log.info("train.optimizer brings its own rate, so train.learning_rate is not used.")
@@ -34,14 +38,14 @@ def check_options(config: Config) -> None:
 
 def check_options_on_data(prepared: Prepared) -> None:
     """Tries the sampler and the metrics, so that a mistake in them does not wait for the first validation."""
-    prepared.order.epoch(0)
+    with blaming("train.sampler", prepared.config.train.sampler):
+        prepared.order.epoch(0)
     shape = len(prepared.dataset.indices("validation")), len(prepared.dataset.classes)
     made_up = np.random.default_rng(0).dirichlet(np.ones(shape[1]), shape[0])
     scores = score_predictions(prepared, np.log(made_up))
     if scores["loss"] is None:
         raise UserError("No validation case has a known label.")
     name = prepared.criterion.name
-    require_attention(prepared, name, "train.select")
     if name in scores and scores[name] is None:
         log.info(f"The validation split gives no {name}, as with one class: the latest weights are the best.")
 

@@ -3,12 +3,13 @@
 import numpy as np
 
 from vcc_jax.batches.batch import Summary
+from vcc_jax.configuration.user_code import blaming
 from vcc_jax.errors import TrainingError
 from vcc_jax.evaluation.attention import attention_cc
 from vcc_jax.runtime.devices import Devices
-from vcc_jax.runtime.forward import Forward
 from vcc_jax.runtime.method import Variables
 from vcc_jax.runtime.notes import ValidationScores
+from vcc_jax.runtime.terms_on_split import TermScorer, TermSums
 from vcc_jax.scoring.metrics import Probabilities, unweighted
 from vcc_jax.scoring.own_metrics import own_metric_value
 from vcc_jax.training.criterion import ATTENTION_CC, Scores
@@ -21,10 +22,10 @@ def score_predictions(prepared: Prepared, log_probabilities: Probabilities) -> S
     task, labels = prepared.dataset.task, prepared.labels("validation")
     probabilities = task.normalise(np.exp(log_probabilities))
     built_in = unweighted(task.metrics(labels, probabilities, task.log_odds(log_probabilities)), len(labels))
-    own = {
-        name: own_metric_value(name, entry, labels, probabilities)
-        for name, entry in prepared.config.metrics.items()
-    }
+    own = {}
+    for name, entry in prepared.config.metrics.items():
+        with blaming(f"metrics.{name}", entry.function):
+            own[name] = own_metric_value(name, entry, labels, probabilities)
     return built_in | task.validate(labels, log_probabilities) | own
 
 
@@ -34,14 +35,10 @@ def validate(
     """One forward pass gives all the scores."""
     examples, dataset = prepared.examples, prepared.dataset
     cases = dataset.indices("validation")
-    forward = Forward(prepared.method.with_model(**stage.model), devices, summary)
-    outputs = forward.each(
-        variables,
-        lambda row: examples(cases[row]),
-        len(cases),
-        prepared.config.train.batch_size,
-        examples.longest,
-    )
+    method = prepared.method.with_model(**stage.model)
+    scorer = TermScorer(method, prepared.config, stage.terms, devices, summary)
+    sums = TermSums()
+    outputs = scorer.each(variables, lambda row: examples(cases[row]), len(cases), examples.longest, sums)
     log_probabilities, correlations = [], []
     for index, output in zip(cases, outputs, strict=True):
         log_probabilities.append(output["log_probabilities"])
@@ -51,7 +48,8 @@ def validate(
     if np.isnan(log_probabilities).any():
         raise TrainingError(f"The validation predictions are not finite at step {step}.")
 
-    scores = dict(score_predictions(prepared, np.array(log_probabilities)))
+    terms = {name: mean if mean is None or np.isfinite(mean) else None for name, mean in sums.means().items()}
+    scores = {**terms, **score_predictions(prepared, np.array(log_probabilities))}
     if defined := [value for value in correlations if np.isfinite(value)]:
         scores[ATTENTION_CC] = float(np.mean(defined))
     return ValidationScores.of(scores)

@@ -32,6 +32,7 @@ class WeightsAndBiases:
         import wandb
 
         private = wandb.Settings(
+            quiet=True,
             console="off",
             disable_code=True,
             disable_git=True,
@@ -69,7 +70,9 @@ class WeightsAndBiases:
 
 
 def _mlflow_key(name: str) -> str:
-    return re.sub(r"[^\w\-. /]", "_", name)
+    """A store in a folder makes each name a file, so it cannot hold both "loss" and "loss/cls"."""
+    prefix = "validation/" if name.startswith("validation/") else ""
+    return prefix + re.sub(r"[^\w\-. ]", "_", name.removeprefix(prefix).replace("/", "."))
 
 
 class MLflow:
@@ -80,10 +83,11 @@ class MLflow:
 
     def start(self, settings: Settings) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # mlflow-skinny has no other local store.
         import mlflow
         from mlflow.entities import Param
 
-        self._client = client = mlflow.MlflowClient()
+        self._client = client = mlflow.MlflowClient(None if mlflow.is_tracking_uri_set() else "mlruns")
         if known := _known_id(self._run, "mlflow"):
             self._id = known
             client.update_run(known, status="RUNNING")

@@ -11,6 +11,7 @@ from support.tiny import EXAMPLE_DATA, LINEAR, assert_same_training
 
 import vcc_jax
 from vcc_jax import UserError
+from vcc_jax.configuration.defaults import metric
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import Slot
 from vcc_jax.runtime.run_files import read_summary
@@ -55,7 +56,7 @@ def logged(run, name):
 
 
 def test_validation_logs_what_an_evaluation_of_the_selected_checkpoint_finds(tmp_path):
-    run = train(tmp_path, metrics={"brier": vcc_jax.metric(brier, False)}, train__select="brier")
+    run = train(tmp_path, metrics={"brier": metric(brier, False)}, train__select="brier")
     line = min(run.metrics(), key=lambda line: line["validation/brier"])
     assert Slot(run.best).step() == line["step"]
 
@@ -88,7 +89,7 @@ def test_a_score_selects_in_its_own_direction(tmp_path, name, best):
         ({"train.sampler": "balance"}, "Did you mean 'balanced'"),
         ({"train.loggers": "wand"}, "Did you mean 'wandb'"),
         ({"train.loggers": [3.5]}, "train.loggers takes names"),
-        ({"metrics": {"auc": vcc_jax.metric(brier)}}, "name of a built-in score"),
+        ({"metrics": {"auc": metric(brier)}}, "name of a built-in score"),
     ],
 )
 def test_a_wrong_name_is_refused_before_the_data_is_read(tmp_path, overrides, message):
@@ -122,7 +123,7 @@ def test_a_subset_is_stratified_nested_and_all_that_the_summary_knows(tmp_path):
     np.testing.assert_allclose(
         summary.mean_map, np.mean([dataset[i]["gaze"] for i in subsets[2]], 0), atol=1e-6
     )
-    with pytest.raises(UserError, match="train.cases is 1,000, but the training split has only"):
+    with pytest.raises(UserError, match=r"train\.cases is 1,000, but the training split has only"):
         train(tmp_path / "large", train__cases=1000)
 
 
@@ -134,13 +135,13 @@ def test_with_every_option_a_killed_run_resumes_exactly_and_stops_at_the_same_st
         "train__sampler": "balanced",
         "train__cases": 9,
         "train__ema": 0.7,
-        "train__steps": 30,
+        "train__steps": 10,
         "train__checkpoint_every": 3,
     }
     # A run that never stops shows where the mean probability is at step 5. The metric peaks there.
-    mean = vcc_jax.metric(mean_probability)
+    mean = metric(mean_probability)
     target = logged(train(tmp_path / "endless", **options, metrics={"mean": mean}), "validation/mean")[4]
-    options |= {"metrics": {"near": vcc_jax.metric(nearness, target=target)}, "train__select": "near"}
+    options |= {"metrics": {"near": metric(nearness, target=target)}, "train__select": "near"}
     options |= {"train__patience": 3}
     whole = train(tmp_path / "whole", **options)
     assert (Slot(whole.best).step(), whole.early_stop(), Slot(whole.latest).step()) == (5, 8, 8)
@@ -155,7 +156,7 @@ def test_with_every_option_a_killed_run_resumes_exactly_and_stops_at_the_same_st
     assert Slot(killed.best).notes() == Slot(whole.best).notes()
 
     before = killed.metrics()
-    train(killed, **options | {"train__steps": 40})
+    train(killed, **options | {"train__steps": 12})
     shutil.rmtree(killed.latest)
     assert train(killed, **options).metrics() == before
 

@@ -50,7 +50,8 @@ def describe(config: Config | ConfigDict, classes: tuple[str, ...], positive: in
 
 def write_summary(run: Run, summary: Summary) -> None:
     content = io.BytesIO()
-    np.savez_compressed(content, **dataclasses.asdict(summary))
+    known = {name: array for name, array in dataclasses.asdict(summary).items() if array is not None}
+    np.savez_compressed(content, **known)
     write_atomically(run.summary_file, content.getvalue())
 
 

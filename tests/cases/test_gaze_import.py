@@ -116,7 +116,7 @@ def test_a_plain_folder_of_images_gives_ids(tmp_path, data):
         ({"shown": "fitt"}, "Did you mean 'fit'"),
         ({"image_box": (0, 0, 0, 5)}, "above 0"),
         ({"image_box": (5000, 0, 9, 9)}, "No fixation is left.* 3 off the image"),
-        ({"columns": {"x": "nope"}}, "no column 'nope'"),
+        ({"columns": {"x": "nope"}}, "x=nope.* no such column"),
         ({"stimulus_message": "("}, "regular expression"),
     ],
 )

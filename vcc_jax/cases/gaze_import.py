@@ -13,9 +13,9 @@ from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, choose
 from vcc_jax.files import local_path
 from vcc_jax.gaze.conversion import Conversion, Fixation, convert
-from vcc_jax.gaze.geometry import Geometry, check_size
-from vcc_jax.gaze.trackers.export import SECONDS, Hints
-from vcc_jax.gaze.trackers.table import ORIGINS
+from vcc_jax.gaze.geometry import ORIGINS, Geometry, check_size
+from vcc_jax.gaze.spellings import SECONDS
+from vcc_jax.gaze.trackers.export import Hints
 from vcc_jax.gaze.tracks import Box, Size
 from vcc_jax.gaze.units import UNITS
 from vcc_jax.imaging.reading import decode_image, image_id, list_images
@@ -39,7 +39,7 @@ def convert_gaze(
     eye: str | None = None,
     columns: Mapping[str, str] | None = None,
     units: str | None = None,
-    origin: str = "top-left",
+    origin: str | None = None,
     time_unit: str | None = None,
     force: bool = False,
 ) -> Conversion:
@@ -50,6 +50,8 @@ def convert_gaze(
     paths = [local_path(file) for file in ([files] if isinstance(files, str | Path) else files)]
     if out:
         _check_replaceable(local_path(out), paths, force)
+    if id and (trials or stimulus_message):
+        raise UserError("--id puts all gaze on one image, so --trials and --stimulus-message cannot apply.")
     check_size(image_size, "--image-size")
     geometry = Geometry(screen, Box(*image_box) if image_box else None, shown, ignore_file_position)
     spelt_units = {name.replace(" ", "-"): name for name in UNITS}
@@ -62,19 +64,21 @@ def convert_gaze(
         format=format,
         columns=columns or {},
         units=choose(spelt_units, units.replace(" ", "-"), "units") if units else None,
-        origin=choose(origins, origin, "origin"),
+        origin=choose(origins, origin, "origin") if origin else None,
         time_unit=time_unit,
         eye=eye,
         stimulus_message=_compiled(stimulus_message),
         screen=screen,
+        files=tuple(paths),
     )
     images = {entry.id: entry.image for entry in find_images(local_path(data))} if data else None
 
     @functools.cache
-    def size_of(case: str) -> Size | None:
+    def size_of(case: str, as_stored: bool) -> Size | None:
         if image_size or not images:
             return image_size
-        height, width = decode_image(images[case]).size
+        image = decode_image(images[case])
+        height, width = image.stored_size if as_stored else image.size
         return width, height
 
     result = convert(

@@ -17,11 +17,14 @@ from vcc_jax.gaze.geometry import Geometry, to_image
 from vcc_jax.gaze.stimuli import match_ids, plain_ids
 from vcc_jax.gaze.trackers.export import Export, Hints
 from vcc_jax.gaze.trackers.formats import read_export
-from vcc_jax.gaze.tracks import Showing, Size, Track, split
+from vcc_jax.gaze.tracks import Showing, Size, Track, check_one_clock, split
 from vcc_jax.gaze.units import IMAGE_FRACTIONS, IMAGE_PIXELS
 from vcc_jax.tables import read_table
 
 logger = logging.getLogger(__name__)
+
+# An id's width and height, if they are known: as it is shown, or with `True` as its file stores it.
+SizeOf = Callable[[str, bool], Size | None]
 
 
 class Fixation(NamedTuple):
@@ -44,6 +47,9 @@ class FileSummary:
     found_by: str = "tracker"
     lost: int = 0  # Samples, and fixations without a position or a duration.
     off_image: int = 0
+    other_events: int = 0  # Rows of saccades, blinks and the like.
+    columns: dict[str, str] = field(default_factory=dict)  # By role, where the format leaves a choice.
+    is_spare: bool = False  # Another of the files holds this recording.
     notes: list[str] = field(default_factory=list)
 
 
@@ -66,24 +72,30 @@ def convert(
     hints: Hints,
     geometry: Geometry,
     *,
-    size_of: Callable[[str], Size | None],
+    size_of: SizeOf,
     images: Mapping[str, str] | None = None,
     reader: str | None = None,
     stimulus: str | None = None,
     trials: Path | None = None,
 ) -> Conversion:
-    """`images` maps a data folder's ids to their files, and `size_of` gives an id's width and height."""
+    """`images` maps a data folder's ids to their files."""
     summaries, loaded = [], []
     for path, name in tqdm(_distinct_names(files).items(), "Reading", unit="file", disable=None, delay=2):
         kind, recording = read_export(Export(path, name, hints))
         summary = FileSummary(
-            str(path), kind, lost=recording.lost, off_image=recording.outside, notes=recording.notes
+            str(path),
+            kind,
+            lost=recording.lost,
+            off_image=recording.outside,
+            other_events=recording.other_events,
+            columns=recording.columns,
+            is_spare=recording.is_spare,
+            notes=recording.notes,
         )
         summaries.append(summary)
         tracks = recording.tracks
-        if trials:
-            showings = _read_trials(trials, path, len(files))
-            tracks = [part for track in tracks for part in split(track, showings)]
+        if trials and tracks:
+            tracks = _split_by_trials(path, tracks, _read_trials(trials, path, len(files)))
         for track in filter(len, tracks):
             named = replace(
                 track, stimulus=stimulus or track.stimulus or name, reader=reader or track.reader or name
@@ -137,6 +149,14 @@ def _distinct_names(files: Sequence[Path]) -> dict[Path, str]:
     return names
 
 
+def _split_by_trials(path: Path, tracks: list[Track], showings: list[Showing]) -> list[Track]:
+    try:
+        check_one_clock(tracks)
+    except UserError as error:
+        raise UserError(f"{path} cannot be split by --trials: {error}") from None
+    return [part for track in tracks for part in split(track, showings)]
+
+
 def _read_trials(trials: Path, export: Path, file_count: int) -> list[Showing]:
     table = read_table(trials, ["id", "start", "end"])
     if "file" in table:
@@ -157,14 +177,14 @@ def _note(summary: FileSummary, note: str) -> None:
         summary.notes.append(note)
 
 
-def _on_image(
-    track: Track, geometry: Geometry, case: str, size_of: Callable[[str], Size | None], summary: FileSummary
-) -> Track:
+def _on_image(track: Track, geometry: Geometry, case: str, size_of: SizeOf, summary: FileSummary) -> Track:
     box = geometry.own_box(track)
     needs_size = box or geometry.shown in ("fit", "actual") or track.units == IMAGE_PIXELS
-    size = size_of(case) if needs_size else None
+    size = size_of(case, track.units == IMAGE_PIXELS) if needs_size else None
     if box and geometry.is_given:
         _note(summary, "The export's own image position was used; --ignore-file-position uses yours.")
+    elif track.units.startswith("image") and geometry.is_given:
+        _note(summary, "Positions that the export gives on the image are kept, whatever the geometry.")
     if box and size and abs(np.log(box.width / box.height * size[1] / size[0])) > 0.03:
         _note(summary, f"{case!r} was shown in another shape than its file has, and is taken as stretched.")
 
@@ -214,7 +234,7 @@ def _report(result: Conversion) -> None:
     for file in result.files:
         for note in file.notes:
             logger.warning("%s: %s", file.file, note)
-        if not file.fixations:
+        if not file.fixations and not file.is_spare:
             logger.warning("%s: No fixation is left.", file.file)
     for units, count in result.units.items():
         if not units.startswith("image"):

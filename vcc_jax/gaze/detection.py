@@ -8,13 +8,14 @@ import numpy as np
 from jaxtyping import Float
 
 from vcc_jax.errors import UserError
-from vcc_jax.gaze.tracks import Series, Track, sample_interval
+from vcc_jax.gaze.tracks import Series, Track, sample_interval, stretches
 
 STAY_RADIUS = 15.0  # Screen pixels.
 SHORTEST_STAY = 0.1  # Seconds.
 
 _NOMINAL_SCREEN = (1920.0, 1080.0)  # I2MC's distances are pixels, so fractions need some scale.
 _FASTEST_RATE = 2500
+_FAR_APART = 100  # Pixels: more than the two eyes differ by.
 _DOWNSAMPLING = {2: 0, 5: 50, 10: 250}  # Each factor, and the sampling rate from which it is used.
 _MOUSE_RATE = 50
 # I2MC's trimming of onsets scales with noise. A resting cursor has none, so it would trim whole stays away.
@@ -26,16 +27,21 @@ _GLOBAL_GENERATOR = threading.Lock()
 
 def detect_fixations(track: Track) -> Track:
     """The fixations, or a cursor's stay points, in a track of samples."""
-    scale = np.array(track.screen or _NOMINAL_SCREEN) if track.units.endswith("fractions") else np.ones(2)
+    scale = pixels_per_unit(track)
     find = stay_points if track.is_mouse else gaze_fixations
-    start, x, y, duration = find(track.time, track.x * scale[0], track.y * scale[1]).T
+    found = [find(part.time, part.x * scale[0], part.y * scale[1]) for part in stretches(track)]
+    start, x, y, duration = np.concatenate(found).T
     return replace(track, time=start, x=x / scale[0], y=y / scale[1], duration=duration)
+
+
+def pixels_per_unit(track: Track) -> Float[np.ndarray, " 2"]:
+    return np.array(track.screen or _NOMINAL_SCREEN) if track.units.endswith("fractions") else np.ones(2)
 
 
 def gaze_fixations(time: Series, x: Series, y: Series) -> Float[np.ndarray, "fixations 4"]:
     """Rows of start, x, y and duration. Samples may be absent or NaN where gaze was lost."""
     found = np.isfinite(time + x + y)
-    time, first = np.unique(time[found], return_index=True)
+    time, first, place = np.unique(time[found], return_index=True, return_inverse=True)
     if len(time) < 2:
         if found.sum() > 10:
             raise UserError("all samples have the same time. Did a spreadsheet round the time stamps?")
@@ -43,6 +49,7 @@ def gaze_fixations(time: Series, x: Series, y: Series) -> Float[np.ndarray, "fix
     step = sample_interval(time)
     if not 1 / _FASTEST_RATE <= step <= _LONGEST_REST:
         raise UserError(f"samples are {step:.3g} s apart, which no eye tracker gives. Check the time column.")
+    _check_one_recording(x[found], y[found], first[place])
     # I2MC wants regular samples, so each that is missing is put in as NaN.
     missed = (np.diff(time, append=time[-1]).clip(max=_LONGEST_REST) / step - 1).round().clip(0).astype(int)
     source = np.repeat(np.arange(len(time)), missed + 1)
@@ -54,6 +61,16 @@ def gaze_fixations(time: Series, x: Series, y: Series) -> Float[np.ndarray, "fix
     result = _i2mc(time, x, y, rate, downsamples=levels)
     start, duration = time[0] + result["startT"] / 1e3, result["dur"] / 1e3
     return np.stack([start, result["xpos"], result["ypos"], duration], 1)
+
+
+def _check_one_recording(x: Series, y: Series, kept: np.ndarray) -> None:
+    """Of samples with one time the first is `kept`, which is harmless only if the others lie near it."""
+    elsewhere = np.count_nonzero(np.hypot(x - x[kept], y - y[kept]) > _FAR_APART)
+    if elsewhere > max(10, len(x) / 10):
+        raise UserError(
+            f"{elsewhere:,} samples have the time of another, but lie elsewhere. If several recordings are "
+            "mixed, name what tells them apart with --column reader=NAME or --column trial=NAME."
+        )
 
 
 def stay_points(

@@ -9,6 +9,7 @@ from vcc_jax.gaze.tracks import Anchor, Box, Size, Track
 from vcc_jax.gaze.units import IMAGE_FRACTIONS, IMAGE_PIXELS
 
 SHOWN = ("fit", "stretch", "actual")
+ORIGINS = ("top-left", "bottom-left", "centre")
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,25 @@ def check_size(size: Size | None, option: str) -> None:
         raise UserError(f"{option} needs a width and a height above 0, not {size[0]:g} and {size[1]:g}.")
 
 
+def from_top_left(track: Track, origin: str | None) -> Track:
+    """The other origins have y pointing up."""
+    if origin in (None, "top-left"):
+        return track
+    size = (1.0, 1.0) if track.units.endswith("fractions") else track.screen
+    if size is None:
+        raise UserError(f"Pixels from the origin {origin} need --screen, the size of their frame.")
+    if origin == "centre":
+        return replace(track, x=track.x + size[0] / 2, y=size[1] / 2 - track.y)
+    return replace(track, y=size[1] - track.y)
+
+
 def to_image(track: Track, geometry: Geometry, image_size: Size | None) -> Track:
     """The track in fractions of its image, or unchanged if nothing says where that was."""
+    if track.units.startswith("image") and geometry.ignore_file_position:
+        raise UserError(
+            "positions are given on the image only, so --ignore-file-position cannot be honoured. "
+            "Export them in screen pixels."
+        )
     if track.units == IMAGE_PIXELS and image_size:
         return _within(track, Box(0, 0, *image_size))
     box = geometry.own_box(track)

@@ -10,6 +10,11 @@ _VIDEO_TYPES = "avi|mp4|mkv|wmv|mov|xvd"
 _SUFFIX = re.compile(rf"(\.({_IMAGE_TYPES}|{_VIDEO_TYPES}))+$", re.IGNORECASE)
 _TAIL = 40  # Characters in which a suffix is looked for, so that a long name takes no longer.
 _VIDEO = re.compile(rf"\.({_VIDEO_TYPES})$", re.IGNORECASE)
+_QUOTED = re.compile(r'"([^"]+)"')
+
+
+def is_media(name: str) -> bool:
+    return bool(_SUFFIX.search(name[-_TAIL:]))
 
 
 def is_video(name: str) -> bool:
@@ -23,8 +28,25 @@ def media_in(message: str, pattern: re.Pattern[str] | None, *, has_spaces: bool 
             return None
         captured = match[1] if pattern.groups else match[0]
         return (captured or "").strip() or None
-    words = [message.strip()] if has_spaces else re.split(r"[\s=,;\"']+", message)
-    return next((word for word in words if _SUFFIX.search(word[-_TAIL:])), None)
+    if has_spaces:
+        return message.strip() if is_media(message.strip()) else None
+    if quoted := next(filter(is_media, _QUOTED.findall(message)), None):
+        return quoted
+    for field in re.split(r"[=,;\"']|: ", message):
+        words = field.split()
+        for last in (place for place, word in enumerate(words) if is_media(word)):
+            # No name begins with a bracket: `benign (3).png` is a whole name.
+            first = last
+            while first and words[first][0] in "([":
+                first -= 1
+            return " ".join(words[first : last + 1])
+    return None
+
+
+def word_before(name: str, message: str) -> str:
+    """The word that only a space parts from `name`, and that could thus belong to it."""
+    before = message.partition(f" {name}")[0].split()[-1:] if f" {name}" in message else []
+    return "".join(before)
 
 
 def without_suffix(name: str) -> str:

@@ -1,5 +1,6 @@
 """One reader's look at one stimulus, as every tracker format is brought to it."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
@@ -7,10 +8,14 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from jaxtyping import Float
 
+from vcc_jax.errors import UserError
 from vcc_jax.gaze.units import SCREEN_PIXELS
 
 Series: TypeAlias = Float[np.ndarray, " n"]
 Size: TypeAlias = tuple[float, float]  # Width, height.
+
+_JITTER = 0.1  # Seconds by which rows may be out of order.
+_SHORTEST_STRETCH = 5  # Rows.
 
 
 class Box(NamedTuple):
@@ -67,6 +72,9 @@ class Recording:
     tracks: list[Track]
     lost: int = 0
     outside: int = 0
+    other_events: int = 0  # Rows of saccades, blinks and the like.
+    columns: dict[str, str] = field(default_factory=dict)  # By role, where the format leaves a choice.
+    is_spare: bool = False  # Another of the files holds this recording.
     notes: list[str] = field(default_factory=list)
 
 
@@ -83,6 +91,29 @@ def sample_interval(time: Series) -> float:
     """The usual step between samples, or NaN without one."""
     steps = np.diff(time)
     return float(np.median(steps[steps > 0])) if (steps > 0).any() else np.nan
+
+
+def stretches(track: Track) -> list[Track]:
+    """The parts of a track between restarts of its clock. Rows that are merely unsorted stay together."""
+    timed = np.flatnonzero(np.isfinite(track.time))
+    restarts = timed[1:][np.diff(track.time[timed]) < -_JITTER].tolist()
+    if len(restarts) * _SHORTEST_STRETCH > len(track):
+        return [track]
+    edges = [0, *restarts, len(track)]
+    return [track.take(rows) for rows in map(slice, edges, edges[1:])]
+
+
+def check_one_clock(tracks: Iterable[Track]) -> None:
+    """Times cannot say what was shown if a reader's recording passes the same times twice."""
+    spans = sorted(
+        (part.reader or "", np.nanmin(part.time), np.nanmax(part.time))
+        for track in tracks
+        for part in stretches(track)
+        if np.isfinite(part.time).any()
+    )
+    for (reader, _, end), (next_reader, start, _) in itertools.pairwise(spans):
+        if reader == next_reader and start < end - _JITTER:
+            raise UserError(f"its clock goes back to {start:g} s. Save each recording in a file of its own.")
 
 
 def split(track: Track, showings: Iterable[Showing]) -> Iterator[Track]:
@@ -105,17 +136,17 @@ def split(track: Track, showings: Iterable[Showing]) -> Iterator[Track]:
 
 
 def one_eye(eyes: Mapping[str, Track], wanted: str | None) -> list[Track]:
-    """The fixations of the wanted eye ("left" or "right"), else of the eye with the most fixation time."""
+    """The wanted eye ("left" or "right"), else that with the most fixation time, or the most samples."""
     if wanted:
         return [track for eye, track in eyes.items() if eye[:1].lower() == wanted[0]]
 
-    def seconds(eye: str) -> float:
+    def amount(eye: str) -> float:
         track = eyes[eye]
         if track.duration is None:
-            return 0.0
+            return float(np.isfinite(track.x).sum())
         return round(float(np.nansum(track.duration[np.isfinite(track.x)])), 6)
 
-    return [eyes[max(sorted(eyes), key=seconds)]] if eyes else []
+    return [eyes[max(sorted(eyes), key=amount)]] if eyes else []
 
 
 def mean_of_eyes(values: Float[np.ndarray, "eyes n"]) -> Series:

@@ -24,7 +24,7 @@ def register(commands: Commands) -> None:
     parser = commands.add_parser(
         "gaze",
         help="turn tracker exports into one fixation table",
-        description="Reads Tobii Pro Lab, Gazepoint, EyeLink ASC, SMI, Pupil Labs, mouse logs and any table.",
+        description="Reads Tobii, Gazepoint, EyeLink, SMI, Pupil Labs, BIDS, mouse logs and any table.",
     )
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
     parser.add_argument("--out", required=True, type=Path, metavar="CSV", help="such as DATA/fixations.csv")
@@ -36,7 +36,7 @@ def register(commands: Commands) -> None:
     add("--reader", metavar="NAME", help="default: the export's participant, else the file's name")
     add("--id", metavar="ID", help="the one image that the files belong to")
     add("--trials", type=Path, metavar="CSV", help="id, start, end (seconds on the tracker's clock), file")
-    add("--stimulus-message", metavar="REGEX", help="EyeLink, SMI: the message whose group names the image")
+    add("--stimulus-message", metavar="REGEX", help="the tracker's message whose group names the image")
 
     add = parser.add_argument_group("where the image was, if the export does not say").add_argument
     add("--shown", metavar="HOW", help="fit (centred, as large as fits), stretch, or actual (1:1)")
@@ -48,18 +48,19 @@ def register(commands: Commands) -> None:
     add = parser.add_argument_group("how to read the files").add_argument
     add(
         "--format",
-        help="tobii, gazepoint, eyelink, smi-samples, smi-events, pupil-core, pupil-cloud, mouse, table",
+        help="tobii, tobii-studio, tobii-glasses, gazepoint, eyelink, data-viewer, smi-samples, smi-events, "
+        "pupil-core, pupil-cloud, bids, mouse, table",
     )
-    add("--eye", help="EyeLink, SMI: left or right (default: the one with more fixation time)")
+    add("--eye", help="left or right, where the export tells the eyes apart")
     add(
         "--column",
         action="append",
         default=[],
         metavar="ROLE=NAME",
-        help="x, y, time, duration, end, id, reader, valid or fixation; repeat for each",
+        help="x, y, time, duration, end, id, reader, trial, eye, valid, event or fixation; repeat for each",
     )
     add("--units", help="screen-pixels, screen-fractions, image-pixels or image-fractions")
-    add("--origin", default="top-left", help="top-left, or with y upwards bottom-left or centre")
+    add("--origin", help="top-left (default), or with y upwards bottom-left or centre")
     add("--time-unit", help="s, ms, us or ns")
     parser.set_defaults(run=run)
 
@@ -78,10 +79,13 @@ def run(args: argparse.Namespace) -> None:
         print_json(counts | {"files": files, "unmatched": result.unmatched})
         return
     for file in result.files:
+        others = f", and {file.other_events:,} rows of other events" if file.other_events else ""
         print(
             f"{file.file}: {file.format}, {file.fixations:,} fixations by {file.found_by}; "
-            f"dropped {file.lost:,} lost samples and {file.off_image:,} off-image fixations"
+            f"dropped {file.lost:,} lost samples and {file.off_image:,} off-image fixations{others}"
         )
+        if file.columns:
+            print("  columns:", ", ".join(f"{role} is {name!r}" for role, name in file.columns.items()))
     if result.unmatched:
         print(f"Left out, as they match no single image of {args.data}: {', '.join(result.unmatched)}")
     images = len({row.id for row in result.fixations})

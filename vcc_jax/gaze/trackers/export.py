@@ -1,22 +1,26 @@
 """A file to be read, with its columns found however a program or its version spells them."""
 
+import gzip
 import re
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
+from vcc_jax.column_roles import bare_name
 from vcc_jax.errors import UserError
+from vcc_jax.gaze.spellings import SECONDS, on_axis
+from vcc_jax.gaze.stimuli import media_in
 from vcc_jax.gaze.tracks import Series
-from vcc_jax.tables import Table, read_table, read_text
+from vcc_jax.tables import MAX_BYTES, Table, read_table, read_text
 
-SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 LARGEST_VALUE = 1e20  # Above any clock in nanoseconds, and far from overflow.
+FALSE_WORDS = ("false", "no", "invalid", "falsch", "faux", "falso", "onwaar")
 
 _HEAD_CHARACTERS = 200_000
 _TOTALS = re.compile(r'[\s",;]*(grand )?(totals?|sum|summe)\b:?"?[\t,;]', re.IGNORECASE)
-_UNIT = re.compile(r"[\[(_ ](?:in )?(s|secs?|seconds|ms|msec|milliseconds|[uμ]s|microseconds|ns)[\])]?$")
 
 
 @dataclass(frozen=True)
@@ -26,17 +30,19 @@ class Hints:
     format: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
     units: str | None = None
-    origin: str = "top-left"
+    origin: str | None = None
     time_unit: str | None = None
     eye: str | None = None
     stimulus_message: re.Pattern[str] | None = None
     screen: tuple[float, float] | None = None
+    files: tuple[Path, ...] = ()  # All that are read together.
 
 
 class Export:
     def __init__(self, path: Path, name: str, hints: Hints) -> None:
         self.path, self.name, self.hints = path, name, hints
-        text = read_text(path)
+        self.has_found_message = False  # One that --stimulus-message fits.
+        text = read_unpacked(path)
         if not text or text.isspace():
             raise UserError(f"{path} is empty.")
         self.head = text[:_HEAD_CHARACTERS].splitlines()[:200]
@@ -46,7 +52,7 @@ class Export:
         self._names: dict[str, str] = {}
         for cell in cells:
             if cell[:1].isalpha() and len(cell) < 100:
-                self._names.setdefault(re.sub(r"[\W_]", "", cell.casefold()), cell)
+                self._names.setdefault(bare_name(cell), cell)
 
     def column(self, *patterns: str) -> str | None:
         """The first name near the top of the file that, in small letters and digits alone, fits a pattern."""
@@ -56,7 +62,7 @@ class Export:
     def pair(self, *patterns: str) -> tuple[str, str] | None:
         """The x and y columns of the first pattern that has both; `#` stands for the axis."""
         for pattern in patterns:
-            x, y = (self.column(pattern.replace("#", axis)) for axis in "xy")
+            x, y = (self.column(on_axis(pattern, axis)) for axis in "xy")
             if x and y:
                 return x, y
         return None
@@ -69,8 +75,16 @@ class Export:
     def table(self, required: list[str], *optional: str | None) -> Table:
         """The named columns, or all if no optional one is named, without a spreadsheet's row of totals."""
         wanted = [name for name in optional if name] if optional else None
-        table = read_table(self.path, required, optional=wanted)
+        return self.without_totals(read_table(self.path, required, optional=wanted))
+
+    def without_totals(self, table: Table) -> Table:
         return table.take(np.arange(len(table) - 1)) if self._ends_in_totals else table
+
+    def media_in(self, message: str, *, has_spaces: bool = False) -> str | None:
+        """The stimulus that one of the tracker's messages names."""
+        name = media_in(message, self.hints.stimulus_message, has_spaces=has_spaces)
+        self.has_found_message |= name is not None
+        return name
 
     def setting(self, name: str) -> list[str]:
         """The values of a `Name: value` line above the table."""
@@ -78,6 +92,20 @@ class Export:
             if match := re.match(rf'[#\s"]*{name}:(.*)', line, re.IGNORECASE):
                 return [word for cell in re.split(r"[\t;,]", match[1]) if (word := cell.strip(' "'))]
         return []
+
+
+def read_unpacked(path: Path) -> str:
+    """A file's text. BIDS packs its recordings with gzip, and demands UTF-8."""
+    if path.suffix.lower() != ".gz" or not path.is_file():
+        return read_text(path)
+    try:
+        with gzip.open(path) as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise UserError(f"{path} unpacks past the limit of {MAX_BYTES // 10**6} MB.")
+        return content.decode("utf-8-sig")
+    except (gzip.BadGzipFile, EOFError, zlib.error, UnicodeDecodeError) as error:
+        raise UserError(f"{path} is not UTF-8 text packed with gzip: {error}.") from None
 
 
 def numbers(table: Table, name: str | None) -> Series:
@@ -104,18 +132,7 @@ def is_one_of(table: Table, name: str | None, *values: str) -> np.ndarray:
 
 def is_false(table: Table, name: str | None) -> np.ndarray:
     """Where a flag is off, in the words of trackers and of spreadsheets in several languages."""
-    off = ("0", "0.0", "0,0", "false", "no", "invalid", "falsch", "faux", "falso", "onwaar")
-    return is_one_of(table, name, *off)
-
-
-def stated_seconds(name: str) -> float | None:
-    """The length in seconds of the unit that ends a column's name, as in `duration [ms]`."""
-    if not (match := _UNIT.search(name.casefold().strip())):
-        return None
-    unit = match[1]
-    if unit.startswith(("mic", "u", "μ")):
-        return SECONDS["us"]
-    return {"s": SECONDS["s"], "m": SECONDS["ms"], "n": SECONDS["ns"]}[unit[0]]
+    return is_one_of(table, name, "0", "0.0", "0,0", *FALSE_WORDS)
 
 
 def likely_seconds(value: float, shortest: float) -> float:

@@ -10,10 +10,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from vcc_jax.errors import UserError
-from vcc_jax.gaze.stimuli import media_in, plain_ids
+from vcc_jax.gaze.stimuli import plain_ids, word_before
 from vcc_jax.gaze.trackers.export import LARGEST_VALUE, Export
 from vcc_jax.gaze.tracks import Anchor, Box, Recording, Showing, Size, Track, mean_of_eyes, one_eye, split
 from vcc_jax.tables import read_text
+
+OPTIONS: tuple[str, ...] = ("eye", "stimulus_message")
 
 _OWN_LINE = re.compile(r"\*\* (CONVERTED FROM|VERSION: EYELINK)|(MSG|START)\s+\d|[ES]FIX\s+[LR]\s")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d*)?")
@@ -52,6 +54,7 @@ class _Parser:
         self.samples = array("d")
         self.eyes = ["left"]
         self.lost = 0
+        self.first_mentions: dict[str, str] = {}  # By name, the first message that opened a trial with it.
         self.corner = (0.0, 0.0)
         self.screen: Size | None = None
 
@@ -106,16 +109,35 @@ class _Parser:
             trial.clears.append(time)
 
         is_load = words[:2] == ["!V", "IMGLOAD"] and len(words) > 3 and not pattern
-        name, place = self._loaded(words[2], words[3:]) if is_load else (media_in(text, pattern), None)
+        is_variable = words[:2] == ["!V", "TRIAL_VAR"]
+        if is_load:
+            name, place = self._loaded(words[2], words[3:])
+        elif is_variable and not pattern:
+            value = " ".join(words[3:]).strip("\"'")
+            name, place = self.export.media_in(value, has_spaces=True), None
+        else:
+            name, place = self.export.media_in(text), None
         if not name:
             return
-        if words[:2] == ["!V", "TRIAL_VAR"]:
+        if is_variable:
             time = trial.start
         elif trial.stop is not None:
             earlier = trial.loaded or trial.mentioned
             if trial.has_result or (earlier and (is_load or earlier[-1].stimulus != name)):
                 self.trials.append(trial := _Trial(time))
+        if not (pattern or is_load or is_variable or trial.loaded or trial.mentioned):
+            self._check_whole(name, text)
         (trial.loaded if is_load else trial.mentioned).append(Showing(time, math.inf, name, place))
+
+    def _check_whole(self, name: str, message: str) -> None:
+        """A free message does not show where a name with spaces begins, which matters if two end alike."""
+        earlier = self.first_mentions.setdefault(name, message)
+        before = {word_before(name, text) for text in (earlier, message)}
+        if len(before) > 1 and all(word.isalpha() for word in before):
+            raise UserError(
+                f"{self.export.path}: the messages {earlier!r} and {message!r} may name one image or two. "
+                "Say which part is the name, as in --stimulus-message 'show (.+)'."
+            )
 
     def _loaded(self, mode: str, words: list[str]) -> tuple[str, Box | Anchor | None]:
         """The path, which may hold spaces, and the place of `IMGLOAD mode path [x y [width height]]`."""

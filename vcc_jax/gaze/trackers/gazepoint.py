@@ -9,6 +9,8 @@ from vcc_jax.gaze.trackers.export import Export, is_false, numbers, words
 from vcc_jax.gaze.tracks import Recording, Track, runs
 from vcc_jax.gaze.units import SCREEN_FRACTIONS
 
+OPTIONS: tuple[str, ...] = ("stimulus_message",)
+
 
 def recognises(export: Export) -> bool:
     return bool(export.pair("fpog#", "bpog#"))
@@ -23,12 +25,14 @@ def read(export: Export) -> Recording:
         required = ["FPOGX", "FPOGY", "FPOGD"]
     else:
         required = [*(export.pair("bpog#") or ("FPOGX", "FPOGY")), export.need(clock, "TIME")]
-    table = export.table(required, clock, "FPOGID", "FPOGV", "BPOGV", "MEDIA_ID", "MEDIA_NAME")
+    table = export.table(required, clock, "FPOGID", "FPOGV", "BPOGV", "MEDIA_ID", "MEDIA_NAME", "USER")
     time, x, y = numbers(table, clock), numbers(table, required[0]), numbers(table, required[1])
     valid = ~is_false(table, required[0][:4] + "V")
     duration = numbers(table, "FPOGD") if has_fixations else None
     identity = words(table, "FPOGID" if "FPOGID" in table else clock)
     media = words(table, "MEDIA_NAME" if "MEDIA_NAME" in table else "MEDIA_ID")
+    if export.hints.stimulus_message:
+        media = _named_by_messages(export, words(table, "USER"))
     reader = re.sub(r"_(all_gaze|fixations)$", "", export.name)
 
     recording = Recording([])
@@ -36,6 +40,8 @@ def read(export: Export) -> Recording:
         recording.lost = int(is_false(table, "BPOGV").sum())
     for part in runs(words(table, "MEDIA_ID"), media):
         rows = np.arange(part.start, part.stop)
+        if export.hints.stimulus_message and not media[part.start]:
+            continue
         if duration is None:
             track = Track(time[rows], np.where(valid[rows], x[rows], np.nan), y[rows])
         else:
@@ -47,3 +53,12 @@ def read(export: Export) -> Recording:
         stimulus = media[part.start] or None
         recording.tracks.append(replace(track, units=SCREEN_FRACTIONS, stimulus=stimulus, reader=reader))
     return recording
+
+
+def _named_by_messages(export: Export, messages: np.ndarray) -> np.ndarray:
+    """A stimulus stays from the message that names it until one that names another."""
+    media, shown = np.empty_like(messages), ""
+    for run in runs(messages):
+        shown = export.media_in(messages[run.start]) or shown
+        media[run] = shown
+    return media

@@ -9,6 +9,8 @@ from vcc_jax.gaze.tracks import Recording, Track, runs, sample_interval
 from vcc_jax.gaze.units import CAMERA_PIXELS, SURFACE_FRACTIONS, SURFACE_PIXELS
 from vcc_jax.tables import read_table
 
+OPTIONS: tuple[str, ...] = ()
+
 _POSITIONS = (
     "fixation#normalized",
     "gazepositiononsurface#normalized",

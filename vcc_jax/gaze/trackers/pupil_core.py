@@ -9,6 +9,8 @@ from vcc_jax.gaze.trackers.export import Export, is_false, numbers, words
 from vcc_jax.gaze.tracks import Recording, Track, runs
 from vcc_jax.gaze.units import CAMERA_FRACTIONS, SURFACE_FRACTIONS
 
+OPTIONS: tuple[str, ...] = ()
+
 LOWEST_CONFIDENCE = 0.6  # Pupil Player's own default.
 
 

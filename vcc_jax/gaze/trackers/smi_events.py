@@ -9,9 +9,12 @@ import numpy as np
 
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.trackers.export import Export, is_one_of, numbers, words
-from vcc_jax.gaze.trackers.smi_header import screen_of, showings_in, subject_of
+from vcc_jax.gaze.trackers.messages import showings_in
+from vcc_jax.gaze.trackers.smi_header import screen_of, subject_of
 from vcc_jax.gaze.tracks import Recording, Track, one_eye, runs, split
 from vcc_jax.tables import Table, column_key, read_text
+
+OPTIONS: tuple[str, ...] = ("eye", "stimulus_message")
 
 
 def recognises(export: Export) -> bool:

@@ -6,9 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from vcc_jax.errors import UserError
-from vcc_jax.gaze.trackers.export import Export, is_one_of, numbers, stated_seconds, words
-from vcc_jax.gaze.trackers.smi_header import screen_of, showings_in, subject_of
+from vcc_jax.gaze.spellings import stated_seconds
+from vcc_jax.gaze.trackers.export import Export, is_one_of, numbers, words
+from vcc_jax.gaze.trackers.messages import showings_in
+from vcc_jax.gaze.trackers.smi_header import screen_of, subject_of
 from vcc_jax.gaze.tracks import Recording, Track, mean_of_eyes, one_eye, runs, sample_interval, split
+
+OPTIONS: tuple[str, ...] = ("eye", "stimulus_message")
 
 _EYES = ("left", "right", "binocular")
 

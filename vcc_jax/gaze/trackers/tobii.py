@@ -5,13 +5,19 @@ from dataclasses import replace
 import numpy as np
 
 from vcc_jax.errors import UserError
+from vcc_jax.gaze.spellings import stated_seconds
 from vcc_jax.gaze.stimuli import is_video
-from vcc_jax.gaze.trackers.export import Export, is_one_of, likely_seconds, numbers, stated_seconds, words
+from vcc_jax.gaze.trackers.export import Export, is_one_of, likely_seconds, numbers, words
+from vcc_jax.gaze.trackers.rows import LONGEST_SAMPLE
 from vcc_jax.gaze.tracks import Box, Recording, Series, Track, mean_of_eyes, runs, sample_interval
-from vcc_jax.gaze.units import CAMERA_PIXELS, IMAGE_FRACTIONS, SCREEN_PIXELS
+from vcc_jax.gaze.units import CAMERA_FRACTIONS, CAMERA_PIXELS, IMAGE_FRACTIONS, SCREEN_PIXELS
 from vcc_jax.tables import Table
 
+OPTIONS: tuple[str, ...] = ()
+
 _PIXELS = "(dacspx|rcspx|px)?"
+# Columns, or sensors in the first rows, that only a head-worn tracker has.
+_OF_GLASSES = "(gyro(x|scope)|accelerometer|gazepoint3dx|mappedfixationx|mappedgaze(data|point)x).*"
 _COLUMNS = {
     "time": ("recordingtimestamp.{0,2}", "computertimestamp.{0,2}", "eyetrackertimestamp.{0,2}"),
     "type": ("eyemovementtype",),
@@ -31,7 +37,6 @@ _COLUMNS = {
     "screen_width": (f"recordingresolutionwidth{_PIXELS}",),
     "screen_height": (f"recordingresolutionheight{_PIXELS}",),
 }
-_LONGEST_SAMPLE = 0.035  # Seconds. The Raw filter calls every sample a fixation.
 
 Names = dict[str, str | None]
 Pairs = list[tuple[str, str]]
@@ -39,9 +44,8 @@ Pairs = list[tuple[str, str]]
 
 def recognises(export: Export) -> bool:
     own = "eyemovementtype|presented(media|stimulus)name|recording(name|timestamp.{0,2})|participantname"
-    # Tobii Studio, the older program, writes the same words without spaces and in other frames.
     position = export.column(rf"(gaze|fixation)point(left|right)?x({_PIXELS}|mcsnorm|mcspx)")
-    return bool(export.column(own) and position and not export.column("gazeeventtype"))
+    return bool(export.column(own) and position)
 
 
 def read(export: Export) -> Recording:
@@ -75,7 +79,7 @@ def read(export: Export) -> Recording:
         has_media = (media[whole] != "").any()
         lengths = duration[whole][is_fixation[whole]]
         is_filtered = bool(fixation) and len(lengths) > 0 and not was_raw[whole].any()
-        is_filtered = is_filtered and not np.median(lengths) <= _LONGEST_SAMPLE
+        is_filtered = is_filtered and not np.median(lengths) <= LONGEST_SAMPLE
         if not is_filtered:
             export.need(names["time"], "Recording timestamp")
         for part in runs(media[whole], *np.nan_to_num(layout[whole]).T):
@@ -114,7 +118,9 @@ def read(export: Export) -> Recording:
 
 def _positions(export: Export, has_box: bool, *choices: list[str]) -> tuple[Pairs, str]:
     """The columns in the frame nearest to the image. With its box, pixels are best: they go past its edge."""
-    fractions, pixels = ("mcsnorm", IMAGE_FRACTIONS), (_PIXELS, SCREEN_PIXELS)
+    is_head_worn = export.column(_OF_GLASSES) and not export.column("presented(media|stimulus)name")
+    fractions = ("mcsnorm", CAMERA_FRACTIONS if is_head_worn else IMAGE_FRACTIONS)
+    pixels = (_PIXELS, CAMERA_PIXELS if is_head_worn else SCREEN_PIXELS)
     frames = [pixels, fractions] if has_box else [fractions, pixels]
     for suffix, units in [*frames, ("mcspx", CAMERA_PIXELS)]:
         for prefixes in choices:

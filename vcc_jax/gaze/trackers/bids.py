@@ -1,0 +1,220 @@
+"""BIDS eye tracking: an eye's samples in `*_physio.tsv.gz`, explained by the files around it."""
+
+import math
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from vcc_jax.column_roles import COMMAND_OPTION, Role, assign_roles
+from vcc_jax.errors import UserError
+from vcc_jax.gaze.geometry import from_top_left
+from vcc_jax.gaze.spellings import stated_seconds
+from vcc_jax.gaze.trackers.bids_files import (
+    Sidecar,
+    companions,
+    read_recording,
+    read_sidecar,
+    section,
+    split_name,
+)
+from vcc_jax.gaze.trackers.export import Export, is_one_of, likely_seconds, numbers, words
+from vcc_jax.gaze.trackers.messages import showings_in
+from vcc_jax.gaze.trackers.positions import read_positions
+from vcc_jax.gaze.tracks import Recording, Series, Showing, Size, Track, sample_interval, split
+from vcc_jax.gaze.units import SCREEN_FRACTIONS, SCREEN_PIXELS
+from vcc_jax.tables import Table, read_table
+
+OPTIONS = ("columns", "units", "origin", "eye", "stimulus_message")
+
+_SAMPLES = ("physio", "eyetrack")  # The second is from drafts of the standard.
+_ROLES = (
+    Role("x", ("xcoordinate", "eye1xcoordinate"), required=True),
+    Role("y", ("ycoordinate", "eye1ycoordinate"), required=True),
+    Role("time", ("timestamp", "eyetimestamp|time")),
+)
+
+
+def recognises(export: Export) -> bool:
+    entities, suffix = split_name(export.path)
+    return "sub" in entities and suffix in (*_SAMPLES, "physioevents")
+
+
+def read(export: Export) -> Recording:
+    path, hints = export.path, export.hints
+    if (chosen := _chosen_file(export)) != path:
+        return Recording([], is_spare=True, notes=[f"This recording is read from {chosen.name}."])
+    sidecar = read_sidecar(path, split_name(path)[1])
+    frame = sidecar.get("SampleCoordinateSystem", "gaze-on-screen")
+    if frame != "gaze-on-screen":
+        raise UserError(f"{path}: its SampleCoordinateSystem is {frame!r}. Only gaze-on-screen is read.")
+    table = read_recording(path, sidecar)
+    of_samples = {role: column for role, column in hints.columns.items() if role != "id"}
+    names = assign_roles(table, _ROLES, of_samples, COMMAND_OPTION)
+    recording = Recording([], columns=dict(names.filled))
+
+    display = section(read_sidecar(path, "events"), "StimulusPresentation")
+    origin = hints.origin or _origin(
+        path, display.get("ScreenOrigin") or sidecar.get("EnvironmentCoordinates")
+    )
+    x, y = read_positions(
+        table, names, replace(hints, origin=origin), are_samples=True, notes=recording.notes
+    )
+    clock = _Clock(table, names.get("time"), sidecar)
+    track = Track(
+        clock.time,
+        x,
+        y,
+        units=hints.units or _units(path, sidecar, names["x"]),
+        reader=f"sub-{split_name(path)[0].get('sub')}" if recognises(export) else None,
+        screen=hints.screen or _screen(display.get("ScreenResolution") or sidecar.get("ScreenResolution")),
+    )
+    track = from_top_left(track, origin)
+
+    messages: list[tuple[float, str]] = []
+    for file in companions(path, "physioevents", ".tsv.gz", ".tsv")[-1:]:
+        about = read_sidecar(path, "physioevents")
+        events = read_recording(file, about)
+        onset = clock.of_onsets(numbers(events, "onset"), about)
+        messages = list(zip(onset.tolist(), words(events, "message").tolist(), strict=True))
+        if (is_fixation := is_one_of(events, "trial_type", "fixation")).any():
+            recording.lost = int(np.isnan(x).sum())
+            track = _fixations(track, onset[is_fixation], _durations(events.take(is_fixation), about))
+    showings = [] if hints.stimulus_message else _showings(export)
+    showings = showings or showings_in(export, messages, path.name.partition(".")[0], has_spaces=False)
+    recording.tracks = list(split(track, showings))
+    return recording
+
+
+def _chosen_file(export: Export) -> Path:
+    """Of the given files of one recording, that of the wanted eye, of both eyes, or with the most gaze."""
+
+    def recording_of(path: Path) -> tuple[Path, dict[str, str]]:
+        return path.resolve().parent, split_name(path)[0] | {"recording": ""}
+
+    given = {path.resolve(): path for path in (*export.hints.files, export.path)}.values()
+    sidecars = {
+        path: read_sidecar(path, split_name(path)[1])
+        for path in given
+        if recording_of(path) == recording_of(export.path)
+        and split_name(path)[1] in _SAMPLES
+        and path.suffix != ".json"
+    }
+    eyes = {
+        path: str(sidecar.get("RecordedEye")).lower()
+        for path, sidecar in sidecars.items()
+        if "coordinate" in str(sidecar.get("Columns", "coordinate")) or "x" in export.hints.columns
+    }
+    if not eyes:
+        raise UserError(f"{export.path} holds no gaze samples. Give an eye tracker's *_physio.tsv.gz file.")
+    if wanted := export.hints.eye:
+        eyes = {path: eye for path, eye in eyes.items() if eye == wanted}
+        if not eyes:
+            raise UserError(f"{export.path}: its RecordedEye is not {wanted}, so --eye cannot be honoured.")
+    files = sorted(path for path, eye in eyes.items() if eye == "cyclopean") or sorted(eyes)
+    if len(files) == 1:
+        return files[0]
+    return max(files, key=lambda path: _samples_found(read_recording(path, sidecars[path])))
+
+
+def _samples_found(table: Table) -> int:
+    return int(np.isfinite(numbers(table, next(filter(_ROLES[0].fits, table.header), None))).sum())
+
+
+class _Clock:
+    """`time` is in seconds since the start of the run, as the onsets in `*_events.tsv` are."""
+
+    def __init__(self, table: Table, column: str | None, sidecar: Sidecar) -> None:
+        rate, start = sidecar.get("SamplingFrequency"), sidecar.get("StartTime")
+        self._start = float(start) if isinstance(start, int | float) else 0.0
+        self._step = 1 / rate if isinstance(rate, int | float) and rate > 0 else math.nan
+        stamps = numbers(table, column) if column else np.arange(len(table), dtype=float)
+        if not np.isfinite(stamps).any() or (not column and math.isnan(self._step)):
+            raise UserError(f"{table.path} has no samples with a timestamp, or no SamplingFrequency.")
+        self._first = stamps[np.isfinite(stamps)][0]
+        self._unit = self._step
+        if column:
+            self._unit = _stated_unit(sidecar, column) or likely_seconds(sample_interval(stamps), 4e-4)
+        self.time = self._of_stamps(stamps)
+
+    def _of_stamps(self, stamps: Series) -> Series:
+        return self._start + (stamps - self._first) * self._unit
+
+    def of_onsets(self, onsets: Series, about: Sidecar) -> Series:
+        """The tracker's events are timed by a column of the samples, or else by their row."""
+        if about.get("OnsetSource") != "n/a":
+            return self._of_stamps(onsets)
+        rows = np.arange(len(self.time))
+        beyond = onsets - onsets.clip(0, rows[-1])
+        return np.interp(onsets, rows, self.time) + beyond * sample_interval(self.time)
+
+
+def _stated_unit(sidecar: Sidecar, column: str) -> float | None:
+    unit = str(section(sidecar, column).get("Units")).lower()
+    return stated_seconds("_" + re.sub("second$", "seconds", unit))
+
+
+def _durations(fixations: Table, about: Sidecar) -> Series:
+    """The standard asks for seconds, but its own example has milliseconds."""
+    duration = numbers(fixations, "duration")
+    usual = float(np.median(duration[duration > 0])) if (duration > 0).any() else math.nan
+    return duration * (_stated_unit(about, "duration") or likely_seconds(usual, 0.01))
+
+
+def _fixations(samples: Track, start: Series, duration: Series) -> Track:
+    """The tracker's fixations have no position, so each gets the mean of its samples."""
+    found = samples.take(np.isfinite(samples.time + samples.x))
+    found = found.take(np.argsort(found.time, kind="stable"))
+    first, stop = (np.searchsorted(found.time, edge - 1e-7) for edge in (start, start + duration))
+    sums = (np.append(0, np.cumsum(axis)) for axis in (found.x, found.y))
+    x, y = ((total[stop] - total[first]) / np.where(stop > first, stop - first, np.nan) for total in sums)
+    return replace(samples, time=start, x=x, y=y, duration=duration)
+
+
+def _showings(export: Export) -> list[Showing]:
+    """The stimuli of `*_events.tsv`. One without a duration stays until the next."""
+    files, column = companions(export.path, "events", ".tsv"), export.hints.columns.get("id")
+    if not files:
+        if column:
+            raise UserError(f"{export.path} has no *_events.tsv beside it, in which to find {column!r}.")
+        return []
+    events = read_table(files[-1], ["onset", column] if column else ["onset"])
+    names = words(events, column or "stim_file")
+    start = numbers(events, "onset")
+    rows = np.flatnonzero(~np.isin(names, ["", "n/a"]) & np.isfinite(start))
+    rows = rows[np.argsort(start[rows], kind="stable")]
+    start, duration = start[rows], numbers(events, "duration" if "duration" in events else None)[rows]
+    end = np.where(duration > 0, start + duration, np.append(start, math.inf)[1:])
+    return list(map(Showing, start, end, names[rows].tolist()))
+
+
+def _origin(path: Path, stated: object) -> str:
+    corner = set(re.findall("[a-z]+", str(stated or "top left").lower()))
+    if corner in ({"top", "left"}, {"bottom", "left"}):
+        return "top-left" if "top" in corner else "bottom-left"
+    raise UserError(
+        f"{path}: its ScreenOrigin is {stated}, which leaves the direction of y open. "
+        "Add --origin centre if positions count from the centre with y upwards."
+    )
+
+
+def _units(path: Path, sidecar: Sidecar, column: str) -> str:
+    stated = str(section(sidecar, column).get("Units") or sidecar.get("SampleCoordinateUnits") or "pixel")
+    if stated.lower() in ("px", "pixel", "pixels"):
+        return SCREEN_PIXELS
+    if stated.lower().startswith(("norm", "fraction")):
+        return SCREEN_FRACTIONS
+    raise UserError(
+        f"{path}: its positions are in {stated!r}. Only pixels and fractions of the screen are read; "
+        "if they are one of those, say so with --units."
+    )
+
+
+def _screen(resolution: object) -> Size | None:
+    if not (isinstance(resolution, list) and len(resolution) == 2):
+        return None
+    if not all(isinstance(side, int | float) and side > 0 for side in resolution):
+        return None
+    width, height = (side + side % 2 for side in resolution)  # Converters give 1919 for 1920.
+    return width, height

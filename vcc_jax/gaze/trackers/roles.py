@@ -1,0 +1,112 @@
+"""The roles of a tracker table's columns, and which columns fill them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from vcc_jax.column_roles import COMMAND_OPTION, Columns, Role, assign_roles, bare_name, read_with_roles
+from vcc_jax.errors import UserError
+from vcc_jax.gaze import spellings
+from vcc_jax.gaze.movements import event_role
+from vcc_jax.gaze.stimuli import is_media
+from vcc_jax.gaze.trackers.export import Export
+from vcc_jax.gaze.tracks import runs
+from vcc_jax.tables import Table
+
+EYES = ("left", "right")
+
+_VALID = "(is|gaze)?valid(ity)?(code|flag)?"
+_PROBED_ROWS = 1000
+ROLES = (
+    Role("time", spellings.TIME, likely="time(stamp)?$"),
+    Role("duration", (spellings.DURATION,), likely=spellings.LIKE_DURATION),
+    Role("end", (spellings.END,)),
+    Role("id", (*spellings.IMAGE, "id"), likely="image|stimul|picture"),
+    Role("reader", (*spellings.READER, "user(id|name)?", "recordingsessionlabel"), spellings.LIKE_READER),
+    Role("trial", ("trial(index)?", "trial(id|nr|no|num|number)", "recordingname", "session(id)?")),
+    Role("eye", ("eye(used|tracked)?",)),
+    Role("fixation", ("(current)?fix(ation)?(id|index|idx|nr|no|num|number)",)),
+)
+
+
+def has_eye(export: Export, eye: str) -> bool:
+    return bool(export.pair(*spellings.of_eye(eye)))
+
+
+def read_columns(
+    export: Export, positions: Sequence[str], others: Sequence[Role] = ()
+) -> tuple[Table, Columns]:
+    """`positions` are the spellings of x and y, best first. `others` go beside or in place of the `ROLES`."""
+    chosen = export.hints.columns
+    roles = {role.name: role for role in (*_position_roles(export, positions), *ROLES, *others)}
+    required = [role for role in roles.values() if role.required]
+    known = {role.name: chosen[role.name] for role in required if role.name in chosen}
+    table = export.without_totals(read_with_roles(export.path, required, known, COMMAND_OPTION)[0])
+
+    roles["id"] = replace(roles["id"], spellings=(*roles["id"].spellings, *_naming_images(table)))
+    roles["event"] = event_role(table)
+    names = assign_roles(table, list(roles.values()), chosen, COMMAND_OPTION)
+    if "id" not in chosen and _numbers_rows(table, names):
+        rest = tuple(
+            pattern for pattern in roles["id"].spellings if not re.fullmatch(pattern, bare_name(names["id"]))
+        )
+        roles["id"] = replace(roles["id"], spellings=rest)
+        names = assign_roles(table, list(roles.values()), chosen, COMMAND_OPTION)
+    if not ("time" in names or "duration" in names):
+        raise UserError(
+            f"{export.path} has no column of times or durations among {', '.join(table.header)[:300]}. "
+            "Name one, as in --column time=NAME or --column duration=NAME."
+        )
+    return table, names
+
+
+def _position_roles(export: Export, positions: Sequence[str]) -> list[Role]:
+    """Either x and y, or a pair for each eye, and in both cases what says if they are valid."""
+    chosen, wanted = export.hints.columns, export.hints.eye
+    eyes = [eye for eye in EYES if has_eye(export, eye) or f"{eye}_x" in chosen]
+    own_pair = export.pair(*(pattern for pattern in positions if pattern != spellings.CURSOR))
+    is_asked_for = wanted in eyes or any(f"{eye}_x" in chosen for eye in EYES)
+    is_cursor = positions[0] == spellings.CURSOR
+    if eyes and "x" not in chosen and not is_cursor and (is_asked_for or not own_pair):
+        roles = [Role("valid", (_VALID,))]
+        for eye in eyes:
+            roles += [_axis_role(f"{eye}_{axis}", spellings.of_eye(eye), [spellings.CURSOR]) for axis in "xy"]
+            roles.append(Role(f"{eye}_valid", (_valid_of(eye),)))
+        return roles
+    likely = [spellings.CURSOR, *(spellings.of_eye(eye)[1] for eye in EYES)]
+    x = bare_name(chosen.get("x", ""))
+    of_own_eye = [_valid_of(eye) for eye in EYES if _axis_role("x", spellings.of_eye(eye), []).fits(x)]
+    valid = Role("valid", (_VALID, *of_own_eye), likely="valid|confidence")
+    return [_axis_role("x", positions, likely), _axis_role("y", positions, likely), valid]
+
+
+def _axis_role(name: str, usual: Sequence[str], likely: Sequence[str]) -> Role:
+    """Only x reports the columns that it left, since y's would say the same."""
+    axis = name[-1]
+    patterns = tuple(spellings.on_axis(pattern, axis) for pattern in usual)
+    others = spellings.on_axis(f"^({'|'.join(likely)})$", axis) if likely and axis == "x" else ""
+    return Role(name, patterns, others, required=True)
+
+
+def _valid_of(eye: str) -> str:
+    side = f"({eye}|{eye[0]})(eye)?"
+    return f"{_VALID}{side}|{side}(gaze|gazepoint)?{_VALID}"
+
+
+def _naming_images(table: Table) -> tuple[str, ...]:
+    """A spelling for the columns that hold file names of images, whatever they are called."""
+    probed = np.arange(0, len(table), 1 + len(table) // _PROBED_ROWS)
+    names = []
+    for name, cells in zip(table.header, table.cells, strict=True):
+        filled = [cell for cell in cells[probed].tolist() if cell not in ("", ".", "-")]
+        if 2 * sum(map(is_media, filled)) > len(filled):
+            names.append(re.escape(bare_name(name)))
+    return ("|".join(names),) if names else ()
+
+
+def _numbers_rows(table: Table, names: Columns) -> bool:
+    """Among samples, an id that changes with every row numbers the rows and names no image."""
+    is_samples = "duration" not in names and "end" not in names
+    return "id" in names and is_samples and len(runs(table.array(names["id"]))) == len(table)

@@ -1,0 +1,243 @@
+"""From a table whose columns have roles to tracks, whether a row is a sample, a fixation or another event."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+from jaxtyping import Int
+
+from vcc_jax.column_roles import Columns, bare_name
+from vcc_jax.errors import UserError
+from vcc_jax.gaze.detection import pixels_per_unit
+from vcc_jax.gaze.geometry import from_top_left
+from vcc_jax.gaze.movements import Flags, read_movements
+from vcc_jax.gaze.trackers.clocks import read_times
+from vcc_jax.gaze.trackers.export import Export, words
+from vcc_jax.gaze.trackers.positions import read_positions
+from vcc_jax.gaze.tracks import Recording, Series, Track, one_eye, runs, sample_interval
+from vcc_jax.gaze.units import SCREEN_FRACTIONS, SCREEN_PIXELS
+from vcc_jax.tables import Cells, Table
+
+Indices: TypeAlias = Int[np.ndarray, " n"]
+
+LONGEST_SAMPLE = 0.035  # Seconds. Tobii's Raw filter calls every sample a fixation.
+_SLOWEST_STEP = 0.08  # Seconds between samples, and
+_WIDEST_STEP = 40  # pixels between them, beyond which rows look like fixations.
+_PAUSE = 0.1  # Seconds without a row that end a fixation of unstated duration.
+
+
+class Rows:
+    """`recording` gathers counts and notes; the caller adds the `tracks` that it wants."""
+
+    def __init__(
+        self,
+        export: Export,
+        table: Table,
+        names: Columns,
+        *,
+        time_unit: str | None = None,
+        units: str | None = None,
+        is_mouse: bool = False,
+    ) -> None:
+        """`time_unit` and `units` are the format's own, if it has any."""
+        self._export, self._names, hints = export, names, export.hints
+        self.recording = Recording([], columns=dict(names.filled), notes=replace(names, filled={}).notes())
+        self.table = _by_reader_and_eye(table, names)
+        time, duration = read_times(self.table, names, hints.time_unit or time_unit, self.recording.notes)
+        self._is_fixation, self._is_blink = np.ones(len(table), bool), np.zeros(len(table), bool)
+        if "event" in names:
+            self._is_fixation, self._is_blink = read_movements(self.table, names["event"])
+        # Such columns repeat a fixation's position over its samples, and are empty between fixations.
+        self._has_fixation_points = "fix" in bare_name(names.get("x") or "")
+
+        if duration is not None and self._describes_no_fixations(time, duration):
+            self.recording.notes.append("The durations are not those of fixations, so the rows are samples.")
+            time, duration = read_times(
+                self.table, _without_durations(names), hints.time_unit or time_unit, []
+            )
+        are_samples = duration is None or _goes_on(time, duration).mean() > 0.5
+        is_mouse = is_mouse and duration is None
+        x, y = read_positions(
+            self.table, names, hints, are_samples=are_samples and not is_mouse, notes=self.recording.notes
+        )
+        x = np.where(self._is_blink, np.nan, x)
+        units = hints.units or units or _likely_units(x, y)
+        self._all = Track(time, x, y, duration, units, is_mouse, screen=hints.screen)
+        if duration is None and not is_mouse and hints.format != "table":
+            self._check_are_samples()
+
+    def tracks(self, apart: Sequence[np.ndarray] = ()) -> Iterator[tuple[int, Track]]:
+        """A track for each look at a stimulus, with its first row. A change in any of `apart` ends one too."""
+        reader, case, trial = (self.text(role) for role in ("reader", "id", "trial"))
+        used = self._rows_of_one_eye(reader, case, trial)
+        if case.any():  # Rows without a stimulus are calibration, or the time between stimuli.
+            used &= case != ""
+        movement = self._number_fixations(reader, trial)
+        if movement is not None:
+            self._count_left_out(used, movement)
+            rows_in = np.bincount(movement + 1)[1:]
+        rows = np.flatnonzero(used)
+        for run in runs(*(key[rows] for key in (reader, case, trial, self.text("eye"), *apart))):
+            part = rows[run]
+            track = self._all.take(part) if movement is None else self._fixations(part, movement, rows_in)
+            track = from_top_left(track, self._export.hints.origin)
+            yield int(part[0]), replace(track, stimulus=case[part[0]] or None, reader=reader[part[0]] or None)
+
+    def text(self, role: str) -> Cells:
+        cells = words(self.table, self._names.get(role))
+        return np.where(cells == ".", "", cells)
+
+    def _describes_no_fixations(self, time: Series, duration: Series) -> bool:
+        """Samples can come with a duration too: their own, or that of the whole trial."""
+        if len(time) < 20 or not np.isfinite(time).any():
+            return False
+        if "duration" not in self._export.hints.columns and np.mean(duration <= LONGEST_SAMPLE) > 0.9:
+            return True
+        is_marked = self._has_fixation_points or "fixation" in self._names or "event" in self._names
+        goes_on = _goes_on(time, duration)
+        if is_marked or goes_on.mean() < 0.5:
+            return False
+        x = next(
+            self.table.array(self._names[role]) for role in ("x", "left_x", "right_x") if role in self._names
+        )
+        return bool((x[1:] != x[:-1])[goes_on[1:]].mean() > 0.1)
+
+    def _check_are_samples(self) -> None:
+        scale = pixels_per_unit(self._all)
+        jumps = np.hypot(np.diff(self._all.x) * scale[0], np.diff(self._all.y) * scale[1])
+        jumps = jumps[np.isfinite(jumps) & (np.diff(self._all.time) > 0)]
+        if sample_interval(self._all.time) > _SLOWEST_STEP or (
+            len(jumps) and np.median(jumps) > _WIDEST_STEP
+        ):
+            raise UserError(
+                f"{self.table.path}: its rows lie too far apart for gaze samples. If they are fixations, add "
+                "--column duration=NAME or --column end=NAME. If they are samples, sort them by time, or "
+                "add --format table (or --format mouse for a cursor)."
+            )
+
+    def _rows_of_one_eye(self, *keys: Cells) -> Flags:
+        """Where each eye has its own rows, one eye is kept for each look."""
+        wanted, eye = self._export.hints.eye, np.strings.lower(self.text("eye"))
+        if wanted and "x" in self._names and not any(cell[:1] in ("l", "r") for cell in set(eye.tolist())):
+            raise UserError(f"{self.table.path} does not tell left from right, so --eye cannot be honoured.")
+        if not eye.any():
+            return np.ones(len(eye), bool)
+        looks: dict[tuple[str, ...], dict[str, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
+        for run in runs(*keys, eye):
+            if eye[run.start]:
+                looks[tuple(key[run.start] for key in keys)][eye[run.start]].append(np.r_[run])
+        used = eye == ""
+        for eyes in looks.values():
+            rows = {name: np.concatenate(parts) for name, parts in eyes.items()}
+            tracks = {name: self._all.take(own[self._is_fixation[own]]) for name, own in rows.items()}
+            for kept in one_eye(tracks, wanted):
+                used[next(rows[name] for name, track in tracks.items() if track is kept)] = True
+        return used
+
+    def _number_fixations(self, *keys: Cells) -> Indices | None:
+        """The fixation that each row belongs to, or -1. None if fixations have yet to be found."""
+        track, number = self._all, _without_filler(self.text("fixation"))
+        if track.is_mouse or (track.duration is None and self._is_unclassified(number)):
+            return None
+        belongs = self._is_fixation & ((number != "") | ~number.any())
+        if track.duration is None and self._has_fixation_points:
+            belongs &= np.isfinite(track.x)
+        rows = np.flatnonzero(belongs)
+        own = track.take(rows)
+        steps = np.abs(np.diff(own.time, prepend=np.nan))
+        if own.duration is None:
+            goes_on = steps <= _PAUSE + sample_interval(track.time)
+        elif number.any():
+            goes_on = ~(steps >= np.fmax(own.duration, LONGEST_SAMPLE))
+        else:
+            goes_on = _goes_on(own.time, own.duration)
+        alike = [key[rows] for key in (*keys, self.text("eye"), number)]
+        if not number.any():
+            alike.append(np.cumsum(~belongs & (self.text("event") != ""))[rows])
+            if self._has_fixation_points:
+                alike += [own.x, own.y]
+        for key in alike:
+            goes_on[1:] &= key[1:] == key[:-1]
+        goes_on[:1] = False
+        movement = np.full(len(track), -1)
+        movement[rows] = np.cumsum(~goes_on) - 1
+        return movement
+
+    def _is_unclassified(self, number: Cells) -> bool:
+        """Whether nothing groups the samples, or each is numbered by itself."""
+        if number.any():
+            return len(runs(number)) > len(number) / 2
+        return not ("event" in self._names or self._has_fixation_points)
+
+    def _count_left_out(self, used: Flags, movement: Indices) -> None:
+        has_samples = self._all.duration is None or np.count_nonzero(movement >= 0) > 2 * (
+            movement.max(initial=0) + 1
+        )
+        if not has_samples:
+            self.recording.other_events += int((used & (movement < 0)).sum())
+        elif self._has_fixation_points:
+            self.recording.lost += int((used & self._is_blink).sum())
+        else:
+            self.recording.lost += int((used & np.isnan(self._all.x)).sum())
+
+    def _fixations(self, part: Indices, movement: Indices, rows_in: Indices) -> Track:
+        step = sample_interval(self._all.time[part])
+        part = part[movement[part] >= 0]
+        own = self._all.take(part)
+        numbers, first, place, count = np.unique(
+            movement[part], return_index=True, return_inverse=True, return_counts=True
+        )
+        last = first + count - 1
+        found = np.isfinite(own.x)
+        with np.errstate(invalid="ignore"):
+            x, y = (
+                np.bincount(place, np.where(found, axis, 0)) / np.bincount(place, found)
+                for axis in (own.x, own.y)
+            )
+        if own.duration is None:
+            return replace(
+                own, time=own.time[first], x=x, y=y, duration=own.time[last] - own.time[first] + step
+            )
+        # Where the duration grows while a fixation lasts, its last row describes it.
+        is_running = (own.duration[last] > own.duration[first]) & found[last]
+        x, y = np.where(is_running, own.x[last], x), np.where(is_running, own.y[last], y)
+        # A fixation that outlasts its stimulus counts for the rows that it had there.
+        duration = own.duration[last] * np.where(is_running, 1, count / rows_in[numbers])
+        return replace(own, time=own.time[first], x=x, y=y, duration=duration)
+
+
+def _by_reader_and_eye(table: Table, names: Columns) -> Table:
+    """Brings together the rows of readers or eyes that take turns, in the order of their first rows."""
+    if "reader" not in names and "eye" not in names:
+        return table
+    keys = zip(*(words(table, names.get(role)).tolist() for role in ("reader", "eye")), strict=True)
+    places: dict[tuple[str, str], int] = {}
+    return table.take(np.argsort([places.setdefault(key, len(places)) for key in keys], kind="stable"))
+
+
+def _without_durations(names: Columns) -> Columns:
+    return replace(
+        names, filled={role: name for role, name in names.filled.items() if role not in ("duration", "end")}
+    )
+
+
+def _goes_on(time: Series, duration: Series) -> Flags:
+    """Whether a row repeats the duration of the row before it, long before that has passed."""
+    step = np.diff(time, prepend=np.nan)
+    return (np.diff(duration, prepend=np.nan) == 0) & (step > 0) & (step < duration / 2)
+
+
+def _without_filler(number: Cells) -> Cells:
+    """Between fixations, some programs write -1, 0 or NaN in place of a number."""
+    number = np.where(np.isin(np.strings.lower(number), ["-1", "-1.0", "nan", "na", "n/a"]), "", number)
+    numbers = [number[run.start] for run in runs(number)]
+    zeros, others = sum(cell in ("0", "0.0") for cell in numbers), set(numbers) - {"0", "0.0", ""}
+    is_filler = len(others) > 1 and zeros > 0.4 * len(numbers) and 2 * len(numbers) < len(number)
+    return np.where(np.isin(number, ["0", "0.0"]), "", number) if is_filler else number
+
+
+def _likely_units(x: Series, y: Series) -> str:
+    reach = np.maximum(abs(x), abs(y))[np.isfinite(x + y)]
+    return SCREEN_FRACTIONS if len(reach) and np.quantile(reach, 0.9) <= 2 else SCREEN_PIXELS

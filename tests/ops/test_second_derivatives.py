@@ -24,7 +24,7 @@ def normed_over_two_shares(x, weights):
 
 def graph(x, weights):
     nodes = gelu(x @ weights)
-    compared = Graph(nodes, nodes, x[..., 0], x[..., 0], squared=False, block_entries=16)
+    compared = Graph(nodes, nodes, x[..., 0], x[..., 0], squared=False)
     distances, _ = map_normalised(lambda features, _: features.mean(-1, keepdims=True), compared)
     return neighbour_max(nodes, find_neighbours(compared, 3, 1)) + distances
 

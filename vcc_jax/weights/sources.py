@@ -12,7 +12,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from vcc_jax.errors import UserError
-from vcc_jax.files import cache_folder, local_path
+from vcc_jax.files import cache_folder, lease_until_exit, local_path
 from vcc_jax.runs.locks import locked
 from vcc_jax.weights.cards import MODEL_CARD, PREPROCESSOR_CARD, read_card
 from vcc_jax.weights.tensors import read_tensors
@@ -31,6 +31,7 @@ ADVICE = (
 
 def _download(url: str) -> Path:
     path = cache_folder("weights") / hashlib.sha256(url.encode()).hexdigest()[:32]
+    lease_until_exit(path)
     partial = path.with_suffix(".partial")
     with locked(path.with_suffix(".lock"), "Waiting for another process to download the weights.", wait=True):
         if path.exists():

@@ -63,6 +63,7 @@ def predict_cases(
         classes=predictor.classes,
         extra={IMAGE_COLUMN: [case.pixels for case in cases]},  # Lets `vcc compare` tell data sets apart.
         log_odds=predictor.task.log_odds(np.array(log_probabilities)),
+        task_type=type(predictor.task),
     )
     of_heads = {name: np.array(values, float) for name, values in heads.items()}
     return CasePredictions(predictions, of_heads, maps.metrics(predictions.patients), grad_cam_cells)

@@ -2,11 +2,12 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.configuration.limits import Count, Positive
 from vcc_jax.errors import UserError
+from vcc_jax.losses.labels import Questions, has_class, known, own_shares, targets
 from vcc_jax.losses.registry import resolve
 from vcc_jax.losses.term import Term, declare, read_output
 from vcc_jax.ops.elementwise import safe_divide, widen
@@ -18,14 +19,15 @@ def _real_patches(batch: Batch) -> Bool[Array, "b n"]:
     return batch.patch_valid & batch.valid[:, None]
 
 
+def _mean_where(values: Float[Array, "*b n"], keep: Bool[Array, "*#b n"]) -> Float[Array, "*b"]:
+    """0 where nothing is kept."""
+    totals = jnp.where(keep, widen(values), 0).sum(-1)
+    return safe_divide(totals, keep.sum(-1, dtype=totals.dtype))
+
+
 def mean_over_bags(values: Float[Array, "b n"], keep: Bool[Array, "b n"]) -> Term:
     """Every bag weighs the same, whatever its size. One in which nothing is kept does not count."""
-    totals = jnp.where(keep, widen(values), 0).sum(1)
-    return Term.mean_of(safe_divide(totals, keep.sum(1, dtype=totals.dtype)), keep.any(1))
-
-
-def _patch_surprise(logits: Float[Array, "b n c"], targets: Int[Array, " b"]) -> Float[Array, "b n"]:
-    return -jnp.take_along_axis(jax.nn.log_softmax(widen(logits)), targets[:, None, None], -1)[..., 0]
+    return Term.mean_of(_mean_where(values, keep), keep.any(1))
 
 
 @declare(per_example=True)
@@ -57,7 +59,9 @@ def contrastive(outputs: Outputs, batch: Batch, *, temperature: Positive = 0.5) 
 @declare(per_example=True)
 def domain_cross_entropy(outputs: Outputs, batch: Batch, *, output: str = "domain_logits") -> Term:
     """How badly each patch's domain is told. The model reverses the gradient on its way to the backbone."""
-    return mean_over_bags(_patch_surprise(read_output(outputs, output), batch.domain), _real_patches(batch))
+    logs = jax.nn.log_softmax(read_output(outputs, output))
+    surprise = -jnp.take_along_axis(logs, batch.domain[:, None, None], -1)[..., 0]
+    return mean_over_bags(surprise, _real_patches(batch) & (batch.domain[:, None] >= 0))
 
 
 @declare(per_example=True)
@@ -81,24 +85,31 @@ def instance_clustering(
     taken = jnp.minimum(extremes, sizes // 2)
     top, bottom = ranks < taken, real & (ranks >= sizes - taken)
     margins = logits[..., 1] - logits[..., 0]
-    is_own = jax.nn.one_hot(batch.label, margins.shape[-1], dtype=bool)[:, None]
-    errors = jax.nn.softplus(1 + jnp.where(is_own & top[..., None], -margins, margins))
+    classes = margins.shape[-1]
+    as_own = jax.nn.softplus(1 + jnp.where(top[..., None], -margins, margins))
     if not subtyping:
-        return mean_over_bags(errors.sum(-1, where=is_own), top | bottom)
+        errors = (own_shares(batch, classes)[:, None] * as_own).sum(-1)
+        return mean_over_bags(errors, (top | bottom) & has_class(batch, classes)[:, None])
     # The other classes see half as many patches, so each of theirs counts twice.
-    return mean_over_bags(jnp.where(is_own, errors, 2 * errors * top[..., None]).mean(-1), top | bottom)
+    as_other = 2 * jax.nn.softplus(1 + margins) * top[..., None]
+    own, counted = targets(batch, classes)[:, None], known(batch, classes)[:, None]
+    errors = _mean_where(own * as_own + (1 - own) * as_other, counted)
+    return mean_over_bags(errors, (top | bottom) & counted.any(-1))
 
 
 @declare(per_example=True)
 def one_against_rest(outputs: Outputs, batch: Batch, *, output: str = "bag_scores") -> Term:
     """Binary cross-entropy of each class's log-odds, averaged over the classes."""
     scores = read_output(outputs, output)
-    is_own = jax.nn.one_hot(batch.label, scores.shape[-1], dtype=bool)
-    return Term.mean_of(jax.nn.softplus(jnp.where(is_own, -scores, scores)).mean(-1), batch.valid)
+    own, counted = targets(batch, scores.shape[-1]), known(batch, scores.shape[-1])
+    errors = own * jax.nn.softplus(-scores) + (1 - own) * jax.nn.softplus(scores)
+    return Term.mean_of(_mean_where(errors, counted), counted.any(-1))
 
 
 @declare(per_example=True)
 def attended_cross_entropy(outputs: Outputs, batch: Batch) -> Term:
     """Each patch's cross-entropy against its bag's label, times the patch's weight."""
-    surprise = _patch_surprise(outputs["patch_logits"], batch.label)
-    return mean_over_bags(outputs["patch_weights"]["attention"] * surprise, _real_patches(batch))
+    asked = Questions.of(outputs["patch_logits"], batch)
+    surprise = _mean_where(asked.of_truth(-asked.log_probabilities), asked.keep)
+    keep = _real_patches(batch) & asked.keep.any(-1)
+    return mean_over_bags(outputs["patch_weights"]["attention"] * surprise, keep)

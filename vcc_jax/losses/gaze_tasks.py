@@ -6,6 +6,7 @@ from einops import rearrange
 from jaxtyping import Array, Bool, Float
 
 from vcc_jax.batches.batch import Batch, Outputs
+from vcc_jax.losses.labels import targets
 from vcc_jax.losses.term import Term, declare, gaze_target
 from vcc_jax.ops.elementwise import safe_divide, widen
 from vcc_jax.ops.maps import PIXELS, Maps, area_weights, resample, sum_on_grid, to_density
@@ -35,12 +36,14 @@ def gaze_diffusivity(outputs: Outputs, batch: Batch) -> Term:
 
 @declare(per_example=True, needs="gaze")
 def gaze_location(outputs: Outputs, batch: Batch) -> Term:
-    """The fullest cell of a 3x3 grid, counted down the columns; 0 for an image of the negative class."""
+    """The fullest cell of a 3x3 grid, counted down the columns; 0 for an image without a finding."""
     assert batch.summary is not None and batch.summary.negative is not None
     time, keep = _time_on_grid(batch, 3)
     fullest = rearrange(time, "b row column -> b (column row)").argmax(-1)
-    cell = jnp.where(jnp.asarray(batch.summary.negative)[batch.label] > 0, 0, fullest)
-    return _against(outputs["location_logits"], jax.nn.one_hot(cell, 9, dtype=time.dtype), keep)
+    negative = jnp.asarray(batch.summary.negative)
+    ill = jnp.minimum(1, (targets(batch, len(negative)) * (1 - negative)).sum(-1, keepdims=True))
+    target = ill * jax.nn.one_hot(fullest, 9) + (1 - ill) * jax.nn.one_hot(0, 9)
+    return _against(outputs["location_logits"], target.astype(time.dtype), keep)
 
 
 @declare(per_example=True, needs="fixations")

@@ -4,33 +4,38 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 from scipy import special
 
-from vcc_jax.errors import UserError
+from vcc_jax.errors import UserError, some
 from vcc_jax.files import write_csv
-from vcc_jax.scoring.log_odds import LogOdds, scores_without_log_odds
+from vcc_jax.scoring.grades import expected_grade
+from vcc_jax.scoring.log_odds import LogOdds
 from vcc_jax.scoring.metrics import Labels, Probabilities
 from vcc_jax.tables import Table, column_key, read_table
+from vcc_jax.tasks.multi_label import MultiLabel
+from vcc_jax.tasks.ordinal import Ordinal
 from vcc_jax.tasks.single_label import SingleLabel
 from vcc_jax.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Column: TypeAlias = tuple[str, Sequence[object]]  # Its name and its cells.
 
 FILE_NAME = "predictions.csv"
 IMAGE_COLUMN = "image_sha256"
-_LOG_ODDS = "log_odds_"
-_COLUMNS = ("id", "split", "patient", "label", "predicted")
+_LOG_ODDS, _LABEL, _PREDICTED = "log_odds_", "label_", "predicted_"  # Each is followed by a class.
+_EXPECTED_GRADE = "expected_grade"  # It marks the classes as ordered.
+_COLUMNS = ("id", "split", "patient", "label", "predicted", _EXPECTED_GRADE)
 _ROUNDING = 0.0051  # For each class: other tools may keep two decimals.
 
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
-    """`labels` are indices into `classes`. An unknown split or patient is empty text."""
+    """`labels` are as the task encodes them. An unknown split or patient is empty text."""
 
     ids: Sequence[str]
     splits: Sequence[str]
@@ -40,23 +45,24 @@ class Predictions:
     classes: Sequence[str]
     extra: Mapping[str, Sequence[str]] = field(default_factory=dict)
     log_odds: LogOdds | None = None
+    task_type: type[Task] = SingleLabel
 
     @property
     def task(self) -> Task:
         """Without a positive class, which the file does not record."""
-        return SingleLabel(tuple(self.classes))
+        return self.task_type(tuple(self.classes))
 
     @property
     def scores(self) -> LogOdds:
         """What cases are ranked by: the log odds or, for a file without them, numbers in their order."""
-        return scores_without_log_odds(self.probabilities) if self.log_odds is None else self.log_odds
+        return self.task.ranking_scores(self.probabilities) if self.log_odds is None else self.log_odds
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @staticmethod
     def concatenate(parts: Sequence["Predictions"]) -> "Predictions":
-        """Without the extra columns. The cases are ranked together, so log odds stay only if all have them."""
+        """Log odds and extra columns stay only if all parts have them."""
         log_odds = [part.log_odds for part in parts if part.log_odds is not None]
         return Predictions(
             ids=[case for part in parts for case in part.ids],
@@ -65,7 +71,13 @@ class Predictions:
             labels=np.concatenate([part.labels for part in parts]),
             probabilities=np.concatenate([part.probabilities for part in parts]),
             classes=parts[0].classes,
+            extra={
+                name: [cell for part in parts for cell in part.extra[name]]
+                for name in parts[0].extra
+                if all(name in part.extra for part in parts)
+            },
             log_odds=np.concatenate(log_odds) if len(log_odds) == len(parts) else None,
+            task_type=parts[0].task_type,
         )
 
     def take(self, rows: Sequence[int]) -> "Predictions":
@@ -73,13 +85,13 @@ class Predictions:
             return [column[row] for row in rows]
 
         index = np.asarray(rows, int)
-        return Predictions(
+        return replace(
+            self,
             ids=pick(self.ids),
             splits=pick(self.splits),
             patients=pick(self.patients),
             labels=self.labels[index],
             probabilities=self.probabilities[index],
-            classes=self.classes,
             extra={name: pick(column) for name, column in self.extra.items()},
             log_odds=None if self.log_odds is None else self.log_odds[index],
         )
@@ -90,33 +102,56 @@ class Predictions:
 
 def write_predictions(path: Path, predictions: Predictions) -> None:
     """Probabilities keep every digit, so that the file gives the same metrics again."""
-    task, classes = predictions.task, predictions.classes
+    classes = predictions.classes
     probabilities = np.asarray(predictions.probabilities, float)
     if taken := [name for name in predictions.extra if _is_reserved(name, classes)]:
         raise ValueError(f"An extra column cannot be called {taken[0]!r}: it would be read as another.")
     columns = [
-        predictions.ids,
-        predictions.splits,
-        predictions.patients,
-        [task.name_of(label) for label in predictions.labels],
-        [task.name_of(label) for label in task.decide(probabilities)],
-        *probabilities.T.tolist(),
-        *predictions.extra.values(),
+        ("id", predictions.ids),
+        ("split", predictions.splits),
+        ("patient", predictions.patients),
+        *_label_columns(predictions),
+        *_for_each_class("p_", classes, probabilities),
+        *predictions.extra.items(),
     ]
-    header = [*_COLUMNS, *(f"p_{name}" for name in classes), *predictions.extra]
     if predictions.log_odds is not None:
-        header += [_LOG_ODDS + name for name in classes]
-        columns += predictions.log_odds.T.tolist()
-    write_csv(Path(path), header, zip(*columns, strict=True))
+        columns += _for_each_class(_LOG_ODDS, classes, predictions.log_odds)
+    header, cells = zip(*columns, strict=True)
+    write_csv(Path(path), header, zip(*cells, strict=True))
+
+
+def _for_each_class(prefix: str, classes: Sequence[str], values: np.ndarray) -> list[Column]:
+    return [(prefix + name, column) for name, column in zip(classes, values.T.tolist(), strict=True)]
+
+
+def _label_columns(predictions: Predictions) -> list[Column]:
+    task, labels = predictions.task, predictions.labels
+    decided = task.decide(np.asarray(predictions.probabilities, float))
+    if task.is_multi_label:
+        written = np.select([labels == 1, labels == 0], ["1", "0"], "")
+        return _for_each_class(_LABEL, task.classes, written) + _for_each_class(
+            _PREDICTED, task.classes, decided
+        )
+    columns: list[Column] = [
+        ("label", list(map(task.name_of, labels))),
+        ("predicted", list(map(task.name_of, decided))),
+    ]
+    if task.is_ordered:
+        columns.append((_EXPECTED_GRADE, expected_grade(predictions.probabilities).tolist()))
+    return columns
 
 
 def read_predictions(path: Path) -> Predictions:
-    """Needs `id`, `label` and a `p_<class>` column for each class; of two classes, one column will do."""
-    table = read_table(path, ("id", "label"))
+    """Needs `id`, `label` and a `p_<class>` column for each class; of two classes, one column will do.
+
+    A file of findings has `label_<finding>` and `p_<finding>` for each, and no `label`.
+    """
+    table = read_table(path, ("id",))
     if not len(table):
         raise UserError(f"{path} has no rows below its header.")
-    classes, probabilities = _read_probabilities(table)
-    labels = _read_labels(table, classes)
+    task_type = _task_type(table)
+    classes, probabilities = _read_probabilities(table, task_type.is_multi_label)
+    labels = _read_findings(table, classes) if task_type.is_multi_label else _read_labels(table, classes)
     splits = [split.lower() for split in _optional_text(table, "split")]
     _check_ids(table, splits)
     predictions = Predictions(
@@ -127,13 +162,30 @@ def read_predictions(path: Path) -> Predictions:
         probabilities=probabilities,
         classes=classes,
         extra={
-            column_key(name): table.text(name) for name in table.header if not _is_reserved(name, classes)
+            _extra_name(name): table.text(name) for name in table.header if not _is_reserved(name, classes)
         },
         log_odds=_read_log_odds(table, classes, probabilities),
+        task_type=task_type,
     )
-    if "predicted" in table:
+    if "predicted" in table and not task_type.is_multi_label:
         _warn_of_other_decisions(table, predictions)
     return predictions
+
+
+def _task_type(table: Table) -> type[Task]:
+    if "label" in table:
+        return Ordinal if _EXPECTED_GRADE in table else SingleLabel
+    if any(_LABEL + name in table for name in map(_class_of, table.header) if name):
+        return MultiLabel
+    raise UserError(
+        f"{table.path} has no column 'label', nor a label_<finding> for each p_<finding>. "
+        f"Its columns are {some(table.header, 20)}."
+    )
+
+
+def _extra_name(column: str) -> str:
+    """A name such as "loss/myTerm" holds a key of the config, which keeps its spelling."""
+    return column if "/" in column else column_key(column)
 
 
 def _optional_text(table: Table, column: str) -> Sequence[str]:
@@ -144,9 +196,8 @@ def _warn_of_other_decisions(table: Table, predictions: Predictions) -> None:
     task = predictions.task
     pairs = zip(table.text("predicted"), task.decide(predictions.probabilities), strict=True)
     if differing := sum(class_key(written) != class_key(task.name_of(label)) for written, label in pairs):
-        log.warning(
-            f"{table.path}: `predicted` is not the most probable class in {differing} rows; using that."
-        )
+        rule = "grade nearest to the expected one" if task.is_ordered else "most probable class"
+        log.warning(f"{table.path}: `predicted` is not the {rule} in {differing} rows; using that.")
 
 
 def class_key(name: str) -> str:
@@ -168,8 +219,11 @@ def _class_of(column: str) -> str:
 
 
 def _is_reserved(column: str, classes: Sequence[str]) -> bool:
-    is_log_odds = column.startswith(_LOG_ODDS) and column.removeprefix(_LOG_ODDS) in classes
-    return column_key(column) in _COLUMNS or bool(_class_of(column)) or is_log_odds
+    is_of_class = any(
+        column.startswith(prefix) and column.removeprefix(prefix) in classes
+        for prefix in (_LOG_ODDS, _LABEL, _PREDICTED)
+    )
+    return column_key(column) in _COLUMNS or bool(_class_of(column)) or is_of_class
 
 
 def _numbers(table: Table, place: int) -> np.ndarray:
@@ -192,7 +246,7 @@ def _read_log_odds(table: Table, classes: Sequence[str], probabilities: Probabil
     return log_odds
 
 
-def _read_probabilities(table: Table) -> tuple[list[str], Probabilities]:
+def _read_probabilities(table: Table, of_findings: bool) -> tuple[list[str], Probabilities]:
     found = [
         (_class_of(name), _numbers(table, place))
         for place, name in enumerate(table.header)
@@ -203,7 +257,7 @@ def _read_probabilities(table: Table) -> tuple[list[str], Probabilities]:
             f"{table.path} has no probabilities. Add a column p_<class> for each class, "
             f"such as 'p_{table.text('label')[0]}'."
         )
-    if len(found) == 1:
+    if len(found) == 1 and not of_findings:
         ((name, values),) = found
         found.insert(0, (_other_class(table, name), 1 - values))
     classes = [name for name, _ in found]
@@ -212,12 +266,13 @@ def _read_probabilities(table: Table) -> tuple[list[str], Probabilities]:
         raise UserError(
             f"{table.path} has two columns called 'p_{max(classes, key=classes.count)}'. Keep one."
         )
-    outside = ((probabilities < 0) | (probabilities > 1 + 1e-6)).any(1)
-    wrong = outside | (np.abs(probabilities.sum(1) - 1) > _ROUNDING * len(classes))
+    wrong = ((probabilities < 0) | (probabilities > 1 + 1e-6)).any(1)
+    if not of_findings:
+        wrong |= np.abs(probabilities.sum(1) - 1) > _ROUNDING * len(classes)
     if wrong.any():
         row = int(wrong.argmax())
         raise UserError(
-            f"{table.where(row)}: the p_ columns must lie in 0..1 and add up to 1, but are "
+            f"{table.where(row)}: the p_ columns must lie in 0..1{'' if of_findings else ' and add up to 1'}, but are "
             f"{', '.join(f'{value:g}' for value in probabilities[row, :10])}. Are they logits or percentages?"
         )
     return classes, probabilities
@@ -242,6 +297,21 @@ def _read_labels(table: Table, classes: list[str]) -> Labels:
                 f"The classes with one are {', '.join(classes[:40])}."
             )
     return np.array([indices[name] for name in written])
+
+
+def _read_findings(table: Table, findings: Sequence[str]) -> Labels:
+    states = {"1": 1.0, "true": 1.0, "0": 0.0, "false": 0.0, "": np.nan}
+    labels = np.empty((len(table), len(findings)), np.float32)
+    for column, name in enumerate(_LABEL + finding for finding in findings):
+        if name not in table:
+            raise UserError(f"{table.path} has 'p_{findings[column]}', but no column {name!r}.")
+        for row, cell in enumerate(table.text(name)):
+            if (state := states.get(class_key(cell))) is None:
+                raise UserError(
+                    f"{table.where(row)}: {name} is {cell!r}. It must be 1, 0, or empty if unknown."
+                )
+            labels[row, column] = state
+    return labels
 
 
 def _check_ids(table: Table, splits: list[str]) -> None:

@@ -11,6 +11,7 @@ from scipy import special
 
 from vcc_jax.errors import UserError, some
 from vcc_jax.files import write_csv
+from vcc_jax.scoring.findings import SIDES, each_finding
 from vcc_jax.scoring.grades import expected_grade
 from vcc_jax.scoring.log_odds import LogOdds
 from vcc_jax.scoring.metrics import Labels, Probabilities
@@ -94,6 +95,18 @@ class Predictions:
             probabilities=self.probabilities[index],
             extra={name: pick(column) for name, column in self.extra.items()},
             log_odds=None if self.log_odds is None else self.log_odds[index],
+        )
+
+    def of_finding(self, column: int) -> "Predictions":
+        """Of multi-label predictions: one finding as two classes, on the cases where it is known."""
+        finding = each_finding(self.classes, self.labels, self.probabilities, self.scores)[column]
+        return replace(
+            self.take(finding.rows.tolist()),
+            labels=finding.labels,
+            probabilities=finding.probabilities,
+            log_odds=finding.log_odds,
+            classes=SIDES,
+            task_type=SingleLabel,
         )
 
     def of_split(self, split: str) -> "Predictions":
@@ -271,8 +284,9 @@ def _read_probabilities(table: Table, of_findings: bool) -> tuple[list[str], Pro
         wrong |= np.abs(probabilities.sum(1) - 1) > _ROUNDING * len(classes)
     if wrong.any():
         row = int(wrong.argmax())
+        rule = "lie in 0..1" if of_findings else "lie in 0..1 and add up to 1"
         raise UserError(
-            f"{table.where(row)}: the p_ columns must lie in 0..1{'' if of_findings else ' and add up to 1'}, but are "
+            f"{table.where(row)}: the p_ columns must {rule}, but are "
             f"{', '.join(f'{value:g}' for value in probabilities[row, :10])}. Are they logits or percentages?"
         )
     return classes, probabilities

@@ -85,6 +85,15 @@ def bootstrap_name(units: Units) -> str:
     return "bootstrap by patient" if units.max() + 1 < len(units) else "bootstrap"
 
 
+def bootstrap_estimate(value: float | None, draws: Draws, units: Units) -> Estimate:
+    """For a score of any range."""
+    if value is None or not np.isfinite(value):
+        return without_interval("it is undefined for these cases")
+    if bounds := percentile_interval(draws, int(units.max()) + 1):
+        return estimate(value, bounds, bootstrap_name(units))
+    return without_interval("the resamples do not vary", float(value))
+
+
 def percentile_interval(draws: Draws, patients: int) -> tuple[float, float] | None:
     """Hesterberg's expanded percentiles, which allow for few patients; None if the draws do not spread."""
     draws = draws[np.isfinite(draws)]

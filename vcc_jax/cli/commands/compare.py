@@ -24,8 +24,10 @@ def register(commands: Commands) -> None:
         help="take these runs as the seeds or folds of one method",
     )
     parser.add_argument(
-        "--metric", default="auc", help="the metric whose differences are shown (default: auc)"
+        "--metric",
+        help="whose differences are shown: a metric, attention_cc or loss/TERM (default: auc; kappa for grades)",
     )
+    parser.add_argument("--trust-code", action="store_true", help="run the code of someone else's own metric")
     parser.add_argument("--split", help="default: test, or the only split that was evaluated")
     parser.add_argument("--baseline", metavar="NAME", help="pair each method with this one only")
     parser.add_argument("--positive-class", metavar="CLASS", help="default: the runs' own")
@@ -48,6 +50,7 @@ def run(args: argparse.Namespace) -> None:
         split=args.split,
         baseline=args.baseline,
         positive_class=args.positive_class,
+        trust_code=args.trust_code,
     )
     if args.json:
         print_json(result)

@@ -9,11 +9,20 @@ from typing import TypeAlias
 
 from tqdm import tqdm
 
+from vcc_jax.configuration.groups import read_group
+from vcc_jax.configuration.schema import MetricConfig
 from vcc_jax.errors import UserError, choose
 from vcc_jax.evaluation.comparison.differences import RunValues, compare_pair
 from vcc_jax.evaluation.comparison.methods import MeasuredMethod
+from vcc_jax.evaluation.comparison.metric_choice import ComparedMetrics
 from vcc_jax.evaluation.comparison.paired import holm
-from vcc_jax.evaluation.comparison.pairing import Cases, in_class_order, names_of, pair_up, with_same_ids
+from vcc_jax.evaluation.comparison.pairing import (
+    common_task,
+    in_class_order,
+    names_of,
+    pair_up,
+    with_same_ids,
+)
 from vcc_jax.evaluation.comparison.results import TEST_TITLES, Comparison, Pair, RunScores
 from vcc_jax.evaluation.comparison.runs import ScoredRun, group_by_method, read_run
 from vcc_jax.evaluation.comparison.sources import common_kind, label_of
@@ -23,22 +32,28 @@ from vcc_jax.scoring.metrics import unweighted
 MAX_PAIRS = 5000
 
 Paths: TypeAlias = Sequence[str | Path]
+GivenMetrics: TypeAlias = Mapping[str, MetricConfig | Mapping[str, object]]  # As `vcc_jax.metric` makes them.
 
 
 def compare(
     runs: Paths,
     *,
     groups: Mapping[str, Paths] | None = None,
-    metric: str = "auc",
+    metric: str | None = None,
     split: str | None = None,
     baseline: str | None = None,
     positive_class: str | None = None,
+    metrics: GivenMetrics | None = None,
+    trust_code: bool = False,
 ) -> Comparison:
     """Compares evaluated run folders, and other tools' predictions files, on the same cases.
 
     Runs that differ only in seed or fold are one method; `groups` names further methods and their runs.
     Every two methods are paired, or each with the `baseline`. `split` defaults to test, or to the only one.
     All evaluations must be current and of one kind; "label" says how that differs from the plain one.
+
+    `metric` defaults to the task's main one. It may be "attention_cc", "loss/<term>", one of `metrics`, or a
+    run's own metric, whose code needs `trust_code` unless this user trained the run.
     """
     methods = group_by_method([read_run(path, split) for path in _listed(runs)])
     for name, group in (groups or {}).items():
@@ -50,20 +65,36 @@ def compare(
         methods[name] = [read_run(path, split) for path in paths]
     if not methods:
         raise UserError("There is nothing to compare. Give run folders or predictions files.")
-    return _compare(with_same_ids(methods), metric, baseline, positive_class)
+    methods = with_same_ids(methods)
+    scored = [run for group in methods.values() for run in group]
+    task = common_task(scored, metric, positive_class)
+    given = {
+        name: entry if isinstance(entry, MetricConfig) else read_group(MetricConfig, dict(entry))
+        for name, entry in (metrics or {}).items()
+    }
+    return _compare(methods, ComparedMetrics.of(scored, task, metric, given, trust_code), baseline)
 
 
 def compare_groups(
     groups: Mapping[str, Paths],
     *,
-    metric: str = "auc",
+    metric: str | None = None,
     split: str | None = None,
     baseline: str | None = None,
     positive_class: str | None = None,
+    metrics: GivenMetrics | None = None,
+    trust_code: bool = False,
 ) -> Comparison:
     """`compare` for methods given as {name: runs}, whatever their configs."""
     return compare(
-        [], groups=groups, metric=metric, split=split, baseline=baseline, positive_class=positive_class
+        [],
+        groups=groups,
+        metric=metric,
+        split=split,
+        baseline=baseline,
+        positive_class=positive_class,
+        metrics=metrics,
+        trust_code=trust_code,
     )
 
 
@@ -72,14 +103,17 @@ def _listed(paths: Paths) -> list[Path]:
 
 
 def _compare(
-    groups: Mapping[str, Sequence[ScoredRun]], metric: str, baseline: str | None, positive_class: str | None
+    groups: Mapping[str, Sequence[ScoredRun]], metrics: ComparedMetrics, baseline: str | None
 ) -> Comparison:
     runs = [run for group in groups.values() for run in group]
     kind = common_kind({run.path: run.kind for run in runs if run.kind})
-    cases, repeats = pair_up(groups, positive_class)
-    choose(dict.fromkeys(cases.task.metric_names), metric, "metric")
+    cases, repeats = pair_up(groups, metrics.task)
 
-    notes = []
+    notes = metrics.notes(runs)
+    if cases.task.is_ordered and not all(run.predictions.task.is_ordered for run in runs):
+        notes.append(
+            "Every method here predicts the grade nearest to its expected one, not its most probable."
+        )
     first_method = next(iter(repeats.values()))
     own_runs = {}  # A single method has no other to be paired with.
     if len(repeats) == 1 and baseline not in repeats and len(first_method) > 1:
@@ -90,11 +124,13 @@ def _compare(
     paired_names = _choose_pairs(list(own_runs or repeats), baseline)
 
     progress = tqdm(repeats.items(), unit="method", disable=None, delay=2, leave=False)
-    methods = {name: MeasuredMethod.of(name, group, cases) for name, group in progress}
-    measured = {name: MeasuredMethod.of(name, group, cases) for name, group in own_runs.items()} or methods
-    run_values = {run: _metric_values(run, runs[0], cases) for run in runs}
+    methods = {name: MeasuredMethod.of(name, group, cases, metrics) for name, group in progress}
+    measured = {
+        name: MeasuredMethod.of(name, group, cases, metrics) for name, group in own_runs.items()
+    } or methods
+    run_values = {run: _metric_values(run, metrics) for run in runs}
     pairs = [
-        compare_pair(measured[first], measured[second], metric, cases, run_values)
+        compare_pair(measured[first], measured[second], metrics, cases, run_values)
         for first, second in paired_names
     ]
     _correct_p_values(pairs)
@@ -109,9 +145,9 @@ def _compare(
         "label": label_of(kind),
         "classes": list(cases.task.classes),
         "positive_class": cases.task.positive_class,
-        "metric": metric,
+        "metric": metrics.chosen,
         "runs": [_run_scores(run, name, run_values) for name, group in groups.items() for run in group],
-        "methods": [method.scores(cases) for method in methods.values()],
+        "methods": [method.scores(cases, metrics) for method in methods.values()],
         "pairs": pairs,
         "notes": notes,
     }
@@ -133,9 +169,9 @@ def _correct_p_values(pairs: Sequence[Pair]) -> None:
             pair[test]["p_holm"] = p
 
 
-def _metric_values(run: ScoredRun, reference: ScoredRun, cases: Cases) -> dict[str, float | None]:
-    own = in_class_order(run, reference)
-    return unweighted(cases.task.metrics(own.labels, own.probabilities, own.scores), len(own))
+def _metric_values(run: ScoredRun, metrics: ComparedMetrics) -> dict[str, float | None]:
+    own = in_class_order(run, metrics.task)
+    return unweighted(metrics.all(own), len(own))
 
 
 def _run_scores(run: ScoredRun, method: str, run_values: RunValues) -> RunScores:

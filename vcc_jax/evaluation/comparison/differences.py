@@ -9,21 +9,32 @@ from scipy import stats
 
 from vcc_jax.evaluation.comparison import paired
 from vcc_jax.evaluation.comparison.methods import MeasuredMethod
+from vcc_jax.evaluation.comparison.metric_choice import ComparedMetrics
 from vcc_jax.evaluation.comparison.pairing import Cases
 from vcc_jax.evaluation.comparison.results import Pair, Test
 from vcc_jax.evaluation.comparison.runs import ScoredRun
-from vcc_jax.scoring.intervals import estimate, wilson, without_interval
+from vcc_jax.runs.predictions import Predictions
+from vcc_jax.scoring.findings import PRESENT, SIDES
+from vcc_jax.scoring.intervals import Units, estimate, patient_units, wilson, without_interval
 from vcc_jax.scoring.results import Estimate
-from vcc_jax.scoring.scores import rarest_class_size
+from vcc_jax.tasks.multi_label import MultiLabel
+from vcc_jax.tasks.single_label import SingleLabel
+from vcc_jax.tasks.task import Task
 
 RunValues: TypeAlias = Mapping[ScoredRun, dict[str, float | None]]  # Each run's metrics on its own cases.
 Pools: TypeAlias = Sequence[Sequence[ScoredRun]]
 
 
 def compare_pair(
-    first: MeasuredMethod, second: MeasuredMethod, metric: str, cases: Cases, run_values: RunValues
+    first: MeasuredMethod,
+    second: MeasuredMethod,
+    metrics: ComparedMetrics,
+    cases: Cases,
+    run_values: RunValues,
 ) -> Pair:
-    difference, bootstrap_test = _difference(first, second, metric, cases)
+    metric = metrics.chosen
+    difference, bootstrap_test = _difference(first, second, metric, cases, metrics.lowest(metric))
+    delong_test, mcnemar_test = _tests_of_models(first, second, metric, cases)
     return {
         "first": first.name,
         "second": second.name,
@@ -31,14 +42,15 @@ def compare_pair(
         "difference": difference,
         "bootstrap": bootstrap_test,
         "t_test": _t_test(first, second, metric, run_values),
-        "delong": _delong_test(first, second, cases),
-        "mcnemar": _mcnemar_test(first, second, cases),
+        "delong": delong_test,
+        "mcnemar": mcnemar_test,
     }
 
 
 def _difference(
-    first: MeasuredMethod, second: MeasuredMethod, metric: str, cases: Cases
+    first: MeasuredMethod, second: MeasuredMethod, metric: str, cases: Cases, lowest: float | None
 ) -> tuple[Estimate, Test]:
+    span = np.inf if lowest is None else 1 - lowest
     ours, theirs = first.values[metric], second.values[metric]
     value = ours.mean() - theirs.mean()
     if np.isnan(value):
@@ -55,13 +67,15 @@ def _difference(
         test = paired.outcome(t, 2 * stats.t.sf(abs(t), spread.freedom))
     else:
         # The methods may still differ on a share of patients too small to have shown among these.
-        patients = rarest_class_size(cases.labels, cases.units)
-        _, reach = wilson(0, patients)
+        patients = cases.task.rarest_size(cases.labels, cases.units)
+        reach = span * wilson(0, patients)[1]
         method = f"Wilson bound, n = {patients}"
         test = (
             paired.outcome(0, 1) if np.isclose(value, 0) else paired.not_tested("the resamples do not vary")
         )
-    return estimate(value, (max(-1, value - reach), min(1, value + reach)), method), test
+        if lowest is None:
+            return without_interval("the resamples do not vary", float(value)), test
+    return estimate(value, (max(-span, value - reach), min(span, value + reach)), method), test
 
 
 def _t_test(first: MeasuredMethod, second: MeasuredMethod, metric: str, run_values: RunValues) -> Test:
@@ -74,19 +88,40 @@ def _t_test(first: MeasuredMethod, second: MeasuredMethod, metric: str, run_valu
     return paired.not_tested("the methods do not have the same seeds and folds")
 
 
-def _delong_test(first: MeasuredMethod, second: MeasuredMethod, cases: Cases) -> Test:
-    positive = cases.task.positive
-    if positive is None:
+def _tests_of_models(
+    first: MeasuredMethod, second: MeasuredMethod, metric: str, cases: Cases
+) -> tuple[Test, Test]:
+    """DeLong's and McNemar's. Of findings, they test the one that the metric names."""
+    task = cases.task
+    ours, theirs = ([repeat.predictions for repeat in method.repeats] for method in (first, second))
+    if not isinstance(task, MultiLabel):
+        return _delong_test(task, ours, theirs, cases.units), _mcnemar_test(task, ours, theirs, cases.units)
+    if (name := metric.removeprefix("auc/")) == metric:
+        untested = f"it needs one finding, as with the metric auc/{task.classes[0]}"
+        return paired.not_tested(untested), paired.not_tested(untested)
+    column = task.classes.index(name)
+    rows = np.flatnonzero(~np.isnan(cases.labels[:, column]))
+    ours, theirs = ([own.of_finding(column) for own in repeats] for repeats in (ours, theirs))
+    task, units = SingleLabel(SIDES, PRESENT), patient_units(cases.units[rows], len(rows))
+    return _delong_test(task, ours, theirs, units), _mcnemar_test(task, ours, theirs, units)
+
+
+def _delong_test(
+    task: Task, first: Sequence[Predictions], second: Sequence[Predictions], units: Units
+) -> Test:
+    if task.positive is None:
         return paired.not_tested("it needs two classes")
-    ours = [repeat.scores[:, positive] for repeat in first.repeats]
-    theirs = [repeat.scores[:, positive] for repeat in second.repeats]
-    return paired.delong_test(cases.labels == positive, ours, theirs, cases.units)
+    ours, theirs = ([own.scores[:, task.positive] for own in repeats] for repeats in (first, second))
+    return paired.delong_test(first[0].labels == task.positive, ours, theirs, units)
 
 
-def _mcnemar_test(first: MeasuredMethod, second: MeasuredMethod, cases: Cases) -> Test:
-    ours = [cases.task.is_correct(cases.labels, repeat.probabilities) for repeat in first.repeats]
-    theirs = [cases.task.is_correct(cases.labels, repeat.probabilities) for repeat in second.repeats]
-    return paired.mcnemar_test(ours, theirs, cases.units)
+def _mcnemar_test(
+    task: Task, first: Sequence[Predictions], second: Sequence[Predictions], units: Units
+) -> Test:
+    ours, theirs = (
+        [task.is_correct(own.labels, own.probabilities) for own in repeats] for repeats in (first, second)
+    )
+    return paired.mcnemar_test(ours, theirs, units)
 
 
 def _match(first: Pools, second: Pools) -> list[int] | None:

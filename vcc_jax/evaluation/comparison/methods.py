@@ -6,19 +6,20 @@ from typing import Self
 import numpy as np
 
 from vcc_jax.evaluation.comparison import paired
+from vcc_jax.evaluation.comparison.metric_choice import ComparedMetrics
 from vcc_jax.evaluation.comparison.pairing import Cases, Repeat
 from vcc_jax.evaluation.comparison.results import MethodScores
 from vcc_jax.evaluation.comparison.runs import ScoredRun
 from vcc_jax.scoring.intervals import (
     Draws,
     bootstrap,
+    bootstrap_estimate,
     estimate,
     logit_interval,
     wilson_bound,
     without_interval,
 )
 from vcc_jax.scoring.results import Estimate
-from vcc_jax.scoring.scores import rarest_class_size
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,28 +30,23 @@ class MeasuredMethod:
     draws: dict[str, Draws]  # Of each metric's mean over the repeats.
 
     @classmethod
-    def of(cls, name: str, repeats: list[Repeat], cases: Cases) -> Self:
-        task = cases.task
-        scorers = [task.metrics(cases.labels, repeat.probabilities, repeat.scores) for repeat in repeats]
+    def of(cls, name: str, repeats: list[Repeat], cases: Cases, metrics: ComparedMetrics) -> Self:
+        scorers = [metrics.all(repeat.predictions) for repeat in repeats]
         plain = [scorer(np.ones((1, len(cases.ids)))) for scorer in scorers]
         resampled = [bootstrap(scorer, cases.units) for scorer in scorers]
-        values = {metric: np.concatenate([one[metric] for one in plain]) for metric in task.metric_names}
-        draws = {metric: np.mean([one[metric] for one in resampled], axis=0) for metric in task.metric_names}
+        values = {metric: np.concatenate([one[metric] for one in plain]) for metric in plain[0]}
+        draws = {metric: np.mean([one[metric] for one in resampled], axis=0) for metric in plain[0]}
         return cls(name, repeats, values, draws)
 
     @property
     def runs(self) -> list[ScoredRun]:
         return [run for repeat in self.repeats for run in repeat.runs]
 
-    def scores(self, cases: Cases) -> MethodScores:
+    def scores(self, cases: Cases, compared: ComparedMetrics) -> MethodScores:
         if len(self.repeats) == 1:
-            (only,) = self.repeats
-            alone = cases.task.score(
-                cases.labels, only.probabilities, patients=cases.units, log_odds=only.scores
-            )
-            metrics = {name: found | {"sd": None} for name, found in alone["metrics"].items()}
+            metrics = {name: found | {"sd": None} for name, found in self._alone(cases, compared).items()}
         else:
-            metrics = {name: self._over_seeds(name, cases) for name in self.values}
+            metrics = {name: self._over_seeds(name, cases, compared.lowest(name)) for name in self.values}
         return {
             "name": self.name,
             "runs": [str(run.path) for run in self.runs],
@@ -59,15 +55,31 @@ class MeasuredMethod:
             "metrics": metrics,
         }
 
-    def _over_seeds(self, metric: str, cases: Cases) -> Estimate:
+    def _alone(self, cases: Cases, compared: ComparedMetrics) -> dict[str, Estimate]:
+        """The intervals of one run, as `evaluate` makes them."""
+        own = self.repeats[0].predictions
+        usual = cases.task.score(own.labels, own.probabilities, patients=cases.units, log_odds=own.scores)
+        return usual["metrics"] | {
+            name: bootstrap_estimate(self.values[name][0], self.draws[name], cases.units)
+            for name in (*compared.stored, *compared.own)
+        }
+
+    def _over_seeds(self, metric: str, cases: Cases, lowest: float | None) -> Estimate:
         values = self.values[metric]
         mean = values.mean()
         if np.isnan(mean):
             return without_interval("it is undefined in a run") | {"sd": None}
         spread = paired.spread(self.draws[metric], cases.patients, [values])
-        if spread and 0 < mean < 1:
-            bounds = logit_interval(mean, spread.error, spread.quantile)
-            result = estimate(mean, bounds, "bootstrap over patients and seeds")
+        method = "bootstrap over patients and seeds"
+        if lowest is None and spread:
+            reach = spread.quantile * spread.error
+            result = estimate(mean, (mean - reach, mean + reach), method)
+        elif lowest is None:
+            result = without_interval("the resamples do not vary", float(mean))
+        elif spread and lowest < mean < 1:
+            span = 1 - lowest
+            low, high = logit_interval((mean - lowest) / span, spread.error / span, spread.quantile)
+            result = estimate(mean, (lowest + span * low, lowest + span * high), method)
         else:
-            result = wilson_bound(mean, rarest_class_size(cases.labels, cases.units))
+            result = wilson_bound(mean, cases.task.rarest_size(cases.labels, cases.units), lowest)
         return result | {"sd": float(values.std(ddof=1))}

@@ -9,12 +9,13 @@ import numpy as np
 from vcc_jax.cases.labels import positive_index
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, suggest
+from vcc_jax.evaluation.comparison.metric_choice import runs_defining
 from vcc_jax.evaluation.comparison.runs import ScoredRun
 from vcc_jax.runs.aliases import align_ids, is_case_alias
 from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions, find_class
 from vcc_jax.scoring.intervals import Units, patient_units
-from vcc_jax.scoring.log_odds import LogOdds
-from vcc_jax.scoring.metrics import Labels, Probabilities
+from vcc_jax.scoring.metrics import Labels
+from vcc_jax.tasks.ordinal import Ordinal
 from vcc_jax.tasks.task import Task
 
 _SAME_CASES = "Only runs scored on the same cases can be compared."
@@ -42,8 +43,7 @@ class Repeat:
     """One prediction for each case: a run's, or those of a seed's folds together."""
 
     runs: list[ScoredRun]
-    probabilities: Probabilities
-    scores: LogOdds  # What the cases are ranked by.
+    predictions: Predictions  # In the order of the `Cases`.
 
 
 def with_same_ids(methods: Mapping[str, Sequence[ScoredRun]]) -> dict[str, list[ScoredRun]]:
@@ -54,20 +54,50 @@ def with_same_ids(methods: Mapping[str, Sequence[ScoredRun]]) -> dict[str, list[
     }
 
 
-def pair_up(
-    methods: Mapping[str, Sequence[ScoredRun]], positive_class: str | None
-) -> tuple[Cases, dict[str, list[Repeat]]]:
+def common_task(runs: Sequence[ScoredRun], metric: str | None, positive_class: str | None) -> Task:
+    """The classes have the order of a run that knows it. If one run's are ordered, all are scored as grades."""
+    graded = [run for run in runs if run.predictions.task.is_ordered]
+    reference = [*graded, *runs_defining(metric, runs), *runs][0]
+    task = reference.predictions.task
+    for run in runs:
+        own, columns = run.predictions.task, _columns(run, task.classes)
+        if own.is_multi_label != task.is_multi_label:
+            raise UserError(f"Only one of {run.path} and {reference.path} is multi-label.")
+        is_same = len(set(columns)) == len(own.classes) == len(task.classes)
+        if not is_same or (own.is_ordered and columns != sorted(columns)):
+            raise UserError(
+                f"{run.path} has the classes {', '.join(own.classes[:40])}, "
+                f"but {reference.path} has {', '.join(task.classes[:40])}."
+            )
+    if task.is_multi_label:
+        if positive_class is not None:
+            raise UserError("These runs are multi-label, so they have no positive class.")
+        return task
+    if metric == "kappa" and not graded and not runs_defining(metric, runs):
+        task = _as_grades(task.classes)
+    return replace(task, positive=_positive(runs, task.classes, positive_class))
+
+
+def _as_grades(classes: Sequence[str]) -> Task:
+    try:
+        return Ordinal(tuple(sorted(classes, key=float)))
+    except ValueError as error:
+        raise UserError(
+            f"Kappa needs the order of the classes {', '.join(classes[:40])}. Train with data.ordinal=true, "
+            "or give a predictions file a column expected_grade and its p_ columns in order."
+        ) from error
+
+
+def pair_up(methods: Mapping[str, Sequence[ScoredRun]], task: Task) -> tuple[Cases, dict[str, list[Repeat]]]:
     runs = [run for group in methods.values() for run in group]
     pools = {name: _pool_folds(group) for name, group in methods.items()}
     first, *others = (pool for group in pools.values() for pool in group)
     for pool in others:
         _check_same_ids(first, pool)
-    ordered = {run: in_class_order(run, runs[0]) for run in runs}
-    task = runs[0].predictions.task
+    ordered = {run: in_class_order(run, task) for run in runs}
     _check_same_facts("label", {run: list(map(task.name_of, ordered[run].labels)) for run in runs})
     _check_same_facts("image", {run: run.predictions.extra.get(IMAGE_COLUMN, ()) for run in runs})
     _check_same_facts("split", {run: run.predictions.splits for run in runs}, by_case=False)
-    task = replace(task, positive=_positive(runs, task.classes, positive_class))
     ids = _ids(first)
 
     def joined(pool: list[ScoredRun]) -> Predictions:
@@ -80,34 +110,31 @@ def pair_up(
     units = min((patient_units(own.patients, len(ids)) for own in of_pool.values()), key=np.max)
     split = next(filter(None, (run.predictions.splits[0] for run in runs)), None)
 
-    def repeat_of(pool: list[ScoredRun]) -> Repeat:
-        own = of_pool[tuple(pool)]
-        return Repeat(pool, own.probabilities, own.scores)
-
     cases = Cases(ids, split, task, of_pool[tuple(first)].labels, units)
-    return cases, {name: list(map(repeat_of, group)) for name, group in pools.items()}
+    return cases, {
+        name: [Repeat(pool, of_pool[tuple(pool)]) for pool in group] for name, group in pools.items()
+    }
 
 
 def names_of(pool: Sequence[ScoredRun]) -> str:
     return " + ".join(str(run.path) for run in pool)
 
 
-def in_class_order(run: ScoredRun, reference: ScoredRun) -> Predictions:
-    """A run's predictions, with the classes numbered as the reference numbers them."""
-    ours, theirs = run.predictions.classes, reference.predictions.classes
-    columns = [column for name in theirs if (column := find_class(name, ours)) is not None]
-    if len(set(columns)) != len(ours) or len(ours) != len(theirs):
-        raise UserError(
-            f"{run.path} has the classes {', '.join(ours[:40])}, "
-            f"but {reference.path} has {', '.join(theirs[:40])}."
-        )
-    own = run.predictions
+def _columns(run: ScoredRun, classes: Sequence[str]) -> list[int]:
+    """Where the run has each of the classes."""
+    return [column for name in classes if (column := find_class(name, run.predictions.classes)) is not None]
+
+
+def in_class_order(run: ScoredRun, task: Task) -> Predictions:
+    """A run's predictions, with the classes numbered as the task numbers them."""
+    own, columns = run.predictions, _columns(run, task.classes)
     return replace(
         own,
-        labels=np.argsort(columns)[own.labels],
+        labels=own.labels[:, columns] if task.is_multi_label else np.argsort(columns)[own.labels],
         probabilities=own.probabilities[:, columns],
-        classes=theirs,
+        classes=task.classes,
         log_odds=None if own.log_odds is None else own.log_odds[:, columns],
+        task_type=type(task),
     )
 
 

@@ -26,6 +26,7 @@ class ScoredRun:
     pretraining: str = "unknown"
     positive_class: str | None = None
     experiment: Experiment | None = None
+    source: Run | None = None
 
     @property
     def seed(self) -> int | None:
@@ -62,7 +63,9 @@ def read_run(path: Path, split: str | None) -> ScoredRun:
     sources = dict.fromkeys(PurePath(weights.source).name for weights in record.pretrained)
     name = str(record.config["name"] or run.path.absolute().name)
     pretraining = ", ".join(sources) or "none"
-    return ScoredRun(path, name, predictions, kind, pretraining, record.positive_class, Experiment.of(record))
+    return ScoredRun(
+        path, name, predictions, kind, pretraining, record.positive_class, Experiment.of(record), run
+    )
 
 
 def _evaluation_at(path: Path) -> Evaluation | None:

@@ -1,0 +1,103 @@
+"""Which metrics a comparison has, and where the code of a run's own metric comes from."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from vcc_jax.configuration.schema import MetricConfig
+from vcc_jax.errors import UserError, choose
+from vcc_jax.evaluation.comparison.runs import ScoredRun
+from vcc_jax.runs.case_values import read_case_values, stored_names
+from vcc_jax.runs.own_scores import metrics_of
+from vcc_jax.runs.predictions import Predictions
+from vcc_jax.scoring.case_means import ATTENTION_CC, TERM_PREFIX, CaseMeans
+from vcc_jax.scoring.intervals import WeightedMetrics
+from vcc_jax.scoring.metrics import lowest_value
+from vcc_jax.scoring.own_metrics import OwnMetrics
+from vcc_jax.tasks.task import Task
+
+
+def runs_defining(metric: str | None, runs: Sequence[ScoredRun]) -> list[ScoredRun]:
+    return [run for run in runs if run.source and metric in run.source.record.settings.metrics]
+
+
+def _definition(run: ScoredRun, group: str, name: str) -> object:
+    """What decides the value of a run's metric or term."""
+    assert run.source is not None
+    record = run.source.record
+    entry = record.config[group].get(name, {})
+    keys = entry.keys() - {"weight", "schedule", "per_example", "higher_is_better"}
+    return {key: record.code.get(f"{group}.{name}.{key}", entry[key]) for key in keys}
+
+
+def _own_metric(metric: str, runs: Sequence[ScoredRun], trust_code: bool) -> dict[str, MetricConfig]:
+    """One run's function scores them all, so the others need not have it."""
+    if not (defining := runs_defining(metric, runs)):
+        return {}
+    first = defining[0]
+    for other in defining:
+        if _definition(other, "metrics", metric) != _definition(first, "metrics", metric):
+            raise UserError(
+                f"metrics.{metric} is not the same in {first.path} and in {other.path}. "
+                "Give the one to use as vcc_jax.compare(..., metrics={name: vcc_jax.metric(function)})."
+            )
+    assert first.source is not None
+    return metrics_of(first.source, [metric], trust_code)
+
+
+@dataclasses.dataclass(frozen=True)
+class ComparedMetrics:
+    task: Task
+    chosen: str  # The one whose differences are shown.
+    own: Mapping[str, MetricConfig]
+    stored: Sequence[str]  # Those that every run has a column of.
+
+    @classmethod
+    def of(
+        cls,
+        runs: Sequence[ScoredRun],
+        task: Task,
+        chosen: str | None,
+        given: Mapping[str, MetricConfig],
+        trust_code: bool,
+    ) -> "ComparedMetrics":
+        chosen = chosen or task.default_metric
+        own = given if chosen in given else {**given, **_own_metric(chosen, runs, trust_code)}
+        held = {run: stored_names(run.predictions) for run in runs}
+        stored = [name for name in held[runs[0]] if all(name in names for names in held.values())]
+        lacking = [run for run in runs if chosen not in held[run]]
+        if lacking and (chosen == ATTENTION_CC or len(lacking) < len(runs)):
+            raise UserError(
+                f"{lacking[0].path} has no {chosen} for its cases. If the run has that score, "
+                "`vcc evaluate` stores it."
+            )
+        of_runs = [name for run in runs if run.source for name in run.source.record.settings.metrics]
+        choose(dict.fromkeys([*task.metric_names, *own, *of_runs, *stored]), chosen, "metric")
+        return cls(task, chosen, own, stored)
+
+    def further(self, predictions: Predictions) -> WeightedMetrics:
+        """All but the task's."""
+        values = read_case_values(predictions)
+        means = CaseMeans({name: values[name] for name in self.stored})
+        own = OwnMetrics(self.own, predictions.labels, predictions.probabilities)
+        return lambda weights: means(weights) | own(weights)
+
+    def all(self, predictions: Predictions) -> WeightedMetrics:
+        usual = self.task.metrics(predictions.labels, predictions.probabilities, predictions.scores)
+        further = self.further(predictions)
+        return lambda weights: usual(weights) | further(weights)
+
+    def lowest(self, metric: str) -> float | None:
+        """Of a metric whose highest value is 1. None if its range is unknown."""
+        if metric in self.own or metric.startswith(TERM_PREFIX):
+            return None
+        return -1.0 if metric == ATTENTION_CC else lowest_value(metric)
+
+    def notes(self, runs: Sequence[ScoredRun]) -> list[str]:
+        if not self.chosen.startswith(TERM_PREFIX):
+            return []
+        terms = [
+            _definition(run, "loss", self.chosen.removeprefix(TERM_PREFIX)) for run in runs if run.source
+        ]
+        if all(term == terms[0] for term in terms):
+            return []
+        return [f"The runs differ in the function or options of {self.chosen}, so each is scored by its own."]

@@ -70,6 +70,7 @@ def number_domains(dataset: Dataset) -> Int[np.ndarray, " cases"]:
 def summarise(dataset: Dataset) -> Summary:
     """One pass over the training split's gaze."""
     train = dataset.indices("train")
+    labels = [dataset.cases[index].label for index in train]
     total, density = np.zeros((2, *dataset.frame(0).canvas))
     maps, fixation_counts = 0, []
     for index in train:
@@ -80,7 +81,8 @@ def summarise(dataset: Dataset) -> Summary:
             if len(record["fixations"]):
                 fixation_counts.append(len(record["fixations"]))
     return Summary(
-        class_counts=dataset.task.class_counts([dataset.cases[index].label for index in train]),
+        class_counts=dataset.task.class_counts(labels),
+        absent_counts=dataset.task.absent_counts(labels),
         mean_map=total / max(1, maps),
         mean_density=density / max(1, maps),
         fixation_count_mean=np.array(np.mean(fixation_counts or [0])),

@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from typing import cast
 
-from vcc_jax.scoring.results import Estimate, ScoredCases
+from vcc_jax.scoring.metrics import METRICS
+from vcc_jax.scoring.results import Estimate, EvaluationResult, ScoredCases
 
 _MATRIX_UP_TO = 20  # Classes; more do not fit on a line.
+_LEADING_MAP_SCORES = ("attention_cc", "attention_cc_mean_map", "occlusion_pointing", "occlusion_deletion")
 
 
 def printable(text: str) -> str:
@@ -30,11 +33,26 @@ def format_interval(estimate: Estimate) -> str:
     return f"{format_number(estimate['low'])} to {format_number(estimate['high'])}"
 
 
+def with_interval(estimate: Estimate) -> str:
+    text = format_number(estimate["value"])
+    if estimate.get("sd") is not None:
+        text += f" ± {estimate['sd']:.3f}"
+    if interval := format_interval(estimate):
+        text += f" ({interval})"
+    return text
+
+
 def summary_of(result: ScoredCases) -> str:
     summary = f"{result['n']} cases"
     if result["patients"] != result["n"]:
         summary += f" of {result['patients']} patients"
-    if result["positive_class"] is None:
+    if "findings" in result:
+        summary += (
+            f". Scores are means over {len(result['classes'])} findings, each on the cases where it is known."
+        )
+    elif result.get("task") == "ordinal":
+        summary += ". The predicted grade is the one nearest to the expected grade."
+    elif result["positive_class"] is None:
         summary += ". Scores of single classes are averaged over the classes."
     else:
         summary += f". Positive class: {result['positive_class']}."
@@ -43,28 +61,98 @@ def summary_of(result: ScoredCases) -> str:
     return summary
 
 
-def format_result(result: ScoredCases) -> str:
-    parts = [printable(summary_of(result)), format_table(metric_rows(result))]
-    if len(classes := result["classes"]) <= _MATRIX_UP_TO:
+def format_result(result: ScoredCases, brief: bool = False) -> str:
+    """If `brief`, only the leading metrics."""
+    every = applicable_metrics(result)
+    shown = leading_metrics(result) if brief else every
+    parts = [printable(summary_of(result)), format_table(metric_rows(result, shown))]
+    if "findings" in result:
+        parts.append(format_table(finding_rows(result)))
+    elif len(classes := result["classes"]) <= _MATRIX_UP_TO:
         counts = [
             [name, *map(str, row)] for name, row in zip(classes, result["confusion_matrix"], strict=True)
         ]
         parts.append(format_table([["true \\ predicted", *classes], *counts]))
-    if result["notes"]:
-        parts.append("\n".join(map(printable, result["notes"])))
+    notes = list(result["notes"])
+    if len(shown) < len(every):
+        notes.append(f"`vcc evaluate --all` shows {len(every) - len(shown)} more scores.")
+    if notes:
+        parts.append("\n".join(map(printable, notes)))
     return "\n\n".join(parts)
 
 
-def metric_rows(result: ScoredCases) -> list[list[str]]:
-    """The header, then a row for each metric."""
+def _own_metrics(result: ScoredCases) -> list[str]:
+    return cast(EvaluationResult, result).get("own_metrics", [])
+
+
+def applicable_metrics(result: ScoredCases) -> list[str]:
+    """A score of maps or a term without a value cannot apply. An undefined score of the classes is news."""
+    of_classes = {"kappa", *METRICS, *_own_metrics(result)}
+    return [
+        name
+        for name, estimate in result["metrics"].items()
+        if estimate["value"] is not None or name.removesuffix("_at_threshold") in of_classes
+    ]
+
+
+def class_metrics(result: ScoredCases) -> list[str]:
+    """The few scores of the classes that matter most for the result's task."""
+    if "findings" in result:
+        return ["auc", "average_precision"]
+    if result["positive_class"] is None:
+        names = ["kappa", "auc", "accuracy", "balanced_accuracy"]
+    else:
+        suffix = "" if result["threshold"] is None else "_at_threshold"
+        names = ["kappa", "auc", "accuracy", f"recall{suffix}", f"specificity{suffix}"]
+    return [name for name in names if name in result["metrics"]]
+
+
+def leading_metrics(result: ScoredCases) -> list[str]:
+    applicable = applicable_metrics(result)
+    names = dict.fromkeys([*class_metrics(result), *_own_metrics(result), *_LEADING_MAP_SCORES])
+    return [name for name in names if name in applicable]
+
+
+def metric_rows(result: ScoredCases, names: Sequence[str] | None = None) -> list[list[str]]:
+    """The header, then a row for each of the named metrics, or else for each that can apply."""
     majority = result["majority"]
     header = ["metric", "value", "95% interval"]
     if majority:
         header.append(f"always {majority['class']}")
     rows = [[*header, "method"]]
-    for name, estimate in result["metrics"].items():
+    for name in applicable_metrics(result) if names is None else names:
+        estimate = result["metrics"][name]
         row = [name, format_number(estimate["value"]), format_interval(estimate)]
         if majority:
             row.append(format_number(majority["metrics"].get(name), missing=""))
         rows.append([*row, estimate.get("method") or estimate.get("reason", "")])
     return rows
+
+
+def finding_rows(result: ScoredCases) -> list[list[str]]:
+    """The header, then a row for each finding of a multi-label result."""
+    findings = result["findings"]
+    has_thresholds = any(own["threshold"] is not None for own in findings.values())
+    at_threshold = ("recall", "specificity") if has_thresholds else ()
+    rows = [["finding", "known", "present", "auc", *(["threshold", *at_threshold] if has_thresholds else [])]]
+    for name, own in findings.items():
+        row = [
+            name,
+            str(own["n"]),
+            str(sum(own["confusion_matrix"][1])),
+            with_interval(own["metrics"]["auc"]),
+        ]
+        if has_thresholds:
+            row.append("none" if own["threshold"] is None else f"{own['threshold']:.4g}")
+        estimates = (own["metrics"].get(f"{metric}_at_threshold") for metric in at_threshold)
+        rows.append(row + [with_interval(estimate) if estimate else "" for estimate in estimates])
+    return rows
+
+
+def group_rows(result: EvaluationResult, column: str) -> list[list[str]]:
+    """The header, then a row for each value of a column that the result is broken down by."""
+    shown = list(dict.fromkeys([*class_metrics(result), *_own_metrics(result)]))
+    return [[column, "n", *shown]] + [
+        [value or "(empty)", str(group["n"]), *(with_interval(group["metrics"][name]) for name in shown)]
+        for value, group in result["by"][column].items()
+    ]

@@ -3,18 +3,23 @@
 import dataclasses
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from vcc_jax.batches.examples import Example
 from vcc_jax.batches.loading import CaseExamples
-from vcc_jax.inference.grad_cam import GRAD_CAM_OUTPUTS, grad_cam, has_feature_map
+from vcc_jax.errors import UserError
+from vcc_jax.inference.ensemble import log_of_mean
+from vcc_jax.inference.explanation_scores import score_explanations
 from vcc_jax.inference.map_scores import MapScores
-from vcc_jax.inference.predictor import Predictor
-from vcc_jax.inference.selection import Selection
-from vcc_jax.records.dataset import Dataset
+from vcc_jax.inference.selection import RunOnData, Selection
+from vcc_jax.inference.term_values import TermValues
+from vcc_jax.losses.registry import BoundTerm
+from vcc_jax.runs.case_values import as_columns
 from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions
+from vcc_jax.runtime.forward import HostOutputs
+from vcc_jax.scoring.case_means import ATTENTION_CC, TERM_PREFIX, CaseValues
 from vcc_jax.scoring.metrics import Probabilities
 from vcc_jax.scoring.results import Estimate
 
@@ -24,67 +29,86 @@ log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True)
 class CasePredictions:
     predictions: Predictions
-    heads: dict[str, Probabilities]  # Of the model's other heads.
-    map_metrics: dict[str, Estimate]
-    grad_cam_cells: list[int] | None
+    heads: dict[str, Probabilities] = dataclasses.field(default_factory=dict)  # Of the model's other heads.
+    map_metrics: dict[str, Estimate] = dataclasses.field(default_factory=dict)
+    grad_cam_cells: list[int] | None = None
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+
+class _Cases:
+    """The selected cases, as one run takes them."""
+
+    def __init__(self, member: RunOnData, selection: Selection, gaze: bool) -> None:
+        self.predictor, self.selection, self.gaze = member.predictor, selection, gaze
+        self.indices = member.indices(selection.ids)
+        self.cases = [member.dataset.cases[index] for index in self.indices]
+        self.examples = CaseExamples(
+            member.dataset, self.predictor.method.input, self.predictor.run.record.categories
+        )
+
+    def load(self, row: int) -> Example:
+        return self.examples(self.indices[row])
+
+    def outputs(self) -> Iterator[HostOutputs]:
+        step = self.predictor.notes.step
+        log.info(f"Compiling, then predicting {len(self.cases):,} cases with the checkpoint of step {step}.")
+        return self.predictor.outputs(self.load, len(self.cases), self.gaze, longest=self.examples.longest)
+
+    def predictions(self, log_probabilities: Probabilities, values: Mapping[str, CaseValues]) -> Predictions:
+        task = self.predictor.task
+        return Predictions(
+            ids=self.selection.ids,
+            splits=self.selection.splits,
+            patients=[case.patient for case in self.cases],
+            labels=task.encode([case.label for case in self.cases]),
+            probabilities=task.normalise(np.exp(log_probabilities)),
+            classes=task.classes,
+            # The images' hashes let `vcc compare` tell data sets apart.
+            extra={IMAGE_COLUMN: [case.pixels for case in self.cases], **as_columns(values)},
+            log_odds=task.log_odds(log_probabilities),
+            task_type=type(task),
+        )
 
 
 def predict_cases(
-    predictor: Predictor, dataset: Dataset, selection: Selection, gaze: bool
+    member: RunOnData, selection: Selection, gaze: bool, terms: Sequence[BoundTerm], explain: int | None
 ) -> CasePredictions:
-    indices = selection.indices
-    cases = [dataset.cases[index] for index in indices]
-    examples = CaseExamples(dataset, predictor.method.input, predictor.run.record.categories)
-    maps = MapScores(dataset, predictor.summary, len(cases))
-    heads = defaultdict(list)
-    probabilities, log_probabilities = [], []
-    log.info(
-        f"Compiling, then predicting {len(cases):,} cases with the checkpoint of step {predictor.notes.step}."
-    )
-    outputs = predictor.outputs(
-        lambda row: examples(indices[row]), len(cases), gaze, longest=examples.longest
-    )
-    for row, output in enumerate(outputs):
-        probabilities.append(output["probabilities"])
+    predictor, own, count = member.predictor, _Cases(member, selection, gaze), len(selection.ids)
+    maps = MapScores(member.dataset, predictor.summary, count)
+    heads, log_probabilities = defaultdict(list), []
+    for row, output in enumerate(own.outputs()):
         log_probabilities.append(output["log_probabilities"])
-        for name, values in output.get("heads", {}).items():
-            heads[name].append(values)
+        for name, probabilities in output.get("heads", {}).items():
+            heads[name].append(probabilities)
         if "attention" in output:
-            maps.add_attention(row, indices[row], output["attention"])
-    masked = {row: index for row, index in enumerate(indices) if dataset.has_mask(index)}
-    grad_cam_cells = _score_grad_cam(predictor, examples, masked, gaze, maps)
+            maps.add_attention(row, own.indices[row], output["attention"])
+    grad_cam_cells = score_explanations(predictor, own.examples, own.indices, gaze, maps, explain)
 
-    predictions = Predictions(
-        ids=[case.id for case in cases],
-        splits=selection.splits,
-        patients=[case.patient for case in cases],
-        labels=predictor.task.encode([case.label for case in cases]),
-        probabilities=np.array(probabilities, float),
-        classes=predictor.classes,
-        extra={IMAGE_COLUMN: [case.pixels for case in cases]},  # Lets `vcc compare` tell data sets apart.
-        log_odds=predictor.task.log_odds(np.array(log_probabilities)),
-        task_type=type(predictor.task),
-    )
-    of_heads = {name: np.array(values, float) for name, values in heads.items()}
-    return CasePredictions(predictions, of_heads, maps.metrics(predictions.patients), grad_cam_cells)
+    if terms:
+        log.info("Compiling the loss terms, then scoring them. --no-terms leaves them out.")
+    values = TermValues(predictor, gaze, own.load, count, own.examples.longest).of(terms)
+    notes = []
+    if lost := [name for term in terms if (name := TERM_PREFIX + term.name) not in values]:
+        notes.append(
+            f"No score for {', '.join(lost)}: a term must work outside training, and must heed batch.valid."
+        )
+    if np.isfinite(maps.values.get(ATTENTION_CC, np.nan)).any():
+        values[ATTENTION_CC] = CaseValues(maps.values[ATTENTION_CC], np.ones(count))
+    predictions = own.predictions(np.array(log_probabilities), values)
+    of_heads = {name: np.array(probabilities, float) for name, probabilities in heads.items()}
+    return CasePredictions(predictions, of_heads, maps.metrics(predictions.patients), grad_cam_cells, notes)
 
 
-def _score_grad_cam(
-    predictor: Predictor, examples: CaseExamples, masked: Mapping[int, int], gaze: bool, maps: MapScores
-) -> list[int] | None:
-    """Explains the true class of the cases with a lesion, given as {row: index}. Returns the map's shape."""
-    if not masked or not has_feature_map(predictor.method_for(gaze), predictor.variables, predictor.summary):
-        return None
-    log.info(f"Compiling Grad-CAM, then scoring it on the {len(masked):,} cases with a mask.")
-    indices = list(masked.values())
-
-    def load_case(place: int) -> Example:
-        example = examples(indices[place])
-        return example | {"target": predictor.task.class_to_explain(example["label"])}
-
-    outputs = predictor.outputs(
-        load_case, len(masked), gaze, longest=examples.longest, compute=grad_cam, names=GRAD_CAM_OUTPUTS
-    )
-    for (row, index), output in zip(masked.items(), outputs, strict=True):
-        maps.add_grad_cam(row, index, output["grad_cam"])
-    return list(output["grad_cam"].shape)
+def predict_together(members: Sequence[RunOnData], selection: Selection, gaze: bool) -> CasePredictions:
+    """An ensemble has probabilities only: maps, heads and terms belong to its members."""
+    first, *others = each = [
+        _Cases(member, selection, gaze and member.predictor.uses_gaze) for member in members
+    ]
+    for own in others:
+        for case, namesake in zip(first.cases, own.cases, strict=True):
+            if case.label != namesake.label:
+                raise UserError(
+                    f"{first.predictor.run} and {own.predictor.run} read different labels for the case {case.id!r}."
+                )
+    logs = [np.array([output["log_probabilities"] for output in own.outputs()]) for own in each]
+    return CasePredictions(first.predictions(log_of_mean(logs), {}))

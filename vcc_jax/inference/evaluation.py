@@ -7,28 +7,34 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from ml_collections import ConfigDict
 
-from vcc_jax.cases.case import Case
+from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
-from vcc_jax.inference.case_predictions import CasePredictions, predict_cases
-from vcc_jax.inference.predictor import Predictor, load
-from vcc_jax.inference.selection import is_first_data, is_own_data, select
+from vcc_jax.inference.case_predictions import CasePredictions, predict_cases, predict_together
+from vcc_jax.inference.config_scores import ConfigScores
+from vcc_jax.inference.ensemble import Ensemble
+from vcc_jax.inference.predictor import Member, Predictor, RunList, load
+from vcc_jax.inference.selection import RunOnData, Selection, is_first_data, is_own_data, select
 from vcc_jax.records.columns import cells, columns_fingerprint
-from vcc_jax.records.dataset import Dataset, open_dataset
+from vcc_jax.records.dataset import Dataset
+from vcc_jax.records.sources import Data
 from vcc_jax.runs.evaluations import (
     Kind,
     ScoredWeights,
     check_out_folder,
+    folder_for,
     remember_data_folder,
     save_evaluation,
     short_digest,
     tidy_evaluations,
+    with_provenance,
 )
 from vcc_jax.runs.predictions import Predictions
 from vcc_jax.runs.run import Run
-from vcc_jax.runs.seen import read_seen
 from vcc_jax.scoring.results import Estimate, EvaluationResult, ScoredCases
+from vcc_jax.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -53,48 +59,69 @@ def _groups(dataset: Dataset, indices: Sequence[int], column: str) -> dict[str, 
     return dict(sorted(rows.items()))
 
 
-def _score(predictor: Predictor, predictions: Predictions, gaze: bool) -> ScoredCases:
-    return predictor.task.score(
+def _score(loaded: Predictor | Ensemble, predictions: Predictions, gaze: bool) -> ScoredCases:
+    """An ensemble has no threshold: its members chose theirs for their own probabilities."""
+    summary = _members_of(loaded)[0].summary
+    return loaded.task.score(
         predictions.labels,
         predictions.probabilities,
         patients=predictions.patients,
         log_odds=predictions.log_odds,
-        validation=predictor.validation_for(gaze),
-        class_counts=None if predictor.summary is None else np.asarray(predictor.summary.class_counts),
+        validation=loaded.validation_for(gaze) if isinstance(loaded, Predictor) else None,
+        class_counts=None if summary is None else np.asarray(summary.class_counts),
     )
 
 
-def _head_metrics(predictor: Predictor, found: CasePredictions) -> dict[str, Estimate]:
+def _members_of(loaded: Predictor | Ensemble) -> Sequence[Predictor]:
+    return loaded.members if isinstance(loaded, Ensemble) else [loaded]
+
+
+def _head_metrics(task: Task, found: CasePredictions) -> dict[str, Estimate]:
     labels, patients = found.predictions.labels, found.predictions.patients
     metrics: dict[str, Estimate] = {}
     for head, probabilities in found.heads.items():
-        own = predictor.task.score(labels, probabilities, patients=patients)["metrics"]
+        own = task.score(labels, probabilities, patients=patients)["metrics"]
         metrics |= {f"{metric}_{head}": own[metric] for metric in _HEAD_METRICS}
     return metrics
 
 
-def _check_gaze(predictor: Predictor, cases: Sequence[Case], gaze: bool) -> None:
-    predictor.method.require_gaze([case.id for case in cases if not case.has_gaze])
-    if gaze:
-        predictor.require_use_for_gaze()
+def _check_gaze(members: Sequence[RunOnData], selection: Selection, gaze: bool) -> None:
+    for member in members:
+        cases = [member.dataset.cases[index] for index in member.indices(selection.ids)]
+        member.predictor.method.require_gaze([case.id for case in cases if not case.has_gaze])
+    if gaze and not any(member.predictor.uses_gaze for member in members):
+        members[0].predictor.require_use_for_gaze()
     if gaze and not any(case.has_gaze for case in cases):
         raise UserError("--gaze would change nothing: these cases have no gaze.")
 
 
-def _open(
-    run: str | Path | Run | Predictor, overrides: Mapping[str, object] | None, devices: int | None
-) -> Predictor:
-    if not isinstance(run, Predictor):
-        return load(run, overrides, devices=devices)
-    if overrides:
-        raise UserError("A loaded run takes no further overrides. Give them to vcc_jax.load.")
-    return run
+def _kind(
+    members: Sequence[RunOnData], selection: Selection, predictions: Predictions, split: str, gaze: bool
+) -> Kind:
+    predictors = [member.predictor for member in members]
+    changes = {f"{key}={value}" for predictor in predictors for key, value in predictor.overrides.items()}
+    checkpoint = " and ".join(sorted({predictor.checkpoint for predictor in predictors}))
+    kind = Kind(split, gaze, checkpoint, tuple(sorted(changes)))
+    own_data = all(
+        is_own_data(member, selection)
+        if member.seen.sources
+        else is_first_data(member.predictor.run, kind, predictions)
+        for member in members
+    )
+    return dataclasses.replace(kind, own_data=own_data)
+
+
+def _weights(loaded: Predictor | Ensemble) -> ScoredWeights:
+    if isinstance(loaded, Predictor):
+        return ScoredWeights(loaded.notes.step, loaded.notes.checksum)
+    each = [_weights(member) for member in loaded.members]
+    return ScoredWeights(max(own.step for own in each), short_digest(each))
 
 
 def evaluate(
-    run: str | Path | Run | Predictor,
+    run: str | Path | Run | Predictor | Ensemble | RunList[Member],
     *,
-    data: str | Path,
+    data: Data,
     split: str = "test",
     overrides: Mapping[str, object] | None = None,
     gaze: bool = False,
@@ -102,54 +129,78 @@ def evaluate(
     out: str | Path | None = None,
     devices: int | None = None,
     unrelated: bool = False,
+    terms: bool = True,
+    explain: int | None = None,
+    config: Config | ConfigDict | None = None,
+    trust_code: bool = False,
 ) -> EvaluationResult:
     """Metrics with 95% intervals. Writes predictions.csv and evaluation.json into `out`.
 
     By default, the plain test evaluation goes into the run's folder, and any other into RUN/evaluations/NAME.
+    An ensemble, or a list of runs, is written only into `out`. `data` is anything that `open_dataset` takes.
     With `gaze`, the model is also given the readers' gaze. `by` names columns to break the results down by.
     `unrelated` vouches that ids which the data shares with the run's name other cases and patients.
+
+    The run's own metrics and, with `terms`, its loss terms are scored too. Their code needs `trust_code` unless
+    this user trained the run; a `config` gives metrics and terms in their place. `explain` is the number of
+    cases on which occlusion maps are scored.
     """
-    data = local_path(data)
-    predictor = _open(run, overrides, devices)
-    run, settings = predictor.run, predictor.settings
-    out = None if out is None else check_out_folder(run, local_path(out))
-    seen = read_seen(run)
-    dataset = open_dataset(data, settings.data, classes=predictor.classes, make_splits=False)
-    selection = select(run, seen, dataset, data, split, unrelated)
-    groups = {column: _groups(dataset, selection.indices, column) for column in by}
-    _check_gaze(predictor, [dataset.cases[index] for index in selection.indices], gaze)
+    if isinstance(run, Ensemble):
+        run = list(run.members)
+    loaded = load(run, overrides, devices=devices, trust_code=trust_code)
+    own_run = loaded.run if isinstance(loaded, Predictor) else None
+    out = None if out is None else check_out_folder(own_run, local_path(out))
+    members = [RunOnData.of(predictor, data) for predictor in _members_of(loaded)]
+    dataset = members[0].dataset
+    selection = select(members, split, unrelated)
+    groups = {column: _groups(dataset, members[0].indices(selection.ids), column) for column in by}
+    _check_gaze(members, selection, gaze)
+    given = None if config is None else Config.of(config)
+    further = ConfigScores.of(
+        _members_of(loaded), given, with_terms=terms and own_run is not None, trust_code=trust_code
+    )
 
-    found = predict_cases(predictor, dataset, selection, gaze)
-    predictions = found.predictions
-    scores = _score(predictor, predictions, gaze)
-    scores["metrics"] |= _head_metrics(predictor, found) | found.map_metrics
-    scores["notes"] += selection.notes
-    by_column = {
-        column: {value: _score(predictor, predictions.take(rows), gaze) for value, rows in rows_of.items()}
-        for column, rows_of in groups.items()
-    }
-
-    changes = tuple(sorted(f"{key}={value}" for key, value in predictor.overrides.items()))
-    kind = Kind(split, gaze, predictor.checkpoint, changes)
-    if out is None:
-        tidy_evaluations(run)
-    if seen.sources:
-        own_data = is_own_data(predictor, seen, dataset, selection)
+    if own_run is None:
+        found = predict_together(members, selection, gaze)
     else:
-        own_data = is_first_data(run, kind, predictions)
-    kind = dataclasses.replace(kind, own_data=own_data)
-    if not own_data and seen.has_format_1_source:
+        found = predict_cases(members[0], selection, gaze, further.terms, explain)
+    predictions = found.predictions
+
+    def score(cases: Predictions) -> ScoredCases:
+        scores = _score(loaded, cases, gaze)
+        scores["metrics"] |= further.estimates(cases)
+        return scores
+
+    scores = score(predictions)
+    scores["metrics"] |= _head_metrics(loaded.task, found) | found.map_metrics
+    scores["notes"] += selection.notes + further.notes + found.notes
+    if own_run is not None and out is None:
+        tidy_evaluations(own_run)
+    kind = _kind(members, selection, predictions, split, gaze)
+    if not kind.own_data and any(member.seen.has_format_1_source for member in members):
         scores["notes"].append(_NO_SIGNATURES)
 
-    fingerprint = short_digest(dataset.fingerprint | columns_fingerprint(dataset, settings.input.columns))
+    columns = list(
+        dict.fromkeys(name for member in members for name in member.predictor.settings.input.columns)
+    )
+    fingerprint = short_digest(dataset.fingerprint | columns_fingerprint(dataset, columns))
     result = {
         **scores,
+        "task": loaded.task.kind,
+        "own_metrics": list(further.metrics),
         "grad_cam_cells": found.grad_cam_cells,
         "bit_depth": dataset.bit_depth,
-        "by": by_column,
+        "by": {
+            column: {value: score(predictions.take(rows)) for value, rows in rows_of.items()}
+            for column, rows_of in groups.items()
+        },
     }
-    weights = ScoredWeights(predictor.notes.step, predictor.notes.checksum)
-    saved = save_evaluation(run, result, predictions, kind, weights, fingerprint, out)
-    remember_data_folder(fingerprint, data)
+    if own_run is None:
+        result["members"] = [member.predictor.run.path.resolve().name for member in members]
+    if (folder := out or (own_run and folder_for(own_run, kind, fingerprint))) is None:
+        log.info("An ensemble has no folder of its own. --out DIR keeps its predictions, for `vcc compare`.")
+        return with_provenance(result, kind, _weights(loaded), fingerprint)
+    saved = save_evaluation(own_run, result, predictions, kind, _weights(loaded), fingerprint, folder)
+    remember_data_folder(fingerprint, dataset.path)
     log.info(f"The results ({kind.describe()}) are in {saved.folder}.")
     return saved.result

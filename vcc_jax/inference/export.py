@@ -24,6 +24,7 @@ from vcc_jax.configuration.keys import to_plain
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path, write_atomically
 from vcc_jax.imaging.decoded import WHITE
+from vcc_jax.inference.ensemble import Ensemble
 from vcc_jax.inference.predictor import Predictor, load
 from vcc_jax.ops.platform import tracing_for
 from vcc_jax.runs.run import Run
@@ -51,9 +52,11 @@ class ModelDescription(TypedDict):
 
     format_version: int
     name: str
+    task: str
     classes: list[str]
     positive_class: str | None
     threshold: float | None
+    thresholds: dict[str, float | None]  # Of the positive class, or of each finding.
     step: int
     precision: str
     preprocessing: dict[str, object]
@@ -155,9 +158,11 @@ def _describe(
     return {
         "format_version": FORMAT_VERSION,
         "name": config.name,
+        "task": predictor.task.kind,
         "classes": list(predictor.classes),
         "positive_class": predictor.task.positive_class,
         "threshold": predictor.validation_for(gaze).get("threshold"),
+        "thresholds": predictor.task.thresholds(predictor.validation_for(gaze)),
         "step": predictor.notes.step,
         "precision": config.precision,
         "preprocessing": to_plain({"image_size": predictor.method.canvas, **data, **config.written["input"]}),
@@ -193,7 +198,9 @@ def export(
     holds_something = out.exists() and out.stat().st_size > 0
     if out.is_dir() or (holds_something and not _is_export(out)):
         raise UserError(f"{out} exists and is not an exported model. Choose another --out.")
-    predictor = run if isinstance(run, Predictor) else load(run, overrides)
+    if isinstance(run, Ensemble | list | tuple):
+        raise UserError("An ensemble cannot be one file. Export each run, and average their probabilities.")
+    predictor = load(run, overrides)
     if gaze:
         predictor.require_use_for_gaze()
     exported, keys = _trace(predictor, gaze)

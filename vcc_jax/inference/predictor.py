@@ -1,11 +1,11 @@
 """`load`: a trained run, ready to predict."""
 
-import contextlib
 import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TypeAlias, TypeVar, overload
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -17,8 +17,10 @@ from vcc_jax.configuration.schema import Config, DataConfig
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
 from vcc_jax.gaze.heatmaps import Gaze, usable_gaze
+from vcc_jax.inference.ensemble import Ensemble
 from vcc_jax.inference.given_images import GivenGaze, Image, expand_images, gaze_of_each, image_names
-from vcc_jax.inference.prediction import Failure, Loaded, Prediction
+from vcc_jax.inference.named_outputs import all_outputs, check_output_names
+from vcc_jax.inference.prediction import Failure, Loaded, Prediction, Predicts, output_names
 from vcc_jax.inference.stored_config import stored_config
 from vcc_jax.models.base import Model
 from vcc_jax.records.appearance import Statistics, find_oddities
@@ -34,7 +36,7 @@ from vcc_jax.tasks.task import Validation
 log = logging.getLogger(__name__)
 
 
-class Predictor:
+class Predictor(Predicts):
     """Made by `load`."""
 
     def __init__(
@@ -44,11 +46,13 @@ class Predictor:
         overrides: Mapping[str, object],
         checkpoint: str,
         devices: int | None,
+        trust_code: bool = False,
     ) -> None:
         self.run = run
         self.config = config
         self.overrides = dict(overrides)
         self.checkpoint = checkpoint
+        self.trust_code = trust_code
         self.task = run.record.task
         self.classes = self.task.classes
         self.devices = select_devices(devices)
@@ -119,25 +123,16 @@ class Predictor:
                 raise UserError(f"The weights of {self.run} give probabilities that are not finite.")
             yield output
 
-    def predict(
-        self, images: Image | Sequence[Image], gaze: GivenGaze = None, batch_size: int | None = None
-    ) -> list[Prediction]:
-        """Images are files, folders or arrays. `gaze` is a file, or each image's `Fixations` or heat map.
-
-        The first image that cannot be used raises a `UserError`.
-        """
-        predictions = []
-        with contextlib.closing(self.predict_each(images, gaze, batch_size)) as results:
-            for result in results:
-                if isinstance(result, Failure):
-                    raise UserError(result.error)
-                predictions.append(result)
-        return predictions
-
     def predict_each(
-        self, images: Image | Sequence[Image], gaze: GivenGaze = None, batch_size: int | None = None
+        self,
+        images: Image | Sequence[Image],
+        gaze: GivenGaze = None,
+        batch_size: int | None = None,
+        *,
+        outputs: str | Sequence[str] = (),
     ) -> Generator[Prediction | Failure, None, None]:
-        """Like `predict`, but it yields each result when it is ready, and a `Failure` for an unusable image."""
+        if asked := output_names(outputs):
+            check_output_names(self.method_for(gaze is not None), self.variables, self.summary, asked)
         settings = self.settings
         found = expand_images(images)
         names = image_names(found)
@@ -160,8 +155,13 @@ class Predictor:
                 # A blank takes its place, so that the batch keeps its compiled shape.
                 return self.method.input.unlabelled_example(blank_record(self.method.canvas))
 
-        each = self.outputs(load, len(found), gaze is not None, batch_size) if found else ()
-        return (self._result(waiting.pop(place), outputs) for place, outputs in enumerate(each))
+        compute = all_outputs if asked else Method.predict
+        each = self.outputs(
+            load, len(found), gaze is not None, batch_size, compute=compute, names=USUAL_OUTPUTS + asked
+        )
+        return (
+            self._result(waiting.pop(place), own, asked) for place, own in enumerate(each if found else ())
+        )
 
     def read(
         self, name: str, image: Path | np.ndarray, gaze: Gaze | None, data: DataConfig
@@ -175,10 +175,12 @@ class Predictor:
         oddities = find_oddities(loaded.decoded, statistics, self.run.record.appearance)
         return loaded.example, Loaded(name, loaded.frame, self.uses_gaze and has_gaze, oddities)
 
-    def _result(self, loaded: Loaded | Failure, outputs: HostOutputs) -> Prediction | Failure:
+    def _result(
+        self, loaded: Loaded | Failure, outputs: HostOutputs, asked: Sequence[str]
+    ) -> Prediction | Failure:
         if isinstance(loaded, Failure):
             return loaded
-        values = outputs.pop("probabilities")
+        values = outputs["probabilities"] if "probabilities" in asked else outputs.pop("probabilities")
         return Prediction(
             image=loaded.name,
             label=self.task.name_of(self.task.decide(values)),
@@ -190,21 +192,56 @@ class Predictor:
         )
 
 
+Member = TypeVar("Member", bound=str | Path | Run | Predictor)
+RunList: TypeAlias = list[Member] | tuple[Member, ...]  # Not any sequence, as a text is one too.
+
+
+@overload
 def load(
-    run: str | Path | Run,
+    run: str | Path | Run | Predictor,
     overrides: Mapping[str, object] | None = None,
     *,
     checkpoint: str = "best",
     devices: int | None = None,
     network: type[Model] | None = None,
     trust_code: bool = False,
-) -> Predictor:
-    """Opens a run's "best" or "latest" checkpoint.
+) -> Predictor: ...
+
+
+@overload
+def load(
+    run: RunList[Member],
+    overrides: Mapping[str, object] | None = None,
+    *,
+    checkpoint: str = "best",
+    devices: int | None = None,
+    network: type[Model] | None = None,
+    trust_code: bool = False,
+) -> Ensemble: ...
+
+
+def load(
+    run: str | Path | Run | Predictor | RunList[Member],
+    overrides: Mapping[str, object] | None = None,
+    *,
+    checkpoint: str = "best",
+    devices: int | None = None,
+    network: type[Model] | None = None,
+    trust_code: bool = False,
+) -> Predictor | Ensemble:
+    """Opens a run's "best" or "latest" checkpoint, or a list of runs as an ensemble.
 
     A run of the user's own model needs its class: pass `network`, or let the run's copy of the config file
-    run, which needs `trust_code` unless this user trained it.
+    run, which needs `trust_code` unless this user trained it. A list may hold runs that are loaded already.
     """
-    run = Run(local_path(run))
-    overrides = overrides or {}
-    config = stored_config(run, overrides, network, trust_code)
-    return Predictor(run, config, overrides, checkpoint, devices)
+
+    def load_one(given: str | Path | Run | Predictor) -> Predictor:
+        if isinstance(given, Predictor):
+            if overrides:
+                raise UserError("A loaded run takes no further overrides. Give them to vcc_jax.load.")
+            return given
+        folder = Run(local_path(given))
+        config = stored_config(folder, overrides or {}, network, trust_code)
+        return Predictor(folder, config, overrides or {}, checkpoint, devices, trust_code)
+
+    return Ensemble(list(map(load_one, run))) if isinstance(run, list | tuple) else load_one(run)

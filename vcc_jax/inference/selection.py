@@ -2,55 +2,92 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 from vcc_jax.cases.case import SPLITS
 from vcc_jax.errors import UserError, choose
 from vcc_jax.inference.predictor import Predictor
 from vcc_jax.records.columns import columns_fingerprint
-from vcc_jax.records.dataset import Dataset
+from vcc_jax.records.dataset import Dataset, open_dataset
+from vcc_jax.records.sources import Data
 from vcc_jax.runs.evaluations import Kind, plain_evaluation
 from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions
 from vcc_jax.runs.recognition import Recognition, recognise
 from vcc_jax.runs.run import Run
-from vcc_jax.runs.seen import Seen
+from vcc_jax.runs.seen import Seen, read_seen
 
 log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
+class RunOnData:
+    """A loaded run, and the data as that run reads it."""
+
+    predictor: Predictor
+    seen: Seen
+    dataset: Dataset
+
+    @classmethod
+    def of(cls, predictor: Predictor, data: Data) -> Self:
+        seen = read_seen(predictor.run)
+        return cls(
+            predictor,
+            seen,
+            open_dataset(data, predictor.settings.data, classes=predictor.task, make_splits=False),
+        )
+
+    def indices(self, ids: Sequence[str]) -> list[int]:
+        index_of = {case.id: index for index, case in enumerate(self.dataset.cases)}
+        return [index_of[case] for case in ids]
+
+    def roles(self, refuse_doubts: bool, unrelated: bool) -> dict[str, str]:
+        """By id, the split that each case had for the run, or else the data's."""
+        cases = self.dataset.cases
+        used = {case.id for case in cases}
+        # A case that the folder's own checks leave out may still tie a test case to one that the run has seen.
+        left_out = [case for case in self.dataset.catalogue.listed if case.id not in used]
+        recognition = recognise(self.seen, cases + left_out, unrelated)
+        if refuse_doubts:
+            _refuse_doubts(self.predictor.run, self.seen, recognition, self.dataset.path)
+        return {case.id: split for case, split in zip(cases, recognition.splits, strict=False)}
+
+
+@dataclasses.dataclass(frozen=True)
 class Selection:
-    indices: list[int]  # Into the data set.
-    splits: list[str]  # The role that each of these cases had for the run.
+    ids: list[str]
+    splits: list[str]  # The role that each of these cases had for the runs.
     notes: list[str]
 
 
-def select(run: Run, seen: Seen, dataset: Dataset, data: Path, split: str, unrelated: bool) -> Selection:
-    """A case that the run trained or validated on keeps that role, whatever the folder says."""
+def select(members: Sequence[RunOnData], split: str, unrelated: bool) -> Selection:
+    """A case that any of the runs trained or validated on keeps that role, whatever the data says."""
     wanted = choose({"all": SPLITS, **{name: (name,) for name in SPLITS}}, split, "split")
-    used = {case.id for case in dataset.cases}
-    # A case that the folder's own checks leave out may still tie a test case to one that the run has seen.
-    left_out = [case for case in dataset.catalogue.listed if case.id not in used]
-    recognition = recognise(seen, dataset.cases + left_out, unrelated)
-    if "test" in wanted and not unrelated:
-        _refuse_doubts(run, seen, recognition, data)
-    indices = [index for index, name in enumerate(recognition.splits[: len(dataset)]) if name in wanted]
-    if not indices:
+    each = [member.roles("test" in wanted and not unrelated, unrelated) for member in members]
+    shared = [case for case in each[0] if all(case in own for own in each)]
+    roles = {case: min((own[case] for own in each), key=SPLITS.index) for case in shared}
+    ids = [case for case, role in roles.items() if role in wanted]
+    dataset = members[0].dataset
+    who = members[0].predictor.run if len(members) == 1 else "the ensemble"
+    if not ids:
         raise UserError(
-            f"{data} has no {split} case that {run} has not used otherwise. --split all scores every case."
+            f"{dataset.path} has no {split} case that {who} has not used otherwise. --split all scores every case."
         )
-    splits = [recognition.splits[index] for index in indices]
-    dropped = len(dataset.indices("test")) - len(indices)
+    splits = [roles[case] for case in ids]
+    dropped = sum(case.split == "test" and roles.get(case.id, "test") != "test" for case in dataset.cases)
     if split == "test" and dropped:
         log.info(
-            f"{dropped:,} cases are left out, because the run trained or validated on them or their patients."
+            f"{dropped:,} cases are left out, because {who} trained or validated on them or their patients."
         )
     notes = []
-    if seen.sources and set(splits) != {"test"}:
+    if unshared := len(set().union(*each)) - len(shared):
+        notes.append(f"{unshared:,} cases are left out, because the settings of some members drop them.")
+    if any(member.seen.sources for member in members) and set(splits) != {"test"}:
         notes.append("These are not only test cases: where the run has seen them, the scores are optimistic.")
     if unrelated:
         notes.append("With --unrelated, cases that only share an id with a training case count as new.")
-    return Selection(indices, splits, notes)
+    return Selection(ids, splits, notes)
 
 
 def _refuse_doubts(run: Run, seen: Seen, recognition: Recognition, data: Path) -> None:
@@ -67,13 +104,14 @@ def _refuse_doubts(run: Run, seen: Seen, recognition: Recognition, data: Path) -
         )
 
 
-def is_own_data(predictor: Predictor, seen: Seen, dataset: Dataset, selection: Selection) -> bool:
+def is_own_data(member: RunOnData, selection: Selection) -> bool:
     """Whether it is the data that the run was trained with, and still has the same test cases."""
-    record, own = predictor.run.record, seen.sources[0]
+    predictor, dataset = member.predictor, member.dataset
+    record, own = predictor.run.record, member.seen.sources[0]
     assert record.data is not None
     held_out = own.images("test")
     listed = {case.pixels for case in dataset.cases if case.split == "test"}
-    roles = zip(selection.indices, selection.splits, strict=True)
+    roles = zip(member.indices(selection.ids), selection.splits, strict=True)
     scored = {dataset.cases[index].pixels for index, split in roles if split == "test"}
     if not (scored.issubset(held_out) and held_out.issubset(listed)):
         return False

@@ -4,23 +4,16 @@ from collections.abc import Mapping
 
 from ml_collections import ConfigDict
 
-from vcc_jax.configuration.groups import Nested
 from vcc_jax.configuration.keys import to_nested
 from vcc_jax.errors import UserError
 from vcc_jax.models.base import Model
 from vcc_jax.resolution.loading import get_config
 from vcc_jax.runs.code import load_code
+from vcc_jax.runs.own_scores import put
 from vcc_jax.runs.run import Run
 
 # Other keys either made the weights, or mean nothing after training.
 _OVERRIDABLE = ("precision", "matmul_precision", "train.batch_size", "data.", "model.", "input.")
-
-
-def _put(config: Nested, key: str, value: object) -> None:
-    *path, last = key.split(".")
-    for name in path:
-        config = config[name]
-    config[last] = value
 
 
 def stored_config(
@@ -35,7 +28,7 @@ def stored_config(
     if wanted:
         given |= load_code(run, wanted, trust_code)
     for key in given.keys() & {"model.network", *run.record.code}:
-        _put(config, key, given[key])
+        put(config, key, given[key])
     resolved = get_config(config, overrides)
     for key in overrides:
         if not key.startswith(_OVERRIDABLE):

@@ -217,12 +217,12 @@ def folder_for(run: Run, kind: Kind, data: str) -> Path:
     return run.path if kind.is_plain else run.path / KEPT_APART / kind.folder_name(data)
 
 
-def check_out_folder(run: Run, out: Path) -> Path | None:
-    """None if `out` is the run itself, which chooses the place by the evaluation's kind."""
+def check_out_folder(run: Run | None, out: Path) -> Path | None:
+    """None if `out` is the run itself, which chooses the place by the evaluation's kind. An ensemble has no `run`."""
     holder = _run_holding(out)
     if holder is None:
         return out
-    if holder.path.resolve() != run.path.resolve():
+    if run is None or holder.path.resolve() != run.path.resolve():
         raise UserError(f"--out {out} belongs to another run, whose results these would pass for.")
     return None if out.resolve() == run.path.resolve() else out
 
@@ -239,8 +239,15 @@ def without_telling_names(
     return stored
 
 
+def with_provenance(
+    scores: Mapping[str, object], kind: Kind, weights: ScoredWeights, data: str
+) -> EvaluationResult:
+    how = dataclasses.asdict(kind) | dataclasses.asdict(weights)
+    return cast(EvaluationResult, {**scores, **how, "overrides": list(kind.overrides), "data": data})
+
+
 def save_evaluation(
-    run: Run,
+    run: Run | None,
     scores: Mapping[str, object],
     predictions: Predictions,
     kind: Kind,
@@ -249,17 +256,17 @@ def save_evaluation(
     out: Path | None = None,
 ) -> Evaluation:
     """Writes into `out`, or else where the run keeps this kind. The returned result has the real groups."""
-    folder = out or folder_for(run, kind, data)
-    how = dataclasses.asdict(kind) | dataclasses.asdict(weights)
-    result: Stored = {**scores, **how, "overrides": list(kind.overrides), "data": data}
-    stored = result
-    if folder.resolve().is_relative_to(run.path.resolve()):
+    folder = out or (run and folder_for(run, kind, data))
+    assert folder is not None, "an ensemble needs `out`"
+    result = with_provenance(scores, kind, weights, data)
+    stored: Stored = dict(result)
+    if run is not None and folder.resolve().is_relative_to(run.path.resolve()):
         by = result.get("by", {})
-        stored = result | {"by": {name: without_telling_names(by[name], predictions.patients) for name in by}}
+        stored["by"] = {name: without_telling_names(by[name], predictions.patients) for name in by}
         predictions = without_telling_case_ids(predictions)
     write_predictions(folder / FILE_NAME, without_patient_ids(predictions))
     write_stored(folder / RESULT_NAME, stored)
-    return Evaluation(folder, _run_holding(folder), kind, weights, data, cast(EvaluationResult, result))
+    return Evaluation(folder, _run_holding(folder), kind, weights, data, result)
 
 
 def tidy_evaluations(run: Run) -> None:

@@ -48,6 +48,8 @@ def _compiled(
 
 def _in_float64(outputs: HostOutputs, task: type[Task]) -> HostOutputs:
     """float32 rounds a probability above 1 - 3e-8 to 1, which would tie confident cases."""
+    if "log_probabilities" not in outputs:
+        return outputs
     logs = outputs["log_probabilities"].astype(np.float64)
     widened = outputs | {"log_probabilities": logs, "probabilities": task.normalise(np.exp(logs))}
     if "heads" in outputs:

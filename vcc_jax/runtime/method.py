@@ -132,10 +132,13 @@ class Method:
         example["label"] = self.task.blank_label(self.model.classes)
         return stack([example] * count) | {"valid": np.ones(count, bool)}
 
+    def _with_task(self, context: Context) -> Context:
+        return dataclasses.replace(context, multi_label=self.task.is_multi_label)
+
     def _init(self, key: PRNGKeyArray) -> Variables:
         summary = self.cast(blank_summary(self.canvas, self.model.classes))
         batch = self.batch(*jax.tree.map(jnp.asarray, (self.blank_examples(2), summary)))
-        variables = self.model.init(key, batch, Context(all_outputs=True))
+        variables = self.model.init(key, batch, self._with_task(Context(all_outputs=True)))
         return {"params": variables["params"], "batch_stats": variables.get("batch_stats", {})}
 
     def initial_variables(self, seed: int) -> Variables:
@@ -166,7 +169,9 @@ class Method:
         self, variables: Variables, batch: Batch, context: Context
     ) -> tuple[Outputs, Collection]:
         """The model's outputs, and its new running statistics."""
-        outputs, changed = self.model.apply(variables, batch, context, mutable=["batch_stats"])
+        outputs, changed = self.model.apply(
+            variables, batch, self._with_task(context), mutable=["batch_stats"]
+        )
         return outputs, dict(changed["batch_stats"])
 
     def predict(
@@ -179,7 +184,7 @@ class Method:
         """The model's outputs in prediction mode, with "probabilities" and "log_probabilities"."""
         outputs: Outputs
         outputs, _ = self.model.apply(
-            variables, self.batch(examples, summary), context or Context(), mutable=[]
+            variables, self.batch(examples, summary), self._with_task(context or Context()), mutable=[]
         )
         assert isinstance(outputs, dict), "a model returns a dict of named outputs"
         return self.with_probabilities(outputs)

@@ -57,7 +57,12 @@ def make_run(tmp_path):
         name="net", skill=2.0, seed=0, rows=range(120), settings=None, record=None, kind=PLAIN, **columns
     ):
         folder = tmp_path / f"run{len(list(tmp_path.iterdir()))}"
-        config = {"name": name, "seed": seed, "model": {"alpha": 2}, "loss": {}} | (settings or {})
+        config = {
+            "name": name,
+            "seed": seed,
+            "model": {"alpha": 2},
+            "loss": {"cls": {"function": "cross_entropy", "weight": 1.0, "schedule": "constant"}},
+        } | (settings or {})
         known = {"format_version": 1, "classes": CLASSES, "positive": 0, "data": {"images": "a"}}
         known |= {"pretrained": [], "preprocessing": {}, "code": {}, "versions": {}}
         write_json(folder / "config.json", known | {"config": config} | (record or {}))

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from vcc_jax.errors import choose
 from vcc_jax.evaluation.comparison.results import TEST_TITLES, Comparison
-from vcc_jax.evaluation.display import format_interval, format_number, format_table, printable
-from vcc_jax.scoring.results import Estimate
+from vcc_jax.evaluation.display import format_number, format_table, printable, with_interval
 
 Rows = Sequence[Sequence[str]]
 
@@ -91,7 +90,7 @@ def method_rows(result: Comparison) -> Rows:
     metrics = list(dict.fromkeys([result["metric"], "auc", "accuracy", "f1"]))
     rows = [["method", "pretraining", "seeds", *metrics]]
     for method in result["methods"]:
-        scores = [_with_interval(method["metrics"][name]) for name in metrics]
+        scores = [with_interval(method["metrics"][name]) for name in metrics]
         rows.append([method["name"], method["pretraining"], str(method["seeds"]), *scores])
     return rows
 
@@ -101,17 +100,8 @@ def pair_rows(result: Comparison) -> Rows:
     rows = [["A", "B", f"{result['metric']} of A minus B", *(f"{title} p" for title in TEST_TITLES.values())]]
     for pair in result["pairs"]:
         p_values = [_p_value(pair[test]["p_holm"]) for test in TEST_TITLES]
-        rows.append([pair["first"], pair["second"], _with_interval(pair["difference"]), *p_values])
+        rows.append([pair["first"], pair["second"], with_interval(pair["difference"]), *p_values])
     return rows
-
-
-def _with_interval(estimate: Estimate) -> str:
-    text = format_number(estimate["value"])
-    if estimate.get("sd") is not None:
-        text += f" ± {estimate['sd']:.3f}"
-    if interval := format_interval(estimate):
-        text += f" ({interval})"
-    return text
 
 
 def _p_value(p: float | None) -> str:

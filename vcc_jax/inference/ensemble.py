@@ -1,0 +1,92 @@
+"""Several runs that predict together, with the mean of their probabilities."""
+
+import contextlib
+from collections.abc import Generator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy import special
+
+from vcc_jax.errors import UserError, some
+from vcc_jax.inference.given_images import GivenGaze, Image, expand_images
+from vcc_jax.inference.prediction import Failure, Prediction, Predicts, output_names
+from vcc_jax.scoring.metrics import Probabilities
+
+if TYPE_CHECKING:
+    from vcc_jax.inference.predictor import Predictor
+
+
+def log_of_mean(log_probabilities: Sequence[Probabilities]) -> Probabilities:
+    return np.minimum(special.logsumexp(log_probabilities, axis=0) - np.log(len(log_probabilities)), 0)
+
+
+class Ensemble(Predicts):
+    """Made by `load`. Each member reads an image in its own way, so presets and image sizes may differ."""
+
+    def __init__(self, members: Sequence["Predictor"]) -> None:
+        if not members:
+            raise UserError("An ensemble needs at least one run.")
+        self.members, first = tuple(members), members[0]
+        self.task, self.classes = first.task, first.classes
+        paths = [member.run.path.resolve() for member in members]
+        for member, path in zip(members, paths, strict=True):
+            if paths.count(path) > 1:
+                raise UserError(f"The ensemble names {member.run} twice.")
+            if member.task != self.task:
+                raise UserError(f"An ensemble needs one task, but {_task_of(first)}, and {_task_of(member)}.")
+
+    @property
+    def needs_gaze(self) -> bool:
+        return any(member.needs_gaze for member in self.members)
+
+    @property
+    def uses_gaze(self) -> bool:
+        return any(member.uses_gaze for member in self.members)
+
+    def predict_each(
+        self,
+        images: Image | Sequence[Image],
+        gaze: GivenGaze = None,
+        batch_size: int | None = None,
+        *,
+        outputs: str | Sequence[str] = (),
+    ) -> Generator[Prediction | Failure, None, None]:
+        """Each of the named `outputs` is a list, with an entry for each member."""
+        found, names = expand_images(images), output_names(outputs)
+        streams = [
+            member.predict_each(found, gaze if member.uses_gaze or not self.uses_gaze else None, batch_size, outputs=names)
+            for member in self.members
+        ]
+
+        def joined() -> Generator[Prediction | Failure, None, None]:
+            with contextlib.ExitStack() as stack:
+                for results in zip(*(stack.enter_context(contextlib.closing(own)) for own in streams), strict=True):
+                    yield self._together(results, names)
+
+        return joined()
+
+    def _together(self, results: Sequence[Prediction | Failure], names: Sequence[str]) -> Prediction | Failure:
+        members = []
+        for result in results:
+            if isinstance(result, Failure):
+                return result
+            members.append(result)
+        logs = log_of_mean([member.outputs["log_probabilities"] for member in members])
+        values = self.task.normalise(np.exp(logs))
+        named = {name: [member.outputs[name] for member in members] for name in names}
+        return Prediction(
+            image=members[0].image,
+            label=self.task.name_of(self.task.decide(values)),
+            probabilities=dict(zip(self.classes, values.tolist(), strict=True)),
+            used_gaze=any(member.used_gaze for member in members),
+            frame=members[0].frame,
+            outputs=named | {"log_probabilities": logs, "probabilities": values},
+            warnings=tuple(dict.fromkeys(warning for member in members for warning in member.warnings)),
+            members=tuple(members),
+        )
+
+
+def _task_of(member: "Predictor") -> str:
+    task = member.task
+    positive = "" if task.positive_class is None else f" (positive: {task.positive_class})"
+    return f"{member.run} is {task.kind.replace('_', '-')} with {some(task.classes, 20)}{positive}"

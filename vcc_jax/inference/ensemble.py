@@ -53,19 +53,24 @@ class Ensemble(Predicts):
     ) -> Generator[Prediction | Failure, None, None]:
         """Each of the named `outputs` is a list, with an entry for each member."""
         found, names = expand_images(images), output_names(outputs)
-        streams = [
-            member.predict_each(found, gaze if member.uses_gaze or not self.uses_gaze else None, batch_size, outputs=names)
-            for member in self.members
-        ]
+        streams = []
+        for member in self.members:
+            # A member warns of gaze that it cannot use, which is wrong if another uses it.
+            own_gaze = None if self.uses_gaze and not member.uses_gaze else gaze
+            streams.append(member.predict_each(found, own_gaze, batch_size, outputs=names))
 
         def joined() -> Generator[Prediction | Failure, None, None]:
             with contextlib.ExitStack() as stack:
-                for results in zip(*(stack.enter_context(contextlib.closing(own)) for own in streams), strict=True):
+                for results in zip(
+                    *(stack.enter_context(contextlib.closing(own)) for own in streams), strict=True
+                ):
                     yield self._together(results, names)
 
         return joined()
 
-    def _together(self, results: Sequence[Prediction | Failure], names: Sequence[str]) -> Prediction | Failure:
+    def _together(
+        self, results: Sequence[Prediction | Failure], names: Sequence[str]
+    ) -> Prediction | Failure:
         members = []
         for result in results:
             if isinstance(result, Failure):

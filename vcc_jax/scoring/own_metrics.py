@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from vcc_jax.configuration.schema import MetricConfig
+from vcc_jax.configuration.user_code import blaming
 from vcc_jax.errors import UserError
 from vcc_jax.scoring.intervals import Draws, Weights
 from vcc_jax.scoring.metrics import Labels, Probabilities
@@ -18,7 +19,8 @@ def own_metric_value(
 ) -> float | None:
     """None where the function gives None or a number that is not finite."""
     assert callable(entry.function), "a stored config holds only the function's name"
-    value = entry.function(labels.copy(), probabilities.copy(), **entry.options)
+    with blaming(f"metrics.{name}", entry.function):
+        value = entry.function(labels.copy(), probabilities.copy(), **entry.options)
     if value is None:
         return None
     if np.ndim(value) or np.asarray(value).dtype.kind not in "biuf":

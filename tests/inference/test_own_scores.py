@@ -1,0 +1,131 @@
+"""A run's own metrics, its loss terms and attention CC, in evaluate and compare."""
+
+import numpy as np
+import pytest
+from scipy import stats
+from support.seen import rows_of
+from support.tiny import EXAMPLE_DATA, vcc
+from support.untrained import LinearHead, config_of, untrained_run
+
+import vcc_jax
+from vcc_jax.errors import UserError
+from vcc_jax.runs import code
+
+CONFIG = """
+import jax.numpy as jnp
+import numpy as np
+from support.linear import get_config as linear
+
+import vcc_jax
+
+
+def brier(labels, probabilities):
+    return np.mean((probabilities[:, 1] - labels) ** 2)
+
+
+def size(outputs, batch):
+    return vcc_jax.Term.mean_of(outputs["logits"][:, 0] ** 2, batch.valid)
+
+
+def spread(outputs, batch):
+    own = outputs["logits"][:, 0]
+    return vcc_jax.Term.mean_of((own - jnp.mean(own, where=batch.valid)) ** 2, batch.valid)
+
+
+def get_config():
+    config = linear()
+    config.metrics.brier = vcc_jax.metric(brier, higher_is_better=False)
+    config.loss.size, config.loss.spread = vcc_jax.term(size, 0.1), vcc_jax.term(spread, 0.1)
+    return config
+"""
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("own")
+    (folder / "own.py").write_text(CONFIG)
+    return [
+        vcc_jax.train(
+            folder / "own.py",
+            data=EXAMPLE_DATA,
+            out=folder / str(rate),
+            overrides={"train.learning_rate": rate},
+        ).path
+        for rate in (0.01, 0.1)
+    ]
+
+
+@pytest.fixture(scope="module")
+def results(runs):
+    code._LIVE_CODE.clear()  # As in a later process.
+    return [vcc_jax.evaluate(run, data=EXAMPLE_DATA, explain=0) for run in runs]
+
+
+def test_evaluate_scores_them_with_intervals(runs, results):
+    rows = rows_of(runs[0] / "predictions.csv")
+    images = [EXAMPLE_DATA / "images" / f"{row['id']}.png" for row in rows]
+    logits = np.array(
+        [one.outputs["logits"][0] for one in vcc_jax.load(runs[0]).predict(images, outputs=["logits"])]
+    )
+    of_truth = np.array([float(row[f"p_{row['label']}"]) for row in rows])
+    expected = {
+        "brier": np.mean((1 - of_truth) ** 2),
+        "loss/cls": -np.log(of_truth).mean(),
+        "loss/size": np.mean(logits**2),
+        "loss/spread": logits.var(),  # The six cases are one batch.
+        "attention_cc": np.mean([float(row["attention_cc"]) for row in rows]),
+    }
+    for name, value in expected.items():
+        found = results[0]["metrics"][name]
+        assert (
+            found["low"] < found["value"] == pytest.approx(value, rel=1e-4) and found["value"] < found["high"]
+        )
+    np.testing.assert_allclose([float(row["loss/size"]) for row in rows], logits**2, rtol=1e-4)
+    # Leaving a case out lowers a sum of squares by n / (n - 1) times its own square.
+    squares = (logits - logits.mean()) ** 2
+    shares = squares.mean() + 6 / 5 * (squares - squares.mean())
+    np.testing.assert_allclose([float(row["loss/spread"]) for row in rows], shares, atol=1e-3 * squares.max())
+
+
+@pytest.mark.parametrize("metric", ["brier", "loss/cls", "loss/spread", "attention_cc"])
+def test_compare_pairs_them(metric, runs, results):
+    (pair,) = vcc_jax.compare(runs, metric=metric)["pairs"]
+    first, second = (result["metrics"][metric]["value"] for result in results)
+    assert pair["difference"]["low"] < pair["difference"]["value"] == pytest.approx(first - second)
+    if metric in ("loss/cls", "attention_cc"):  # Of a plain mean, the bootstrap's test is the paired t-test.
+        each = [[float(row[metric]) for row in rows_of(run / "predictions.csv")] for run in runs]
+        assert pair["bootstrap"]["statistic"] == pytest.approx(stats.ttest_rel(*each).statistic, rel=0.1)
+
+
+def test_someone_elses_code_is_not_run_without_trust(runs, results, tmp_path, monkeypatch):
+    predictor = vcc_jax.load(runs[0])
+    monkeypatch.setattr(code, "_trust_mark", lambda run, files: tmp_path / "absent")
+    code._LIVE_CODE.clear()
+    with pytest.raises(UserError, match="--trust-code"):
+        vcc_jax.compare(runs, metric="brier")
+    assert vcc_jax.compare(runs, metric="brier", trust_code=True)["metric"] == "brier"
+    result = vcc_jax.evaluate(predictor, data=EXAMPLE_DATA, explain=0, terms=False, out=tmp_path)
+    assert "brier" not in result["metrics"] and "--trust-code" in result["notes"][-1]
+
+
+def test_the_command_leads_with_a_few_scores_and_leaves_out_what_cannot_apply(runs, tmp_path, capsys):
+    def shown(run, *options):
+        _, out, _ = vcc(
+            capsys,
+            "evaluate",
+            run,
+            "--data",
+            EXAMPLE_DATA,
+            "--out",
+            tmp_path / "out",
+            "--explain",
+            0,
+            "--no-terms",
+            *options,
+        )
+        return [line.split()[0] for line in out.split("\n\n")[1].splitlines()[1:]]
+
+    leading = ["auc", "accuracy", "recall_at_threshold", "specificity_at_threshold", "brier", "attention_cc"]
+    assert shown(runs[0]) == [*leading, "attention_cc_mean_map"]
+    every = shown(untrained_run(tmp_path / "plain", config_of(LinearHead)), "--all")
+    assert "calibration_error" in every and "attention_cc" not in every

@@ -7,7 +7,6 @@ import numpy as np
 from tensorflow_datasets.core.features import FeaturesDict, Tensor
 
 from vcc_jax.cases.case import Case
-from vcc_jax.cases.file_facts import File
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.parallel import map_with_progress
 from vcc_jax.records.canvas import Frame, fit_gaze, fit_image, fit_mask
@@ -48,7 +47,7 @@ def _make_rows(
 
 def _image_row(settings: DataConfig, bit_depth: int | None, case: Case) -> Row:
     frame = Frame.of(case.size, settings)
-    image = case.facts.confirm(File("image", case.image).decode(bit_depth), case.image)
+    image = case.read_image(bit_depth)
     mask = case.read_mask()
     return {
         "image": fit_image(image.levels, frame),

@@ -127,3 +127,19 @@ def test_mouse_log(trackers):
     result = convert_gaze(path)
     assert_among_samples(result, ticks, x[held], y[held], 4)
     assert_allclose(values(result)[-1, :2], [-71, -18], atol=2)  # Where the cursor waited, then clicked.
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("eyelink.asc", 17),
+        ("gazepoint_all_gaze.csv", 48),
+        ("gazepoint_fixations.csv", 48),
+        ("pupil_cloud_fixations.csv", 37),
+        ("pupil_core_gaze_positions.csv", 4),
+        ("smi_samples.txt", 196),
+        ("tobii_pro_lab.tsv", 45),
+    ],
+)
+def test_the_second_set_gives_as_many_fixations_as_version_0_1(shared, name, count):
+    assert len(convert_gaze(shared / "data/trackers_2" / name).fixations) == count

@@ -70,3 +70,8 @@ def test_a_fixation_has_no_weight_outside_its_view():
     expected = soft_map(whole, (10, 20), 2) * (np.arange(20) < 10)
     assert_allclose(soft_map(zoomed, (10, 20), 2), expected)
     assert Fixations.join([whole, zoomed]).canonical()[:, 5].tolist() == [0.5, 1]
+
+
+def test_a_readers_spellings_are_one_reader_and_totals_are_no_fixation(tmp_path):
+    table = read(tmp_path, "id,x,y,reader\na,.1,.1,ANN\na,.2,.2,Ann\na,.3,.3,Ann\nTotal,.6,.6,\n")
+    assert {name: own.reader.tolist() for name, own in table.by_id.items()} == {"a": ["Ann"] * 3}

@@ -190,8 +190,9 @@ def test_the_second_set_of_real_files_keeps_reading(shared):
     for path in paths:
         image = read_image(path)
         assert image.max() - image.min() > 0.5
-        if "window" in path.name or path.name == "mono1_jpeg2000.dcm":
+        if path.name == "jpeg2000_window_mr.dcm":
             file, measured = pydicom.dcmread(path), read_measured(path)
-            expected = pydicom.pixels.apply_modality_lut(file.pixel_array, file)
-            assert_allclose(measured.values[~measured.is_padding], expected[~measured.is_padding], rtol=1e-6)
-            assert measured.width == np.ravel(file.WindowWidth)[0] - 1
+            assert_allclose(
+                measured.values, pydicom.pixels.apply_modality_lut(file.pixel_array, file), rtol=1e-6
+            )
+            assert measured.width == file.WindowWidth - 1

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from vcc_jax.cases.layouts.detect import read_listing
+from vcc_jax.cases.layouts.detect import LABEL_TABLES, read_listing
 from vcc_jax.cases.layouts.listing import Entry, find_file
 from vcc_jax.cases.problems import Problems
 from vcc_jax.configuration.schema import DataConfig
@@ -123,7 +123,7 @@ def find_images(data: Path) -> list[Entry]:
     try:
         return read_listing(data, DataConfig(label_column="image"), Problems()).entries
     except UserError:
-        has_labels = any(find_file(folder, "labels.csv", "labels.tsv") for folder in (data, *data.glob("*/")))
+        has_labels = any(find_file(folder, *LABEL_TABLES) for folder in (data, *data.glob("*/")))
         if has_labels or not (paths := list_images(data)):
             raise
     uses = Counter(map(image_id, paths))

@@ -1,5 +1,6 @@
 """Fixations, and the table that holds them."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from vcc_jax.column_roles import Chosen, Columns, Role, assign_roles, read_with_
 from vcc_jax.errors import UserError, choose
 from vcc_jax.gaze import spellings
 from vcc_jax.gaze.movements import event_role, read_movements
+from vcc_jax.gaze.typed_words import TOTALS, in_one_spelling, word_key
 from vcc_jax.gaze.units import stated_units
 from vcc_jax.tables import Table
 
@@ -131,8 +133,11 @@ def read_fixations(
     """Reads a fixations.csv. `columns` fills some `FIXATION_ROLES`. Without an id, every row has the id ''."""
     table, names = _read_columns(path, need_id, columns or {})
     notes = names.notes()
+    if len(table) > 1 and re.fullmatch(f"{TOTALS}:?", word_key(table.cells[0][-1])):
+        notes.append(f"{table.where(len(table) - 1)} holds totals, and is left out.")
+        table = table.take(np.arange(len(table) - 1))
     if "event" in names:
-        is_fixation, _ = read_movements(table, names["event"])
+        is_fixation, _ = read_movements(table, names["event"], notes)
         table = table.take(is_fixation)
         if others := int((~is_fixation).sum()):
             notes.append(f"{table.path.name}: rows that are not fixations are left out ({others:,}).")
@@ -153,7 +158,7 @@ def read_fixations(
     notes.append(
         f"{table.path.name}: x and y are read as {'pixels' if pixels else 'fractions'} of the image ({how})."
     )
-    reader = table.array(names["reader"]) if "reader" in names else ""
+    reader = in_one_spelling(table.array(names["reader"])) if "reader" in names else ""
     by_id = group_by_id(ids, Fixations.of(x, y, _weights(table, names, notes), reader))
     return FixationTable(table.path, by_id, set(by_id) if pixels else (), notes)
 

@@ -36,7 +36,7 @@ def read_times(
     clock, length = names.get("time"), names.get("duration")
     is_clock = bool(clock and any(map(_CLOCK.search, table.array(clock)[:10])))
     time = _clock_seconds(table, str(clock)) if is_clock else numbers(table, clock)
-    if length:
+    if length and (not clock or words(table, length).any()):
         duration = numbers(table, length)
         if clock and not is_clock:
             time = time * unit_of(clock, _fixation_step(table, names, time), _SHORTEST_FIXATION_STEP)

@@ -14,13 +14,14 @@ from vcc_jax.errors import UserError
 from vcc_jax.gaze.spellings import SECONDS, on_axis
 from vcc_jax.gaze.stimuli import media_in
 from vcc_jax.gaze.tracks import Series
-from vcc_jax.tables import MAX_BYTES, Table, read_table, read_text
+from vcc_jax.gaze.typed_words import TOTALS, in_one_spelling, word_keys
+from vcc_jax.tables import MAX_BYTES, Table, encoding_notes, read_table, read_text
 
 LARGEST_VALUE = 1e20  # Above any clock in nanoseconds, and far from overflow.
 FALSE_WORDS = ("false", "no", "invalid", "falsch", "faux", "falso", "onwaar")
 
 _HEAD_CHARACTERS = 200_000
-_TOTALS = re.compile(r'[\s",;]*(grand )?(totals?|sum|summe)\b:?"?[\t,;]', re.IGNORECASE)
+_TOTALS = re.compile(rf'[\s",;]*{TOTALS}\b:?"?[\t,;]', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Export:
         text = read_unpacked(path)
         if not text or text.isspace():
             raise UserError(f"{path} is empty.")
+        is_plain = text.isascii() or path.suffix.lower() == ".gz"
+        self.notes = [] if is_plain else encoding_notes(path)
         self.head = text[:_HEAD_CHARACTERS].splitlines()[:200]
         last_line = text[-_HEAD_CHARACTERS:].rstrip("\r\n\t,; ").splitlines()[-1:]
         self._ends_in_totals = any(map(_TOTALS.match, last_line))
@@ -126,8 +129,12 @@ def words(table: Table, name: str | None) -> np.ndarray:
     return np.where(cells == "-", "", cells)
 
 
+def reader_names(table: Table, name: str | None) -> np.ndarray:
+    return in_one_spelling(words(table, name))
+
+
 def is_one_of(table: Table, name: str | None, *values: str) -> np.ndarray:
-    return np.isin(np.strings.lower(words(table, name)), values)
+    return np.isin(word_keys(words(table, name)), values)
 
 
 def is_false(table: Table, name: str | None) -> np.ndarray:

@@ -63,6 +63,7 @@ def read_export(export: Export) -> tuple[str, Recording]:
         raise UserError(
             f"{export.path} has no message that --stimulus-message {export.hints.stimulus_message.pattern!r} fits."
         )
+    recording.notes = list(dict.fromkeys(export.notes + recording.notes))
     return name, recording
 
 

@@ -8,6 +8,7 @@ from vcc_jax.gaze.movements import Flags
 from vcc_jax.gaze.trackers.export import FALSE_WORDS, Hints, numbers, words
 from vcc_jax.gaze.trackers.roles import EYES
 from vcc_jax.gaze.tracks import Series, mean_of_eyes, runs
+from vcc_jax.gaze.typed_words import word_keys
 from vcc_jax.tables import Table
 
 _BEYOND_ANY_SCREEN = 32767  # Trackers write this, 65535, 1e8 and the like for lost gaze.
@@ -53,7 +54,7 @@ def _is_lost_code(x: Series, y: Series, origin: str | None) -> Flags:
 
 
 def _is_invalid(table: Table, name: str, lacks_position: Flags, notes: list[str]) -> Flags:
-    cells = np.strings.lower(words(table, name))
+    cells = word_keys(words(table, name))
     kinds = set(cells.tolist())
     if kinds <= _LOST_WORDS | _FOUND_WORDS | {"0", "1"} and not kinds <= {"0", "1", ""}:
         return np.isin(cells, ["0", *_LOST_WORDS])

@@ -17,6 +17,7 @@ from vcc_jax.gaze.trackers.clocks import read_times
 from vcc_jax.gaze.trackers.export import Export, words
 from vcc_jax.gaze.trackers.positions import read_positions
 from vcc_jax.gaze.tracks import Recording, Series, Track, one_eye, runs, sample_interval
+from vcc_jax.gaze.typed_words import in_one_spelling, word_keys
 from vcc_jax.gaze.units import SCREEN_FRACTIONS, SCREEN_PIXELS
 from vcc_jax.tables import Cells, Table
 
@@ -48,7 +49,9 @@ class Rows:
         time, duration = read_times(self.table, names, hints.time_unit or time_unit, self.recording.notes)
         self._is_fixation, self._is_blink = np.ones(len(table), bool), np.zeros(len(table), bool)
         if "event" in names:
-            self._is_fixation, self._is_blink = read_movements(self.table, names["event"])
+            self._is_fixation, self._is_blink = read_movements(
+                self.table, names["event"], self.recording.notes
+            )
         # Such columns repeat a fixation's position over its samples, and are empty between fixations.
         self._has_fixation_points = "fix" in bare_name(names.get("x") or "")
 
@@ -57,10 +60,15 @@ class Rows:
             time, duration = read_times(
                 self.table, _without_durations(names), hints.time_unit or time_unit, []
             )
-        are_samples = duration is None or _goes_on(time, duration).mean() > 0.5
+        # Also where each sample repeats the position and duration of its fixation.
+        self._are_samples = duration is None or 2 * _goes_on(time, duration).sum() > len(time)
         is_mouse = is_mouse and duration is None
         x, y = read_positions(
-            self.table, names, hints, are_samples=are_samples and not is_mouse, notes=self.recording.notes
+            self.table,
+            names,
+            hints,
+            are_samples=self._are_samples and not is_mouse,
+            notes=self.recording.notes,
         )
         x = np.where(self._is_blink, np.nan, x)
         units = hints.units or units or _likely_units(x, y)
@@ -87,7 +95,8 @@ class Rows:
 
     def text(self, role: str) -> Cells:
         cells = words(self.table, self._names.get(role))
-        return np.where(cells == ".", "", cells)
+        cells = np.where(cells == ".", "", cells)
+        return cells if role == "id" else in_one_spelling(cells)
 
     def _describes_no_fixations(self, time: Series, duration: Series) -> bool:
         """Samples can come with a duration too: their own, or that of the whole trial."""
@@ -144,6 +153,8 @@ class Rows:
         belongs = self._is_fixation & ((number != "") | ~number.any())
         if track.duration is None and self._has_fixation_points:
             belongs &= np.isfinite(track.x)
+        if track.duration is not None and self._are_samples:  # A key press has a row, but no duration.
+            belongs &= np.isfinite(track.duration)
         rows = np.flatnonzero(belongs)
         own = track.take(rows)
         steps = np.abs(np.diff(own.time, prepend=np.nan))
@@ -152,10 +163,10 @@ class Rows:
         elif number.any():
             goes_on = ~(steps >= np.fmax(own.duration, LONGEST_SAMPLE))
         else:
-            goes_on = _goes_on(own.time, own.duration)
+            goes_on = _goes_on(own.time, own.duration) & self._are_samples
         alike = [key[rows] for key in (*keys, self.text("eye"), number)]
         if not number.any():
-            alike.append(np.cumsum(~belongs & (self.text("event") != ""))[rows])
+            alike.append(np.cumsum(~self._is_fixation & (self.text("event") != ""))[rows])
             if self._has_fixation_points:
                 alike += [own.x, own.y]
         for key in alike:
@@ -172,10 +183,7 @@ class Rows:
         return not ("event" in self._names or self._has_fixation_points)
 
     def _count_left_out(self, used: Flags, movement: Indices) -> None:
-        has_samples = self._all.duration is None or np.count_nonzero(movement >= 0) > 2 * (
-            movement.max(initial=0) + 1
-        )
-        if not has_samples:
+        if not self._are_samples:
             self.recording.other_events += int((used & (movement < 0)).sum())
         elif self._has_fixation_points:
             self.recording.lost += int((used & self._is_blink).sum())
@@ -205,14 +213,16 @@ class Rows:
         x, y = np.where(is_running, own.x[last], x), np.where(is_running, own.y[last], y)
         # A fixation that outlasts its stimulus counts for the rows that it had there.
         duration = own.duration[last] * np.where(is_running, 1, count / rows_in[numbers])
-        return replace(own, time=own.time[first], x=x, y=y, duration=duration)
+        return replace(own, time=np.fmin.reduceat(own.time, first), x=x, y=y, duration=duration)
 
 
 def _by_reader_and_eye(table: Table, names: Columns) -> Table:
     """Brings together the rows of readers or eyes that take turns, in the order of their first rows."""
     if "reader" not in names and "eye" not in names:
         return table
-    keys = zip(*(words(table, names.get(role)).tolist() for role in ("reader", "eye")), strict=True)
+    keys = zip(
+        *(word_keys(words(table, names.get(role))).tolist() for role in ("reader", "eye")), strict=True
+    )
     places: dict[tuple[str, str], int] = {}
     return table.take(np.argsort([places.setdefault(key, len(places)) for key in keys], kind="stable"))
 

@@ -7,9 +7,10 @@ import numpy as np
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.spellings import stated_seconds
 from vcc_jax.gaze.stimuli import is_video
-from vcc_jax.gaze.trackers.export import Export, is_one_of, likely_seconds, numbers, words
+from vcc_jax.gaze.trackers.export import Export, is_one_of, likely_seconds, numbers, reader_names, words
 from vcc_jax.gaze.trackers.rows import LONGEST_SAMPLE
 from vcc_jax.gaze.tracks import Box, Recording, Series, Track, mean_of_eyes, runs, sample_interval
+from vcc_jax.gaze.typed_words import word_keys
 from vcc_jax.gaze.units import CAMERA_FRACTIONS, CAMERA_PIXELS, IMAGE_FRACTIONS, SCREEN_PIXELS
 from vcc_jax.tables import Table
 
@@ -67,7 +68,7 @@ def read(export: Export) -> Recording:
     is_fixation = is_one_of(table, names["type"], "fixation") if names["type"] else np.isfinite(x)
     media = words(table, names["media"])
     media = np.where(media != "", media, words(table, names["stimulus"]))
-    reader, session = words(table, names["reader"]), words(table, names["recording"])
+    reader, session = reader_names(table, names["reader"]), words(table, names["recording"])
     layout = np.stack([numbers(table, names[r]) for r in (*Box._fields, "screen_width", "screen_height")], 1)
     was_raw = is_one_of(table, names["filter"], "raw", "raw gaze filter")
     is_lost = is_one_of(table, names["type"], "eyesnotfound")
@@ -140,7 +141,7 @@ def _movement_numbers(table: Table, names: Names, fixation: Pairs) -> np.ndarray
     keys = [names[role] for role in ("reader", "recording", "type", "index")]
     if not names["index"]:
         keys += [names["duration"], *(name for pair in fixation for name in pair)]
-    lengths = [run.stop - run.start for run in runs(*(words(table, key) for key in keys))]
+    lengths = [run.stop - run.start for run in runs(*(word_keys(words(table, key)) for key in keys))]
     return np.repeat(np.arange(len(lengths)), lengths)
 
 

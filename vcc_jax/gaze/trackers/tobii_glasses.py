@@ -68,7 +68,7 @@ def read(export: Export) -> Recording:
         is_mapped = words(table, own["x"]) != ""
         # The rows in which gaze lies elsewhere stay out, so that they do not count as lost.
         seen = table.take(is_mapped | is_one_of(table, own.get("event"), "saccade"))
-        rows = Rows(export, seen, Columns(table.path, own | common, option=COMMAND_OPTION), units=units)
+        rows = Rows(export, seen, Columns(seen, own | common, option=COMMAND_OPTION), units=units)
         size = _size(table, parts)
         recording.tracks += [replace(track, stimulus=name, screen=size) for _, track in rows.tracks()]
         recording.notes = list(dict.fromkeys(recording.notes + rows.recording.notes))

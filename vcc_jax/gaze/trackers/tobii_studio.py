@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 import numpy as np
+from jaxtyping import Float
 
 from vcc_jax.column_roles import Role, bare_name
 from vcc_jax.gaze.stimuli import is_video
@@ -43,15 +44,8 @@ def read(export: Export) -> Recording:
     table, names = read_columns(export, _POSITIONS, _ROLES)
     on_media = bool(re.search("mcspx|mapped", bare_name(names.get("x") or "")))
     rows = Rows(export, table, names, time_unit="ms", units=SCREEN_PIXELS)
-    boxes = np.stack([numbers(rows.table, export.column(pattern)) for pattern in _BOX], axis=1)
+    boxes = _carried_on(np.stack([numbers(rows.table, export.column(name)) for name in _BOX], axis=1))
     resolutions = words(rows.table, export.column("recordingresolution"))
-    # The rows of key presses and clicks leave the media's columns empty.
-    has_box = np.isfinite(boxes).any(axis=1)
-    boxes = (
-        boxes[np.maximum.accumulate(np.where(has_box, np.arange(len(boxes)), has_box.argmax()))]
-        if has_box.any()
-        else boxes
-    )
 
     tracks = []
     for row, track in rows.tracks(list(np.nan_to_num(boxes).T)):
@@ -66,6 +60,14 @@ def read(export: Export) -> Recording:
     # The export has each position in several frames, which are no alternatives worth a note.
     notes = [note for note in rows.recording.notes if not re.search("not used as the [xy]:", note)]
     return replace(rows.recording, tracks=tracks, notes=notes)
+
+
+def _carried_on(boxes: Float[np.ndarray, "rows 4"]) -> Float[np.ndarray, "rows 4"]:
+    """The rows of key presses and clicks can leave the media's columns empty."""
+    has_box = np.isfinite(boxes).any(axis=1)
+    if not has_box.any():
+        return boxes
+    return boxes[np.maximum.accumulate(np.where(has_box, np.arange(len(boxes)), has_box.argmax()))]
 
 
 def _placed(track: Track, box: Box, on_media: bool) -> Track:

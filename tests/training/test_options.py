@@ -11,7 +11,6 @@ from support.tiny import EXAMPLE_DATA, LINEAR, assert_same_training
 
 import vcc_jax
 from vcc_jax import UserError
-from vcc_jax.configuration.defaults import metric
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import Slot
 from vcc_jax.runtime.run_files import read_summary
@@ -56,7 +55,7 @@ def logged(run, name):
 
 
 def test_validation_logs_what_an_evaluation_of_the_selected_checkpoint_finds(tmp_path):
-    run = train(tmp_path, metrics={"brier": metric(brier, False)}, train__select="brier")
+    run = train(tmp_path, metrics={"brier": vcc_jax.metric(brier, False)}, train__select="brier")
     line = min(run.metrics(), key=lambda line: line["validation/brier"])
     assert Slot(run.best).step() == line["step"]
 
@@ -89,7 +88,7 @@ def test_a_score_selects_in_its_own_direction(tmp_path, name, best):
         ({"train.sampler": "balance"}, "Did you mean 'balanced'"),
         ({"train.loggers": "wand"}, "Did you mean 'wandb'"),
         ({"train.loggers": [3.5]}, "train.loggers takes names"),
-        ({"metrics": {"auc": metric(brier)}}, "name of a built-in score"),
+        ({"metrics": {"auc": vcc_jax.metric(brier)}}, "name of a built-in score"),
     ],
 )
 def test_a_wrong_name_is_refused_before_the_data_is_read(tmp_path, overrides, message):
@@ -139,9 +138,9 @@ def test_with_every_option_a_killed_run_resumes_exactly_and_stops_at_the_same_st
         "train__checkpoint_every": 3,
     }
     # A run that never stops shows where the mean probability is at step 5. The metric peaks there.
-    mean = metric(mean_probability)
+    mean = vcc_jax.metric(mean_probability)
     target = logged(train(tmp_path / "endless", **options, metrics={"mean": mean}), "validation/mean")[4]
-    options |= {"metrics": {"near": metric(nearness, target=target)}, "train__select": "near"}
+    options |= {"metrics": {"near": vcc_jax.metric(nearness, target=target)}, "train__select": "near"}
     options |= {"train__patience": 3}
     whole = train(tmp_path / "whole", **options)
     assert (Slot(whole.best).step(), whole.early_stop(), Slot(whole.latest).step()) == (5, 8, 8)

@@ -16,6 +16,7 @@ from vcc_jax.ops.platform import tracing_for
 from vcc_jax.runtime.devices import Devices
 from vcc_jax.runtime.forward import Forward
 from vcc_jax.runtime.method import Method
+from vcc_jax.tasks.choice import task_type
 from vcc_jax.training.plan import Plan
 from vcc_jax.training.step import Step
 
@@ -39,7 +40,9 @@ class Workload:
 
     def __init__(self, config: Config, devices: Devices, method: Method | None = None) -> None:
         self.devices = devices
-        self.method = method or Method.from_config(config, CLASSES, domains=CASES)
+        task = task_type(config.data)
+        classes = len(config.data.label_columns) if task.is_multi_label else CLASSES
+        self.method = method or Method.from_config(config, classes, CASES, task)
         plan = Plan(config, CASES, first_steps=10**6)  # So long that every stage has steps.
         summary = blank_summary(self.method.canvas, self.method.model.classes)
         with self.method.numerics():
@@ -54,6 +57,8 @@ class Workload:
         examples = jax.tree.map(lambda array: array.reshape(*slots.shape, *array.shape[1:]), flat)
         places = np.maximum(slots, 0)
         labels = (places % self.method.model.classes).astype(np.int32)
+        if self.method.task.is_multi_label:
+            labels = np.eye(self.method.model.classes, dtype=np.float32)[labels]
         return self.devices.shard(
             examples | {"valid": slots >= 0, "label": labels, "position": places.astype(np.uint32)}
         )

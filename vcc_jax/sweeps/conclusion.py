@@ -9,13 +9,13 @@ from vcc_jax.evaluation.comparison.formats import STYLES
 from vcc_jax.evaluation.comparison.results import Comparison
 from vcc_jax.files import write_atomically, write_csv
 from vcc_jax.runs.evaluations import plain_evaluation, require_plain_evaluation
+from vcc_jax.scoring.metrics import METRICS
 from vcc_jax.sweeps.folder import Folder
 from vcc_jax.sweeps.plan import Plan
 from vcc_jax.sweeps.results import PublishedFigure, SweepResults, read_sweep, show_setting, write_ending
 from vcc_jax.sweeps.selection import Leaders, Outcome, metric_values_of
 from vcc_jax.sweeps.trials import ENDED, Scores
 from vcc_jax.sweeps.worker import Job
-from vcc_jax.training.criterion import LOSS, Criterion
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def conclude(job: Job) -> None:
     if plan.published and not plan.request.small:
         results.published = _published(plan, plan.published, evaluations)
     if results.chosen:
-        results.comparison = _compare(plan, results)
+        results.comparison = _compare(plan, results, evaluations)
         results.plots = draw_plots(results, folder.plots)
     results.notes = _notes(plan, folder, results)
     _write(results, folder)
@@ -57,15 +57,29 @@ def _score(job: Job, plan: Plan, folder: Folder, best: Outcome) -> list[Scores]:
     return evaluations
 
 
-def _compare(plan: Plan, results: SweepResults) -> Comparison:
+def _compare(plan: Plan, results: SweepResults, evaluations: dict[str, list[Scores]]) -> Comparison:
     names, baseline = list(results.chosen), plan.study.baseline
     if baseline not in names:
         can_pair_all = 1 <= math.comb(len(names), 2) <= MAX_PAIRS
         baseline = None if can_pair_all else names[0]
-    _, config = next(plan.known_configs())
-    # The cross-entropy is no test metric, so the task's main score takes its place.
-    metric = Criterion.of(None, config).name if plan.criterion == LOSS else plan.criterion.name
-    return compare([], groups=results.runs, metric=metric, split="test", baseline=baseline)
+    configs = [config for name, config in dict(plan.known_configs()).items() if name in names]
+    shared = {
+        name: entry
+        for name, entry in configs[0].metrics.items()
+        if all(name in config.metrics for config in configs)
+    }
+    # The loss is no test metric, and a test split without gaze has no attention CC.
+    metric = plan.criterion.name
+    is_undefined = any(run.get(metric) is None for runs in evaluations.values() for run in runs)
+    is_comparable = metric in shared or metric in METRICS or not is_undefined
+    return compare(
+        [],
+        groups=results.runs,
+        metric=metric if is_comparable else None,
+        metrics=shared,
+        split="test",
+        baseline=baseline,
+    )
 
 
 def _published(plan: Plan, data_set: str, evaluations: dict[str, list[Scores]]) -> list[PublishedFigure]:
@@ -89,6 +103,10 @@ def _notes(plan: Plan, folder: Folder, results: SweepResults) -> list[str]:
     if results.deciding_metric != results.metric:
         cause = "has one class" if results.metric == "auc" else f"gives no {results.metric}"
         notes.append(f"The validation split {cause}, so its loss chose the settings instead.")
+    if results.comparison and results.metric not in ("loss", results.comparison["metric"]):
+        notes.append(
+            f"The test split gives no {results.metric}, so {results.comparison['metric']} is compared."
+        )
     if plan.folds:
         notes.append(f"With {plan.folds} folds, each fold's model is scored on test and counts as a seed.")
     if plan.request.small:

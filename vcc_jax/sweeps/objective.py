@@ -166,4 +166,4 @@ class Training:
         """Writes the run's predictions.csv and evaluation.json for the test split."""
         network = config.model.network
         predictor = vcc_jax.load(run, devices=devices, network=network if isinstance(network, type) else None)
-        vcc_jax.evaluate(predictor, data=data)
+        vcc_jax.evaluate(predictor, data=data, config=config, explain=0)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from vcc_jax.batches.batch import Summary
+from vcc_jax.batches.examples import Example
 from vcc_jax.configuration.user_code import blaming
 from vcc_jax.errors import TrainingError
 from vcc_jax.evaluation.attention import attention_cc
@@ -38,7 +39,11 @@ def validate(
     method = prepared.method.with_model(**stage.model)
     scorer = TermScorer(method, prepared.config, stage.terms, devices, summary)
     sums = TermSums()
-    outputs = scorer.each(variables, lambda row: examples(cases[row]), len(cases), examples.longest, sums)
+
+    def load(row: int) -> Example:
+        return examples(cases[row]) | {"domain": np.array(-1, np.int32)}  # Only training cases have one.
+
+    outputs = scorer.each(variables, load, len(cases), examples.longest, sums)
     log_probabilities, correlations = [], []
     for index, output in zip(cases, outputs, strict=True):
         log_probabilities.append(output["log_probabilities"])

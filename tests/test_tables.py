@@ -145,7 +145,7 @@ def test_text_is_right_or_refused(tmp_path, encoding, words):
         ('id,x\na,"1,250"\nb,"1,500"\n', None),
         ("id\tx\na\t1,250\nb\t1,500\nc\t900\n", None),
         ("id;x;t\na;1.250;0,5\nb;1.500;0,25\n", None),
-        ("id;x\na;1.250\nb;900\n", None),
+        ("id;x\na;1.250\nb;1.500\n", None),
         ("id;x\na;1,250\nb;1,500\n", [1.25, 1.5]),
         ("id\tx\tt\na\t1,250\t0,5\nb\t1,500\t1\n", [1.25, 1.5]),
         ("id;x;t\na;1.250;0.5\nb;900;1\n", [1.25, 900]),

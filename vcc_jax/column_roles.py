@@ -18,6 +18,14 @@ COMMAND_OPTION = "--column {role}=NAME"
 Chosen: TypeAlias = Mapping[str, str | None]
 
 
+class UnmetChoiceError(UserError):
+    """The column that was chosen for a role is not there."""
+
+    def __init__(self, message: str, role: str = "") -> None:
+        super().__init__(message)
+        self.role = role
+
+
 def bare_name(name: str) -> str:
     """Only the letters and digits, in lower case: `Patient ID`, `patient_id` and `PatientId` are alike."""
     return re.sub(r"[\W_]", "", name.casefold())
@@ -111,7 +119,8 @@ def _chosen_column(table: Table, role: str, wanted: str | None, option: str) -> 
     if _leaves_unfilled(wanted):
         return None
     setting = option.format(role=role).replace("NAME", str(wanted))
-    raise UserError(f"{setting}: {table.path} has no such column. {suggest(str(wanted), table.header)}")
+    hint = suggest(str(wanted), table.header)
+    raise UnmetChoiceError(f"{setting}: {table.path} has no such column. {hint}", role)
 
 
 def _leaves_unfilled(wanted: str | None) -> bool:

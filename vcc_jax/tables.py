@@ -5,12 +5,13 @@ import io
 import itertools
 import re
 import statistics
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 
 from vcc_jax import spreadsheets
 from vcc_jax.decoding import decode
@@ -142,10 +143,8 @@ class Table:
         if not has_comma.any() and not may_group_by_points:
             return cells
         has_point = np.strings.find(cells, ".") >= 0
-        numbers = np.strings.isdigit(np.strings.lstrip(cells, "+-")).sum() + (has_comma | has_point).sum()
         if not has_comma.any():
-            are_decimals = has_point.sum() == numbers and not self.decimal_marks
-            if are_decimals or not has_point.any() or not _all_grouped(cells[has_point], "."):
+            if not has_point.any() or not _all_grouped(cells[has_point], "."):
                 return cells
             unclear = has_point.argmax()
         elif (both := np.flatnonzero(has_comma & has_point)).size:
@@ -155,7 +154,7 @@ class Table:
                 ungrouped = np.strings.replace(cells, group, "")
                 return np.strings.replace(ungrouped, decimal, ".")
             unclear = both[0]
-        elif _all_grouped(cells[has_comma], ",") and not self._has_decimal_commas(has_comma.sum() / numbers):
+        elif _all_grouped(cells[has_comma], ",") and not self._has_decimal_commas(cells, has_comma):
             unclear = has_comma.argmax()
         elif has_point.any() and _all_grouped(cells[has_point], "."):
             unclear = has_point.argmax()
@@ -166,11 +165,12 @@ class Table:
             "or a thousands separator. Save the numbers without thousands separators."
         )
 
-    def _has_decimal_commas(self, share_with_comma: float) -> bool:
+    def _has_decimal_commas(self, cells: Cells, has_comma: Bool[np.ndarray, " rows"]) -> bool:
         """For a column in which every comma could also group thousands."""
+        whole_numbers = np.strings.isdigit(np.strings.lstrip(cells, "+-")).sum()
         if self.decimal_marks:
-            return self.decimal_marks == "," and share_with_comma > 0.5
-        return self.separator == ";" and share_with_comma == 1
+            return self.decimal_marks == "," and bool(has_comma.sum() > whole_numbers)
+        return self.separator == ";" and not whole_numbers
 
 
 def _decimal_marks(cells: Iterable[str]) -> str:
@@ -190,7 +190,7 @@ def _all_grouped(cells: Cells, group: str, decimal: str | None = None) -> bool:
 
 def _number_or_nan(cell: str) -> float:
     try:
-        return float(cell.replace("\N{MINUS SIGN}", "-"))
+        return float(unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-"))
     except ValueError:
         return np.nan
 

@@ -76,7 +76,7 @@ def read_catalogue(
         if built.is_in(data):
             listing, settings = built.read(data, settings, problems, for_training=finds_classes)
         else:
-            listing = read_listing(data, settings, problems)
+            listing = read_listing(data, settings, problems, for_training=finds_classes)
         catalogue.layout = listing.layout
         _drop_repeated_ids(listing, problems)
         catalogue.task, labels = assign_labels(listing, settings, classes, problems)
@@ -156,7 +156,7 @@ def _usable_files(
             if isinstance(facts := findings[file], str):
                 raise UserError(facts)
             if (image := usable.get("image")) and not maps_are_stretched:
-                overlays.check_fit(file.path, facts.size, image.size, image.orientation)
+                overlays.check_fit(file.path, facts.size, image.size, image.orientation, image.stored_size)
             usable[file.role] = facts
         except UserError as error:
             is_named = entry.where == str(file.path)

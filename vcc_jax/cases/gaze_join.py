@@ -81,7 +81,7 @@ def attach_fixations(
         problems.notes += table.notes
         matches = _match_listing(table, listing, problems)
         readers = _choose_readers(table, settings.readers, problems, for_training)
-        sizes = {case.id: case.size for case in cases}
+        sizes = {case.id: case.facts.stored_size for case in cases}
         readable = {name: case for name, case in matches.items() if case in sizes}
         joined = join_fixations(table, readable, sizes)
         seen = {name for name, own in joined.items() if own.usable()}
@@ -166,7 +166,7 @@ def read_gaze(file: Path, images: Sequence[Path], settings: DataSource = None) -
     for name, case in list(matches.items()):
         if name in table.in_pixels:
             try:
-                sizes[case] = decode_image(paths[case]).size
+                sizes[case] = decode_image(paths[case]).stored_size
             except UserError:
                 del matches[name]
     joined = join_fixations(table, matches, sizes)

@@ -17,9 +17,9 @@ _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?")
 
 
 def spelling(label: str) -> str:
-    """Spreadsheets write the class 1 as 1.0 or 1,0."""
-    label = " ".join(unicodedata.normalize("NFC", label).split())
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", label)
+    """Spreadsheets write the class 1 as 1.0, 1,0 or 1.00E+00."""
+    label = " ".join(unicodedata.normalize("NFC", label).split()).replace("\N{MINUS SIGN}", "-")
+    return re.sub(r"^(-?\d+)([.,]0+)?([eE][+-]0+)?$", r"\1", label)
 
 
 def label_key(label: str) -> str:

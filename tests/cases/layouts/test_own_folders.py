@@ -5,6 +5,8 @@ import pytest
 from support.folders import make_folder, noise, save, write_table
 
 from vcc_jax import check_data
+from vcc_jax.cases.catalogue import read_catalogue
+from vcc_jax.configuration.schema import DataConfig
 
 
 def save_all(folder, *patterns, count=4):
@@ -156,3 +158,12 @@ def test_images_whose_readers_tie_are_named(tmp_path):
     assert "readers tie (1): unlabelled." in check_data(tmp_path)["problems"][0]
     report = check_data(tmp_path, {"label_column": "reader_label"})
     assert (report["cases"], report["errors"]) == (7, []) and "(2): c00, unlabelled" in report["problems"][0]
+
+
+def test_other_data_is_evaluated_without_the_runs_keys_that_do_not_fit_it(tmp_path):
+    make_folder(tmp_path, patient_id=lambda n: n // 2)
+    (tmp_path / "fixations.csv").write_text("id,x,y\nc00,0.5,0.5\n")
+    settings = DataConfig(columns={"image": "scan", "patient": "study", "x": "left"}, extra_cases=True)
+    catalogue = read_catalogue(tmp_path, settings, classes=("0", "1"), make_splits=False)
+    assert (catalogue.problems.errors, len(catalogue.problems.warnings)) == ([], 3)
+    assert [(case.patient, case.has_gaze) for case in catalogue.cases[:2]] == [("0", True), ("0", False)]

@@ -1,5 +1,6 @@
 """Recognises a folder's layout by the files in it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from vcc_jax import tables
@@ -14,8 +15,9 @@ from vcc_jax.cases.layouts import (
     vcc_authors,
 )
 from vcc_jax.cases.layouts.label_roles import chosen_columns
-from vcc_jax.cases.layouts.listing import Listing, find_file, refuse_columns, refuse_gaze_units
+from vcc_jax.cases.layouts.listing import Listing, find_file, refuse_columns
 from vcc_jax.cases.problems import Problems
+from vcc_jax.column_roles import UnmetChoiceError
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some
 
@@ -30,15 +32,33 @@ _LABEL_FILES = (
 )
 
 
-def read_listing(data: Path, settings: DataConfig, problems: Problems) -> Listing:
-    """`data` is a folder, or a labels table under any name."""
+def read_listing(data: Path, settings: DataConfig, problems: Problems, for_training: bool = True) -> Listing:
+    """`data` is a folder, or a labels table under any name.
+
+    For training, a key that the layout cannot honour is refused. A trained run's keys describe its own data,
+    so other data is read without those that do not fit it.
+    """
     if not data.exists():
         raise UserError(f"{data}: no such data folder.")
-    listing = _read(data, settings, problems)
+    found = Problems()
+    try:
+        listing = _read(data, settings, found)
+    except UnmetChoiceError as error:
+        if for_training or error.role not in settings.columns:
+            raise
+        problems.warnings.append(f"{data} is read without data.columns.{error.role}, which does not fit it.")
+        others = {role: column for role, column in settings.columns.items() if role != error.role}
+        return read_listing(data, replace(settings, columns=others), problems, for_training)
+    except UserError:
+        problems.add(found)
+        raise
+    problems.add(found)
     if not listing.entries:
         raise UserError(f"{listing.source} lists no cases.")
-    if settings.extra_cases and listing.layout != siim.LAYOUT:
+    if for_training and settings.extra_cases and listing.layout != siim.LAYOUT:
         raise UserError(f"data.extra_cases is for the published split of {siim.LAYOUT}, which {data} is not.")
+    if for_training and settings.gaze_units != "auto" and listing.has_fixed_units:
+        raise UserError(f"data.gaze_units cannot be used: the unit of the gaze of {listing.layout} is fixed.")
     return listing
 
 
@@ -52,7 +72,7 @@ def _read(data: Path, settings: DataConfig, problems: Problems) -> Listing:
         return label_table.read(data, [labels], settings, problems)
     if listing := _read_gaze_set(data, settings, problems):
         refuse_columns(settings.columns, f"the columns of {listing.layout} are fixed")
-        refuse_gaze_units(settings, listing.layout)
+        listing.has_fixed_units = True
         return listing
     if paths := public_tables.find_tables(data):
         return label_table.read(data, paths, settings, problems)
@@ -95,7 +115,7 @@ def _read_unnamed(data: Path, settings: DataConfig, problems: Problems) -> Listi
                 "and none of the files of a known public set."
             )
     except UserError as error:
-        if not found:
+        if isinstance(error, UnmetChoiceError) or not found:
             raise
         raise UserError(
             f"{data} has no labels.csv and no folder per class. {other_tables.advice(found)}"

@@ -5,7 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from vcc_jax.cases.layouts.listing import SPLIT_NAMES, Entry, Listing, find_file, images_by_id, report_absent
+from vcc_jax.cases.layouts.listing import (
+    SPLIT_NAMES,
+    Entry,
+    Listing,
+    find_file,
+    images_by_id,
+    read_split,
+    report_absent,
+)
 from vcc_jax.cases.problems import Problems
 from vcc_jax.errors import UserError, some
 from vcc_jax.gaze.fixations import Fixations, FixationTable, group_rows
@@ -54,14 +62,19 @@ def read_gaze(
             x = (columns["fpogx"][rows] * _SCREEN_WIDTH - left) / (_SCREEN_WIDTH - left - right)
             y = (columns["fpogy"][rows] * _SCREEN_HEIGHT - top) / (_SCREEN_HEIGHT - top - bottom)
         by_id[name] = Fixations.of(x, y, seconds[rows]).take(np.isfinite(x + y))
+    if lost := len(table) - sum(map(len, by_id.values())):
+        notes.append(f"{path.name}: rows without a position are left out ({lost:,}).")
     return FixationTable(path, by_id, set(by_id) - set(pads), notes)
 
 
-def _published_split(folder: Path) -> dict[str, str]:
+def _published_split(folder: Path, problems: Problems) -> dict[str, str]:
     if not (path := find_file(folder, "mimic_part.csv")):
         return {}
-    rows = read_table(path, ("image_id", "phase")).rows()
-    return {image_id(row["image_id"]): SPLIT_NAMES.get(row["phase"].casefold(), "") for row in rows}
+    table = read_table(path, ("image_id", "phase"))
+    return {
+        image_id(row["image_id"]): read_split(row["phase"], table.where(number), problems)
+        for number, row in enumerate(table.rows())
+    }
 
 
 def read(sheet: Path, problems: Problems) -> Listing:
@@ -73,7 +86,7 @@ def read(sheet: Path, problems: Problems) -> Listing:
     flags = np.stack([table.numbers(name, missing=0) == 1 for name in CLASSES], axis=1)
     has_pads = all(name in table for name in _PADS)
     margins = np.stack([table.numbers(name, missing=np.nan) for name in _PADS], axis=1) if has_pads else None
-    splits = _published_split(folder)
+    splits = _published_split(folder, problems)
     entries, unclear, pads = [], [], {}
     for number, row in enumerate(table.rows()):
         if (name := row["dicom_id"]) not in images:

@@ -6,10 +6,11 @@ from vcc_jax import tables
 from vcc_jax.cases.layouts import egd_cxr
 from vcc_jax.cases.layouts.folder_names import words
 from vcc_jax.cases.layouts.label_roles import chosen_columns
-from vcc_jax.cases.layouts.listing import Listing, find_file, refuse_columns, refuse_gaze_units
+from vcc_jax.cases.layouts.listing import Listing, find_file, refuse_columns
 from vcc_jax.cases.problems import Problems
+from vcc_jax.column_roles import UnmetChoiceError
 from vcc_jax.configuration.schema import DataConfig
-from vcc_jax.errors import some
+from vcc_jax.errors import UserError, some
 from vcc_jax.gaze.fixations import read_fixations
 from vcc_jax.imaging.reading import image_id
 
@@ -25,17 +26,20 @@ def attach_gaze_file(listing: Listing, folder: Path, settings: DataConfig, probl
         *(child.name for child in folder.iterdir()),
     ):
         path = find_file(folder, *_BESIDE_GAZEGNN)
-    with problems.collecting():
+    try:
         if path is None:
             refuse_columns(columns, f"{folder} has no fixations.csv")
             _report_unread(listing, folder, problems)
         elif egd_cxr.is_gaze(path):
             refuse_columns(columns, "the columns of EGD-CXR are fixed")
-            refuse_gaze_units(settings, "EGD-CXR")
             listing.fixations = egd_cxr.read_gaze(path, [image_id(entry.image) for entry in listing.entries])
-            listing.class_order = egd_cxr.CLASSES
+            listing.class_order, listing.has_fixed_units = egd_cxr.CLASSES, True
         else:
             listing.fixations = read_fixations(path, settings.gaze_units, columns=columns)
+    except UnmetChoiceError:
+        raise
+    except UserError as error:  # The images can still be checked.
+        problems.errors.append(str(error))
 
 
 def holds_gaze(path: Path) -> bool:

@@ -9,7 +9,7 @@ from vcc_jax.cases.layouts.folder_names import splits_in
 from vcc_jax.cases.layouts.gaze_files import attach_gaze_file
 from vcc_jax.cases.layouts.image_finder import ImageFinder
 from vcc_jax.cases.layouts.label_roles import IMAGE, chosen_columns, roles_for
-from vcc_jax.cases.layouts.listing import SPLIT_NAMES, Entry, Listing, path_id, report_absent
+from vcc_jax.cases.layouts.listing import Entry, Listing, path_id, read_split, report_absent
 from vcc_jax.cases.layouts.public_tables import PublicTable
 from vcc_jax.cases.layouts.readings import report_ties
 from vcc_jax.cases.patients import patient_key
@@ -62,6 +62,7 @@ def _assign(
     named = [name for name in (settings.label_column, *settings.label_columns) if name in table]
     for name in named:
         table.array(name)  # Refuses two different columns of one name.
+    # Those who need no labels, such as the reading station, name the image as the label.
     finds_label = not named and settings.label_column != "image"
     return assign_roles(
         table, roles_for(table, finds_label), {**(public.columns if public else {}), **chosen}
@@ -87,9 +88,7 @@ def _entries(
         where = table.where(number)
         row = {name: cell for name, cell in written.items() if name not in unused}
         row |= {role: written[column_key(column)] for role, column in columns.filled.items()}
-        split = SPLIT_NAMES.get(row.get("split", "").casefold(), "")
-        if row.get("split") and not split:
-            problems.errors.append(f"{where}: unknown split {row['split']!r}. Use train, validation or test.")
+        split = read_split(row.get("split", ""), where, problems)
         if not row["image"]:
             problems.errors.append(f"{where}: the image is empty.")
             continue

@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from vcc_jax.cases.label_names import label_key
 from vcc_jax.cases.problems import Problems
-from vcc_jax.configuration.schema import DataConfig
+from vcc_jax.column_roles import UnmetChoiceError
 from vcc_jax.errors import UserError, some
 from vcc_jax.gaze.fixations import FixationTable
 from vcc_jax.imaging.overlays import RunLengths
@@ -58,6 +59,7 @@ class Listing:
     fixations: FixationTable | None = None
     class_order: Sequence[str] = ()  # As the set's paper numbers them.
     maps_are_stretched: bool = False  # Whether a heat map may have another shape than its image.
+    has_fixed_units: bool = False  # Whether the layout, not `data.gaze_units`, gives the gaze's unit.
     findings: Sequence[str] = ()  # The columns that are the labels, in a set that has no single label.
     joins_findings: bool = False  # Whether a label lists findings, even if no row has two.
     unlabelled: Sequence[str] = ()  # The cells by which this set says that a case has no label.
@@ -79,14 +81,17 @@ class Listing:
         return cells
 
 
+def read_split(cell: str, where: str, problems: Problems) -> str:
+    """The split that a table's cell names; empty if the cell is."""
+    split = SPLIT_NAMES.get(label_key(cell), "")
+    if cell and not split:
+        problems.errors.append(f"{where}: unknown split {cell!r}. Use train, validation or test.")
+    return split
+
+
 def refuse_columns(chosen: Mapping[str, str], reason: str) -> None:
-    if chosen:
-        raise UserError(f"data.columns.{next(iter(chosen))} cannot be used: {reason}.")
-
-
-def refuse_gaze_units(settings: DataConfig, layout: str) -> None:
-    if settings.gaze_units != "auto":
-        raise UserError(f"data.gaze_units cannot be used: the unit of the gaze of {layout} is fixed.")
+    if roles := list(chosen):
+        raise UnmetChoiceError(f"data.columns.{roles[0]} cannot be used: {reason}.", roles[0])
 
 
 def path_id(image: Path, folder: Path) -> str:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from vcc_jax.cases.layouts.listing import SPLIT_NAMES, Entry, Listing, images_by_id, report_absent
+from vcc_jax.cases.layouts.listing import Entry, Listing, images_by_id, read_split, report_absent
 from vcc_jax.cases.problems import Problems
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.fixations import Fixations, FixationTable
@@ -85,9 +85,9 @@ def _fixations(folder: Path, reading: Reading) -> tuple[Fixations, int]:
     return fixations.take(np.isfinite(x + y + start + end) & ~is_unseen), int(is_unseen.sum())
 
 
-def _split(row: dict[str, str]) -> str:
+def _split(reading: Reading, problems: Problems) -> str:
     """MIMIC-CXR's validation split is about 1% of it, too few here to choose a checkpoint on."""
-    split = SPLIT_NAMES.get(row.get("split", "").casefold(), "")
+    split = read_split(reading.row.get("split", ""), reading.where, problems)
     return "train" if split == "validation" else split
 
 
@@ -115,14 +115,14 @@ def read(folder: Path, sheets: Sequence[Path], problems: Problems) -> Listing:
     entries, by_id, unseen = [], {}, 0
     for name, path in tqdm(images.items(), desc="Reading fixations", unit=" cases", delay=1, disable=None):
         own = readings[name]
-        entries.append(Entry(name, path, own[0].where, _columns(own), _split(own[0].row)))
+        entries.append(Entry(name, path, own[0].where, _columns(own), _split(own[0], problems)))
         with problems.collecting():
             parts, counts = zip(*(_fixations(sheets[0].parent, reading) for reading in own), strict=True)
             by_id[name] = Fixations.join(parts)
             unseen += sum(counts)
     if unseen:
         problems.notes.append(f"Fixations outside the zoomed view are left out ({unseen:,}).")
-    if any(_split(own[0].row) for own in readings.values()):
+    if any(entry.split for entry in entries):
         problems.notes.append(
             "MIMIC-CXR's validate cases count as train, and a validation split is drawn from train."
         )

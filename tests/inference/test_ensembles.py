@@ -69,7 +69,7 @@ def test_an_ensemble_writes_nothing_into_its_members(runs):
 def test_members_need_one_task_and_count_once(runs, tmp_path):
     with pytest.raises(UserError, match="twice"):
         vcc_jax.load([runs[0], runs[0]])
-    with pytest.raises(UserError, match="one task, but .* normal, nodule.* a, b"):
+    with pytest.raises(UserError, match=r"one task, but .* normal, nodule.* a, b"):
         vcc_jax.load([runs[0], linear_predictor(tmp_path, KERNEL, classes=("a", "b"))])
 
 
@@ -80,7 +80,7 @@ def test_any_output_is_given_by_name(tmp_path, capsys):
     features = image.reshape(8, 4, 8, 4, 3).mean((1, 3)) / 255
     np.testing.assert_allclose(one.outputs["features"], features, atol=1e-5)
     np.testing.assert_allclose(one.outputs["logits"], features.mean((0, 1)) @ KERNEL, atol=1e-5)
-    with pytest.raises(UserError, match="no output 'feature'.*features"):
+    with pytest.raises(UserError, match=r"no output 'feature'.*features"):
         predictor.predict(image, outputs=["feature"])
 
 

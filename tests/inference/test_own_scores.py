@@ -5,11 +5,12 @@ import pytest
 from scipy import stats
 from support.seen import rows_of
 from support.tiny import EXAMPLE_DATA, vcc
-from support.untrained import LinearHead, config_of, untrained_run
 
 import vcc_jax
 from vcc_jax.errors import UserError
+from vcc_jax.evaluation.display import metric_rows
 from vcc_jax.runs import code
+from vcc_jax.scoring.intervals import without_interval
 
 CONFIG = """
 import jax.numpy as jnp
@@ -108,24 +109,18 @@ def test_someone_elses_code_is_not_run_without_trust(runs, results, tmp_path, mo
     assert "brier" not in result["metrics"] and "--trust-code" in result["notes"][-1]
 
 
-def test_the_command_leads_with_a_few_scores_and_leaves_out_what_cannot_apply(runs, tmp_path, capsys):
-    def shown(run, *options):
-        _, out, _ = vcc(
-            capsys,
-            "evaluate",
-            run,
-            "--data",
-            EXAMPLE_DATA,
-            "--out",
-            tmp_path / "out",
-            "--explain",
-            0,
-            "--no-terms",
-            *options,
-        )
+def test_the_command_leads_with_a_few_scores(runs, tmp_path, capsys):
+    def shown(*options):
+        quick = ("--out", tmp_path, "--explain", 0, "--no-terms")
+        _, out, _ = vcc(capsys, "evaluate", runs[0], "--data", EXAMPLE_DATA, *quick, *options)
         return [line.split()[0] for line in out.split("\n\n")[1].splitlines()[1:]]
 
     leading = ["auc", "accuracy", "recall_at_threshold", "specificity_at_threshold", "brier", "attention_cc"]
-    assert shown(runs[0]) == [*leading, "attention_cc_mean_map"]
-    every = shown(untrained_run(tmp_path / "plain", config_of(LinearHead)), "--all")
-    assert "calibration_error" in every and "attention_cc" not in every
+    assert shown() == [*leading, "attention_cc_mean_map"]
+    assert {*leading, "calibration_error"} < set(shown("--all"))
+
+
+def test_a_score_that_cannot_apply_has_no_row(results):
+    metrics = results[0]["metrics"] | dict.fromkeys(("attention_cc", "auc"), without_interval("no"))
+    names = [row[0] for row in metric_rows(results[0] | {"metrics": metrics})]
+    assert "auc" in names and "attention_cc" not in names

@@ -12,7 +12,7 @@ TASK = SingleLabel(("none", "mild", "severe"))
 def test_labels_are_named_counted_and_stratified_by_their_class():
     assert TASK.name_of(TASK.encode(2)) == "severe"
     assert TASK.class_counts([1, 0, 1]).tolist() == [1, 2, 0]
-    assert len({TASK.stratum(label) for label in range(3)}) == 3
+    assert len(set(TASK.strata(range(3)))) == 3
     assert TASK.positive_class is None
     assert SingleLabel(("ill", "well"), positive=0).positive_class == "ill"
 

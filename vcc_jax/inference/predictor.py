@@ -100,6 +100,11 @@ class Predictor(Predicts):
             return {}
         return self.notes.scores.as_dict()
 
+    @property
+    def thresholds(self) -> dict[str, float | None]:
+        """The probability from which the positive class, or each finding, is called. Validation chose them."""
+        return self.task.thresholds(self.validation_for(gaze=False))
+
     def method_for(self, gaze: bool) -> Method:
         model = self.method.model.with_gaze() if gaze else None
         return self.method if model is None else dataclasses.replace(self.method, model=model)

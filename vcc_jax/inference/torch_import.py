@@ -15,6 +15,7 @@ from vcc_jax.runtime.checkpoints import Slot
 from vcc_jax.runtime.method import Method
 from vcc_jax.runtime.notes import Notes
 from vcc_jax.runtime.run_files import describe, refuse_foreign_files
+from vcc_jax.tasks.choice import task_type
 from vcc_jax.weights.tensors import read_tensors
 from vcc_jax.weights.transfer import fill
 from vcc_jax.weights.vig_names import vcc_net_names
@@ -33,6 +34,11 @@ def import_torch(
     file = local_path(file)
     run = Run(Path(out))
     config = load_config("vcc_net_released", {"pretrained": str(file), **(overrides or {})})
+    task = task_type(config.data)
+    if task.is_multi_label:
+        raise UserError(
+            "The authors' code learns one label, so data.label_column cannot name several findings."
+        )
     tensors = read_tensors(file)
     names = vcc_net_names(str(config.model.fields["size"]))
     last_layer = names["head/logits/kernel"][0]
@@ -52,7 +58,7 @@ def import_torch(
             raise UserError(f"{run} already holds a run. Choose another --out.")
         source = Weights("all", str(file), sha256_of(file))
         described = describe(config, classes, positive_index(classes, config.data))
-        run.write_record(dataclasses.replace(described, pretrained=(source,)))
+        run.write_record(dataclasses.replace(described, task_kind=task.kind, pretrained=(source,)))
         Slot(run.best).save(variables, Notes(step=0))
     log.info(f"Imported {file} with the classes {', '.join(classes)}.")
     return run

@@ -58,9 +58,6 @@ class MultiLabel(Task):
             or NO_FINDING
         )
 
-    def stratum(self, label: Label) -> int:
-        return self.strata([label])[0]
-
     def strata(self, labels: Sequence[Label]) -> list[int]:
         """A case counts under its rarest finding. Those without any are a stratum of their own."""
         present = self.encode(labels) == 1

@@ -33,9 +33,6 @@ class SingleLabel(Task):
     def name_of(self, label: Label | Labels) -> str:
         return self.classes[np.asarray(label).item()]
 
-    def stratum(self, label: Label) -> int:
-        return self.strata([label])[0]
-
     def strata(self, labels: Sequence[Label]) -> list[int]:
         return self.encode(labels).tolist()
 

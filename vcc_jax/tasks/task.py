@@ -56,10 +56,6 @@ class Task(abc.ABC):
         """One label, encoded or not, or one decision, as people read it."""
 
     @abc.abstractmethod
-    def stratum(self, label: Label) -> int:
-        """Use `strata`."""
-
-    @abc.abstractmethod
     def strata(self, labels: Sequence[Label]) -> list[int]:
         """Each case's stratum. Splits, folds and subsets keep the share of each."""
 

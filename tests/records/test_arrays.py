@@ -30,7 +30,7 @@ def assert_same_records(first, second):
         {"images": IMAGES, "table": TABLE},
         {"image": IMAGES, **TABLE},
         {"images": IMAGES, "labels": TABLE["label"], "id": TABLE["id"]},
-        (IMAGES / 255, {"image": [f"scans/{name}.png" for name in TABLE["id"]], "label": [0.0, 1.0] * 4}),
+        (IMAGES / 255, {"File Name": [f"scans/{name}.png" for name in TABLE["id"]], "label": [0.0, 1.0] * 4}),
     ],
 )
 def test_each_form_gives_the_data_set_of_the_same_files(tmp_path, data):
@@ -85,6 +85,7 @@ def test_sixteen_bit_arrays_share_one_depth():
         ((IMAGES, TABLE | {"age": [1]}), "age has 1"),
         ((IMAGES, np.eye(8)), "row 0: label holds several numbers"),
         (([*IMAGES[:7], IMAGES[7] * 2.0], TABLE), "row 7: .*floats from 0 to 1"),
+        ((IMAGES[:, None], TABLE), r"^data, row 0: .*not \(1, 12, 16\)"),
         ((IMAGES.astype(int), TABLE), "row 0: .*int64"),
         ((IMAGES, TABLE, -1.0 * IMAGES), "row 0: A heat map must have finite values"),
         ((IMAGES, TABLE | {"split": ["train"] * 5 + ["tset"] * 3}), "table, row 5: unknown split 'tset'"),

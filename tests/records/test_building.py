@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 
@@ -10,6 +11,7 @@ from support.folders import make_folder, noise, save, save_dicom, write_table
 from vcc_jax import check_data, open_dataset
 from vcc_jax.cli.main import main
 from vcc_jax.errors import UserError
+from vcc_jax.imaging.overlays import RunLengths
 from vcc_jax.records import building
 from vcc_jax.records.building import build_data
 
@@ -176,3 +178,9 @@ def test_training_gives_the_losses_of_the_source(source, tmp_path, forget):
     expected, out = losses(source, "from source"), build_data(source, tmp_path / "built", SMALL)
     forget(source)
     assert losses(out, "from built") == expected and len(expected) >= 6
+
+
+def test_run_length_masks_are_kept(source, tmp_path):
+    dataset, runs = open_dataset(source, SMALL), RunLengths(((5, 9), (40, 44)), side=16)
+    dataset.cases[0] = dataclasses.replace(dataset.cases[0], mask=runs)
+    assert open_dataset(build_data(dataset, tmp_path / "built"), SMALL).cases[0].mask == runs

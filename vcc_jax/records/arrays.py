@@ -17,6 +17,7 @@ import numpy as np
 from PIL import Image
 
 from vcc_jax.cases.file_facts import ARRAY_SUFFIX
+from vcc_jax.cases.layouts.label_roles import IMAGE
 from vcc_jax.errors import UserError
 from vcc_jax.files import cache_folder, cache_root, lease_until_exit, local_path, write_csv
 from vcc_jax.gaze.fixations import Fixations
@@ -88,14 +89,14 @@ def _one_for_each(values: object, what: str, rows: int) -> Collection[object]:
     return cast(Collection[object], values)
 
 
-def _pixels(image: object) -> np.ndarray | Path:
+def _pixels(image: object, is_first: bool) -> np.ndarray | Path:
     if isinstance(image, str | os.PathLike):
         return local_path(image).absolute()
     if isinstance(image, Image.Image) and image.mode in ("P", "PA", "LA", "RGBA", "CMYK", "YCbCr", "1"):
         image = image.convert("RGB")
     values = np.asarray(image)
-    if values.dtype.kind not in "uf":
-        as_decoded(values)  # Refuses it.
+    if is_first or values.dtype.kind not in "uf":
+        as_decoded(values)  # A wrong shape or type is refused before anything is saved.
     return values
 
 
@@ -154,7 +155,7 @@ def _rows(arrays: Arrays) -> Iterator[_Row]:
         with _naming_row(number):
             gaze = _gaze(given)
             heat_map, fixations = (None, gaze) if isinstance(gaze, Fixations) else (gaze, None)
-            pictures = {"image": _pixels(image), "mask": _mask(mask), "gaze_map": heat_map}
+            pictures = {"image": _pixels(image, number == 0), "mask": _mask(mask), "gaze_map": heat_map}
         yield _Row(number, {name: own for name, own in pictures.items() if own is not None}, fixations)
 
 
@@ -195,14 +196,19 @@ def save_arrays(arrays: Arrays) -> Path:
     return folder
 
 
-def _labels_table(table: Columns, own_ids: list[str], files: Columns) -> Columns:
-    """A column of file names gives the ids, as it does in a folder."""
+def _given_ids(table: Columns) -> list[str] | None:
+    """Without an id column, one that names each image gives the ids, as it does in a folder."""
     if column := find_column(table, "id"):
-        ids = [cell or own for cell, own in zip(table[column], own_ids, strict=True)]
-    elif column := find_column(table, "image"):
-        ids = [image_id(cell) or own for cell, own in zip(table[column], own_ids, strict=True)]
-    else:
-        ids = own_ids
+        return table[column]
+    naming = [cells for name, cells in table.items() if IMAGE.fits(name) and len(set(cells)) == len(cells)]
+    if not naming:
+        return None
+    stems = list(map(image_id, naming[0]))
+    return stems if len(set(stems)) == len(stems) else naming[0]
+
+
+def _labels_table(table: Columns, own_ids: list[str], files: Columns) -> Columns:
+    ids = [given or own for given, own in zip(_given_ids(table) or own_ids, own_ids, strict=True)]
     made = {"id": ids} | files
     return made | {name: cells for name, cells in table.items() if find_column(made, name) is None}
 
@@ -210,7 +216,7 @@ def _labels_table(table: Columns, own_ids: list[str], files: Columns) -> Columns
 def _gaze_table(arrays: Arrays, fixations: dict[int, Fixations], ids: list[str]) -> Columns:
     if isinstance(arrays.gaze, dict):
         column = find_column(arrays.gaze, "id")
-        if column is None or find_column(arrays.table, "id") or find_column(arrays.table, "image"):
+        if column is None or _given_ids(arrays.table):
             return arrays.gaze
         by_row = {str(row): name for row, name in enumerate(ids)}
         return arrays.gaze | {column: [by_row.get(cell, cell) for cell in arrays.gaze[column]]}

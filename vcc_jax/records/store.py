@@ -105,7 +105,7 @@ def cached_rows(kind: RowKind, recipe: object, contents: Mapping[str, object], m
 
 def _find(folder: Path, wanted: Collection[str]) -> dict[str, Place]:
     places: dict[str, Place] = {}
-    for segment in sorted(path for path in folder.iterdir() if not path.suffix):
+    for segment in sorted(path for path in folder.iterdir() if path.is_dir() and not path.suffix):
         if (keys := segments.read_keys(segment)) is None:
             logger.info(f"The cache {segment} is damaged, and is removed.")
             shutil.rmtree(segment, ignore_errors=True)

@@ -169,6 +169,8 @@ def _read_trials(trials: Path, export: Path, file_count: int) -> list[Showing]:
     start, end = table.numbers("start"), table.numbers("end")
     if (backwards := np.flatnonzero(end <= start)).size:
         raise UserError(f"{table.where(backwards[0])}: the trial's end is not after its start.")
+    if (unnamed := np.flatnonzero(table.array("id") == "")).size:
+        raise UserError(f"{table.where(unnamed[0])}: the trial's id is empty.")
     return list(map(Showing, start, end, table.text("id")))
 
 

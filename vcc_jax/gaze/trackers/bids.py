@@ -128,6 +128,8 @@ class _Clock:
     def __init__(self, table: Table, column: str | None, sidecar: Sidecar) -> None:
         rate, start = sidecar.get("SamplingFrequency"), sidecar.get("StartTime")
         self._start = float(start) if isinstance(start, int | float) else 0.0
+        if not math.isfinite(self._start):
+            raise UserError(f"{table.path}: its sidecar's StartTime is {start}, not a number of seconds.")
         self._step = 1 / rate if isinstance(rate, int | float) and rate > 0 else math.nan
         stamps = numbers(table, column) if column else np.arange(len(table), dtype=float)
         if not np.isfinite(stamps).any() or (not column and math.isnan(self._step)):

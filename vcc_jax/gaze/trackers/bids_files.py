@@ -77,6 +77,8 @@ def read_recording(path: Path, sidecar: Sidecar) -> Table:
         for row in reader:
             if not "".join(row).strip():
                 continue
+            while len(row) > len(header) and not row[-1].strip():
+                row.pop()
             if not lines and (row == header or any(cell.endswith("x_coordinate") for cell in row)):
                 header = row
             elif not header:

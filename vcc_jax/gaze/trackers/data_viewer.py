@@ -26,7 +26,8 @@ _ROLES = (
 
 
 def recognises(export: Export) -> bool:
-    return bool(export.column("currentfixx|currentsac(start|end)x|recordingsessionlabel"))
+    is_unedited = export.column("recordingsessionlabel") and not export.pair("(gaze|fix)?#")
+    return bool(is_unedited or export.column("currentfixx|currentsac(start|end)x"))
 
 
 def read(export: Export) -> Recording:
@@ -35,7 +36,9 @@ def read(export: Export) -> Recording:
             f"{export.path} is a Data Viewer report without positions of gaze. Export a fixation report "
             "with CURRENT_FIX_X, CURRENT_FIX_Y and CURRENT_FIX_DURATION, or a sample report."
         )
-    table, names = read_columns(export, _POSITIONS, _ROLES)
+    # The eyes' own columns come before their average, which can be empty if only one was tracked.
+    positions = _POSITIONS[:1] if export.pair("(left|right)gaze#") else _POSITIONS
+    table, names = read_columns(export, positions, _ROLES)
     rows = Rows(export, table, names, time_unit="ms", units=SCREEN_PIXELS)
     trial = rows.text("trial")
     has_trials = len(set(trial.tolist())) > 1

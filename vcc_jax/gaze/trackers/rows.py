@@ -167,7 +167,7 @@ class Rows:
         alike = [key[rows] for key in (*keys, self.text("eye"), number)]
         if not number.any():
             alike.append(np.cumsum(~self._is_fixation & (self.text("event") != ""))[rows])
-            if self._has_fixation_points:
+            if self._has_fixation_points or "event" not in self._names:
                 alike += [own.x, own.y]
         for key in alike:
             goes_on[1:] &= key[1:] == key[:-1]

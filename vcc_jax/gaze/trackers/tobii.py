@@ -18,7 +18,7 @@ OPTIONS: tuple[str, ...] = ()
 
 _PIXELS = "(dacspx|rcspx|px)?"
 # Columns, or sensors in the first rows, that only a head-worn tracker has.
-_OF_GLASSES = "(gyro(x|scope)|accelerometer|gazepoint3dx|mappedfixationx|mappedgaze(data|point)x).*"
+_OF_GLASSES = "(gyro(x|scope)|accelerometer|recordingmedianame|gazepoint3dx|mapped(fixation|gaze)).*"
 _COLUMNS = {
     "time": ("recordingtimestamp.{0,2}", "computertimestamp.{0,2}", "eyetrackertimestamp.{0,2}"),
     "type": ("eyemovementtype",),

@@ -6,6 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vcc_jax.batches.augment import Augmentation, Picture
+from vcc_jax.batches.augmentations import bind_augmentations
+from vcc_jax.batches.batch import Batch
+from vcc_jax.configuration.schema import AugmentConfig
 
 DEFAULT = Augmentation()
 GEOMETRY = jax.jit(dataclasses.replace(DEFAULT, probability=1.0, brightness=0, contrast=0, gamma=0))
@@ -53,3 +56,17 @@ def test_each_change_comes_half_the_time_and_padding_stays_black():
     assert 0.42 < np.mean(np.abs(levels - 0.5) > 1e-6) < 0.58
     assert 0.2 <= levels.min() < 0.3 and 0.7 < levels.max() <= 0.8
     assert not images[:, ~inside].any()
+
+
+def test_a_vertical_flip_mirrors_all_that_lies_on_the_chosen_images():
+    image = np.random.default_rng(0).random((200, 4, 6, 3), np.float32)
+    maps = {"gaze": image[..., 0], "inside": image[..., 1] > 0.5, "mask": image[..., 2] > 0.5}
+    fixations = np.tile(np.float32([[0.5, 0.25, 1], [0, 0, 0]]), (200, 1, 1))
+    batch = Batch(image, None, np.ones(200, bool), None, None, fixations=fixations, **maps)
+    (flip,) = bind_augmentations(AugmentConfig(flip_vertical=True))[1:]
+    found = jax.jit(lambda batch, keys: flip(batch, keys))(batch, jax.random.split(jax.random.key(0), 200))
+    chosen = np.asarray(found.fixations[:, 0, 1] == 0.75)
+    assert 0.4 < chosen.mean() < 0.6 and not found.fixations[:, 1].any()
+    for name, before in (maps | {"image": image}).items():
+        np.testing.assert_array_equal(getattr(found, name)[chosen], before[chosen, ::-1])
+        np.testing.assert_array_equal(getattr(found, name)[~chosen], before[~chosen])

@@ -114,3 +114,13 @@ def test_impossible_bags_are_refused(overrides, message):
 def test_bags_need_neither_tfds_nor_grain():
     code = "import sys, vcc_jax.batches.bags; sys.exit(bool({'grain', 'tensorflow_datasets'} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_mask_is_cut_resized_and_moved_with_its_patches():
+    kind, record = prepared({"input.patch_size": 24, "input.surround": True})
+    lesion = np.hypot(*(np.mgrid[:64, :64] % 16 - np.array([4, 6])[:, None, None])) < 6
+    record |= {"mask": lesion, "image": np.dstack([np.where(lesion, 60000, 1).astype(np.uint16)] * 3)}
+    for keys in (None, jax.random.split(jax.random.key(0), 1)):
+        fields = on_device(kind, kind.example(record, None), keys)
+        bright = fields["image"][..., 0] > (fields["image"].max() + np.median(fields["image"])) / 2
+        assert 0.2 < fields["mask"].mean() < 0.6 and np.mean(bright == fields["mask"]) > 0.95

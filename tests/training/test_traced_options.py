@@ -1,0 +1,76 @@
+"""Floats and arrays among the options are arguments of the compiled step."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support.steps import Gradients
+from support.tiny import EXAMPLE_DATA, LINEAR
+
+import vcc_jax
+from vcc_jax import Range, Study, Term, augmentation, term
+from vcc_jax.resolution.loading import load_config
+from vcc_jax.runs.run import Run
+from vcc_jax.training.program import Program
+
+
+def tempered(outputs, batch, *, temperature=1.0):
+    return Term.mean_of((outputs["logits"][:, 0] / temperature) ** 2, batch.valid)
+
+
+def priced(outputs, batch, *, prices, fees, factor=1.0):
+    values = factor * prices[batch.label] + (fees["amount"] if fees["kind"] == "flat" else 0)
+    return Term.mean_of(values, batch.valid)
+
+
+def filled(batch, keys, *, level):
+    return batch.replace(image=jnp.full_like(batch.image, level))
+
+
+def brightness(outputs, batch):
+    return Term.mean_of(batch.image.mean((1, 2, 3)), batch.valid)
+
+
+def branching(outputs, batch, *, margin):
+    return Term(margin if margin > 0 else 0.0, 1)
+
+
+def test_a_search_over_a_temperature_traces_the_step_once(tmp_path, monkeypatch):
+    traces, gradients = [], Program.gradients
+    monkeypatch.setattr(Program, "gradients", lambda *arguments: traces.append(1) or gradients(*arguments))
+    config = vcc_jax.get_config(LINEAR, {"loss.tempered": term(tempered, temperature=1.0), "train.steps": 2})
+    study = Study({"linear": config}, vary={"loss.tempered.temperature": Range(0.1, 10.0)}, budget=3)
+    vcc_jax.sweep(study, data=EXAMPLE_DATA, out=tmp_path)
+    runs = [Run(file.parent) for file in tmp_path.rglob("metrics.jsonl")]
+    at_first = {run.record.settings.loss["tempered"].options["temperature"]: run.metrics()[0] for run in runs}
+    unscaled = [line["loss/tempered"] * temperature**2 for temperature, line in at_first.items()]
+    assert len(traces) == 1 and len(unscaled) == 3
+    assert unscaled == pytest.approx([unscaled[0]] * 3, rel=1e-4)
+
+
+def test_arrays_dicts_and_the_options_of_augmentations_share_one_program_and_keep_their_values():
+    def config_with(price, amount, factor, level):
+        fees = {"kind": "flat", "amount": 0.0}
+        entries = {
+            "loss.priced": term(priced, prices=np.array([0, price]), fees=fees, factor=factor),
+            "loss.brightness": term(brightness),
+            "loss.branching": term(branching, margin=0.25, static="margin"),
+            "augment.filled": augmentation(filled, level=level),
+        }
+        return load_config(
+            LINEAR, entries | {"loss.priced.fees.amount": str(amount), "augment.probability": 0}
+        )
+
+    first, second = Gradients(config_with(3.0, 1, 1, 0.5)), Gradients(config_with(6.0, 0.5, 0.5, -2.0))
+    assert first.step.program is second.step.program
+    second.function, variables = first.function, first.method.initial_variables(0)
+    names = ("loss/priced", "loss/brightness", "loss/branching")
+    found = [[gradients(variables)[2][name] for name in names] for gradients in (first, second)]
+    np.testing.assert_allclose(found, [[2, 0.5, 0.25], [1.5, -2, 0.25]], rtol=1e-6)  # A third has label 1.
+
+
+def test_a_static_option_has_a_program_for_each_value():
+    first, second = (
+        Gradients(load_config(LINEAR, {"loss.mine": term(branching, margin=margin, static="margin")}))
+        for margin in (0.25, 0.5)
+    )
+    assert first.step.program != second.step.program

@@ -17,7 +17,7 @@ from support.steps import Gradients, largest_gap, made_up_examples
 from support.tiny import LINEAR
 
 import vcc_jax
-from vcc_jax import Term, augmentation, term
+from vcc_jax import Batch, Term, augmentation, term
 from vcc_jax.batches.examples import blank_summary
 from vcc_jax.losses.registry import bind_term
 from vcc_jax.resolution.loading import load_config
@@ -152,7 +152,7 @@ def test_an_option_of_that_name_wins_over_the_supplied_argument():
     config = load_config(
         LINEAR, {"loss.mine": vcc_jax.term(lambda outputs, batch, params: Term(params, 1), params=3)}
     )
-    assert bind_term("mine", config.loss["mine"])({}, None, {"params": {}}) == (3, 1)
+    assert bind_term("mine", config.loss["mine"])({}, Batch(*[None] * 5), {"params": {}}) == (3, 1)
 
 
 if __name__ == "__main__":

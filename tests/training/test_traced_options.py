@@ -39,7 +39,7 @@ def test_a_search_over_a_temperature_traces_the_step_once(tmp_path, monkeypatch)
     monkeypatch.setattr(Program, "gradients", lambda *arguments: traces.append(1) or gradients(*arguments))
     config = vcc_jax.get_config(LINEAR, {"loss.tempered": term(tempered, temperature=1.0), "train.steps": 2})
     study = Study({"linear": config}, vary={"loss.tempered.temperature": Range(0.1, 10.0)}, budget=3)
-    vcc_jax.sweep(study, data=EXAMPLE_DATA, out=tmp_path)
+    vcc_jax.sweep(study, data=EXAMPLE_DATA, out=tmp_path, workers=0)
     runs = [Run(file.parent) for file in tmp_path.rglob("metrics.jsonl")]
     at_first = {run.record.settings.loss["tempered"].options["temperature"]: run.metrics()[0] for run in runs}
     unscaled = [line["loss/tempered"] * temperature**2 for temperature, line in at_first.items()]

@@ -143,6 +143,10 @@ class Table:
         if not has_comma.any() and not may_group_by_points:
             return cells
         has_point = np.strings.find(cells, ".") >= 0
+        for group, decimal, has_group in ((",", ".", has_comma), (".", ",", has_point)):
+            # A mark that comes twice in a number is no decimal one.
+            if (np.strings.count(cells, group) > 1).any() and _all_grouped(cells[has_group], group, decimal):
+                return np.strings.replace(np.strings.replace(cells, group, ""), decimal, ".")
         if not has_comma.any():
             if not has_point.any() or not _all_grouped(cells[has_point], "."):
                 return cells
@@ -189,8 +193,11 @@ def _all_grouped(cells: Cells, group: str, decimal: str | None = None) -> bool:
 
 
 def _number_or_nan(cell: str) -> float:
+    cell = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
+    if re.fullmatch(_GROUPED.format(mark=" ") + r"(\.\d*)?", cell):
+        cell = cell.replace(" ", "")
     try:
-        return float(unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-"))
+        return float(cell)
     except ValueError:
         return np.nan
 

@@ -47,9 +47,9 @@ def usual_spellings(names: Iterable[str]) -> dict[str, str]:
 
 
 def patients_in_paths(paths: Sequence[str]) -> list[str] | None:
-    """The patient of each path without its suffix, if all name one in the same way and some share one."""
+    """The patient of each path without its suffix, if all name one in the same way, and not all the same one."""
     for pattern in _IN_PATH:
         names = [match[1] for path in paths if (match := pattern.search(path))]
-        if len(names) == len(paths) and 1 < len(set(names)) < len(names):
+        if len(names) == len(paths) and len(set(names)) > 1:
             return names
     return None

@@ -22,7 +22,7 @@ class ImageFinder:
 
     def find(self, name: str, split: str = "") -> Path | None:
         """Of several files of that name, `split` prefers the one whose folder is named for it."""
-        if _is_file(path := self.as_written(name)):
+        if not self._searches and _is_file(path := self.as_written(name)):
             return path
         written = PurePosixPath(loose(name).replace("\\", "/"))
         namesakes = self._by_id.get(image_id(written.name), [])

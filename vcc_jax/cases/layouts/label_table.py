@@ -42,6 +42,8 @@ def read(folder: Path, paths: Sequence[Path], settings: DataConfig, problems: Pr
     listing = Listing(paths[0].name, paths[0], _one_for_each_image(entries, problems))
     if public:
         public.describe(listing, folder, problems)
+    elif column_key(roles[0]["image"]) == "image":
+        _refuse_copied_rows(listing, problems)
     report_ties(listing, settings, problems)
     attach_gaze_file(listing, folder, settings, problems)
     return listing
@@ -135,6 +137,16 @@ def _one_for_each_image(entries: Sequence[Entry], problems: Problems) -> list[En
             f"images ({some(repeated, 2)})."
         )
     return list(first.values())
+
+
+def _refuse_copied_rows(listing: Listing, problems: Problems) -> None:
+    """In a table that was written for this program, a row that adds nothing was probably meant for another image."""
+    for entry in listing.entries:
+        if entry.repeats and all(row.columns == entry.columns for row in entry.repeats):
+            where = entry.repeats[0].where
+            problems.errors.append(
+                f"{where}: duplicate id {entry.id!r}: the row repeats {entry.where}. Keep one."
+            )
 
 
 def _identity(entry: Entry) -> dict[str, object]:

@@ -1,6 +1,5 @@
 """What the label tables of well-known public sets mean, beyond what their headers say."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,9 +58,6 @@ def _complete_nih(listing: Listing, folder: Path, problems: Problems) -> None:
 def _complete_chexpert(listing: Listing, folder: Path, problems: Problems) -> None:
     columns = set(map(bare_name, listing.entries[0].columns))
     listing.findings = [name for name in _CHEXPERT_FINDINGS if bare_name(name) in columns]
-    for entry in listing.entries:
-        if patient := re.search(r"patient\d+", entry.columns["image"]):
-            entry.columns.setdefault("patient", patient[0])
     splits = {entry.split for entry in listing.entries}
     if splits == {"train", "test"}:
         problems.notes.append("valid.csv, which radiologists labelled, is the test split.")

@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ from support.tiny import vcc, vcc_json
 
 from vcc_jax import UserError, get_config, list_configs
 from vcc_jax.configuration.keys import flatten, to_plain
+from vcc_jax.configuration.user_code import Bundle, run_file
 from vcc_jax.losses.registry import TERMS, bind_term, resolve
 
 KEYS = sorted(flatten(get_config("vcc_net")))
@@ -126,3 +128,12 @@ def test_an_option_of_another_term_names_that_term():
         get_config("vcc_net", {"loss.cls.gamma": "1"})
     with pytest.raises(UserError, match=r"loss.soft.scale must be a number"):
         get_config("vcc_net", {"loss.soft.scale": "large"})
+
+
+def test_a_function_of_a_config_file_reaches_another_process_behind_its_bundle(tmp_path):
+    (tmp_path / "neighbour.py").write_text("ANSWER = 42")
+    (tmp_path / "mine.py").write_text("import neighbour\ndef answer(): return neighbour.ANSWER")
+    function = run_file(tmp_path / "mine.py").answer
+    reader = "import pickle, sys; print(pickle.load(sys.stdin.buffer)[1]())"
+    sent = pickle.dumps((Bundle.installed(), function))
+    assert subprocess.check_output([sys.executable, "-c", reader], input=sent).strip() == b"42"

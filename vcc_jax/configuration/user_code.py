@@ -33,15 +33,18 @@ class Bundle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self.sources = {source.name: source for source in sources}
 
     @classmethod
-    def of(cls, sources: Sequence[Source], closed: bool = False) -> Self:
+    def of(cls, sources: Sequence[Source], closed: bool = False) -> "Bundle":
         """Modules run once for each content, so that their functions keep sharing a compilation."""
         package = f"vcc_user_{hashlib.sha256(repr((sources, closed)).encode()).hexdigest()[:12]}"
-        for finder in sys.meta_path:
-            if isinstance(finder, cls) and finder.package == package:
-                return finder
-        bundle = cls(package, sources, closed)
-        sys.meta_path.insert(0, bundle)
-        return bundle
+        return _install(package, sources, closed)
+
+    @classmethod
+    def installed(cls) -> tuple[Self, ...]:
+        """Pickle these ahead of the user's functions, which another process then finds in them."""
+        return tuple(finder for finder in sys.meta_path if isinstance(finder, cls))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _install, (self.package, list(self.sources.values()), self.closed)
 
     def module(self, name: str) -> ModuleType:
         """One of these modules, or else an installed one."""
@@ -84,6 +87,15 @@ class Bundle(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             return builtins.__import__(name, globals, locals, fromlist, level)
         module = builtins.__import__(f"{self.package}.{name}", fromlist=fromlist)
         return module if fromlist else self.module(top)
+
+
+def _install(package: str, sources: Iterable[Source], closed: bool) -> Bundle:
+    for bundle in Bundle.installed():
+        if bundle.package == package:
+            return bundle
+    bundle = Bundle(package, sources, closed)
+    sys.meta_path.insert(0, bundle)
+    return bundle
 
 
 def with_neighbours(start: Source) -> list[Source]:

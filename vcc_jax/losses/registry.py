@@ -1,6 +1,7 @@
 """From an entry of `config.loss` to a function of outputs and batch."""
 
 import dataclasses
+import functools
 import pkgutil
 from collections.abc import Callable, Mapping
 
@@ -89,7 +90,8 @@ def bind_term(name: str, entry: TermConfig | Mapping[str, object]) -> BoundTerm:
     if per_example is None:
         # A shipped term that is handed a function of the user's, as `each_head` can be, cannot vouch for it.
         per_example = all(map(_is_per_example, [function, *filter(callable, entry.options.values())]))
-    named = {parameter.name for parameter in parameters_of(function)} - entry.options.keys()
+    bound_already = function.keywords if isinstance(function, functools.partial) else {}
+    named = {parameter.name for parameter in parameters_of(function)} - {*entry.options, *bound_already}
     asks_for = tuple(name for name in SUPPLIED if name in named)
     options = dict(sorted(entry.options.items()))
     bound = BoundTerm(f"loss.{name}", function, options, entry.static, per_example, asks_for)

@@ -131,17 +131,17 @@ def _check_stage(plan: Plan, method: Method, stage: Stage) -> None:
     check_parts(plan.config.train.rate_factors, step.program.checked_paths)
 
 
-def _needs_tracing(config: Config) -> bool:
-    """A preset of one stage has nothing that tracing would refuse before the first step does."""
+def _has_own_parts(config: Config) -> bool:
+    """Whether it holds more than a preset's tested code and names."""
     written = config.written
     own_code = [written["model"], written["loss"], written.get("augment"), config.train.optimizer]
-    return bool(holds_code(own_code) or config.stages or config.augment.further or config.train.rate_factors)
+    return bool(holds_code(own_code) or config.augment.further or config.train.rate_factors)
 
 
 def check_stages(plan: Plan, method: Method) -> None:
     """Traces each stage, if the config has several or holds the user's code."""
     stages = plan.stages()  # It refuses a stage without steps.
-    if not _needs_tracing(plan.config):
+    if not (plan.config.stages or _has_own_parts(plan.config)):
         return
     for stage in stages:
         try:
@@ -167,6 +167,8 @@ def _count_classes(config: Config, data: object) -> int | None:
 
 def check_own_code(config: Config, data: object) -> None:
     """`check_stages` before the data is built, and so with a guess at the number of classes."""
+    if not _has_own_parts(config):
+        return
     plan, task = plan_without_data(config), task_type(config.data)
     guess = len(config.data.label_columns if task.is_multi_label else config.data.classes) or 2
     try:

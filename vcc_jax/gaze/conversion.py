@@ -235,7 +235,7 @@ def _report(result: Conversion) -> None:
         )
     for file in result.files:
         for note in file.notes:
-            logger.warning("%s: %s", file.file, note)
+            logger.warning("%s: %s", file.file, note.removeprefix(f"{Path(file.file).name}: "))
         if not file.fixations and not file.is_spare:
             logger.warning("%s: No fixation is left.", file.file)
     for units, count in result.units.items():

@@ -17,7 +17,7 @@ _EYE = "(l|r|left|right)?"
 _FIXATION = re.compile(f"(e?fix|fixa|fixations?|fixationen|visualintake|f){_EYE}")
 _LOST = re.compile(f"(e?blinks?|eyesnotfound|lost|missing|invalid|nodata|b){_EYE}")
 _OTHER = re.compile(
-    f"(e?sacc?|[ie]sac|(micro)?sa[ck]{2}aden?s?|(smooth)?pursuit|purs|[hil]*pso|glissade|noise|unclassified|s){_EYE}"
+    f"(e?sacc?|[ie]sac|(micro)?sa(cc|kk)ade[ns]?|(smooth)?pursuit|purs|[hil]*pso|glissade|noise|unclassified|s){_EYE}"
 )
 _FLAG_NAME = re.compile("(is|in)?fix(ation|ating)?")
 _YES, _NO = {"1", "true", "yes"}, {"0", "false", "no", ""}

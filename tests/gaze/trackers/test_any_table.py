@@ -120,6 +120,7 @@ def test_samples_that_a_tracker_has_grouped(tmp_path_factory, lengths, marks, fi
 def test_other_events_are_left_out_and_counted(tmp_path, capsys):
     path = FILES / "saccades-as-fixations.csv"
     assert_allclose(values(convert_gaze(path)), [[400, 300, 0.24], [900, 600, 0.3], [500, 700, 0.2]])
+    assert not any("saccade" in note for note in convert_gaze(path).files[0].notes)
     assert main(["gaze", str(path), "--out", str(tmp_path / "out.csv")]) == 0
     printed = capsys.readouterr().out
     assert "2 rows of other events" in printed and "event is 'label'" in printed

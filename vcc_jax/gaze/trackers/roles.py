@@ -72,21 +72,20 @@ def _position_roles(export: Export, positions: Sequence[str]) -> list[Role]:
     if eyes and "x" not in chosen and not is_cursor and (is_asked_for or not own_pair):
         roles = [Role("valid", (_VALID,))]
         for eye in eyes:
-            roles += [_axis_role(f"{eye}_{axis}", spellings.of_eye(eye), [spellings.CURSOR]) for axis in "xy"]
+            roles += [_axis_role(f"{eye}_{axis}", spellings.of_eye(eye)) for axis in "xy"]
             roles.append(Role(f"{eye}_valid", (_valid_of(eye),)))
         return roles
-    likely = [spellings.CURSOR, *(spellings.of_eye(eye)[1] for eye in EYES)]
+    likely = [spellings.of_eye(eye)[1] for eye in EYES]
     x = bare_name(chosen.get("x", ""))
-    of_own_eye = [_valid_of(eye) for eye in EYES if _axis_role("x", spellings.of_eye(eye), []).fits(x)]
+    of_own_eye = [_valid_of(eye) for eye in EYES if _axis_role("x", spellings.of_eye(eye)).fits(x)]
     valid = Role("valid", (_VALID, *of_own_eye), likely="valid|confidence")
     return [_axis_role("x", positions, likely), _axis_role("y", positions, likely), valid]
 
 
-def _axis_role(name: str, usual: Sequence[str], likely: Sequence[str]) -> Role:
-    """Only x reports the columns that it left, since y's would say the same."""
+def _axis_role(name: str, usual: Sequence[str], likely: Sequence[str] = ()) -> Role:
     axis = name[-1]
     patterns = tuple(spellings.on_axis(pattern, axis) for pattern in usual)
-    others = spellings.on_axis(f"^({'|'.join(likely)})$", axis) if likely and axis == "x" else ""
+    others = "|".join(f"^{spellings.on_axis(pattern, axis)}$" for pattern in likely)
     return Role(name, patterns, others, required=True)
 
 

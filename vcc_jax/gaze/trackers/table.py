@@ -26,6 +26,11 @@ def read(export: Export, is_mouse: bool = False) -> Recording:
         len(table) > 0 and np.isin(np.strings.lower(words(table, "units")), UNITS).all()
     )  # From `vcc gaze`.
     rows = Rows(export, table, names, time_unit="s" if is_own else None, is_mouse=is_mouse)
+    cursor = export.pair(CURSOR)
+    if cursor and not is_mouse and cursor[0] not in names.filled.values():
+        rows.recording.notes.append(
+            f"The gaze is read, and not the cursor in {cursor[0]!r}. For that, add --format mouse."
+        )
     has_units = is_own and not export.hints.units
     if has_units and export.hints.origin not in (None, "top-left"):
         raise UserError(f"{export.path} states its units and counts from the top left. Leave out --origin.")

@@ -53,7 +53,7 @@ def measure(step: str, folder: Path, side: int, cache: Path) -> None:
     print(f"{step:16}{figures} {stored_megabytes(cache) - before:9.2f}", flush=True)
 
 
-def main(count: int = 10_000, side: int = 128) -> None:
+def main(count: int = 10_000, side: int = 64) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder, cache = Path(scratch, "data"), Path(scratch, "cache")
         folder.mkdir()

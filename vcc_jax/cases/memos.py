@@ -26,7 +26,8 @@ def key_of(*values: object) -> str:
 
 def recall(topic: str, keys: Collection[str]) -> dict[str, Any]:
     """The values of those keys that are known. A damaged line counts as absent."""
-    missing, found = {key.encode() for key in keys}, {}
+    missing = {key.encode() for key in keys}
+    found: dict[str, Any] = {}
     for path in sorted(cache_folder(CACHE_PART).glob(f"{topic}-*.memo")):
         if not missing:
             break

@@ -68,8 +68,9 @@ def _name_parts(data: object) -> dict[str, object]:
         data = dict(zip(_PARTS, data, strict=False))
     if not isinstance(data, Mapping):
         raise UserError(f"{_FORMS}. It is of the type {type(data).__name__}.")
-    parts = {_OTHER_NAMES.get(name, name): value for name, value in data.items() if value is not None}
-    if len(parts) < sum(value is not None for value in data.values()):
+    given: dict[str, object] = {name: value for name, value in data.items() if value is not None}
+    parts = {_OTHER_NAMES.get(name, name): value for name, value in given.items()}
+    if len(parts) < len(given):
         raise UserError(f"data gives one part under two names. Its keys are {', '.join(map(str, data))}.")
     columns = {name: parts.pop(name) for name in list(parts) if name not in _PARTS}
     if "table" in parts and not is_table(parts["table"]):

@@ -24,7 +24,7 @@ def patient_names(cases: Sequence[Case], dicom_patient_ids: bool) -> dict[str, s
     be reversed by trying every number, so the pseudonym comes from the patient's pixels.
     """
     listed = {case.patient for case in cases if names_a_patient(case.columns.get("patient", ""))}
-    pseudonyms = {
+    pseudonyms: dict[str | None, str] = {
         case.patient: f"patient-{case.pixels[:12]}"
         for case in reversed(cases)
         if case.patient and case.patient not in listed and not dicom_patient_ids

@@ -15,10 +15,14 @@ from vcc_jax.runtime.method import Method
 from vcc_jax.training.gaze_terms import require_gaze_for_terms
 
 
-def switches(config, has_gaze=False):
+def switches(config, has_gaze=False, has_masks=False):
     try:
         require_gaze_for_terms(
-            load_config(config), Method.from_config(config, 2), has_gaze=has_gaze, has_fixations=False
+            load_config(config),
+            Method.from_config(config, 2),
+            has_gaze=has_gaze,
+            has_fixations=False,
+            has_masks=has_masks,
         )
     except UserError as error:
         return re.findall(r"\S+=0", str(error))
@@ -57,6 +61,23 @@ def only_where_gazed(outputs, batch):
     return Term.mean_of(outputs["logits"][:, 0], batch.valid & batch.has_gaze)
 
 
+def hides_the_rest(outputs, batch, *, model):
+    hidden = model(batch.replace(image=batch.image * batch.gaze[..., None]))
+    return Term.mean_of(((hidden["logits"] - outputs["logits"]) ** 2).sum(-1), batch.valid)
+
+
+def mask_or_gaze(outputs, batch):
+    target = jnp.where(batch.has_mask[:, None, None], batch.mask, batch.gaze)
+    return Term.mean_of(
+        jnp.mean((outputs["attention"] - target) ** 2, (1, 2)), batch.has_mask | batch.has_gaze
+    )
+
+
+def test_masks_will_do_for_a_term_that_takes_either():
+    config = vcc_jax.get_config(LINEAR, {"loss.soft": None, "loss.mine.function": mask_or_gaze})
+    assert (switches(config), switches(config, has_masks=True)) == (["loss.mine.weight=0"], [])
+
+
 def only_where_not_gazed(outputs, batch):
     return Term.mean_of(outputs["logits"][:, 0], batch.valid & ~batch.has_gaze)
 
@@ -66,6 +87,7 @@ def only_where_not_gazed(outputs, batch):
     [
         (unmasked_error, True, False),
         (only_where_gazed, True, False),
+        (hides_the_rest, True, False),
         (lambda outputs, batch: gaze_nss(outputs, batch), True, True),
         (only_where_not_gazed, False, False),
     ],

@@ -63,9 +63,10 @@ def measure(preset, overrides):
         moved = {path: value + distance * gradient[path] / length for path, value in params.items()}
         return one(variables | {"params": unflatten_dict(moved, sep="/")})[2]["loss/penalty"]
 
+    alone = {name: one(variables, name) for name in ("cls", *TERMS)}
     return {
-        "gaps": {name: largest_gap(one(variables, name), four(variables, name)) for name in ("cls", *TERMS)},
-        "largest": {name: max(np.abs(x).max() for x in one(variables, name)[0].values()) for name in TERMS},
+        "gaps": {name: largest_gap(found, four(variables, name)) for name, found in alone.items()},
+        "largest": {name: max(np.abs(x).max() for x in found[0].values()) for name, found in alone.items()},
         "slope": length,
         "finite_difference": (penalty_at(1e-8) - penalty_at(-1e-8)) / 2e-8,
     }
@@ -93,7 +94,7 @@ def test_the_penalty_has_the_gradient_of_finite_differences(measured):
 def test_they_fit_vcc_net_unchanged(tmp_path):
     config = load_config(with_recipes("vcc_net_small", tmp_path), TINY)
     assert config.loss.keys() > set(TERMS)
-    check_own_code(config, data=None)
+    check_own_code(config, EXAMPLE_DATA)
 
 
 def test_the_own_metric_picks_the_checkpoint(tmp_path):

@@ -1,6 +1,5 @@
 """Refuses a mistake in a config or in the user's code before the data is built, or else before any stage trains."""
 
-import contextlib
 from pathlib import Path
 
 import jax
@@ -157,15 +156,13 @@ def plan_without_data(config: Config) -> Plan:
     return Plan(config, _MANY_CASES, total_steps(config, _MANY_CASES))
 
 
-def _count_classes(config: Config, data: object) -> int | None:
+def _count_classes(config: Config, data: Path) -> int | None:
     """From the labels, without building a record. None if they cannot be read."""
-    with contextlib.suppress(UserError):
-        if isinstance(data, Path):
-            return len(read_catalogue(data, config.data).task.classes)
-    return None
+    catalogue = read_catalogue(data, config.data)
+    return None if catalogue.problems.errors else len(catalogue.task.classes)
 
 
-def check_own_code(config: Config, data: object) -> None:
+def check_own_code(config: Config, data: Path) -> None:
     """`check_stages` before the data is built, and so with a guess at the number of classes."""
     if not _has_own_parts(config):
         return

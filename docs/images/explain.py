@@ -12,7 +12,7 @@ from PIL import Image
 import vcc_jax
 from vcc_jax.charts.style import styled, to_png
 from vcc_jax.figures.bags import bag_panels
-from vcc_jax.figures.explanations import Choices, Explanation, explanations_of
+from vcc_jax.figures.explanations import Choices, Explainer, Explanation
 from vcc_jax.figures.maps import image_panel, map_panel, node_panel, reader_panel
 from vcc_jax.figures.panels import Row, grid
 from vcc_jax.figures.subjects import DataFolder, read_subject
@@ -24,14 +24,14 @@ def first_positive_test_case(demo: Path) -> Explanation:
     data = DataFolder(demo / "data", settings, predictor.classes)
     case = next(case for case in data.catalogue.cases if (case.split, case.label) == ("test", positive))
     subject = read_subject(case.image, settings, data=data)
-    return explanations_of(predictor, "", [subject], False, Choices())[0]
+    return Explainer(predictor, "")(subject, Choices(maps=("occlusion",)))
 
 
 xray, fundus = (first_positive_test_case(Path(demo)) for demo in sys.argv[1:])
 models = {
     "VCC-Net": [
-        map_panel(xray, "attention", "Generated attention"),
-        map_panel(xray, "grad_cam", "Grad-CAM"),
+        map_panel(xray, "attention"),
+        map_panel(xray, "occlusion"),
         node_panel(xray, "fused", distances=False),
     ],
     "DCAMIL": bag_panels(fundus),

@@ -11,7 +11,7 @@ import vcc_jax
 from vcc_jax.charts import style
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.figures import bags, maps
-from vcc_jax.figures.explanations import Choices, explanations_of
+from vcc_jax.figures.explanations import Choices, Explainer
 from vcc_jax.figures.subjects import DataFolder, read_subject
 
 IMAGE = EXAMPLE_DATA / "images" / "case0002.png"
@@ -35,14 +35,14 @@ def subject_of(path):
 def test_vcc_net_gives_every_figure_of_its_paper(tiny_run, tmp_path, capsys):
     code, out, err = vcc(capsys, "explain", tiny_run, IMAGE, "--out", tmp_path, "--data", EXAMPLE_DATA)
     assert code == 0, err
-    names = ("grad_cam", "attention", "neighbours", "distances")
+    names = ("occlusion", "grad_cam", "attention", "neighbours", "distances")
     assert out.split() == [
         str(tmp_path / f"case0002_{name}.{end}") for name in names for end in ("png", "svg")
     ]
     assert all(np.asarray(Image.open(path)).std() > 20 for path in tmp_path.glob("*.png"))
     assert {"label: nodule", "8 x 8 cells"} <= set(texts(tmp_path / "case0002_grad_cam.svg"))
     assert {"Reader's gaze", "Generated attention"} <= set(texts(tmp_path / "case0002_attention.svg"))
-    for name in names[2:]:
+    for name in names[3:]:
         titles = {f"{kind} distance" for kind in ("Feature", "Attention", "Fused")}
         assert titles <= set(texts(tmp_path / f"case0002_{name}.svg"))
 
@@ -50,25 +50,25 @@ def test_vcc_net_gives_every_figure_of_its_paper(tiny_run, tmp_path, capsys):
 def test_the_chosen_node_has_the_neighbours_that_the_model_used(tiny_run):
     predictor, subject = vcc_jax.load(tiny_run), subject_of(IMAGE)
     height, width = subject.size
-    (one,) = explanations_of(
-        predictor, "", [subject], False, Choices("normal", (0.8 * width, 0.3 * height), 0)
-    )
-    assert (one.node.grid, one.node.node) == ((8, 8), 2 * 8 + 6)
+    explainer = Explainer(predictor, "")
+    one = explainer(subject, Choices("normal", (0.7 * width, 0.35 * height), 0, ("grad_cam",)))
+    assert (one.node.grid, one.node.node) == ((8, 8), 3 * 8 + 5)  # The cells look at 0.5, 4.5, ... of 32 px.
     fused = one.node.by_distance["fused"]
     assert np.diff(fused.distances.ravel()[fused.neighbours]).min() > -1e-6
     expected = predictor.predict([IMAGE] * 6)[0].probabilities["normal"]
     assert (one.probability, one.used_gaze) == (pytest.approx(expected, abs=1e-5), False)
     for choices, message in [(Choices(block=2), "blocks 0 to 1"), (Choices(node=(width, 0)), "is outside")]:
         with pytest.raises(vcc_jax.UserError, match=message):
-            explanations_of(predictor, "", [subject], False, choices)
+            explainer(subject, choices)
 
 
-def test_map_and_outline_lie_on_the_lesion_of_a_padded_image(tmp_path):
+@pytest.mark.parametrize("name", ["occlusion", "grad_cam"])
+def test_map_and_outline_lie_on_the_lesion_of_a_padded_image(name, tmp_path):
     image, mask = np.zeros((64, 128, 3), np.uint8), np.zeros((64, 128), np.uint8)
     image[16:32, 96:112, 0] = mask[16:32, 96:112] = 255
     subject = read_subject(save(tmp_path / "a.png", image), DataConfig(), mask=save(tmp_path / "m.png", mask))
-    found = explanations_of(linear_predictor(tmp_path / "run", RED_IS_ILL), "", [subject], False, Choices())
-    panel = maps.grad_cam_figure([found]).axes[1]
+    found = Explainer(linear_predictor(tmp_path / "run", RED_IS_ILL), "")(subject, Choices())
+    panel = maps.map_figure([[found]], name).axes[1]
     heat = panel.images[1]
     assert list(heat.get_extent()) == [0, 128, 64, 0] == [*panel.get_xlim(), *panel.get_ylim()]
     weight = heat.get_array()[..., 3] - heat.get_array()[..., 3].min()
@@ -82,7 +82,7 @@ def test_runs_and_images_make_grids_and_names_stay_text(tmp_path):
     runs = [linear_predictor(tmp_path / name, RED_IS_ILL, classes) for name in ("a", "$b$")]
     for number in range(7):
         save(tmp_path / "images" / f"<i>{number}.png", np.full((8, 8), 200, np.uint8))
-    files = vcc_jax.explain(runs, tmp_path / "images", out=tmp_path / "out")
+    files = vcc_jax.explain(runs, tmp_path / "images", out=tmp_path / "out", maps="grad_cam")
     assert [path.name for path in files[1::2]] == ["grid1_grad_cam.svg", "grid2_grad_cam.svg"]
     first, second = texts(files[1]), texts(files[3])
     assert first.count(f"p({classes[1]}) = 1.00") == 12
@@ -95,6 +95,7 @@ def test_a_bag_shows_its_windows_and_every_heads_weights(tmp_path, capsys):
     code, out, err = vcc(capsys, "explain", *runs, IMAGE, "--gaze", GAZE, "--out", tmp_path)
     assert code == 0, err
     assert [line.rpartition("/")[2] for line in out.split()[1::2]] == [
+        "case0002_occlusion.svg",
         "case0002_bag.svg",
         "case0002_patch_weights.svg",
     ]
@@ -105,7 +106,7 @@ def test_a_bag_shows_its_windows_and_every_heads_weights(tmp_path, capsys):
     assert table[-10:] == [f"{weight:.2f}" for weight in outputs["patch_weights"]["h2"]]
 
     subject = subject_of(IMAGE)
-    drawn = bags.bag_figure([explanations_of(predictor, "", [subject], False, Choices())]).axes[0].patches
+    drawn = bags.bag_figure([[Explainer(predictor, "")(subject, Choices(maps=()))]]).axes[0].patches
     boxes = [(box.get_y(), box.get_x(), box.get_width()) for box in drawn]
     np.testing.assert_allclose(boxes, outputs["windows"] * subject.size[0] / 32)
 
@@ -123,6 +124,7 @@ def test_refusals(tmp_path):
         ([image, image], {"mask": mask}, "fits one image"),
         (image, {"data": EXAMPLE_DATA}, "not among the images"),
         (image, {"target": "nodul"}, "Did you mean 'nodule'"),
+        (image, {"maps": "gradcam"}, "Did you mean 'grad_cam'"),
         ([image] * 301, {}, "limit"),
         ([], {}, "at least one image"),
     ]:

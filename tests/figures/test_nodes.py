@@ -3,6 +3,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from vcc_jax.figures.nodes import view_node
+from vcc_jax.inference.cells import Extent
 from vcc_jax.ops.distances import Graph
 
 
@@ -24,7 +25,7 @@ def test_a_nodes_distances_are_its_row_of_the_scaled_matrices(block_entries):
     used = expected["fused"].argsort()[:, :6:2]
     graph = Graph(nodes, candidates, own, theirs, used, grid=(6, 8), dilation=2, block_entries=block_entries)
 
-    view = view_node([graph], None, x=0.7, y=0.2, alpha=3.0)
+    view = view_node([graph], [Extent(-4, -4, 44, 60)], None, x=37, y=5, alpha=3.0)
     assert view.node == 1 * 8 + 5 and list(view.by_distance) == list(expected)
     for name, reach in view.by_distance.items():
         np.testing.assert_allclose(reach.distances, expected[name][13].reshape(3, 4), atol=1e-5)

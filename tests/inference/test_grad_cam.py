@@ -16,8 +16,8 @@ from support.untrained import LinearHead, bag_run, config_of, linear_predictor
 
 import vcc_jax
 from vcc_jax.batches.loading import CaseExamples
-from vcc_jax.inference import case_predictions
-from vcc_jax.inference.grad_cam import GRAD_CAM_OUTPUTS, PREDICTED, grad_cam
+from vcc_jax.inference import explanation_scores
+from vcc_jax.inference.grad_cam import grad_cam
 from vcc_jax.layers.basic import ConvNorm
 from vcc_jax.ops.pooling import pool
 from vcc_jax.records.canvas import resize
@@ -43,11 +43,10 @@ def test_on_a_linear_head_it_is_the_closed_form(network, tmp_path):
         np.random.default_rng(1).integers(0, 2**16, (4, 8, 8, 3), np.uint16), np.ones((1, 4, 4, 1), np.uint16)
     )
     explain = jax.jit(functools.partial(grad_cam, predictor.method))
-    examples["target"] = np.array([0, 1, 2, PREDICTED])
+    examples["target"] = classes = np.array([0, 1, 2, 1])
     found = explain(predictor.variables, examples, None)["grad_cam"]
 
     cells = examples["image"][:, ::4, ::4] / 65535
-    classes = [0, 1, 2, (cells[3].mean((0, 1)) @ KERNEL).argmax()]
     expected = np.maximum(np.einsum("bhwc,cb->bhw", cells, KERNEL[:, classes]), 0) / 64
     assert (expected == 0).any() and (expected > 0).any()
     np.testing.assert_allclose(found, expected, atol=1e-7)
@@ -93,9 +92,8 @@ def test_evaluation_scores_the_true_class_on_the_cases_with_a_lesion(tmp_path):
 
 
 def test_without_masks_or_a_feature_map_nothing_more_is_compiled(tmp_path, monkeypatch):
-    monkeypatch.setattr(case_predictions, "grad_cam", None)
+    monkeypatch.setattr(explanation_scores, "grad_cam", None)
     bags = vcc_jax.evaluate(bag_run(tmp_path / "bags"), data=EXAMPLE_DATA)
-    monkeypatch.setattr(case_predictions, "has_feature_map", None)
     labels = shutil.copytree(EXAMPLE_DATA, tmp_path / "data") / "labels.csv"
     labels.write_text(labels.read_text().replace(",mask", ",other", 1))
     plain = vcc_jax.evaluate(linear_predictor(tmp_path / "run", np.eye(3, 2)), data=labels)
@@ -123,27 +121,5 @@ def test_it_finds_the_lesion_once_a_model_has_learned_the_demos_task(tmp_path):
     run = vcc_jax.train(config_of(SmallNet, **overrides), data=data, out=tmp_path / "run")
     metrics = vcc_jax.evaluate(vcc_jax.load(run, network=SmallNet), data=data)["metrics"]
     assert metrics["grad_cam_pointing"]["value"] >= 0.5  # Chance is 0.01.
-
-
-@pytest.mark.skipif("VCC_DEMO" not in os.environ, reason="set VCC_DEMO to the folder that `vcc demo` wrote")
-def test_in_the_demo_its_peak_is_near_the_lesion():
-    demo = Path(os.environ["VCC_DEMO"])
-    predictor = vcc_jax.load(demo / "run")
-    dataset = vcc_jax.open_dataset(demo / "data", predictor.config.data)
-    examples = CaseExamples(dataset, predictor.method.input, {})
-    ill = [index for index in dataset.indices("test") if dataset.has_mask(index)]
-    outputs = predictor.outputs(
-        lambda row: examples(ill[row]) | {"target": np.int32(dataset.positive)},
-        len(ill),
-        False,
-        compute=grad_cam,
-        names=GRAD_CAM_OUTPUTS,
-    )
-    hits, chance = [], []
-    for index, output in zip(ill, outputs, strict=True):
-        mask, cells = dataset[index]["mask"], output["grad_cam"]
-        near = ndimage.distance_transform_edt(~mask) <= len(mask) / len(cells)
-        hits.append(near.flat[resize(cells, mask.shape).argmax()])
-        chance.append(near.mean())
-    print(f"{sum(hits)} of {len(hits)}; chance {np.mean(chance):.2f}")
-    assert np.mean(hits) > 0.6
+    assert metrics["occlusion_pointing"]["value"] >= 0.5
+    assert metrics["occlusion_deletion"]["low"] > 0

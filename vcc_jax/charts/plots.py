@@ -8,10 +8,13 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import offset_copy
 
 from vcc_jax.charts.style import COLOURS, wrapped
 
 WIDTH, HEIGHT = 2.7, 2.1  # Of a chart, in inches, without its labels.
+SPREAD_CAPTION = "Bands and bars reach one standard deviation from the mean"
+_LEGEND_GAP = 32  # From the axes to a legend below them, in points: room for the ticks and a line of label.
 _DASHES = ("-", "--", "-.", ":")
 _LOG_SCALE_FROM = 20  # The ratio of the largest value to the smallest.
 
@@ -25,8 +28,13 @@ class Dot(NamedTuple):
     is_chosen: bool = False
 
 
+class Baseline(NamedTuple):
+    method: str
+    scores: Sequence[float]  # One for each seed.
+
+
 def metric_name(metric: str) -> str:
-    return "AUC" if metric == "auc" else metric
+    return "AUC" if metric == "auc" else wrapped(metric, 30, 2)
 
 
 def colour(place: int) -> str:
@@ -44,8 +52,22 @@ def new_chart(xlabel: str, ylabel: str, width: float = WIDTH, height: float = HE
 
 
 def add_legend(axes: Axes, handles: Sequence[Artist], labels: Iterable[str]) -> None:
+    """Below the chart, which so keeps its width on a narrow screen."""
+    labels = list(labels)
+    texts = [axes.get_xlabel(), *(tick.get_text() for tick in axes.get_xticklabels())]
+    further_lines = texts[0].count("\n") + max((text.count("\n") for text in texts[1:]), default=0)
+    below = offset_copy(axes.transAxes, axes.get_figure(root=True), y=-_LEGEND_GAP - 10 * further_lines, units="points")
+    are_short = max(map(len, labels), default=0) <= 18
     axes.legend(
-        handles, list(labels), loc="upper left", bbox_to_anchor=(1.02, 1), borderaxespad=0, fontsize=7
+        handles,
+        labels,
+        loc="upper left",
+        bbox_to_anchor=(0, 0),
+        bbox_transform=below,
+        borderaxespad=0,
+        borderpad=0,
+        fontsize=7,
+        ncols=2 if are_short else 1,
     )
 
 
@@ -63,6 +85,16 @@ def draw_curves(axes: Axes, curves: Curves, notes: Mapping[str, str] | None = No
     add_legend(axes, handles, labels)
 
 
+def _draw_spread(axes: Axes, x: np.ndarray, groups: Sequence[np.ndarray], place: int, joined: bool) -> None:
+    """One standard deviation around the mean of each group that has several scores."""
+    means = np.array([own.mean() for own in groups])
+    spread = np.array([own.std(ddof=1) if len(own) > 1 else np.nan for own in groups])
+    if joined and len(x) > 1:
+        axes.fill_between(x, means - spread, means + spread, color=colour(place), alpha=0.15, linewidth=0)
+    else:
+        axes.vlines(x, means - spread, means + spread, color=colour(place), alpha=0.5)
+
+
 def logged_curve(log: Iterable[Mapping[str, float | None]], key: str) -> Curve:
     """The epochs at which a run logged `key`, and its values."""
     epochs, values = [], []
@@ -74,12 +106,32 @@ def logged_curve(log: Iterable[Mapping[str, float | None]], key: str) -> Curve:
 
 
 def validation(curves: Curves, metric: str) -> Figure:
+    """Of a method's runs, the mean and the standard deviation, at the epochs that they all reached."""
     figure, axes = new_chart("epoch", f"validation {metric_name(metric)}")
-    draw_curves(axes, curves, marker=".")
+    means: dict[str, list[Curve]] = {}
+    for place, (method, own) in enumerate(curves.items()):
+        means[method] = []
+        if not (own := [(x, y) for x, y in own if len(x)]):
+            continue
+        end = min(x[-1] for x, _ in own)
+        epochs = np.unique([epoch for x, _ in own for epoch in x if epoch <= end])
+        scores = np.array([np.interp(epochs, x, y) for x, y in own]).T
+        means[method].append((epochs.tolist(), scores.mean(1).tolist()))
+        if len(own) > 1:
+            _draw_spread(axes, epochs, list(scores), place, joined=True)
+            for x, y in own:  # Each run to its own end, which early stopping sets.
+                axes.plot(x, y, color=colour(place), linewidth=0.4, alpha=0.5)
+    draw_curves(axes, means, marker=".")
     return figure
 
 
-def draw_against(axes: Axes, key: str, dots: Mapping[str, Sequence[Dot]], joined: bool) -> None:
+def draw_against(
+    axes: Axes,
+    key: str,
+    dots: Mapping[str, Sequence[Dot]],
+    joined: bool,
+    baseline: Baseline | None = None,
+) -> None:
     """Each method's scores against a key, with stars on what was chosen.
 
     If `joined` and the values are numbers, a line runs through the method's mean at each value.
@@ -88,21 +140,32 @@ def draw_against(axes: Axes, key: str, dots: Mapping[str, Sequence[Dot]], joined
     is_numeric = all(type(value) in (int, float) for value in values)
     handles, labels = [], []
     for place, (method, own) in enumerate(dots.items()):
+        if baseline and method == baseline.method:
+            handles.append(_draw_level(axes, np.array(baseline.scores), place))
+            labels.append(wrapped(f"{method} (baseline)", 36, 2))
         if not own:
             continue
         x = np.array([dot.value if is_numeric else wrapped(str(dot.value), 14) for dot in own])
         y = np.array([dot.score for dot in own])
         handles += axes.plot(x, y, "o", color=colour(place), markersize=3.5, alpha=0.6)
         labels.append(wrapped(method, 36, 2))
+        groups = [y[x == value] for value in np.unique(x)]
         if joined and is_numeric:
-            means = [y[x == value].mean() for value in np.unique(x)]
-            axes.plot(np.unique(x), means, color=colour(place), linestyle=_dashes(place))
+            axes.plot(np.unique(x), [own.mean() for own in groups], c=colour(place), ls=_dashes(place))
+        _draw_spread(axes, np.unique(x), groups, place, joined and is_numeric)
         if chosen := [index for index, dot in enumerate(own) if dot.is_chosen]:
             axes.plot(x[chosen[0]], y[chosen].mean(), "*", c=colour(place), ms=11, mec="black", mew=0.6)
     if is_numeric:
         _choose_scale(axes, np.array(values))
     axes.set_xlabel(wrapped(key, 45))
     add_legend(axes, handles, labels)
+
+
+def _draw_level(axes: Axes, scores: np.ndarray, place: int) -> Artist:
+    if len(scores) > 1:
+        spread = scores.std(ddof=1)
+        axes.axhspan(scores.mean() - spread, scores.mean() + spread, color=colour(place), alpha=0.1, lw=0)
+    return axes.axhline(scores.mean(), color=colour(place), linestyle="--", linewidth=1)
 
 
 def _choose_scale(axes: Axes, values: np.ndarray) -> None:

@@ -1,18 +1,21 @@
 """`explain`: every figure that some runs can give for some images."""
 
 import dataclasses
+import functools
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from tqdm import tqdm
 
 from vcc_jax.cases.gaze_join import read_gaze
 from vcc_jax.charts.style import save, styled
-from vcc_jax.errors import UserError
-from vcc_jax.figures import bags, maps
-from vcc_jax.figures.explanations import Choices, explanations_of
+from vcc_jax.errors import UserError, choose
+from vcc_jax.figures import bags
+from vcc_jax.figures.explanations import EXPLANATIONS, Choices, Explainer
+from vcc_jax.figures.maps import Cases, distances_figure, map_figure, neighbours_figure
 from vcc_jax.figures.names import run_names
 from vcc_jax.figures.subjects import DataFolder, read_subject
 from vcc_jax.files import local_path
@@ -27,17 +30,16 @@ log = logging.getLogger(__name__)
 MAX_IMAGES, MAX_RUNS = 300, 32
 CASES_PER_GRID = 6
 GRIDS = {
-    "grad_cam": maps.grad_cam_figure,
-    "attention": maps.attention_figure,
-    "neighbours": maps.neighbours_figure,
-    "distances": maps.distances_figure,
+    **{name: functools.partial(map_figure, name=name) for name in (*EXPLANATIONS, "attention")},
+    "neighbours": neighbours_figure,
+    "distances": distances_figure,
     "bag": bags.bag_figure,
 }
 
 Source = str | Path | Run | Predictor
 
 
-def _figures(cases: maps.Cases) -> Iterator[tuple[str, Figure | None]]:
+def _figures(cases: Cases) -> Iterator[tuple[str, Figure | None]]:
     stems = [re.sub(r"[^\w.-]", "_", image_id(own[0].subject.path))[:60] for own in cases]
     for page, first in enumerate(range(0, len(cases), CASES_PER_GRID), 1):
         for name, draw in GRIDS.items():
@@ -70,13 +72,15 @@ def explain(
     target: str | None = None,
     node: tuple[float, float] | None = None,
     block: int | None = None,
+    maps: str | Sequence[str] = tuple(EXPLANATIONS),
     overrides: Mapping[str, object] | None = None,
 ) -> list[Path]:
     """Writes each figure into `out` as PNG and SVG, and returns the files.
 
     `gaze` is drawn, and the models get it as in `predict`. `data` supplies each image's label, mask and gaze,
     which only models that need gaze get. `target` is the class to explain (default: the predicted one);
-    `node` (x and y in pixels) and `block` choose the graph's node.
+    `node` (x and y in pixels) and `block` choose the graph's node. `maps` are the explanations to make, of
+    "occlusion" and "grad_cam".
     """
     sources = [runs] if isinstance(runs, Source) else list(runs)
     paths, out = _image_paths(images), local_path(out)
@@ -85,6 +89,9 @@ def explain(
         raise UserError(f"Name from 1 to {MAX_RUNS} runs, not {len(sources)}.")
     if mask is not None and len(paths) > 1:
         raise UserError(f"A mask fits one image, not {len(paths)}. Give their data folder with --data.")
+    maps = (maps,) if isinstance(maps, str) else tuple(maps)
+    for name in maps:
+        choose(EXPLANATIONS, name, "map")
     predictors = [one if isinstance(one, Predictor) else load(one, overrides) for one in sources]
     settings = predictors[0].settings.data
     gazes = [None] * len(paths) if gaze is None else read_gaze(gaze, paths, settings)
@@ -97,15 +104,18 @@ def explain(
     ]
 
     log.info("Compiling, then drawing.")
-    choices, names = Choices(target, node, block), run_names([one.run for one in predictors])
-    by_run = [
-        explanations_of(predictor, name, subjects, gaze is not None, choices)
-        for predictor, name in zip(predictors, names, strict=True)
+    choices, names = Choices(target, node, block, maps), run_names([one.run for one in predictors])
+    for predictor in predictors:
+        predictor.method.require_gaze([subject.name for subject in subjects if subject.gaze is None])
+    explainers = [Explainer(one, name, gaze is not None) for one, name in zip(predictors, names, strict=True)]
+    cases = [
+        [explainer(subject, choices) for explainer in explainers]
+        for subject in tqdm(subjects, unit="image", disable=None, leave=False, delay=1)
     ]
     inputs = {path.resolve() for path in (*paths, gaze, mask) if path is not None}
     written = []
     with styled():
-        for name, figure in _figures(list(zip(*by_run, strict=True))):
+        for name, figure in _figures(cases):
             if figure is None:
                 continue
             if (taken := out / f"{name}.png").resolve() in inputs:

@@ -2,22 +2,30 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
-from jaxtyping import Float
 
 from vcc_jax.batches.examples import Example
+from vcc_jax.cases.file_facts import File
 from vcc_jax.errors import UserError, choose
 from vcc_jax.figures.nodes import NodeView, view_node
 from vcc_jax.figures.subjects import Subject
-from vcc_jax.inference.grad_cam import GRAD_CAM_OUTPUTS, PREDICTED, grad_cam
-from vcc_jax.inference.prediction import Loaded
+from vcc_jax.inference.grad_cam import GRAD_CAM_OUTPUTS, grad_cam
+from vcc_jax.inference.model_facts import facts_of
+from vcc_jax.inference.occlusion import Map, Occluder
 from vcc_jax.inference.predictor import Predictor
-from vcc_jax.records.canvas import Frame, resize
+from vcc_jax.records.appearance import Statistics, find_oddities
+from vcc_jax.records.canvas import Frame, make_record, resize
+from vcc_jax.records.record import Record
+from vcc_jax.runtime.forward import HostOutputs
+from vcc_jax.runtime.method import Method
 
 log = logging.getLogger(__name__)
+
+# The maps that explain a class, with their titles. The first is the default.
+EXPLANATIONS = {"occlusion": "Occlusion", "grad_cam": "Grad-CAM"}
+_BATCH_SIZE = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +35,7 @@ class Choices:
     target: str | None = None
     node: tuple[float, float] | None = None  # x and y in the image's pixels.
     block: int | None = None
+    maps: tuple[str, ...] = tuple(EXPLANATIONS)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,70 +46,103 @@ class Explanation:
     target: str
     probability: float  # The target's.
     used_gaze: bool
-    # On the canvas: any of "grad_cam", "attention", "patch_weights", "windows" and "patch_valid".
-    outputs: dict[str, Any]
+    maps: dict[str, Map]  # Any of "attention", "occlusion" and "grad_cam".
+    deletion: dict[str, float]  # The score of each of the last two.
+    outputs: HostOutputs  # Any of "grad_cam" (its cells), "patch_weights", "windows" and "patch_valid".
     node: NodeView | None
-    is_flagged: bool = False  # Whether the image is unlike those that the model was trained on.
-
-    def map(self, name: str) -> Float[np.ndarray, "h w"]:
-        """An output without its padding."""
-        return resize(self.outputs[name], self.frame.canvas)[self.frame.box]
+    is_flagged: bool  # Whether the image is unlike those that the model was trained on.
 
 
 def _node_place(
-    subject: Subject, frame: Frame, outputs: dict[str, Any], choices: Choices
+    subject: Subject, frame: Frame, maps: Mapping[str, Map], choices: Choices
 ) -> tuple[float, float]:
-    """As fractions of the canvas."""
+    """x and y in pixels of the canvas."""
     height, width = subject.size
+    rows, columns = frame.box
     if choices.node is not None:
         x, y = choices.node
         if not (0 <= x < width and 0 <= y < height):
             raise UserError(f"--node {x:g} {y:g} is outside {subject.path}, of {width} x {height} pixels.")
-        return frame.to_canvas(x / width, y / height)
-    for name in ("attention", "grad_cam"):
-        if name in outputs and np.ptp(values := resize(outputs[name], frame.canvas)[frame.box]):
+        x, y = frame.to_canvas(x / width, y / height)
+        return x * frame.canvas[1], y * frame.canvas[0]
+    for name in ("attention", *EXPLANATIONS):
+        if name in maps and np.ptp(values := maps[name][frame.box]):
             row, column = np.unravel_index(values.argmax(), values.shape)
-            return frame.to_canvas((column + 0.5) / values.shape[1], (row + 0.5) / values.shape[0])
-    return 0.5, 0.5
+            return columns.start + float(column) + 0.5, rows.start + float(row) + 0.5
+    return frame.canvas[1] / 2, frame.canvas[0] / 2
 
 
-def explanations_of(
-    predictor: Predictor, name: str, subjects: Sequence[Subject], gaze: bool, choices: Choices
-) -> list[Explanation]:
-    """With `gaze`, a model that can do without the subjects' gaze is given it too."""
-    method, classes, settings = predictor.method_for(gaze), predictor.classes, predictor.settings.data
-    predictor.method.require_gaze([subject.name for subject in subjects if subject.gaze is None])
-    numbers = {own: number for number, own in enumerate(classes)}
-    target = PREDICTED if choices.target is None else choose(numbers, choices.target, "class")
+class Explainer:
+    """Explains one run's predictions. With `gaze`, a model that can do without gaze is given it too."""
 
-    loaded: dict[int, Loaded] = {}
+    def __init__(self, predictor: Predictor, name: str, gaze: bool = False) -> None:
+        self.predictor, self.name, self.gaze = predictor, name, gaze
+        self.method = predictor.method_for(gaze)
+        self.facts = facts_of(self.method, predictor.variables, predictor.summary)
 
-    def load(place: int) -> Example:
-        subject = subjects[place]
-        own = dataclasses.replace(settings, bit_depth=settings.bit_depth or subject.bit_depth)
-        example, loaded[place] = predictor.read(subject.name, subject.path, subject.gaze, own)
-        return example | {"target": np.array(target, np.int32)}
+    def __call__(self, subject: Subject, choices: Choices) -> Explanation:
+        predictor = self.predictor
+        record, frame, is_flagged = self._read(subject)
+        example = self.method.input.unlabelled_example(record)
+        target, outputs = self._predict(example, choices)
 
-    found = []
-    # One image at a time: a single compilation serves any number, and graphs are large.
-    each = predictor.outputs(
-        load, len(subjects), gaze, 1, compute=grad_cam, names=(*GRAD_CAM_OUTPUTS, "graphs")
-    )
-    for place, (subject, outputs) in enumerate(zip(subjects, each, strict=True)):
-        probabilities, frame, oddities = outputs["probabilities"], loaded[place].frame, loaded[place].oddities
-        if oddities:
-            log.warning(f"Warning: {name} flags {subject.path}. {' '.join(oddities)}")
-        task, node = predictor.task, None
-        shown = int(task.class_to_explain(task.decide(probabilities))) if target == PREDICTED else target
+        maps = {}
+        batch_size = min(predictor.settings.train.batch_size, _BATCH_SIZE)
+        occluder = Occluder(predictor, record, example, target, self.gaze, batch_size)
+        if "occlusion" in choices.maps:
+            maps["occlusion"] = occluder.occlusion()
+        if "grad_cam" in outputs and self.facts.grad_cam is not None:
+            maps["grad_cam"] = self.facts.grad_cam.enlarge(outputs["grad_cam"], frame.canvas)
+        deletion = occluder.deletion(maps) if maps else {}
+        if "attention" in outputs:  # It is trained to match gaze pixel by pixel, so it is not moved.
+            maps["attention"] = resize(outputs.pop("attention"), frame.canvas)
+
+        node = None
         if graphs := outputs.pop("graphs", None):
-            x, y = _node_place(subject, frame, outputs, choices)
-            with method.numerics():
-                node = view_node(graphs, choices.block, x, y, getattr(method.model, "alpha", 0.0))
-        used = method.needs_gaze() and subject.gaze is not None
-        probability = float(probabilities[shown])
-        found.append(
-            Explanation(
-                subject, name, frame, classes[shown], probability, used, outputs, node, bool(oddities)
-            )
+            x, y = _node_place(subject, frame, maps, choices)
+            alpha = getattr(self.method.model, "alpha", 0.0)
+            with self.method.numerics():
+                node = view_node(graphs, self.facts.graphs, choices.block, x, y, alpha)
+        return Explanation(
+            subject=subject,
+            method=self.name,
+            frame=frame,
+            target=predictor.classes[target],
+            probability=float(outputs["probabilities"][target]),
+            used_gaze=self.method.needs_gaze() and subject.gaze is not None,
+            maps=maps,
+            deletion=deletion,
+            outputs=outputs,
+            node=node,
+            is_flagged=is_flagged,
         )
-    return found
+
+    def _read(self, subject: Subject) -> tuple[Record, Frame, bool]:
+        if subject.gaze is None:
+            self.predictor.method.require_gaze([subject.name])
+        settings = self.predictor.settings.data
+        image = File("image", subject.path).decode(settings.bit_depth or subject.bit_depth)
+        record, frame = make_record(image, settings, subject.gaze), Frame.of(image.size, settings)
+        oddities = find_oddities(image, Statistics.of(record, frame), self.predictor.run.record.appearance)
+        if oddities:
+            log.warning(f"Warning: {self.name} flags {subject.path}. {' '.join(oddities)}")
+        return record, frame, bool(oddities)
+
+    def _predict(self, example: Example, choices: Choices) -> tuple[int, HostOutputs]:
+        """The class to explain, and the outputs for it."""
+        compute = grad_cam if "grad_cam" in choices.maps else Method.predict
+
+        def outputs_for(target: int) -> HostOutputs:
+            # One image at a time: a single compilation serves any number, and graphs are large.
+            aimed = example | {"target": np.array(target, np.int32)}
+            names = (*GRAD_CAM_OUTPUTS, "graphs")
+            (outputs,) = self.predictor.outputs(lambda _: aimed, 1, self.gaze, compute=compute, names=names)
+            return outputs
+
+        task = self.predictor.task
+        if choices.target is None:
+            probabilities = outputs_for(0)["probabilities"]
+            target = int(task.class_to_explain(task.decide(probabilities), probabilities))
+        else:
+            target = choose({name: number for number, name in enumerate(task.classes)}, choices.target, "class")
+        return target, outputs_for(target)

@@ -1,14 +1,13 @@
-"""The figures of image models: Grad-CAM, attention, and a node's neighbours and distances."""
+"""The figures of maps: occlusion, Grad-CAM, attention, and a node's neighbours and distances."""
 
 import functools
 from collections.abc import Sequence
 
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from vcc_jax.evaluation.display import printable
-from vcc_jax.figures.explanations import Explanation
+from vcc_jax.figures.explanations import EXPLANATIONS, Explanation
 from vcc_jax.figures.nodes import NodeView
 from vcc_jax.figures.panels import (
     HEAT,
@@ -24,10 +23,12 @@ from vcc_jax.figures.panels import (
     outline,
 )
 from vcc_jax.figures.subjects import Subject
+from vcc_jax.inference.cells import Extent
 from vcc_jax.records.canvas import Frame
 
 Cases = Sequence[Sequence[Explanation]]  # For each image, what each run makes of it.
 
+TITLES = {"attention": "Generated attention", **EXPLANATIONS}
 HEAT_SCALE = Scale(HEAT, "share of the map's peak")
 _DISTANCE_SCALE = Scale("viridis_r", "distance, over its range")
 _NODE_COLOUR, _NEIGHBOUR_COLOUR = "#ff3b30", "#ffd60a"
@@ -54,42 +55,40 @@ def verdict(one: Explanation) -> list[str]:
     return [line, "flagged as an odd image"] if one.is_flagged else [line]
 
 
-def map_panel(one: Explanation, name: str, title: str) -> Panel:
-    """`name` is "grad_cam" or "attention"."""
-    values = one.map(name)
-    lines = [*verdict(one), "{} x {} cells".format(*one.outputs[name].shape)] if name == "grad_cam" else []
-    text = caption(*lines, "" if values.max() > 0 else "zero everywhere")
-    return Panel(one.subject, title, functools.partial(draw_heat, subject=one.subject, values=values), text)
+def map_panel(one: Explanation, name: str, title: str | None = None) -> Panel:
+    """`name` is one of TITLES."""
+    values, lines = one.maps[name][one.frame.box], []
+    if name in EXPLANATIONS:
+        lines += [*verdict(one), f"deletion score: {one.deletion[name]:z.2f}"]
+    if name == "grad_cam":
+        lines.append("{} x {} cells".format(*one.outputs[name].shape))
+    if values.max() <= 0:
+        lines.append("zero everywhere")
+    draw = functools.partial(draw_heat, subject=one.subject, values=values)
+    return Panel(one.subject, title or TITLES[name], draw, caption(*lines))
 
 
-def _map_figure(cases: Cases, name: str, title: str, readers: bool) -> Figure | None:
+def map_figure(cases: Cases, name: str) -> Figure | None:
+    """Attention stands beside the reader's gaze, if there is any."""
+    has_gaze = any(own[0].subject.heat is not None for own in cases)
     rows = []
     for own in cases:
         subject = own[0].subject
-        panels = [
-            map_panel(one, name, one.method if len(own) > 1 else title) for one in own if name in one.outputs
-        ]
+        panels = [map_panel(one, name, one.method if len(own) > 1 else None) for one in own if name in one.maps]
         if not panels:
             return None
-        if readers:
+        if name == "attention" and has_gaze:
             panels.insert(0, reader_panel(subject))
         rows.append(Row(printable(subject.name), [image_panel(subject), *panels]))
     return grid(rows, HEAT_SCALE)
 
 
-def grad_cam_figure(cases: Cases) -> Figure | None:
-    return _map_figure(cases, "grad_cam", "Grad-CAM", readers=False)
+def _box(frame: Frame, extent: Extent) -> Box:
+    return canvas_box(frame, extent.top, extent.left, extent.bottom - extent.top, extent.right - extent.left)
 
 
-def attention_figure(cases: Cases) -> Figure | None:
-    has_gaze = any(own[0].subject.heat is not None for own in cases)
-    return _map_figure(cases, "attention", "Generated attention", has_gaze)
-
-
-def _cell(frame: Frame, cells: tuple[int, ...], index: int) -> Box:
-    height, width = np.divide(frame.canvas, cells)
-    row, column = divmod(index, cells[1])
-    return canvas_box(frame, row * height, column * width, height, width)
+def _node_box(frame: Frame, view: NodeView) -> Box:
+    return _box(frame, view.extent.cell(view.grid, view.node))
 
 
 def _centre(box: Box) -> tuple[float, float]:
@@ -97,9 +96,9 @@ def _centre(box: Box) -> tuple[float, float]:
 
 
 def _draw_neighbours(axes: Axes, frame: Frame, view: NodeView, kind: str) -> None:
-    reach, node = view.by_distance[kind], _cell(frame, view.grid, view.node)
+    reach, node = view.by_distance[kind], _node_box(frame, view)
     for index in reach.neighbours:
-        box = _cell(frame, reach.distances.shape, index)
+        box = _box(frame, view.extent.cell(reach.distances.shape, index))
         outline(axes, box, fill=True, color=_NEIGHBOUR_COLOUR, alpha=0.18, linewidth=0)
         axes.plot(*zip(_centre(node), _centre(box), strict=True), "-o", color=_NEIGHBOUR_COLOUR, lw=0.7, ms=2)
     outline(axes, node, edgecolor=_NODE_COLOUR, linewidth=1.3, zorder=3)
@@ -109,11 +108,11 @@ def _draw_distances(axes: Axes, frame: Frame, view: NodeView, kind: str) -> None
     axes.imshow(
         view.by_distance[kind].distances,
         _DISTANCE_SCALE.colours,
-        extent=canvas_box(frame, 0, 0, *frame.canvas),
+        extent=_box(frame, view.extent),
         interpolation="nearest",
         alpha=0.8,
     )
-    outline(axes, _cell(frame, view.grid, view.node), edgecolor=_NODE_COLOUR, linewidth=1.3, zorder=3)
+    outline(axes, _node_box(frame, view), edgecolor=_NODE_COLOUR, linewidth=1.3, zorder=3)
 
 
 def node_panel(one: Explanation, kind: str, distances: bool) -> Panel:

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from vcc_jax.errors import UserError
+from vcc_jax.inference.cells import Extent
 from vcc_jax.ops.distances import Graph, Matrix, attention_distances, feature_distances, map_rows
 from vcc_jax.ops.elementwise import safe_divide
 from vcc_jax.ops.neighbours import nearest
@@ -25,6 +26,7 @@ class Reach(NamedTuple):
 class NodeView:
     block: int
     grid: tuple[int, int]
+    extent: Extent  # Of the nodes, and of the candidates.
     node: int
     by_distance: dict[str, Reach]  # "feature", then "attention" and "fused" if the graph has attention.
 
@@ -53,8 +55,8 @@ def _reaches(graph: Graph, node: Array, alpha: Array) -> dict[str, tuple[Array, 
     }
 
 
-def view_node(graphs: Sequence[Graph], block: int | None, x: float, y: float, alpha: float) -> NodeView:
-    """Of one image's graphs. `x` and `y` are fractions of the canvas.
+def view_node(graphs: Sequence[Graph], extents: Sequence[Extent], block: int | None, x: float, y: float, alpha: float) -> NodeView:
+    """Of one image's graphs. `x` and `y` are in pixels of the canvas.
 
     The default block is the first whose candidates are its nodes, unpooled.
     """
@@ -64,7 +66,7 @@ def view_node(graphs: Sequence[Graph], block: int | None, x: float, y: float, al
         raise UserError(f"--block is {block}, but the model has the blocks 0 to {len(graphs) - 1}.")
     graph = graphs[block]
     rows, columns = graph.grid
-    node = min(int(y * rows), rows - 1) * columns + min(int(x * columns), columns - 1)
+    node = extents[block].nearest_cell(graph.grid, x, y)
     pooling = math.isqrt(len(graph.nodes) // len(graph.candidates))
     found = jax.device_get(_reaches(graph, node, alpha))
     by_distance = {
@@ -72,4 +74,4 @@ def view_node(graphs: Sequence[Graph], block: int | None, x: float, y: float, al
         for name in ("feature", "attention", "fused")
         if name in found
     }
-    return NodeView(block, graph.grid, node, by_distance)
+    return NodeView(block, graph.grid, extents[block], node, by_distance)

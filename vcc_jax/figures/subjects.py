@@ -9,12 +9,13 @@ from jaxtyping import UInt8
 
 from vcc_jax.cases.case import Case
 from vcc_jax.cases.catalogue import Catalogue, read_catalogue
+from vcc_jax.cases.file_facts import File
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.heatmaps import Gaze, HeatMap, usable_gaze
 from vcc_jax.imaging.decoded import DecodedImage
 from vcc_jax.imaging.overlays import Mask, Size, read_fitting_mask
-from vcc_jax.imaging.reading import decode_image, image_id
+from vcc_jax.imaging.reading import image_id
 from vcc_jax.records.canvas import Frame, fit_gaze, fit_image, fit_mask
 
 SHOWN_SIDE = 640  # More than a panel has pixels.
@@ -48,7 +49,7 @@ class DataFolder:
         twins = [case for case in self.catalogue.listed if case.pixels == digest]
         if not twins:
             raise UserError(f"{path} is not among the images of {self.path}. Leave out --data, or the image.")
-        return next((case for case in twins if case.image.samefile(path)), twins[0])
+        return next((case for case in twins if case.image.resolve() == path.resolve()), twins[0])
 
 
 def read_subject(
@@ -59,7 +60,7 @@ def read_subject(
     data: DataFolder | None = None,
 ) -> Subject:
     """`gaze` and `mask` win over those of the data folder."""
-    image = decode_image(path, settings.bit_depth)
+    image = File("image", path).decode(settings.bit_depth)
     name, label = image_id(path), None
     lesion = None if mask is None else read_fitting_mask(mask, image)
     if data is not None:

@@ -16,6 +16,8 @@ from vcc_jax.inference.map_scores import MapScores
 from vcc_jax.inference.model_facts import facts_of
 from vcc_jax.inference.occlusion import MAX_PASSES, Occluder
 from vcc_jax.inference.predictor import Predictor
+from vcc_jax.records.dataset import Dataset
+from vcc_jax.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +33,20 @@ def affordable_cases(multiplications: int, available: int) -> int:
     return count if count >= min(FEWEST_CASES, available) else 0
 
 
-def _targets(predictor: Predictor, examples: CaseExamples, indices: Sequence[int]) -> dict[int, int]:
+def _targets(task: Task, dataset: Dataset, indices: Sequence[int]) -> dict[int, int]:
     """By row, the class to explain: of the cases with a mask or, if there are none, of those with a finding."""
-    task, dataset = predictor.task, examples.dataset
-    classes = [int(task.class_to_explain(task.encode(dataset.cases[index].label))) for index in indices]
-    masked = {row: own for row, own in enumerate(classes) if dataset.has_mask(indices[row])}
     is_negative = negative_classes(task.classes, task.positive)
-    return masked or {row: own for row, own in enumerate(classes) if own >= 0 and not is_negative[own]}
+    masked, with_finding = {}, {}
+    for row, index in enumerate(indices):
+        label = task.encode(dataset.cases[index].label)
+        target = int(task.class_to_explain(label))
+        if task.is_multi_label and label[target] != 1:
+            continue
+        if dataset.has_mask(index):
+            masked[row] = target
+        if task.is_multi_label or not (is_negative[target] or (task.is_ordered and target == 0)):
+            with_finding[row] = target
+    return masked or with_finding
 
 
 def _grad_cams(
@@ -70,7 +79,8 @@ def score_explanations(
     """
     if count is not None and count < 0:
         raise UserError(f"--explain is a number of cases, so it cannot be {count}.")
-    dataset, targets = examples.dataset, _targets(predictor, examples, indices)
+    dataset = examples.dataset
+    targets = _targets(predictor.task, dataset, indices)
     has_masks = any(dataset.has_mask(indices[row]) for row in targets)
     if not targets or (count == 0 and not has_masks):
         return None
@@ -83,8 +93,9 @@ def score_explanations(
     sample = sorted(np.random.default_rng(0).permutation(list(targets))[:wanted].tolist())
 
     grad_cams = {}
-    rows = list(targets) if has_masks else sample if count else []  # It costs a compilation.
-    if facts.grad_cam is not None and rows:
+    rows = list(targets) if has_masks else sample
+    is_worth_compiling = has_masks or bool(count)
+    if facts.grad_cam is not None and is_worth_compiling:
         found = _grad_cams(predictor, examples, [(indices[row], targets[row]) for row in rows], gaze)
         grad_cams = dict(zip(rows, found, strict=True))
 

@@ -14,7 +14,6 @@ from vcc_jax.runtime.forward import BAG_FIELDS, SMALL_OUTPUTS
 from vcc_jax.runtime.method import Method, Variables
 
 GRAD_CAM_OUTPUTS = (*SMALL_OUTPUTS, *BAG_FIELDS, "grad_cam")
-PREDICTED = -1  # As a target: the class that the model finds most probable.
 # The last map of the usual networks at 224 px. A small image's last map has too few cells to show a place.
 MIN_CELLS = 7 * 7
 
@@ -52,9 +51,8 @@ def grad_cam(
 
     def score(probe: Float[Array, "b h w c"]) -> tuple[Float[Array, ""], Outputs]:
         outputs = predict(Context(probe=probe))
-        classes = jnp.where(targets == PREDICTED, outputs["probabilities"].argmax(-1), targets)
         # Examples do not mix in prediction mode, so the sum's gradient holds each one's own.
-        return jnp.take_along_axis(widen(outputs["logits"]), classes[:, None], 1).sum(), outputs
+        return jnp.take_along_axis(widen(outputs["logits"]), targets[:, None], 1).sum(), outputs
 
     gradient, outputs = jax.grad(score, has_aux=True)(jnp.zeros(like.shape, method.wide_dtype))
     features = explained_map(outputs)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
 from vcc_jax.charts import plots
@@ -24,8 +25,8 @@ def draw_plots(results: SweepResults, folder: Path) -> dict[str, Path]:
     files = {}
     with styled():
         figures = {
-            "test": (TEST_CAPTION, scores_on_test(results)),
-            "curves": ("Validation score of the chosen runs during training", _curves(results)),
+            "test": (TEST_CAPTION, scores_on_test(results, tested_metrics(results))),
+            "curves": ("Validation score of the chosen runs: mean and standard deviation", _curves(results)),
         }
         if keys := varied_keys(results):
             caption = "Validation score of each finished trial; stars were chosen"
@@ -37,15 +38,19 @@ def draw_plots(results: SweepResults, folder: Path) -> dict[str, Path]:
     return files
 
 
-def scores_on_test(results: SweepResults) -> Figure:
-    """Each method's score in the compared metric, its AUC and its accuracy, beside any published figure."""
+def tested_metrics(results: SweepResults) -> list[str]:
+    assert results.comparison is not None
+    return list(dict.fromkeys([results.comparison["metric"], "auc", "accuracy"]))
+
+
+def scores_on_test(results: SweepResults, metrics: Sequence[str]) -> Figure:
+    """Side by side for each metric: the methods' scores, against the baseline and any published figure."""
     assert results.comparison is not None
     methods, runs = results.comparison["methods"], results.comparison["runs"]
-    published, diamond = results.published_figures(), []
+    published = results.published_figures()
     figure = Figure((plots.WIDTH, _ROW * (len(methods) + 1)))
-    compared = results.comparison["metric"]
-    metrics = ["auc", "accuracy"]
-    for column, metric in enumerate(metrics if compared in metrics else [compared, *metrics]):
+    for column, metric in enumerate(metrics):
+        legend: dict[str, Artist] = {}
         axes = figure.add_axes((1.12 * column, 0, 1, 1), xlabel=f"test {plots.metric_name(metric)}")
         for place, method in enumerate(methods):
             name, found = method["name"], method["metrics"][metric]
@@ -53,16 +58,18 @@ def scores_on_test(results: SweepResults) -> Figure:
                 interval = np.array([found["low"], found["high"]], float)  # What is undefined becomes NaN.
                 axes.plot(interval, [place, place], color=plots.colour(place))
                 axes.plot(found["value"], place, "o", color=plots.colour(place), markersize=4)
+                if name == results.baseline:
+                    legend["baseline"] = axes.axvline(found["value"], c=plots.colour(place), ls="--", lw=0.8)
             scores = np.array([run["metrics"][metric] for run in runs if run["method"] == name], float)
             axes.plot(scores, [place + 0.3] * len(scores), "x", color="0.4", markersize=3)
             if (name, metric) in published:
-                diamond = axes.plot(published[name, metric], place, "D", mfc="none", mec="black", ms=4)
-        names = [wrapped(method["name"], 36, 2) if column == 0 else "" for method in methods]
+                (legend["published"],) = axes.plot(published[name, metric], place, "D", mfc="none", mec="black", ms=4)
+        names = [wrapped(method["name"], 22, 2) if column == 0 else "" for method in methods]
         axes.set_yticks(range(len(methods)), names)
         axes.set_ylim(len(methods) - 0.3, -0.7)
         axes.grid(axis="x", alpha=0.3)
-    if diamond:
-        plots.add_legend(axes, diamond, ["published"])
+        if legend:
+            plots.add_legend(axes, list(legend.values()), legend)
     return figure
 
 
@@ -83,15 +90,28 @@ def _shown(value: object) -> object:
     return value if type(value) in (int, float) else without_folders(show_value(value))
 
 
+def _baseline(results: SweepResults) -> plots.Baseline | None:
+    """The validation scores of its chosen trials or, until the sweep has ended, of all its finished ones."""
+    if (method := results.baseline) is None:
+        return None
+    scores = [
+        score
+        for trial, score in results.scored_trials()
+        if trial["method"] == method
+        and (method not in results.chosen or trial["name"] in results.chosen[method]["trials"])
+    ]
+    return plots.Baseline(method, scores) if scores else None
+
+
 def trials_against(results: SweepResults, keys: Sequence[str]) -> Figure:
-    """For each key, one below the other: the validation score that chose the settings."""
+    """For each key, side by side: the validation score that chose the settings."""
     scored, label = results.scored_trials(), f"validation {plots.metric_name(results.deciding_metric)}"
     chosen = {name for choice in results.chosen.values() for name in choice["trials"]}
     # Methods keep the colours that they have in the other charts.
     methods = dict.fromkeys([*results.chosen, *(trial["method"] for trial, _ in scored)])
     has_one_key = len(varied_keys(results)) == 1
     figure = Figure((plots.WIDTH, plots.HEIGHT))
-    for row, key in enumerate(keys):
+    for column, key in enumerate(keys):
         dots: dict[str, list[plots.Dot]] = {method: [] for method in methods}
         for trial, score in scored:
             if key in trial["values"]:
@@ -100,6 +120,6 @@ def trials_against(results: SweepResults, keys: Sequence[str]) -> Figure:
                 )
         # In a search no value recurs, and a line through its trials would be noise.
         recurs = all(len({repr(dot.value) for dot in own}) < len(own) for own in dots.values() if own)
-        axes = figure.add_axes((0, -1.35 * row, 1, 1), ylabel=label)
-        plots.draw_against(axes, key, dots, joined=recurs or has_one_key)
+        axes = figure.add_axes((1.25 * column, 0, 1, 1), ylabel=label)
+        plots.draw_against(axes, key, dots, joined=recurs or has_one_key, baseline=_baseline(results))
     return figure

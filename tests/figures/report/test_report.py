@@ -25,6 +25,7 @@ from vcc_jax.runtime.run_files import describe
 from vcc_jax.scoring.scores import score_predictions
 from vcc_jax.sweeps.plots import trials_against
 from vcc_jax.sweeps.portable import without_folders
+from vcc_jax.sweeps.results import SweepResults
 
 PLAIN = Kind()
 HOSTILE = ("<script>document.title='x'</script>", r"_$\oops$ & =1", '"><img src=x>\x07')
@@ -46,7 +47,7 @@ def write_run(folder, config, classes=("normal", "ill"), skill=1.0, cases=30, ki
             "loss/cls": 2 / step,
             "loss/<u>": 1 / step,
         }
-        | ({"validation/accuracy": 1 - 1 / step, "validation/auc": None} if step % 2 else {})
+        | ({"validation/accuracy": 1 - 1 / step, "validation/auc": None, "validation/loss/cls": 4 / step} if step % 2 else {})
         for step in range(1, 6)
     ]
     run.metrics_file.write_text("".join(json.dumps(line) + "\n" for line in lines))
@@ -64,6 +65,10 @@ def preset(**overrides):
     return vcc_jax.get_config("dcamil_small", overrides)
 
 
+def cells_of(path):
+    return re.sub(r' data-column="[^"]*"', "", path.read_text())
+
+
 def svg_texts(path):
     return [node.text for node in ET.parse(path).findall(".//{*}text")]
 
@@ -74,7 +79,7 @@ def test_one_run_has_every_part_and_nothing_of_cases_or_the_machine(tmp_path, ca
     run = write_run(tmp_path / "run", config)
     out = tmp_path / "report.html"
     assert vcc(capsys, "report", run, "--out", out)[:2] == (0, f"{out}\n")
-    page, result = out.read_text(), json.loads((run / "evaluation.json").read_text())
+    page, result = cells_of(out), json.loads((run / "evaluation.json").read_text())
     for found in result["metrics"].values():
         assert f"<td>{found['value']:.3f}</td><td>{found['low']:.3f} to {found['high']:.3f}</td>" in page
     assert "<td>input.patches</td><td>10</td>" in page and "vig.pth" in page
@@ -85,7 +90,7 @@ def test_one_run_has_every_part_and_nothing_of_cases_or_the_machine(tmp_path, ca
     assert all(path.read_text() in page for path in files.values())
     assert f"dcamil_small, AUC {result['metrics']['auc']['value']:.3f}" in svg_texts(files["roc"])
     assert svg_texts(files["confusion"])[-4:] == [str(n) for n in np.ravel(result["confusion_matrix"])]
-    assert {"weighted sum", "cls", "<u>"} <= set(svg_texts(files["loss"]))
+    assert {"weighted sum", "cls", "cls, validation", "<u>"} <= set(svg_texts(files["loss"]))
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +120,11 @@ def test_a_browser_shows_it_offline(hostile):
         page.goto(hostile.as_uri())
         assert (requests, page.title()) == ([hostile.as_uri()], "Report: _<b>net")
         assert page.locator("script, img, b, u").count() == 0
+        page.set_viewport_size({"width": 320, "height": 600})
+        page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
+        edges = "cells => cells.map(cell => cell.getBoundingClientRect().right)"
+        assert max(page.locator("td, svg, caption").evaluate_all(edges)) <= 320
+        assert page.evaluate("document.documentElement.scrollWidth") == 320
         assert [plot.bounding_box()["height"] > 150 for plot in page.locator("svg").all()] == [True] * 6
 
 
@@ -208,6 +218,43 @@ def test_another_kind_of_evaluation_is_labelled_and_never_mixed_with_the_plain_o
     assert "with gaze" in " ".join(svg_texts(tmp_path / "r_plots" / "roc.svg"))
 
 
+def test_writing_again_removes_its_old_plots_and_no_file_of_the_users(tmp_path):
+    out, folder = tmp_path / "r.html", tmp_path / "r_plots"
+    vcc_jax.report(write_run(tmp_path / "a", preset()), out=out)
+    shutil.copy(folder / "roc.svg", folder / "roc_for_paper.svg")
+    (folder / "confusion.svg").write_text((folder / "confusion.svg").read_text().replace("true", "actual"))
+    (folder / "mine.svg").write_bytes(b"\xff<svg/>")
+    (folder / "run2_loss.svg").write_text("<svg>of 0.1.0</svg>")
+    out.write_text("<figure><svg>of 0.1.0</svg><figcaption>")
+    vcc_jax.report(write_run(tmp_path / "b", preset(), kind=None), out=out)
+    kept = {"roc_for_paper", "confusion", "mine"}
+    assert {path.stem for path in folder.iterdir()} == kept | {"validation_accuracy", "loss"}
+
+
+def test_the_score_that_picked_the_checkpoint_has_a_curve(tmp_path):
+    run = write_run(tmp_path / "run", preset(**{"train.select": "loss/cls"}), kind=None)
+    vcc_jax.report(run, out=tmp_path / "r.html")
+    assert "validation loss/cls" in svg_texts(tmp_path / "r_plots" / "validation_loss_cls.svg")
+
+
+def test_a_sweeps_trials_show_the_spread_over_seeds_and_the_baseline(tmp_path):
+    scores = {("net", 1): [0.6, 0.8], ("net", 2): [0.7, 0.7], ("plain", None): [0.4, 0.5]}
+    trials = [
+        {"name": "", "method": method, "state": "finished", "scores": {"auc": score}}
+        | {"values": {"k": k} if k else {}}
+        for (method, k), own in scores.items()
+        for score in own
+    ]
+    figure = trials_against(SweepResults(tmp_path, "", "", "auc", trials, baseline="plain"), ["k"])
+    (axes,) = figure.axes
+    band = axes.collections[0].get_paths()[0].vertices[:, 1]
+    assert (band.min(), band.max()) == pytest.approx((0.7 - 0.02**0.5, 0.7 + 0.02**0.5))
+    assert axes.lines[-1].get_ydata() == pytest.approx([0.45, 0.45])
+    legend = axes.get_legend()
+    assert [text.get_text() for text in legend.texts] == ["net", "plain (baseline)"]
+    assert legend.get_window_extent().y1 < axes.get_window_extent().y0
+
+
 def test_scores_of_replaced_weights_are_left_out(tmp_path):
     run = write_run(tmp_path / "run", preset())
     note_checkpoint(Run(run).best, 9)
@@ -228,9 +275,9 @@ def test_mistakes_are_shown_when_asked_for_most_confident_first(tmp_path):
     shutil.rmtree(data)
     with pytest.raises(vcc_jax.UserError, match="--data"):
         vcc_jax.report(run, out=tmp_path / "r.html", mistakes=2)
-    page = vcc_jax.report(run, out=tmp_path / "r.html", mistakes=2, data=EXAMPLE_DATA).read_text()
+    page = cells_of(vcc_jax.report(run, out=tmp_path / "r.html", mistakes=2, data=EXAMPLE_DATA))
     assert re.findall(r"<td>(case\d+)</td>", page) == [name for _, name in sorted(wrong)[:2]] != []
-    assert page.count('<img src="data:image/png') == 1 and "holds images" in page
+    assert page.count('alt="Occlusion"') == 2 and "holds images" in page
     assert all("<image" not in path.read_text() for path in (tmp_path / "r_plots").iterdir())
 
 

@@ -8,7 +8,7 @@ from vcc_jax.cli.options import Commands, add_run, load_run
 
 
 def register(commands: Commands) -> None:
-    parser = commands.add_parser("explain", help="Grad-CAM, attention, graph and bag figures for images")
+    parser = commands.add_parser("explain", help="occlusion, Grad-CAM, attention, graph and bag figures")
     add_run(parser)
     parser.add_argument(
         "paths",
@@ -27,6 +27,7 @@ def register(commands: Commands) -> None:
         "--node", type=float, nargs=2, metavar=("X", "Y"), help="in pixels (default: the peak of attention)"
     )
     parser.add_argument("--block", type=int, metavar="N", help="the graph block, from 0")
+    parser.add_argument("--map", metavar="NAME", help="make only this explanation: occlusion or grad_cam")
     parser.set_defaults(run=run, runs_model=lambda args: True)
 
 
@@ -38,4 +39,6 @@ def run(args: argparse.Namespace) -> None:
     runs = [load_run(args, Path(folder)) for folder in (args.folder, *others)]
     images = args.paths[len(others) :]
     options = {name: getattr(args, name) for name in ("gaze", "mask", "data", "target", "node", "block")}
+    if args.map is not None:
+        options["maps"] = args.map
     print(*explain(runs, images, out=args.out, **options), sep="\n")

@@ -45,6 +45,12 @@ class Entry:
     def log(self) -> list[dict[str, float | None]]:
         return self.run.metrics()
 
+    @property
+    def selected_by(self) -> str:
+        """The validation score that picked its checkpoint."""
+        record = self.run.record
+        return record.config["train"].get("select") or record.task.default_metric
+
     @functools.cached_property
     def experiment(self) -> Experiment:
         return Experiment.of(self.run.record)

@@ -1,40 +1,75 @@
 """A run's most confident mistakes, with overlays. This is the only part of a report that shows images."""
 
+import base64
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 
+from vcc_jax.charts.style import to_png
 from vcc_jax.errors import UserError
-from vcc_jax.evaluation.display import printable
 from vcc_jax.figures.bags import bag_panels
-from vcc_jax.figures.explanations import Choices, Explanation, explanations_of
-from vcc_jax.figures.maps import image_panel, map_panel, reader_panel
+from vcc_jax.figures.explanations import Choices, Explainer, Explanation
+from vcc_jax.figures.maps import TITLES, image_panel, map_panel, reader_panel
 from vcc_jax.figures.panels import Row, grid
 from vcc_jax.figures.report.entries import Entry
 from vcc_jax.figures.subjects import DataFolder, read_subject
-from vcc_jax.inference.predictor import load
+from vcc_jax.inference.predictor import Predictor, load
+
+_DPI = 160
 
 
-def most_confident(entry: Entry, count: int) -> list[int]:
-    """Rows of the predictions."""
-    own = entry.predictions
-    order = np.argsort(-own.scores.max(1), kind="stable")
-    is_wrong = ~own.task.is_correct(own.labels, own.probabilities)
-    return order[is_wrong[order]][:count].tolist()
+class Mistake(NamedTuple):
+    row: int  # Of the predictions.
+    target: int  # The class that was wrongly predicted, or the finding that is furthest off.
 
 
-def _row(one: Explanation) -> Row:
+class Picture(NamedTuple):
+    title: str
+    png: str  # In base 64.
+
+
+def most_confident(entry: Entry, count: int) -> list[Mistake]:
+    own, task = entry.predictions, entry.run.record.task
+    if task.is_multi_label:
+        # How far each finding's log odds lie on the wrong side.
+        wrongness = np.where(np.isnan(own.labels), -np.inf, np.where(own.labels == 1, -own.scores, own.scores))
+        targets, confidence = wrongness.argmax(1), wrongness.max(1)
+    else:
+        targets = task.decide(own.probabilities)
+        confidence = own.scores[np.arange(len(own)), targets]
+    order = np.argsort(-confidence, kind="stable")
+    is_wrong = ~task.is_correct(own.labels, own.probabilities)
+    return [Mistake(int(row), int(targets[row])) for row in order[is_wrong[order]][:count]]
+
+
+def mistake_rows(entry: Entry, mistakes: list[Mistake]) -> list[list[str]]:
+    own, task = entry.predictions, entry.run.record.task
+    rows = [["id", "label", "predicted", "probability"]]
+    for row, target in mistakes:
+        probability = f"{own.probabilities[row, target]:.3f}"
+        if task.is_multi_label:
+            probability += f" ({task.classes[target]})"
+        predicted = task.decide(own.probabilities[row])
+        rows.append([own.ids[row], task.name_of(own.labels[row]), task.name_of(predicted), probability])
+    return rows
+
+
+def _pictures(one: Explanation) -> list[Picture]:
+    """A picture for each panel, so that a narrow screen can wrap them."""
     panels = [image_panel(one.subject)]
     if one.subject.heat is not None:
         panels.append(reader_panel(one.subject))
-    titles = {"attention": "Generated attention", "grad_cam": "Grad-CAM"}
-    panels += [map_panel(one, name, title) for name, title in titles.items() if name in one.outputs]
-    return Row(printable(one.subject.name), panels + (bag_panels(one) if "windows" in one.outputs else []))
+    panels += [map_panel(one, name) for name in TITLES if name in one.maps]
+    if "windows" in one.outputs:
+        panels += bag_panels(one)
+    return [
+        Picture(panel.title, base64.b64encode(to_png(grid([Row("", [panel])]), _DPI)).decode())
+        for panel in panels
+    ]
 
 
-def mistakes_figure(entry: Entry, rows: list[int], data: Path | None, trust_code: bool) -> Figure:
-    """`data` defaults to the folder that the run was evaluated on."""
+def _evaluated(entry: Entry, data: Path | None, trust_code: bool) -> tuple[Predictor, DataFolder]:
     assert entry.scored is not None
     run, kind, data = entry.run, entry.scored.kind, data or entry.scored.data_folder()
     if not (run.checkpoints / kind.checkpoint).exists():
@@ -44,14 +79,23 @@ def mistakes_figure(entry: Entry, rows: list[int], data: Path | None, trust_code
         raise UserError(f"{missing}Name the data folder that {run} was evaluated on with --data.")
     overrides = dict(override.split("=", 1) for override in kind.overrides)
     predictor = load(run, overrides, checkpoint=kind.checkpoint, trust_code=trust_code)
-    settings = predictor.settings.data
-    folder = DataFolder(data, settings, predictor.classes)
-    subjects = []
-    for row in rows:
+    return predictor, DataFolder(data, predictor.settings.data, predictor.classes)
+
+
+def mistake_pictures(
+    entry: Entry, mistakes: list[Mistake], data: Path | None, trust_code: bool
+) -> list[tuple[str, list[Picture]]]:
+    """Each with its case's id. `data` defaults to the folder that the run was evaluated on."""
+    if not mistakes or entry.scored is None:
+        return []
+    predictor, folder = _evaluated(entry, data, trust_code)
+    explainer, found = Explainer(predictor, entry.name, entry.scored.kind.gaze), []
+    for row, target in mistakes:
         name = entry.predictions.ids[row]
         case = folder.catalogue.find(name)
         if case is None or case.pixels != entry.predictions.extra["image_sha256"][row]:
-            raise UserError(f"{data} does not have the image {name!r} that {run} was evaluated on.")
-        subjects.append(read_subject(case.image, settings, data=folder))
-    found = explanations_of(predictor, entry.name, subjects, kind.gaze, Choices())
-    return grid([_row(one) for one in found])
+            raise UserError(f"{folder.path} does not have the image {name!r} that {entry.run} was evaluated on.")
+        subject = read_subject(case.image, predictor.settings.data, data=folder)
+        choices = Choices(predictor.classes[target], maps=("occlusion",))
+        found.append((name, _pictures(explainer(subject, choices))))
+    return found

@@ -13,9 +13,12 @@ from vcc_jax.charts.style import wrapped
 from vcc_jax.evaluation.curves import calibration_curve, roc_curve
 from vcc_jax.evaluation.display import format_number
 from vcc_jax.figures.report.entries import Entry
+from vcc_jax.scoring.findings import PRESENT, Finding
+from vcc_jax.tasks.multi_label import MultiLabel
 
 MAX_CLASSES = 30  # With more, a confusion matrix has no room for names and counts.
 _LETTERS_PER_INCH = 13
+_LOG_SCALE_FROM = 30  # The ratio of the largest loss to the smallest.
 
 
 def _unit_square(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
@@ -34,16 +37,24 @@ def _by_method(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
     return groups
 
 
+def _findings(entry: Entry) -> list[Finding]:
+    """None but those of a multi-label task."""
+    own, task = entry.predictions, entry.run.record.task
+    return task.findings(own.labels, own.probabilities, own.log_odds) if isinstance(task, MultiLabel) else []
+
+
 def _class_rocs(entry: Entry) -> dict[str, Curve]:
     if entry.evaluation is None:
         return {}
     own, positive = entry.predictions, entry.evaluation["positive_class"]
-    classes = entry.evaluation["classes"]
-    found = {
-        name: roc_curve(own.labels == index, own.scores[:, index])
-        for index, name in enumerate(classes)
-        if positive in (None, name)
-    }
+    if findings := _findings(entry):
+        found = {one.name: roc_curve(one.labels == PRESENT, one.log_odds[:, PRESENT]) for one in findings}
+    else:
+        found = {
+            name: roc_curve(own.labels == index, own.scores[:, index])
+            for index, name in enumerate(entry.evaluation["classes"])
+            if positive in (None, name)
+        }
     return {
         name: (one["false_positive_rate"], one["true_positive_rate"]) for name, one in found.items() if one
     }
@@ -84,6 +95,14 @@ def class_roc(entry: Entry) -> Figure | None:
     return _roc_figure({name: [one] for name, one in curves.items()})
 
 
+def _calibration_bins(entry: Entry) -> dict[str, list[float]]:
+    """The known labels of all findings count together."""
+    if findings := _findings(entry):
+        labels = np.concatenate([one.labels for one in findings])
+        return calibration_curve(labels, np.concatenate([one.probabilities for one in findings]), PRESENT)
+    return calibration_curve(entry.predictions.labels, entry.predictions.probabilities, entry.run.record.positive)
+
+
 def calibration(entries: Sequence[Entry]) -> Figure | None:
     if not any(entry.evaluation for entry in entries):
         return None
@@ -92,10 +111,9 @@ def calibration(entries: Sequence[Entry]) -> Figure | None:
     for place, (method, own) in enumerate(_by_method(entries).items()):
         curves[method] = []
         for entry in (entry for entry in own if entry.evaluation):
-            scored = entry.predictions
-            bins = calibration_curve(scored.labels, scored.probabilities, entry.run.record.positive)
+            bins = _calibration_bins(entry)
             curves[method].append((bins["predicted"], bins["observed"]))
-            areas = 3 + 120 * np.divide(bins["count"], len(scored))
+            areas = 3 + 120 * np.divide(bins["count"], sum(bins["count"]))
             axes.scatter(*curves[method][-1], areas, charts.colour(place), linewidths=0, clip_on=False)
     charts.draw_curves(axes, curves)
     return figure
@@ -110,19 +128,35 @@ def validation(entries: Sequence[Entry], metric: str) -> Figure | None:
 
 
 def losses(entry: Entry) -> Figure | None:
+    """Each term in training and, dashed, on validation. The log's "validation/loss" is no weighted sum."""
     keys = sorted({key for line in entry.log for key in line if key.partition("/")[0] == "loss"})
     if not keys:
         return None
-    figure, axes = charts.new_chart("epoch", "training loss", width=3.2)
-    curves = {key.partition("/")[2] or "weighted sum": [charts.logged_curve(entry.log, key)] for key in keys}
-    charts.draw_curves(axes, curves, marker="." if len(entry.log) < 30 else "")
+    figure, axes = charts.new_chart("epoch", "loss")
+    handles, labels = [], []
+    for place, key in enumerate(keys):
+        term, colour = key.partition("/")[2], charts.colour(place)
+        marker = "." if len(entry.log) < 30 else ""
+        handles += axes.plot(*charts.logged_curve(entry.log, key), c=colour, marker=marker, ms=3, lw=1)
+        labels.append(wrapped(term or "weighted sum", 36, 2))
+        epochs, values = charts.logged_curve(entry.log, f"validation/{key}")
+        if term and epochs:
+            handles += axes.plot(epochs, values, "--o", c=colour, mfc="white", ms=3, lw=1)
+            labels.append(wrapped(f"{term}, validation", 36, 2))
+    values = np.concatenate([line.get_ydata() for line in axes.lines])
+    if len(values) and values.min() > 0 and values.max() > _LOG_SCALE_FROM * values.min():
+        axes.set_yscale("log")  # Terms of different sizes then all show their course.
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("")
+    charts.add_legend(axes, handles, labels)
     return figure
 
 
 def confusion(entry: Entry) -> Figure | None:
     if entry.evaluation is None or len(classes := entry.evaluation["classes"]) > MAX_CLASSES:
         return None
-    counts = np.array(entry.evaluation["confusion_matrix"])
+    if not (counts := np.array(entry.evaluation["confusion_matrix"])).size:
+        return None
     side = max(1.8, 0.36 * len(classes))
     figure, axes = charts.new_chart("predicted", "true", side, side)
     charts.draw_cells(axes, counts / np.maximum(counts.sum(1, keepdims=True), 1), counts, size=8)

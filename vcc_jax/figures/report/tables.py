@@ -1,11 +1,11 @@
 """The tables of a report, as rows of plain text below a header."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PureWindowsPath
 
 from vcc_jax.configuration.keys import flatten, show_value
 from vcc_jax.evaluation.comparison.formats import Rows, method_rows, pair_rows
-from vcc_jax.evaluation.display import format_interval, format_number
+from vcc_jax.evaluation.display import format_interval, format_number, leading_metrics
 from vcc_jax.figures.report.entries import Entry
 from vcc_jax.runs.evaluations import without_telling_names
 from vcc_jax.scoring.results import Estimate, ScoredCases
@@ -13,34 +13,52 @@ from vcc_jax.sweeps.portable import without_folders
 from vcc_jax.sweeps.results import SweepResults, show_setting
 from vcc_jax.sweeps.trials import SCORES
 
-_HEADLINE = ("accuracy", "auc", "f1", "recall", "specificity")
 
-
-def _headline(result: ScoredCases) -> list[str]:
+def _scores(result: ScoredCases, names: Sequence[str]) -> list[str]:
     def cell(estimate: Estimate) -> str:
         interval = format_interval(estimate).replace(" ", "\N{NO-BREAK SPACE}")
         return f"{format_number(estimate['value'])} ({interval})".removesuffix(" ()")
 
-    return [cell(result["metrics"][name]) for name in _HEADLINE]
+    return [cell(result["metrics"][name]) if name in result["metrics"] else "" for name in names]
+
+
+def _leading(results: Iterable[ScoredCases]) -> list[str]:
+    return list(dict.fromkeys(name for result in results for name in leading_metrics(result)))
+
+
+def _by_part(title: str, parts: Mapping[str, ScoredCases]) -> Rows:
+    names = _leading(parts.values())
+    rows = [[part or "(empty)", str(own["n"]), *_scores(own, names)] for part, own in parts.items()]
+    return [[title, "cases", *names], *rows]
 
 
 def overview(entries: Sequence[Entry]) -> Rows:
-    return [["run", "cases", "positive class", *_HEADLINE]] + [
-        [entry.name, f"{found['n']} {found['split']}", found["positive_class"] or "none", *_headline(found)]
-        for entry in entries
-        if (found := entry.evaluation)
-    ]
+    """A score that picked a checkpoint comes first. A single run gets a row for each score."""
+    results = {entry: entry.evaluation for entry in entries if entry.evaluation}
+    picked = [entry.selected_by for entry, own in results.items() if entry.selected_by in own["metrics"]]
+    names = list(dict.fromkeys([*picked, *_leading(results.values())]))
+    if len(results) == 1:
+        ((entry, own),) = results.items()
+        return [["score", entry.name], *map(list, zip(names, _scores(own, names), strict=True))]
+    rows = [[entry.name, f"{own['n']} {own['split']}", *_scores(own, names)] for entry, own in results.items()]
+    return [["run", "cases", *names], *rows]
 
 
-def groups(entry: Entry) -> list[Rows]:
-    """The results for each value of a column of `evaluate --by`."""
+def findings(entry: Entry) -> dict[str, Rows]:
+    """By caption. Only a multi-label task has this table."""
     assert entry.evaluation is not None
-    tables: list[Rows] = []
+    parts = entry.evaluation.get("findings")
+    return {"Each finding, on the cases where it is known": _by_part("finding", parts)} if parts else {}
+
+
+def groups(entry: Entry) -> dict[str, Rows]:
+    """By caption, the results for each value of a column of `evaluate --by`."""
+    assert entry.evaluation is not None
+    tables = {}
     for column, own in entry.evaluation["by"].items():
         if entry.scored and entry.scored.format_version == 1:  # It may have patients' ids for values.
             own = without_telling_names(own, entry.predictions.patients)
-        rows = [[value or "(empty)", str(group["n"]), *_headline(group)] for value, group in own.items()]
-        tables.append([[column, "cases", *_HEADLINE], *rows])
+        tables[f"By {column}"] = _by_part(column, own)
     return tables
 
 
@@ -58,11 +76,12 @@ def config(entry: Entry) -> Rows:
 
 def trials(sweep: SweepResults) -> Rows:
     """Without the errors of failed trials, which may name files and cases."""
-    return [["trial", "method", "setting", "seed", "state", *(f"validation {name}" for name in SCORES)]] + [
+    names = list(dict.fromkeys([sweep.deciding_metric, *SCORES]))
+    return [["trial", "method", "setting", "seed", "state", *(f"validation {name}" for name in names)]] + [
         [
             *(trial["name"], trial["method"], without_folders(show_setting(trial["values"]))),
             *(str(trial["seed"]), trial["state"]),
-            *(format_number(trial.get("scores", {}).get(name), "") for name in SCORES),
+            *(format_number(trial.get("scores", {}).get(name), "") for name in names),
         ]
         for trial in sweep.trials
     ]

@@ -24,7 +24,9 @@ def _series(entries: Sequence[Entry], key: str) -> list[list[Entry]]:
 def of_runs(entries: Sequence[Entry], metric: str = "accuracy") -> Iterator[tuple[str, Figure]]:
     scored, split = {}, None
     for entry in entries:
-        if entry.evaluation and (score := entry.evaluation["metrics"][metric]["value"]) is not None:
+        if entry.evaluation is None or metric not in entry.evaluation["metrics"]:
+            continue
+        if (score := entry.evaluation["metrics"][metric]["value"]) is not None:
             scored[entry], split = score, entry.evaluation["split"]  # One report is of one split.
     for key in sorted({key for entry in scored for key in entry.experiment.settings}):
         is_varied = len({repr(entry.experiment.settings.get(key)) for entry in scored}) > 1

@@ -1,5 +1,4 @@
 import functools
-import os
 import shutil
 import subprocess
 import sys
@@ -9,18 +8,15 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-from scipy import ndimage
 from support.folders import save
 from support.tiny import EXAMPLE_DATA
 from support.untrained import LinearHead, bag_run, config_of, linear_predictor
 
 import vcc_jax
-from vcc_jax.batches.loading import CaseExamples
 from vcc_jax.inference import explanation_scores
 from vcc_jax.inference.grad_cam import grad_cam
 from vcc_jax.layers.basic import ConvNorm
 from vcc_jax.ops.pooling import pool
-from vcc_jax.records.canvas import resize
 
 KERNEL = np.random.default_rng(0).normal(size=(3, 3))
 

@@ -56,7 +56,9 @@ def add_legend(axes: Axes, handles: Sequence[Artist], labels: Iterable[str]) -> 
     labels = list(labels)
     texts = [axes.get_xlabel(), *(tick.get_text() for tick in axes.get_xticklabels())]
     further_lines = texts[0].count("\n") + max((text.count("\n") for text in texts[1:]), default=0)
-    below = offset_copy(axes.transAxes, axes.get_figure(root=True), y=-_LEGEND_GAP - 10 * further_lines, units="points")
+    below = offset_copy(
+        axes.transAxes, axes.get_figure(root=True), y=-_LEGEND_GAP - 10 * further_lines, units="points"
+    )
     are_short = max(map(len, labels), default=0) <= 18
     axes.legend(
         handles,

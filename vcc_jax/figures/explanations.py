@@ -144,5 +144,7 @@ class Explainer:
             probabilities = outputs_for(0)["probabilities"]
             target = int(task.class_to_explain(task.decide(probabilities), probabilities))
         else:
-            target = choose({name: number for number, name in enumerate(task.classes)}, choices.target, "class")
+            target = choose(
+                {name: number for number, name in enumerate(task.classes)}, choices.target, "class"
+            )
         return target, outputs_for(target)

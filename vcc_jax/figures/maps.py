@@ -74,7 +74,9 @@ def map_figure(cases: Cases, name: str) -> Figure | None:
     rows = []
     for own in cases:
         subject = own[0].subject
-        panels = [map_panel(one, name, one.method if len(own) > 1 else None) for one in own if name in one.maps]
+        panels = [
+            map_panel(one, name, one.method if len(own) > 1 else None) for one in own if name in one.maps
+        ]
         if not panels:
             return None
         if name == "attention" and has_gaze:

@@ -55,7 +55,9 @@ def _reaches(graph: Graph, node: Array, alpha: Array) -> dict[str, tuple[Array, 
     }
 
 
-def view_node(graphs: Sequence[Graph], extents: Sequence[Extent], block: int | None, x: float, y: float, alpha: float) -> NodeView:
+def view_node(
+    graphs: Sequence[Graph], extents: Sequence[Extent], block: int | None, x: float, y: float, alpha: float
+) -> NodeView:
     """Of one image's graphs. `x` and `y` are in pixels of the canvas.
 
     The default block is the first whose candidates are its nodes, unpooled.

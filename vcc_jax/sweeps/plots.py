@@ -63,7 +63,9 @@ def scores_on_test(results: SweepResults, metrics: Sequence[str]) -> Figure:
             scores = np.array([run["metrics"][metric] for run in runs if run["method"] == name], float)
             axes.plot(scores, [place + 0.3] * len(scores), "x", color="0.4", markersize=3)
             if (name, metric) in published:
-                (legend["published"],) = axes.plot(published[name, metric], place, "D", mfc="none", mec="black", ms=4)
+                (legend["published"],) = axes.plot(
+                    published[name, metric], place, "D", mfc="none", mec="black", ms=4
+                )
         names = [wrapped(method["name"], 22, 2) if column == 0 else "" for method in methods]
         axes.set_yticks(range(len(methods)), names)
         axes.set_ylim(len(methods) - 0.3, -0.7)

@@ -47,7 +47,11 @@ def write_run(folder, config, classes=("normal", "ill"), skill=1.0, cases=30, ki
             "loss/cls": 2 / step,
             "loss/<u>": 1 / step,
         }
-        | ({"validation/accuracy": 1 - 1 / step, "validation/auc": None, "validation/loss/cls": 4 / step} if step % 2 else {})
+        | (
+            {"validation/accuracy": 1 - 1 / step, "validation/auc": None, "validation/loss/cls": 4 / step}
+            if step % 2
+            else {}
+        )
         for step in range(1, 6)
     ]
     run.metrics_file.write_text("".join(json.dumps(line) + "\n" for line in lines))

@@ -33,7 +33,9 @@ def most_confident(entry: Entry, count: int) -> list[Mistake]:
     own, task = entry.predictions, entry.run.record.task
     if task.is_multi_label:
         # How far each finding's log odds lie on the wrong side.
-        wrongness = np.where(np.isnan(own.labels), -np.inf, np.where(own.labels == 1, -own.scores, own.scores))
+        wrongness = np.where(
+            np.isnan(own.labels), -np.inf, np.where(own.labels == 1, -own.scores, own.scores)
+        )
         targets, confidence = wrongness.argmax(1), wrongness.max(1)
     else:
         targets = task.decide(own.probabilities)
@@ -94,7 +96,9 @@ def mistake_pictures(
         name = entry.predictions.ids[row]
         case = folder.catalogue.find(name)
         if case is None or case.pixels != entry.predictions.extra["image_sha256"][row]:
-            raise UserError(f"{folder.path} does not have the image {name!r} that {entry.run} was evaluated on.")
+            raise UserError(
+                f"{folder.path} does not have the image {name!r} that {entry.run} was evaluated on."
+            )
         subject = read_subject(case.image, predictor.settings.data, data=folder)
         choices = Choices(predictor.classes[target], maps=("occlusion",))
         found.append((name, _pictures(explainer(subject, choices))))

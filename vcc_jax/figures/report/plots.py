@@ -100,7 +100,9 @@ def _calibration_bins(entry: Entry) -> dict[str, list[float]]:
     if findings := _findings(entry):
         labels = np.concatenate([one.labels for one in findings])
         return calibration_curve(labels, np.concatenate([one.probabilities for one in findings]), PRESENT)
-    return calibration_curve(entry.predictions.labels, entry.predictions.probabilities, entry.run.record.positive)
+    return calibration_curve(
+        entry.predictions.labels, entry.predictions.probabilities, entry.run.record.positive
+    )
 
 
 def calibration(entries: Sequence[Entry]) -> Figure | None:

@@ -40,7 +40,9 @@ def overview(entries: Sequence[Entry]) -> Rows:
     if len(results) == 1:
         ((entry, own),) = results.items()
         return [["score", entry.name], *map(list, zip(names, _scores(own, names), strict=True))]
-    rows = [[entry.name, f"{own['n']} {own['split']}", *_scores(own, names)] for entry, own in results.items()]
+    rows = [
+        [entry.name, f"{own['n']} {own['split']}", *_scores(own, names)] for entry, own in results.items()
+    ]
     return [["run", "cases", *names], *rows]
 
 

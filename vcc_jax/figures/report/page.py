@@ -94,7 +94,7 @@ def _run_section(entry: Entry, prefix: str, gallery: Gallery) -> dict[str, objec
         section |= {
             "summary": f"{summary_of(result).rstrip('.')}. {how} {gallery.label or ''}".strip(),
             "metrics": metric_rows(result),
-            "tables": tables.findings(entry) | tables.groups(entry),
+            "tables": tables.breakdowns(entry),
             "notes": result["notes"],
         }
     return section

@@ -1,42 +1,29 @@
 """The tables of a report, as rows of plain text below a header."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import PureWindowsPath
 
 from vcc_jax.configuration.keys import flatten, show_value
 from vcc_jax.evaluation.comparison.formats import Rows, method_rows, pair_rows
-from vcc_jax.evaluation.display import format_interval, format_number, leading_metrics
+from vcc_jax.evaluation.display import finding_rows, format_number, group_rows, leading_metrics, with_interval
 from vcc_jax.figures.report.entries import Entry
 from vcc_jax.runs.evaluations import without_telling_names
-from vcc_jax.scoring.results import Estimate, ScoredCases
+from vcc_jax.scoring.results import ScoredCases
 from vcc_jax.sweeps.portable import without_folders
 from vcc_jax.sweeps.results import SweepResults, show_setting
 from vcc_jax.sweeps.trials import SCORES
 
 
 def _scores(result: ScoredCases, names: Sequence[str]) -> list[str]:
-    def cell(estimate: Estimate) -> str:
-        interval = format_interval(estimate).replace(" ", "\N{NO-BREAK SPACE}")
-        return f"{format_number(estimate['value'])} ({interval})".removesuffix(" ()")
-
-    return [cell(result["metrics"][name]) if name in result["metrics"] else "" for name in names]
-
-
-def _leading(results: Iterable[ScoredCases]) -> list[str]:
-    return list(dict.fromkeys(name for result in results for name in leading_metrics(result)))
-
-
-def _by_part(title: str, parts: Mapping[str, ScoredCases]) -> Rows:
-    names = _leading(parts.values())
-    rows = [[part or "(empty)", str(own["n"]), *_scores(own, names)] for part, own in parts.items()]
-    return [[title, "cases", *names], *rows]
+    return [with_interval(result["metrics"][name]) if name in result["metrics"] else "" for name in names]
 
 
 def overview(entries: Sequence[Entry]) -> Rows:
     """A score that picked a checkpoint comes first. A single run gets a row for each score."""
     results = {entry: entry.evaluation for entry in entries if entry.evaluation}
     picked = [entry.selected_by for entry, own in results.items() if entry.selected_by in own["metrics"]]
-    names = list(dict.fromkeys([*picked, *_leading(results.values())]))
+    leading = [name for own in results.values() for name in leading_metrics(own)]
+    names = list(dict.fromkeys([*picked, *leading]))
     if len(results) == 1:
         ((entry, own),) = results.items()
         return [["score", entry.name], *map(list, zip(names, _scores(own, names), strict=True))]
@@ -46,21 +33,16 @@ def overview(entries: Sequence[Entry]) -> Rows:
     return [["run", "cases", *names], *rows]
 
 
-def findings(entry: Entry) -> dict[str, Rows]:
-    """By caption. Only a multi-label task has this table."""
-    assert entry.evaluation is not None
-    parts = entry.evaluation.get("findings")
-    return {"Each finding, on the cases where it is known": _by_part("finding", parts)} if parts else {}
-
-
-def groups(entry: Entry) -> dict[str, Rows]:
-    """By caption, the results for each value of a column of `evaluate --by`."""
-    assert entry.evaluation is not None
-    tables = {}
-    for column, own in entry.evaluation["by"].items():
+def breakdowns(entry: Entry) -> dict[str, Rows]:
+    """By caption: the results for each finding, and for each value of a column of `evaluate --by`."""
+    result, tables = entry.evaluation, dict[str, Rows]()
+    assert result is not None
+    if "findings" in result:
+        tables["Each finding"] = finding_rows(result)
+    for column, groups in result["by"].items():
         if entry.scored and entry.scored.format_version == 1:  # It may have patients' ids for values.
-            own = without_telling_names(own, entry.predictions.patients)
-        tables[f"By {column}"] = _by_part(column, own)
+            groups = without_telling_names(groups, entry.predictions.patients)
+        tables[f"By {column}"] = group_rows(result | {"by": {column: groups}}, column)
     return tables
 
 

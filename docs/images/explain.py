@@ -21,7 +21,7 @@ from vcc_jax.figures.subjects import DataFolder, read_subject
 def first_positive_test_case(demo: Path) -> Explanation:
     predictor = vcc_jax.load(demo / "run")
     settings, positive = predictor.settings.data, predictor.run.record.positive
-    data = DataFolder(demo / "data", settings, predictor.classes)
+    data = DataFolder(demo / "data", settings, predictor.task)
     case = next(case for case in data.catalogue.cases if (case.split, case.label) == ("test", positive))
     subject = read_subject(case.image, settings, data=data)
     return Explainer(predictor, "")(subject, Choices(maps=("occlusion",)))

@@ -13,6 +13,7 @@ from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.figures import bags, maps
 from vcc_jax.figures.explanations import Choices, Explainer
 from vcc_jax.figures.subjects import DataFolder, read_subject
+from vcc_jax.tasks.single_label import SingleLabel
 
 IMAGE = EXAMPLE_DATA / "images" / "case0002.png"
 GAZE = EXAMPLE_DATA / "fixations.csv"
@@ -29,7 +30,7 @@ def texts(svg):
 
 
 def subject_of(path):
-    return read_subject(path, DataConfig(), data=DataFolder(EXAMPLE_DATA, DataConfig(), ("normal", "nodule")))
+    return read_subject(path, DataConfig(), data=DataFolder(EXAMPLE_DATA, DataConfig(), SingleLabel(("normal", "nodule"))))
 
 
 def test_vcc_net_gives_every_figure_of_its_paper(tiny_run, tmp_path, capsys):

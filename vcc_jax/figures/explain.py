@@ -95,7 +95,7 @@ def explain(
     predictors = [one if isinstance(one, Predictor) else load(one, overrides) for one in sources]
     settings = predictors[0].settings.data
     gazes = [None] * len(paths) if gaze is None else read_gaze(gaze, paths, settings)
-    folder = None if data is None else DataFolder(data, settings, predictors[0].classes)
+    folder = None if data is None else DataFolder(data, settings, predictors[0].task)
     if folder is not None and settings.bit_depth is None:
         settings = dataclasses.replace(settings, bit_depth=folder.catalogue.bit_depth)
     settings = with_bit_depth(settings, paths)

@@ -1,7 +1,6 @@
 """The images that figures are about, each with whatever gaze, mask and label is known."""
 
 import dataclasses
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +16,7 @@ from vcc_jax.imaging.decoded import DecodedImage
 from vcc_jax.imaging.overlays import Mask, Size, read_fitting_mask
 from vcc_jax.imaging.reading import image_id
 from vcc_jax.records.canvas import Frame, fit_gaze, fit_image, fit_mask
+from vcc_jax.tasks.task import Task
 
 SHOWN_SIDE = 640  # More than a panel has pixels.
 
@@ -39,9 +39,9 @@ class Subject:
 class DataFolder:
     """Finds an image's case by its pixels, so that a copy elsewhere is found too."""
 
-    def __init__(self, data: Path, settings: DataConfig, classes: Sequence[str]) -> None:
+    def __init__(self, data: Path, settings: DataConfig, task: Task) -> None:
         self.path = data
-        self.catalogue: Catalogue = read_catalogue(data, settings, classes=classes, make_splits=False)
+        self.catalogue: Catalogue = read_catalogue(data, settings, classes=task, make_splits=False)
         self.catalogue.problems.stop_on_errors(data)
 
     def find(self, path: Path, image: DecodedImage) -> Case:

@@ -81,7 +81,7 @@ def _evaluated(entry: Entry, data: Path | None, trust_code: bool) -> tuple[Predi
         raise UserError(f"{missing}Name the data folder that {run} was evaluated on with --data.")
     overrides = dict(override.split("=", 1) for override in kind.overrides)
     predictor = load(run, overrides, checkpoint=kind.checkpoint, trust_code=trust_code)
-    return predictor, DataFolder(data, predictor.settings.data, predictor.classes)
+    return predictor, DataFolder(data, predictor.settings.data, predictor.task)
 
 
 def mistake_pictures(

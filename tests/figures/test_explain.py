@@ -30,7 +30,9 @@ def texts(svg):
 
 
 def subject_of(path):
-    return read_subject(path, DataConfig(), data=DataFolder(EXAMPLE_DATA, DataConfig(), SingleLabel(("normal", "nodule"))))
+    return read_subject(
+        path, DataConfig(), data=DataFolder(EXAMPLE_DATA, DataConfig(), SingleLabel(("normal", "nodule")))
+    )
 
 
 def test_vcc_net_gives_every_figure_of_its_paper(tiny_run, tmp_path, capsys):

@@ -20,6 +20,7 @@ from vcc_jax.figures.names import run_names
 from vcc_jax.figures.subjects import DataFolder, read_subject
 from vcc_jax.files import local_path
 from vcc_jax.imaging.reading import image_id
+from vcc_jax.inference.ensemble import Ensemble
 from vcc_jax.inference.given_images import expand_images
 from vcc_jax.inference.predictor import Predictor, load
 from vcc_jax.records.bit_depth import with_bit_depth
@@ -82,6 +83,8 @@ def explain(
     `node` (x and y in pixels) and `block` choose the graph's node. `maps` are the explanations to make, of
     "occlusion" and "grad_cam".
     """
+    if isinstance(runs, Ensemble):
+        raise UserError("An ensemble has no maps of its own. Name its runs, and they are drawn side by side.")
     sources = [runs] if isinstance(runs, Source) else list(runs)
     paths, out = _image_paths(images), local_path(out)
     gaze, mask, data = (None if path is None else local_path(path) for path in (gaze, mask, data))

@@ -27,18 +27,6 @@ def explained_map(outputs: Outputs) -> Float[Array, "b h w c"] | None:
     return fine[-1] if fine else maps[0]
 
 
-def has_feature_map(method: Method, variables: Variables, summary: Summary | None) -> bool:
-    """Found without compiling. A bag's patches have maps of their own, but the photograph has none."""
-    examples = method.blank_examples(1)
-    if "windows" in examples:
-        return False
-    with method.numerics():
-        return (
-            explained_map(jax.eval_shape(method.predict, variables, examples, method.cast(summary)))
-            is not None
-        )
-
-
 def grad_cam(
     method: Method, variables: Variables, examples: DeviceExamples, summary: Summary | None
 ) -> Outputs:

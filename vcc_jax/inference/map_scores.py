@@ -47,11 +47,6 @@ class MapScores:
         if record["has_mask"]:
             self._keep(row, "attention_{}", localisation_scores(attention, record["mask"], record["inside"]))
 
-    def add_grad_cam(self, row: int, index: int, cells: Float[np.ndarray, "rows columns"]) -> None:
-        record = self._dataset[index]
-        values = resize(cells, record["mask"].shape)
-        self._keep(row, "grad_cam_{}", localisation_scores(values, record["mask"], record["inside"]))
-
     def add_explanations(
         self, row: int, record: Record, maps: Mapping[str, Float[np.ndarray, "h w"]]
     ) -> None:

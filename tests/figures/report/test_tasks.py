@@ -30,7 +30,7 @@ def evaluated(folder, **data):
     }
     run = vcc_jax.train(config_of(LinearHead, **overrides), data=folder / "data", out=folder / "run")
     predictor = vcc_jax.load(run, network=LinearHead)
-    vcc_jax.evaluate(predictor, data=folder / "data", explain=0)
+    vcc_jax.evaluate(predictor, data=folder / "data", explain=0, terms=False)
     page = vcc_jax.report(run, out=folder / "r.html").read_text()
     return predictor, read_sources([run.path])[0][0], page
 

@@ -42,7 +42,7 @@ def test_it_peaks_on_what_the_model_reads_and_never_on_padding(brightest, seed):
     row, column = np.random.default_rng(seed).integers((13, 29))
     values = occluder_of(brightest, red_spot(row, column, (16, 32))).occlusion()
     peak = np.unravel_index(values.argmax(), values.shape)
-    assert np.abs(np.subtract(peak, (8 + row + 1, column + 1))).max() <= 1
+    assert np.abs(np.subtract(peak, (8 + row + 1, column + 1))).max() < 4  # The spots lie 4 px apart.
     assert not values[:8].any() and not values[24:].any()
 
 

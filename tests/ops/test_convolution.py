@@ -96,3 +96,16 @@ def test_upsample_gives_each_pixel_a_2x2_cell():
     found = upsample(x, kernel)
     for i, j in np.ndindex(2, 2):
         np.testing.assert_allclose(found[:, i::2, j::2], x @ kernel[i, j], atol=1e-12)
+
+
+@pytest.mark.parametrize("size", [3, 7])
+def test_a_depthwise_convolution_over_a_bags_instances_equals_the_plain_form(size):
+    x, kernel = normal(3, 2, 5, 9, 4), normal(size, size, 1, 4)
+
+    def over_instances(convolve):
+        return jax.vmap(lambda x, kernel: convolve(x, kernel, 1, 4), (0, None))
+
+    with jax.enable_x64():
+        tuned, plain = (value_and_gradients(over_instances(form), x, kernel) for form in (conv, plain_conv))
+    for found, expected in zip(tuned, plain, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-11)

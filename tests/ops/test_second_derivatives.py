@@ -33,7 +33,7 @@ def graph(x, weights):
 OPERATIONS = {
     "winograd": (conv, (2, 28, 28, 64), (3, 3, 64, 64)),
     "strided": (lambda x, kernel: overlapping_max_pool(conv(x, kernel, 2)), (2, 8, 8, 3), (7, 7, 3, 4)),
-    "depthwise": (lambda x, kernel: conv(x, kernel, 1, 4), (2, 6, 6, 4), (7, 7, 1, 4)),
+    "depthwise": (lambda x, kernel: conv(x, kernel, 1, 4), (2, 6, 6, 4), (3, 3, 1, 4)),
     "batch_norm": (normed_over_two_shares, (2, 2, 3, 3, 4), (2, 4)),
     "head_norm": (normed_over_two_shares, (2, 2, 4), (2, 4)),
     "graph": (graph, (2, 8, 4), (4, 4)),

@@ -17,6 +17,11 @@ def conv(
         from vcc_jax.ops.cpu.convolution import cpu_conv
 
         return cpu_conv(x, kernel, stride)
+    is_depthwise = kernel.shape[2:] == (1, x.shape[-1])
+    if kernel.shape[0] == kernel.shape[1] and is_depthwise and stride == 1 and uses_cpu_kernels():
+        from vcc_jax.ops.cpu.depthwise import cpu_depthwise
+
+        return cpu_depthwise(x, kernel)
     return plain_conv(x, kernel, stride, groups)
 
 

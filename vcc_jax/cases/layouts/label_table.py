@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from vcc_jax.cases.layouts import public_tables
@@ -29,7 +30,7 @@ def read(folder: Path, paths: Sequence[Path], settings: DataConfig, problems: Pr
     tables = [read_label_table(path, chosen) for path in paths]
     public = public_tables.by_header(tables[0].header)
     roles = [_assign(table, public, chosen, settings) for table in tables]
-    _report_roles(roles[0], problems)
+    _report_roles(roles[0], settings, problems)
 
     names = [name for columns in roles for name in columns.table.text(columns["image"])]
     finder = ImageFinder(folder, names)
@@ -65,13 +66,15 @@ def _assign(
     for name in named:
         table.array(name)  # Refuses two different columns of one name.
     # Those who need no labels, such as the reading station, name the image as the label.
-    finds_label = not named and settings.label_column != "image"
+    finds_label = settings.label_column == "label" or not (named or settings.label_column == "image")
     return assign_roles(
         table, roles_for(table, finds_label), {**(public.columns if public else {}), **chosen}
     )
 
 
-def _report_roles(columns: Columns, problems: Problems) -> None:
+def _report_roles(columns: Columns, settings: DataConfig, problems: Problems) -> None:
+    if settings.label_column != "label":
+        columns = replace(columns, filled=columns.filled | {"label": settings.label_column})
     problems.notes += columns.notes()
     if "patient" in columns.left and "patient" not in columns:
         problems.warnings.append(

@@ -1,7 +1,7 @@
 """REFLACX (PhysioNet reflacx-xray-localization), with its images from MIMIC-CXR anywhere below the folder."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -62,8 +62,8 @@ def _columns(readings: Sequence[Reading]) -> dict[str, str]:
     }
 
 
-def _fixations(folder: Path, reading: Reading) -> tuple[Fixations, int]:
-    """Those within the part of the image that was on the screen, and the number of the others on the image."""
+def _fixations(folder: Path, reading: Reading) -> tuple[Fixations, Counter[str]]:
+    """Those within the part of the image that was on the screen, and how many are left out for each reason."""
     if min(reading.size) <= 0:
         raise UserError(f"{reading.where}: image_size_x and image_size_y must be above 0.")
     table = read_table(
@@ -82,7 +82,10 @@ def _fixations(folder: Path, reading: Reading) -> tuple[Fixations, int]:
         fixations = replace(fixations, view=view.T)
     fixations = fixations.in_fractions(*reading.size)
     is_unseen &= fixations.on_image  # Those off the image are counted with all others that are.
-    return fixations.take(np.isfinite(x + y + start + end) & ~is_unseen), int(is_unseen.sum())
+    is_lost = ~np.isfinite(x + y + start + end)
+    left_out = {"outside the zoomed view": is_unseen & ~is_lost, "without a position or a time": is_lost}
+    counts = Counter({reason: int(rows.sum()) for reason, rows in left_out.items()})
+    return fixations.take(~is_lost & ~is_unseen), counts
 
 
 def _split(reading: Reading, problems: Problems) -> str:
@@ -112,16 +115,15 @@ def read(folder: Path, sheets: Sequence[Path], problems: Problems) -> Listing:
         )
     images = images_by_id(folder, readings)
     report_absent(sheets[0].parent, readings, images, problems)
-    entries, by_id, unseen = [], {}, 0
+    entries, by_id, left_out = [], {}, Counter[str]()
     for name, path in tqdm(images.items(), desc="Reading fixations", unit=" cases", delay=1, disable=None):
         own = readings[name]
         entries.append(Entry(name, path, own[0].where, _columns(own), _split(own[0], problems)))
         with problems.collecting():
             parts, counts = zip(*(_fixations(sheets[0].parent, reading) for reading in own), strict=True)
             by_id[name] = Fixations.join(parts)
-            unseen += sum(counts)
-    if unseen:
-        problems.notes.append(f"Fixations outside the zoomed view are left out ({unseen:,}).")
+            left_out = sum(counts, left_out)
+    problems.notes += [f"Fixations {reason} are left out ({count:,})." for reason, count in left_out.items()]
     if any(entry.split for entry in entries):
         problems.notes.append(
             "MIMIC-CXR's validate cases count as train, and a validation split is drawn from train."

@@ -62,12 +62,12 @@ def test_a_frozen_backbone_keeps_the_weights_and_statistics_of_its_file(tmp_path
     state = step.devices.replicate(step.fresh_state(variables))
     state, _ = step(state, step.devices.shard(jax.tree.map(lambda x: x[None, None], examples())), 0)
     np.testing.assert_array_equal(
-        state["params"]["backbone"]["conv1"]["kernel"], tensors["conv1.weight"].transpose(2, 3, 1, 0)
+        state.params["backbone"]["conv1"]["kernel"], tensors["conv1.weight"].transpose(2, 3, 1, 0)
     )
     np.testing.assert_array_equal(
-        state["batch_stats"]["backbone"]["bn1"]["variance"], tensors["bn1.running_var"]
+        state.batch_stats["backbone"]["bn1"]["variance"], tensors["bn1.running_var"]
     )
-    after = flatten_dict(state)
+    after = flatten_dict(state.variables)
     changed = {
         path for path, value in flatten_dict(variables).items() if not np.array_equal(value, after[path])
     }

@@ -85,10 +85,11 @@ def test_images_without_gaze_are_named_with_the_choices(run, tmp_path, capsys):
         (["train", "dcamil_dr", "--data", data, "--out", tmp_path / "run", *words(EXACT)], ["case000"]),
     ):
         code, out, err = vcc(capsys, *command)
-        assert (code, out) == (2, "")
-        message = err.splitlines()[-1]
-        assert all(part in message for part in (*named, "--gaze", "leave them out", "input.selection=grid"))
-        assert "case0004" not in message
+        assert code == 2
+        assert ("case0004" in out) == ("--gaze" in command)  # The images with gaze are still predicted.
+        assert not any(name in out for name in named)
+        assert all(part in err for part in (*named, "--gaze", "leave them out", "input.selection=grid"))
+        assert "case0004" not in err
 
 
 def test_ms_da_mil_trains_in_two_stages_and_resumes_in_either(fundus, tmp_path):

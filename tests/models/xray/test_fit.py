@@ -30,7 +30,7 @@ def test_fits_and_predicts(preset):
     for name in set(step.stage.terms) - {"adversarial"}:  # Its two sides pull against each other.
         assert history[-1][f"loss/{name}"] < history[0][f"loss/{name}"] - 0.02, name
 
-    variables = jax.device_get({name: state[name] for name in ("params", "batch_stats")})
+    variables = jax.device_get(state.variables)
     predict = jax.jit(lambda own, given, probe: method.predict(own, given, summary, Context(probe=probe)))
     no_probe = np.zeros(jax.eval_shape(predict, variables, data, None)["features"].shape, np.float32)
     outputs = jax.device_get(predict(variables, data, no_probe))

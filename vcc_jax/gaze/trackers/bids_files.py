@@ -72,7 +72,8 @@ def read_recording(path: Path, sidecar: Sidecar) -> Table:
     reader = csv.reader(io.StringIO(read_unpacked(path), newline=None), delimiter="\t")
     listed = sidecar.get("Columns")
     header = list(map(str, listed)) if isinstance(listed, list) else []
-    blocks, block, lines = [], [], []
+    blocks, block = [], []
+    lines: list[int] = []
     try:
         for row in reader:
             if not "".join(row).strip():

@@ -110,6 +110,7 @@ class _Parser:
 
         is_load = words[:2] == ["!V", "IMGLOAD"] and len(words) > 3 and not pattern
         is_variable = words[:2] == ["!V", "TRIAL_VAR"]
+        name: str | None
         if is_load:
             name, place = self._loaded(words[2], words[3:])
         elif is_variable and not pattern:

@@ -59,9 +59,9 @@ def read(export: Export) -> Recording:
         return tobii.read(export)
 
     recording = Recording([])
-    common = {role: shared[role] for role in ("time", "reader", "trial") if role in shared}
+    common: dict[str, str] = {role: shared[role] for role in ("time", "reader", "trial") if role in shared}
     for name, parts in snapshots.items():
-        own = {role: parts[role] for role in ("x", "y", "event", "fixation") if role in parts}
+        own: dict[str, str] = {role: parts[role] for role in ("x", "y", "event", "fixation") if role in parts}
         if not is_one_of(table, own.get("event"), "fixation").any():
             own.pop("event", None)
         units = SURFACE_FRACTIONS if _is_in_fractions(own["x"]) else SURFACE_PIXELS

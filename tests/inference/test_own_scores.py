@@ -33,10 +33,15 @@ def spread(outputs, batch):
     return vcc_jax.Term.mean_of((own - jnp.mean(own, where=batch.valid)) ** 2, batch.valid)
 
 
+def decay(outputs, batch, *, params):
+    return vcc_jax.Term(jnp.sum(params["logits"]["kernel"] ** 2), jnp.ones(()))
+
+
 def get_config():
     config = linear()
     config.metrics.brier = vcc_jax.metric(brier, higher_is_better=False)
     config.loss.size, config.loss.spread = vcc_jax.term(size, 0.1), vcc_jax.term(spread, 0.1)
+    config.loss.decay = vcc_jax.term(decay, 0.1)
     return config
 """
 
@@ -82,6 +87,8 @@ def test_evaluate_scores_them_with_intervals(runs, results):
             found["low"] < found["value"] == pytest.approx(value, rel=1e-4) and found["value"] < found["high"]
         )
     np.testing.assert_allclose([float(row["loss/size"]) for row in rows], logits**2, rtol=1e-4)
+    kernel = vcc_jax.load(runs[0]).variables["params"]["logits"]["kernel"]
+    assert results[0]["metrics"]["loss/decay"]["value"] == pytest.approx(np.square(kernel).sum(), rel=1e-5)
     # Leaving a case out lowers a sum of squares by n / (n - 1) times its own square.
     squares = (logits - logits.mean()) ** 2
     shares = squares.mean() + 6 / 5 * (squares - squares.mean())

@@ -88,6 +88,13 @@ def test_a_finding_that_cannot_be_ranked_is_named_and_left_out_of_the_mean(state
     assert result["notes"][0].endswith(": mass.")
 
 
+def test_a_resample_that_misses_a_rare_finding_still_averages_over_it():
+    labels = np.float32([[1, 1, 1], [0, 0, 0], [1, 0, 1], [0, 0, 0]])
+    logits = (2 * labels - 1) * [1, -1, 1]  # The AUCs are 1, 0 and 1.
+    draws = TASK.metrics(labels, special.expit(logits), logits)(np.array([[0.0, 1, 2, 1]]))
+    assert draws["auc"] == pytest.approx([2 / 3]) and np.isnan(draws["auc/mass"])
+
+
 def test_confident_findings_keep_their_order():
     logits = np.array([[-70, -30, 20, 40, 70]], np.float32)
     np.testing.assert_allclose(TASK.log_odds(np.asarray(TASK.activate(logits))), logits, rtol=1e-5)

@@ -90,7 +90,7 @@ def predict_cases(
     notes = []
     if lost := [name for term in terms if (name := TERM_PREFIX + term.name) not in values]:
         notes.append(
-            f"No score for {', '.join(lost)}: a term must work outside training, and must heed batch.valid."
+            f"No score for {', '.join(lost)}: a term must be finite outside training, and heed batch.valid."
         )
     if np.isfinite(maps.values.get(ATTENTION_CC, np.nan)).any():
         values[ATTENTION_CC] = CaseValues(maps.values[ATTENTION_CC], np.ones(count))

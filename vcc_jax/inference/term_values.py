@@ -60,7 +60,9 @@ class _SumTerms:
             return sums_of(prediction_pass(method, weights, alone, summary))
 
         def of_rows(keep: Bool[Array, " b"]) -> dict[str, Float[Array, " 2"]]:
-            return sums_of(dataclasses.replace(whole, batch=whole.batch.replace(valid=whole.batch.valid & keep)))
+            return sums_of(
+                dataclasses.replace(whole, batch=whole.batch.replace(valid=whole.batch.valid & keep))
+            )
 
         rows = len(examples["valid"])
         if self.scope == "case":
@@ -68,7 +70,9 @@ class _SumTerms:
         whole = prediction_pass(method, weights, examples, summary)
         if self.scope == "others":  # What does not depend on `valid`, such as the model, still runs once.
             return cast(Outputs, {_SUMS: jax.vmap(of_rows)(~jnp.eye(rows, dtype=bool))})
-        return cast(Outputs, {_SUMS: {name: jnp.tile(pair, (rows, 1)) for name, pair in sums_of(whole).items()}})
+        return cast(
+            Outputs, {_SUMS: {name: jnp.tile(pair, (rows, 1)) for name, pair in sums_of(whole).items()}}
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +91,7 @@ class TermValues:
         return min(self.count, train.microbatch_size or train.batch_size)
 
     def of(self, terms: Sequence[BoundTerm]) -> dict[str, CaseValues]:
-        """By "loss/<term>". Those that cannot be computed case by case outside training are left out."""
+        """By "loss/<term>". Those without finite shares outside training are left out."""
         sums = self._sums(terms, "case")
         of_batch = self._sums([term for term in terms if not term.per_example], "batch")
         mixing = [name for name, whole in of_batch.items() if not self._adds_up(sums.get(name), whole)]
@@ -96,7 +100,8 @@ class TermValues:
             sums.pop(name, None)
             if name in of_others and (of_others[name] != of_batch[name]).any():  # Or else it ignores `valid`.
                 sums[name] = self._jackknife(of_batch[name], of_others[name])
-        return {name: CaseValues(ratio(own[:, 0], own[:, 1]), own[:, 1]) for name, own in sums.items()}
+        finite = {name: own for name, own in sums.items() if np.isfinite(own).all()}
+        return {name: CaseValues(ratio(*own.T), own[:, 1]) for name, own in finite.items()}
 
     def _sums(self, terms: Sequence[BoundTerm], scope: Scope) -> dict[str, Sums]:
         if not terms:
@@ -107,13 +112,17 @@ class TermValues:
         compute = _SumTerms(fixed, compilation_key(fixed, [term.function for term in terms]), scope)
         forward = Forward(method, devices, predictor.summary, compute, (_SUMS,))
         with method.numerics():
-            variables = devices.replicate(jax.device_get(predictor.variables) | {_OPTIONS: method.cast(traced)})
+            variables = devices.replicate(
+                jax.device_get(predictor.variables) | {_OPTIONS: method.cast(traced)}
+            )
 
         def load(row: int) -> Example:
             # Domains are those of the training split, so no evaluated case has one.
             return self.load(row) | {"position": np.array(row, np.uint32), "domain": np.array(-1, np.int32)}
 
-        rows = [own[_SUMS] for own in forward.each(variables, load, self.count, self.batch_size, self.longest)]
+        rows = [
+            own[_SUMS] for own in forward.each(variables, load, self.count, self.batch_size, self.longest)
+        ]
         return {name: np.array([row[name] for row in rows], float) for name in rows[0]}
 
     def _batch_sums(self, values: np.ndarray) -> np.ndarray:
@@ -122,10 +131,13 @@ class TermValues:
         return sums[np.arange(self.count) // self.batch_size]
 
     def _adds_up(self, of_case: Sums | None, of_batch: Sums) -> bool:
-        if of_case is None:
+        """Whether the cases' own sums give each full batch's value, so that they do not interact."""
+        if of_case is None or of_case[of_case[:, 1] == 0, 0].any():
             return False
+        full = self.count - self.count % self.batch_size
+        added, whole = (ratio(*sums[:full].T) for sums in (self._batch_sums(of_case), of_batch))
         rounding = 1e-2 if self.predictor.settings.precision == "bfloat16" else 1e-4
-        return np.allclose(self._batch_sums(of_case), of_batch, rtol=rounding, atol=0)
+        return np.allclose(added, whole, rtol=rounding, atol=0, equal_nan=True)
 
     def _jackknife(self, of_batch: Sums, of_others: Sums) -> Sums:
         """Shares that add up to each batch's sums, and differ by what leaving their case out changes."""

@@ -87,6 +87,8 @@ class FindingMetrics:
         }
 
     def __call__(self, weights: Weights) -> dict[str, Draws]:
+        # The first row is the cases as they are.
+        weights = np.vstack([np.ones(weights.shape[1]), weights])
         each = [own(weights[:, one.rows]) for one, own in zip(self.findings, self.metrics, strict=True)]
         values = _means(each, METRICS)
         support = np.column_stack([weights[:, one.rows] @ one.labels for one in self.findings])
@@ -94,14 +96,19 @@ class FindingMetrics:
         values["f1_weighted"] = ratio(np.nansum(f1 * support, axis=1), support.sum(1))
         if decided := [own(weights[:, one.rows]) for one, own in self.at_threshold.items()]:
             values |= {f"{name}_at_threshold": mean for name, mean in _means(decided, AT_THRESHOLD).items()}
-        return values | {f"auc/{one.name}": own["auc"] for one, own in zip(self.findings, each, strict=True)}
+        values |= {f"auc/{one.name}": own["auc"] for one, own in zip(self.findings, each, strict=True)}
+        return {name: draws[1:] for name, draws in values.items()}
 
 
 def _means(each: Sequence[Mapping[str, Draws]], names: Sequence[str]) -> dict[str, Draws]:
+    """Where a resample misses a rare finding, the first row stands in, so that all average the same findings."""
     by_finding = {name: np.column_stack([own[name] for own in each]) for name in names}
     # Leaving out a finding that is never predicted would reward ignoring it.
     by_finding["precision"][by_finding["recall"] == 0] = 0
-    return {name: mean_of_defined(values) for name, values in by_finding.items()}
+    return {
+        name: mean_of_defined(np.where(np.isnan(values), values[0], values))
+        for name, values in by_finding.items()
+    }
 
 
 def score_findings(

@@ -17,7 +17,7 @@ from vcc_jax.tasks.task import Task
 
 
 def runs_defining(metric: str | None, runs: Sequence[ScoredRun]) -> list[ScoredRun]:
-    return [run for run in runs if run.source and metric in run.source.record.settings.metrics]
+    return [run for run in runs if run.source and metric in run.source.record.config["metrics"]]
 
 
 def _definition(run: ScoredRun, group: str, name: str) -> object:
@@ -70,7 +70,7 @@ class ComparedMetrics:
                 f"{lacking[0].path} has no {chosen} for its cases. If the run has that score, "
                 "`vcc evaluate` stores it."
             )
-        of_runs = [name for run in runs if run.source for name in run.source.record.settings.metrics]
+        of_runs = [name for run in runs if run.source for name in run.source.record.config["metrics"]]
         choose(dict.fromkeys([*task.metric_names, *own, *of_runs, *stored]), chosen, "metric")
         return cls(task, chosen, own, stored)
 

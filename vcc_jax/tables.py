@@ -165,7 +165,7 @@ class Table:
         else:
             return np.strings.replace(cells, ",", ".")
         raise UserError(
-            f"{self.where(unclear)}: {name} is {cells[unclear][:60]!r}, where the mark could be a decimal "
+            f"{self.where(int(unclear))}: {name} is {cells[unclear][:60]!r}, where the mark could be a decimal "
             "or a thousands separator. Save the numbers without thousands separators."
         )
 

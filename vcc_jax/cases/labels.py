@@ -57,6 +57,7 @@ def assign_labels(
     listing: Listing, settings: DataConfig, trained: Sequence[str] | Task | None, problems: Problems
 ) -> tuple[Task, dict[str, Label]]:
     """The task, and by id the label of each entry that is not dropped. `trained` is a run's task, or its classes."""
+    classes: tuple[str, ...] | None
     if isinstance(trained, Task):
         classes, has_findings = trained.classes, trained.is_multi_label
     else:

@@ -46,7 +46,7 @@ class PublicTable:
 
 def _complete_nih(listing: Listing, folder: Path, problems: Problems) -> None:
     listing.joins_findings = True
-    splits = {}
+    splits: dict[str, str] = {}
     for split, name in (("train", "train_val_list.txt"), ("test", "test_list.txt")):
         if path := find_file(folder, name):
             splits |= dict.fromkeys(map(image_id, read_text(path).split()), split)

@@ -90,10 +90,11 @@ def basic_changes(batch: Batch, keys: PRNGKeyArray, **amounts: Any) -> Batch:
         return batch.replace(**jax.vmap(change)(keys, pictures)._asdict())
     # The patches of a bag share one draw, so that their order does not matter.
     change_bags = jax.vmap(jax.vmap(change.of_patch, (None, 0, 0)))
-    assert batch.mask is not None
+    masks = batch.mask
+    assert masks is not None
     if batch.surround is not None:
-        batch = batch.replace(surround=change_bags(keys, batch.surround, batch.mask).image)
-    patches = change_bags(keys, batch.image, batch.mask)
+        batch = batch.replace(surround=change_bags(keys, batch.surround, masks).image)
+    patches = change_bags(keys, batch.image, masks)
     return batch.replace(image=patches.image, mask=patches.mask)
 
 

@@ -37,7 +37,7 @@ def declared_options(
     }
 
 
-def _map_values(function: Callable[..., object], *options: Mapping[str, object]) -> dict[str, Any]:
+def _map_values(function: Callable[..., object], *options: Mapping[str, Any]) -> dict[str, Any]:
     """Over the options and the entries of those that are dicts. A tuple is one value."""
     mapped = {}
     for name, first in options[0].items():

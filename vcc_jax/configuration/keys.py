@@ -24,10 +24,9 @@ def to_nested(value: object) -> Any:
     """A copy made of dicts and tuples. Functions and classes stay as they are."""
     if isinstance(value, Mapping | ConfigDict):
         return {str(key): to_nested(item) for key, item in value.items()}
-    is_sequence = isinstance(value, list | tuple) and not hasattr(
-        value, "_fields"
-    )  # A named tuple is an object.
-    return tuple(map(to_nested, value)) if is_sequence else value
+    if hasattr(value, "_fields"):  # A named tuple is an object.
+        return value
+    return tuple(map(to_nested, value)) if isinstance(value, list | tuple) else value
 
 
 def _is_opaque(value: object) -> bool:

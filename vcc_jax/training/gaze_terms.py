@@ -83,7 +83,7 @@ def observed_need(step: Step, name: str, has_masks: bool) -> Need:
         params = flatten_dict(weights["params"], sep="/")
         real, _ = program.run_model(params, weights["batch_stats"], examples, extras)
         batch = real.batch
-        made_up = _MadeUpPass(**vars(real) | {"outputs": _made_up(real.outputs, batch)})
+        made_up = replace(_MadeUpPass(**vars(real)), outputs=_made_up(real.outputs, batch))
         empty = _with_empty_maps(batch)
         cases = batch, _without_fixations(batch), empty, replace(empty, has_gaze=~batch.has_gaze)
         return [tuple(replace(made_up, batch=case).compute(term)) for case in cases]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.findings import GRADES, copy_with_findings_and_grades
-from support.sweeps import states, table
+from support.sweeps import Trivial, states, table
 from support.tiny import LINEAR
 
 import vcc_jax
@@ -61,3 +61,9 @@ def test_an_own_metric_chooses_among_trials_of_grades_that_stop_early(tmp_path, 
     (chosen,) = table(out, "results.csv")
     assert float(chosen["test_error_low"]) < float(chosen["test_error"]) < float(chosen["test_error_high"])
     assert "test_kappa" in chosen and "validation_kappa" in rows[0]
+
+
+def test_a_worker_process_finds_the_code_of_a_config_that_was_loaded_from_a_file(tmp_path):
+    study = Study({"mine": vcc_jax.get_config(LINEAR)})
+    vcc_jax.sweep(study, data=tmp_path / "data", out=tmp_path / "out", workers=1, objective=Trivial())
+    assert states(tmp_path / "out") == ["finished"]

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from vcc_jax.configuration.user_code import Bundle
 from vcc_jax.errors import Interrupted, TrainingError, UserError
 from vcc_jax.files import local_path
 from vcc_jax.records.sources import Data, data_folder
@@ -86,7 +87,16 @@ def sweep(
     data = data_folder(data, configs[0][1].data)  # Workers are other processes.
     # Starting JAX here would take the memory of the GPUs, which are the workers'.
     is_traced = workers == 0 or not visible_gpus()
-    job = Job(request, plan.code(), data.absolute(), folder.path.absolute(), devices, objective, is_traced)
+    job = Job(
+        Bundle.installed(),
+        request,
+        plan.code(),
+        data.absolute(),
+        folder.path.absolute(),
+        devices,
+        objective,
+        is_traced,
+    )
     settings = None if slurm is None else cluster.parameters(slurm)
     with stopping_on_faults(), folder.launching():
         if earlier := folder.earlier_record():

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
+from vcc_jax.configuration.user_code import Bundle
 from vcc_jax.errors import TrainingError, UserError
 from vcc_jax.evaluation.display import format_number
 from vcc_jax.files import write_atomically
@@ -34,6 +35,7 @@ TABLE_TIME_SHARE = 0.02
 class Job:
     """What a launch hands to its workers."""
 
+    bundles: tuple[Bundle, ...]  # Unpickled first, so that the functions of config files are found.
     request: Request
     code: list[str]  # Its fingerprints at the launch.
     data: Path

@@ -73,7 +73,9 @@ def wanted_numbers(choice: str | MakeOptimizer) -> dict[str, str]:
         for name, parameter in inspect.signature(make).parameters.items()
         if name not in fixed_arguments(make)
     }
-    wanted = {name: name for name in ("learning_rate", "momentum", "weight_decay") if name in parameters}
+    wanted: dict[str, str] = {
+        name: name for name in ("learning_rate", "momentum", "weight_decay") if name in parameters
+    }
     if "learning_rate" in wanted or "learning_rate" in fixed_arguments(make):
         return wanted
     for name, parameter in parameters.items():

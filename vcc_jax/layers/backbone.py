@@ -72,7 +72,7 @@ def feature_maps(module: nn.Module, image: Float[Array, "b h w 3"], context: Con
     """Runs a backbone, which may return one map or several."""
     returned = module(image, **_further_arguments(module, context))
     maps = list(returned) if isinstance(returned, list | tuple) else [returned]
-    shapes = [getattr(one, "shape", ()) for one in maps]
+    shapes: list[tuple[int, ...]] = [getattr(one, "shape", ()) for one in maps]
     are_maps = bool(maps) and all(len(shape) == 4 and shape[0] == len(image) for shape in shapes)
     if not are_maps or shapes != sorted(shapes, key=lambda shape: -shape[1]):
         found = ", ".join(str(getattr(one, "shape", type(one).__name__)) for one in maps) or "nothing"

@@ -45,6 +45,8 @@ def examples(canvas=CANVAS):
                 "image": np.repeat(grey[..., None] * 65535, 3, -1).astype(np.uint16),
                 "gaze": np.exp(-((rows - y) ** 2 + (columns - x) ** 2) / 128).astype(np.float32),
                 "inside": np.ones(canvas, bool),
+                "mask": square,
+                "has_mask": np.asarray(True),
                 "fixations": np.float32([[x / 64, y / 64, 0.4], [(x + 3) / 64, y / 64, 0.2]]),
                 "has_gaze": np.asarray(True),
                 "label": np.int32(label),

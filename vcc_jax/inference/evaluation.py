@@ -24,7 +24,6 @@ from vcc_jax.runs.evaluations import (
     Kind,
     ScoredWeights,
     check_out_folder,
-    folder_for,
     remember_data_folder,
     save_evaluation,
     short_digest,
@@ -145,9 +144,11 @@ def evaluate(
     this user trained the run; a `config` gives metrics and terms in their place. `explain` is the number of
     cases on which occlusion maps are scored.
     """
+    loaded: Predictor | Ensemble
     if isinstance(run, Ensemble):
-        run = list(run.members)
-    loaded = load(run, overrides, devices=devices, trust_code=trust_code)
+        loaded = load(run.members, overrides)
+    else:
+        loaded = load(run, overrides, devices=devices, trust_code=trust_code)
     own_run = loaded.run if isinstance(loaded, Predictor) else None
     out = None if out is None else check_out_folder(own_run, local_path(out))
     members = [RunOnData.of(predictor, data) for predictor in _members_of(loaded)]
@@ -197,10 +198,10 @@ def evaluate(
     }
     if own_run is None:
         result["members"] = [member.predictor.run.path.resolve().name for member in members]
-    if (folder := out or (own_run and folder_for(own_run, kind, fingerprint))) is None:
+    if own_run is None and out is None:
         log.info("An ensemble has no folder of its own. --out DIR keeps its predictions, for `vcc compare`.")
         return with_provenance(result, kind, _weights(loaded), fingerprint)
-    saved = save_evaluation(own_run, result, predictions, kind, _weights(loaded), fingerprint, folder)
+    saved = save_evaluation(own_run, result, predictions, kind, _weights(loaded), fingerprint, out)
     remember_data_folder(fingerprint, dataset.path)
     log.info(f"The results ({kind.describe()}) are in {saved.folder}.")
     return saved.result

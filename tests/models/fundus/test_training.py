@@ -88,7 +88,7 @@ def test_images_without_gaze_are_named_with_the_choices(run, tmp_path, capsys):
         assert code == 2
         assert ("case0004" in out) == ("--gaze" in command)  # The images with gaze are still predicted.
         assert not any(name in out for name in named)
-        assert all(part in err for part in (*named, "--gaze", "leave them out", "input.selection=grid"))
+        assert all(part in err for part in (*named, "--gaze", "leave them out", "input.selection=grid")), err
         assert "case0004" not in err
 
 

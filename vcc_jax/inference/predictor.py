@@ -172,10 +172,10 @@ class Predictor(Predicts):
         self, name: str, image: Path | np.ndarray, gaze: Gaze | None, data: DataConfig
     ) -> tuple[Example, Loaded]:
         """One image as the model takes it, and what is known about it."""
-        loaded = load_image(image, self.method.input, data, gaze)
         has_gaze = usable_gaze(gaze) is not None
         if not has_gaze:
             self.method.require_gaze([name])
+        loaded = load_image(image, self.method.input, data, gaze)
         statistics = Statistics.of(loaded.record, loaded.frame)
         oddities = find_oddities(loaded.decoded, statistics, self.run.record.appearance)
         return loaded.example, Loaded(name, loaded.frame, self.uses_gaze and has_gaze, oddities)

@@ -38,6 +38,8 @@ from vcc_jax.resolution.loading import list_configs as list_configs
 from vcc_jax.resolution.small import small_overrides as small_overrides
 from vcc_jax.runtime.hosts import join_hosts as join_hosts
 from vcc_jax.station.server import Station as Station
+from vcc_jax.station.summary import summarise_readings as summarise_readings
+from vcc_jax.station.withdrawal import withdraw_readings as withdraw_readings
 from vcc_jax.sweeps.launch import list_trials as list_trials
 from vcc_jax.sweeps.launch import sweep as sweep
 from vcc_jax.sweeps.results import read_sweep as read_sweep

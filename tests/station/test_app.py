@@ -1,4 +1,3 @@
-import contextlib
 import json
 import shutil
 import socket
@@ -10,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from support.folders import make_folder, noise, save, save_dicom
-from support.station import address, post, queue_of, resting_at
+from support.station import address, opened, post, queue_of, resting_at
 
 from vcc_jax import Station, UserError, convert_gaze
 from vcc_jax.gaze.fixations import read_fixations
@@ -26,10 +25,6 @@ def images(tmp_path):
     for number, name in enumerate(["=a", "b", "c"]):
         save(tmp_path / "images" / f"{name}.png", noise(number, (50, 200)))
     return tmp_path / "images"
-
-
-def opened(data, **options):
-    return contextlib.closing(Station(data, **{"port": 0, "shuffle": False} | options))
 
 
 @pytest.fixture
@@ -87,7 +82,7 @@ def test_the_datas_labels_are_kept(tmp_path):
     assert [row[key] for key in ("label", "reader_label", "patient", "split")] == ["1", "0", "p1", "test"]
 
 
-def test_a_reader_goes_on_later_and_cannot_change_an_answer(station, client, images):
+def test_a_reader_goes_on_later_and_cannot_overwrite_an_answer(station, client, images):
     post(client, 1, "answer", reader="Ann", label="no", trace=resting_at(5, 5))
     station.close()
     with opened(images) as again:
@@ -114,9 +109,9 @@ def test_nothing_that_a_reader_is_sent_holds_a_name_or_the_datas_order(tmp_path,
         assert queue != queue_of(client, "bo")
     sent = str([queue, *((reply.headers, reply.json) for reply in replies)])
     assert not [word for word in ("effusion", "healthy", "scan") if word in sent]
-    assert {tuple(item) for item in queue} == {("answer", "key", "place")}
+    assert {tuple(item) for item in queue} == {("answer", "final", "key", "place", "sawModel")}
     assert [item["place"] for item in queue] == list(range(1, 13))
-    assert sorted(reply.status_code for reply in replies) == [200] * 10 + [400] * 2
+    assert sorted(reply.status_code for reply in replies) == [200] * 10 + [422] * 2
     assert "effusion/scan0.png is damaged" in caplog.text
 
 
@@ -185,7 +180,25 @@ def test_images_arrive_at_full_depth_without_their_tags(tmp_path):
         client = station.app.test_client()
         good = client.get(address(client, 0))
     assert good.headers["X-Shape"] == "2,3,1"
-    assert_array_equal(np.frombuffer(good.data, "<u2"), values.ravel())
+    assert_array_equal(np.frombuffer(good.data, "<f4"), values.ravel())
+    assert "Secret" not in str(good.headers)
+
+
+def test_a_dicom_file_arrives_with_its_whole_range_in_its_own_units(tmp_path):
+    stored = np.array([[0, 24, 1024], [1064, 2024, 4000]], np.uint16)
+    window = {"RescaleIntercept": -1024, "RescaleSlope": 1, "WindowCenter": 40, "WindowWidth": 400}
+    save_dicom(tmp_path / "data" / "a.dcm", stored, Modality="CT", **window)
+    save_dicom(tmp_path / "data" / "b.dcm", stored, VOILUTFunction="SIGMOID", **window)
+    with opened(tmp_path / "data", classes=["a", "b"]) as station:
+        client = station.app.test_client()
+        linear, curved = (client.get(address(client, number)) for number in range(2))
+    units = stored.ravel() - 1024.0
+    assert_array_equal(np.frombuffer(linear.data, "<f4"), units)
+    scale = json.loads(linear.headers["X-Scale"])
+    assert [scale[key] for key in ("low", "high", "window", "level", "unit")] == [-1024, 2976, 400, 40, "HU"]
+    assert_array_equal(np.frombuffer(curved.data[:24], "<f4"), units)
+    sigmoid = 1 / (1 + np.exp(-4 * (units - 40) / 400))
+    assert_allclose(np.frombuffer(curved.data[24:], "<u2") / 65535, sigmoid, atol=1e-4)
 
 
 def test_a_dark_image_is_shown_at_the_bit_depth_of_the_others(tmp_path):
@@ -243,6 +256,17 @@ def test_beyond_loopback_a_token_is_needed(station, images, tmp_path):
     with opened(images, out=tmp_path / "new", classes=["a", "b"], token=True) as locked:
         assert locked.app.test_client().get("/").status_code == 401
         assert locked.app.test_client().get(locked.url).status_code == 302
+
+
+def test_the_token_lasts_until_it_is_renewed_and_is_not_among_the_readings(images, tmp_path):
+    def token(out, **options):
+        with opened(images, out=tmp_path / out, classes=["a", "b"], **options) as station:
+            return station.url.partition("token=")[2]
+
+    first = token("one", token=True)
+    assert len(first) >= 32 and first == token("one", token=True) != token("two", token=True)
+    assert not [path for path in (tmp_path / "one").iterdir() if first in path.read_text()]
+    assert first != token("one", new_token=True) == token("one", token=True)
 
 
 def test_a_request_past_the_limit_is_refused(client):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from PIL import Image
-from support.station import post, queue_of, resting_at, resting_in_turn
+from support.station import post, queue_of, resting_at, resting_in_turn, review
 from support.tiny import EXAMPLE_DATA
 
 import vcc_jax
@@ -15,18 +15,13 @@ from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.records.canvas import Frame, make_record
 from vcc_jax.station.assistant import Assistant
+from vcc_jax.station.question import Question
 from vcc_jax.station.trace_length import TraceLength
 from vcc_jax.tables import read_table
 
 
 def opened(run, out):
     return contextlib.closing(Station(EXAMPLE_DATA, out, run=run, port=0, shuffle=False))
-
-
-def review(client, number, label):
-    opinions = post(client, number, "model").json["opinions"]
-    shown = {kind: opinion["probabilities"] for kind, opinion in opinions.items()}
-    return post(client, number, "review", label=label, shown=shown)
 
 
 def stays_down_the_left(count):
@@ -43,10 +38,10 @@ def test_the_model_comes_after_the_readers_answer_and_both_answers_are_kept(tiny
     with opened(tiny_run, tmp_path) as station:
         client = station.app.test_client()
         (first, second), image = station.study.classes, station.study.entries[0].image
-        assert post(client, 0, "model").status_code == 403
-        assert post(client, 0, "review", label=first).status_code == 403
+        assert post(client, 0, "model").status_code == 409
+        assert post(client, 0, "review", label=first).status_code == 409
         stays = post(client, 0, "answer", label=first, trace=stays_down_the_left(6)).json["stays"]
-        assert post(client, 0, "model", reader="bo").status_code == 403
+        assert post(client, 0, "model", reader="bo").status_code == 409
         assert queue_of(client)[0]["answer"] == first
         opinions = post(client, 0, "model").json["opinions"]
         of_another_model = {kind: {first: 0.5, second: 0.5} for kind in opinions}
@@ -67,6 +62,20 @@ def test_the_model_comes_after_the_readers_answer_and_both_answers_are_kept(tiny
     (row,) = read_table(tmp_path / "answers.csv").rows()
     assert [row[key] for key in ("before", "after", "model")] == [first, second, alone.label]
     assert read_table(tmp_path / "labels.csv").text("reader_label") == [first]
+
+
+def test_an_answer_can_be_undone_until_the_model_is_shown_also_after_a_restart(tiny_run, tmp_path):
+    with opened(tiny_run, tmp_path) as station:
+        client, (first, second) = station.app.test_client(), station.study.classes
+        post(client, 0, "answer", label=first, trace=[])
+        assert post(client, 0, "undo", label=first).status_code == 200
+        assert post(client, 0, "model").status_code == 409
+        post(client, 0, "answer", label=second, trace=[])
+        post(client, 0, "model")
+        assert post(client, 0, "undo", label=second).status_code == 409
+    with contextlib.closing(Station(EXAMPLE_DATA, tmp_path, port=0, shuffle=False)) as station:
+        assert post(station.app.test_client(), 0, "undo", label=second).status_code == 409
+    assert read_table(tmp_path / "labels.csv").text("reader_label") == [second]
 
 
 def test_a_trace_far_shorter_than_those_of_training_gives_no_prediction(tiny_run, tmp_path):
@@ -140,16 +149,16 @@ def test_a_bags_windows_are_drawn_on_the_image_by_their_weights():
         "patch_weights": {"one": np.array([0.9, 0.1, 0]), "two": np.array([0.7, 0.3, 0])},
     }
     prediction = SimpleNamespace(
-        probabilities={}, outputs=outputs, frame=Frame((500, 1000), (128, 128), (64, 128))
+        label="a", probabilities={}, outputs=outputs, frame=Frame((500, 1000), (128, 128), (64, 128))
     )
     predictor = SimpleNamespace(
         needs_gaze=True,
         uses_gaze=True,
         summary=None,
-        config=SimpleNamespace(data={}),
+        settings=SimpleNamespace(data=DataConfig()),
         predict=lambda images, gaze: [prediction],
     )
-    with contextlib.closing(Assistant(predictor, "run")) as assistant:
+    with contextlib.closing(Assistant(predictor, "run", Question(("a", "b")))) as assistant:
         opinions = assistant.advise("a.png", SimpleNamespace(stays=spread_stays(5))).opinions
         assert not assistant.advise("a.png", SimpleNamespace(stays=[[0.1, 0.2, 1, 0]])).opinions
     assert list(opinions) == ["with_trace"]

@@ -1,11 +1,11 @@
 """The page in headless Chromium, against `vcc read` as its own process."""
 
-import shutil
 from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
-from support.folders import save
+from support.browser import chromium
+from support.folders import save, save_dicom
 from support.station import running_station
 from support.tiny import EXAMPLE_DATA, PRESET, TINY
 
@@ -15,9 +15,6 @@ from vcc_jax.tables import read_table
 
 SPOTS = {"<img src=x onerror=alert(1)>": (411, 263), "b": (380, 330), "c": (452, 281)}
 CLASSES = ["<b>no</b>", "=yes"]
-FLAGS = (
-    "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
-)
 # Where the red spot is on the screen, from the drawn pixels and not from the viewer's own numbers.
 FIND_SPOT = """async () => {
   await new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)));
@@ -39,11 +36,8 @@ CENTRE_GREY = """async () => {
 
 @pytest.fixture(scope="module")
 def browser():
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if not program:
-        pytest.skip("no chromium is on PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=FLAGS.split())
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture
@@ -113,7 +107,7 @@ def test_reading_survives_a_kill_finds_each_dwell_and_trains(page, tmp_path):
     with running_station(*options, port=urlsplit(url).port):
         page.keyboard.press("Enter")
         wait_for(page, "reading", 2)
-        sign_in(page, url)
+        page.reload()
         wait_for(page, "reading", 2)
         dwell_on_the_spot(page)
         answer(page, "1")
@@ -138,11 +132,19 @@ def test_the_model_is_shown_between_two_answers(page, tiny_run, tmp_path):
             page.mouse.move(120 + 60 * turn, 150 + 250 * (turn % 2))
             page.wait_for_timeout(350)
         assert not page.locator(".opinion").count()
+        answer(page, "2")
+        wait_for(page, "stored", 1)
+        page.keyboard.press("u")
+        wait_for(page, "reading", 0)
         answer(page, "1")
+        wait_for(page, "stored")
+        assert not page.locator(".opinion:visible").count()
+        page.keyboard.press("Enter")
         wait_for(page, "review")
         page.keyboard.press("Enter")  # Without a second choice it does nothing.
-        sign_in(page, url)
+        page.reload()
         wait_for(page, "review")
+        assert not page.is_visible("#undo")
         assert page.locator(".opinion h3").all_inner_texts() == ["From the image alone", "With your trace"]
         assert page.evaluate(FIND_SPOT)[2] > 0  # The attention, in orange.
         alone = page.evaluate(FIND_SPOT)[2]
@@ -157,6 +159,9 @@ def test_the_model_is_shown_between_two_answers(page, tiny_run, tmp_path):
         page.mouse.move(60, 30)
         page.wait_for_timeout(600)
         answer(page, "1")
+        wait_for(page, "stored")
+        assert not page.locator(".opinion:visible").count()
+        page.keyboard.press("Enter")
         wait_for(page, "review")
         assert page.locator(".opinion h3").all_inner_texts() == ["From the image alone"]
         assert page.locator("#overlays button").all_inner_texts() == ["None", "Your trace", "Model"]
@@ -251,7 +256,7 @@ def test_window_shows_sixteen_bit_detail_and_a_pause_is_not_recorded(page, tmp_p
         wait_for(page, "reading")
         assert "token" not in page.url
         assert page.evaluate(CENTRE_GREY) == 128
-        page.fill("#window", "0.01")
+        page.fill("#window", "1")
         narrow = round(255 * (0.5 + (32868 / 65535 - 0.5) / 0.01))
         assert page.evaluate(CENTRE_GREY) == narrow
         page.keyboard.press("i")
@@ -267,3 +272,105 @@ def test_window_shows_sixteen_bit_detail_and_a_pause_is_not_recorded(page, tmp_p
         answer(page, "2")
         wait_for(page, "done", 1)
     assert not len(read_table(tmp_path / "images-readings" / "fixations.csv"))
+
+
+def press(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+
+
+def rest_on(page, x):
+    page.mouse.move(x, 300, steps=2)
+    page.wait_for_timeout(600)
+
+
+def test_undo_a_reload_and_a_restart_under_a_token_lose_nothing(page, tmp_path):
+    for name, level in {"a": 60, "b": 120, "c": 180}.items():
+        save_grey(tmp_path / "images" / f"{name}.png", level)
+    options = (tmp_path / "images", "--in-order", "--classes", "no,yes", "--token")
+    out = tmp_path / "images-readings"
+    with running_station(*options) as (url, _):
+        sign_in(page, url)
+        wait_for(page, "reading", 0)
+        rest_on(page, 185)  # The image is 620 pixels wide from 30 on, so this is a quarter of it.
+        answer(page, "1")
+        wait_for(page, "reading", 1)
+        assert page.inner_text("#saved-answer") == "Image 1: no"
+        rest_on(page, 340)
+        press(page, "u")
+        wait_for(page, "reading", 0)
+        assert (page.evaluate(CENTRE_GREY), answers_in(out)) == (60, {})
+        answer(page, "2")
+        wait_for(page, "reading", 1)
+        press(page, "1")
+        page.reload()
+        wait_for(page, "reading", 1)
+        rest_on(page, 495)
+
+    with running_station(*options, port=urlsplit(url).port) as (again, _):
+        assert again == url
+        press(page, "Enter")
+        wait_for(page, "reading", 2)
+        for level in (120, 60):
+            press(page, "b")
+            page.wait_for_selector(f"#saved-answer:text('Image {level // 60}')")
+            wait_for(page, "earlier")
+            assert page.evaluate(CENTRE_GREY) == level
+        press(page, "Enter")
+        wait_for(page, "reading", 2)
+        assert page.evaluate(CENTRE_GREY) == 180
+    assert answers_in(out) == {"a": "yes", "b": "no"}
+    stays = read_fixations(out / "fixations.csv").by_id
+    assert {name: sorted(set(own.x.round(2))) for name, own in stays.items()} == {
+        "a": [0.25],
+        "b": [0.5, 0.75],
+    }
+
+
+def test_findings_are_read_by_keyboard_past_a_broken_and_an_answered_image(page, tmp_path):
+    stored = np.full((40, 40), 2024, np.uint16)  # 1000 HU, far above the file's window.
+    stored[0, :2] = 24, 4024
+    window = {"RescaleIntercept": -1024, "RescaleSlope": 1, "WindowCenter": 40, "WindowWidth": 400}
+    save_dicom(tmp_path / "images" / "a.dcm", stored, Modality="CT", **window)
+    (tmp_path / "images" / "b.png").write_bytes(b"\x89PNG")
+    for name in "cd":
+        save_grey(tmp_path / "images" / f"{name}.png", 90)
+    with running_station(tmp_path / "images", "--in-order", "--findings", "edema,mass,rib") as (url, _):
+        page.goto(url)
+        page.wait_for_selector("#reader:focus")
+        press(page, *"Ann", "Enter")
+        wait_for(page, "reading", 0)
+        assert page.evaluate(CENTRE_GREY) == 255
+        assert page.inner_text("#status").split()[-6:] == ["W", "400", "HU", "L", "40", "HU"]
+        press(page, "a")
+        assert page.evaluate(CENTRE_GREY) == pytest.approx(255 / 2, abs=1)
+        press(page, "Shift+ArrowDown")
+        assert page.evaluate(CENTRE_GREY) == pytest.approx(255 * 0.45, abs=1)
+        for field, typed in {"window-number": "101", "level-number": "1030"}.items():
+            while page.evaluate("document.activeElement.id") != field:
+                press(page, "Tab")
+            press(page, *typed)
+        assert page.evaluate(CENTRE_GREY) == round(255 * ((1000 - 1029.5) / 100 + 0.5))
+        press(page, "Enter", "3", "2", "1", "2", "Enter")
+
+        wait_for(page, "reading", 1)
+        assert "Image 2 cannot be shown" in page.inner_text("#error")
+        # The same reader answers this image on another page.
+        with page.context.new_page() as other:
+            sign_in(other, url)
+            wait_for(other, "reading", 1)
+            answer(other, "2")
+            wait_for(other, "reading", 2)
+        answer(page, "1")
+        wait_for(page, "reading", 2)
+        assert "already answered 'mass'" in page.inner_text("#error")
+        press(page, "Enter", "n", "Enter")
+        wait_for(page, "done", 3)
+        assert page.inner_text("#unusable") == "1 image could not be shown."
+
+        press(page, "h")
+        wait_for(page, "welcome")
+        press(page, *"Bo", "Enter")
+        wait_for(page, "reading", 0)
+        assert page.inner_text("#who") == "Bo" and not page.is_visible("#saved")
+    assert answers_in(tmp_path / "images-readings") == {"a": "edema|rib", "c": "mass", "d": "none"}

@@ -4,6 +4,13 @@ import contextlib
 import subprocess
 import sys
 
+from vcc_jax import Station
+
+
+def opened(data, **options):
+    """A station in this process that keeps its data's order."""
+    return contextlib.closing(Station(data, **{"port": 0, "shuffle": False} | options))
+
 
 @contextlib.contextmanager
 def running_station(*arguments, port=0):
@@ -42,3 +49,20 @@ def post(client, number, step, reader="ann", **body):
     image = address(client, number)
     version = client.get(image).headers["X-Version"]
     return client.post(f"{image}/{step}", json={"reader": reader, "version": version, **body})
+
+
+def review(client, number, label, reader="ann"):
+    """Asks for the model, and answers again."""
+    opinions = post(client, number, "model", reader).json["opinions"]
+    shown = {kind: opinion["probabilities"] for kind, opinion in opinions.items()}
+    return post(client, number, "review", reader, label=label, shown=shown)
+
+
+def answer_all(station, answers):
+    """`answers` has each reader's answers in the data's order, with None for an image that is not read."""
+    client = station.app.test_client()
+    for reader, labels in answers.items():
+        for number, label in enumerate(labels):
+            if label is not None:
+                assert post(client, number, "answer", reader, label=label, trace=[]).status_code == 200
+    return client

@@ -10,7 +10,7 @@ from vcc_jax.cases.case import Case, OverlayFile
 from vcc_jax.cases.file_facts import File, FileFacts, Findings, read_facts
 from vcc_jax.cases.gaze_join import attach_fixations
 from vcc_jax.cases.labels import UNKNOWN_LABEL, assign_labels, check_classes, check_learnable
-from vcc_jax.cases.layouts import built
+from vcc_jax.cases.layouts import built, readings
 from vcc_jax.cases.layouts.detect import read_listing
 from vcc_jax.cases.layouts.listing import Entry, Listing, path_id
 from vcc_jax.cases.patients import patients_in_paths, usual_spellings
@@ -77,6 +77,7 @@ def read_catalogue(
             listing, settings = built.read(data, settings, problems, for_training=finds_classes)
         else:
             listing = read_listing(data, settings, problems, for_training=finds_classes)
+            settings = readings.with_task(listing, settings, problems, for_training=finds_classes)
         catalogue.layout = listing.layout
         _drop_repeated_ids(listing, problems)
         catalogue.task, labels = assign_labels(listing, settings, classes, problems)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from vcc_jax.gaze.fixations import Fixations
+from vcc_jax.station.question import Question
 from vcc_jax.station.records import Reading
 from vcc_jax.station.trace_length import TraceLength
 
@@ -23,6 +24,7 @@ Stays = tuple[tuple[float, ...], ...]
 
 
 class Opinion(NamedTuple):
+    answer: str
     probabilities: dict[str, float]
     attention: list[list[int]] | None  # Rows over the whole image, from 0 to 255.
 
@@ -35,10 +37,14 @@ class Advice(NamedTuple):
     def probabilities(self) -> dict[str, dict[str, float]]:
         return {kind: opinion.probabilities for kind, opinion in self.opinions.items()}
 
+    @property
+    def answers(self) -> dict[str, str]:
+        return {kind: opinion.answer for kind, opinion in self.opinions.items()}
+
 
 class Assistant:
-    def __init__(self, predictor: "Predictor", name: str) -> None:
-        self.name, self._predictor = name, predictor
+    def __init__(self, predictor: "Predictor", name: str, question: Question) -> None:
+        self.name, self._predictor, self._question = name, predictor, question
         self._length = TraceLength.of_training(predictor.summary, predictor.settings.data)
         self._worker = ThreadPoolExecutor(1, "assistant")
         self._ask = functools.lru_cache(_REMEMBERED)(self._submit)
@@ -76,7 +82,8 @@ class Assistant:
     def _predict(self, image: Path | np.ndarray, stays: Stays) -> Opinion:
         gaze = [Fixations.of(*np.array(stays).T[:3])] if stays else None
         (prediction,) = self._predictor.predict([image], gaze=gaze)
-        return Opinion(prediction.probabilities, _attention(prediction))
+        answer = self._question.model_answer(prediction.label, prediction.probabilities)
+        return Opinion(answer, prediction.probabilities, _attention(prediction))
 
 
 def _attention(prediction: "Prediction") -> list[list[int]] | None:

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from vcc_jax.cases.layouts.listing import Entry
 from vcc_jax.errors import UserError
 from vcc_jax.files import sha256_of
-from vcc_jax.imaging.decoded import Levels
-from vcc_jax.imaging.reading import decode_image
+from vcc_jax.station.pixels import Pixels
 from vcc_jax.station.study import Study
 
 logger = logging.getLogger(__name__)
@@ -20,9 +19,13 @@ class StalePageError(UserError):
     """The page shows something that the station no longer serves."""
 
 
+class UnusableImageError(UserError):
+    """An image cannot be decoded, or the model fails on it."""
+
+
 @dataclass(frozen=True)
 class Served:
-    levels: Levels
+    pixels: Pixels
     version: str  # Tells this content from any other that the same file has had.
 
 
@@ -33,7 +36,7 @@ def blinded() -> Iterator[None]:
         yield
     except (UserError, OSError) as error:
         logger.warning(str(error))
-        raise UserError(
+        raise UnusableImageError(
             "The station cannot use this image, and names the cause in its terminal. Press S to skip it."
         ) from None
 
@@ -56,11 +59,11 @@ class Images:
     def read(self, entry: Entry) -> Served:
         version = self._version(entry)
         with blinded():
-            decoded = decode_image(entry.image, self._bit_depth)
-        self._sizes[version] = decoded.size
-        return Served(decoded.levels, version)
+            pixels = Pixels.read(entry.image, self._bit_depth)
+        self._sizes[version] = pixels.size
+        return Served(pixels, version)
 
-    def size_as_seen(self, entry: Entry, version: object) -> tuple[int, int]:
+    def size_as_seen(self, entry: Entry, version: str) -> tuple[int, int]:
         """The height and width of the image, which must still be the one that the page was given."""
         current = self._version(entry)
         if version != current:

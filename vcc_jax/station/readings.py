@@ -1,36 +1,26 @@
-"""Finished readings on disk: a file each, written once, from which the data folder's tables follow."""
+"""The readings of a running station, and the rules for changing them."""
 
 import contextlib
-import hashlib
-import re
 import secrets
 import threading
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import asdict, replace
-from datetime import UTC, datetime
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
-
-import numpy as np
 
 from vcc_jax.errors import UserError, some
-from vcc_jax.files import write_csv
-from vcc_jax.runs import formats
 from vcc_jax.runs.locks import locked
+from vcc_jax.station.folder import ReadingsFolder, now
+from vcc_jax.station.question import Question
 from vcc_jax.station.records import Reading, Review, Setup
+from vcc_jax.station.roster import roster_of
 from vcc_jax.station.study import Study
 from vcc_jax.station.tables import Tables
-from vcc_jax.station.traces import COLUMNS, Trace
-
-_SETTINGS = "station.json"
-_MOVE_AWAY = "Restore it, or move it out of the folder."
-
-Record = TypeVar("Record", Setup, Reading, Review)
+from vcc_jax.station.traces import Trace, continued, find_stays
 
 
-class AlreadyAnsweredError(UserError):
-    """An answer is given once."""
+class ConflictError(UserError):
+    """The stored answer is not what the page takes it for, as when a reader has two pages open."""
 
 
 def reader_name(text: object) -> str:
@@ -40,62 +30,32 @@ def reader_name(text: object) -> str:
     return name
 
 
-def stored_classes(folder: Path) -> Sequence[str] | None:
-    """The classes with which reading began in this folder."""
-    return _read(folder / _SETTINGS, Setup).classes if (folder / _SETTINGS).is_file() else None
-
-
-def _read(path: Path, kind: type[Record]) -> Record:
-    advice = formats.RESTORE if kind is Setup else _MOVE_AWAY
-    content = formats.read_stored(path, "a reading station's file", advice)
-    del content["format_version"]
-    with formats.reading(path, advice):
-        return kind(**content)
-
-
-def _secret_of(folder: Path, study: Study) -> str:
-    """A new folder gets its secret here, and so does one of format 1."""
-    path = folder / _SETTINGS
-    setup = _read(path, Setup) if path.is_file() else Setup(study.classes)
-    if not setup.secret:
-        setup = replace(setup, secret=secrets.token_hex(16))
-        formats.write_stored(path, asdict(setup))
-    return setup.secret
-
-
-def _file_name(text: str) -> str:
-    """Legible, safe on any file system, and different for different texts."""
-    digest = hashlib.sha256(ascii(text).encode()).hexdigest()[:12]
-    return f"{re.sub(r'[^A-Za-z0-9]+', '_', text)[-40:]}-{digest}"
-
-
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="milliseconds")
-
-
 class Readings:
-    """The readings of one folder. One process holds it; any of its threads may add to it."""
+    """One process holds a folder; any of its threads may add to it. A change is on disk when it returns.
 
-    def __init__(self, folder: Path, study: Study) -> None:
-        self.folder, self._mutex = folder, threading.Lock()
-        began_with = stored_classes(folder)
-        if began_with is None and any(folder.glob("[!.]*")):
-            raise UserError(
-                f"{folder} holds other files, and none is ever overwritten. Choose another --out."
-            )
-        if began_with is not None and set(began_with) != set(study.classes):
-            raise UserError(
-                f"{folder} was read with the classes {some(began_with)}, not {some(study.classes)}. "
-                "Give the same classes, or another --out."
-            )
+    Sending a step again, after a lost reply, is harmless.
+    """
+
+    def __init__(self, path: Path, study: Study) -> None:
+        self._folder, self._mutex = ReadingsFolder(path), threading.Lock()
+        _check_fit(self._folder, study.question)
+        roster = roster_of(study, path)
+        self._tables = Tables(self._folder, study.question, roster)
         with contextlib.ExitStack() as stack:
-            busy = f"Another station is writing to {folder}. Readers can share that one."
-            stack.enter_context(locked(folder / ".lock", busy))
-            self.secret = _secret_of(folder, study)
-            self._readings = self._load(study)
+            busy = f"Another station is writing to {path}. Readers can share that one."
+            stack.enter_context(locked(path / ".lock", busy))
+            self._readings = {(one.reader, one.id): one for one in self._folder.readings()}
+            if strays := {case for _, case in self._readings} - roster.keys():
+                raise UserError(
+                    f"{path} has readings of images that are not in this data ({some(sorted(strays), 3)}). "
+                    "Restore them, or choose another --out."
+                )
             self._names = {reader.casefold(): reader for reader, _ in self._readings}
-            self._tables = Tables(folder, study)
-            self._tables.write(self._readings.values())
+            self._unreadable = self._folder.unreadable()
+            with self._changing():
+                self.secret = _set_up(self._folder, study.question)
+                self._folder.write_roster(roster)
+                self._tables.write(self._readings.values())
             self._lock = stack.pop_all()
 
     def __len__(self) -> int:
@@ -109,8 +69,15 @@ class Readings:
         """The spelling under which a reader began, so that another letter case is not another reader."""
         return self._names.get(reader.casefold(), reader)
 
+    def is_withdrawn(self, reader: str) -> bool:
+        return self._folder.withdrawn().has_reader(reader)
+
     def get(self, reader: str, case: str) -> Reading | None:
         return self._readings.get((reader, case))
+
+    def count_of(self, reader: str) -> int:
+        with self._mutex:
+            return sum(name == reader for name, _ in self._readings)
 
     def add(
         self,
@@ -118,60 +85,102 @@ class Readings:
         case: str,
         label: str,
         trace: Trace,
-        stays: Sequence[Sequence[float]],
+        size: tuple[int, int],
+        image_version: str,
         run: str | None,
     ) -> Reading:
-        """Stores a reader's own answer. It is on disk when this returns."""
+        """Stores a reader's own answer. After an undo, its trace goes on from the earlier one."""
+        trace = continued(self._folder.undone_trace(reader, case, image_version), trace)
         seconds = float(trace[-1, 0]) if len(trace) else 0.0
-        reading = Reading(reader, case, label, _now(), seconds, stays, run)
-        with self._mutex:
+        stays = find_stays(trace, *size)
+        with self._changing():
             if earlier := self.get(reader, case):
-                return _same(earlier, earlier.label, label)
-            events = [["" if np.isnan(value) else value for value in event] for event in trace.tolist()]
-            write_csv(self._path("traces", reading, ".csv"), COLUMNS, events)
-            own = {key: value for key, value in asdict(reading).items() if key != "review"}
-            formats.write_stored(self._path("readings", reading), own)
+                _require_same(earlier.label, label)
+                return earlier
+            reading = Reading(reader, case, label, now(), seconds, stays, run, size, image_version)
+            self._folder.write_reading(reading, trace)
             self._names.setdefault(reader.casefold(), reader)
             return self._keep(reading)
 
-    def add_review(
-        self, reading: Reading, label: str, run: str, shown: dict[str, dict[str, float]]
-    ) -> Reading:
+    def undo(self, reader: str, case: str, label: str) -> None:
+        """Takes back the answer `label`, while the reader is still blind to the model."""
+        with self._changing():
+            if (reading := self.get(reader, case)) is None:
+                return
+            if reading.saw_model:
+                raise ConflictError("The model has been shown for that image, so your first answer stays.")
+            _require_same(reading.label, label)
+            self._folder.set_aside(reading)
+            del self._readings[reader, case]
+            self._tables.write(self._readings.values())
+
+    def show_model(self, reading: Reading, run: str) -> None:
+        """Makes the answer final. It must come before the model's prediction leaves the station."""
+        with self._changing():
+            reading = self._standing(reading)
+            if not reading.saw_model:
+                self._folder.write_shown(reading, run)
+                self._readings[reading.reader, reading.id] = replace(reading, saw_model=True)
+
+    def add_review(self, reading: Reading, review: Review) -> None:
         """Stores the answer after seeing the model, apart from the one before."""
-        with self._mutex:
-            reading = self._readings[reading.reader, reading.id]
+        with self._changing():
+            reading = self._standing(reading)
             if reading.review:
-                return _same(reading, reading.review.label, label)
-            review = Review(label, _now(), run, shown)
-            formats.write_stored(self._path("reviews", reading), asdict(review))
-            return self._keep(replace(reading, review=review))
+                _require_same(reading.review.label, review.label)
+                return
+            self._folder.write_review(reading, review)
+            self._keep(replace(reading, saw_model=True, review=review))
+
+    def note_image(self, case: str, is_readable: bool) -> None:
+        """So that the owner learns why readers cannot finish."""
+        with self._mutex:
+            unreadable = self._unreadable - {case} if is_readable else self._unreadable | {case}
+            if unreadable != self._unreadable:
+                self._folder.write_unreadable(unreadable)
+                self._unreadable = unreadable
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._mutex, self._folder.changing():
+            yield
+
+    def _standing(self, reading: Reading) -> Reading:
+        current = self.get(reading.reader, reading.id)
+        if current is None or current.finished != reading.finished:
+            raise ConflictError("Your answer for that image was undone on another page.")
+        return current
 
     def _keep(self, reading: Reading) -> Reading:
         self._readings[reading.reader, reading.id] = reading
         self._tables.write(self._readings.values())
         return reading
 
-    def _path(self, kind: str, reading: Reading, suffix: str = ".json") -> Path:
-        return self.folder / kind / _file_name(reading.reader) / (_file_name(reading.id) + suffix)
 
-    def _load(self, study: Study) -> dict[tuple[str, str], Reading]:
-        readings = []
-        for path in self.folder.glob("readings/*/[!.]*.json"):
-            reading = _read(path, Reading)
-            if (review := self._path("reviews", reading)).is_file():
-                reading = replace(reading, review=_read(review, Review))
-            readings.append(reading)
-        if strays := {reading.id for reading in readings} - {entry.id for entry in study.entries}:
+def _check_fit(folder: ReadingsFolder, question: Question) -> None:
+    """Classes may be given an order later, but grades keep theirs."""
+    began_with = folder.question()
+    if began_with is None:
+        if any(folder.path.glob("[!.]*")):
             raise UserError(
-                f"{self.folder} has readings of images that are not in this data ({some(sorted(strays), 3)}). "
-                "Restore them, or choose another --out."
+                f"{folder.path} holds other files, and none is ever overwritten. Choose another --out."
             )
-        readings.sort(key=lambda reading: reading.finished)
-        return {(reading.reader, reading.id): reading for reading in readings}
+    elif not began_with.has_the_answers_of(question) or (began_with.is_ordered and began_with != question):
+        raise UserError(
+            f"{folder.path} was read with {began_with}, not {question}. Give the same, or another --out."
+        )
 
 
-def _same(reading: Reading, stored: str, given: str) -> Reading:
-    """Sending an answer again, after a lost reply, is harmless. Changing it is refused."""
+def _set_up(folder: ReadingsFolder, question: Question) -> str:
+    """Returns the folder's secret. A new folder gets it here, and so does one of format 1."""
+    stored = folder.setup()
+    if stored and stored.secret and stored.task == question.kind:
+        return stored.secret
+    secret = stored.secret if stored and stored.secret else secrets.token_hex(16)
+    folder.write_setup(Setup(question.classes, secret, question.kind))
+    return secret
+
+
+def _require_same(stored: str, given: str) -> None:
     if stored != given:
-        raise AlreadyAnsweredError(f"{reading.reader} has already answered {stored!r} for this image.")
-    return reading
+        raise ConflictError(f"You had already answered {stored!r} for that image, and that answer is kept.")

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import secrets
 import socket
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,14 +10,18 @@ import numpy as np
 import waitress
 
 import vcc_jax
-from vcc_jax.errors import UserError, some
+from vcc_jax.configuration.schema import DataConfig
+from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
 from vcc_jax.station.app import MAX_REQUEST_BYTES, create_app
 from vcc_jax.station.assistant import Assistant
+from vcc_jax.station.folder import ReadingsFolder
 from vcc_jax.station.guard import Guard, is_loopback
-from vcc_jax.station.readings import Readings, stored_classes
+from vcc_jax.station.question import Question, asked_question
+from vcc_jax.station.readings import Readings
+from vcc_jax.station.roster import relative_path
 from vcc_jax.station.study import read_study
-from vcc_jax.station.tables import relative_path
+from vcc_jax.station.tokens import lasting_token
 from vcc_jax.station.traces import find_stays
 
 logger = logging.getLogger(__name__)
@@ -33,10 +36,14 @@ class Station:
         out: str | Path | None = None,
         *,
         classes: Sequence[str] | None = None,
+        ordinal: bool = False,
+        findings: Sequence[str] | None = None,
+        label_column: str | None = None,
         run: str | Path | None = None,
         host: str = "127.0.0.1",
         port: int = 8750,
         token: bool = False,
+        new_token: bool = False,
         allow_hosts: Sequence[str] = (),
         shuffle: bool = True,
     ) -> None:
@@ -44,25 +51,34 @@ class Station:
         folder = (data.parent if data.is_file() else data).resolve()
         self.out = local_path(out) if out else folder.parent / f"{folder.name}-readings"
         is_open = not is_loopback(host) or bool(allow_hosts)
-        guard = Guard(host, secrets.token_urlsafe(24) if token or is_open else None, allow_hosts)
         with contextlib.ExitStack() as stack:
             self._socket = stack.enter_context(_listen(host, port))
             predictor = vcc_jax.load(run) if run else None
-            classes = classes or stored_classes(self.out) or (predictor.classes if predictor else None)
-            bit_depth = predictor.settings.data.bit_depth if predictor else None
-            self.study = read_study(data, classes, shuffle, bit_depth)
-            assistant = None
-            if predictor and run:
-                if set(predictor.classes) != set(self.study.classes):
+            of_run = Question(tuple(predictor.classes), predictor.task.kind) if predictor else None
+            usual = ReadingsFolder(self.out).question() or of_run
+            self.study = read_study(
+                data,
+                asked_question(classes, findings, ordinal, usual),
+                ordinal=ordinal,
+                label_column=label_column,
+                of_run=predictor.settings.data if predictor else DataConfig(),
+                shuffle=shuffle,
+            )
+            question, assistant = self.study.question, None
+            if predictor and run and of_run:
+                if not of_run.has_the_answers_of(question):
                     raise UserError(
-                        f"{run} tells {some(predictor.classes)} apart, but readers choose from "
-                        f"{some(self.study.classes)}. Give the run's classes, or another --out."
+                        f"{run} predicts {of_run}, but readers choose from {question}. "
+                        "Give the run's classes, or another --out."
                     )
                 predictor.config.data.bit_depth = self.study.bit_depth  # It sees what readers see.
-                assistant = Assistant(predictor, relative_path(Path(run).resolve(), self.out))
+                assistant = Assistant(predictor, relative_path(Path(run).resolve(), self.out), question)
                 stack.callback(assistant.close)
             self.readings = Readings(self.out, self.study)
             stack.callback(self.readings.close)
+            needs_token = token or new_token or is_open
+            secret = lasting_token(self.out, self.readings.secret, new_token) if needs_token else None
+            guard = Guard(host, secret, allow_hosts)
             if assistant:
                 logger.info("Compiling the model.")
                 assistant.warm_up()

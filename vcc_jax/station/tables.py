@@ -6,24 +6,26 @@ import io
 import itertools
 import json
 import logging
-import os
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
-from vcc_jax.cases.labels import label_key
-from vcc_jax.cases.layouts.listing import Entry
+from vcc_jax.cases.layouts.label_roles import ROLE_NAMES
+from vcc_jax.cases.layouts.readings import READER_LABEL, reader_column
+from vcc_jax.errors import UserError
 from vcc_jax.files import escape_cell, sha256_of, write_atomically, write_json
 from vcc_jax.gaze.units import IMAGE_FRACTIONS
 from vcc_jax.runs import formats
+from vcc_jax.station.folder import ReadingsFolder
+from vcc_jax.station.question import Question
 from vcc_jax.station.records import Reading
-from vcc_jax.station.study import Study
+from vcc_jax.station.roster import Roster
+from vcc_jax.tables import column_key
 
 logger = logging.getLogger(__name__)
 
 _FIXATIONS = ("id", "reader", "x", "y", "duration", "start", "units")
 _ANSWERS = ("id", "reader", "before", "after", "model", "model_with_trace", "seconds", "finished", "run")
-_OWN_COLUMNS = ("id", "image", "label", "reader_label", "readers", "split", "mask")
+_OWN_COLUMNS = ("id", "image", "label", READER_LABEL, "readers", "split", "mask")
 
 
 def _text(rows: Iterable[Sequence[object]]) -> str:
@@ -32,90 +34,96 @@ def _text(rows: Iterable[Sequence[object]]) -> str:
     return text.getvalue()
 
 
-def relative_path(path: Path, folder: Path) -> str:
-    """The way from the folder to a file, which holds when the two are moved together."""
-    return Path(os.path.relpath(path.parent.resolve() / path.name, folder.resolve())).as_posix()
-
-
 class Tables:
-    def __init__(self, folder: Path, study: Study) -> None:
-        self._folder = folder
-        self._entries = {entry.id: entry for entry in study.entries}
-        self._carried = [
-            name
-            for name in dict.fromkeys(name for entry in study.entries for name in entry.columns)
-            if name not in (*_OWN_COLUMNS, "gaze_map")  # The readers' gaze takes the place of the data's.
-        ]
-        # The data's own labels are the truth, unless readers were asked another question.
-        known = {label_key(entry.columns.get("label", "")) for entry in study.entries} - {""}
-        self._keeps_labels = known <= set(map(label_key, study.classes))
-        # Stay points are most of the text, and never change.
-        self._stay_rows: dict[tuple[str, str], str] = {}
-        self._record = folder / ".tables.json"
-        self._written: dict[str, list[str]] = {}
-        if self._record.is_file():
-            with formats.reading(self._record, "Delete it. The tables are then set aside and written anew."):
-                self._written.update(json.loads(self._record.read_bytes()))
+    def __init__(self, folder: ReadingsFolder, question: Question, roster: Roster) -> None:
+        self._folder, self._question, self._roster = folder, question, roster
+        self._finding_columns = _finding_columns(question)
+        # The readers' gaze takes the place of the data's.
+        replaced = {*_OWN_COLUMNS, "gaze_map", *map(column_key, self._finding_columns)}
+        of_data = dict.fromkeys(name for listed in roster.values() for name in listed.columns)
+        self._carried = [name for name in of_data if name not in replaced]
+        self._record = folder.path / ".tables.json"
+        self._stay_rows: dict[tuple[str, str, str], str] = {}
 
-    def write(self, readings: Collection[Reading]) -> None:
-        if not readings:
+    def write(self, readings: Iterable[Reading]) -> None:
+        """Leaves out what is withdrawn. The caller holds the folder's `changing` lock."""
+        readings = self._folder.withdrawn().remaining(readings)
+        if not readings and not self._record.exists():
             return
-        votes: dict[str, Counter[str]] = defaultdict(Counter)
+        answers: dict[str, list[str]] = defaultdict(list)
         for reading in readings:
-            votes[reading.id][reading.label] += 1
-            if (key := (reading.reader, reading.id)) not in self._stay_rows:
-                rows = ([reading.id, reading.reader, *stay, IMAGE_FRACTIONS] for stay in reading.stays)
-                self._stay_rows[key] = _text(rows)
-        cases = (self._case(self._entries[case], votes[case]) for case in sorted(votes))
+            answers[reading.id].append(reading.label)
+        cases = (self._case(case, answers[case]) for case in sorted(answers))
         labelled = [row for row in cases if row[_OWN_COLUMNS.index("label")]]
         texts = {
-            "fixations.csv": _text([_FIXATIONS]) + "".join(self._stay_rows.values()),
-            "labels.csv": _text([[*_OWN_COLUMNS, *self._carried], *labelled]),
+            "fixations.csv": _text([_FIXATIONS]) + "".join(map(self._stays, readings)),
+            "labels.csv": _text([[*_OWN_COLUMNS, *self._finding_columns, *self._carried], *labelled]),
             "answers.csv": _text([_ANSWERS, *map(_answer, readings)]),
         }
         try:
             self._replace({name: text.encode(errors="surrogateescape") for name, text in texts.items()})
         except PermissionError as error:  # On Windows, while a spreadsheet has the file open.
-            logger.warning(f"The reading is saved, but the tables must wait for the next one: {error}")
+            logger.warning(f"The change is saved, but the tables must wait for the next one: {error}")
 
-    def _case(self, entry: Entry, votes: Counter[str]) -> list[object]:
-        (first, most), *others = votes.most_common()
-        is_tie = any(count == most for _, count in others)
-        majority = "" if is_tie else first
-        own = entry.columns.get("label", "")
-        label = own if self._keeps_labels and label_key(own) else majority
-        mask = relative_path(entry.mask, self._folder) if isinstance(entry.mask, Path) else ""
-        carried = (entry.columns.get(name, "") for name in self._carried)
+    def _stays(self, reading: Reading) -> str:
+        """Stay points are most of the text, and never change."""
+        if (key := (reading.reader, reading.id, reading.finished)) not in self._stay_rows:
+            rows = ([reading.id, reading.reader, *stay, IMAGE_FRACTIONS] for stay in reading.stays)
+            self._stay_rows[key] = _text(rows)
+        return self._stay_rows[key]
+
+    def _case(self, case: str, answers: Sequence[str]) -> list[object]:
+        listed, question = self._roster[case], self._question
+        majority = question.majority(answers)
+        label = [known or voted for known, voted in zip(listed.known, majority, strict=True)]
+        findings = [*label, *majority] if question.is_multi_label else []
         return [
-            entry.id,
-            relative_path(entry.image, self._folder),
-            label,
-            majority,
-            votes.total(),
-            entry.split,
-            mask,
-            *carried,
+            case,
+            listed.image,
+            question.answer_of(label),
+            question.answer_of(majority),
+            len(answers),
+            listed.split,
+            listed.mask,
+            *findings,
+            *(listed.columns.get(name, "") for name in self._carried),
         ]
 
     def _replace(self, contents: dict[str, bytes]) -> None:
         """Replaces only what the station itself wrote. A table that someone has edited is set aside."""
+        written: dict[str, list[str]] = {}
+        if self._record.is_file():
+            with formats.reading(self._record, "Delete it. The tables are then set aside and written anew."):
+                written.update(json.loads(self._record.read_bytes()))
         for name, content in contents.items():
-            path, ours = self._folder / name, [hashlib.sha256(content).hexdigest()]
-            if path.exists() and (digest := sha256_of(path)) in [*ours, *self._written.get(name, [])]:
+            path, ours = self._folder.path / name, [hashlib.sha256(content).hexdigest()]
+            if path.exists() and (digest := sha256_of(path)) in [*ours, *written.get(name, [])]:
                 ours.append(digest)  # Both count, since the process may die before the table is replaced.
             elif path.exists():
                 names = (path.with_stem(f"{path.stem}.edited-{number}") for number in itertools.count(1))
                 kept = path.rename(next(other for other in names if not other.exists()))
                 logger.warning(f"{path} was edited. Your version is kept as {kept.name}.")
-            self._written[name] = ours
-        write_json(self._record, self._written)
+            written[name] = ours
+        write_json(self._record, written)
         for name, content in contents.items():
-            write_atomically(self._folder / name, content)
+            write_atomically(self._folder.path / name, content)
+
+
+def _finding_columns(question: Question) -> list[str]:
+    """Each finding as it is trained on, and then each as the readers voted."""
+    if not question.is_multi_label:
+        return []
+    columns = [*question.classes, *map(reader_column, question.classes)]
+    taken = {*_OWN_COLUMNS, *ROLE_NAMES}
+    for name in columns:
+        if column_key(name) in taken:
+            raise UserError(f"A finding cannot be called {name!r}: labels.csv needs that column otherwise.")
+        taken.add(column_key(name))
+    return columns
 
 
 def _answer(reading: Reading) -> list[object]:
     review = reading.review
-    shown = (review.shown.get(key, {}) if review else {} for key in ("alone", "with_trace"))
-    models = [max(probabilities, key=probabilities.__getitem__, default="") for probabilities in shown]
+    models = [review.model_answer(kind) if review else "" for kind in ("alone", "with_trace")]
     after, run = (review.label, review.run) if review else ("", "")
     return [reading.id, reading.reader, reading.label, after, *models, reading.seconds, reading.finished, run]

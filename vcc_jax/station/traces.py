@@ -37,3 +37,12 @@ def find_stays(trace: Trace, height: int, width: int) -> list[list[float]]:
     start, x, y, duration = stay_points(time, x, y, STAY_RADIUS / zoom).T
     stays = np.stack([x / width, y / height, duration.clip(max=LONGEST_STAY), start], 1)
     return stays[((stays[:, :2] >= 0) & (stays[:, :2] <= 1)).all(1)].round(6).tolist()
+
+
+def continued(earlier: Trace, later: Trace) -> Trace:
+    """One trace of two looks at an image, without the time between them."""
+    if not len(earlier):
+        return later
+    end = earlier[-1, 0]
+    away = [[end, np.nan, np.nan, earlier[-1, 3]]] if np.isfinite(earlier[-1, 1]) else np.zeros((0, 4))
+    return np.concatenate([earlier, away, (later + np.array([end, 0, 0, 0])).round(4)])

@@ -1,305 +1,348 @@
-// A reader's way through the images. Text from the data only ever enters the page as text.
+// A reader's way through the images.
+//
+// An image goes through the stages loading and reading (or paused) and, with a model, stored and review.
+// The stage earlier shows a finished image again.
 
+import { Answers } from "./answers.js";
+import { connectDisplay, showDisplay } from "./display.js";
+import { $ } from "./dom.js";
+import { connectKeys } from "./keys.js";
+import { ModelPanel } from "./model.js";
+import { ConflictError, fetchImage, StaleError, UnusableImageError } from "./requests.js";
+import { Session } from "./session.js";
 import { Trace } from "./trace.js";
 import { Viewer } from "./viewer.js";
 
-const TITLES = { alone: "From the image alone", with_trace: "With your trace" };
-const OVERLAYS = { none: "None", stays: "Your trace", alone: "Model", with_trace: "Model + trace" };
-const PAN_STEP = 80;
 const IDLE_MINUTES = 10;
-const GONE = 410;
 
-const $ = (id) => document.getElementById(id);
-const stage = () => document.body.dataset.stage;
-const isViewing = () => ["reading", "review"].includes(stage());
+const isIn = (...stages) => stages.includes(document.body.dataset.stage);
+const isAnswering = () => isIn("reading", "review");
+const isViewing = () => isIn("reading", "stored", "review", "earlier");
+const imageCount = (count) => (count === 1 ? "1 image" : `${count} images`);
 
-let session, trace, choice, model, overlay, idleTimer;
-let skipped = new Set();
+let session, answers, trace, model, idleTimer;
 let isBusy = false;
 let upcoming = null;
-
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
+let lookedAt = null; // The place in the history of the finished image that is on the screen.
 
 const viewer = new Viewer($("view"), {
   onPoint(point, time) {
-    if (stage() === "reading") trace.add(point, viewer.zoom, time);
+    if (isIn("reading")) trace.add(point, viewer.zoom, time);
   },
-  onChange() {
-    const { image, zoom, window, level, inverted } = viewer;
-    const percent = (value) => `${Math.round(100 * value)}%`;
-    $("status").textContent =
-      `${image.width} × ${image.height}   Zoom ${percent(zoom)}   W ${percent(window)}   L ${percent(level)}`;
-    $("window").value = window;
-    $("level").value = level;
-    $("invert").ariaPressed = inverted;
-  },
+  onChange: () => showDisplay(viewer),
 });
 
-// The station now serves something other than what this page shows.
-class StaleError extends Error {}
-
-async function ask(path, body) {
-  const options = body && {
-    method: "POST",
-    headers: { "Content-Type": "application/json" },
-    body: JSON.stringify({ reader: session?.reader, ...body }),
-  };
-  const response = await fetch(`api/${path}`, options).catch(() => {
-    throw new Error("The station does not answer. Start it again and repeat this step: the page keeps your work.");
-  });
-  if (!response.ok) {
-    const message = (await response.json().catch(() => ({}))).error ?? response.statusText;
-    throw response.status === GONE ? new StaleError(message) : new Error(message);
-  }
-  return body ? response.json() : response;
+function enterStage(name) {
+  if (name !== "earlier") lookedAt = null;
+  document.body.dataset.stage = name;
+  showControls();
 }
 
-async function fetchImage(key) {
-  const response = await ask(`images/${key}`);
-  const [height, width, channels] = response.headers.get("X-Shape").split(",").map(Number);
-  const bits = Number(response.headers.get("X-Bits"));
-  const levels = new (bits === 8 ? Uint8Array : Uint16Array)(await response.arrayBuffer());
-  return { levels, width, height, channels, white: 2 ** bits - 1, version: response.headers.get("X-Version") };
+// The answer that the page shows as saved, and that Undo would take back.
+function savedItem() {
+  if (isIn("earlier")) return session.history[lookedAt];
+  return session.current?.answer ? session.current : session.history.at(-1);
+}
+
+function showControls() {
+  if (isIn("welcome")) return;
+  $("who").textContent = session.reader;
+  $("count").textContent = `${session.read} of ${session.total} read`;
+  Object.assign($("progress"), { max: session.total, value: session.read });
+
+  const saved = savedItem();
+  $("saved").hidden = !saved;
+  if (saved) {
+    const final = saved.final ? `; after the model, ${answers.inWords(saved.final)}` : "";
+    $("saved-answer").textContent = `Image ${saved.place}: ${answers.inWords(saved.answer)}${final}`;
+    $("undo").hidden = saved.sawModel;
+    $("back").hidden = (lookedAt ?? session.history.length) === 0;
+  }
+
+  const titles = { loading: isBusy ? "Confirm" : "Try again", stored: "Show the model", earlier: "Go on reading" };
+  const title = titles[document.body.dataset.stage];
+  const isReady = !isBusy && (title !== undefined || (isAnswering() && answers.choice !== null));
+  if (!isReady) $("confirm").blur(); // A disabled button with the focus would swallow the keys.
+  $("confirm").disabled = !isReady;
+  $("confirm").firstChild.textContent = title ?? "Confirm";
+}
+
+function tell(message, className = "") {
+  Object.assign($("error"), { textContent: message, className, hidden: false });
 }
 
 // Runs one step at a time, and shows why it failed.
 async function attempt(step) {
   if (isBusy) return;
   isBusy = $("error").hidden = true;
-  showChoice();
+  showControls();
   try {
-    await step();
+    await step().catch(catchUp);
   } catch (error) {
-    const message = error instanceof StaleError ? signOut(error.message) : error.message;
-    Object.assign($("error"), { textContent: message, hidden: false });
+    tell(error instanceof StaleError ? signOut(error.message) : error.message);
   }
   isBusy = false;
-  showChoice();
+  showControls();
+}
+
+// After a conflict with another page, this one goes on from what is stored.
+async function catchUp(error) {
+  if (!(error instanceof ConflictError)) throw error;
+  tell(error.message);
+  leaveImage();
+  await session.refresh();
+  await showNext();
 }
 
 // Leaves a session that cannot go on, and returns what the reader must be told.
 function signOut(cause) {
-  const loss = isViewing() && choice !== null ? " Your last answer was not saved." : "";
-  document.body.dataset.stage = "welcome";
-  $("reader").focus();
+  const loss = isAnswering() && answers.choice !== null ? " Your last answer was not saved." : "";
+  session.end();
+  showWelcome();
   return `${cause}${loss} Start again to go on.`;
 }
 
+function showWelcome() {
+  enterStage("welcome");
+  $("reader").focus();
+}
+
 async function begin(reader) {
-  session = await ask("session", { reader });
+  session = await Session.begin(reader);
   localStorage.setItem("reader", session.reader);
-  skipped = new Set();
+  $("reader").value = session.reader;
+  $("reader").blur();
+  answers = new Answers(session, choose);
   upcoming = null;
-  $("who").textContent = session.reader;
   await showNext();
 }
 
-// The station may have been started again with more images, so only it can say that none is left.
-async function refillQueue() {
-  session = await ask("session", {});
-  const unread = session.queue.map((item) => item.key);
-  skipped = new Set(unread.filter((key) => skipped.has(key)));
-  session.queue = session.queue.filter((item) => !skipped.has(item.key));
+async function handOver() {
+  leaveImage();
+  session.end();
+  localStorage.removeItem("reader");
+  $("reader").value = "";
+  showWelcome();
 }
 
+// Shows the first image of the queue that can be decoded.
 async function showNext() {
-  document.body.dataset.stage = "loading";
-  choice = model = null;
-  if (!session.queue.length) await refillQueue();
-  const [current, following] = session.queue;
-  const done = session.total - session.queue.length - skipped.size;
-  $("count").textContent = `${done} of ${session.total} read`;
-  Object.assign($("progress"), { max: session.total, value: done });
-  if (!current) {
-    $("farewell").textContent = skipped.size ? `Done, with ${skipped.size} skipped` : "All images are read";
-    $("again").hidden = !skipped.size;
-    document.body.dataset.stage = "done";
-    return;
+  enterStage("loading");
+  answers.ask("Your answer");
+  for (;;) {
+    if (!session.current) await session.refresh();
+    if (!session.current) return showFarewell();
+    const { key, place } = session.current;
+    try {
+      const ready = upcoming?.key === key && (await upcoming.image);
+      return await showCurrent(ready || (await fetchImage(key)));
+    } catch (error) {
+      if (!(error instanceof UnusableImageError) || !isIn("loading")) throw error;
+      session.passOver(session.unusable);
+      tell(`Image ${place} cannot be shown and is passed over. The station names the cause in its terminal.`);
+    }
   }
-  showQuestion("Your answer");
-  const ready = upcoming?.key === current.key && (await upcoming.image);
-  const image = ready || (await fetchImage(current.key));
+}
+
+async function showCurrent(image) {
+  const [current, following] = session.queue;
   $("case").textContent = `Image ${current.place}`;
   viewer.show(image);
   // The next image's failure, if any, is shown when its turn comes.
   upcoming = following && { key: following.key, image: fetchImage(following.key).catch(() => null) };
-  if (current.answer !== null) return showModel();
-  trace = new Trace(session.maxEvents);
-  document.body.dataset.stage = "reading";
+  if (current.answer !== null) return showStored();
+  const kept = session.drafts.get(current.key);
+  const draft = kept?.version === image.version ? kept : {};
+  trace = new Trace(session.maxEvents, draft.trace);
+  answers.ask("Your answer", { choice: draft.choice });
+  enterStage("reading");
   notIdle();
 }
 
-function showQuestion(title, earlier = null) {
-  $("question").textContent = title;
-  $("classes").replaceChildren(
-    ...session.classes.map((name, i) =>
-      element(
-        "button",
-        { onclick: () => choose(name) },
-        i < 10 ? element("kbd", {}, `${(i + 1) % 10}`) : "",
-        element("span", {}, name),
-        name === earlier ? element("small", {}, "your first answer") : "",
-      ),
-    ),
-  );
-  showChoice();
-}
-
-// The focus goes with the choice, so that Enter then confirms it.
-function choose(name) {
-  if (!isViewing() || isBusy || name === undefined) return;
-  choice = name;
-  showChoice();
-  $("classes").children[session.classes.indexOf(name)].focus();
-}
-
-// Enter presses the button that has the focus. On the chosen class, or on no button, it confirms.
-function enter() {
-  const button = document.activeElement.closest("aside button");
-  if (button && !button.matches("#classes [aria-pressed=true]")) button.click();
-  else attempt(confirm);
-}
-
-function showChoice() {
-  [...$("classes").children].forEach((button, i) => (button.ariaPressed = session.classes[i] === choice));
-  $("confirm").disabled = isBusy || (stage() !== "loading" && (choice === null || !isViewing()));
-  $("confirm").firstChild.textContent = stage() === "loading" && !isBusy ? "Try again" : "Confirm";
-}
-
-async function confirm() {
-  const [current] = session.queue;
-  if (stage() === "loading") return showNext();
-  if (choice === null || !isViewing()) return;
-  if (stage() === "review") {
-    const shown = Object.entries(model.opinions).map(([kind, { probabilities }]) => [kind, probabilities]);
-    await ask(`images/${current.key}/review`, { label: choice, shown: Object.fromEntries(shown) });
-  } else {
-    const answer = { label: choice, trace: trace.finish(viewer.zoom), version: viewer.image.version };
-    const { assisted } = await ask(`images/${current.key}/answer`, answer);
-    current.answer = choice;
-    if (assisted) return showModel();
-  }
-  session.queue.shift();
-  await showNext();
+// The reader can still undo their answer here, until they ask for the model.
+async function showStored() {
+  answers.ask("Your answer", { choice: session.current.answer });
+  enterStage("stored");
+  if (session.current.sawModel) await showModel();
 }
 
 async function showModel() {
-  const [current] = session.queue;
-  model = await ask(`images/${current.key}/model`, {});
-  const cards = Object.keys(TITLES).filter((key) => key in model.opinions).map(opinionCard);
-  $("opinions").replaceChildren(...cards);
-  $("objection").textContent = model.objection ?? "";
-  const offered = Object.keys(OVERLAYS).filter(
-    (key) => key === "none" || (key === "stays" ? model.stays.length : model.opinions[key]?.attention),
-  );
-  $("overlays").replaceChildren(
-    ...offered.map((key) => element("button", { value: key, onclick: () => showOverlay(key) }, OVERLAYS[key])),
-  );
-  showOverlay(offered.includes("alone") ? "alone" : offered.at(-1));
-  choice = null; // A second Enter must not pass for a considered answer.
-  document.body.dataset.stage = "review";
-  showQuestion("Your final answer", current.answer);
+  const { current } = session;
+  const reply = await session.send(current, "model");
+  Object.assign(current, { answer: reply.answer, sawModel: true });
+  model = new ModelPanel(reply, answers, viewer);
+  // Nothing is chosen, so that a second Enter does not pass for a considered answer.
+  answers.ask("Your final answer", { earlier: current.answer });
+  enterStage("review");
 }
 
-// Rounding must not make the model look certain.
-const chance = (value) => (value > 0.99 ? ">99%" : value < 0.01 ? "<1%" : `${Math.round(100 * value)}%`);
-
-function opinionCard(key) {
-  const { probabilities } = model.opinions[key];
-  const ranked = session.classes.toSorted((a, b) => probabilities[b] - probabilities[a]).slice(0, 4);
-  const rows = session.classes.filter((name) => ranked.includes(name)).flatMap((name) => [
-    element(
-      "div",
-      { className: name === ranked[0] ? "row first" : "row" },
-      element("span", {}, name),
-      element("span", {}, chance(probabilities[name])),
-    ),
-    element("progress", { value: probabilities[name] }),
-  ]);
-  return element("div", { className: "opinion" }, element("h3", {}, TITLES[key]), ...rows);
+function showFarewell() {
+  const [skipped, unusable] = [session.skipped.size, session.unusable.size];
+  $("farewell").textContent = skipped ? `Done, with ${skipped} skipped` : unusable ? "Done" : "All images are read";
+  $("unusable").textContent = unusable ? `${imageCount(unusable)} could not be shown.` : "";
+  $("again").hidden = !skipped && !unusable;
+  $("again").firstChild.textContent = skipped ? "Read the skipped images" : "Try again";
+  enterStage("done");
 }
 
-function showOverlay(key) {
-  overlay = key;
-  for (const button of $("overlays").children) button.ariaPressed = button.value === key;
-  viewer.overlay(model.opinions[key]?.attention, ["stays", "with_trace"].includes(key) ? model.stays : []);
+function choose(name) {
+  if (!isAnswering() || isBusy || name === undefined) return false;
+  answers.choose(name);
+  showControls();
+  return true;
 }
 
-function nextOverlay() {
-  const keys = [...$("overlays").children].map((button) => button.value);
-  if (stage() === "review") showOverlay(keys[(keys.indexOf(overlay) + 1) % keys.length]);
+function chooseByKey(name) {
+  if (choose(name)) answers.focusAfter(name);
+}
+
+// Enter presses the button that has the focus. On the one chosen class, or on no button, it confirms.
+function enter() {
+  const button = document.activeElement.closest("button");
+  const isChoice = !answers.isMultiLabel && button?.matches("#classes [aria-pressed=true]");
+  if (button?.checkVisibility() && !isChoice) button.click();
+  else attempt(confirm);
+}
+
+async function confirm() {
+  if (isIn("loading", "earlier")) return showNext();
+  if (isIn("stored")) return showModel();
+  if (!isAnswering() || answers.choice === null) return;
+  const [{ current }, label] = [session, answers.choice];
+  if (isIn("review")) {
+    await session.send(current, "review", { label, shown: model.shown });
+    current.final = label;
+  } else {
+    const answer = { label, trace: trace.finish(viewer.zoom), version: viewer.image.version };
+    const { assisted, read, state } = await session.send(current, "answer", answer);
+    Object.assign(current, state);
+    session.drafts.delete(current.key);
+    const hasOtherPage = read !== session.read + 1;
+    session.read = read;
+    if (hasOtherPage) await session.refresh();
+    if (assisted) return showStored();
+  }
+  if (session.current?.key === current.key) session.finish();
+  await showNext();
+}
+
+// Keeps the unfinished reading, so that it goes on when its image is shown again.
+function keepDraft() {
+  if (!isIn("reading", "paused")) return;
+  const draft = { version: viewer.image.version, trace: trace.finish(viewer.zoom), choice: answers.choice };
+  session.drafts.set(session.current.key, draft);
+}
+
+function leaveImage() {
+  keepDraft();
+  enterStage("loading");
+}
+
+async function undo() {
+  const item = savedItem();
+  if (!item) return;
+  if (item.sawModel) return tell("The model has been shown for that image, so your first answer stays.");
+  keepDraft();
+  await session.undo(item);
+  await showNext();
+  tell(`Your answer for image ${item.place} (${answers.inWords(item.answer)}) is undone. Answer again.`, "notice");
+}
+
+async function lookBack() {
+  const place = (lookedAt ?? session.history.length) - 1;
+  if (place < 0) return;
+  const item = session.history[place];
+  const image = await fetchImage(item.key);
+  leaveImage();
+  $("case").textContent = `Image ${item.place}`;
+  viewer.show(image);
+  answers.ask("Your saved answer", { choice: item.answer });
+  lookedAt = place;
+  enterStage("earlier");
+}
+
+async function skip() {
+  if (isIn("earlier")) return;
+  if (session.current) {
+    session.passOver(session.skipped);
+  } else if (isIn("done")) {
+    session.skipped.clear();
+    session.unusable.clear();
+  }
+  await showNext();
 }
 
 function togglePause() {
-  if (stage() === "reading" && !isBusy) {
+  if (isIn("reading") && !isBusy) {
     viewer.forgetPointer();
     trace.pause(viewer.zoom);
-    document.body.dataset.stage = "paused";
-  } else if (stage() === "paused") {
+    enterStage("paused");
+  } else if (isIn("paused")) {
     trace.resume();
-    document.body.dataset.stage = "reading";
+    enterStage("reading");
   }
-  showChoice();
 }
 
 function notIdle() {
   clearTimeout(idleTimer);
-  idleTimer = setTimeout(() => stage() === "reading" && togglePause(), IDLE_MINUTES * 60e3);
+  idleTimer = setTimeout(() => isIn("reading") && togglePause(), IDLE_MINUTES * 60e3);
 }
 
-async function skip() {
-  if (session.queue.length) skipped.add(session.queue.shift().key);
-  await showNext();
+// Returns false if the work would be lost with the page.
+function storeWork() {
+  if (isIn("welcome")) return true;
+  keepDraft();
+  return session.store();
 }
 
+// By the id of its button: a key, and what both do.
 const ACTIONS = {
-  confirm: () => attempt(confirm),
-  skip: () => attempt(skip),
-  pause: togglePause,
-  reset: () => viewer.reset(),
-  invert: () => viewer.setWindow(viewer.window, viewer.level, !viewer.inverted),
+  skip: ["s", () => attempt(skip)],
+  undo: ["u", () => attempt(undo)],
+  back: ["b", () => attempt(lookBack)],
+  pause: ["p", togglePause],
+  reset: ["r", () => viewer.reset()],
+  whole: ["a", () => viewer.adjust((greys) => greys.showWholeRange())],
+  invert: ["i", () => viewer.adjust((greys) => (greys.inverted = !greys.inverted))],
+  "hand-over": ["h", () => isIn("done") && attempt(handOver)],
 };
-const KEYS = { enter, s: ACTIONS.skip, p: togglePause, r: ACTIONS.reset, i: ACTIONS.invert, o: nextOverlay };
-const REPEATING_KEYS = {
-  "+": () => viewer.zoomBy(1.25),
-  "=": () => viewer.zoomBy(1.25),
-  "-": () => viewer.zoomBy(0.8),
-  arrowleft: () => viewer.panBy(PAN_STEP, 0),
-  arrowright: () => viewer.panBy(-PAN_STEP, 0),
-  arrowup: () => viewer.panBy(0, PAN_STEP),
-  arrowdown: () => viewer.panBy(0, -PAN_STEP),
-};
-
-addEventListener("keydown", (event) => {
-  if (["welcome", "done"].includes(stage()) || event.ctrlKey || event.metaKey || event.altKey) return;
-  const key = event.key.toLowerCase();
-  // By position, since some keyboards need Shift for their digits.
-  const digit = /^\d$/.exec(key) ?? (key in REPEATING_KEYS ? null : /(?<=^Digit)\d$/.exec(event.code));
-  const action = digit ? () => choose(session.classes[(Number(digit[0]) + 9) % 10]) : KEYS[key];
-  if (!action && !(key in REPEATING_KEYS && isViewing())) return;
-  event.preventDefault();
-  if (!action) REPEATING_KEYS[key]();
-  else if (!event.repeat) action();
+for (const [id, [, action]] of Object.entries(ACTIONS)) $(id).onclick = action;
+$("confirm").onclick = () => attempt(confirm);
+$("again").onclick = () => attempt(skip);
+$("leave").onclick = () => attempt(handOver);
+connectDisplay(viewer);
+connectKeys({
+  viewer,
+  isViewing,
+  isTyping: () => isIn("welcome"),
+  onDigit: (place) => chooseByKey(answers.classes[place]),
+  actions: {
+    ...Object.fromEntries(Object.values(ACTIONS)),
+    enter,
+    n: () => chooseByKey(answers.noFinding),
+    o: () => isIn("review") && model.nextOverlay(),
+    escape: () => isIn("earlier") && attempt(showNext),
+  },
 });
+
 for (const name of ["keydown", "pointermove", "wheel"]) addEventListener(name, notIdle);
 addEventListener("blur", () => viewer.forgetPointer());
-document.addEventListener("visibilitychange", () => document.hidden && stage() === "reading" && togglePause());
-
-for (const [id, action] of Object.entries(ACTIONS)) $(id).onclick = action;
+addEventListener("beforeunload", (event) => storeWork() || event.preventDefault());
+// A browser may discard a hidden tab without another event.
+document.addEventListener("visibilitychange", () => {
+  if (document.hidden && isIn("reading")) togglePause();
+  if (document.hidden) storeWork();
+});
 // A click must not leave the focus on a button such as Skip, which the next Enter would press again.
 document.querySelector("aside").addEventListener("mousedown", (event) => {
   if (!event.target.closest("button")) return;
   event.preventDefault();
   document.activeElement.blur();
 });
-for (const id of ["window", "level"]) $(id).oninput = () => viewer.setWindow($("window").value, $("level").value);
-$("again").onclick = () => attempt(() => begin(session.reader));
-$("reader").value = localStorage.getItem("reader") ?? "";
 $("welcome").onsubmit = (event) => {
   event.preventDefault();
   attempt(() => begin($("reader").value));
 };
+
+$("reader").value = localStorage.getItem("reader") ?? "";
+if (Session.interrupted) attempt(() => begin(Session.interrupted));

@@ -4,19 +4,22 @@ const SHORTEST_STEP = 0.004; // Seconds. Gaming mice report far more often than 
 const round = (value, digits) => Number(value.toFixed(digits));
 
 export class Trace {
-  #events = [];
-  #start = performance.now();
+  #events;
+  #start;
   #pausedAt = null;
 
-  constructor(maxEvents) {
+  // It goes on from the `earlier` events, which `finish` gave.
+  constructor(maxEvents, earlier = []) {
     this.maxEvents = maxEvents;
+    this.#events = [...earlier];
+    this.#start = performance.now() - 1000 * (earlier.at(-1)?.[0] ?? 0);
   }
 
   add(point, zoom, now = performance.now()) {
     const [earlier, last] = [this.#events.at(-2), this.#events.at(-1)];
     if (this.#pausedAt !== null || (!point && (!last || last[1] === null))) return;
     const time = Math.max(round((now - this.#start) / 1000, 4), last?.[0] ?? 0);
-    if (earlier && time - earlier[0] < SHORTEST_STEP) this.#events.pop();
+    if (earlier && last[1] !== null && time - earlier[0] < SHORTEST_STEP) this.#events.pop();
     this.#events.push([time, point && round(point[0], 2), point && round(point[1], 2), round(zoom, 4)]);
     if (this.#events.length >= this.maxEvents - 1) {
       this.#events = this.#events.filter((event, i) => i % 2 === 0 || event[1] === null);

@@ -1,8 +1,9 @@
 // The image with zoom, pan and window/level. Positions in the image are pixels from its top left corner.
 
+import { clamp, Greys } from "./greys.js";
+
 const PREVIEW_PIXELS = 1.5e6; // While the window is dragged, a larger image is drawn coarsely.
 const MAX_ZOOM = 32;
-const clamp = (value, low, high) => Math.min(high, Math.max(low, value));
 
 function canvasOf(pixels) {
   const canvas = Object.assign(document.createElement("canvas"), { width: pixels.width, height: pixels.height });
@@ -11,13 +12,11 @@ function canvasOf(pixels) {
 }
 
 export class Viewer {
-  image = null; // {levels, width, height, channels, white}
+  image = null;
+  greys = null;
   zoom = 1;
   left = 0;
   top = 0;
-  window = 1;
-  level = 0.5;
-  inverted = false;
   #pointer = null;
   #drag = null;
   #rendered = null;
@@ -47,7 +46,9 @@ export class Viewer {
   }
 
   reset() {
-    this.setWindow(1, 0.5, false);
+    if (!this.image) return;
+    this.greys = new Greys(this.image);
+    this.#rendered = null;
     this.fit();
   }
 
@@ -78,8 +79,10 @@ export class Viewer {
     this.#moved();
   }
 
-  setWindow(width, level, inverted = this.inverted) {
-    Object.assign(this, { window: clamp(width, 0.01, 2), level: clamp(level, 0, 1), inverted });
+  // `change` gets the image's Greys.
+  adjust(change) {
+    if (!this.image) return;
+    change(this.greys);
     this.#rendered = null;
     this.#redraw();
   }
@@ -117,7 +120,7 @@ export class Viewer {
     if (!this.#drag || !before) return this.#report(event.timeStamp);
     const [across, down] = [now.x - before.x, now.y - before.y];
     if (this.#drag === "pan") this.panBy(across, down);
-    else this.setWindow(this.window * Math.exp(across / 250), this.level + (down * this.window) / 500);
+    else this.adjust((greys) => greys.nudge(across / 250, down / 500));
   }
 
   #press(event) {
@@ -163,25 +166,9 @@ export class Viewer {
   }
 
   #render() {
-    const { levels, width, height, channels, white } = this.image;
-    const greys = new Uint8ClampedArray(white + 1);
-    for (let value = 0; value <= white; value++) {
-      const shown = (value / white - this.level) / this.window + 0.5;
-      greys[value] = 255 * (this.inverted ? 1 - shown : shown);
-    }
-    const step = this.#drag === "window" ? Math.ceil(Math.sqrt((width * height) / PREVIEW_PIXELS)) : 1;
-    const pixels = new ImageData(Math.ceil(width / step), Math.ceil(height / step));
-    const [out, next] = [pixels.data, channels === 3 ? 1 : 0];
-    for (let y = 0, to = 0; y < height; y += step) {
-      for (let x = 0; x < width; x += step, to += 4) {
-        const from = (y * width + x) * channels;
-        out[to] = greys[levels[from]];
-        out[to + 1] = greys[levels[from + next]];
-        out[to + 2] = greys[levels[from + 2 * next]];
-        out[to + 3] = 255;
-      }
-    }
-    return canvasOf(pixels);
+    const { width, height } = this.image;
+    const stride = this.#drag === "window" ? Math.ceil(Math.sqrt((width * height) / PREVIEW_PIXELS)) : 1;
+    return canvasOf(this.greys.render(stride));
   }
 
   #draw() {

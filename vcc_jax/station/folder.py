@@ -1,0 +1,188 @@
+"""The files of a folder of readings. No answer or trace in it is ever changed or deleted."""
+
+import csv
+import hashlib
+import re
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from vcc_jax.errors import UserError
+from vcc_jax.files import flush_to_disk, write_atomically, write_csv
+from vcc_jax.runs import formats
+from vcc_jax.runs.locks import locked
+from vcc_jax.station.question import Question
+from vcc_jax.station.records import Reading, Review, Setup, Withdrawal
+from vcc_jax.station.roster import Listed, Roster
+from vcc_jax.station.traces import COLUMNS, Trace
+
+_SETUP = "station.json"
+_ROSTER = "images.json"
+_WITHDRAWALS = "withdrawals.json"
+_UNREADABLE = "unreadable.json"
+_WHAT = "a reading station's file"
+_MOVE_AWAY = "Restore it, or move it out of the folder."
+
+Record = TypeVar("Record", Setup, Reading, Review)
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+@dataclass(frozen=True)
+class Withdrawn:
+    """What the owner has left out: pairs of a reader and an id, or None for a whole reader."""
+
+    pairs: Collection[tuple[str, str | None]]
+
+    def has_reader(self, reader: str) -> bool:
+        return (reader, None) in self.pairs
+
+    def has(self, reading: Reading) -> bool:
+        return self.has_reader(reading.reader) or (reading.reader, reading.id) in self.pairs
+
+    def remaining(self, readings: Iterable[Reading]) -> list[Reading]:
+        return [reading for reading in readings if not self.has(reading)]
+
+
+@dataclass(frozen=True)
+class ReadingsFolder:
+    path: Path
+
+    def changing(self) -> AbstractContextManager[None]:
+        """Held for each change, since the owner may withdraw a reading while the station runs."""
+        return locked(self.path / ".change.lock", f"Waiting for another change to {self.path}.", wait=True)
+
+    def setup(self) -> Setup | None:
+        """None until reading begins."""
+        path = self.path / _SETUP
+        return _read(path, Setup, formats.RESTORE) if path.is_file() else None
+
+    def write_setup(self, setup: Setup) -> None:
+        formats.write_stored(self.path / _SETUP, asdict(setup))
+
+    def question(self) -> Question | None:
+        setup = self.setup()
+        return Question(tuple(setup.classes), setup.task) if setup else None
+
+    def require_question(self) -> Question:
+        if (question := self.question()) is None:
+            raise UserError(
+                f"{self.path} is not a folder of readings: it has no {_SETUP}. "
+                "`vcc read DATA` writes them to DATA-readings."
+            )
+        return question
+
+    def roster(self) -> Roster | None:
+        """Format 1 has none."""
+        if not (path := self.path / _ROSTER).is_file():
+            return None
+        advice = "Start `vcc read` on this folder, which writes it anew."
+        with formats.reading(path, advice):
+            images = formats.read_stored(path, _WHAT, advice)["images"]
+            return {case: Listed(**listed) for case, listed in images.items()}
+
+    def write_roster(self, roster: Roster) -> None:
+        images = {case: vars(listed) for case, listed in roster.items()}
+        formats.write_stored(self.path / _ROSTER, {"images": images})
+
+    def readings(self) -> list[Reading]:
+        """The standing answers, withdrawn or not, from the first to the latest."""
+        readings = []
+        for path in self.path.glob("readings/*/[!.]*.json"):
+            reading = _read(path, Reading)
+            if (review := self._file("reviews", reading)).is_file():
+                reading = replace(reading, saw_model=True, review=_read(review, Review))
+            # In format 1, which has no sizes, the model followed an answer at once.
+            elif self._file("shown", reading).is_file() or (reading.run and reading.size is None):
+                reading = replace(reading, saw_model=True)
+            readings.append(reading)
+        return sorted(readings, key=lambda reading: reading.finished)
+
+    def write_reading(self, reading: Reading, trace: Trace) -> None:
+        events = [["" if np.isnan(value) else value for value in event] for event in trace.tolist()]
+        write_csv(self._file("traces", reading, ".csv"), COLUMNS, events)
+        own = {key: value for key, value in asdict(reading).items() if key not in ("saw_model", "review")}
+        formats.write_stored(self._file("readings", reading), own)
+
+    def write_shown(self, reading: Reading, run: str) -> None:
+        formats.write_stored(self._file("shown", reading), {"time": now(), "run": run})
+
+    def write_review(self, reading: Reading, review: Review) -> None:
+        formats.write_stored(self._file("reviews", reading), asdict(review))
+
+    def set_aside(self, reading: Reading) -> None:
+        """Moves an answer and its trace to undone/. Whenever a crash comes, both are still on disk."""
+        versions = self._versions(reading.reader, reading.id)
+        number = int(versions[-1].stem) + 1 if versions else 1
+        kept = self._file("undone", reading, "") / f"{number}.json"
+        answer, trace = self._file("readings", reading), self._file("traces", reading, ".csv")
+        write_atomically(kept.with_suffix(".csv"), trace.read_bytes() if trace.is_file() else b"")
+        answer.rename(kept)
+        flush_to_disk(kept.parent, answer.parent)
+        trace.unlink(missing_ok=True)
+
+    def undone(self) -> list[Reading]:
+        return [_read(path, Reading) for path in self.path.glob("undone/*/*/[0-9]*.json")]
+
+    def undone_trace(self, reader: str, case: str, image_version: str) -> Trace:
+        """The trace of the answer that was undone last. It is empty without one on this very image."""
+        versions = self._versions(reader, case)
+        if not versions or _read(versions[-1], Reading).image_version not in ("", image_version):
+            return np.zeros((0, len(COLUMNS)))
+        path = versions[-1].with_suffix(".csv")
+        with formats.reading(path):
+            rows = list(csv.reader(path.read_text().splitlines()))[1:]
+            return np.array([[float(cell or "nan") for cell in row] for row in rows]).reshape(
+                -1, len(COLUMNS)
+            )
+
+    def withdrawn(self) -> Withdrawn:
+        latest = {(one.reader, one.id): one.is_withdrawn for one in self._withdrawals()}
+        return Withdrawn({pair for pair, is_withdrawn in latest.items() if is_withdrawn})
+
+    def add_withdrawal(self, withdrawal: Withdrawal) -> None:
+        decisions = [asdict(one) for one in [*self._withdrawals(), withdrawal]]
+        formats.write_stored(self.path / _WITHDRAWALS, {"decisions": decisions})
+
+    def unreadable(self) -> set[str]:
+        """The ids of the images that could not be decoded when the station last tried."""
+        if not (path := self.path / _UNREADABLE).is_file():
+            return set()
+        with formats.reading(path, _MOVE_AWAY):
+            return set(formats.read_stored(path, _WHAT, _MOVE_AWAY)["ids"])
+
+    def write_unreadable(self, ids: Collection[str]) -> None:
+        formats.write_stored(self.path / _UNREADABLE, {"ids": sorted(ids)})
+
+    def _withdrawals(self) -> Sequence[Withdrawal]:
+        if not (path := self.path / _WITHDRAWALS).is_file():
+            return []
+        with formats.reading(path):
+            return [Withdrawal(**one) for one in formats.read_stored(path, _WHAT)["decisions"]]
+
+    def _versions(self, reader: str, case: str) -> list[Path]:
+        files = (self.path / "undone" / _file_name(reader) / _file_name(case)).glob("*.json")
+        return sorted((path for path in files if path.stem.isdecimal()), key=lambda path: int(path.stem))
+
+    def _file(self, part: str, reading: Reading, suffix: str = ".json") -> Path:
+        return self.path / part / _file_name(reading.reader) / (_file_name(reading.id) + suffix)
+
+
+def _read(path: Path, kind: type[Record], advice: str = _MOVE_AWAY) -> Record:
+    content = formats.read_stored(path, _WHAT, advice)
+    del content["format_version"]
+    with formats.reading(path, advice):
+        return kind(**content)
+
+
+def _file_name(text: str) -> str:
+    """Legible, safe on any file system, and different for different texts."""
+    digest = hashlib.sha256(ascii(text).encode()).hexdigest()[:12]
+    return f"{re.sub(r'[^A-Za-z0-9]+', '_', text)[-40:]}-{digest}"

@@ -1,0 +1,36 @@
+// The keyboard.
+
+const PAN_STEP = 80;
+const ARROWS = { arrowleft: [-1, 0], arrowright: [1, 0], arrowup: [0, -1], arrowdown: [0, 1] };
+const ZOOMS = { "+": 1.25, "=": 1.25, "-": 0.8 };
+
+// `actions` has a function for each key that acts once; `onDigit` gets 0 for the key 1, and 9 for the key 0.
+export function connectKeys({ viewer, actions, onDigit, isTyping, isViewing }) {
+  addEventListener("keydown", (event) => {
+    if (isTyping() || event.ctrlKey || event.metaKey || event.altKey) return;
+    const key = event.key.toLowerCase();
+    if (event.target.type === "number") {
+      if (["enter", "escape"].includes(key)) event.target.blur();
+      return;
+    }
+    if (key in ARROWS || key in ZOOMS) {
+      if (!isViewing() || (key in ARROWS && event.target.type === "range")) return;
+      event.preventDefault();
+      moveView(viewer, key, event.shiftKey);
+      return;
+    }
+    // By position too, since some keyboards need Shift for their digits.
+    const digit = /^\d$/.exec(key) ?? /(?<=^Digit)\d$/.exec(event.code);
+    const action = digit ? () => onDigit((Number(digit[0]) + 9) % 10) : actions[key];
+    if (!action) return;
+    event.preventDefault();
+    if (!event.repeat) action();
+  });
+}
+
+function moveView(viewer, key, isShifted) {
+  if (key in ZOOMS) return viewer.zoomBy(ZOOMS[key]);
+  const [across, down] = ARROWS[key];
+  if (isShifted) viewer.adjust((greys) => greys.nudge(across / 10, down / 20));
+  else viewer.panBy(-across * PAN_STEP, -down * PAN_STEP);
+}

@@ -1,0 +1,195 @@
+"""A reader study as its owner sees it: progress, agreement, and what seeing the model changed."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from vcc_jax.cases.patients import patient_key
+from vcc_jax.configuration.schema import DataConfig
+from vcc_jax.evaluation.attention import mean_with_interval, reader_agreement
+from vcc_jax.evaluation.comparison.paired import mcnemar_test
+from vcc_jax.files import local_path
+from vcc_jax.gaze.fixations import Fixations
+from vcc_jax.gaze.heatmaps import HeatMap
+from vcc_jax.records.canvas import Frame, fit_gaze
+from vcc_jax.scoring.intervals import patient_units
+from vcc_jax.scoring.results import Estimate
+from vcc_jax.station.folder import ReadingsFolder
+from vcc_jax.station.kappa import UNREAD, Ratings
+from vcc_jax.station.question import ABSENT, PRESENT, Question
+from vcc_jax.station.records import Reading
+from vcc_jax.station.results import Agreement, Dispute, ReaderSummary, ReadingsSummary, WithModel
+from vcc_jax.station.roster import Roster
+
+_PAIRS_UP_TO = 10  # Readers.
+_GAZE_MAPS = DataConfig(image_size=(128, 128))
+
+
+def summarise_readings(folder: str | Path) -> ReadingsSummary:
+    """What `vcc readings` prints. It changes nothing, and the station may be running."""
+    stored = ReadingsFolder(local_path(folder))
+    question, roster, withdrawn = stored.require_question(), stored.roster(), stored.withdrawn()
+    readings = stored.readings()
+    undone = Counter(reading.reader for reading in stored.undone())
+    answers = _Answers(withdrawn.remaining(readings), question, roster or {})
+
+    by_reader: dict[str, list[Reading]] = defaultdict(list)
+    for reading in readings:
+        by_reader[reading.reader].append(reading)
+    readers: list[ReaderSummary] = []
+    for name in sorted(by_reader, key=str.casefold):
+        own, counted = by_reader[name], withdrawn.remaining(by_reader[name])
+        seconds = [reading.seconds for reading in own]
+        readers.append(
+            {
+                "reader": name,
+                "read": len(own),
+                "reviewed": sum(reading.review is not None for reading in own),
+                "undone": undone[name],
+                "withdrawn": len(own) - len(counted),
+                "is_withdrawn": withdrawn.has_reader(name),
+                "seconds": float(np.sum(seconds)),
+                "median_seconds": float(np.median(seconds)),
+                "accuracy": answers.accuracy(counted),
+                "with_model": answers.with_model(counted),
+            }
+        )
+
+    notes = []
+    if roster is None:
+        notes.append(
+            "The number of images and their known labels appear once `vcc read` has opened this folder."
+        )
+    if len({reading.review.run for reading in readings if reading.review}) > 1:
+        notes.append("Readers were shown more than one run. The figures pool them.")
+    return {
+        "task": question.kind,
+        "classes": list(question.classes),
+        "images": None if roster is None else len(roster),
+        "readers": readers,
+        "agreement": answers.agreement(answers.readers),
+        "pairs": answers.agreement_of_pairs(),
+        "gaze_agreement": answers.gaze_agreement(),
+        "disputed": answers.disputed(),
+        "withdrawn": [{"reader": one.reader, "id": one.id} for one in readings if withdrawn.has(one)],
+        "unreadable": sorted(stored.unreadable() & (roster or {}).keys()),
+        "notes": notes,
+    }
+
+
+class _Answers:
+    """The readings that count."""
+
+    def __init__(self, readings: Sequence[Reading], question: Question, roster: Roster) -> None:
+        self._question, self._roster = question, roster
+        self._known = {case: listed.known for case, listed in roster.items() if any(listed.known)}
+        self._by_image: dict[str, dict[str, Reading]] = defaultdict(dict)
+        for reading in sorted(readings, key=lambda reading: (reading.id, reading.reader.casefold())):
+            self._by_image[reading.id][reading.reader] = reading
+        self.readers = sorted({reading.reader for reading in readings}, key=str.casefold)
+
+    def accuracy(self, readings: Sequence[Reading]) -> Estimate | None:
+        answers = {reading.id: reading.label for reading in readings if reading.id in self._known}
+        return self._share_right(answers) if answers else None
+
+    def with_model(self, readings: Sequence[Reading]) -> WithModel | None:
+        before, after, model = {}, {}, {}
+        for reading in readings:
+            # A model that needs gaze shows nothing for a short trace.
+            if (review := reading.review) and review.shown and reading.id in self._known:
+                before[reading.id], after[reading.id] = reading.label, review.label
+                model[reading.id] = review.model_answer("with_trace") or review.model_answer("alone")
+        if not before:
+            return None
+        patients = self._patients(before)
+        was_right, is_right = self._are_right(before), self._are_right(after)
+        changes = is_right.astype(float) - was_right
+        return {
+            "images": len(before),
+            "before": self._share_right(before),
+            "after": self._share_right(after),
+            "change": mean_with_interval(changes, patients),
+            "corrected": int((changes > 0).sum()),
+            "spoiled": int((changes < 0).sum()),
+            "mcnemar": mcnemar_test([is_right], [was_right], patient_units(patients, len(patients))),
+            "model": self._share_right(model),
+        }
+
+    def agreement(self, readers: Sequence[str]) -> list[Agreement]:
+        """Empty if no two of them have read the same image."""
+        among = set(readers)
+        shared = {case: own for case, own in self._by_image.items() if len(own.keys() & among) > 1}
+        if not shared:
+            return []
+        readers = [name for name in readers if any(name in own for own in shared.values())]
+        question = self._question
+        findings = question.classes if question.is_multi_label else (None,)
+        categories = (ABSENT, PRESENT) if question.is_multi_label else question.classes
+        chosen = np.full((len(findings), len(shared), len(readers)), UNREAD)
+        for (row, own), (column, name) in itertools.product(enumerate(shared.values()), enumerate(readers)):
+            if name in own:
+                chosen[:, row, column] = list(map(categories.index, question.cells_of(own[name].label)))
+        units = patient_units(self._patients(shared), len(shared))
+        ratings = (Ratings(own, len(categories), question.is_ordered) for own in chosen)
+        return [
+            {
+                "readers": readers,
+                "finding": finding,
+                "images": len(shared),
+                "observed": own.observed,
+                "statistic": own.name,
+                "kappa": own.kappa(units),
+            }
+            for finding, own in zip(findings, ratings, strict=True)
+        ]
+
+    def agreement_of_pairs(self) -> list[Agreement]:
+        if self._question.is_multi_label or not 2 < len(self.readers) <= _PAIRS_UP_TO:
+            return []
+        return [row for pair in itertools.combinations(self.readers, 2) for row in self.agreement(pair)]
+
+    def gaze_agreement(self) -> Estimate | None:
+        correlations = {}
+        for case, own in self._by_image.items():
+            if len(traced := [reading for reading in own.values() if reading.stays]) > 1:
+                height, width = next((one.size for one in traced if one.size), _GAZE_MAPS.image_size)
+                maps = [_gaze_map(reading, Frame.of((height, width), _GAZE_MAPS)) for reading in traced]
+                correlations[case] = reader_agreement(maps, np.ones(maps[0].shape, bool))["cc"]
+        if not correlations:
+            return None
+        return mean_with_interval(list(correlations.values()), self._patients(correlations))
+
+    def disputed(self) -> list[Dispute]:
+        question, disputes = self._question, list[Dispute]()
+        for case, own in self._by_image.items():
+            answers = {name: reading.label for name, reading in own.items()}
+            if len(set(answers.values())) > 1:
+                majority = question.majority(answers.values())
+                disputes.append(
+                    {
+                        "id": case,
+                        "answers": answers,
+                        "majority": question.answer_of(majority) or None,
+                        "is_tie": not all(majority),
+                        "known": question.answer_of(self._known.get(case, question.unknown)) or None,
+                    }
+                )
+        return sorted(disputes, key=lambda dispute: not dispute["is_tie"])
+
+    def _patients(self, ids: Iterable[str]) -> list[str]:
+        rows = (self._roster[case].columns if case in self._roster else {} for case in ids)
+        return [patient_key(row.get("patient", "")) for row in rows]
+
+    def _are_right(self, answers: Mapping[str, str]) -> np.ndarray:
+        return np.array([self._question.is_right(text, self._known[case]) for case, text in answers.items()])
+
+    def _share_right(self, answers: Mapping[str, str]) -> Estimate:
+        return mean_with_interval(self._are_right(answers), self._patients(answers), proportion=True)
+
+
+def _gaze_map(reading: Reading, frame: Frame) -> HeatMap:
+    x, y, duration, _ = np.array(reading.stays).T
+    return fit_gaze(Fixations.of(x, y, duration), frame, _GAZE_MAPS)

@@ -65,8 +65,9 @@ def test_the_chosen_node_has_the_neighbours_that_the_model_used(tiny_run):
             explainer(subject, choices)
 
 
-@pytest.mark.parametrize("name", ["occlusion", "grad_cam"])
-def test_map_and_outline_lie_on_the_lesion_of_a_padded_image(name, tmp_path):
+# A pixel of the canvas is 4 of the image.
+@pytest.mark.parametrize(("name", "tolerance"), [("occlusion", 4), ("grad_cam", 1)])
+def test_map_and_outline_lie_on_the_lesion_of_a_padded_image(name, tolerance, tmp_path):
     image, mask = np.zeros((64, 128, 3), np.uint8), np.zeros((64, 128), np.uint8)
     image[16:32, 96:112, 0] = mask[16:32, 96:112] = 255
     subject = read_subject(save(tmp_path / "a.png", image), DataConfig(), mask=save(tmp_path / "m.png", mask))
@@ -76,7 +77,7 @@ def test_map_and_outline_lie_on_the_lesion_of_a_padded_image(name, tmp_path):
     assert list(heat.get_extent()) == [0, 128, 64, 0] == [*panel.get_xlim(), *panel.get_ylim()]
     weight = heat.get_array()[..., 3] - heat.get_array()[..., 3].min()
     centre = [np.average(places + 0.5, weights=weight) for places in np.indices(weight.shape)]
-    assert np.divide(centre, weight.shape) * (64, 128) == pytest.approx((24, 104), abs=1)
+    assert np.divide(centre, weight.shape) * (64, 128) == pytest.approx((24, 104), abs=tolerance)
     assert panel.collections[0].get_paths()[0].get_extents().extents == pytest.approx((96, 16, 112, 32))
 
 

@@ -45,12 +45,7 @@ def written(folder, code, entry):
         ("def f(o, b):\n    return o['logits'].sum()", "loss.x = term(f)", "line 6: loss.x must return Term"),
         ("def f(o, b, *, t):\n    pass", "loss.x = term(f)", "line 6: loss.x is called as.*'t'"),
         ("def f(o, b, model):\n    model(b.image)", "loss.x = term(f)", "line 7.*takes a batch"),
-        (
-            "def f(o, b, t):\n    return 1 if t else 0",
-            "loss.x = term(f, t=0.5)",
-            "line 7.*set loss.x.static=t",
-        ),
-        ("def f(o, b, t):\n    return np.log(t)", "loss.x = term(f, t=0.5)", "line 7.*set loss.x.static=t"),
+        ("def f(o, b, t):\n    return t / b.missing", "loss.x = term(f, t=0.5)", "line 7.*missing"),
         ("def f(b, keys):\n    b.image = 0", "augment.x = augmentation(f)", "line 7, in augment.x"),
         (
             "def f(b, keys):\n    return b.image",

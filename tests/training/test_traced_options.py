@@ -1,5 +1,7 @@
 """Floats and arrays among the options are arguments of the compiled step."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from support.tiny import EXAMPLE_DATA, LINEAR
 
 import vcc_jax
 from vcc_jax import Range, Study, Term, augmentation, term
+from vcc_jax.batches import hooks
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.run import Run
 from vcc_jax.training.program import Program
@@ -74,3 +77,18 @@ def test_a_static_option_has_a_program_for_each_value():
         for margin in (0.25, 0.5)
     )
     assert first.step.program != second.step.program
+
+
+def test_a_term_that_reads_its_option_in_python_gets_the_value(tmp_path):
+    def logarithmic(outputs, batch, *, base):
+        value = math.log(base) if base > 1 else 0.0
+        return Term.mean_of(jnp.full(batch.valid.shape, value), batch.valid)
+
+    for base, expected in ((0.5, 0), (3.0, math.log(3))):
+        config = vcc_jax.get_config(LINEAR, {"loss.mine": term(logarithmic, base=base), "train.steps": 1})
+        run = vcc_jax.train(config, data=EXAMPLE_DATA, out=tmp_path / str(base))
+        (line,) = run.metrics()
+        assert [line["loss/mine"], line["validation/loss/mine"]] == pytest.approx([expected] * 2)
+    hooks._READ_THEIR_OPTIONS.clear()  # As in a new process.
+    scores = vcc_jax.evaluate(run, data=EXAMPLE_DATA, config=config)["metrics"]
+    assert scores["loss/mine"]["value"] == pytest.approx(math.log(3))

@@ -1,9 +1,10 @@
 """A function of a config, a loss term or an augmentation, together with its options."""
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
@@ -15,6 +16,10 @@ from vcc_jax.errors import UserError, suggest
 # A hook's options, with None in the place of each value that is fixed in the compiled step.
 TracedOptions = dict[str, Any]
 
+T = TypeVar("T")
+
+# The functions that were seen to need their options as plain values, as `if margin > 0` does.
+_READ_THEIR_OPTIONS: list[Callable[..., object]] = []
 _POSITIONAL = 2  # Every hook starts with two arguments, such as `outputs` and `batch`.
 
 
@@ -91,7 +96,7 @@ class Hook:
         options = {
             name: float(value) if type(value) is int and isinstance(defaults.get(name), float) else value
             for name, value in self.options.items()
-            if name not in self.static
+            if name not in self.static and not self._reads_options()
         }
         traced = _map_values(_if_traceable, options)
         fixed = _map_values(lambda value, taken: value if taken is None else None, options, traced)
@@ -108,21 +113,33 @@ class Hook:
         """A failure in the user's code becomes a message with their line. `known_keys` explains a KeyError."""
 
         def advise(error: Exception) -> str:
-            return known_keys if isinstance(error, KeyError) else self._advice_on_tracing(error)
+            return known_keys if isinstance(error, KeyError) else ""
 
         with blaming(self.key, self.function, advise):
-            return self.function(*arguments, **(supplied or {}), **self.options)
+            try:
+                return self.function(*arguments, **(supplied or {}), **self.options)
+            except (TypeError, ValueError, IndexError) as error:
+                # Python, NumPy and JAX each have errors of their own for a value that is only traced.
+                # If the cause is another, the call with plain values fails too, and reports it.
+                leaves = jax.tree.leaves(dict(self.options))
+                if self._reads_options() or not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+                    raise
+                _READ_THEIR_OPTIONS.append(self.function)
+                raise NeedsPlainOptions(self.key) from error
 
-    def _advice_on_tracing(self, error: Exception) -> str:
-        """For code that needs the value of what is only traced."""
-        traced = tuple(
-            name
-            for name, value in self.options.items()
-            if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-        )
-        if not traced or "trace" not in str(error).lower():
-            return ""
-        return (
-            f"Float and array options are traced, so Python cannot read {', '.join(traced)}. Use jnp.where and "
-            f"other jax.numpy functions, or set {self.key}.static={','.join(traced)}, which compiles for each value."
-        )
+    def _reads_options(self) -> bool:
+        return any(self.function is function for function in _READ_THEIR_OPTIONS)
+
+
+class NeedsPlainOptions(UserError):
+    """A hook read the value of a traced option. `with_readable_options` then tries again."""
+
+
+def with_readable_options(trace: Callable[[], T]) -> T:
+    """Calls `trace`, which binds and traces hooks. If one reads an option's value in Python, it starts again.
+
+    From then on that function's options are fixed in the compiled step, which compiles for each value.
+    """
+    while True:
+        with contextlib.suppress(NeedsPlainOptions):
+            return trace()

@@ -17,6 +17,7 @@ from vcc_jax.runtime.devices import Devices
 from vcc_jax.runtime.forward import Forward
 from vcc_jax.runtime.method import Method
 from vcc_jax.tasks.choice import task_type
+from vcc_jax.training.checks import check_stages
 from vcc_jax.training.plan import Plan
 from vcc_jax.training.step import Step
 
@@ -44,6 +45,7 @@ class Workload:
         classes = len(config.data.label_columns) if task.is_multi_label else CLASSES
         self.method = method or Method.from_config(config, classes, CASES, task)
         plan = Plan(config, CASES, first_steps=10**6)  # So long that every stage has steps.
+        check_stages(plan, self.method)
         summary = blank_summary(self.method.canvas, self.method.model.classes)
         with self.method.numerics():
             self.step = Step(self.method, plan, plan.stages()[0], devices, summary)

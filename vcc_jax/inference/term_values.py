@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from vcc_jax.batches.batch import Outputs, Summary
 from vcc_jax.batches.examples import DeviceExamples, Example
+from vcc_jax.batches.hooks import NeedsPlainOptions, with_readable_options
 from vcc_jax.errors import UserError
 from vcc_jax.inference.predictor import Predictor
 from vcc_jax.losses.registry import BoundTerm
@@ -51,6 +52,8 @@ class _SumTerms:
             for term in terms.all:
                 try:
                     sums[TERM_PREFIX + term.name] = jnp.array(own.compute(term), method.wide_dtype)
+                except NeedsPlainOptions:
+                    raise
                 except UserError as error:  # It needs what only training has, or several cases.
                     log.debug(error)
             return sums
@@ -92,7 +95,7 @@ class TermValues:
 
     def of(self, terms: Sequence[BoundTerm]) -> dict[str, CaseValues]:
         """By "loss/<term>". Those without finite shares outside training are left out."""
-        sums = self._sums(terms, "case")
+        sums = with_readable_options(lambda: self._sums(terms, "case"))
         of_batch = self._sums([term for term in terms if not term.per_example], "batch")
         mixing = [name for name, whole in of_batch.items() if not self._adds_up(sums.get(name), whole)]
         of_others = self._sums([term for term in terms if TERM_PREFIX + term.name in mixing], "others")

@@ -1,5 +1,6 @@
 """Refuses a mistake in a config or in the user's code before the data is built, or else before any stage trains."""
 
+import functools
 from pathlib import Path
 
 import jax
@@ -9,6 +10,7 @@ from flax.traverse_util import flatten_dict
 from vcc_jax.batches.augmentations import bind_augmentations
 from vcc_jax.batches.batch import Summary
 from vcc_jax.batches.examples import DeviceExamples, blank_summary
+from vcc_jax.batches.hooks import with_readable_options
 from vcc_jax.cases.catalogue import read_catalogue
 from vcc_jax.configuration.keys import holds_code
 from vcc_jax.configuration.schema import Config
@@ -145,7 +147,7 @@ def check_stages(plan: Plan, method: Method) -> None:
     for stage in stages:
         try:
             with blaming("the model", type(method.model)):
-                _check_stage(plan, method, stage)
+                with_readable_options(functools.partial(_check_stage, plan, method, stage))
         except UserError as error:
             if not plan.config.stages:
                 raise

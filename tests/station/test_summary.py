@@ -128,6 +128,8 @@ def test_accuracy_is_paired_before_and_after_the_model(tiny_run, tmp_path, capsy
     assert [paired[key]["value"] for key in ("before", "after", "change")] == pytest.approx(
         [2 / 6, 4 / 6, 2 / 6]
     )
+    # With one more change each way, 4 and 2 of 8: 0.25 ± 1.96 sqrt((0.75 - 0.25**2) / 8).
+    assert paired["change"]["low"] <= 0.25 - 0.574 and paired["change"]["high"] >= 0.25 + 0.574
     assert paired["mcnemar"]["p"] == pytest.approx(mcnemar([[1, 1], [3, 1]]).pvalue)
     models = read_table(tmp_path / "answers.csv").text("model")[:6]
     assert paired["model"]["value"] == pytest.approx(np.mean(np.array(models) == truths[:6]))

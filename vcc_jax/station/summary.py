@@ -15,7 +15,7 @@ from vcc_jax.files import local_path
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.gaze.heatmaps import HeatMap
 from vcc_jax.records.canvas import Frame, fit_gaze
-from vcc_jax.scoring.intervals import patient_units
+from vcc_jax.scoring.intervals import Z, estimate, patient_units
 from vcc_jax.scoring.results import Estimate
 from vcc_jax.station.folder import ReadingsFolder
 from vcc_jax.station.kappa import UNREAD, Ratings
@@ -111,7 +111,7 @@ class _Answers:
             "images": len(before),
             "before": self._share_right(before),
             "after": self._share_right(after),
-            "change": mean_with_interval(changes, patients),
+            "change": _change_in_accuracy(changes, patients),
             "corrected": int((changes > 0).sum()),
             "spoiled": int((changes < 0).sum()),
             "mcnemar": mcnemar_test([is_right], [was_right], patient_units(patients, len(patients))),
@@ -188,6 +188,23 @@ class _Answers:
 
     def _share_right(self, answers: Mapping[str, str]) -> Estimate:
         return mean_with_interval(self._are_right(answers), self._patients(answers), proportion=True)
+
+
+def _change_in_accuracy(changes: np.ndarray, patients: Sequence[str]) -> Estimate:
+    """`changes` are 1, 0 or -1. Few answers usually change, and a bootstrap alone is then far too sure.
+
+    Bonett and Price's interval for paired proportions adds one change each way.
+    """
+    size = len(changes) + 2
+    up, down = ((changes > 0).sum() + 1) / size, ((changes < 0).sum() + 1) / size
+    reach = Z * np.sqrt((up + down - (up - down) ** 2) / size)
+    low, high, method = max(-1.0, up - down - reach), min(1.0, up - down + reach), "Bonett-Price"
+    if patient_units(patients, len(changes)).max() + 1 < len(changes):
+        resampled = mean_with_interval(changes, patients)
+        if resampled["low"] is not None and resampled["high"] is not None:
+            low, high = min(low, resampled["low"]), max(high, resampled["high"])
+            method += ", widened by a bootstrap by patient"
+    return estimate(changes.mean(), (low, high), method) | {"n": len(changes)}
 
 
 def _gaze_map(reading: Reading, frame: Frame) -> HeatMap:

@@ -100,7 +100,7 @@ def _agreement(summary: ReadingsSummary) -> str:
     rows = [row(agreement) for agreement in [*summary["agreement"], *summary["pairs"]]]
     text = f"Agreement of first answers\n{_table(rows)}"
     if gaze := summary["gaze_agreement"]:
-        text += f"\n\nGaze agreement (CC) on {gaze['n']:,} images: {_estimate(gaze)}"
+        text += f"\n\nGaze agreement (CC): {_estimate(gaze)}. Images with two or more traces: {gaze['n']:,}."
     return text
 
 

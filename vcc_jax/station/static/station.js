@@ -139,7 +139,7 @@ async function showNext() {
     } catch (error) {
       if (!(error instanceof UnusableImageError) || !isIn("loading")) throw error;
       session.passOver(session.unusable);
-      tell(`Image ${place} cannot be shown and is passed over. The station names the cause in its terminal.`);
+      tell(`Image ${place} cannot be shown and is passed over. The station's terminal says why.`, "notice");
     }
   }
 }

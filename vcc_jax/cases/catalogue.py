@@ -15,8 +15,10 @@ from vcc_jax.cases.layouts.detect import read_listing
 from vcc_jax.cases.layouts.listing import Entry, Listing, path_id
 from vcc_jax.cases.patients import patients_in_paths, usual_spellings
 from vcc_jax.cases.problems import Problems
+from vcc_jax.cases.shortcuts import with_markers
+from vcc_jax.cases.simulated_gaze import with_simulated_gaze
 from vcc_jax.cases.splits import assign_splits
-from vcc_jax.configuration.schema import DataConfig
+from vcc_jax.configuration.schema import MARKER_COLUMN, DataConfig
 from vcc_jax.errors import UserError, some
 from vcc_jax.imaging import overlays
 from vcc_jax.imaging.copies import group_copies
@@ -89,10 +91,14 @@ def read_catalogue(
             cases = _with_patients_from_paths(cases, data, problems)
         cases, gazed = attach_fixations(cases, listing, settings, problems, for_training=finds_classes)
         labelled = [case for case in cases if case.label != UNKNOWN_LABEL]
+        if settings.simulate_gaze:
+            labelled = with_simulated_gaze(labelled, catalogue.task, problems, for_training=finds_classes)
         catalogue.listed = _relate(sorted(labelled, key=lambda case: case.id), problems)
-        catalogue.cases = assign_splits(
+        used = assign_splits(
             catalogue.listed, catalogue.task, settings, problems, make=make_splits, gazed=gazed
         )
+        catalogue.cases = with_markers(used, catalogue.task, settings)
+        _report_what_is_made_up(used, settings, problems)
 
         if finds_classes and not problems.errors:
             check_classes(catalogue.task, len(catalogue.listed), listing.source, settings)
@@ -183,6 +189,14 @@ def _report_flat_maps(cases: Sequence[Case], problems: Problems) -> None:
     if flat := [case.id for case in cases if case.gaze_map and not case.has_heat_map]:
         problems.notes.append(
             f"Gaze maps that are flat, with every pixel alike, count as no gaze ({len(flat):,}): {some(flat, 3)}."
+        )
+
+
+def _report_what_is_made_up(cases: Sequence[Case], settings: DataConfig, problems: Problems) -> None:
+    problems.notes += settings.caveats
+    if settings.marker is not None and any(MARKER_COLUMN in case.columns for case in cases):
+        problems.warnings.append(
+            f"The column {MARKER_COLUMN!r} tells of the planted marker, not the table's."
         )
 
 

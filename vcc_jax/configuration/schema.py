@@ -38,6 +38,7 @@ from vcc_jax.configuration.limits import (
 from vcc_jax.errors import UserError, suggest
 
 MAX_FOLDS = 1000
+MARKER_COLUMN = "marker"  # It says which cases have the planted marker.
 
 
 def _to_loggers(loggers: object) -> tuple[object, ...]:
@@ -51,11 +52,15 @@ _MERGES = Limit(
     lambda merges: not merges or isinstance(merges, dict),
     lambda merges: {name: to_labels(labels) for name, labels in (merges or {}).items()},
 )
-_SPLIT_SEED = Limit("a whole number", lambda seed: isinstance(seed, int))
+_SEED = Limit("a whole number", lambda seed: isinstance(seed, int))
 _SIGMA = number(
     "a fraction of the longer side, such as 0.0244 for 25 pixels of 1,024", lambda sigma: 0 < sigma <= 1
 )
 _CUTOFF = number("a number above 0, up to 100", lambda sigmas: 0 < sigmas <= 100)
+_FRACTION = number("a number above 0, up to 1", lambda fraction: 0 < fraction <= 1)
+_MARKER = number(
+    "the share of cases in which it follows the label, such as 0.95", lambda share: 0 <= share <= 1
+)
 _LABEL_COLUMN = Limit(
     "a column's name, or several",
     lambda names: names not in (None, "", ()),
@@ -89,7 +94,7 @@ class DataConfig:
     )
     drop_classes: Labels = field(default=(), metadata=written_as(None))  # Their cases are left out.
     positive_class: Annotated[str | None, TEXT.or_none()] = None
-    split_seed: Annotated[int, _SPLIT_SEED] = 0
+    split_seed: Annotated[int, _SEED] = 0
     validation_share: BelowOne = 0.15
     test_share: BelowOne = 0.2
     # Cross-validation cuts all but the test split into `folds` parts, of which `fold` validates.
@@ -100,6 +105,30 @@ class DataConfig:
     gaze_units: Annotated[str, one_of("auto", "fractions", "pixels")] = "auto"
     gaze_sigma: Annotated[float, _SIGMA] = 25 / 1024
     gaze_cutoff: Annotated[float, _CUTOFF] = 6.0  # In sigmas.
+    simulate_gaze: Flag = False  # From the masks, in place of any reader's gaze.
+    marker: Annotated[float | None, _MARKER.or_none()] = None  # None plants no marker.
+    marker_seed: Annotated[int, _SEED] = 0
+    marker_shape: Annotated[str, one_of("cross", "square", "disc", "ring")] = "cross"
+    marker_size: Annotated[float, _FRACTION] = 0.1  # Of the image's shorter side.
+    marker_opacity: Annotated[float, _FRACTION] = 1.0
+    shortcut: Annotated[str | None, TEXT.or_none()] = None  # The column that robust AUC is scored by.
+
+    @property
+    def shortcut_column(self) -> str | None:
+        return self.shortcut or (None if self.marker is None else MARKER_COLUMN)
+
+    @property
+    def caveats(self) -> list[str]:
+        """What is made up in the data. Logs and results repeat these sentences."""
+        sentences = []
+        if self.simulate_gaze:
+            sentences.append("The gaze is simulated from masks, and is no reader's.")
+        if self.marker is not None:
+            sentences.append(
+                f"A planted marker follows the label in {100 * self.marker:g}% of the training and validation "
+                "cases, and is random in test."
+            )
+        return sentences
 
     @property
     def label_columns(self) -> tuple[str, ...]:
@@ -225,8 +254,8 @@ class TrainConfig:
     decay_factor: Share = 0.5
     freeze: Names = ()
     freeze_norm: bool = False
-    # Controls: "other" is another training image's gaze, and "mean" their mean map.
-    gaze: Annotated[str, one_of("own", "other", "mean")] = "own"
+    # Controls: "other" is another training image's gaze, "mean" their mean map, and "mask" the lesion.
+    gaze: Annotated[str, one_of("own", "other", "mean", "mask")] = "own"
     gaze_share: Share = 1.0  # Of the training cases with gaze, the share that keeps it.
     sampler: Annotated[str | Callable[..., object], name_or_function("that draws cases")] = "shuffle"
     cases: OptionalCount = None  # The size of a stratified subset of the training split.

@@ -6,6 +6,7 @@ from typing import cast
 
 from vcc_jax.scoring.metrics import METRICS
 from vcc_jax.scoring.results import Estimate, EvaluationResult, ScoredCases
+from vcc_jax.scoring.robust import ROBUST_AUC
 
 _MATRIX_UP_TO = 20  # Classes; more do not fit on a line.
 _LEADING_MAP_SCORES = ("attention_cc", "attention_cc_mean_map", "occlusion_pointing", "occlusion_deletion")
@@ -87,7 +88,7 @@ def _own_metrics(result: ScoredCases) -> list[str]:
 
 def applicable_metrics(result: ScoredCases) -> list[str]:
     """A score of maps or a term without a value cannot apply. An undefined score of the classes is news."""
-    of_classes = {"kappa", *METRICS, *_own_metrics(result)}
+    of_classes = {"kappa", ROBUST_AUC, *METRICS, *_own_metrics(result)}
     return [
         name
         for name, estimate in result["metrics"].items()
@@ -98,12 +99,12 @@ def applicable_metrics(result: ScoredCases) -> list[str]:
 def class_metrics(result: ScoredCases) -> list[str]:
     """The few scores of the classes that matter most for the result's task."""
     if "findings" in result:
-        return ["auc", "average_precision"]
-    if result["positive_class"] is None:
-        names = ["kappa", "auc", "accuracy", "balanced_accuracy"]
+        names = ["auc", ROBUST_AUC, "average_precision"]
+    elif result["positive_class"] is None:
+        names = ["kappa", "auc", ROBUST_AUC, "accuracy", "balanced_accuracy"]
     else:
         suffix = "" if result["threshold"] is None else "_at_threshold"
-        names = ["kappa", "auc", "accuracy", f"recall{suffix}", f"specificity{suffix}"]
+        names = ["kappa", "auc", ROBUST_AUC, "accuracy", f"recall{suffix}", f"specificity{suffix}"]
     return [name for name in names if name in result["metrics"]]
 
 

@@ -17,7 +17,7 @@ from vcc_jax.inference.config_scores import ConfigScores
 from vcc_jax.inference.ensemble import Ensemble
 from vcc_jax.inference.predictor import Member, Predictor, RunList, load
 from vcc_jax.inference.selection import RunOnData, Selection, is_first_data, is_own_data, select
-from vcc_jax.records.columns import cells, columns_fingerprint
+from vcc_jax.records.columns import cells, column_names, columns_fingerprint, shortcut_values
 from vcc_jax.records.dataset import Dataset
 from vcc_jax.records.sources import Data
 from vcc_jax.runs.evaluations import (
@@ -32,7 +32,11 @@ from vcc_jax.runs.evaluations import (
 )
 from vcc_jax.runs.predictions import Predictions
 from vcc_jax.runs.run import Run
+from vcc_jax.runs.shortcut_column import SHORTCUT_COLUMN, robust_auc_of, shortcut_cells
+from vcc_jax.scoring.intervals import patient_units
 from vcc_jax.scoring.results import Estimate, EvaluationResult, ScoredCases
+from vcc_jax.scoring.robust import ROBUST_AUC
+from vcc_jax.tables import column_key
 from vcc_jax.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -61,7 +65,7 @@ def _groups(dataset: Dataset, indices: Sequence[int], column: str) -> dict[str, 
 def _score(loaded: Predictor | Ensemble, predictions: Predictions, gaze: bool) -> ScoredCases:
     """An ensemble has no threshold: its members chose theirs for their own probabilities."""
     summary = _members_of(loaded)[0].summary
-    return loaded.task.score(
+    scores = loaded.task.score(
         predictions.labels,
         predictions.probabilities,
         patients=predictions.patients,
@@ -69,6 +73,23 @@ def _score(loaded: Predictor | Ensemble, predictions: Predictions, gaze: bool) -
         validation=loaded.validation_for(gaze) if isinstance(loaded, Predictor) else None,
         class_counts=None if summary is None else np.asarray(summary.class_counts),
     )
+    if SHORTCUT_COLUMN in predictions.extra:
+        units = patient_units(predictions.patients, len(predictions))
+        scores["metrics"][ROBUST_AUC] = robust_auc_of(predictions, loaded.task).estimate(units)
+    return scores
+
+
+def _usual_shortcut(dataset: Dataset) -> str | None:
+    """The column that the run's config names. Other data than the run's need not have it."""
+    column = dataset.settings.shortcut_column
+    return column if column and column_key(column) in column_names(dataset) else None
+
+
+def _caveats(members: Sequence[RunOnData]) -> list[str]:
+    scored = [caveat for member in members for caveat in member.dataset.settings.caveats]
+    trained = [caveat for member in members for caveat in member.predictor.run.record.settings.data.caveats]
+    earlier = [f"In training only: {caveat}" for caveat in trained if caveat not in scored]
+    return list(dict.fromkeys(scored + earlier))
 
 
 def _members_of(loaded: Predictor | Ensemble) -> Sequence[Predictor]:
@@ -125,6 +146,7 @@ def evaluate(
     overrides: Mapping[str, object] | None = None,
     gaze: bool = False,
     by: Sequence[str] = (),
+    shortcut: str | None = None,
     out: str | Path | None = None,
     devices: int | None = None,
     unrelated: bool = False,
@@ -138,6 +160,7 @@ def evaluate(
     By default, the plain test evaluation goes into the run's folder, and any other into RUN/evaluations/NAME.
     An ensemble, or a list of runs, is written only into `out`. `data` is anything that `open_dataset` takes.
     With `gaze`, the model is also given the readers' gaze. `by` names columns to break the results down by.
+    `shortcut` names a column of 1 and 0 that adds robust AUC; by default it is the run's, or a planted marker's.
     `unrelated` vouches that ids which the data shares with the run's name other cases and patients.
 
     The run's own metrics and, with `terms`, its loss terms are scored too. Their code needs `trust_code` unless
@@ -151,10 +174,15 @@ def evaluate(
         loaded = load(run, overrides, devices=devices, trust_code=trust_code)
     own_run = loaded.run if isinstance(loaded, Predictor) else None
     out = None if out is None else check_out_folder(own_run, local_path(out))
-    members = [RunOnData.of(predictor, data) for predictor in _members_of(loaded)]
+    members = [RunOnData.of(predictor, data, unrelated) for predictor in _members_of(loaded)]
     dataset = members[0].dataset
     selection = select(members, split, unrelated)
-    groups = {column: _groups(dataset, members[0].indices(selection.ids), column) for column in by}
+    indices = members[0].indices(selection.ids)
+    groups = {column: _groups(dataset, indices, column) for column in by}
+    shortcut = shortcut or _usual_shortcut(dataset)
+    stored = (
+        {SHORTCUT_COLUMN: shortcut_cells(shortcut_values(dataset, shortcut)[indices])} if shortcut else {}
+    )
     _check_gaze(members, selection, gaze)
     given = None if config is None else Config.of(config)
     further = ConfigScores.of(
@@ -165,7 +193,7 @@ def evaluate(
         found = predict_together(members, selection, gaze)
     else:
         found = predict_cases(members[0], selection, gaze, further.terms, explain)
-    predictions = found.predictions
+    predictions = dataclasses.replace(found.predictions, extra={**found.predictions.extra, **stored})
 
     def score(cases: Predictions) -> ScoredCases:
         scores = _score(loaded, cases, gaze)
@@ -174,7 +202,7 @@ def evaluate(
 
     scores = score(predictions)
     scores["metrics"] |= _head_metrics(loaded.task, found) | found.map_metrics
-    scores["notes"] += selection.notes + further.notes + found.notes
+    scores["notes"] += _caveats(members) + selection.notes + further.notes + found.notes
     if own_run is not None and out is None:
         tidy_evaluations(own_run)
     kind = _kind(members, selection, predictions, split, gaze)
@@ -188,6 +216,8 @@ def evaluate(
     result = {
         **scores,
         "task": loaded.task.kind,
+        "shortcut": shortcut,
+        "simulated_gaze": dataset.settings.simulate_gaze,
         "own_metrics": list(further.metrics),
         "grad_cam_cells": found.grad_cam_cells,
         "bit_depth": dataset.bit_depth,

@@ -30,13 +30,14 @@ class RunOnData:
     dataset: Dataset
 
     @classmethod
-    def of(cls, predictor: Predictor, data: Data) -> Self:
-        seen = read_seen(predictor.run)
-        return cls(
-            predictor,
-            seen,
-            open_dataset(data, predictor.settings.data, classes=predictor.task, make_splits=False),
-        )
+    def of(cls, predictor: Predictor, data: Data, unrelated: bool = False) -> Self:
+        seen, settings = read_seen(predictor.run), predictor.settings.data
+        member = cls(predictor, seen, open_dataset(data, settings, classes=predictor.task, make_splits=False))
+        if settings.marker is None:
+            return member
+        # Only the run knows the splits that training drew, and the marker follows them.
+        roles = member.roles(refuse_doubts=False, unrelated=unrelated)
+        return dataclasses.replace(member, dataset=member.dataset.marked_for(roles))
 
     def indices(self, ids: Sequence[str]) -> list[int]:
         index_of = {case.id: index for index, case in enumerate(self.dataset.cases)}

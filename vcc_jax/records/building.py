@@ -41,6 +41,11 @@ def build_data(
     out = local_path(out)
     _require_empty(out)
     dataset = open_dataset(data, settings)
+    if dataset.settings.caveats:
+        raise UserError(
+            "A built data set holds neither a planted marker nor simulated gaze, which would pass for real. "
+            "Build it without data.marker and data.simulate_gaze, and give them when you train on it."
+        )
     patients = patient_names(dataset.cases, dicom_patient_ids)
     target = out.resolve()
     partial = target.with_name(f".{target.name}.vcc-partial")

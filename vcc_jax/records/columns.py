@@ -7,20 +7,32 @@ from typing import TypeAlias
 import numpy as np
 from jaxtyping import Float32
 
+from vcc_jax.cases.shortcuts import shortcut_state
 from vcc_jax.errors import UserError, suggest
 from vcc_jax.records.dataset import Dataset
+from vcc_jax.scoring.robust import Shortcut
 from vcc_jax.tables import column_key
 
 # For each column that holds words rather than numbers: the words, whose places are their codes.
 Categories: TypeAlias = Mapping[str, Sequence[str]]
 
 
+def column_names(dataset: Dataset) -> set[str]:
+    return {name for case in dataset.cases for name in case.columns}
+
+
 def cells(dataset: Dataset, column: str) -> list[str]:
     """A column of labels.csv, case by case."""
-    known = {name for case in dataset.cases for name in case.columns}
+    known = column_names(dataset)
     if column_key(column) not in known:
         raise UserError(f"The data has no column {column!r}. {suggest(column, known)}")
     return [case.columns.get(column_key(column), "") for case in dataset.cases]
+
+
+def shortcut_values(dataset: Dataset, column: str) -> Shortcut:
+    """Case by case, whether the column says that it has the shortcut."""
+    pairs = zip(dataset.cases, cells(dataset, column), strict=True)
+    return np.array([shortcut_state(cell, column, case.where) for case, cell in pairs])
 
 
 def _number(cell: str) -> float | None:

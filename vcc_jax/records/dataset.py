@@ -1,7 +1,8 @@
 """Data as cases and records, ready for training or evaluation."""
 
+import copy
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,12 @@ from jaxtyping import Float, Int
 from vcc_jax.cases.case import SPLITS, Case
 from vcc_jax.cases.catalogue import Catalogue, read_catalogue
 from vcc_jax.cases.data_warnings import find_data_warnings
+from vcc_jax.cases.shortcuts import with_markers
 from vcc_jax.configuration.schema import DataConfig, DataSource
 from vcc_jax.errors import choose
 from vcc_jax.records.arrays import naming_rows
 from vcc_jax.records.canvas import Frame, assemble, fit_gaze
+from vcc_jax.records.markers import draw_marker
 from vcc_jax.records.record import Record
 from vcc_jax.records.sources import Data, Origin, data_folder
 from vcc_jax.tasks.task import Task
@@ -56,7 +59,14 @@ class Dataset:
         case = self.cases[index]
         stored = self._images[case.id]
         mask = None if case.mask is None else stored["mask"]
-        return assemble(self.frame(index), stored["image"], self._gaze_map(case), mask, case.fixations)
+        image = draw_marker(stored["image"], case, self.settings)
+        return assemble(self.frame(index), image, self._gaze_map(case), mask, case.fixations)
+
+    def marked_for(self, roles: Mapping[str, str]) -> "Dataset":
+        """With the planted marker where it is if the cases have these splits, by id."""
+        marked = copy.copy(self)
+        marked.cases = with_markers(self.cases, self.task, self.settings, roles)
+        return marked
 
     def indices(self, split: str) -> Int[np.ndarray, " n"]:
         """The positions of a split's cases: train, validation, test or all."""

@@ -1,4 +1,4 @@
-"""Controls for "does gaze help?": training on another image's gaze, on the mean map, or on less gaze."""
+"""Controls for "does gaze help?": training on another image's gaze, the mean map, masks or less gaze."""
 
 import dataclasses
 from collections import Counter
@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from vcc_jax.cases.case import Case
+from vcc_jax.cases.shortcuts import has_finding
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.heatmaps import scale_to_peak
-from vcc_jax.records.canvas import resize
+from vcc_jax.records.canvas import Frame, resize
 from vcc_jax.records.dataset import Dataset
 from vcc_jax.records.record import Record
 
@@ -26,6 +27,15 @@ def _donors(indices: Sequence[int], cases: Sequence[Case], rng: np.random.Genera
     order = sorted(indices, key=lambda index: places[owners[index]])
     shift = min(max(counts.values(), default=0), len(order) // 2)
     return dict(zip(order, order[shift:] + order[:shift], strict=True))
+
+
+def _with_gaze(record: Record, frame: Frame, gaze: np.ndarray, fixations: np.ndarray) -> Record:
+    """`gaze` has no padding."""
+    return record | {
+        "gaze": frame.pad(scale_to_peak(gaze)),
+        "fixations": fixations,
+        "has_gaze": np.array(gaze.any()),
+    }
 
 
 class ControlledDataset(Dataset):
@@ -65,13 +75,45 @@ class ControlledDataset(Dataset):
             fixations = np.stack([*frame.to_canvas(*self.frame(donor).to_image(x, y)), durations], 1)
         else:
             return record
-        return record | {
-            "gaze": frame.pad(scale_to_peak(gaze)),
-            "fixations": fixations,
-            "has_gaze": np.array(gaze.any()),
-        }
+        return _with_gaze(record, frame, gaze, fixations)
+
+
+class MasksAsGaze(Dataset):
+    """A view of a data set in which a training case's gaze map is its mask.
+
+    A case without a finding gets another's mask. Otherwise, having a map at all would give the label away.
+    """
+
+    def __init__(self, dataset: Dataset, seed: int) -> None:
+        vars(self).update(vars(dataset))
+        self._original, self._training = dataset, set(dataset.indices("train").tolist())
+        masked = list(filter(dataset.has_mask, sorted(self._training)))
+        if not masked:
+            raise UserError("train.gaze=mask needs masks, but no training case has one.")
+        rng = np.random.default_rng(seed)
+        self._owners = {
+            index: masked[rng.integers(len(masked))]
+            for index in sorted(self._training)
+            if not has_finding(dataset.task, dataset.cases[index].label)
+        } | {index: index for index in masked}
+        self.cases = [
+            dataclasses.replace(case, has_gaze=index in self._owners) if index in self._training else case
+            for index, case in enumerate(dataset.cases)
+        ]
+
+    def __getitem__(self, index: int) -> Record:
+        record, frame = self._original[index], self.frame(index)
+        if index not in self._training:
+            return record
+        gaze = np.zeros(frame.content, np.float32)
+        if (owner := self._owners.get(index)) is not None:
+            mask = (record if owner == index else self._original[owner])["mask"]
+            gaze = resize(mask[self.frame(owner).box], frame.content)
+        return _with_gaze(record, frame, gaze, _NO_FIXATIONS)
 
 
 def control_gaze(dataset: Dataset, source: str, share: float, seed: int) -> Dataset:
     """The data set as training may see it. `source` is `train.gaze`, and `share` is `train.gaze_share`."""
+    if source == "mask":
+        dataset, source = MasksAsGaze(dataset, seed), "own"
     return dataset if source == "own" and share == 1 else ControlledDataset(dataset, source, share, seed)

@@ -39,6 +39,8 @@ class EvaluationResult(ScoredCases):
     by: dict[str, dict[str, ScoredCases]]  # For each column, the scores of each of its values.
     task: NotRequired[str]  # Its kind. Version 0.1.0 stored neither this nor the next.
     own_metrics: NotRequired[list[str]]  # Those of "metrics" that the config defines.
+    shortcut: NotRequired[str | None]  # The column that robust AUC is scored by.
+    simulated_gaze: NotRequired[bool]
     members: NotRequired[list[str]]  # Only of an ensemble: the names of its runs' folders.
     bit_depth: int | None
     grad_cam_cells: list[int] | None  # The height and width of the Grad-CAM that was scored.

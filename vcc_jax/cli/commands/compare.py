@@ -25,7 +25,7 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument(
         "--metric",
-        help="whose differences are shown: a metric, attention_cc or loss/TERM (default: auc; kappa for grades)",
+        help="whose differences are shown: a metric, robust_auc, attention_cc or loss/TERM (default: auc or kappa)",
     )
     parser.add_argument("--trust-code", action="store_true", help="run the code of someone else's own metric")
     parser.add_argument("--split", help="default: test, or the only split that was evaluated")

@@ -18,6 +18,11 @@ def register(commands: Commands) -> None:
         "--by", action="append", default=[], metavar="COLUMN", help="results for each value of a column"
     )
     parser.add_argument(
+        "--shortcut",
+        metavar="COLUMN",
+        help="add robust AUC: the column is 1 where a case has the shortcut (default: a planted marker's)",
+    )
+    parser.add_argument(
         "--out",
         type=Path,
         metavar="DIR",
@@ -60,6 +65,7 @@ def run(args: argparse.Namespace) -> None:
         split=args.split,
         gaze=args.gaze,
         by=args.by,
+        shortcut=args.shortcut,
         out=args.out,
         unrelated=args.unrelated,
         terms=not args.no_terms,

@@ -52,8 +52,8 @@ def compare(
     Every two methods are paired, or each with the `baseline`. `split` defaults to test, or to the only one.
     All evaluations must be current and of one kind; "label" says how that differs from the plain one.
 
-    `metric` defaults to the task's main one. It may be "attention_cc", "loss/<term>", one of `metrics`, or a
-    run's own metric, whose code needs `trust_code` unless this user trained the run.
+    `metric` defaults to the task's main one. It may be "robust_auc", "attention_cc", "loss/<term>", one of
+    `metrics`, or a run's own metric, whose code needs `trust_code` unless this user trained the run.
     """
     methods = group_by_method([read_run(path, split) for path in _listed(runs)])
     for name, group in (groups or {}).items():
@@ -109,7 +109,7 @@ def _compare(
     kind = common_kind({run.path: run.kind for run in runs if run.kind})
     cases, repeats = pair_up(groups, metrics.task)
 
-    notes = metrics.notes(runs)
+    notes = _caveats(groups) + metrics.notes(runs)
     if cases.task.is_ordered and not all(run.predictions.task.is_ordered for run in runs):
         notes.append(
             "Every method here predicts the grade nearest to its expected one, not its most probable."
@@ -151,6 +151,19 @@ def _compare(
         "pairs": pairs,
         "notes": notes,
     }
+
+
+def _caveats(groups: Mapping[str, Sequence[ScoredRun]]) -> list[str]:
+    """What is made up in the methods' data. A caveat that does not hold for all names its methods."""
+    methods: dict[str, list[str]] = {}
+    for name, group in groups.items():
+        settings = [run.source.record.settings.data for run in group if run.source]
+        for caveat in dict.fromkeys(caveat for own in settings for caveat in own.caveats):
+            methods.setdefault(caveat, []).append(name)
+    return [
+        caveat if len(names) == len(groups) else f"{', '.join(names)}: {caveat}"
+        for caveat, names in methods.items()
+    ]
 
 
 def _choose_pairs(names: list[str], baseline: str | None) -> list[tuple[str, str]]:

@@ -14,9 +14,11 @@ from vcc_jax.evaluation.comparison.pairing import Cases
 from vcc_jax.evaluation.comparison.results import Pair, Test
 from vcc_jax.evaluation.comparison.runs import ScoredRun
 from vcc_jax.runs.predictions import Predictions
+from vcc_jax.runs.shortcut_column import robust_auc_of
 from vcc_jax.scoring.findings import PRESENT, SIDES
 from vcc_jax.scoring.intervals import Units, estimate, patient_units, wilson, without_interval
 from vcc_jax.scoring.results import Estimate
+from vcc_jax.scoring.robust import ROBUST_AUC
 from vcc_jax.tasks.multi_label import MultiLabel
 from vcc_jax.tasks.single_label import SingleLabel
 from vcc_jax.tasks.task import Task
@@ -33,7 +35,7 @@ def compare_pair(
     run_values: RunValues,
 ) -> Pair:
     metric = metrics.chosen
-    difference, bootstrap_test = _difference(first, second, metric, cases, metrics.lowest(metric))
+    difference, bootstrap_test = _difference(first, second, metrics, cases)
     delong_test, mcnemar_test = _tests_of_models(first, second, metric, cases)
     return {
         "first": first.name,
@@ -48,8 +50,10 @@ def compare_pair(
 
 
 def _difference(
-    first: MeasuredMethod, second: MeasuredMethod, metric: str, cases: Cases, lowest: float | None
+    first: MeasuredMethod, second: MeasuredMethod, metrics: ComparedMetrics, cases: Cases
 ) -> tuple[Estimate, Test]:
+    metric = metrics.chosen
+    lowest = metrics.lowest(metric)
     span = np.inf if lowest is None else 1 - lowest
     ours, theirs = first.values[metric], second.values[metric]
     value = ours.mean() - theirs.mean()
@@ -67,7 +71,7 @@ def _difference(
         test = paired.outcome(t, 2 * stats.t.sf(abs(t), spread.freedom))
     else:
         # The methods may still differ on a share of patients too small to have shown among these.
-        patients = cases.task.rarest_size(cases.labels, cases.units)
+        patients = metrics.fewest_patients(metric, first.repeats[0].predictions, cases.units)
         reach = span * wilson(0, patients)[1]
         method = f"Wilson bound, n = {patients}"
         test = (
@@ -94,8 +98,17 @@ def _tests_of_models(
     """DeLong's and McNemar's. Of findings, they test the one that the metric names."""
     task = cases.task
     ours, theirs = ([repeat.predictions for repeat in method.repeats] for method in (first, second))
+    units = cases.units
+    if metric == ROBUST_AUC:
+        contests = robust_auc_of(ours[0], task).contests
+        if task.positive is None or not contests:
+            reason = "it needs two classes, each with cases whose shortcut misleads"
+            return paired.not_tested(reason), paired.not_tested(reason)
+        misleading = contests[0].rows.tolist()
+        ours, theirs = ([own.take(misleading) for own in repeats] for repeats in (ours, theirs))
+        units = patient_units(units[misleading], len(misleading))
     if not isinstance(task, MultiLabel):
-        return _delong_test(task, ours, theirs, cases.units), _mcnemar_test(task, ours, theirs, cases.units)
+        return _delong_test(task, ours, theirs, units), _mcnemar_test(task, ours, theirs, units)
     if (name := metric.removeprefix("auc/")) == metric:
         untested = f"it needs one finding, as with the metric auc/{task.classes[0]}"
         return paired.not_tested(untested), paired.not_tested(untested)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from vcc_jax.errors import choose
 from vcc_jax.evaluation.comparison.results import TEST_TITLES, Comparison
 from vcc_jax.evaluation.display import format_number, format_table, printable, with_interval
+from vcc_jax.scoring.robust import ROBUST_AUC
 
 Rows = Sequence[Sequence[str]]
 
@@ -87,7 +88,8 @@ def _caption(result: Comparison) -> str:
 
 def method_rows(result: Comparison) -> Rows:
     """The header, then a row of plain text for each method."""
-    metrics = list(dict.fromkeys([result["metric"], "auc", "accuracy", "f1"]))
+    usual = dict.fromkeys([result["metric"], "auc", ROBUST_AUC, "accuracy", "f1"])
+    metrics = [name for name in usual if name in result["methods"][0]["metrics"]]
     rows = [["method", "pretraining", "seeds", *metrics]]
     for method in result["methods"]:
         scores = [with_interval(method["metrics"][name]) for name in metrics]

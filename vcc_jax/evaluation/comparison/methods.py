@@ -10,6 +10,7 @@ from vcc_jax.evaluation.comparison.metric_choice import ComparedMetrics
 from vcc_jax.evaluation.comparison.pairing import Cases, Repeat
 from vcc_jax.evaluation.comparison.results import MethodScores
 from vcc_jax.evaluation.comparison.runs import ScoredRun
+from vcc_jax.runs.shortcut_column import robust_auc_of
 from vcc_jax.scoring.intervals import (
     Draws,
     bootstrap,
@@ -20,6 +21,7 @@ from vcc_jax.scoring.intervals import (
     without_interval,
 )
 from vcc_jax.scoring.results import Estimate
+from vcc_jax.scoring.robust import ROBUST_AUC
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,7 +48,7 @@ class MeasuredMethod:
         if len(self.repeats) == 1:
             metrics = {name: found | {"sd": None} for name, found in self._alone(cases, compared).items()}
         else:
-            metrics = {name: self._over_seeds(name, cases, compared.lowest(name)) for name in self.values}
+            metrics = {name: self._over_seeds(name, cases, compared) for name in self.values}
         return {
             "name": self.name,
             "runs": [str(run.path) for run in self.runs],
@@ -59,13 +61,15 @@ class MeasuredMethod:
         """The intervals of one run, as `evaluate` makes them."""
         own = self.repeats[0].predictions
         usual = cases.task.score(own.labels, own.probabilities, patients=cases.units, log_odds=own.scores)
+        if compared.has_shortcut:
+            usual["metrics"][ROBUST_AUC] = robust_auc_of(own, cases.task).estimate(cases.units)
         return usual["metrics"] | {
             name: bootstrap_estimate(self.values[name][0], self.draws[name], cases.units)
             for name in (*compared.stored, *compared.own)
         }
 
-    def _over_seeds(self, metric: str, cases: Cases, lowest: float | None) -> Estimate:
-        values = self.values[metric]
+    def _over_seeds(self, metric: str, cases: Cases, compared: ComparedMetrics) -> Estimate:
+        values, lowest = self.values[metric], compared.lowest(metric)
         mean = values.mean()
         if np.isnan(mean):
             return without_interval("it is undefined in a run") | {"sd": None}
@@ -81,5 +85,6 @@ class MeasuredMethod:
             low, high = logit_interval((mean - lowest) / span, spread.error / span, spread.quantile)
             result = estimate(mean, (lowest + span * low, lowest + span * high), method)
         else:
-            result = wilson_bound(mean, cases.task.rarest_size(cases.labels, cases.units), lowest)
+            patients = compared.fewest_patients(metric, self.repeats[0].predictions, cases.units)
+            result = wilson_bound(mean, patients, lowest)
         return result | {"sd": float(values.std(ddof=1))}

@@ -9,10 +9,12 @@ from vcc_jax.evaluation.comparison.runs import ScoredRun
 from vcc_jax.runs.case_values import read_case_values, stored_names
 from vcc_jax.runs.own_scores import metrics_of
 from vcc_jax.runs.predictions import Predictions
+from vcc_jax.runs.shortcut_column import SHORTCUT_COLUMN, read_shortcut, robust_auc_of, shortcut_cells
 from vcc_jax.scoring.case_means import ATTENTION_CC, TERM_PREFIX, CaseMeans
-from vcc_jax.scoring.intervals import WeightedMetrics
+from vcc_jax.scoring.intervals import Units, WeightedMetrics
 from vcc_jax.scoring.metrics import lowest_value
 from vcc_jax.scoring.own_metrics import OwnMetrics
+from vcc_jax.scoring.robust import ROBUST_AUC
 from vcc_jax.tasks.task import Task
 
 
@@ -44,12 +46,31 @@ def _own_metric(metric: str, runs: Sequence[ScoredRun], trust_code: bool) -> dic
     return metrics_of(first.source, [metric], trust_code)
 
 
+def _why_no_robust_auc(runs: Sequence[ScoredRun]) -> str | None:
+    """None if all runs say which cases have the shortcut, and agree."""
+    known: dict[str, tuple[str, ScoredRun]] = {}
+    for run in runs:
+        if SHORTCUT_COLUMN not in run.predictions.extra:
+            return (
+                f"{run.path} does not say which cases have the shortcut. Run `vcc evaluate --shortcut COLUMN` "
+                f"on it, or give a predictions file a column {SHORTCUT_COLUMN!r} of 1 and 0."
+            )
+        for case, cell in zip(
+            run.predictions.ids, shortcut_cells(read_shortcut(run.predictions)), strict=True
+        ):
+            earlier, source = known.setdefault(case, (cell, run))
+            if cell != earlier:
+                return f"{source.path} and {run.path} disagree on whether the case {case!r} has the shortcut."
+    return None
+
+
 @dataclasses.dataclass(frozen=True)
 class ComparedMetrics:
     task: Task
     chosen: str  # The one whose differences are shown.
     own: Mapping[str, MetricConfig]
     stored: Sequence[str]  # Those that every run has a column of.
+    has_shortcut: bool
 
     @classmethod
     def of(
@@ -71,15 +92,21 @@ class ComparedMetrics:
                 "`vcc evaluate` stores it."
             )
         of_runs = [name for run in runs if run.source for name in run.source.record.config["metrics"]]
-        choose(dict.fromkeys([*task.metric_names, *own, *of_runs, *stored]), chosen, "metric")
-        return cls(task, chosen, own, stored)
+        choose(dict.fromkeys([*task.metric_names, ROBUST_AUC, *own, *of_runs, *stored]), chosen, "metric")
+        obstacle = _why_no_robust_auc(runs)
+        if obstacle and chosen == ROBUST_AUC:
+            raise UserError(obstacle)
+        return cls(task, chosen, own, stored, has_shortcut=obstacle is None)
 
     def further(self, predictions: Predictions) -> WeightedMetrics:
         """All but the task's."""
         values = read_case_values(predictions)
         means = CaseMeans({name: values[name] for name in self.stored})
         own = OwnMetrics(self.own, predictions.labels, predictions.probabilities)
-        return lambda weights: means(weights) | own(weights)
+        if not self.has_shortcut:
+            return lambda weights: means(weights) | own(weights)
+        robust = robust_auc_of(predictions, self.task)
+        return lambda weights: means(weights) | own(weights) | robust(weights)
 
     def all(self, predictions: Predictions) -> WeightedMetrics:
         usual = self.task.metrics(predictions.labels, predictions.probabilities, predictions.scores)
@@ -92,7 +119,17 @@ class ComparedMetrics:
             return None
         return -1.0 if metric == ATTENTION_CC else lowest_value(metric)
 
+    def fewest_patients(self, metric: str, predictions: Predictions, units: Units) -> int:
+        """That the metric rests on."""
+        if metric == ROBUST_AUC:
+            return robust_auc_of(predictions, self.task).fewest_patients(units)
+        return self.task.rarest_size(predictions.labels, units)
+
     def notes(self, runs: Sequence[ScoredRun]) -> list[str]:
+        if self.chosen == ROBUST_AUC:
+            return [
+                "For robust AUC, the tests take only positives without the shortcut and negatives with it."
+            ]
         if not self.chosen.startswith(TERM_PREFIX):
             return []
         terms = [

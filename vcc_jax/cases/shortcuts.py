@@ -1,0 +1,67 @@
+"""Which cases have a shortcut: a marker that `data.marker` plants, or whatever a column records."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from vcc_jax.cases.case import Case
+from vcc_jax.cases.labels import negative_classes
+from vcc_jax.configuration.schema import MARKER_COLUMN, DataConfig
+from vcc_jax.errors import UserError
+from vcc_jax.tasks.task import Label, Task
+
+_STATES = {
+    **dict.fromkeys(["1", "1.0", "1,0", "true", "yes", "y"], 1.0),
+    **dict.fromkeys(["0", "0.0", "0,0", "false", "no", "n"], 0.0),
+    "": np.nan,
+}
+
+
+def finding_classes(task: Task) -> list[int]:
+    """All but the classes that mean "no finding". If no name says which that is, it is the first."""
+    if task.is_multi_label:
+        return list(range(len(task.classes)))
+    negative = negative_classes(task.classes, task.positive)
+    if all(negative) or not any(negative):
+        return list(range(1, len(negative)))
+    return [index for index, is_negative in enumerate(negative) if not is_negative]
+
+
+def has_finding(task: Task, label: Label) -> bool:
+    return 1 in label if isinstance(label, tuple) else label in finding_classes(task)
+
+
+def draws_of(case: Case, purpose: str) -> np.random.Generator:
+    """Random numbers that depend on the picture alone: not on its name, on other cases or on a run's seed."""
+    return np.random.default_rng(int.from_bytes(hashlib.sha256(f"{purpose} {case.pixels}".encode()).digest()))
+
+
+def with_markers(
+    cases: Sequence[Case], task: Task, settings: DataConfig, roles: Mapping[str, str] | None = None
+) -> list[Case]:
+    """The cases with the column that says which are marked. `roles`, by id, win over their splits."""
+    if (share := settings.marker) is None:
+        return list(cases)
+
+    def is_marked(case: Case) -> bool:
+        draw = draws_of(case, f"marker {settings.marker_seed}").random()
+        if (roles or {}).get(case.id, case.split) == "test":
+            return draw < 0.5
+        follows_label = draw < share
+        return has_finding(task, case.label) == follows_label
+
+    return [
+        replace(case, columns=case.columns | {MARKER_COLUMN: str(int(is_marked(case)))}) for case in cases
+    ]
+
+
+def shortcut_state(cell: str, column: str, where: str) -> float:
+    """1 if the shortcut is there, 0 if not, and NaN if that is unknown."""
+    if (state := _STATES.get(cell.strip().lower())) is None:
+        raise UserError(
+            f"{where}: {column} is {cell!r}. A shortcut's column holds 1 or 0 (or yes or no), and is empty "
+            "where that is unknown."
+        )
+    return state

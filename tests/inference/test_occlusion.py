@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -91,3 +94,18 @@ def test_evaluation_without_masks_scores_deletion_on_the_cases_with_a_finding(
 def test_a_large_model_is_explained_only_when_asked():
     assert [affordable_cases(count, 500) for count in (10**6, 5 * 10**8, 2 * 10**9)] == [100, 19, 0]
     assert affordable_cases(2 * 10**9, 3) == 3
+
+
+@pytest.mark.skipif("VCC_DEMO" not in os.environ, reason="set VCC_DEMO to the folder that `vcc demo` wrote")
+def test_in_the_demo_it_points_at_the_nodule_unless_the_weights_are_random(tmp_path):
+    demo = Path(os.environ["VCC_DEMO"])
+    predictor = vcc_jax.load(demo / "run")
+
+    def pointing(name):
+        result = vcc_jax.evaluate(predictor, data=demo / "data", out=tmp_path / name, terms=False)
+        print(name, estimate := result["metrics"]["occlusion_pointing"])
+        return estimate["value"]
+
+    assert pointing("trained") >= 0.8
+    predictor.variables = predictor.devices.replicate(predictor.method.initial_variables(0))
+    assert pointing("random") <= 0.1  # The nodule covers 1% of the image.

@@ -95,7 +95,7 @@ def test_a_run_trains_on_and_stores_only_the_gaze_that_it_may_see(folder, datase
     trainers = []
     monkeypatch.setattr(launch.Trainer, "train", lambda self, variables: trainers.append(self))
     vcc_jax.train(smallest("ga_net18", {"train.gaze_share": 0.25}), data=folder, out=tmp_path / "run")
-    seen = [index for index in GAZED if trainers[0].examples(index)["has_gaze"]]
+    seen = [index for index in GAZED if trainers[0].prepared.examples(index)["has_gaze"]]
     assert len(seen) == 2
     expected = np.mean([dataset[index]["gaze"] for index in seen], 0)
     np.testing.assert_allclose(read_summary(Run(tmp_path / "run")).mean_map, expected, atol=1e-6)

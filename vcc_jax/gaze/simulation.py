@@ -22,7 +22,7 @@ _USUAL_SECONDS, _SECONDS_SPREAD = 0.25, 0.5
 
 _SEARCH_CENTRE, _SEARCH_SPREAD = (0.5, 0.35), (0.21, 0.2)
 _LESION_SHARE = 0.28  # Of the fixations, on average.
-_SHARE_STEADINESS = 4.0  # The lower it is, the more readings either dwell on the lesion or miss it.
+_SHARE_STEADINESS = 2.0  # The lower it is, the more readings either dwell on the lesion or miss it.
 _FIXATIONS_PER_STOP = 10  # The eyes return to a few places on a lesion, and do not trace it.
 _SCATTER = 0.028  # Of fixations round the place that they aim at.
 

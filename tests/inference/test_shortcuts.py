@@ -42,6 +42,7 @@ def test_evaluation_plants_the_marker_as_training_did_and_says_what_is_made_up(r
     }
     assert result["own_data"] and result["shortcut"] == "marker" and "robust_auc" in result["metrics"]
     assert result["simulated_gaze"] and "The gaze is simulated" in result["notes"][0]
+    assert "auc_gaze_only" not in result["metrics"]
 
     vcc_jax.evaluate(run, data=data, **QUICK)
     assert "The gaze is simulated" in vcc_jax.compare([run.path])["notes"][0]

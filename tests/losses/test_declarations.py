@@ -47,7 +47,7 @@ BATCH = Batch(
 SUMMARY = jax.tree.map(np.float32, blank_summary((12, 12), 2).replace(class_counts=np.array([3, 7])))
 
 
-@pytest.mark.parametrize("name", TERMS)
+@pytest.mark.parametrize("name", [name for name in TERMS if not bind_term(name, term(name)).asks_for])
 def test_a_shipped_term_adds_up_over_rows_and_needs_what_it_declares(name):
     bound = bind_term(name, term(name))
 

@@ -25,7 +25,7 @@ def switches(config, has_gaze=False, has_masks=False):
             has_masks=has_masks,
         )
     except UserError as error:
-        return re.findall(r"\S+=0", str(error))
+        return re.findall(r"\S+=(?:0|None)", str(error))
     return []
 
 
@@ -47,6 +47,8 @@ def test_it_is_refused_and_the_named_keys_train_without_gaze(tmp_path, capsys):
         ("eg_vit", {}, ["model.mask_probability=0"]),
         ("eg_vit", {"model.mask_probability": 0}, []),
         ("resnet18", {}, []),
+        ("resnet18", {"loss.far.function": "energy"}, ["loss.far.weight=0"]),
+        ("resnet18", {"augment.swap.function": "background_swap"}, ["augment.swap=None"]),
     ],
 )
 def test_presets_name_their_switches(preset, overrides, expected):
@@ -96,3 +98,38 @@ def test_a_users_term_is_judged_by_what_it_reads(function, without_gaze, with_he
     config = vcc_jax.get_config(LINEAR, {"loss.soft": None, "loss.mine.function": function})
     assert switches(config) == ["loss.mine.weight=0"] * without_gaze
     assert switches(config, has_gaze=True) == ["loss.mine.weight=0"] * with_heat_maps
+
+
+def on_masks(outputs, batch):
+    return Term.mean_of((outputs["attention"] * batch.mask).mean((1, 2)), batch.has_mask)
+
+
+def dims_the_unseen(batch, keys):
+    return batch.replace(image=batch.image * batch.gaze[..., None])
+
+
+def hides_the_lesion(batch, keys):
+    return batch.replace(image=batch.image * ~batch.mask[..., None])
+
+
+def mirrors(batch, keys):
+    return batch.replace(**{name: getattr(batch, name)[:, ::-1] for name in ("image", "gaze", "mask")})
+
+
+@pytest.mark.parametrize(
+    ("overrides", "switch"),
+    [
+        ({"loss.mine.function": "actdiff", "loss.mine.target": "mask"}, "loss.mine.weight=0"),
+        ({"augment.mine.function": "background_swap", "augment.mine.target": "mask"}, "augment.mine=None"),
+        ({"loss.mine.function": on_masks}, "loss.mine.weight=0"),
+        ({"augment.mine.function": hides_the_lesion}, "augment.mine=None"),
+    ],
+)
+def test_what_needs_masks_is_refused_without_them(overrides, switch):
+    config = vcc_jax.get_config(LINEAR, {"loss.soft": None, **overrides})
+    assert (switches(config, has_gaze=True), switches(config, has_masks=True)) == ([switch], [])
+
+
+def test_a_users_augmentation_needs_gaze_if_that_changes_the_image():
+    functions = {"augment.dims.function": dims_the_unseen, "augment.mirrors.function": mirrors}
+    assert switches(vcc_jax.get_config(LINEAR, {"loss.soft": None, **functions})) == ["augment.dims=None"]

@@ -9,13 +9,17 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from vcc_jax.batches.augment import basic_changes, flip_vertical
+from vcc_jax.batches.background_swap import background_swap
 from vcc_jax.batches.batch import Batch
 from vcc_jax.batches.hooks import Hook
 from vcc_jax.configuration.groups import keys_of
 from vcc_jax.configuration.schema import AugmentationConfig, AugmentConfig, BasicChanges
 from vcc_jax.errors import UserError, choose
 
-AUGMENTATIONS: dict[str, Callable[..., Batch]] = {"flip_vertical": flip_vertical}
+AUGMENTATIONS: dict[str, Callable[..., Batch]] = {
+    "background_swap": background_swap,
+    "flip_vertical": flip_vertical,
+}
 
 
 def keys_named(keys: PRNGKeyArray, name: str) -> PRNGKeyArray:

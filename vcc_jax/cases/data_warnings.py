@@ -91,7 +91,7 @@ def _gaze_coverage(catalogue: Catalogue) -> Iterator[str]:
             yield (
                 f"Gaze coverage gives the label away: {own_share:.0%} of the cases of class {name} "
                 f"have gaze, against {rest_share:.0%} of the others. "
-                "A method that takes gaze as input can score by that alone."
+                "A method that takes gaze as input can score by that alone, and background swap by its seam."
             )
             return
 

@@ -9,6 +9,7 @@ from vcc_jax.scoring.results import Estimate, EvaluationResult, ScoredCases
 from vcc_jax.scoring.robust import ROBUST_AUC
 
 _MATRIX_UP_TO = 20  # Classes; more do not fit on a line.
+_GAZE_CONTROLS = ("auc_gaze_only", "auc_other_gaze")
 _LEADING_MAP_SCORES = ("attention_cc", "attention_cc_mean_map", "occlusion_pointing", "occlusion_deletion")
 
 
@@ -110,7 +111,9 @@ def class_metrics(result: ScoredCases) -> list[str]:
 
 def leading_metrics(result: ScoredCases) -> list[str]:
     applicable = applicable_metrics(result)
-    names = dict.fromkeys([*class_metrics(result), *_own_metrics(result), *_LEADING_MAP_SCORES])
+    names = dict.fromkeys(
+        [*class_metrics(result), *_GAZE_CONTROLS, *_own_metrics(result), *_LEADING_MAP_SCORES]
+    )
     return [name for name in names if name in applicable]
 
 

@@ -12,9 +12,10 @@ from ml_collections import ConfigDict
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
-from vcc_jax.inference.case_predictions import CasePredictions, predict_cases, predict_together
+from vcc_jax.inference.case_predictions import predict_cases, predict_together
 from vcc_jax.inference.config_scores import ConfigScores
 from vcc_jax.inference.ensemble import Ensemble
+from vcc_jax.inference.gaze_controls import predict_controls
 from vcc_jax.inference.predictor import Member, Predictor, RunList, load
 from vcc_jax.inference.selection import RunOnData, Selection, is_first_data, is_own_data, select
 from vcc_jax.records.columns import cells, column_names, columns_fingerprint, shortcut_values
@@ -34,6 +35,7 @@ from vcc_jax.runs.predictions import Predictions
 from vcc_jax.runs.run import Run
 from vcc_jax.runs.shortcut_column import SHORTCUT_COLUMN, robust_auc_of, shortcut_cells
 from vcc_jax.scoring.intervals import patient_units
+from vcc_jax.scoring.metrics import Probabilities
 from vcc_jax.scoring.results import Estimate, EvaluationResult, ScoredCases
 from vcc_jax.scoring.robust import ROBUST_AUC
 from vcc_jax.tables import column_key
@@ -96,10 +98,12 @@ def _members_of(loaded: Predictor | Ensemble) -> Sequence[Predictor]:
     return loaded.members if isinstance(loaded, Ensemble) else [loaded]
 
 
-def _head_metrics(task: Task, found: CasePredictions) -> dict[str, Estimate]:
-    labels, patients = found.predictions.labels, found.predictions.patients
+def _head_metrics(
+    task: Task, heads: Mapping[str, Probabilities], predictions: Predictions
+) -> dict[str, Estimate]:
+    labels, patients = predictions.labels, predictions.patients
     metrics: dict[str, Estimate] = {}
-    for head, probabilities in found.heads.items():
+    for head, probabilities in heads.items():
         own = task.score(labels, probabilities, patients=patients)["metrics"]
         metrics |= {f"{metric}_{head}": own[metric] for metric in _HEAD_METRICS}
     return metrics
@@ -201,8 +205,9 @@ def evaluate(
         return scores
 
     scores = score(predictions)
-    scores["metrics"] |= _head_metrics(loaded.task, found) | found.map_metrics
-    scores["notes"] += _caveats(members) + selection.notes + further.notes + found.notes
+    controls, control_notes = predict_controls(members, selection, gaze, unrelated)
+    scores["metrics"] |= _head_metrics(loaded.task, found.heads | controls, predictions) | found.map_metrics
+    scores["notes"] += _caveats(members) + selection.notes + further.notes + found.notes + control_notes
     if own_run is not None and out is None:
         tidy_evaluations(own_run)
     kind = _kind(members, selection, predictions, split, gaze)

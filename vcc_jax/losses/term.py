@@ -28,7 +28,7 @@ class Term(NamedTuple):
         return cls(jnp.where(keep, values, 0).sum(), keep.sum(dtype=values.dtype))
 
 
-Need = Literal["nothing", "gaze", "fixations"]
+Need = Literal["nothing", "gaze", "fixations", "masks"]
 Function = TypeVar("Function", bound=Callable[..., Term])
 
 

@@ -39,14 +39,11 @@ def _with_gaze(record: Record, frame: Frame, gaze: np.ndarray, fixations: np.nda
 
 
 class ControlledDataset(Dataset):
-    """A view of a data set in which only the records of the training split differ."""
+    """A view of a data set in which only the records at `gazed`, which all have gaze, differ."""
 
-    def __init__(self, dataset: Dataset, source: str, share: float, seed: int) -> None:
+    def __init__(self, dataset: Dataset, gazed: Sequence[int], source: str, share: float, seed: int) -> None:
         vars(self).update(vars(dataset))
         self._original, rng = dataset, np.random.default_rng(seed)
-        gazed = [int(index) for index in dataset.indices("train") if dataset.cases[index].has_gaze]
-        if not gazed:
-            raise UserError("train.gaze and train.gaze_share change nothing: no training case has gaze.")
         # One order serves every share, so the cases kept at 0.25 are also among those kept at 0.5.
         kept = sorted(rng.permutation(gazed)[: round(share * len(gazed))].tolist())
         self._hidden = set(gazed) - set(kept)
@@ -116,4 +113,9 @@ def control_gaze(dataset: Dataset, source: str, share: float, seed: int) -> Data
     """The data set as training may see it. `source` is `train.gaze`, and `share` is `train.gaze_share`."""
     if source == "mask":
         dataset, source = MasksAsGaze(dataset, seed), "own"
-    return dataset if source == "own" and share == 1 else ControlledDataset(dataset, source, share, seed)
+    if source == "own" and share == 1:
+        return dataset
+    gazed = [int(index) for index in dataset.indices("train") if dataset.cases[index].has_gaze]
+    if not gazed:
+        raise UserError("train.gaze and train.gaze_share change nothing: no training case has gaze.")
+    return ControlledDataset(dataset, gazed, source, share, seed)

@@ -47,10 +47,18 @@ class Pass:
     outputs: Outputs
     keys: PRNGKeyArray  # For the terms, one for each example.
 
-    def model(self, batch: Batch, *, train: bool | None = None, keys: PRNGKeyArray | None = None) -> Outputs:
+    def model(
+        self,
+        batch: Batch,
+        *,
+        train: bool | None = None,
+        keys: PRNGKeyArray | None = None,
+        probe: Array | None = None,
+    ) -> Outputs:
         """The outputs for a changed batch. The running statistics that this pass would give are dropped.
 
         `train=False` asks for prediction mode, and `keys` for other dropout than the first pass had.
+        `probe` is added to the feature map of its shape, so that a gradient can be taken there.
         """
         if not isinstance(batch, Batch):
             raise TypeError("model(...) takes a batch, such as batch.replace(image=image).")
@@ -65,6 +73,7 @@ class Pass:
             context = dataclasses.replace(context, keys=keys)
         if train is False:
             context = Context(all_outputs=True)
+        context = dataclasses.replace(context, probe=probe)
         batch = batch.replace(image=batch.image.astype(self.method.precision))
         return self.method.run_in_training(self.variables, batch, context)[0]
 

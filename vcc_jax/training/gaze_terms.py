@@ -1,142 +1,96 @@
-"""Refuses to train as if guided by gaze, when training has none."""
+"""Refuses to train as if guided by gaze or masks, when training has none."""
 
-import dataclasses
-import itertools
+from collections.abc import Mapping
 from dataclasses import replace
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from flax.traverse_util import flatten_dict
-from jaxtyping import PRNGKeyArray
-
-from vcc_jax.batches.batch import Batch, Outputs
-from vcc_jax.batches.examples import DeviceExamples
+from vcc_jax.batches.augmentations import AUGMENTATIONS, resolve_augmentation
+from vcc_jax.batches.background_swap import background_swap
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError
 from vcc_jax.losses.registry import resolve
 from vcc_jax.losses.term import Need, traits_of
-from vcc_jax.ops.elementwise import widen
 from vcc_jax.runtime.method import Method
-from vcc_jax.runtime.terms import Pass
 from vcc_jax.training.checks import plan_without_data
-from vcc_jax.training.program import Extras
+from vcc_jax.training.observed_needs import Supply, need_of_augmentation, need_of_term
 from vcc_jax.training.step import Step
 
 _ROWS = 8
 
 
-def _without_fixations(batch: Batch) -> Batch:
-    return replace(batch, fixations=jax.tree.map(jnp.zeros_like, batch.fixations))
-
-
-def _with_empty_maps(batch: Batch) -> Batch:
-    assert batch.summary is not None
-    empty = jnp.zeros_like(batch.summary.mean_map)
-    summary = replace(batch.summary, mean_map=empty, mean_density=empty)
-    return replace(_without_fixations(batch), gaze=jax.tree.map(jnp.zeros_like, batch.gaze), summary=summary)
-
-
-def _made_up(outputs: Outputs, batch: Batch) -> Outputs:
-    """Random outputs of the same shapes, which respond to every pixel of the image."""
-    seeds = itertools.count()
-
-    def random_like(array: jax.Array) -> jax.Array:
-        return jax.random.uniform(jax.random.key(next(seeds)), array.shape, array.dtype, 0.2, 0.8)
-
-    image = widen(batch.image)
-    response = jnp.sin(jnp.sum(image * random_like(image)))
-
-    def made_up(output: object) -> object:
-        if isinstance(output, jax.Array) and jnp.issubdtype(output.dtype, jnp.floating):
-            return random_like(output) + (response * random_like(output) / 8).astype(output.dtype)
-        return jnp.zeros_like(output) if isinstance(output, jax.Array) else output
-
-    return jax.tree.map(made_up, outputs)
-
-
-@dataclasses.dataclass(frozen=True)
-class _MadeUpPass(Pass):
-    """Only the shapes of the model's outputs are used, so the compiler drops the model."""
-
-    def model(self, batch: Batch, *, train: bool | None = None, keys: PRNGKeyArray | None = None) -> Outputs:
-        return _made_up(super().model(batch, train=train, keys=keys), batch)
-
-
-def observed_need(step: Step, name: str, has_masks: bool) -> Need:
-    """What a term needs, told by how it responds when made-up gaze is taken from a made-up batch."""
-    program, extras = step.program, step.extras(step.stage.start)
-    method, size = program.method, program.microbatch_size
-    variables = method.with_model(**step.model_numbers).variable_shapes()
-    examples = method.blank_examples(size) | {"position": np.arange(size, dtype=np.uint32)}
-    if not method.task.is_multi_label:
-        examples["label"] = np.arange(size, dtype=np.int32) % method.model.classes
-    examples["columns"] = {column: np.ones(size, np.float32) for column in examples["columns"]}
-    if has_masks:
-        examples["mask"] = np.random.default_rng(0).random(examples["mask"].shape) < 0.5
-        examples["has_mask"] = np.ones(size, bool)
-
-    @jax.jit
-    def responses(examples: DeviceExamples, extras: Extras) -> list[tuple[jax.Array, ...]]:
-        term = next(term for term in program.terms.with_traced(extras.options).all if term.name == name)
-        weights = jax.tree.map(jnp.zeros_like, variables)
-        params = flatten_dict(weights["params"], sep="/")
-        real, _ = program.run_model(params, weights["batch_stats"], examples, extras)
-        batch = real.batch
-        made_up = replace(_MadeUpPass(**vars(real)), outputs=_made_up(real.outputs, batch))
-        empty = _with_empty_maps(batch)
-        cases = batch, _without_fixations(batch), empty, replace(empty, has_gaze=~batch.has_gaze)
-        return [tuple(replace(made_up, batch=case).compute(term)) for case in cases]
-
-    totals, counts = np.array(jax.device_get(responses(examples, extras)), float).T
-    full, maps_only, empty_maps, no_gaze = range(4)
-
-    def differ(first: int, second: int) -> bool:
-        return not np.isclose(totals[first], totals[second], rtol=1e-6, atol=0, equal_nan=True)
-
-    if differ(full, maps_only) and (counts[maps_only] == 0 or not differ(maps_only, empty_maps)):
-        return "fixations"
-    counts_only_with_gaze = counts[full] > 0 and counts[no_gaze] == 0
-    if differ(full, empty_maps) or counts_only_with_gaze:
-        return "gaze"
-    return "nothing"
-
-
-def _need(name: str, config: Config, method: Method, has_masks: bool) -> Need:
-    if traits := traits_of(resolve(config.loss[name].function)):
-        return traits.needs
-    # One small batch of the term's stage will do, however large training's are.
+def _small_step(config: Config, method: Method, term: str | None = None) -> Step:
+    """Of the first stage that has the term. One small batch will do, however large training's are."""
     size = min(config.train.microbatch_size or config.train.batch_size, max(_ROWS, method.model.classes))
-    small = replace(config, train=replace(config.train, batch_size=size, microbatch_size=None))
-    plan = plan_without_data(small)
-    stage = next(stage for stage in plan.stages() if name in stage.terms)
+    plan = plan_without_data(
+        replace(config, train=replace(config.train, batch_size=size, microbatch_size=None))
+    )
+    return Step.for_tracing(method, plan, next(one for one in plan.stages() if term in (None, *one.terms)))
+
+
+def _if_unmet(declared: Need, options: Mapping[str, object], supply: Supply) -> Need:
+    """A shipped hook that takes gaze takes masks instead if its option `target` says so."""
+    need = "masks" if options.get("target") == "mask" else declared
+    return need if need != "nothing" and not getattr(supply, need) else "nothing"
+
+
+def _need_of_term(name: str, config: Config, method: Method, supply: Supply) -> Need:
+    entry = config.loss[name]
+    if traits := traits_of(resolve(entry.function)):
+        return _if_unmet(traits.needs, entry.options, supply)
+    return need_of_term(_small_step(config, method, name), name, supply)
+
+
+def _need_of_augmentation(name: str, config: Config, method: Method, supply: Supply) -> Need:
+    entry = config.augment.further[name]
+    function = resolve_augmentation(entry.function)
+    if function is background_swap and entry.options.get("chance") != 0:
+        return _if_unmet("gaze", entry.options, supply)
+    if function in AUGMENTATIONS.values():
+        return "nothing"
+    return need_of_augmentation(_small_step(config, method), name, supply)
+
+
+def _unmet_needs(config: Config, method: Method, supply: Supply) -> dict[str, Need]:
+    """By the key of each term, augmentation and model field."""
     with method.numerics():
-        return observed_need(Step.for_tracing(method, plan, stage), name, has_masks)
+        terms = [name for name, entry in config.loss.items() if entry.weight]
+        needs = {f"loss.{name}": _need_of_term(name, config, method, supply) for name in terms}
+        for name in config.augment.further:
+            needs[f"augment.{name}"] = _need_of_augmentation(name, config, method, supply)
+    if not supply.gaze:
+        needs |= {f"model.{field}": "gaze" for field in method.model.gaze_guided_fields()}
+    return needs
+
+
+def _subject_and_switches(keys: list[str]) -> tuple[str, str]:
+    endings = {"loss": ".weight=0", "augment": "=None", "model": "=0"}
+    subject = f"{', '.join(keys)} {'needs' if len(keys) == 1 else 'need'}"
+    return subject, " ".join(key + endings[key.partition(".")[0]] for key in keys)
 
 
 def require_gaze_for_terms(
     config: Config, method: Method, *, has_gaze: bool, has_fixations: bool, has_masks: bool = False
 ) -> None:
     """The last three say whether any training case has them."""
-    if has_fixations or config.train.gaze_share == 0:  # That control takes gaze away on purpose.
+    is_hidden = config.train.gaze_share == 0  # That control takes gaze away on purpose.
+    supply = Supply(has_gaze or is_hidden, has_fixations or is_hidden, has_masks)
+    if all(supply):
         return
-    lacking = ("fixations",) if has_gaze else ("fixations", "gaze")
-    terms = [
-        f"loss.{name}"
-        for name, entry in config.loss.items()
-        if entry.weight and _need(name, config, method, has_masks) in lacking
-    ]
-    fields = [] if has_gaze else [f"model.{field}" for field in method.model.gaze_guided_fields()]
-    if not terms and not fields:
+    needs = _unmet_needs(config, method, supply)
+    if keys := [key for key, need in needs.items() if need == "masks"]:
+        subject, switches = _subject_and_switches(keys)
+        raise UserError(
+            f"{subject} masks, but no training case has one. Add masks to the data, or train with {switches}"
+        )
+    if not (keys := [key for key, need in needs.items() if need != "nothing"]):
         return
-    verb = "needs" if len(terms + fields) == 1 else "need"
-    subject = f"{', '.join(terms + fields)} {verb}"
-    switches = " ".join([f"{term}.weight=0" for term in terms] + [f"{field}=0" for field in fields])
+    subject, switches = _subject_and_switches(keys)
     if has_gaze:
         raise UserError(
             f"{subject} fixations, and training has only heat maps. Give fixations, or train with {switches}"
         )
     cause = " that train.gaze_share keeps" if config.train.gaze_share < 1 else ""
+    masks = " train.gaze=mask puts the masks in its place." if has_masks else ""
     raise UserError(
-        f"{subject} gaze, but no training case has gaze{cause}. Add gaze to the data, or train without it: {switches}"
+        f"{subject} gaze, but no training case has gaze{cause}.{masks} "
+        f"Add gaze to the data, or train without it: {switches}"
     )

@@ -5,6 +5,7 @@ from vcc_jax.benchmark.measure import bench as bench
 from vcc_jax.benchmark.scaling import bench_scaling as bench_scaling
 from vcc_jax.cases.check_report import check_data as check_data
 from vcc_jax.cases.gaze_import import convert_gaze as convert_gaze
+from vcc_jax.cases.kvasir import make_kvasir as make_kvasir
 from vcc_jax.cases.synthetic.folder import make_synthetic as make_synthetic
 from vcc_jax.configuration.defaults import augmentation as augmentation
 from vcc_jax.configuration.defaults import base_config as base_config

@@ -33,6 +33,11 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     return Path(path)
 
 
+def require_empty_folder(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists and is not an empty folder. Choose another, or delete it first.")
+
+
 def cache_root() -> Path:
     return local_path(os.environ.get("VCC_CACHE") or platformdirs.user_cache_dir("vcc-jax")).absolute()
 

@@ -6,7 +6,7 @@ from support.tiny import EXAMPLE_DATA
 import vcc_jax
 from vcc_jax import UserError
 from vcc_jax.gaze.heatmaps import soft_map
-from vcc_jax.gaze.simulation import simulate_reading
+from vcc_jax.gaze.simulation import is_simulated, simulate_reading
 from vcc_jax.imaging.overlays import mask_of
 from vcc_jax.imaging.reading import decode_image
 
@@ -38,7 +38,7 @@ def test_every_image_is_searched_and_one_with_a_lesion_for_longer():
     mask[32:36, 4:12] = True
     readings = [simulate_reading(mask, rng) for _ in range(400)]
     assert [np.median(list(map(len, group))) for group in (empty, readings)] == pytest.approx([35, 50], abs=4)
-    assert all(own.on_image.all() and set(own.reader) == {"simulated"} for own in empty + readings)
+    assert all(own.on_image.all() and is_simulated(own) for own in empty + readings)
 
     near = ndimage.binary_dilation(mask, iterations=4)
     shares = [

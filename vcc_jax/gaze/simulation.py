@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from vcc_jax.gaze.fixations import Fixations
+from vcc_jax.gaze.heatmaps import Gaze
 
 READER = "simulated"
 
@@ -25,6 +26,10 @@ _LESION_SHARE = 0.28  # Of the fixations, on average.
 _SHARE_STEADINESS = 2.0  # The lower it is, the more readings either dwell on the lesion or miss it.
 _FIXATIONS_PER_STOP = 10  # The eyes return to a few places on a lesion, and do not trace it.
 _SCATTER = 0.028  # Of fixations round the place that they aim at.
+
+
+def is_simulated(gaze: Gaze | None) -> bool:
+    return isinstance(gaze, Fixations) and READER in gaze.reader.tolist()
 
 
 def simulate_reading(mask: Bool[np.ndarray, "h w"] | None, rng: np.random.Generator) -> Fixations:

@@ -18,7 +18,7 @@ from vcc_jax.cases.layouts import built
 from vcc_jax.cases.memos import key_of
 from vcc_jax.configuration.schema import DataSource
 from vcc_jax.errors import UserError
-from vcc_jax.files import cache_folder, flush_to_disk, local_path
+from vcc_jax.files import cache_folder, flush_to_disk, local_path, require_empty_folder
 from vcc_jax.parallel import map_with_progress
 from vcc_jax.records.dataset import Dataset, open_dataset
 from vcc_jax.records.manifest import make_manifest, patient_names
@@ -39,7 +39,7 @@ def build_data(
     A patient id that only DICOM headers give becomes a pseudonym, unless `dicom_patient_ids` keeps it.
     """
     out = local_path(out)
-    _require_empty(out)
+    require_empty_folder(out)
     dataset = open_dataset(data, settings)
     if dataset.settings.caveats:
         raise UserError(
@@ -51,7 +51,7 @@ def build_data(
     partial = target.with_name(f".{target.name}.vcc-partial")
     lock = cache_folder("datasets") / f"{key_of(target)}.lock"
     with locked(lock, f"Another process is building {out}."):
-        _require_empty(out)
+        require_empty_folder(out)
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
         try:
@@ -65,11 +65,6 @@ def build_data(
     counts = ", ".join(f"{len(dataset.indices(split)):,} {split}" for split in SPLITS)
     logger.info(f"{out} holds {counts} cases, with their pictures, ids and table columns.")
     return out
-
-
-def _require_empty(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} exists and is not an empty folder. Choose another, or delete it first.")
 
 
 def _features(dataset: Dataset, most_fixations: int) -> FeaturesDict:

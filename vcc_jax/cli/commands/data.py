@@ -1,4 +1,4 @@
-"""`vcc data check`, `vcc data build` and `vcc data preview`."""
+"""`vcc data check`, `vcc data build`, `vcc data preview` and `vcc data kvasir`."""
 
 import argparse
 from pathlib import Path
@@ -31,6 +31,12 @@ def register(commands: Commands) -> None:
     preview.add_argument("--out", type=Path, required=True, metavar="PNG", help="the file to write")
     preview.add_argument("--gaze", type=Path, metavar="FILE", help="a fixation table or a heat-map image")
     preview.set_defaults(run=run_preview)
+
+    kvasir = actions.add_parser("kvasir", help="make the benchmark's folder from its two public downloads")
+    kvasir.add_argument("images", type=Path, metavar="KVASIR_SEG", help="the folder with images/ and masks/")
+    kvasir.add_argument("gaze", type=Path, metavar="GAZE", help="GazeMedSeg's kvasir_fixation.csv")
+    kvasir.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    kvasir.set_defaults(run=run_kvasir)
 
     for action in (check, build, preview):
         action.add_argument("--config", default="vcc_net", help="the preset or file whose data keys apply")
@@ -65,3 +71,9 @@ def run_preview(args: argparse.Namespace) -> None:
 
     preview_image(args.image, args.out, args.gaze, load_config(args.config, args.overrides).data)
     print(args.out)
+
+
+def run_kvasir(args: argparse.Namespace) -> None:
+    from vcc_jax.cases.kvasir import make_kvasir
+
+    print(make_kvasir(args.images, args.gaze, args.out))

@@ -44,6 +44,7 @@ from vcc_jax.station.withdrawal import withdraw_readings as withdraw_readings
 from vcc_jax.sweeps.launch import list_trials as list_trials
 from vcc_jax.sweeps.launch import sweep as sweep
 from vcc_jax.sweeps.results import read_sweep as read_sweep
+from vcc_jax.sweeps.study import Condition as Condition
 from vcc_jax.sweeps.study import Range as Range
 from vcc_jax.sweeps.study import Study as Study
 from vcc_jax.sweeps.study import Variant as Variant

@@ -1,20 +1,59 @@
-"""Does gaze help? A small VCC-Net against ViG alone, the wrong gaze, and no alignment gradient.
+"""Does gaze help on this data? `dense_gaze` with its images' own gaze, against no gaze and against controls.
 
-All four have the same classifier, schedule, splits and seeds, and start from random weights.
+Every arm has the same frozen backbone, splits and seeds, and the same learning rates to choose from on validation.
 """
 
-from _vcc_net import SEEDS, VIG_ALONE
+from typing import TYPE_CHECKING
 
-from vcc_jax import Study, Variant
+from _gaze_verdict import MASKS, MEAN_MAP, NO_GAZE, OTHER_GAZE, OWN_GAZE, verdict
+
+from vcc_jax import Condition, Study, Variant
+
+if TYPE_CHECKING:
+    from vcc_jax.records.dataset import Dataset
+
+FEW = 100
+MARKER = {"data.marker": 0.95}
+
+
+def lacks_masks(data: "Dataset") -> str | None:
+    return None if any(map(data.has_mask, data.indices("train"))) else "no training case has a mask"
+
+
+def is_small(data: "Dataset") -> str | None:
+    cases = len(data.indices("train"))
+    return f"there are only {cases} training cases" if cases <= FEW else None
+
+
+def is_not_binary(data: "Dataset") -> str | None:
+    return "robust AUC needs two classes" if data.positive is None else None
 
 
 def get_study() -> Study:
     methods = {
-        "ViG alone": Variant("vcc_net_small", VIG_ALONE),
-        "VCC-Net": Variant("vcc_net_small"),
-        "another image's gaze": Variant("vcc_net_small", {"train.gaze": "other"}),
-        # The same as stopping its gradient, and it shares VCC-Net's compilation.
-        "no alignment gradient": Variant("vcc_net_small", {"loss.align.weight": 0}),
+        NO_GAZE: Variant("dense_gaze", {"loss.gaze.weight": 0}),
+        OWN_GAZE: Variant("dense_gaze"),
+        OTHER_GAZE: Variant("dense_gaze", {"train.gaze": "other"}),
+        MEAN_MAP: Variant("dense_gaze", {"train.gaze": "mean"}),
+        MASKS: Variant("dense_gaze", {"loss.gaze.target": "mask"}, unless=lacks_masks),
     }
-    note = "This is a small network. It does not reproduce the papers' tables."
-    return Study(methods, seeds=SEEDS, baseline="VCC-Net", notes=[note])
+    few = {"train.cases": FEW}
+    conditions = {
+        "few labels": Condition(few, unless=is_small),
+        "all labels": Condition(),
+        "few labels and a marker": Condition(
+            few | MARKER, "robust_auc", unless=lambda data: is_small(data) or is_not_binary(data)
+        ),
+        "all labels and a marker": Condition(MARKER, "robust_auc", unless=is_not_binary),
+    }
+    return Study(
+        methods,
+        conditions=conditions,
+        vary={"train.learning_rate": [0.003, 0.01]},
+        seeds=range(5),
+        baseline=OWN_GAZE,
+        notes=[
+            f"Few labels are {FEW} training cases, which each seed draws anew. Validation keeps all of its cases."
+        ],
+        verdict=verdict,
+    )

@@ -34,6 +34,9 @@ class ExampleOf(TypedDict, Generic[A], total=False):
     domain: A  # int32 ()
     columns: dict[str, A]  # float32 ()
 
+    # What the model's frozen parts make of these very pixels, from the feature cache.
+    stored: dict[str, A]
+
     valid: A  # bool (): false for a row that only pads a batch.
     position: A  # uint32 (): the place in the training stream, from which random keys are made.
     target: A  # int32 (): the class that Grad-CAM explains.

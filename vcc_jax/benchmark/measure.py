@@ -49,7 +49,7 @@ def _median_seconds(action: Callable[[], object], times: int) -> float:
 
 def _data_wait_share(workload: Workload, prepared: "Prepared", steps: int) -> float:
     """The share of training time in which the next real batch was not ready."""
-    with prepared.batches(workload.step, range(steps + 1)) as batches:
+    with prepared.batches(workload.step, range(steps + 1), workload.state.variables) as batches:
         workload.train(next(batches)).block_until_ready()  # Other shapes of fixations would compile here.
         speed = Speedometer(prepared.config.train.batch_size)
         for batch in speed.timed(batches):

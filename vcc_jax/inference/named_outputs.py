@@ -17,7 +17,9 @@ from vcc_jax.runtime.forward import BAG_FIELDS
 from vcc_jax.runtime.method import Method, Variables
 
 
-def all_outputs(method: Method, variables: Variables, examples: DeviceExamples, summary: Summary | None) -> Outputs:
+def all_outputs(
+    method: Method, variables: Variables, examples: DeviceExamples, summary: Summary | None
+) -> Outputs:
     """A `Compute` that also gives what only loss terms need. Each example gets its own copy of a scalar."""
 
     def for_the_host(values: Array) -> Array:
@@ -29,12 +31,16 @@ def all_outputs(method: Method, variables: Variables, examples: DeviceExamples, 
     return cast(Outputs, jax.tree.map(for_the_host, outputs))
 
 
-def check_output_names(method: Method, variables: Variables, summary: Summary | None, names: Sequence[str]) -> None:
+def check_output_names(
+    method: Method, variables: Variables, summary: Summary | None, names: Sequence[str]
+) -> None:
     """Without compiling. Two batch sizes tell an axis of examples from one that is as long by chance."""
     for count in (2, 3):
         examples = method.blank_examples(count)
         with method.numerics():
-            shapes = jax.eval_shape(functools.partial(all_outputs, method), variables, examples, method.cast(summary))
+            shapes = jax.eval_shape(
+                functools.partial(all_outputs, method), variables, examples, method.cast(summary)
+            )
         known = {**shapes, **{name: None for name in BAG_FIELDS if name in examples}}
         for name in names:
             if name not in known:

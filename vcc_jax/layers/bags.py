@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from vcc_jax.layers.backbone import feature_maps
 from vcc_jax.layers.basic import Dropout, Linear
 from vcc_jax.layers.context import Context
+from vcc_jax.layers.reuse import reusable
 from vcc_jax.ops.elementwise import widen
 
 INSTANCES = "instances"
@@ -46,7 +47,7 @@ def encode_patches(
 
     over_instances = functools.partial(nn.vmap, in_axes=1, out_axes=1, axis_name=INSTANCES)
     mapped = over_instances(encode, {"params": None, "batch_stats": None}, split_rngs={"params": False})
-    return mapped(backbone, patches, valid)
+    return reusable("/".join(backbone.path), mapped(backbone, patches, valid))
 
 
 def masked_softmax(scores: Float[Array, "*b n"], valid: Bool[Array, "*#b n"]) -> Float[Array, "*b n"]:

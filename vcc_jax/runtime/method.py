@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,12 +12,14 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, PRNGKeyArray
 from ml_collections import ConfigDict
 
+from vcc_jax.batches.bags import BagInput
 from vcc_jax.batches.batch import Batch, Outputs, Summary
 from vcc_jax.batches.examples import DeviceExamples, Example, blank_record, blank_summary, stack, unlabelled
 from vcc_jax.batches.inputs import Input, build_input
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError, some
 from vcc_jax.layers.context import Context
+from vcc_jax.layers.reuse import Marked, reusing
 from vcc_jax.models.base import Model
 from vcc_jax.models.registry import build_model
 from vcc_jax.ops.elementwise import widen
@@ -63,6 +65,10 @@ class Method:
     def wide_dtype(self) -> np.dtype:
         """Of parameters, statistics, distances and losses."""
         return np.dtype(np.float64 if self.precision == "float64" else np.float32)
+
+    @property
+    def reads_bags(self) -> bool:
+        return isinstance(self.input, BagInput)
 
     @contextlib.contextmanager
     def numerics(self) -> Iterator[None]:
@@ -165,13 +171,21 @@ class Method:
             shapes = jax.eval_shape(self._init, jax.random.key(0))
         return jax.tree.map(lambda like: jax.ShapeDtypeStruct(like.shape, self.wide_dtype), shapes)
 
+    def reusing(self, stored: Mapping[str, Array]) -> contextlib.AbstractContextManager[Marked]:
+        """Wraps one pass, whose backbones' results are marked. Of a bag, only its patches' means are."""
+        return reusing(() if self.reads_bags else {"backbone", *self.model.pretrained_parts()}, stored)
+
+    def _using(self, stored: Mapping[str, Array] | None) -> contextlib.AbstractContextManager[object]:
+        return self.reusing(stored) if stored else contextlib.nullcontext()
+
     def run_in_training(
-        self, variables: Variables, batch: Batch, context: Context
+        self, variables: Variables, batch: Batch, context: Context, stored: Mapping[str, Array] | None = None
     ) -> tuple[Outputs, Collection]:
-        """The model's outputs, and its new running statistics."""
-        outputs, changed = self.model.apply(
-            variables, batch, self._with_task(context), mutable=["batch_stats"]
-        )
+        """The model's outputs, and its new running statistics. `stored` are the batch's cached features."""
+        with self._using(stored):
+            outputs, changed = self.model.apply(
+                variables, batch, self._with_task(context), mutable=["batch_stats"]
+            )
         return outputs, dict(changed["batch_stats"])
 
     def predict(
@@ -183,9 +197,10 @@ class Method:
     ) -> Outputs:
         """The model's outputs in prediction mode, with "probabilities" and "log_probabilities"."""
         outputs: Outputs
-        outputs, _ = self.model.apply(
-            variables, self.batch(examples, summary), self._with_task(context or Context()), mutable=[]
-        )
+        with self._using(examples.get("stored")):
+            outputs, _ = self.model.apply(
+                variables, self.batch(examples, summary), self._with_task(context or Context()), mutable=[]
+            )
         assert isinstance(outputs, dict), "a model returns a dict of named outputs"
         return self.with_probabilities(outputs)
 

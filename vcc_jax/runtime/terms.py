@@ -114,7 +114,7 @@ def prediction_pass(
 ) -> Pass:
     """Without augmentation or dropout. The keys depend only on "position", so that scores can be compared."""
     context, batch = Context(all_outputs=True), method.batch(examples, summary)
-    outputs, _ = method.run_in_training(variables, batch, context)
+    outputs, _ = method.run_in_training(variables, batch, context, examples.get("stored"))
     return Pass(
         method, variables, context, batch, outputs, example_keys(jax.random.key(0), examples["position"])
     )

@@ -10,6 +10,7 @@ from vcc_jax.evaluation.comparison.results import Comparison
 from vcc_jax.files import write_atomically, write_csv
 from vcc_jax.runs.evaluations import plain_evaluation, require_plain_evaluation
 from vcc_jax.scoring.metrics import METRICS
+from vcc_jax.sweeps.arms import side_by_side
 from vcc_jax.sweeps.folder import Folder
 from vcc_jax.sweeps.plan import Plan
 from vcc_jax.sweeps.results import PublishedFigure, SweepResults, read_sweep, show_setting, write_ending
@@ -37,7 +38,7 @@ def conclude(job: Job) -> None:
     if plan.published and not plan.request.small:
         results.published = _published(plan, plan.published, evaluations)
     if results.chosen:
-        results.comparison = _compare(plan, results, evaluations)
+        _compare_methods(plan, results, evaluations)
         results.plots = draw_plots(results, folder.plots)
     results.notes = _notes(plan, folder, results)
     _write(results, folder)
@@ -57,24 +58,39 @@ def _score(job: Job, plan: Plan, folder: Folder, best: Outcome) -> list[Scores]:
     return evaluations
 
 
-def _compare(plan: Plan, results: SweepResults, evaluations: dict[str, list[Scores]]) -> Comparison:
-    names, baseline = list(results.chosen), plan.study.baseline
+def _compare_methods(plan: Plan, results: SweepResults, evaluations: dict[str, list[Scores]]) -> None:
+    if not plan.study.conditions:
+        results.comparison = _compare(plan, results, evaluations, plan.criterion.name)
+        return
+    for name, condition in plan.study.conditions.items():
+        if own := {arm: runs for arm, runs in evaluations.items() if plan.arms[arm].condition == name}:
+            results.conditions[name] = _compare(plan, results, own, condition.metric or plan.criterion.name)
+    results.comparison = side_by_side(results.conditions)
+    if plan.study.verdict:
+        results.verdict = list(plan.study.verdict(results.conditions))
+
+
+def _compare(
+    plan: Plan, results: SweepResults, evaluations: dict[str, list[Scores]], metric: str
+) -> Comparison:
+    """Of the arms that `evaluations` names, under their methods' names."""
+    runs = {plan.arms[arm].method: results.runs[arm] for arm in evaluations}
+    names, baseline = list(runs), plan.study.baseline
     if baseline not in names:
         can_pair_all = 1 <= math.comb(len(names), 2) <= MAX_PAIRS
         baseline = None if can_pair_all else names[0]
-    configs = [config for name, config in dict(plan.known_configs()).items() if name in names]
+    configs = [config for name, config in dict(plan.known_configs()).items() if name in evaluations]
     shared = {
         name: entry
         for name, entry in configs[0].metrics.items()
         if all(name in config.metrics for config in configs)
     }
     # The loss is no test metric, and a test split without gaze has no attention CC.
-    metric = plan.criterion.name
-    is_undefined = any(run.get(metric) is None for runs in evaluations.values() for run in runs)
+    is_undefined = any(run.get(metric) is None for scores in evaluations.values() for run in scores)
     is_comparable = metric in shared or metric in METRICS or not is_undefined
     return compare(
         [],
-        groups=results.runs,
+        groups=runs,
         metric=metric if is_comparable else None,
         metrics=shared,
         split="test",
@@ -93,7 +109,7 @@ def _published(plan: Plan, data_set: str, evaluations: dict[str, list[Scores]]) 
 
 
 def _notes(plan: Plan, folder: Folder, results: SweepResults) -> list[str]:
-    notes = []
+    notes = [f"{name!r} was left out: {reason}." for name, reason in plan.request.left_out.items()]
     if missing := [name for name in plan.methods if name not in results.chosen]:
         notes.append(
             f"No result, because no setting finished with every seed and fold: {', '.join(missing)}."
@@ -103,7 +119,11 @@ def _notes(plan: Plan, folder: Folder, results: SweepResults) -> list[str]:
     if results.deciding_metric != results.metric:
         cause = "has one class" if results.metric == "auc" else f"gives no {results.metric}"
         notes.append(f"The validation split {cause}, so its loss chose the settings instead.")
-    if results.comparison and results.metric not in ("loss", results.comparison["metric"]):
+    if (
+        results.comparison
+        and not results.conditions
+        and results.metric not in ("loss", results.comparison["metric"])
+    ):
         notes.append(
             f"The test split gives no {results.metric}, so {results.comparison['metric']} is compared."
         )

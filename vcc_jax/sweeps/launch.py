@@ -1,6 +1,7 @@
 """`sweep`: checks a study, prepares what its trials share, and starts or resumes its workers."""
 
 import contextlib
+import dataclasses
 import logging
 import signal
 import threading
@@ -8,12 +9,14 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import vcc_jax
 from vcc_jax.configuration.user_code import Bundle
 from vcc_jax.errors import Interrupted, TrainingError, UserError
 from vcc_jax.files import local_path
 from vcc_jax.records.sources import Data, data_folder
 from vcc_jax.sweeps import resuming
 from vcc_jax.sweeps import slurm as cluster
+from vcc_jax.sweeps.arms import obstacles
 from vcc_jax.sweeps.conclusion import conclude
 from vcc_jax.sweeps.faults import stopping_on_faults
 from vcc_jax.sweeps.folder import Folder
@@ -85,6 +88,10 @@ def sweep(
     plan = Plan(request)
     configs = list(plan.known_configs())
     data = data_folder(data, configs[0][1].data)  # Workers are other processes.
+    if left_out := _left_out(plan, data):
+        request = dataclasses.replace(request, left_out=left_out)
+        plan = Plan(request)
+        configs = list(plan.known_configs())
     # Starting JAX here would take the memory of the GPUs, which are the workers'.
     is_traced = workers == 0 or not visible_gpus()
     job = Job(
@@ -134,6 +141,17 @@ def sweep(
                 f"The jobs ended before the sweep did: see {folder.logs}. The same command resumes."
             )
     return read_sweep(folder.path)
+
+
+def _left_out(plan: Plan, data: Path) -> dict[str, str]:
+    """The data is opened as the study's first method reads it, under no condition."""
+    if not (questions := obstacles(plan.study, plan.arms)):
+        return {}
+    dataset = vcc_jax.open_dataset(data, plan.plain_config().data)
+    left_out = {name: reason for name, obstacle in questions.items() if (reason := obstacle(dataset))}
+    for name, reason in left_out.items():
+        log.info(f"Leaving out {name!r}: {reason}.")
+    return left_out
 
 
 def _run_here(job: Job, workers: int | None, left: int) -> None:

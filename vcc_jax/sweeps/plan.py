@@ -17,6 +17,7 @@ from vcc_jax.resolution.loading import get_config, load_config
 from vcc_jax.resolution.small import small_overrides
 from vcc_jax.runs.fingerprints import Fingerprint, fingerprint
 from vcc_jax.runs.record import stored_form
+from vcc_jax.sweeps.arms import arms_of, choose_arms, variant_of
 from vcc_jax.sweeps.portable import portable
 from vcc_jax.sweeps.record import Definition
 from vcc_jax.sweeps.study import Range, Study, StudySource, Variant, load_study
@@ -41,6 +42,8 @@ class Request:
     only: Sequence[str] = ()
     skip: Sequence[str] = ()
     published: str | None = None
+    # The methods and conditions that the data does not allow, each with the reason.
+    left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass
@@ -100,11 +103,9 @@ class Plan:
         self.request = request
         self.study, self._home = load_study(request.study)
         _check_study(self.study, request)
-        wanted = request.only or self.study.methods
-        names = [name for name in self.study.methods if name in wanted and name not in request.skip]
-        if not names:
-            raise UserError("--skip leaves no method.")
-        self.methods = {name: self._enter(name) for name in names}
+        self.arms = choose_arms(self.study, request.only, [*request.skip, *request.left_out])
+        names = list(self.arms)
+        self.methods = {name: self._enter(name, arm.variant) for name, arm in self.arms.items()}
         self.published = request.published or self.study.published
         _check_published(self.study, self.published)
 
@@ -143,10 +144,14 @@ class Plan:
             )
         return criterion
 
-    def _enter(self, name: str) -> Entrant:
-        request, entry = self.request, self.study.methods[name]
-        variant = entry if isinstance(entry, Variant) else Variant(entry)
-        source = variant.config
+    def plain_config(self) -> Config:
+        """Of the first method's first trial, without its condition."""
+        name, arm = next(iter(self.arms.items()))
+        base = self._enter(name, variant_of(self.study, arm.method)).base
+        return load_config(base, {"data.folds": self.folds, "data.fold": self._fold_numbers[0]})
+
+    def _enter(self, name: str, variant: Variant) -> Entrant:
+        request, source = self.request, variant.config
         if isinstance(source, str | Path) and Path(source).suffix == ".py":
             source = self._home / source
         with naming_method(name):
@@ -277,11 +282,11 @@ def _check_study(study: Study, request: Request) -> None:
     if not isinstance(methods, Mapping) or not methods or not all(isinstance(name, str) for name in methods):
         raise UserError('A study needs methods by name, such as methods={"VCC-Net": "vcc_net"}.')
     folders: dict[str, str] = {}
-    for name in methods:
+    for name in arms_of(study):
         if (other := folders.setdefault(_slug(name), name)) != name:
             raise UserError(f"The methods {other!r} and {name!r} would share a folder. Rename one.")
-    for name in (*request.only, *request.skip, *filter(None, [study.baseline])):
-        choose(methods, name, "method")
+    if study.baseline:
+        choose(methods, study.baseline, "method")
     seeds = study.seeds
     are_numbers = isinstance(seeds, Sequence) and all(
         isinstance(seed, int) and 0 <= seed < 2**31 for seed in seeds

@@ -12,6 +12,7 @@ from vcc_jax.charts.style import styled, to_png, wrapped
 from vcc_jax.configuration.keys import show_value
 from vcc_jax.files import write_atomically
 from vcc_jax.runs.run import Run
+from vcc_jax.sweeps.condition_plot import CONDITIONS_CAPTION, by_condition
 from vcc_jax.sweeps.portable import without_folders
 from vcc_jax.sweeps.results import SweepResults
 
@@ -22,6 +23,11 @@ _ROW = 0.28  # In inches, for each method.
 
 def draw_plots(results: SweepResults, folder: Path) -> dict[str, Path]:
     """Writes PNG files, and returns them by caption."""
+    if results.conditions:
+        path = folder / "conditions.png"
+        with styled():
+            write_atomically(path, to_png(by_condition(results.conditions, results.baseline), _DPI))
+        return {CONDITIONS_CAPTION: path}
     files = {}
     with styled():
         figures = {

@@ -50,6 +50,9 @@ class SweepResults:
     published: list[PublishedFigure] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     plots: dict[str, Path] = dataclasses.field(default_factory=dict)  # PNG files, by caption.
+    # If the study has conditions, the paired tests are here, by condition, and not in `comparison`.
+    conditions: dict[str, Comparison] = dataclasses.field(default_factory=dict)
+    verdict: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def runs(self) -> dict[str, list[Path]]:
@@ -101,10 +104,14 @@ class SweepResults:
         failed = [trial for trial in self.trials if trial["state"] == "failed"]
         parts += [text(f"{trial['name']} failed: {trial['error']}") for trial in failed[:MAX_FAILURES_SHOWN]]
         if self.comparison:
-            parts += [table(self.choice_rows()), format_comparison(self.comparison, style)]
+            parts.append(table(self.choice_rows()))
+        if self.comparison and not self.conditions:
+            parts.append(format_comparison(self.comparison, style))
+        for name, comparison in self.conditions.items():
+            parts += [text(f"With {name}:"), format_comparison(comparison, style)]
         if self.published:
             parts.append(table(self.published_rows()))
-        return "\n\n".join([*parts, *map(text, self.notes)])
+        return "\n\n".join([*parts, *map(text, self.notes), *map(text, self.verdict)])
 
     def to_json(self) -> dict[str, object]:
         return vars(self) | {
@@ -118,10 +125,8 @@ def is_sweep(path: str | Path) -> bool:
     return Folder(path).record_file.is_file()
 
 
-def _moved(comparison: Comparison | None, runs: Path) -> Comparison | None:
+def _moved(comparison: Comparison, runs: Path) -> Comparison:
     """The comparison, with its runs' folders below `runs`."""
-    if comparison is None:
-        return None
 
     def move(run: str) -> str:
         return str(runs / PurePath(run).name)
@@ -137,7 +142,9 @@ def write_ending(results: SweepResults, folder: Folder) -> None:
     """results.json, which marks the sweep's end. Its paths are relative to the sweep's folder."""
     ending = {
         "chosen": results.chosen,
-        "comparison": _moved(results.comparison, Path(folder.runs.name)),
+        "comparison": results.comparison and _moved(results.comparison, Path(folder.runs.name)),
+        "conditions": {name: _moved(own, Path(folder.runs.name)) for name, own in results.conditions.items()},
+        "verdict": results.verdict,
         "published": results.published,
         "notes": results.notes,
         "plots": {caption: path.name for caption, path in results.plots.items()},
@@ -161,7 +168,9 @@ def read_sweep(path: str | Path) -> SweepResults:
             chosen={
                 name: own | {"values": portable(own["values"])} for name, own in ending["chosen"].items()
             },
-            comparison=_moved(ending["comparison"], folder.runs),
+            comparison=ending["comparison"] and _moved(ending["comparison"], folder.runs),
+            conditions={name: _moved(own, folder.runs) for name, own in ending.get("conditions", {}).items()},
+            verdict=ending.get("verdict", []),
             published=ending["published"],
             notes=list(map(without_folders, ending["notes"])),
             plots={caption: folder.plots / Path(name).name for caption, name in ending["plots"].items()},

@@ -2,14 +2,22 @@
 
 import dataclasses
 import inspect
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from vcc_jax.configuration.user_code import blame, run_file
 from vcc_jax.errors import UserError
 from vcc_jax.resolution.loading import CONFIGS, ConfigSource, find_file, list_configs
 
+if TYPE_CHECKING:
+    from vcc_jax.evaluation.comparison.results import Comparison
+    from vcc_jax.records.dataset import Dataset
+
 STUDIES = CONFIGS / "studies"
+
+# It says why the data does not allow a method or a condition, and gives None if it does.
+Obstacle = Callable[["Dataset"], str | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +47,16 @@ class Variant:
     small: Mapping[str, object] = dataclasses.field(default_factory=dict)  # Added to what `--small` changes.
     # A paper's figures for this method: by data set, then by metric.
     published: Mapping[str, Mapping[str, float]] = dataclasses.field(default_factory=dict)
+    unless: Obstacle | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Condition:
+    """Circumstances in which every method is run, such as few labels. Methods are compared within each."""
+
+    overrides: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    metric: str | None = None  # The test score that is compared. None is the study's.
+    unless: Obstacle | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +76,9 @@ class Study:
     name: str = "study"
     description: str = ""
     published: str | None = None  # The data set whose published figures stand beside the results.
+    conditions: Mapping[str, Condition] = dataclasses.field(default_factory=dict)
+    # From each condition's comparison, by name, to the sentences that end the results.
+    verdict: Callable[[Mapping[str, "Comparison"]], Sequence[str]] | None = None
 
 
 StudySource = str | Path | Study

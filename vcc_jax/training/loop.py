@@ -13,6 +13,7 @@ from vcc_jax.errors import Interrupted, TrainingError
 from vcc_jax.runs.run import STOPPED_EARLY, Run
 from vcc_jax.runtime import hosts
 from vcc_jax.runtime.devices import Devices
+from vcc_jax.runtime.feature_cache import Loader
 from vcc_jax.runtime.method import Variables
 from vcc_jax.runtime.notes import RunningMeans, ValidationScores
 from vcc_jax.training.averaging import updated_average
@@ -48,6 +49,7 @@ class Trainer:
         self.metrics = StepMetrics(self.saver.latest_notes.unlogged or RunningMeans())
         self.logs: Logs | None = None  # Only the writing process has them.
         self.average: Variables | None = None  # Of the current stage's weights, with `train.ema`.
+        self.validation_examples: Loader = self.prepared.examples  # Each stage adds its cached features.
 
     def train(self, variables: Variables | None) -> None:
         """From `variables` at step 0, or else from the latest checkpoint."""
@@ -72,7 +74,8 @@ class Trainer:
         take_step = Step(self.method, self.plan, stage, self.devices, self.summary)
         state, self.average = self.devices.replicate(self._starting_state(take_step, variables))
         steps, decay = range(self.saver.saved_step, stage.stop), self.config.train.ema
-        stream = self.prepared.batches(take_step, steps)
+        stream = self.prepared.batches(take_step, steps, state.variables)
+        self.validation_examples = self.prepared.with_features("validation", stage, state.variables)
         with stream as batches, Progress(stage.name, steps, self.plan, self.saver.criterion.name) as progress:
             for done, examples in zip(steps, progress.speed.timed(batches), strict=True):
                 step = done + 1
@@ -143,7 +146,8 @@ class Trainer:
         return {"learning_rate": float(numbers.learning_rate)}
 
     def _validate(self, variables: Variables, stage: Stage, step: int) -> ValidationScores:
-        scores = validate(self.prepared, stage, self.devices, self.summary, variables, step)
+        examples = self.validation_examples
+        scores = validate(self.prepared, examples, stage, self.devices, self.summary, variables, step)
         if stage.stop == self.plan.steps:  # Only the last stage's model predicts.
             self.saver.keep_if_best(variables, step, scores)
         return scores

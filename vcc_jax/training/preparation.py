@@ -15,10 +15,11 @@ from vcc_jax.records.columns import columns_fingerprint, find_categories
 from vcc_jax.records.dataset import Dataset, open_dataset
 from vcc_jax.records.gaze_controls import control_gaze
 from vcc_jax.records.sources import Data
-from vcc_jax.runtime.method import Method
+from vcc_jax.runtime.feature_cache import Loader, with_features
+from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.scoring.metrics import Labels
 from vcc_jax.training.criterion import Criterion
-from vcc_jax.training.plan import Plan, total_steps
+from vcc_jax.training.plan import Plan, Stage, total_steps
 from vcc_jax.training.samplers import Order, training_subset
 from vcc_jax.training.step import Step
 
@@ -70,12 +71,18 @@ class Prepared:
         cases = self.subset.indices("train")
         return Order(self.config.train.sampler, cases, self.labels("train"), self.config.seed)
 
+    def with_features(self, split: str, stage: Stage, variables: Variables) -> Loader:
+        """A split's examples, with the cached features of the parts that the stage freezes."""
+        method, cases = self.method.with_model(**stage.model), self.subset.indices(split)
+        return with_features(self.examples, cases, method, variables, stage.freeze, training=split == "train")
+
     def batches(
-        self, step: Step, steps: range
+        self, step: Step, steps: range, variables: Variables
     ) -> contextlib.AbstractContextManager[Iterator[DeviceExamples]]:
         """The training batches of `steps`, on the devices and laid out as `step` takes them."""
+        is_augmented = bool(step.program.augmentations)
         return training_batches(
-            self.examples,
+            self.examples if is_augmented else self.with_features("train", step.stage, variables),
             self.order,
             step.slots,
             step.devices.shard,

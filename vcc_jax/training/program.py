@@ -159,7 +159,7 @@ class Program:
         )
         variables: Variables = {"params": unflatten_dict(params, sep="/"), "batch_stats": statistics}
         method = self.method.with_model(**extras.model)
-        outputs, statistics = method.run_in_training(variables, batch, context)
+        outputs, statistics = method.run_in_training(variables, batch, context, examples.get("stored"))
         return Pass(method, variables, context, batch, outputs, keys(_TERMS)), statistics
 
     def forward(

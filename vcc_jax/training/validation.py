@@ -8,6 +8,7 @@ from vcc_jax.configuration.user_code import blaming
 from vcc_jax.errors import TrainingError
 from vcc_jax.evaluation.attention import attention_cc
 from vcc_jax.runtime.devices import Devices
+from vcc_jax.runtime.feature_cache import Loader
 from vcc_jax.runtime.method import Variables
 from vcc_jax.runtime.notes import ValidationScores
 from vcc_jax.runtime.terms_on_split import TermScorer, TermSums
@@ -31,10 +32,16 @@ def score_predictions(prepared: Prepared, log_probabilities: Probabilities) -> S
 
 
 def validate(
-    prepared: Prepared, stage: Stage, devices: Devices, summary: Summary, variables: Variables, step: int
+    prepared: Prepared,
+    examples: Loader,
+    stage: Stage,
+    devices: Devices,
+    summary: Summary,
+    variables: Variables,
+    step: int,
 ) -> ValidationScores:
     """One forward pass gives all the scores."""
-    examples, dataset = prepared.examples, prepared.dataset
+    dataset = prepared.dataset
     cases = dataset.indices("validation")
     method = prepared.method.with_model(**stage.model)
     scorer = TermScorer(method, prepared.config, stage.terms, devices, summary)
@@ -43,7 +50,7 @@ def validate(
     def load(row: int) -> Example:
         return examples(cases[row]) | {"domain": np.array(-1, np.int32)}  # Only training cases have one.
 
-    outputs = scorer.each(variables, load, len(cases), examples.longest, sums)
+    outputs = scorer.each(variables, load, len(cases), prepared.examples.longest, sums)
     log_probabilities, correlations = [], []
     for index, output in zip(cases, outputs, strict=True):
         log_probabilities.append(output["log_probabilities"])

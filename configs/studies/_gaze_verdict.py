@@ -1,0 +1,57 @@
+"""The verdict of `does_gaze_help`: what its paired intervals show, in words."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from vcc_jax.evaluation.comparison.results import Comparison
+
+NO_GAZE, OWN_GAZE, OTHER_GAZE = "no gaze", "own gaze", "another image's gaze"
+MEAN_MAP, MASKS = "the mean map", "masks"
+_SCORES = {"auc": "AUC", "robust_auc": "robust AUC"}
+
+
+class Lead(NamedTuple):
+    """Own gaze's score minus another arm's, with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.value:+.3f} ({self.low:+.3f} to {self.high:+.3f})"
+
+
+def _leads(comparison: Comparison) -> dict[str, Lead]:
+    leads = {}
+    for pair in comparison["pairs"]:
+        value, low, high = (pair["difference"][part] for part in ("value", "low", "high"))
+        if pair["second"] == OWN_GAZE and None not in (value, low, high):
+            leads[pair["first"]] = Lead(-value, -high, -low)
+    return leads
+
+
+def _finding(leads: Mapping[str, Lead]) -> str:
+    if NO_GAZE not in leads:
+        return "there is no verdict, which needs scores with own gaze and with no gaze"
+    if leads[NO_GAZE].high < 0:
+        return "gaze does harm"
+    if leads[NO_GAZE].low <= 0:
+        return "gaze is not shown to help"
+    controls = [name for name in (OTHER_GAZE, MEAN_MAP) if name in leads]
+    if not controls:
+        return "gaze helps, but no control shows whether it must be the image's own"
+    if unbeaten := [name for name in controls if leads[name].low <= 0]:
+        return f"gaze helps, but the image's own is not shown to beat {' or '.join(unbeaten)}"
+    return "gaze helps, and it matters that it is the image's own"
+
+
+def verdict(conditions: Mapping[str, Comparison]) -> list[str]:
+    sentences = []
+    for name, comparison in conditions.items():
+        leads, metric = _leads(comparison), comparison["metric"]
+        sentence = f"With {name}, {_finding(leads)}."
+        if leads:
+            gaps = ", ".join(f"{lead} against {arm}" for arm, lead in leads.items())
+            sentence += f" Own gaze changes the {_SCORES.get(metric, metric)} by {gaps}."
+        sentences.append(sentence)
+    return sentences

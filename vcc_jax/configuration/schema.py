@@ -264,6 +264,8 @@ class TrainConfig:
     ema: Annotated[float | None, BELOW_ONE.or_none()] = None  # The decay of the averaged weights.
     # Names, or the user's objects. They are neither fingerprinted nor copied.
     loggers: Annotated[tuple[object, ...], _LOGGERS] = ("tensorboard",)
+    # How batches reach the devices. All ways give the same batches.
+    loading: Annotated[str, one_of("auto", "device", "processes", "threads")] = "auto"
     log_every: Count = 10  # In steps, as are the next two.
     checkpoint_every: Count = 200
     validate_every: OptionalCount = None  # None is each epoch.

@@ -11,7 +11,15 @@ from vcc_jax.runs.formats import Stored
 from vcc_jax.runs.record import RunRecord, Weights, stored_form
 
 # These change what is called what, logged, saved or kept in memory, but nothing that is learned.
-INCIDENTAL_KEYS = ("name", "file", "remat", "train.log_every", "train.checkpoint_every", "train.loggers")
+INCIDENTAL_KEYS = (
+    "name",
+    "file",
+    "remat",
+    "train.log_every",
+    "train.checkpoint_every",
+    "train.loggers",
+    "train.loading",
+)
 # Runs that differ only in these are repeats of one method.
 REPEAT_KEYS = ("seed", "data.fold")
 # A run may be launched again with more of these.

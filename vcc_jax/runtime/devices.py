@@ -14,8 +14,10 @@ from jaxtyping import Int
 
 from vcc_jax.batches.examples import DeviceExamples, Example
 from vcc_jax.errors import UserError
+from vcc_jax.runtime import hosts
+from vcc_jax.runtime.allocation import refuse_idle_gpus
 from vcc_jax.runtime.compilation_cache import use_compilation_cache
-from vcc_jax.runtime.hosts import refuse_idle_gpus
+from vcc_jax.runtime.shared_cache import drop_unshared_cache
 
 AXIS = "devices"
 MAX_VIRTUAL_DEVICES = 64
@@ -45,9 +47,9 @@ class Devices:
     def describe(self) -> str:
         count, first = len(self.all), self.all[0]
         virtual = "virtual " if self.are_virtual else ""
-        hosts = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
+        where = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
         noun = "device" if count == 1 else "devices"
-        return f"{count} {virtual}{first.device_kind} {noun}{hosts}"
+        return f"{count} {virtual}{first.device_kind} {noun}{where}"
 
     def slots(self, batch_size: int, microbatches: int = 1) -> Int[np.ndarray, "local microbatches rows"]:
         """Which example of a batch goes in each of this process's rows; -1 is padding.
@@ -93,6 +95,17 @@ def reserve_virtual_devices(count: int | None) -> None:
             jax.config.update("jax_num_cpu_devices", count)
 
 
+@functools.cache
+def _connect(devices: Devices) -> None:
+    """Devices connect in their first collective, and CPUs allow each other only 30 s to arrive there.
+
+    The training step would be too late: the processes build data and compile before it, each at its own pace.
+    """
+    add_up = devices.pmap(lambda _state, ones, _extras: jax.lax.psum(ones, AXIS))
+    hosts.wait_for_all()
+    jax.block_until_ready(add_up(None, np.ones(len(devices.local), np.float32), None))
+
+
 def select_devices(count: int | None = None) -> Devices:
     """The first `count` devices of every process (default: all), with the compilation cache switched on."""
     if count is not None and count < 1:
@@ -106,10 +119,14 @@ def select_devices(count: int | None = None) -> Devices:
             message += " Virtual CPU devices must be asked for before JAX's first computation."
         raise UserError(message)
     use_compilation_cache()
+    hosts.require_agreement({"the number of devices": count or len(local)})
     groups = (jax.local_devices(process_index=index)[:count] for index in range(jax.process_count()))
     devices = Devices(tuple(device for group in groups for device in group))
     if devices.are_cpus:
         from vcc_jax.runtime.cpu import trim_after_compiling
 
         trim_after_compiling()
+    if jax.process_count() > 1:
+        drop_unshared_cache()
+        _connect(devices)
     return devices

@@ -1,16 +1,34 @@
-"""Several processes as one job, through jax.distributed."""
+"""Several processes as one job, through jax.distributed.
 
+They talk through its key-value store and not through the devices, whose collectives give up on a process that
+is late and queue behind the training steps. All processes must make the same calls in the same order.
+"""
+
+import atexit
+import contextlib
 import functools
+import hashlib
+import ipaddress
+import itertools
+import json
 import os
+import socket
+from collections.abc import Mapping
+from typing import Any
 
 import jax
-import numpy as np
-from jax.experimental import multihost_utils
+from jax._src.distributed import global_state  # JAX has no public way to the store. Orbax takes this one too.
 
-from vcc_jax.errors import UserError
+from vcc_jax.errors import TrainingError, UserError, some
+from vcc_jax.runtime.allocation import gpus_of_task
 
 # How long the others wait for a process that has stopped answering, before they exit.
 HEARTBEAT_TIMEOUT_S = 30
+# A wait has no limit. This often, it lets Ctrl-C through and asks whether the other process has ended.
+_POLL_MS = 1000
+_LONGEST_SHOWN = 24
+
+_turns = itertools.count()
 
 
 def join_hosts(hosts: str, processes: int | None = None, process_id: int | None = None) -> None:
@@ -19,7 +37,7 @@ def join_hosts(hosts: str, processes: int | None = None, process_id: int | None 
     if hosts == "slurm":
         if "SLURM_STEP_NODELIST" not in os.environ:
             raise UserError("--hosts slurm must be started by srun.")
-        join(cluster_detection_method="slurm", local_device_ids=_gpus_of_lone_task())
+        join(cluster_detection_method="slurm", local_device_ids=gpus_of_task())
     elif hosts == "tpu":
         join()  # JAX asks the cloud's metadata server, which is why this is never the default.
     elif ":" not in hosts or processes is None or process_id not in range(processes):
@@ -27,47 +45,26 @@ def join_hosts(hosts: str, processes: int | None = None, process_id: int | None 
     else:
         join(
             coordinator_address=hosts,
-            coordinator_bind_address=hosts,
+            coordinator_bind_address=_listening_address(hosts) if process_id == 0 else hosts,
             num_processes=processes,
             process_id=process_id,
             cluster_detection_method="deactivate",
         )
+    atexit.register(_announce_exit)  # It runs before JAX's own, which waits five minutes for the others.
 
 
-def _gpus_of_lone_task() -> range | None:
-    """All of a node's GPUs, if the node runs one task. JAX would give each task one GPU only."""
-    one_task_a_node = os.environ["SLURM_NTASKS"] == os.environ.get("SLURM_STEP_NUM_NODES")
-    gpus = _allocated_gpus()
-    return range(gpus) if one_task_a_node and gpus else None
-
-
-def _allocated_gpus() -> int:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is not None:
-        return len([name for name in visible.split(",") if name not in ("", "-1", "NoDevFiles")])
-    return int(os.environ.get("SLURM_GPUS_ON_NODE") or 0)
-
-
-def refuse_idle_gpus(asked: int | None) -> None:
-    """An allocation that would go unused is an error, unless the user chose the CPU or a device count."""
-    gpus, local = _allocated_gpus(), jax.local_devices()
-    if not gpus or jax.config.values["jax_platforms"] == "cpu":
-        return
-    if local[0].platform == "cpu":
-        raise UserError(
-            f"This job has {gpus} GPU(s), but JAX sees only the CPU. "
-            'Install the GPU build with `pip install ".[cuda]"`, or set JAX_PLATFORMS=cpu to use the CPU.'
-        )
-    nodes = int(os.environ.get("SLURM_JOB_NUM_NODES") or 1)
-    if asked is None and nodes > jax.process_count():
-        raise UserError(
-            f"This job has {nodes} nodes, but not all would be used. Run it with srun and --hosts slurm."
-        )
-    tasks = max(1, jax.process_count() // nodes)
-    if asked is None and len(local) * tasks < gpus:
-        raise UserError(
-            f"This node has {gpus} GPUs, but its tasks use {len(local) * tasks}. Run one task a node or a GPU."
-        )
+def _listening_address(address: str) -> str:
+    """Debian and Ubuntu resolve a machine's own name to 127.0.1.1, which no other machine can reach."""
+    host, _, port = address.rpartition(":")
+    host = host.strip("[]")
+    try:
+        found = {str(entry[4][0]) for entry in socket.getaddrinfo(host, None)}
+    except (OSError, UnicodeError):
+        raise UserError(f"--hosts {address}: this machine knows no host called {host!r}.") from None
+    is_meant = host in found or host.lower().partition(".")[0] == "localhost"
+    if not is_meant and any(ipaddress.ip_address(one).is_loopback for one in found):
+        return f"[::]:{port}"  # Every interface, IPv4 included.
+    return address
 
 
 def is_writer() -> bool:
@@ -75,12 +72,77 @@ def is_writer() -> bool:
     return jax.process_index() == 0
 
 
+def _announce_exit() -> None:
+    if global_state.client is not None:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            global_state.client.key_value_set(f"vcc/ended/{global_state.process_id}", "yes")
+
+
+def _read(key: str, wait_ms: int) -> str | None:
+    assert global_state.client is not None
+    try:
+        return global_state.client.blocking_key_value_get(key, wait_ms)
+    except jax.errors.JaxRuntimeError as error:
+        if "DEADLINE_EXCEEDED" not in str(error):
+            raise
+        return None
+
+
+def _value_of(process: int, turn: int) -> str:
+    has_ended = False
+    while (value := _read(f"vcc/{turn}/{process}", _POLL_MS)) is None:
+        if has_ended:
+            raise TrainingError(f"Process {process} has ended, so this one stops too. Its output says why.")
+        has_ended = _read(f"vcc/ended/{process}", _POLL_MS // 10) is not None
+    return value
+
+
+def gather(value: object) -> list[Any]:
+    """Each process's value, which JSON must be able to hold. It returns once all have called it."""
+    if jax.process_count() == 1:
+        return [value]
+    store, turn, own = global_state.client, next(_turns), jax.process_index()
+    assert store is not None, "several processes always have a store"
+    store.key_value_set(f"vcc/{turn}/{own}", json.dumps(value))
+    values = [json.loads(_value_of(process, turn)) for process in range(jax.process_count())]
+    if turn:
+        store.key_value_delete(f"vcc/{turn - 1}/{own}")  # All have read it, since all have reached this turn.
+    return values
+
+
 def largest(value: int) -> int:
     """The maximum over all processes. It returns once all have called it."""
-    if jax.process_count() == 1:
-        return value
-    return int(multihost_utils.process_allgather(np.int32(value)).max())
+    return max(gather(int(value)))
 
 
 def wait_for_all() -> None:
-    largest(0)
+    gather(None)
+
+
+def _comparable(fact: object) -> str:
+    """Short facts stay readable, and the others become a digest that starts with #."""
+    text = json.dumps(fact, sort_keys=True, default=str)
+    return text if len(text) <= _LONGEST_SHOWN else "#" + hashlib.sha256(text.encode()).hexdigest()
+
+
+def require_agreement(facts: Mapping[str, object]) -> None:
+    """Raises the same error in every process if they differ in any fact, which pmap would not notice.
+
+    The keys are phrases for the message, such as "the saved step". The values are plain, as for JSON.
+    """
+    if jax.process_count() == 1:
+        return
+    first, *others = everyone = gather({name: _comparable(fact) for name, fact in facts.items()})
+    phrases = []
+    for name in dict.fromkeys(itertools.chain(*everyone)):
+        if odd := [number for number, own in enumerate(others, 1) if own.get(name) != first.get(name)]:
+            usual, found = first.get(name, "#"), everyone[odd[0]].get(name, "#")
+            if usual.startswith("#") or found.startswith("#"):
+                phrases.append(f"{name} (process 0 against {some(map(str, odd))})")
+            else:
+                phrases.append(f"{name} ({usual} in process 0, {found} in process {odd[0]})")
+    if phrases:
+        raise UserError(
+            f"The processes differ in {', and in '.join(phrases)}. Most likely the run folder is not on a disk "
+            "that all hosts share, or they were given different commands or different copies of the data."
+        )

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from vcc_jax.batches.stream import ordered_batches, training_batches
+from vcc_jax.batches.rows import Draws, load_rows
+from vcc_jax.batches.stream import ordered_batches, prefetched
 from vcc_jax.training.samplers import Order
 
 
@@ -9,14 +10,8 @@ def stream(slots, steps, seed=0):
     def load(case, rng):
         return {"case": np.int32(case), "draw": rng.random()}
 
-    settings = {"batch_size": 4, "seed": seed, "steps": steps, "longest": 1}
-    with training_batches(
-        load,
-        Order("shuffle", np.arange(10, 20), np.zeros(10), seed),
-        np.array(slots),
-        lambda batch: batch,
-        **settings,
-    ) as batches:
+    draws = Draws(Order("shuffle", np.arange(10, 20), np.zeros(10), seed), np.array(slots), 4, seed)
+    with prefetched(lambda step: load_rows(load, 1, draws.at(step)), steps) as batches:
         return {name: np.array(rows) for name, *rows in zip(*_columns(list(batches)), strict=True)}
 
 

@@ -1,64 +1,41 @@
-"""Streams batches through Grain. A batch depends only on the seed and its step, so resuming needs no state."""
+"""Makes batches ahead of their use, in Grain's threads."""
 
 import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TypeAlias, TypeVar
+from typing import TypeVar
 
 import grain
 import numpy as np
-from jaxtyping import Int
 
 from vcc_jax.batches.examples import Example, stack
+from vcc_jax.batches.rows import Slots
 
-Slots: TypeAlias = Int[np.ndarray, "*layout"]  # Each row's place in the batch; -1 is padding.
 Sent = TypeVar("Sent")  # What `send` returns when it has put stacked examples on the devices.
 
 MAX_THREADS = 16
 
 
-def _assemble(load: Callable[[int], Example], slots: Slots, longest: int | None) -> Example:
-    """Padding repeats the batch's first example, so that it is finite wherever real examples are."""
-    places = np.maximum(slots, 0).ravel().tolist()
-    loaded = {place: load(place) for place in set(places)}
-    stacked = stack([loaded[place] for place in places], longest, slots.shape)
-    return stacked | {"valid": slots >= 0}
+def job_cores() -> int:
+    """The cores that this process may use. Not every Slurm cluster binds a task to the cores that it was given."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    given = os.environ.get("SLURM_CPUS_PER_TASK", "")
+    return min(cores, int(given)) if given.isdecimal() else cores
 
 
 @contextmanager
-def _prefetched(make: Callable[[int], Sent], start: int, stop: int) -> Iterator[Iterator[Sent]]:
-    threads = min(MAX_THREADS, max(1, (os.cpu_count() or 1) // 2))
+def prefetched(
+    make: Callable[[int], Sent], steps: range, threads: int | None = None
+) -> Iterator[Iterator[Sent]]:
+    """A context with `make(step)` for each step, in order. By default, half the cores have a thread."""
+    threads = threads or min(MAX_THREADS, max(1, job_cores() // 2))
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads + 1)
-    batches = iter(grain.MapDataset.range(start, stop).map(make).to_iter_dataset(options))
+    batches = iter(grain.MapDataset.range(steps.start, steps.stop).map(make).to_iter_dataset(options))
     try:
         yield batches
     finally:
         batches.close()
-
-
-def training_batches(
-    load: Callable[[int, np.random.Generator], Example],
-    order: Callable[[int], int],
-    slots: Slots,
-    send: Callable[[Example], Sent],
-    *,
-    batch_size: int,
-    seed: int,
-    steps: range,
-    longest: int,
-) -> AbstractContextManager[Iterator[Sent]]:
-    """A context with the batches of `steps`. `order` gives the case at each position of the stream."""
-
-    def make(step: int) -> Sent:
-        def at(place: int) -> Example:
-            position = step * batch_size + place
-            example = load(order(position), np.random.default_rng([seed, position]))
-            return example | {"position": np.array(position % 2**32, np.uint32)}
-
-        return send(_assemble(at, slots, longest))
-
-    return _prefetched(make, steps.start, steps.stop)
 
 
 def ordered_batches(
@@ -70,11 +47,13 @@ def ordered_batches(
     batch_size: int,
     longest: int | None,
 ) -> AbstractContextManager[Iterator[Sent]]:
-    """A context with examples 0 to count - 1, each once. The last batch is padded."""
+    """A context with examples 0 to count - 1, each once. The last batch is padded with its first example."""
 
     def make(index: int) -> Sent:
         first = index * batch_size
-        real = np.where(first + slots < count, slots, -1)
-        return send(_assemble(lambda place: load(first + place), real, longest))
+        valid = (slots >= 0) & (first + slots < count)
+        rows = (first + np.where(valid, slots, 0)).ravel().tolist()
+        loaded = {row: load(row) for row in set(rows)}
+        return send(stack([loaded[row] for row in rows], longest, slots.shape) | {"valid": valid})
 
-    return _prefetched(make, 0, math.ceil(count / batch_size))
+    return prefetched(make, range(math.ceil(count / batch_size)))

@@ -52,6 +52,10 @@ class StoredRows:
         self._sources: dict[Path, ArrayRecordDataSource] = {}
         self._has_warned = False
 
+    def __getstate__(self) -> dict[str, object]:
+        """Another process opens readers of its own."""
+        return vars(self) | {"_sources": {}}
+
     def __getitem__(self, name: str) -> Row:
         segment, number = self._places[name]
         try:

@@ -62,9 +62,12 @@ class Devices:
         padded = np.pad(places, ((0, 0), (0, rows * len(self.all) - size)), constant_values=-1)
         return padded.reshape(microbatches, len(self.all), rows).swapaxes(0, 1)[self.local]
 
+    @functools.cached_property
+    def local_mesh(self) -> Mesh:
+        return Mesh(np.array([self.all[place] for place in self.local]), (AXIS,))
+
     def _sharding(self, spec: PartitionSpec) -> NamedSharding:
-        mesh = Mesh(np.array([self.all[place] for place in self.local]), (AXIS,))
-        return NamedSharding(mesh, spec)
+        return NamedSharding(self.local_mesh, spec)
 
     def replicate(self, tree: Tree) -> Tree:
         """A copy on every local device. It never aliases its source, so it may be donated."""

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vcc_jax.batches.examples import DeviceExamples
+from vcc_jax.batches.feeding import Feed
 from vcc_jax.batches.loading import CaseExamples, number_domains
-from vcc_jax.batches.stream import training_batches
+from vcc_jax.batches.rows import Draws
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError
 from vcc_jax.records.columns import columns_fingerprint, find_categories
@@ -71,26 +72,31 @@ class Prepared:
         cases = self.subset.indices("train")
         return Order(self.config.train.sampler, cases, self.labels("train"), self.config.seed)
 
-    def with_features(self, split: str, stage: Stage, variables: Variables) -> Loader:
+    def with_features(
+        self, split: str, stage: Stage, variables: Variables, examples: Loader | None = None
+    ) -> Loader:
         """A split's examples, with the cached features of the parts that the stage freezes."""
         method, cases = self.method.with_model(**stage.model), self.subset.indices(split)
-        return with_features(self.examples, cases, method, variables, stage.freeze, training=split == "train")
+        load = examples or self.examples
+        return with_features(load, cases, method, variables, stage.freeze, training=split == "train")
 
     def batches(
         self, step: Step, steps: range, variables: Variables
     ) -> contextlib.AbstractContextManager[Iterator[DeviceExamples]]:
-        """The training batches of `steps`, on the devices and laid out as `step` takes them."""
-        is_augmented = bool(step.program.augmentations)
-        return training_batches(
-            self.examples if is_augmented else self.with_features("train", step.stage, variables),
-            self.order,
-            step.slots,
-            step.devices.shard,
-            batch_size=self.config.train.batch_size,
-            seed=self.config.seed,
-            steps=steps,
-            longest=self.examples.longest,
-        )
+        """The training batches of `steps`, on the devices and laid out as `step` takes them.
+
+        Runs whose batches are open at the same time share the devices' copy of the data, and the worker processes
+        if they have the same `dataset` object.
+        """
+
+        def add_features(examples: Loader) -> Loader:
+            is_augmented = bool(step.program.augmentations)
+            return examples if is_augmented else self.with_features("train", step.stage, variables, examples)
+
+        train = self.config.train
+        draws = Draws(self.order, step.slots, train.batch_size, self.config.seed)
+        feed = Feed(self.dataset, self.examples, add_features, draws, step.devices.local_mesh)
+        return feed.batches(steps, train.loading)
 
 
 def prepare(config: Config, data: Data) -> Prepared:

@@ -1,0 +1,172 @@
+"""Worker processes that read one data set, for all the runs in this process that train on it.
+
+Each is a fresh interpreter. A fork is unsafe once JAX has threads, and multiprocessing would run the user's
+script again.
+"""
+
+import collections
+import contextlib
+import io
+import itertools
+import logging
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
+
+from vcc_jax.batches import messages
+from vcc_jax.records.dataset import Dataset
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+# A worker computes nothing with JAX, must never claim an accelerator, and has one core.
+_ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+
+class _Pickler(pickle.Pickler):
+    """Writes numbers in place of the objects that the workers already have."""
+
+    def __init__(self, file: io.BytesIO, numbers: Mapping[int, int]) -> None:
+        super().__init__(file)
+        self._numbers = numbers
+
+    def persistent_id(self, value: object) -> int | None:
+        return self._numbers.get(id(value))
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.connection, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "vcc_jax.batches.worker", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                start_new_session=True,  # Ctrl-C is for the parent.
+            )
+        self.known: set[int] = set()  # The functions that it has been sent.
+
+    def ask(self, request: object) -> object:
+        messages.send(self.connection, request)
+        return messages.receive(self.connection)
+
+
+class Pool:
+    """While no worker is ready, as in the first seconds, the caller does the work itself."""
+
+    def __init__(self, dataset: Dataset, size: int) -> None:
+        # A run's subset or gaze control is a view that shares these with the data set.
+        fixations = [case.fixations for case in dataset.cases]
+        self._parts = [dataset, *vars(dataset).values(), *dataset.cases, *fixations]
+        self._numbers = {id(part): number for number, part in enumerate(self._parts)}
+        self._tickets = itertools.count()
+        self._changed = threading.Condition()
+        self._idle: collections.deque[_Worker] = collections.deque()
+        self._serving: set[_Worker] = set()
+        self._is_closed = False
+        pickled = pickle.dumps(self._parts)
+        self.workers = [_Worker() for _ in range(size)]
+        self._starters = [
+            threading.Thread(target=self._start, args=(worker, pickled), daemon=True)
+            for worker in self.workers
+        ]
+        for starter in self._starters:
+            starter.start()
+
+    def remote(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        """The same function, run in a worker. It can be called from any thread, and must not return None."""
+        ticket, file = next(self._tickets), io.BytesIO()
+        _Pickler(file, self._numbers).dump(function)
+        pickled = file.getvalue()
+
+        def call(*arguments: object) -> Result:
+            result = None
+            if worker := self._take():
+                with self._using(worker):
+                    result = worker.ask((ticket, None if ticket in worker.known else pickled, arguments))
+                    worker.known.add(ticket)
+            return function(*arguments) if result is None else result  # type: ignore[return-value]
+
+        return call
+
+    def wait_until_started(self) -> None:
+        for starter in self._starters:
+            starter.join()
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            for worker in self.workers:
+                worker.process.kill()
+            while self._idle:  # A busy one is dropped by the thread that has it.
+                self._drop(self._idle.pop())
+        for worker in self.workers:
+            worker.process.wait()
+
+    def _start(self, worker: _Worker, pickled: bytes) -> None:
+        with self._using(worker):
+            worker.ask(pickle.PickleBuffer(pickled))
+
+    def _take(self) -> _Worker | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._idle or not self._serving)
+            return self._idle.popleft() if self._idle else None
+
+    @contextlib.contextmanager
+    def _using(self, worker: _Worker) -> Iterator[None]:
+        """Afterwards the worker is idle, or it is dropped if it did not answer."""
+        has_answered = False
+        try:
+            yield
+            has_answered = True
+        except OSError:
+            if not self._is_closed:
+                log.warning("Warning: a process that loads batches has ended. Training goes on without it.")
+        finally:
+            with self._changed:
+                if has_answered and not self._is_closed:
+                    self._serving.add(worker)
+                    self._idle.append(worker)
+                    self._changed.notify()
+                else:
+                    self._drop(worker)
+
+    def _drop(self, worker: _Worker) -> None:
+        worker.connection.close()
+        self._serving.discard(worker)
+        self._changed.notify_all()
+
+
+_lock = threading.Lock()
+_pools: dict[Dataset, Pool] = {}
+_users: collections.Counter[Dataset] = collections.Counter()
+
+
+@contextlib.contextmanager
+def shared_pool(dataset: Dataset, size: int) -> Iterator[Pool]:
+    """The data set's pool. It starts with its first user, who gives its size, and ends with its last."""
+    with _lock:
+        if dataset not in _pools:
+            _pools[dataset] = Pool(dataset, size)
+        _users[dataset] += 1
+    try:
+        yield _pools[dataset]
+    finally:
+        with _lock:
+            _users[dataset] -= 1
+            if not _users[dataset]:
+                del _users[dataset]
+                _pools.pop(dataset).close()

@@ -1,0 +1,59 @@
+"""Which case each row of a batch holds. That depends only on the seed and the step, so resuming needs no state."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from jaxtyping import Bool, Int, UInt32
+
+from vcc_jax.batches.examples import Example, stack
+
+Slots: TypeAlias = Int[np.ndarray, "*layout"]  # Each row's place in the batch; -1 is padding.
+
+
+class Load(Protocol):
+    """From a case's place in its data set to its example. Only training gives `rng`."""
+
+    def __call__(self, index: int, rng: np.random.Generator | None = None, /) -> Example: ...
+
+
+class Rows(NamedTuple):
+    """This process's part of a training batch."""
+
+    cases: Int[np.ndarray, "*layout"]
+    positions: Int[np.ndarray, "*layout"]  # In the endless stream of examples.
+    valid: Bool[np.ndarray, "*layout"]
+    seed: int
+
+    def rng(self, position: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed, position])
+
+    @property
+    def wrapped_positions(self) -> UInt32[np.ndarray, "*layout"]:
+        return (self.positions % 2**32).astype(np.uint32)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Draws:
+    """A run's training batches, before anything is read."""
+
+    order: Callable[[int], int]  # The case at each position of the stream.
+    slots: Slots
+    batch_size: int
+    seed: int
+
+    def at(self, step: int) -> Rows:
+        """Padding repeats the batch's first example, so that it is finite wherever real examples are."""
+        positions = step * self.batch_size + np.maximum(self.slots, 0).astype(np.int64)
+        cases = np.reshape([self.order(position) for position in positions.ravel().tolist()], positions.shape)
+        return Rows(cases, positions, self.slots >= 0, self.seed)
+
+
+def load_rows(load: Load, longest: int, rows: Rows) -> Example:
+    """Reads and stacks their examples. `longest` is the most fixations of any case."""
+    positions = rows.positions.ravel().tolist()
+    cases = dict(zip(positions, rows.cases.ravel().tolist(), strict=True))
+    loaded = {position: load(case, rows.rng(position)) for position, case in cases.items()}
+    stacked = stack([loaded[position] for position in positions], longest, rows.valid.shape)
+    return stacked | {"valid": rows.valid, "position": rows.wrapped_positions}

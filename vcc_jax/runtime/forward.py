@@ -58,6 +58,19 @@ def _in_float64(outputs: HostOutputs, task: type[Task]) -> HostOutputs:
     return widened
 
 
+def _one_ahead(queued: Iterator[Outputs]) -> Iterator[Outputs]:
+    """Gives a batch once the next is queued, so that the devices work while the host reads it."""
+    waiting = next(queued, None)
+    while waiting is not None:
+        try:
+            following = next(queued, None)
+        except Exception:
+            yield waiting  # A batch that cannot be read does not cost the one before it.
+            raise
+        yield waiting
+        waiting = following
+
+
 class Forward:
     """Gives the outputs of `compute` that are in `names`. Its variables must be replicated on the devices."""
 
@@ -95,7 +108,9 @@ class Forward:
         slots = self.devices.slots(size)[:, 0]
         stream = ordered_batches(load, count, slots, self.devices.shard, batch_size=size, longest=longest)
         with stream as batches:
-            for index, examples in enumerate(batches):
-                outputs = _in_float64(jax.device_get(self(variables, examples)), self.method.task)
+            queued = (jax.copy_to_host_async(self(variables, examples)) for examples in batches)
+            for index, outputs in enumerate(_one_ahead(queued)):
+                arrays, tree = jax.tree.flatten(_in_float64(jax.device_get(outputs), self.method.task))
                 for row in range(min(size, count - index * size)):
-                    yield jax.tree.map(functools.partial(np.take, indices=row, axis=0), outputs)
+                    # A view would be read-only, and would keep its whole batch in memory.
+                    yield jax.tree.unflatten(tree, [array[row].copy() for array in arrays])

@@ -3,10 +3,18 @@
 import difflib
 import errno
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
 T = TypeVar("T")
+
+# After one of these, CUDA fails all further work of the process, whatever it is.
+_DEVICE_FAILURE = re.compile(
+    r"CUDA_ERROR_(ILLEGAL_(ADDRESS|INSTRUCTION)|MISALIGNED_ADDRESS|INVALID_(ADDRESS_SPACE|PC)|HARDWARE_STACK_ERROR"
+    r"|LAUNCH_(FAILED|TIMEOUT)|ASSERT|(ECC|NVLINK)_UNCORRECTABLE|UNKNOWN)"
+    r"|an illegal memory access was encountered|unspecified launch failure|uncorrectable ECC error"
+)
 
 
 class UserError(Exception):
@@ -74,8 +82,17 @@ def _is_lack_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or from_xla or _reports(error, errno.ENOMEM)
 
 
+def device_failure(error: BaseException) -> str:
+    """What to tell the user of an error that has left the accelerator unusable."""
+    first_line = str(error).strip().partition("\n")[0][:300].rstrip(".")
+    return (
+        f"The accelerator has failed, and this process cannot use it again: {first_line}. "
+        "Run the same command again, on another device if this one keeps failing."
+    )
+
+
 def machine_fault(error: BaseException) -> str | None:
-    """What happened and what to do, if the disk or the memory ran out or failed. None for any other error.
+    """What happened and what to do, if the disk, the memory or a device ran out or failed. None for other errors.
 
     Such a fault says nothing about the settings or the data, and the same work may succeed later.
     """
@@ -86,10 +103,14 @@ def machine_fault(error: BaseException) -> str | None:
             f"The disk is full, or its quota is used up{where}. What was saved before is kept. Free some space "
             "for the output folder and the cache (VCC_CACHE moves it), then run the same command again."
         )
+    for cause in _with_causes(error):
+        if isinstance(cause, RuntimeError | ValueError) and _DEVICE_FAILURE.search(str(cause)):
+            return device_failure(cause)
     if any(map(_is_lack_of_memory, _with_causes(error))):
         return (
             "There is not enough memory. Close other programs, or lower train.batch_size or data.image_size. "
-            "In training, remat=true and a small train.microbatch_size also need less."
+            "In training, remat=true and a small train.microbatch_size also need less, and on an accelerator "
+            "so does train.loading=processes."
         )
     for cause in _with_causes(error):
         if _reports(cause, errno.EIO, errno.EROFS, errno.EMFILE, errno.ENFILE, errno.ESTALE):

@@ -2,12 +2,14 @@ import errno
 import os
 import shutil
 
+import jax
 import pytest
 from support.sweeps import Trivial, calls, states
 
 import vcc_jax
 from vcc_jax import Study, UserError
 from vcc_jax.sweeps import folder
+from vcc_jax.sweeps.faults import fault_of
 
 GRID = Study({"net": "vcc_net_small"}, {"train.learning_rate": [0.1, 0.001, 0.01]}, seeds=(0, 1))
 BEST = (0.001, 0)
@@ -27,6 +29,7 @@ def system_error(number):
         (RuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes."), "memory"),
         (system_error(errno.EIO), "Input/output error"),
         (system_error(errno.EROFS), "Read-only"),
+        (RuntimeError("INTERNAL: Failed to launch: CUDA_ERROR_ILLEGAL_ADDRESS"), "accelerator has failed"),
     ],
 )
 def test_a_fault_of_the_machine_stops_the_sweep_and_a_rerun_chooses_among_all(sweep, tmp_path, error, words):
@@ -36,6 +39,17 @@ def test_a_fault_of_the_machine_stops_the_sweep_and_a_rerun_chooses_among_all(sw
     assert not calls(tmp_path / "data", "score")
     assert sweep(GRID).chosen["net"]["values"] == {"train.learning_rate": 0.001}
     assert len(calls(tmp_path / "data")) == 7
+
+
+def test_an_unknown_error_of_jax_is_the_machines_only_if_the_device_no_longer_works(monkeypatch):
+    error = jax.errors.JaxRuntimeError("UNKNOWN: CUDNN_STATUS_EXECUTION_FAILED")
+    assert fault_of(error) is None
+
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(jax, "device_put", fail)
+    assert "accelerator has failed" in fault_of(error)
 
 
 @pytest.mark.parametrize("writes", [1, 3, 4])

@@ -93,7 +93,8 @@ def test_each_worker_gets_its_own_gpus_or_cores(monkeypatch):
     with pytest.raises(UserError, match="there are 4"):
         share_out(None, 8)
 
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {4, 5, 6, 7, 8}, raising=False)
+    assert [place.cores for place in share_out(None, 2)] == [(4, 5), (6, 7, 8)]
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     assert [place.cores for place in share_out(2, None)] == [(4, 5), (6, 7, 8)]
     assert [place.cores for place in share_out(None, None)] == [()]

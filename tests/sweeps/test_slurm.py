@@ -8,8 +8,9 @@ from support.sweeps import Trivial, calls, states, table, wait_until
 from support.tiny import EXAMPLE_DATA, TINY, vcc_json, words
 
 from vcc_jax import UserError
+from vcc_jax.errors import TrainingError
 from vcc_jax.sweeps.folder import Folder
-from vcc_jax.sweeps.slurm import minutes
+from vcc_jax.sweeps.slurm import minutes, parameters
 
 real = pytest.mark.skipif(
     not os.environ.get("VCC_TEST_SLURM"), reason="VCC_TEST_SLURM=1 starts Debian's slurm-wlm, as root"
@@ -21,7 +22,7 @@ def recorded_slurm(tmp_path, monkeypatch):
     """Commands that accept every job and start none."""
     (folder := tmp_path / "bin").mkdir()
     scripts = {
-        "sbatch": f'cat "$1" >> {folder}/scripts; echo "Submitted batch job $$"',
+        "sbatch": f'cat "$1" >> {folder}/scripts; env > {folder}/environment; echo "Submitted batch job $$"',
         "srun": "",
         "squeue": "echo 1",
     }
@@ -34,14 +35,14 @@ def recorded_slurm(tmp_path, monkeypatch):
 
 def test_the_scripts_requeue_and_scoring_waits_for_the_array(sweep, recorded_slurm):
     options = {
-        "slurm": {"gpus": "1", "time": "1-0", "setup": "module load cuda"},
+        "slurm": {"gpus": "1", "time": "1-0", "setup": "module load python"},
         "workers": 3,
         "wait": False,
     }
     results = sweep("example", **options)
     sweep("example", **options)  # The jobs are in the queue, so nothing more is submitted.
     workers, scoring = recorded_slurm.read_text().split("#!/bin/bash")[1:]
-    for line in ("--gpus=1", "--time=1440", "--requeue", "--signal=USR2@90", "module load cuda"):
+    for line in ("--gpus=1", "--time=1440", "--requeue", "--signal=USR2@90", "module load python"):
         assert line in workers
         assert line in scoring
     assert "--array=0-2%3" in workers
@@ -51,6 +52,55 @@ def test_the_scripts_requeue_and_scoring_waits_for_the_array(sweep, recorded_slu
         sweep("example")
     with pytest.raises(UserError, match="cannot set nodes"):
         sweep("example", slurm={"nodes": "2"}, workers=1)
+
+
+def test_jobs_inherit_nothing_of_an_interactive_job(sweep, recorded_slurm, monkeypatch):
+    of_job = {
+        "SLURM_JOB_ID": "7",
+        "SLURM_CPU_BIND": "mask_cpu:0x3",
+        "SLURM_NTASKS": "4",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    of_user = {"SLURM_CONF": str(recorded_slurm.parent / "slurm.conf"), "SBATCH_ACCOUNT": "lab"}
+    for name, value in (of_job | of_user).items():
+        monkeypatch.setenv(name, value)
+    sweep("example", slurm={"gpus": "1", "cpus-per-gpu": "8"}, workers=1, wait=False)
+    passed = {
+        line.partition("=")[0] for line in recorded_slurm.with_name("environment").read_text().splitlines()
+    }
+    assert passed & (of_job | of_user).keys() == of_user.keys()
+    assert os.environ["SLURM_NTASKS"] == "4"
+    assert "--cpus-per-gpu=8" in recorded_slurm.read_text()
+    assert "cpus-per-task" not in recorded_slurm.read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"cpus-per-gpu": 8, "cpus-per-task": 4}, "refuses both"), ({"clusters": "a,b"}, "name one cluster")],
+)
+def test_options_that_slurm_cannot_follow_are_refused(recorded_slurm, options, words):
+    with pytest.raises(UserError, match=words):
+        parameters(options)
+
+
+def test_jobs_on_another_cluster_are_followed_there(sweep, recorded_slurm):
+    # Only the other cluster has the jobs, and only until it has been asked twice.
+    asked = recorded_slurm.with_name("asked")
+    recorded_slurm.with_name("squeue").write_text(
+        f"""#!/bin/sh
+        case "$*" in *--clusters=far) ;; *) exit 0 ;; esac
+        echo "CLUSTER: far"; printf x >> {asked}
+        if [ "$(cat {asked})" = x ]; then echo 12_0; fi
+        """
+    )
+    options = {"slurm": {"clusters": "far"}, "workers": 1}
+    with pytest.raises(TrainingError, match="The jobs ended before the sweep did"):
+        sweep("example", **options)
+    assert asked.read_text() == "xx"
+    assert recorded_slurm.read_text().count("#SBATCH --clusters=far") == 2
+    asked.unlink()
+    with pytest.raises(UserError, match=r"`scancel --name vcc-sweep-\w+ --clusters=far`"):
+        sweep("example")
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,10 @@
 
 import contextlib
 import signal
+import sys
 from collections.abc import Iterator
 
-from vcc_jax.errors import UserError, machine_fault
+from vcc_jax.errors import UserError, device_failure, machine_fault
 
 # The system ends a process with these when memory, the disk or an allowance has run out.
 SIGNALS = (signal.SIGKILL, signal.SIGBUS, signal.SIGABRT, signal.SIGXCPU, signal.SIGXFSZ, signal.SIGHUP)
@@ -14,6 +15,19 @@ class MachineFault(UserError):
     """The sweep has stopped, and goes on when it is launched again."""
 
 
+def _has_lost_device(error: BaseException) -> bool:
+    """Libraries word such errors in many ways, so after any error of JAX's runtime the devices are tried."""
+    jax = sys.modules.get("jax")
+    if jax is None or not isinstance(error, jax.errors.JaxRuntimeError):
+        return False
+    try:
+        for device in jax.local_devices():
+            jax.block_until_ready(jax.device_put(1.0, device) + 1)
+    except (RuntimeError, ValueError):
+        return True
+    return False
+
+
 def fault_of(error: BaseException) -> str | None:
     """What happened, if the machine is to blame. A file that is lost or out of reach is no setting's fault."""
     if explained := machine_fault(error):
@@ -21,6 +35,8 @@ def fault_of(error: BaseException) -> str | None:
     for cause in (error, error.__cause__):
         if isinstance(cause, OSError):
             return f"{str(error).rstrip('.')}."
+        if cause is not None and _has_lost_device(cause):
+            return device_failure(cause)
     return None
 
 

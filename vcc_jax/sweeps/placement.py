@@ -38,14 +38,19 @@ def share_out(workers: int | None, devices: int | None) -> list[Place]:
         raise UserError(f"Each worker is to use {size} GPUs, but there are {len(gpus)}.")
     groups = [",".join(gpus[start : start + size]) for start in range(0, len(gpus) - size + 1, size)]
     count = workers or len(groups) or 1
-    if groups:
-        # JAX takes most of a GPU's memory at once, which would leave none for a second worker.
-        sharing = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if count > len(groups) else {}
-        return [Place({"CUDA_VISIBLE_DEVICES": groups[n % len(groups)]} | sharing) for n in range(count)]
+    if not groups:
+        return [Place(cores=cores) for cores in _shares_of_cores(count)]
+    # JAX takes most of a GPU's memory at once, which would leave none for a second worker.
+    sharing = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if count > len(groups) else {}
+    return [
+        Place({"CUDA_VISIBLE_DEVICES": groups[n % len(groups)]} | sharing, cores)
+        for n, cores in enumerate(_shares_of_cores(count))
+    ]
+
+
+def _shares_of_cores(count: int) -> list[tuple[int, ...]]:
+    """Workers with GPUs need theirs too, since each starts as many loading processes as it has cores."""
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     if count == 1 or len(cores) < count:
-        return [Place()] * count
-    return [
-        Place(cores=tuple(cores[n * len(cores) // count : (n + 1) * len(cores) // count]))
-        for n in range(count)
-    ]
+        return [()] * count
+    return [tuple(cores[n * len(cores) // count : (n + 1) * len(cores) // count]) for n in range(count)]

@@ -1,5 +1,7 @@
 """Workers as a Slurm job array, through submitit. A job that depends on the array concludes the sweep."""
 
+import contextlib
+import dataclasses
 import logging
 import math
 import os
@@ -7,7 +9,8 @@ import re
 import shutil
 import subprocess
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from vcc_jax.errors import Interrupted, UserError
 from vcc_jax.sweeps.folder import Folder
@@ -32,6 +35,9 @@ MAX_REQUEUES = 100
 WARNING_S = STOP_TIMEOUT_S + 15  # Slurm signals this long before the time limit.
 MAX_POLL_S = 30
 _OURS = ("job_name", "array", "nodes", "ntasks", "ntasks_per_node", "signal", "output", "error", "dependency")
+# What a job sets to describe itself. Of these variables, only those that say where the cluster is are passed on.
+_OF_A_JOB = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
 
 class Task:
@@ -70,9 +76,13 @@ def parameters(options: Mapping[str, object]) -> dict[str, object]:
     """submitit's parameters for sbatch's options."""
     if not shutil.which("sbatch"):
         raise UserError("--slurm needs sbatch, which is not on this machine's PATH.")
-    flags: dict[str, object] = DEFAULTS | {
-        key.lstrip("-").replace("-", "_"): value for key, value in options.items()
-    }
+    given = {key.lstrip("-").replace("-", "_"): value for key, value in options.items()}
+    flags: dict[str, object] = DEFAULTS | given
+    if given.get("cpus_per_gpu"):
+        if given.get("cpus_per_task"):
+            raise UserError("--sbatch takes cpus-per-gpu or cpus-per-task. Slurm refuses both together.")
+        flags["cpus_per_task"] = None
+    flags["clusters"] = _take_cluster(flags)
     if taken := flags.keys() & set(_OURS):
         raise UserError(
             f"--sbatch cannot set {min(taken)}: the sweep does. Each worker is one task on one node."
@@ -94,33 +104,75 @@ def parameters(options: Mapping[str, object]) -> dict[str, object]:
     }
 
 
-def submit(job: Job, name: str, workers: int, settings: Mapping[str, object]) -> None:
-    executor = submitit.SlurmExecutor(Folder(job.out).logs, max_num_timeout=MAX_REQUEUES)
+def _take_cluster(flags: dict[str, object]) -> str | None:
+    """The cluster that the jobs go to, in any of its spellings. None is the local one."""
+    given = [flags.pop(key, None) for key in ("clusters", "cluster", "M")]
+    inherited = [os.environ.get(name) for name in ("SBATCH_CLUSTERS", "SLURM_CLUSTERS")]
+    cluster = next((str(name) for name in given + inherited if name), None)
+    if cluster and (cluster == "all" or not re.fullmatch(r"[\w.-]+", cluster)):
+        raise UserError(
+            f"--sbatch clusters={cluster}: name one cluster, since the job that scores must wait for the workers."
+        )
+    return cluster
+
+
+@contextlib.contextmanager
+def _outside_any_job() -> Iterator[None]:
+    """New jobs inherit the environment, and their srun would take an interactive job's variables for its own.
+
+    submitit's clean_env would also drop SLURM_CONF and the user's SBATCH_* defaults.
+    """
+    names = [name for name in os.environ if name.startswith(_OF_A_JOB) and name not in _OF_THE_CLUSTER]
+    hidden = {name: os.environ.pop(name) for name in names} if "SLURM_JOB_ID" in os.environ else {}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
+def submit(job: Job, name: str, workers: int, settings: Mapping[str, Any]) -> None:
+    folder, selector = Folder(job.out), name
+    if cluster := settings["additional_parameters"].get("clusters"):
+        # squeue and scancel see only the local cluster unless they are told, now and in later launches.
+        selector = f"{name} --clusters={cluster}"
+        folder.write_record(dataclasses.replace(folder.record, slurm_job=selector))
+    executor = submitit.SlurmExecutor(folder.logs, max_num_timeout=MAX_REQUEUES)
     executor.update_parameters(job_name=name, array_parallelism=max(workers, 1), **settings)
     try:
-        if workers:
-            jobs = executor.submit_array([Task(job, number, concludes=False) for number in range(workers)])
-            executor.update_parameters(dependency=f"afterany:{jobs[0].job_id.partition('_')[0]}")
-        executor.submit(Task(job, 0, concludes=True))
+        with _outside_any_job():
+            if workers:
+                jobs = executor.submit_array(
+                    [Task(job, number, concludes=False) for number in range(workers)]
+                )
+                executor.update_parameters(dependency=f"afterany:{jobs[0].job_id.partition('_')[0]}")
+            executor.submit(Task(job, 0, concludes=True))
     except submitit.core.utils.FailedJobError as error:
         raise UserError(f"Slurm refused the job: {error}") from None
-    log.info(f"Submitted {workers} worker job(s) and one that scores. `scancel --name {name}` stops them.")
+    log.info(
+        f"Submitted {workers} worker job(s) and one that scores. `scancel --name {selector}` stops them."
+    )
 
 
-def is_queued(name: str) -> bool:
-    """Asks squeue, because submitit asks sacct, which needs an accounting database."""
+def is_queued(selector: str) -> bool:
+    """`selector` is the record's `slurm_job`: the jobs' name, and their --clusters if they have one.
+
+    It asks squeue, because submitit asks sacct, which needs an accounting database.
+    """
     if not shutil.which("squeue"):
         return False
-    found = subprocess.run(["squeue", "--noheader", "--all", "--name", name], capture_output=True, text=True)
+    command = ["squeue", "--noheader", "--all", "--format=%i", "--name", *selector.split()]
+    found = subprocess.run(command, capture_output=True, text=True)
     if found.returncode:
-        raise UserError(f"squeue failed: {found.stderr.strip()} object jobs go on; run the command again.")
-    return bool(found.stdout.strip())
+        raise UserError(f"squeue failed: {found.stderr.strip()} The jobs go on; run the command again.")
+    # Some versions print "CLUSTER: NAME" even without a header.
+    return any(line.strip()[:1].isdecimal() for line in found.stdout.splitlines())
 
 
 def follow(folder: Folder, name: str) -> None:
     log.info("Waiting for Slurm. Ctrl-C leaves the jobs running, and the same command picks them up.")
+    selector = Folder(folder.path).record.slurm_job or name  # Read anew, since `submit` may have added to it.
     progress, pause = Progress(folder), 1.0
-    while is_queued(name):
+    while is_queued(selector):
         progress.report()
         pause = min(MAX_POLL_S, pause * 1.1)
         time.sleep(pause)

@@ -256,7 +256,7 @@ def save_evaluation(
     out: Path | None = None,
 ) -> Evaluation:
     """Writes into `out`, or else where the run keeps this kind. The returned result has the real groups."""
-    folder = out or (run and folder_for(run, kind, data))
+    folder = out or (None if run is None else folder_for(run, kind, data))
     assert folder is not None, "an ensemble needs `out`"
     result = with_provenance(scores, kind, weights, data)
     stored: Stored = dict(result)

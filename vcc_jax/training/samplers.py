@@ -11,7 +11,6 @@ from collections.abc import Callable, Hashable, Sequence
 import grain
 import numpy as np
 from jaxtyping import Int
-from numpy.typing import ArrayLike
 
 from vcc_jax.errors import UserError, choose, some
 from vcc_jax.records.dataset import Dataset
@@ -21,7 +20,7 @@ log = logging.getLogger(__name__)
 
 Places = Int[np.ndarray, " n"]
 # It takes the training cases' labels and any of `rng`, `seed` and `epoch`, and gives an epoch's places in them.
-Sampler = Callable[..., ArrayLike]
+Sampler = Callable[..., object]
 
 # Each use of random numbers has a stream of its own.
 _EPOCH, _SUBSET = 1, 2

@@ -1,6 +1,7 @@
 """Does gaze help on this data? `dense_gaze` with its images' own gaze, against no gaze and against controls.
 
-Every arm has the same frozen backbone, splits and seeds, and the same learning rates to choose from on validation.
+Every arm has the same frozen backbone, splits, seeds and schedule. The preset's pooling was chosen for training
+with gaze, so the arm without gaze may also take a sharper one, if that scores better on validation.
 """
 
 from typing import TYPE_CHECKING
@@ -31,7 +32,7 @@ def is_not_binary(data: "Dataset") -> str | None:
 
 def get_study() -> Study:
     methods = {
-        NO_GAZE: Variant("dense_gaze", {"loss.gaze.weight": 0}),
+        NO_GAZE: Variant("dense_gaze", {"loss.gaze.weight": 0}, vary={"model.start": [-1.25, -8.0]}),
         OWN_GAZE: Variant("dense_gaze"),
         OTHER_GAZE: Variant("dense_gaze", {"train.gaze": "other"}),
         MEAN_MAP: Variant("dense_gaze", {"train.gaze": "mean"}),
@@ -49,7 +50,6 @@ def get_study() -> Study:
     return Study(
         methods,
         conditions=conditions,
-        vary={"train.learning_rate": [0.003, 0.01]},
         seeds=range(5),
         baseline=OWN_GAZE,
         notes=[

@@ -76,6 +76,9 @@ class Outputs(TypedDict, total=False):
     patch_weights: dict[str, Float[Array, "b patches"]]  # Each head's attention over a bag.
     monitor: dict[str, Float[Array, " b"]]  # Averaged into the log.
 
+    # The log of each cell's evidence for each class, if the logits are made of nothing else. Drawn.
+    local_scores: Float[Array, "b rows columns classes"]
+
     # VCC-Net and ViG.
     graphs: Sequence["Graph"]  # What each graph block compared.
     graph_attention: Float[Array, "b h w"]  # The map that guided the graphs.

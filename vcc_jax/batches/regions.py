@@ -18,6 +18,26 @@ MARGIN = 5
 _GAIN = 4  # A pixel with a quarter of the peak's gaze belongs wholly to the region.
 
 
+def target_maps(batch: Batch, target: str) -> Float[Array, "b h w"]:
+    """The gaze maps or the masks. An example that has none, or only pads the batch, gets zeros."""
+    if batch.gaze is None:
+        raise UserError("Guidance by a region works on whole images, so it needs input.kind=image.")
+    maps, known = batch.gaze, batch.has_gaze
+    if target == "mask":
+        assert batch.mask is not None and batch.has_mask is not None
+        maps, known = batch.mask.astype(batch.gaze.dtype), batch.has_mask
+    return jnp.where(per_example(batch.valid & known, maps), maps, 0)
+
+
+def classes_with_a_place(batch: Batch) -> Bool[Array, " classes"]:
+    """All but the first class that means "no finding". That one is the absence of the others, and lies nowhere."""
+    assert batch.summary is not None and batch.summary.negative is not None
+    negative = jnp.asarray(batch.summary.negative) > 0
+    if batch.multi_label:
+        return jnp.ones_like(negative)
+    return ~(negative & (negative.cumsum() == 1))
+
+
 class Region(NamedTuple):
     weights: Float[Array, "b h w"]  # From 0 to 1. All 0 where it is not known.
     known: Bool[Array, " b"]
@@ -25,14 +45,8 @@ class Region(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch, target: str, margin: int) -> "Region":
-        if batch.gaze is None or batch.inside is None:
-            raise UserError("Guidance by a region works on whole images, so it needs input.kind=image.")
-        if target == "mask":
-            assert batch.mask is not None and batch.has_mask is not None
-            weights, known = batch.mask.astype(batch.gaze.dtype), batch.has_mask
-        else:
-            weights, known = jnp.minimum(_GAIN * batch.gaze, 1), batch.has_gaze
-        weights = jnp.where(per_example(batch.valid & known, weights), weights, 0)
+        weights = jnp.minimum(_GAIN * target_maps(batch, target), 1)
+        assert batch.inside is not None
         weights = _dilated(weights, round(margin * max(weights.shape[1:]) / 100))
         # An augmentation may have moved all of it out of view.
         return cls(weights, weights.any((1, 2)), batch.inside)

@@ -18,6 +18,7 @@ from vcc_jax.inference.term_values import TermValues
 from vcc_jax.losses.registry import BoundTerm
 from vcc_jax.runs.case_values import as_columns
 from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions
+from vcc_jax.runtime.feature_cache import with_features
 from vcc_jax.runtime.forward import HostOutputs
 from vcc_jax.scoring.case_means import ATTENTION_CC, TERM_PREFIX, CaseValues
 from vcc_jax.scoring.metrics import Probabilities
@@ -45,9 +46,14 @@ class _Cases:
         self.examples = CaseExamples(
             member.dataset, self.predictor.method.input, self.predictor.run.record.categories
         )
+        method, freeze = self.predictor.method_for(gaze), self.predictor.settings.train.freeze
+        # Predictions, Grad-CAM and loss terms each pass over the cases, and so do a sweep's other runs.
+        self.with_features = with_features(
+            self.examples, self.indices, method, self.predictor.variables, freeze
+        )
 
     def load(self, row: int) -> Example:
-        return self.examples(self.indices[row])
+        return self.with_features(self.indices[row])
 
     def outputs(self) -> Iterator[HostOutputs]:
         step = self.predictor.notes.step
@@ -82,7 +88,9 @@ def predict_cases(
             heads[name].append(probabilities)
         if "attention" in output:
             maps.add_attention(row, own.indices[row], output["attention"])
-    grad_cam_cells = score_explanations(predictor, own.examples, own.indices, gaze, maps, explain)
+    grad_cam_cells = score_explanations(
+        predictor, own.examples, own.with_features, own.indices, gaze, maps, explain
+    )
 
     if terms:
         log.info("Compiling the loss terms, then scoring them. --no-terms leaves them out.")

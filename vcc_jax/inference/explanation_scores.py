@@ -17,6 +17,7 @@ from vcc_jax.inference.model_facts import facts_of
 from vcc_jax.inference.occlusion import MAX_PASSES, Occluder
 from vcc_jax.inference.predictor import Predictor
 from vcc_jax.records.dataset import Dataset
+from vcc_jax.runtime.feature_cache import Loader
 from vcc_jax.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ def _targets(task: Task, dataset: Dataset, indices: Sequence[int]) -> dict[int, 
 
 
 def _grad_cams(
-    predictor: Predictor, examples: CaseExamples, cases: Sequence[tuple[int, int]], gaze: bool
+    predictor: Predictor, examples: Loader, longest: int, cases: Sequence[tuple[int, int]], gaze: bool
 ) -> Iterator[Float[np.ndarray, "rows columns"]]:
     """`cases` are pairs of an index and a target."""
 
@@ -60,7 +61,7 @@ def _grad_cams(
 
     log.info(f"Compiling Grad-CAM, then scoring it on {len(cases):,} cases.")
     outputs = predictor.outputs(
-        load, len(cases), gaze, longest=examples.longest, compute=grad_cam, names=GRAD_CAM_OUTPUTS
+        load, len(cases), gaze, longest=longest, compute=grad_cam, names=GRAD_CAM_OUTPUTS
     )
     return (output["grad_cam"] for output in outputs)
 
@@ -68,6 +69,7 @@ def _grad_cams(
 def score_explanations(
     predictor: Predictor,
     examples: CaseExamples,
+    with_features: Loader,
     indices: Sequence[int],
     gaze: bool,
     maps: MapScores,
@@ -76,6 +78,7 @@ def score_explanations(
     """Adds to `maps`, and returns the shape of the Grad-CAM that it scored.
 
     Occlusion and deletion take `count` cases, or as many as are cheap. Grad-CAM takes all that have a mask.
+    Occlusion changes pixels, so only Grad-CAM reads the examples `with_features`.
     """
     if count is not None and count < 0:
         raise UserError(f"--explain is a number of cases, so it cannot be {count}.")
@@ -96,7 +99,8 @@ def score_explanations(
     rows = list(targets) if has_masks else sample
     is_worth_compiling = has_masks or bool(count)
     if facts.grad_cam is not None and is_worth_compiling:
-        found = _grad_cams(predictor, examples, [(indices[row], targets[row]) for row in rows], gaze)
+        cases = [(indices[row], targets[row]) for row in rows]
+        found = _grad_cams(predictor, with_features, examples.longest, cases, gaze)
         grad_cams = dict(zip(rows, found, strict=True))
 
     if sample:

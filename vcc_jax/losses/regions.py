@@ -11,7 +11,7 @@ from vcc_jax.batches.regions import MARGIN, Margin, Region, Target
 from vcc_jax.losses.labels import Questions, has_class, own_shares
 from vcc_jax.losses.term import Term, declare, read_output
 from vcc_jax.ops.elementwise import per_example, safe_divide, safe_sqrt, widen
-from vcc_jax.ops.maps import PIXELS, Maps, area_weights, resample
+from vcc_jax.ops.maps import PIXELS, Maps, cell_means
 
 RunModel = Callable[..., Outputs]
 
@@ -68,8 +68,7 @@ def energy(
     """The share of the true class's positive activation that lies outside the region (Rao et al., ICCV 2023)."""
     region = Region.of(batch, target, margin)
     activation = jax.nn.relu(_true_class_map(outputs, batch, model))
-    totals = map(area_weights, region.weights.shape[1:], activation.shape[1:])
-    covered = resample(region.weights, *(own / own.sum(1, keepdims=True) for own in totals))
+    covered = cell_means(region.weights, activation.shape[1:])
     within = safe_divide((covered * activation).sum(PIXELS), activation.sum(PIXELS))
     return Term.mean_of(1 - within, region.known & has_class(batch, outputs["logits"].shape[-1]))
 

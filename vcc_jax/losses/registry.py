@@ -18,6 +18,7 @@ _FUNCTIONS_OF_MODULE = {
     "attention": ["gaze_mse", "gaze_dice", "gaze_kl", "gaze_cc", "gaze_nss"],
     "alignment": ["alignment", "alignment_kl"],
     "class_maps": ["map_consistency", "map_l1", "map_sigmoid_mse", "uncertain_cross_entropy"],
+    "local_scores": ["gazed_evidence"],
     "regions": ["actdiff", "input_gradient", "energy"],
     "saliency": ["saliency_bce", "saliency_adversarial", "saliency_kl_cc_nss", "saliency_likelihood"],
     "gaze_tasks": ["gaze_diffusivity", "gaze_location", "gaze_time"],

@@ -1,20 +1,36 @@
 """A classifier whose only path to the answer is a map of local scores (after Saab et al., MLHC 2022)."""
 
 import dataclasses
+import math
 from functools import partial
+from typing import Annotated, ClassVar
 
 import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from vcc_jax.batches.batch import Batch, Outputs
-from vcc_jax.configuration.limits import Width
+from vcc_jax.batches.regions import classes_with_a_place
+from vcc_jax.configuration.limits import Number, Width, number
 from vcc_jax.layers.backbone import Tensors, feature_maps
-from vcc_jax.layers.basic import Linear
+from vcc_jax.layers.basic import BatchNorm, Linear, parameter
 from vcc_jax.layers.context import Context
+from vcc_jax.layers.initialisers import constant
 from vcc_jax.models.backbones.registry import BackboneKind, build_backbone, weights_kind
 from vcc_jax.models.backbones.resnet import ResNet
 from vcc_jax.models.base import Model, PretrainedParts
 from vcc_jax.models.xray.base import checked_image
 from vcc_jax.ops.elementwise import widen
+from vcc_jax.ops.maps import PIXELS, cell_means
+
+Stride = Annotated[int, number("4, 8, 16 or 32", lambda value: value in (4, 8, 16, 32))]
+
+SHARPNESS = 2.0  # The logit's rise for each unit of log area. `loss.gaze` weighs the same.
+_BIAS_GAIN = (
+    4.0  # Adam moves a weight by about the learning rate a step, which is too slow for a class's bias.
+)
+_LEAST_SHARE = 1e-9  # Of a cell that is all padding. Its logarithm must be finite.
 
 
 class ShortResNet(ResNet):
@@ -31,21 +47,51 @@ def _up_to_stride(kind: BackboneKind, stride: int) -> BackboneKind:
     whole = weights_kind(kind)
     if type(whole) is not ResNet:
         return kind
-    stages = stride.bit_length() - 2
+    stages = round(math.log2(stride)) - 1
     return partial(ShortResNet, whole.depths[:stages], whole.widths[:stages], whole.bottleneck, whole.weights)
 
 
 class DenseGaze(Model):
-    backbone: BackboneKind = "resnet18"
-    stride: int = 16
+    """Each cell gives each finding a probability. A finding's logit is linear in the log of their mean."""
+
+    backbone: BackboneKind = "dinov2_small"
+    stride: Stride = (
+        16  # The coarsest map that may be read. A backbone without so fine a map gives its finest.
+    )
     width: Width = 32
+    # Every cell's first log odds. Near 0, cells saturate, so area counts. Far below, one cell can decide.
+    start: Number = -1.25
+
+    traced: ClassVar[tuple[str, ...]] = ("start",)
 
     @nn.compact
     def __call__(self, batch: Batch, context: Context) -> Outputs:
+        cells = BatchNorm(name="norm")(widen(self.encode(batch, context)), context)
+        hidden = context.tap(nn.relu(Linear(self.width, name="hidden")(cells)))
+        evidence = Linear(self.classes, use_bias=False, kernel_init=constant(0), name="scores")(hidden)
+        has_place = classes_with_a_place(batch)
+        log_probabilities = jax.nn.log_sigmoid(self.start + jnp.where(has_place, evidence, 0))
+
+        assert batch.inside is not None
+        inside = jnp.maximum(cell_means(batch.inside.astype(cells.dtype), cells.shape[1:3]), _LEAST_SHARE)
+        scores = log_probabilities + jnp.log(inside)[..., None]
+        log_area = jax.nn.logsumexp(scores, PIXELS) - jnp.log(inside.sum(PIXELS))[:, None]
+        bias = _BIAS_GAIN * parameter(self, "bias", constant(0), (self.classes,))
+        logits = SHARPNESS * (log_area - jax.nn.log_sigmoid(self.start)) + bias
+
+        likeliest = jnp.where(has_place, logits, -jnp.inf).argmax(-1)
+        own = jnp.take_along_axis(scores, likeliest[:, None, None, None], -1)[..., 0]
+        attention = jax.image.resize(jnp.exp(own), batch.inside.shape, "bilinear")
+        return {"logits": logits, "local_scores": scores, "attention": attention, "features": hidden}
+
+    @nn.nowrap
+    def encode(self, batch: Batch, context: Context) -> Float[Array, "b rows columns c"]:
         kind = _up_to_stride(self.backbone, self.stride)
         image = checked_image(batch, weights_kind(kind).side_multiple)
+        # Grad-CAM reads the hidden layer, so the backbone needs no probe and can come from the cache.
         maps = feature_maps(build_backbone(kind), image, dataclasses.replace(context, probe=None))
-        return {"logits": Linear(self.classes, name="head")(widen(maps[-1]).mean((1, 2)))}
+        fine = [one for one in maps if one.shape[1] * self.stride >= image.shape[1]]
+        return fine[-1] if fine else maps[0]
 
     @nn.nowrap
     def pretrained_parts(self) -> PretrainedParts:

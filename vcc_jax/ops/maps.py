@@ -52,6 +52,12 @@ def area_weights(old: int, new: int) -> Weights:
     return np.diff(np.clip(edges, 0, 1), axis=0)
 
 
+def cell_means(maps: Maps, grid: tuple[int, ...]) -> Float[Array, "b rows columns"]:
+    """The mean of each cell of a grid that tiles the map."""
+    totals = map(area_weights, maps.shape[1:], grid)
+    return resample(maps, *(own / own.sum(1, keepdims=True) for own in totals))
+
+
 def cells_of(
     fixations: Float[Array, "b f 3"], size: tuple[int, ...]
 ) -> tuple[Int[Array, "b f"], Int[Array, "b f"]]:

@@ -6,6 +6,7 @@ with gaze, so the arm without gaze may also take a sharper one, if that scores b
 
 from typing import TYPE_CHECKING
 
+from _gaze_conditions import FEW, FEW_LABELS, FEW_WITH_MARKER, WITH_MARKER
 from _gaze_verdict import MASKS, MEAN_MAP, NO_GAZE, OTHER_GAZE, OWN_GAZE, verdict
 
 from vcc_jax import Condition, Study, Variant
@@ -13,21 +14,9 @@ from vcc_jax import Condition, Study, Variant
 if TYPE_CHECKING:
     from vcc_jax.records.dataset import Dataset
 
-FEW = 100
-MARKER = {"data.marker": 0.95}
-
 
 def lacks_masks(data: "Dataset") -> str | None:
     return None if any(map(data.has_mask, data.indices("train"))) else "no training case has a mask"
-
-
-def is_small(data: "Dataset") -> str | None:
-    cases = len(data.indices("train"))
-    return f"there are only {cases} training cases" if cases <= FEW else None
-
-
-def is_not_binary(data: "Dataset") -> str | None:
-    return "robust AUC needs two classes" if data.positive is None else None
 
 
 def get_study() -> Study:
@@ -38,14 +27,11 @@ def get_study() -> Study:
         MEAN_MAP: Variant("dense_gaze", {"train.gaze": "mean"}),
         MASKS: Variant("dense_gaze", {"loss.gaze.target": "mask"}, unless=lacks_masks),
     }
-    few = {"train.cases": FEW}
     conditions = {
-        "few labels": Condition(few, unless=is_small),
+        "few labels": FEW_LABELS,
         "all labels": Condition(),
-        "few labels and a marker": Condition(
-            few | MARKER, "robust_auc", unless=lambda data: is_small(data) or is_not_binary(data)
-        ),
-        "all labels and a marker": Condition(MARKER, "robust_auc", unless=is_not_binary),
+        "few labels and a marker": FEW_WITH_MARKER,
+        "all labels and a marker": WITH_MARKER,
     }
     return Study(
         methods,

@@ -32,6 +32,7 @@ OUTPUTS = {
     "instance_logits": draw(8, 2, 2),
     "patch_scores": draw(8),
     "patch_weights": {"attention": draw(8)},
+    "local_scores": draw(3, 3, 2),
 }
 BATCH = Batch(
     image=None,

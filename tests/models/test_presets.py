@@ -11,7 +11,17 @@ from vcc_jax.resolution.small import small_overrides
 from vcc_jax.runtime.method import Method
 
 PRESETS = list(vcc_jax.list_configs())
-NETWORKS = ["swin", "m_sen", "eml_net", "deepgaze", "eg_vit", "gaze_gnn", "gaze_mtl", "effnet_gg"]
+NETWORKS = [
+    "swin",
+    "m_sen",
+    "eml_net",
+    "deepgaze",
+    "eg_vit",
+    "gaze_gnn",
+    "gaze_mtl",
+    "effnet_gg",
+    "dense_gaze",
+]
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -95,7 +95,7 @@ own_log = logging.FileHandler(os.devnull)
 from jax._src import xla_bridge
 from vcc_jax.sweeps import launch
 assert own_log.stream is not None
-plan = launch.Plan(launch.Request("does_gaze_help", {TINY}))
+plan = launch.Plan(launch.Request("vcc_net_gaze", {TINY}))
 launch.Training().prepare(list(plan.known_configs()), pathlib.Path({str(EXAMPLE_DATA)!r}))
 assert not xla_bridge.backends_are_initialized()
 """

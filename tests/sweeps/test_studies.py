@@ -27,7 +27,19 @@ def test_every_trial_has_a_valid_config(name, small):
 
 
 def test_the_gaze_study_changes_one_thing_at_a_time():
-    plan = Plan(Request("does_gaze_help"))
+    plan = Plan(Request("does_gaze_help", only=["few labels and a marker"]))
+    ours = plan.methods.pop("own gaze (few labels and a marker)").base
+    assert (ours.train.cases, ours.data.marker) == (100, 0.95)
+    assert [differences(ours, method.base) for method in plan.methods.values()] == [
+        {"loss.gaze.weight": (2.0, 0)},
+        {"train.gaze": ("own", "other")},
+        {"train.gaze": ("own", "mean")},
+        {"loss.gaze.target": ("gaze", "mask")},
+    ]
+
+
+def test_vcc_nets_gaze_study_changes_one_thing_at_a_time():
+    plan = Plan(Request("vcc_net_gaze"))
     alone, ours, other, unaligned = (method.base for method in plan.methods.values())
     assert differences(ours, other) == {"train.gaze": ("own", "other")}
     assert differences(ours, unaligned) == {"loss.align.weight": (0.5, 0)}

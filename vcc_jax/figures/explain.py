@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 MAX_IMAGES, MAX_RUNS = 300, 32
 CASES_PER_GRID = 6
-GRIDS = {
+GRIDS: dict[str, Callable[[Cases], Figure | None]] = {
     **{name: functools.partial(map_figure, name=name) for name in (*EXPLANATIONS, "attention")},
     "neighbours": neighbours_figure,
     "distances": distances_figure,
@@ -81,7 +81,7 @@ def explain(
     `gaze` is drawn, and the models get it as in `predict`. `data` supplies each image's label, mask and gaze,
     which only models that need gaze get. `target` is the class to explain (default: the predicted one);
     `node` (x and y in pixels) and `block` choose the graph's node. `maps` are the explanations to make, of
-    "occlusion" and "grad_cam".
+    "occlusion", "grad_cam" and "local_scores".
     """
     if isinstance(runs, Ensemble):
         raise UserError("An ensemble has no maps of its own. Name its runs, and they are drawn side by side.")

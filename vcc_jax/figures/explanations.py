@@ -24,7 +24,7 @@ from vcc_jax.runtime.method import Method
 log = logging.getLogger(__name__)
 
 # The maps that explain a class, with their titles. The first is the default.
-EXPLANATIONS = {"occlusion": "Occlusion", "grad_cam": "Grad-CAM"}
+EXPLANATIONS = {"occlusion": "Occlusion", "grad_cam": "Grad-CAM", "local_scores": "Local scores"}
 _BATCH_SIZE = 16
 
 
@@ -46,8 +46,8 @@ class Explanation:
     target: str
     probability: float  # The target's.
     used_gaze: bool
-    maps: dict[str, Map]  # Any of "attention", "occlusion" and "grad_cam".
-    deletion: dict[str, float]  # The score of each of the last two.
+    maps: dict[str, Map]  # Any of "attention" and the EXPLANATIONS.
+    deletion: dict[str, float]  # The score of each of the latter.
     outputs: HostOutputs  # Any of "grad_cam" (its cells), "patch_weights", "windows" and "patch_valid".
     node: NodeView | None
     is_flagged: bool  # Whether the image is unlike those that the model was trained on.
@@ -93,6 +93,8 @@ class Explainer:
             maps["occlusion"] = occluder.occlusion()
         if "grad_cam" in outputs and self.facts.grad_cam is not None:
             maps["grad_cam"] = self.facts.grad_cam.enlarge(outputs["grad_cam"], frame.canvas)
+        if "local_scores" in outputs and "local_scores" in choices.maps:
+            maps["local_scores"] = resize(np.exp(outputs["local_scores"][..., target]), frame.canvas)
         deletion = occluder.deletion(maps) if maps else {}
         if "attention" in outputs:  # It is trained to match gaze pixel by pixel, so it is not moved.
             maps["attention"] = resize(outputs.pop("attention"), frame.canvas)
@@ -135,7 +137,7 @@ class Explainer:
         def outputs_for(target: int) -> HostOutputs:
             # One image at a time: a single compilation serves any number, and graphs are large.
             aimed = example | {"target": np.array(target, np.int32)}
-            names = (*GRAD_CAM_OUTPUTS, "graphs")
+            names = (*GRAD_CAM_OUTPUTS, "graphs", "local_scores")
             (outputs,) = self.predictor.outputs(lambda _: aimed, 1, self.gaze, compute=compute, names=names)
             return outputs
 

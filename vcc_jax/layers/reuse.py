@@ -12,6 +12,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from flax.core.tracers import current_trace
 from flax.linen.module import InterceptorContext
 from jaxtyping import Array
@@ -39,6 +40,8 @@ def reusable(name: str, value: Array) -> Array:
     active = _PASS.get()
     if active is None or active.trace != current_trace():
         return value
+    # A copy tells those who read the marked array from the later layers of the module that made it.
+    value = jnp.copy(value)
     active.marked[name].append(value)
     return active.stored[name].astype(value.dtype) if name in active.stored else value
 

@@ -30,6 +30,7 @@ SHARPNESS = 2.0  # The logit's rise for each unit of log area. `loss.gaze` weigh
 _BIAS_GAIN = (
     4.0  # Adam moves a weight by about the learning rate a step, which is too slow for a class's bias.
 )
+_NOWHERE = -1e3  # The log of no evidence: its exponential is 0, and sums of it stay finite.
 _LEAST_SHARE = 1e-9  # Of a cell that is all padding. Its logarithm must be finite.
 
 
@@ -69,15 +70,16 @@ class DenseGaze(Model):
         cells = BatchNorm(name="norm")(widen(self.encode(batch, context)), context)
         hidden = context.tap(nn.relu(Linear(self.width, name="hidden")(cells)))
         evidence = Linear(self.classes, use_bias=False, kernel_init=constant(0), name="scores")(hidden)
-        has_place = classes_with_a_place(batch)
-        log_probabilities = jax.nn.log_sigmoid(self.start + jnp.where(has_place, evidence, 0))
+        log_probabilities = jax.nn.log_sigmoid(self.start + evidence)
 
         assert batch.inside is not None
         inside = jnp.maximum(cell_means(batch.inside.astype(cells.dtype), cells.shape[1:3]), _LEAST_SHARE)
         scores = log_probabilities + jnp.log(inside)[..., None]
         log_area = jax.nn.logsumexp(scores, PIXELS) - jnp.log(inside.sum(PIXELS))[:, None]
         bias = _BIAS_GAIN * parameter(self, "bias", constant(0), (self.classes,))
-        logits = SHARPNESS * (log_area - jax.nn.log_sigmoid(self.start)) + bias
+        has_place = classes_with_a_place(batch)
+        logits = bias + jnp.where(has_place, SHARPNESS * (log_area - jax.nn.log_sigmoid(self.start)), 0)
+        scores = jnp.where(has_place, scores, _NOWHERE)
 
         likeliest = jnp.where(has_place, logits, -jnp.inf).argmax(-1)
         own = jnp.take_along_axis(scores, likeliest[:, None, None, None], -1)[..., 0]

@@ -13,6 +13,7 @@ from jaxtyping import Array
 from vcc_jax.batches.batch import Summary
 from vcc_jax.batches.examples import DeviceExamples, blank_summary
 from vcc_jax.layers.context import Context, is_below
+from vcc_jax.runtime.devices import Tree
 from vcc_jax.runtime.method import Method, Variables
 
 Path = tuple[str, ...]  # Of a variable, starting with its collection.
@@ -46,7 +47,12 @@ def _upstream(program: Jaxpr, results: Iterable[object], given: Collection[Var] 
     return found
 
 
-def _zeros(shapes: object) -> object:
+def _copies(program: Jaxpr, sources: set[Var]) -> set[Var]:
+    copying = (equation for equation in program.eqns if equation.primitive.name == "copy")
+    return {equation.outvars[0] for equation in copying if _variables_among(equation.invars) & sources}
+
+
+def _zeros(shapes: Tree) -> Tree:
     return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
 
 
@@ -85,21 +91,24 @@ class FrozenPart:
         frozen = {value for path, value in weights.items() if is_below(path[1:], self._freeze)}
         changing = _downstream(program, set(program.invars) - frozen - {examples[self.field]})
         steady = (_downstream(program, [examples[self.field]]) & _downstream(program, frozen)) - changing
+        likes = results[0]
         usable = {
             name: value
             for name, value in marks.items()
             if isinstance(value, Var) and value in steady
-            if value.aval.shape[:1] == (self.rows,) and jnp.issubdtype(value.aval.dtype, jnp.floating)
+            if likes[name].shape[:1] == (self.rows,) and jnp.issubdtype(likes[name].dtype, jnp.floating)
         }
         needed = _upstream(program, outputs, given=set(usable.values()))
-        kept = {name: value for name, value in usable.items() if value in needed}
+        # Layers that train may need a frozen stage's result too. Then it is computed anyway.
+        anyway = _copies(program, needed)
+        kept = {name: value for name, value in usable.items() if value in needed and value not in anyway}
         behind = _upstream(program, kept.values())
-        shapes = {name: value.aval.shape[1:] for name, value in kept.items()}
+        shapes = {name: likes[name].shape[1:] for name in kept}
         return shapes, [path for path, value in weights.items() if value in behind]
 
     def _lower(self, context: Context) -> jax.stages.Lowered:
         def encode(weights: Weights, pixels: Array) -> dict[str, Array | None]:
-            others, examples, summary = _zeros(self._inputs)  # type: ignore[misc]
+            others, examples, summary = _zeros(self._inputs)
             marked, _ = self._run(others | weights, examples | {self.field: pixels}, summary, context)
             found = {name: marked.get(name) for name in self.shapes}
             return jax.tree.map(lambda array: array.astype(self._method.wide_dtype), found)

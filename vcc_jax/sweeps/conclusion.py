@@ -162,7 +162,11 @@ def _write(results: SweepResults, folder: Folder) -> None:
             len(method["runs"]),
             method["pretraining"],
             results.chosen[method["name"]]["validation"].get(results.metric),
-            *(method["metrics"].get(metric, {}).get(part) for metric in metrics for part in parts.values()),
+            *(
+                method["metrics"][metric].get(part) if metric in method["metrics"] else None
+                for metric in metrics
+                for part in parts.values()
+            ),
             *(published.get((method["name"], metric)) for metric in printed),
         ]
         for method in methods

@@ -27,7 +27,9 @@ def register(commands: Commands) -> None:
         "--node", type=float, nargs=2, metavar=("X", "Y"), help="in pixels (default: the peak of attention)"
     )
     parser.add_argument("--block", type=int, metavar="N", help="the graph block, from 0")
-    parser.add_argument("--map", metavar="NAME", help="make only this explanation: occlusion or grad_cam")
+    parser.add_argument(
+        "--map", metavar="NAME", help="make only this explanation: occlusion, grad_cam or local_scores"
+    )
     parser.set_defaults(run=run, runs_model=lambda args: True)
 
 

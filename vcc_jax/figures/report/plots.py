@@ -145,8 +145,8 @@ def losses(entry: Entry) -> Figure | None:
         if term and epochs:
             handles += axes.plot(epochs, values, "--o", c=colour, mfc="white", ms=3, lw=1)
             labels.append(wrapped(f"{term}, validation", 36, 2))
-    values = np.concatenate([line.get_ydata() for line in axes.lines])
-    if len(values) and values.min() > 0 and values.max() > _LOG_SCALE_FROM * values.min():
+    drawn = np.concatenate([line.get_ydata() for line in axes.lines])
+    if len(drawn) and drawn.min() > 0 and drawn.max() > _LOG_SCALE_FROM * drawn.min():
         axes.set_yscale("log")  # Terms of different sizes then all show their course.
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("")

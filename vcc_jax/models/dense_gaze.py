@@ -27,9 +27,8 @@ from vcc_jax.ops.maps import PIXELS, cell_means
 Stride = Annotated[int, number("4, 8, 16 or 32", lambda value: value in (4, 8, 16, 32))]
 
 SHARPNESS = 2.0  # The logit's rise for each unit of log area. `loss.gaze` weighs the same.
-_BIAS_GAIN = (
-    4.0  # Adam moves a weight by about the learning rate a step, which is too slow for a class's bias.
-)
+# Adam moves a weight by about the learning rate a step, which is too slow for a class's bias.
+_BIAS_GAIN = 4.0
 _NOWHERE = -1e3  # The log of no evidence: its exponential is 0, and sums of it stay finite.
 _LEAST_SHARE = 1e-9  # Of a cell that is all padding. Its logarithm must be finite.
 

@@ -12,8 +12,8 @@ RESNET = SMALL | {"model.backbone": "resnet18"}
 EARLY_LAYERS = ("conv1", "bn1", "layer1_0", "layer1_1", "layer2_0", "layer2_1")
 FINE_TUNED = RESNET | {
     "train.freeze": tuple(f"backbone/{layer}" for layer in EARLY_LAYERS),
-    "train.steps": 50,
-    "train.validate_every": 50,
+    "train.steps": 40,
+    "train.validate_every": 40,
     "train.learning_rate": 5e-4,
     "train.schedule": "cosine",
     "train.warmup_share": 0.1,
@@ -42,7 +42,7 @@ def get_study() -> Study:
         **{name: Variant("resnet18", FINE_TUNED | keys) for name, keys in GUIDANCE.items()},
         "dense_gaze without gaze": Variant("dense_gaze", RESNET | {"loss.gaze.weight": 0}),
         "dense_gaze": Variant("dense_gaze", RESNET),
-        "VCC-Net": Variant("vcc_net_small", SMALL | {"train.steps": 100, "train.validate_every": 50}),
+        "VCC-Net": Variant("vcc_net_small", SMALL | {"train.steps": 40, "train.validate_every": 40}),
     }
     return Study(
         methods,

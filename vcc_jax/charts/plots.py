@@ -34,7 +34,7 @@ class Baseline(NamedTuple):
 
 
 def metric_name(metric: str) -> str:
-    return "AUC" if metric == "auc" else wrapped(metric, 30, 2)
+    return {"auc": "AUC", "robust_auc": "robust AUC"}.get(metric) or wrapped(metric, 30, 2)
 
 
 def colour(place: int) -> str:

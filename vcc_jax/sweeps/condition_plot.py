@@ -25,7 +25,7 @@ def by_condition(conditions: Mapping[str, Comparison], baseline: str | None) -> 
     methods = list(dict.fromkeys(row["name"] for own in conditions.values() for row in own["methods"]))
     height = len(conditions) * (_ROW * len(methods) + _MARGINS)
     figure = Figure((2.5 * plots.WIDTH, height), layout="constrained")
-    grid = figure.subplots(len(conditions), 2, sharex="col", sharey=True, squeeze=False)
+    grid = figure.subplots(len(conditions), 2, sharey=True, squeeze=False)
     for (name, comparison), (scores, gaps) in zip(conditions.items(), grid, strict=True):
         metric, label = comparison["metric"], plots.metric_name(comparison["metric"])
         for row in comparison["methods"]:
@@ -49,6 +49,5 @@ def by_condition(conditions: Mapping[str, Comparison], baseline: str | None) -> 
         scores.set_ylim(len(methods) - 0.3, -0.7)
         for axes in (scores, gaps):
             axes.grid(axis="x", alpha=0.3)
-            axes.tick_params(labelbottom=True)
     figure.suptitle(CONDITIONS_CAPTION, fontsize=8)
     return figure

@@ -14,11 +14,18 @@ Result = TypeVar("Result")
 _WAITING_PER_CORE = 4
 
 
+def usable_cores() -> int:
+    """Those of this process. Not every Slurm cluster binds a task to the cores that it was given."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    given = os.environ.get("SLURM_CPUS_PER_TASK", "")
+    return min(cores, int(given)) if given.isdecimal() else cores
+
+
 def map_with_progress(
     function: Callable[[Item], Result], items: Sequence[Item], what: str
 ) -> Generator[Result, None, None]:
     """Results in order. Only a few wait at any time, so memory does not grow with the items."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     waiting: collections.deque[Future[Result]] = collections.deque()
     bar = tqdm(total=len(items), desc=what, unit=" files", delay=1, disable=None)
 

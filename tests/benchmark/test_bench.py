@@ -63,8 +63,8 @@ def test_the_training_step_lowers_for_accelerators(preset, overrides, platform):
 
 
 def test_the_figures_for_a_simulated_machine(monkeypatch):
-    """Its first step takes 10 s, later ones 0.5 s with one slow outlier, and a prediction 0.01 s an image."""
-    clock, steps = types.SimpleNamespace(now=0.0), iter([10, 2, 0.5, 7, 0.5])
+    """Its first step takes 10 s, the next 2 s, later ones 0.5 s on average, and a prediction 0.01 s an image."""
+    clock, steps = types.SimpleNamespace(now=0.0), iter([10, 2, 0.4, 0.7, 0.4])
 
     def spend(seconds):
         clock.now += seconds
@@ -120,7 +120,8 @@ def test_remat_changes_no_result():
     for remat in (False, True):
         work = Workload(load_config(PRESET, TINY | {"remat": remat}), select_devices(1))
         work.train()
-        results.append((work.train(), work.state.batch_stats, work.state.optimizer["scaling"].mu))
+        loss, state = work.train(), work.pack.state(0)
+        results.append((loss, state.batch_stats, state.optimizer["scaling"].mu))
     jax.tree.map(lambda plain, saved: np.testing.assert_allclose(plain, saved, atol=1e-4), *results)
 
 

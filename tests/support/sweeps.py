@@ -32,6 +32,7 @@ class Trivial(Training):
     fingerprint: str = "same"
     weights: str = "same"
     one_class: bool = False  # In validation.
+    packs: bool = False  # If so, the trials of one seed are kin.
 
     def trace(self, configs, data, metric):
         pass
@@ -44,7 +45,23 @@ class Trivial(Training):
     def start(self, devices):
         pass
 
-    def train(self, config, data, run, devices, watch):
+    def has_spare_room(self):
+        return False
+
+    def ties(self, config, run):
+        return (config.seed, config.train.learning_rate), config.seed, "step"
+
+    def train_pack(self, orders, data, devices):
+        for order in orders[:1]:
+            _note(data, "pack", order.run, len(orders))
+        for config, run, watch, end in orders:
+            try:
+                outcome = self.train(config, data, run, watch)
+            except Exception as error:
+                outcome = error
+            end(outcome)
+
+    def train(self, config, data, run, watch):
         _note(data, "train", run)
         if self.hold_at and len(calls(data)) == self.hold_at:
             try:
@@ -82,13 +99,13 @@ class Trivial(Training):
         save_evaluation(run, result, predictions, Kind(), ScoredWeights(4), "data")
 
 
-def _note(data, what, run):
+def _note(data, what, run, number=None):
     with (data / "calls.txt").open("a") as file:
-        file.write(f"{what} {run.path.name} {os.getpid()}\n")
+        file.write(f"{what} {run.path.name} {number or os.getpid()}\n")
 
 
 def calls(data, what="train", column=1):
-    """The trials' names in order or, from column 2, their processes."""
+    """The trials' names in order or, from column 2, their processes or their packs' sizes."""
     path = Path(data, "calls.txt")
     lines = [line.split() for line in path.read_text().splitlines()] if path.exists() else []
     return [line[column] for line in lines if line[0] == what]

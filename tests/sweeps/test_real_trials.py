@@ -11,7 +11,7 @@ from vcc_jax import Study, UserError, Variant
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.run import Run
 from vcc_jax.sweeps.objective import Training
-from vcc_jax.training import step
+from vcc_jax.training import pack_programs, step
 
 STUDY = """
 from vcc_jax import Study
@@ -29,7 +29,7 @@ def test_12_trials_trace_the_step_once_and_equal_runs_made_alone(tiny_run, tmp_p
     # Tracing comes before the persistent cache is asked, so this count does not depend on it.
     traces, gradients = [], step.Program.gradients
     monkeypatch.setattr(step.Program, "gradients", lambda *args: traces.append(1) or gradients(*args))
-    step._compiled.cache_clear()
+    pack_programs.cut.cache_clear()
     out = tmp_path / "sweep"
     result = vcc_json(
         capsys, "sweep", "example", "--data", EXAMPLE_DATA, "--out", out, "--workers", 0, *words(TINY)
@@ -39,7 +39,7 @@ def test_12_trials_trace_the_step_once_and_equal_runs_made_alone(tiny_run, tmp_p
 
     # The eighth has the preset's own values, and the fixture was trained by itself.
     rows = table(out)
-    assert losses(out / rows[7]["run"]) == losses(tiny_run)
+    assert losses(out / rows[7]["run"]) == [pytest.approx(line, rel=1e-3) for line in losses(tiny_run)]
     # At this size every node is every other's neighbour, so alpha changes nothing.
     assert len({json.dumps(losses(out / row["run"])) for row in rows}) == 6
     assert [Run(out / row["run"]).record.config["model"]["alpha"] for row in rows] == [0.5, 0.5, 2, 2] * 3

@@ -47,14 +47,21 @@ def _median_seconds(action: Callable[[], object], times: int) -> float:
     return statistics.median(seconds(action) for _ in range(times))
 
 
+def _queued_step_seconds(workload: Workload, steps: int) -> float:
+    """As training takes them: each is queued while the one before it runs. A warm one comes first."""
+    seconds(workload.train)
+    return seconds(lambda: [workload.train() for _ in range(steps)]) / steps
+
+
 def _data_wait_share(workload: Workload, prepared: "Prepared", steps: int) -> float:
     """The share of training time in which the next real batch was not ready."""
-    with prepared.batches(workload.step, range(steps + 1), workload.state.variables) as batches:
-        workload.train(next(batches)).block_until_ready()  # Other shapes of fixations would compile here.
+    with prepared.batches(workload.step, range(steps + 1), workload.pack.state(0).variables) as batches:
+        previous = jax.block_until_ready(workload.train(next(batches)))  # Other shapes would compile here.
         speed = Speedometer(prepared.config.train.batch_size)
         for batch in speed.timed(batches):
-            workload.train(batch).block_until_ready()
+            previous, _ = workload.train(batch), jax.block_until_ready(previous)
             speed.count_step()
+        jax.block_until_ready(previous)
         return speed.rates()["data_wait_share"]
 
 
@@ -70,9 +77,9 @@ def measure_training(
 
         prepared = prepare(config, Path(data))
     workload = Workload(config, devices, prepared.method if prepared else None)
-    log.info(f"Compiling {config.name} at batch {config.train.batch_size} for {devices.describe()}.")
+    log.info(f"Timing {config.name} at batch {config.train.batch_size} for {devices.describe()}.")
     first = seconds(workload.train)
-    step = _median_seconds(workload.train, steps)
+    step = _queued_step_seconds(workload, steps)
     result = Measurement(
         config=config.name,
         hardware=devices.describe(),
@@ -103,10 +110,9 @@ def bench(
     data: Path | None = None,
     profile: Path | None = None,
 ) -> Measurement:
-    """Medians over `steps` warm steps. With `data`, also the wait for real batches; `profile` gets a trace."""
+    """Times `steps` warm steps and predictions. With `data`, also the wait for real batches; `profile` gets a trace."""
     config = load_config(config, overrides)
     workload, result = measure_training(config, select_devices(devices), steps, data, profile)
-    log.info("Compiling the prediction.")
     result["predict_s"] = _median_seconds(functools.partial(workload.predict, config.train.batch_size), steps)
     result["predict_1_s"] = _median_seconds(functools.partial(workload.predict, 1), steps)
     return result

@@ -4,7 +4,7 @@ import functools
 import resource
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -14,10 +14,13 @@ from vcc_jax.batches.examples import DeviceExamples, blank_summary
 from vcc_jax.configuration.schema import Config
 from vcc_jax.ops.platform import tracing_for
 from vcc_jax.runtime.devices import Devices
+from vcc_jax.runtime.executables import Signature
 from vcc_jax.runtime.forward import Forward
-from vcc_jax.runtime.method import Method
+from vcc_jax.runtime.memory import total_bytes
+from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.tasks.choice import task_type
 from vcc_jax.training.checks import check_stages
+from vcc_jax.training.packs import Member, OneByOne, make_pack
 from vcc_jax.training.plan import Plan
 from vcc_jax.training.step import Step
 
@@ -36,22 +39,48 @@ def process_peak_gb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
-class Workload:
-    """Of a method with several stages, it trains the first. `method` is by default for the made-up data."""
+def made_up_method(config: Config) -> Method:
+    task = task_type(config.data)
+    return Method.from_config(
+        config, len(config.data.label_columns) if task.is_multi_label else CLASSES, CASES, task
+    )
 
-    def __init__(self, config: Config, devices: Devices, method: Method | None = None) -> None:
-        self.devices = devices
-        task = task_type(config.data)
-        classes = len(config.data.label_columns) if task.is_multi_label else CLASSES
-        self.method = method or Method.from_config(config, classes, CASES, task)
-        plan = Plan(config, CASES, first_steps=10**6)  # So long that every stage has steps.
-        check_stages(plan, self.method)
-        summary = blank_summary(self.method.canvas, self.method.model.classes)
-        with self.method.numerics():
-            self.step = Step(self.method, plan, plan.stages()[0], devices, summary)
-            self.state = devices.replicate(self.step.fresh_state(self.method.initial_variables(config.seed)))
+
+def first_step(config: Config, method: Method, devices: Devices) -> Step:
+    """Of a method with several stages, the first."""
+    plan = Plan(config, CASES, first_steps=10**6)  # So long that every stage has steps.
+    check_stages(plan, method)
+    with method.numerics():
+        return Step(
+            method, plan, plan.stages()[0], devices, blank_summary(method.canvas, method.model.classes)
+        )
+
+
+class Workload:
+    """`method` is by default for the made-up data. `companions` are the configs of further runs in its pack."""
+
+    def __init__(
+        self,
+        config: Config,
+        devices: Devices,
+        method: Method | None = None,
+        companions: Sequence[Config] = (),
+    ) -> None:
+        self.devices, self.method = devices, method or made_up_method(config)
+        self.step = first_step(config, self.method, devices)
         self._batch = self._examples(self.step.slots)
-        self._forward = Forward(self.method, devices, summary)
+        steps = [self.step, *(first_step(other, made_up_method(other), devices) for other in companions)]
+        start = functools.cache(self.method.initial_variables)
+        with self.method.numerics():
+            members = [
+                Member(step, step.fresh_state(start(step.plan.config.seed)), range(1)) for step in steps
+            ]
+            shares_batches = all(other.seed == config.seed for other in companions)
+            self.pack, self._lanes = make_pack(members, self._batch, shares_batches), range(len(members))
+        self._state_shapes = Signature.of(members[0].state)
+        self._forward = Forward(
+            self.method, devices, blank_summary(self.method.canvas, self.method.model.classes)
+        )
         self._prediction_batch = functools.cache(lambda size: self._examples(devices.slots(size)[:, 0]))
 
     def _examples(self, slots: Int[np.ndarray, "*layout"]) -> DeviceExamples:
@@ -65,38 +94,48 @@ class Workload:
             examples | {"valid": slots >= 0, "label": labels, "position": places.astype(np.uint32)}
         )
 
-    def train(self, batch: DeviceExamples | None = None) -> Float[Array, ""]:
-        """Queues one step, and returns its loss."""
+    def train(self, batch: DeviceExamples | None = None) -> list[Float[Array, "..."]]:
+        """Queues one step of every run, and returns the losses."""
         with self.method.numerics():
-            self.state, metrics = self.step(self.state, self._batch if batch is None else batch, 0)
-        return metrics["loss"]
+            results = self.pack.advance(
+                dict.fromkeys(self._lanes, self._batch if batch is None else batch), 0
+            )
+        return [result.metrics["loss"] for result in results.values()]
+
+    @functools.cached_property
+    def _variables(self) -> Variables:
+        with self.method.numerics():
+            return self.devices.replicate(self.pack.state(0).variables)
 
     def predict(self, size: int) -> Float[np.ndarray, "b classes"]:
-        outputs = self._forward(self.state.variables, self._prediction_batch(size))
-        return np.asarray(outputs["probabilities"])
+        return np.asarray(self._forward(self._variables, self._prediction_batch(size))["probabilities"])
 
     def lower(self, platform: str) -> jax.stages.Lowered:
-        """The training step as it would be compiled for "cuda" or "tpu", whatever hardware is here."""
-        arguments = jax.eval_shape(lambda *tree: tree, self.state, self._batch, self.step.extras(0))
+        """One run's step as it would be compiled for "cuda" or "tpu", whatever hardware is here."""
+        given = Signature.of((self._batch, self.step.extras(0))).stand_ins()
         with self.method.numerics(), tracing_for(platform):
-            return jax.jit(self.step.function).trace(*arguments).lower(lowering_platforms=(platform,))
+            step = jax.jit(self.devices.pmap(self.step.program.train_step))
+            return step.trace(self._state_shapes.stand_ins(), *given).lower(lowering_platforms=(platform,))
 
     def flops(self) -> float:
         """Of one training step with plain convolutions, over all devices, as XLA counts them."""
         with self.method.numerics(), tracing_for("cuda"):
-            lowered = self.step.function.lower(self.state, self._batch, self.step.extras(0))
+            step = self.devices.pmap(self.step.program.train_step)
+            lowered = step.lower(self._state_shapes.stand_ins(), self._batch, self.step.extras(0))
         cost = lowered.cost_analysis() or lowered.compile().cost_analysis()
         assert cost is not None, "XLA counts the operations of a compiled program"
         microbatches = self.step.slots.shape[1]  # XLA counts the body of their loop once.
         return cost["flops"] * len(self.devices.all) * microbatches
 
+    def compiled(self) -> jax.stages.Compiled:
+        """The step of a single run."""
+        assert isinstance(self.pack, OneByOne)
+        with self.method.numerics():
+            return self.pack.step.compiled(*self.pack.arguments(self._batch))
+
     def step_memory_gb(self) -> float:
         """The training step's arguments and scratch memory on one device, as the compiler laid them out."""
-        with self.method.numerics():
-            found = self.step.compiled(self.state, self._batch).memory_analysis()
-        assert found is not None, "XLA knows the memory of a compiled program"
-        sizes = found.argument_size_in_bytes, found.temp_size_in_bytes, found.output_size_in_bytes
-        return (sum(sizes) - found.alias_size_in_bytes) / 1e9
+        return total_bytes(self.compiled()) / 1e9
 
     def peak_memory_gb(self) -> float:
         """So far: an accelerator's own, or on a CPU the whole process's."""

@@ -242,6 +242,7 @@ class TrainConfig:
     steps: OptionalCount = None  # Wins over epochs.
     batch_size: Annotated[int, whole(1, 65536)] = 8  # Over all devices.
     microbatch_size: OptionalCount = None
+    norm_group: OptionalCount = None  # The examples that share batch statistics. None is the microbatch.
     optimizer: Annotated[str | Callable[..., object], _OPTIMIZER] = "adam"
     learning_rate: NotNegative = 2e-4
     rate_factors: Mapping[str, NotNegative] = field(default_factory=dict)  # By part, such as "backbone".
@@ -279,7 +280,7 @@ class Config:
     file: str | None = None  # The user's file that it came from.
     seed: Annotated[int, whole(0)] = 0
     precision: Annotated[str, one_of("float32", "bfloat16", "float64")] = "float32"
-    matmul_precision: Annotated[str, one_of("highest", "high", "default")] = "highest"
+    matmul_precision: Annotated[str, one_of("auto", "highest", "high", "default")] = "auto"
     remat: bool = False
     pretrained: str | None = "imagenet"
     data: DataConfig = DataConfig()

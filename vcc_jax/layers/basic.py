@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from vcc_jax.errors import UserError
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.initialisers import Initialiser, constant, fan_in_uniform
-from vcc_jax.ops import convolution, normalisation
+from vcc_jax.ops import convolution, norm_groups, normalisation
 
 ModuleType = TypeVar("ModuleType", bound=type[nn.Module])
 
@@ -99,22 +99,23 @@ class BatchNorm(nn.Module):
         if context.lone_example and x.size == x.shape[-1]:
             raise UserError(
                 f"The batch norm {'/'.join(self.path)} needs two examples at a time. Raise train.batch_size "
-                "(and train.microbatch_size) to 2 or more, or set train.freeze_norm=True."
+                "(and train.microbatch_size and train.norm_group) to 2 or more, or set train.freeze_norm=True."
             )
-        y, found = normalisation.batch_norm(x, scale, bias, context.valid, context.axes, self.epsilon)
+        y, *found = norm_groups.normalise(
+            x, scale, bias, context.valid, context.axes, context.groups, self.epsilon
+        )
         if not self.is_initializing():
             mean.value, variance.value = _track(
-                mean.value, variance.value, found, jax.lax.stop_gradient(shift), self.momentum
+                mean.value, variance.value, *found, jax.lax.stop_gradient(shift), self.momentum
             )
         return y
 
 
 @jax.jit
 def _track(
-    mean: Array, variance: Array, found: normalisation.Moments, shift: Array, momentum: float
+    mean: Array, variance: Array, new_mean: Array, new_variance: Array, shift: Array, momentum: float
 ) -> tuple[Array, Array]:
-    unbiased = found.variance * found.samples / jnp.maximum(found.samples - 1, 1)
-    return mean + momentum * (found.mean + shift - mean), variance + momentum * (unbiased - variance)
+    return mean + momentum * (new_mean + shift - mean), variance + momentum * (new_variance - variance)
 
 
 class ConvNorm(nn.Module):

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from flax import struct
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from vcc_jax.ops.norm_groups import NormGroups
+
 
 def is_below(path: Sequence[str], prefixes: Sequence[str]) -> bool:
     """Whether a module or parameter lies in one of the parts named like "generator/encoder"."""
@@ -29,10 +31,12 @@ class Context:
     probe: Float[Array, "b h w c"] | None = None
     # The named axes (devices, instances) that batch statistics span.
     axes: tuple[str, ...] = struct.field(pytree_node=False, default=())
+    # With `train.norm_group`: the examples that share batch statistics, in place of all on all devices.
+    groups: NormGroups | None = struct.field(pytree_node=False, default=None)
     # Parts whose batch norms keep their running statistics while training; or all of them.
     frozen: tuple[str, ...] = struct.field(pytree_node=False, default=())
     frozen_norm: bool = struct.field(pytree_node=False, default=False)
-    # Whether the whole (micro)batch, over all devices, is one example.
+    # Whether batch statistics span only one example.
     lone_example: bool = struct.field(pytree_node=False, default=False)
     # Makes the outputs that only loss terms need, even when predicting.
     all_outputs: bool = struct.field(pytree_node=False, default=False)

@@ -21,6 +21,10 @@ class Moments(NamedTuple):
     variance: Channels  # Biased.
     samples: Float[Array, ""]
 
+    @property
+    def unbiased_variance(self) -> Channels:
+        return self.variance * self.samples / jnp.maximum(self.samples - 1, 1)
+
 
 Saved = tuple[Activations, Channels, Valid, Moments]  # For the backward pass; the second is the scale.
 

@@ -34,7 +34,7 @@ _PARTS = {
     "records": _Part("datasets", r"[a-z_]+-[0-9a-f]{32}(\.partial)?", is_leased=True, is_nested=True),
     "surveys": _Part("surveys", r"([a-z]+-)?[0-9a-f]{32}\.memo"),
     "arrays": _Part("arrays", r"[0-9a-f]{32}", is_leased=True),
-    "compiled": _Part("compiled", r".+-[0-9a-f]{64}-(cache|atime)", is_only_read=True),
+    "compiled": _Part("compiled", r".+-[0-9a-f]{64}-(cache|atime|vcc)", is_only_read=True),
     "weights": _Part("weights", r"[0-9a-f]{32}", is_leased=True),
 }
 # Weights are pruned only when they are named: a machine without internet could not fetch them again.

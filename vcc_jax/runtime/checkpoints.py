@@ -1,11 +1,12 @@
 """Checkpoints of host arrays, so that they open on any number and kind of device. Each has a checksum."""
 
+import concurrent.futures
 import dataclasses
 import errno
 import hashlib
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import jax
@@ -20,6 +21,9 @@ from vcc_jax.runtime.notes import Notes
 
 _UNCHECKED = "unchecked"  # A new checkpoint's name until it has been read back.
 
+_WRITER = concurrent.futures.ThreadPoolExecutor(1, "checkpoints")
+_BEING_WRITTEN: dict[Path, concurrent.futures.Future[None]] = {}  # By the slot's folder.
+
 
 def _named(tree: object) -> dict[str, np.ndarray]:
     leaves = jax.tree.leaves_with_path(tree)
@@ -33,7 +37,7 @@ def _checksum(arrays: Mapping[str, np.ndarray]) -> str:
     digest = hashlib.sha256()
     for name, array in sorted(arrays.items()):
         digest.update(f"{name} {array.dtype.name} {array.shape}\n".encode())
-        digest.update(array.tobytes())
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
 
@@ -85,8 +89,20 @@ class Slot:
 
     folder: Path
 
+    def in_background(self, write: Callable[[], None]) -> concurrent.futures.Future[None]:
+        """Calls `write`, which saves to this slot, after all earlier ones. This process's reads wait for it."""
+        for folder in [folder for folder, save in _BEING_WRITTEN.items() if save.done()]:
+            del _BEING_WRITTEN[folder]
+        save = _BEING_WRITTEN[self.folder.resolve()] = _WRITER.submit(write)
+        return save
+
+    def _wait(self) -> None:
+        if save := _BEING_WRITTEN.get(self.folder.resolve()):
+            concurrent.futures.wait([save])
+
     def notes(self) -> Notes | None:
         """The notes alone, which is quick; None if the slot is empty."""
+        self._wait()
         stored = read_notes(self.folder)
         return None if stored is None else Notes.from_stored(stored)
 
@@ -97,6 +113,7 @@ class Slot:
 
     def read(self) -> Checkpoint:
         """The notes and arrays of one and the same checkpoint, verified."""
+        self._wait()
         if (checkpoint := read_newest(self.folder, _read_checkpoint)) is None:
             raise UserError(f"{self.folder} holds no checkpoint.")
         return checkpoint

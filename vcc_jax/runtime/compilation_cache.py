@@ -1,7 +1,10 @@
-"""Switches JAX's cache of compiled programs on, and rebuilds its damaged entries."""
+"""The cache of compiled programs: JAX's entries and ours, its size limit, and the repair of damaged entries."""
 
+import contextlib
 import dataclasses
+import functools
 import glob
+import hashlib
 import logging
 import os
 import re
@@ -12,10 +15,14 @@ from pathlib import Path
 
 import jax
 
-from vcc_jax.files import cache_folder
+from vcc_jax.errors import UserError
+from vcc_jax.files import cache_folder, cache_root, write_atomically
 
 log = logging.getLogger(__name__)
 
+DEFAULT_LIMIT_GB = 5.0
+_OURS, _JAXS = "-vcc", "-cache"  # How the entries' names end.
+_CHECKSUM_BYTES = 32
 _UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '(?P<program>[^']*)'")
 
 
@@ -25,6 +32,71 @@ def use_compilation_cache() -> None:
         jax.config.update("jax_compilation_cache_dir", os.fspath(cache_folder("compiled")))
     if not isinstance(warnings.showwarning, _Repairer):
         warnings.showwarning = _Repairer(warnings.showwarning)
+    _trim_once()
+
+
+def _folder() -> Path | None:
+    """None if the user has switched the cache off, or keeps it in a bucket."""
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    is_on = jax.config.values["jax_enable_compilation_cache"] and folder and "://" not in folder
+    return Path(folder) if is_on else None
+
+
+def read(name: str) -> bytes | None:
+    """One of our entries. None if it is missing or damaged."""
+    if (folder := _folder()) is None:
+        return None
+    path = folder / (name + _OURS)
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+    if hashlib.sha256(content).digest() != checksum:
+        _say_damaged(folder)
+        return None
+    with contextlib.suppress(OSError):
+        path.touch()  # The time of its last use.
+    return content
+
+
+def write(name: str, content: bytes) -> None:
+    """A cache that is full or read-only costs only the next compilation."""
+    if (folder := _folder()) is not None:
+        with contextlib.suppress(OSError):
+            write_atomically(folder / (name + _OURS), hashlib.sha256(content).digest() + content)
+        _trim()
+
+
+def _limit_in_bytes() -> float:
+    text = os.environ.get("VCC_COMPILED_LIMIT_GB") or str(DEFAULT_LIMIT_GB)
+    if not re.fullmatch(r"\d+\.?\d*", text):
+        raise UserError(f"VCC_COMPILED_LIMIT_GB must be a number such as 5 or 0.5, not {text!r}.")
+    return float(text) * 1e9
+
+
+def _trim() -> None:
+    """Removes the entries that were used longest ago. In a folder of the user's, JAX's entries are left alone."""
+    if (folder := _folder()) is None:
+        return
+    endings = (_OURS, _JAXS) if folder == cache_root() / "compiled" else (_OURS,)
+    entries, room = [], _limit_in_bytes()
+    for path in folder.glob("*"):
+        with contextlib.suppress(OSError):  # Other processes trim too.
+            if path.name.endswith(endings):
+                status = path.stat()
+                entries.append((max(status.st_atime, status.st_mtime), status.st_size, path))
+    for _, size, path in sorted(entries, reverse=True):
+        if (room := room - size) < 0:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+_trim_once = functools.cache(_trim)
+
+
+def _say_damaged(folder: Path) -> None:
+    log.warning(f"A compiled program in the cache {folder} was damaged. It is being compiled again.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +121,7 @@ def _delete_damaged_entries(program: str) -> bool:
     for path in damaged:
         path.unlink(missing_ok=True)
     if damaged:
-        log.warning(f"A compiled program in the cache {folder} was damaged. It is being compiled again.")
+        _say_damaged(folder)
     return bool(damaged)
 
 

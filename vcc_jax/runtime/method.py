@@ -57,7 +57,7 @@ class Method:
             input=build_input(config),
             canvas=config.data.image_size,
             precision=config.precision,
-            matmul_precision=config.matmul_precision,
+            matmul_precision="high" if config.matmul_precision == "auto" else config.matmul_precision,
             task=task,
         )
 

@@ -5,6 +5,7 @@ import logging
 import shutil
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -14,6 +15,8 @@ import orbax.checkpoint as ocp
 from etils.epath import gpath
 
 from vcc_jax.runs.formats import Stored
+
+_ORBAX = threading.Lock()  # It numbers its operations with one counter for the whole process.
 
 
 class _LiteralPath(gpath.PosixGPath):
@@ -64,7 +67,8 @@ def _checkpointer() -> ocp.Checkpointer:
 
 def write(folder: Path, arrays: dict[str, np.ndarray], notes: Stored) -> None:
     content = ocp.args.Composite(arrays=ocp.args.PyTreeSave(arrays), notes=ocp.args.JsonSave(notes))
-    _checkpointer().save(_LiteralPath(folder.absolute()), content)
+    with _ORBAX:
+        _checkpointer().save(_LiteralPath(folder.absolute()), content)
     erase_paths(folder)
 
 
@@ -88,5 +92,6 @@ def read_arrays(folder: Path) -> dict[str, np.ndarray]:
 
 def _restore(folder: Path) -> dict[str, np.ndarray]:
     wanted = ocp.args.Composite(arrays=ocp.args.PyTreeRestore())
-    arrays = _checkpointer().restore(_LiteralPath(folder.absolute()), wanted)["arrays"]
+    with _ORBAX:
+        arrays = _checkpointer().restore(_LiteralPath(folder.absolute()), wanted)["arrays"]
     return {name: np.asarray(array) for name, array in arrays.items()}

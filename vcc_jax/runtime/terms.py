@@ -19,6 +19,7 @@ from vcc_jax.errors import UserError
 from vcc_jax.layers.context import Context
 from vcc_jax.losses.registry import BoundTerm, bind_term
 from vcc_jax.losses.term import Term
+from vcc_jax.ops.norm_groups import NormGroups
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.whole_batch import (
     Shapes,
@@ -96,9 +97,10 @@ class Pass:
 
         jax.eval_shape(note_shapes)
         keys = gather_rows(self.context.keys, size)
+        groups = self.context.groups and NormGroups(self.context.groups.size, size, None)
         return dataclasses.replace(
             self,
-            context=dataclasses.replace(self.context, valid=None, keys=keys, axes=()),
+            context=dataclasses.replace(self.context, valid=None, keys=keys, axes=(), groups=groups),
             batch=gather_batch(self.batch, size),
             outputs=gather_outputs(self.outputs, shapes, size),
             keys=gather_rows(self.keys, size),

@@ -130,6 +130,11 @@ class Folder:
             link.symlink_to(f"worker-{worker}")
         return link.readlink().name == f"worker-{worker}"
 
+    def is_free(self, name: str, worker: int) -> bool:
+        """Whether no other worker has claimed the trial so far."""
+        link = self.claims / name
+        return not link.is_symlink() or link.readlink().name == f"worker-{worker}"
+
     def refusal_file(self, worker: int) -> Path:
         """Why a worker of this launch could not go on."""
         return self.logs / f"worker-{worker}.refusal"

@@ -21,6 +21,7 @@ from vcc_jax.sweeps.conclusion import conclude
 from vcc_jax.sweeps.faults import stopping_on_faults
 from vcc_jax.sweeps.folder import Folder
 from vcc_jax.sweeps.objective import Training
+from vcc_jax.sweeps.packing import Packing, check_pack
 from vcc_jax.sweeps.placement import MAX_WORKERS, share_out, visible_gpus
 from vcc_jax.sweeps.plan import Plan, Request
 from vcc_jax.sweeps.processes import STOPPED, Processes
@@ -62,6 +63,7 @@ def sweep(
     published: str | None = None,
     workers: int | None = None,
     devices: int | None = None,
+    pack: int | None = None,
     slurm: Mapping[str, object] | None = None,
     wait: bool = True,
     retry_failed: bool = False,
@@ -73,6 +75,7 @@ def sweep(
 
     `study` is a shipped study's name, a Python file or a Study. `devices` counts each worker's, and
     `workers=0` runs the trials in this process. `slurm` holds sbatch options, and may be empty.
+    `pack` is the most trials that train in one step; by default, as many as pay and fit.
     `give_up` names interrupted trials to go on without. `keep_checkpoints` holds for later launches too.
     `published` names the data set, such as "SIIM-ACR", whose published figures stand beside the results.
     """
@@ -81,10 +84,17 @@ def sweep(
         raise UserError(f"--workers must be from {fewest} to {MAX_WORKERS}.")
     if devices is not None and devices < 1:
         raise UserError("--devices must be at least 1.")
+    check_pack(pack)
     if not wait and slurm is None:
         raise UserError("--no-wait needs --slurm.")
     request = Request(study, dict(overrides or {}), small, seeds, tuple(only), tuple(skip), published)
     folder, objective = Folder(local_path(out)), objective or Training()
+    if folder.record_file.is_file():
+        stored = {
+            stem: own.config["matmul_precision"]
+            for stem, own in Folder(folder.path).record.definitions.items()
+        }
+        request = dataclasses.replace(request, stored_precisions=stored)
     plan = Plan(request)
     configs = list(plan.known_configs())
     data = data_folder(data, configs[0][1].data)  # Workers are other processes.
@@ -128,8 +138,12 @@ def sweep(
             )
             objective.bring_up_to_date(resuming.outdated_runs(plan, folder), data)
             left = resuming.reopen(folder, retry_failed, give_up)
+            usual = len(share_out(workers, devices)) if settings is None else cluster.DEFAULT_WORKERS
+            count = max(1, min(left, usual if workers is None else workers))
+            packing = Packing.of(pack if objective.packs else 1, left, count)
+            job = dataclasses.replace(job, packing=packing, workers=count)
             if name and settings is not None:
-                cluster.submit(job, name, min(left, workers or cluster.DEFAULT_WORKERS), settings)
+                cluster.submit(job, name, min(left, count), settings)
             else:
                 _run_here(job, workers, left)
     if name and wait:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import vcc_jax
 from vcc_jax.configuration.schema import Config
@@ -13,6 +13,7 @@ from vcc_jax.errors import UserError
 from vcc_jax.files import sha256_of
 from vcc_jax.runs.formats import Stored
 from vcc_jax.runs.run import Run
+from vcc_jax.sweeps.packing import Ties
 from vcc_jax.sweeps.plan import naming_method
 from vcc_jax.sweeps.trials import Scores
 from vcc_jax.training.criterion import ATTENTION_CC
@@ -20,9 +21,19 @@ from vcc_jax.training.criterion import ATTENTION_CC
 if TYPE_CHECKING:
     from vcc_jax.records.dataset import Dataset
     from vcc_jax.runtime.method import Method
+    from vcc_jax.training.launch import Entry
 
 # Called with a validation's scores and whether the trial must go on. If not, it may raise to stop it.
 Watcher = Callable[[Scores, bool], None]
+
+
+class Order(NamedTuple):
+    """One trial to train."""
+
+    config: Config
+    run: Run
+    watch: Watcher
+    end: Callable[[Scores | Exception], None]  # Called with its best validation scores, or its own error.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,8 +80,36 @@ def _blaming(method: str) -> contextlib.AbstractContextManager[None]:
     return naming_method(method, f"--skip {method!r} leaves the method out.")
 
 
+def _entry(order: Order) -> "Entry":
+    from vcc_jax.runtime.checkpoints import Slot
+    from vcc_jax.training.launch import Entry
+
+    config, run, watch, end = order
+    if run.info_file.exists() and run.record.pruned and not run.best.exists():
+        raise UserError(f"{run} has no checkpoint left. Delete it, so that it is trained again.")
+    saved = Slot(run.latest).step()
+    for line in run.metrics():  # The watcher hears of a resumed run's earlier validations too.
+        if "validation/loss" in line and (line["step"] <= saved or run.record.pruned):
+            watch(_validation_scores(line), True)
+
+    def on_validation(step: int, scores: Scores) -> None:
+        watch(scores, step == run.record.steps or bool(config.train.patience and run.early_stop()))
+
+    def on_end(error: Exception | None) -> None:
+        if error:
+            return end(error)
+        run.prune()
+        best = Slot(run.best).notes()
+        assert best is not None and best.scores is not None
+        end(best.scores.without_thresholds() | {"step": best.step})
+
+    return Entry(config, run, on_validation, on_end)
+
+
 class Training:
     """Tests and benchmarks of the bookkeeping put a trivial class in its place."""
+
+    packs = True  # Whether it gains from training trials together.
 
     def trace(self, configs: Sequence[tuple[str, Config]], data: Path, metric: str) -> None:
         """The checks that start JAX, on one config of each method."""
@@ -136,31 +175,23 @@ class Training:
 
         select_devices(devices)
 
-    def train(self, config: Config, data: Path, run: Run, devices: int | None, watch: Watcher) -> Scores:
-        """Trains or resumes, and returns the best checkpoint's validation scores."""
+    def has_spare_room(self) -> bool:
+        """Whether one trial leaves much of a device idle."""
+        from vcc_jax.ops.platform import uses_cpu_kernels
+
+        return not uses_cpu_kernels()
+
+    def ties(self, config: Config, run: Run) -> Ties:
         from vcc_jax.runtime.checkpoints import Slot
+        from vcc_jax.training.kinship import Kinship
 
-        if run.info_file.exists() and run.record.pruned and not run.best.exists():
-            raise UserError(f"{run} has no checkpoint left. Delete it, so that it is trained again.")
-        saved = Slot(run.latest).step()
-        for line in run.metrics():  # The watcher hears of a resumed run's earlier validations too.
-            if "validation/loss" in line and (line["step"] <= saved or run.record.pruned):
-                watch(_validation_scores(line), True)
+        return Kinship.of(config, Slot(run.latest).step())
 
-        def is_last(step: int) -> bool:
-            return step == Run(run.path).record.steps or bool(config.train.patience and run.early_stop())
+    def train_pack(self, orders: Sequence[Order], data: Path, devices: int | None) -> None:
+        """Trains or resumes them."""
+        from vcc_jax.training.launch import train_pack
 
-        vcc_jax.train(
-            config,
-            data=data,
-            out=run.path,
-            devices=devices,
-            on_validation=lambda step, scores: watch(scores, is_last(step)),
-        )
-        Run(run.path).prune()
-        best = Slot(run.best).notes()
-        assert best is not None and best.scores is not None
-        return best.scores.without_thresholds() | {"step": best.step}
+        train_pack(list(map(_entry, orders)), data, devices)
 
     def score(self, config: Config, data: Path, run: Run, devices: int | None) -> None:
         """Writes the run's predictions.csv and evaluation.json for the test split."""

@@ -44,6 +44,8 @@ class Request:
     published: str | None = None
     # The methods and conditions that the data does not allow, each with the reason.
     left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # The `matmul_precision` that each method of a resumed sweep started with, by its folders' stem.
+    stored_precisions: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass
@@ -162,6 +164,9 @@ class Plan:
                 }
                 config = get_config(config, {**small, **variant.small})
             config = get_config(config, request.overrides)
+        config.name = name
+        if config.matmul_precision == "auto":
+            config.matmul_precision = request.stored_precisions.get(_slug(name), "auto")
         space: dict[str, list[object] | Range] = {}
         for group, options in {**self.study.vary, **variant.vary}.items():
             keys = (group,) if isinstance(group, str) else group

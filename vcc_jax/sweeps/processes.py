@@ -1,7 +1,6 @@
 """Runs workers as child processes, so that a crash costs one trial and not the sweep."""
 
 import contextlib
-import csv
 import logging
 import os
 import signal
@@ -17,6 +16,7 @@ from vcc_jax.sweeps import faults
 from vcc_jax.sweeps.child import REFUSED
 from vcc_jax.sweeps.folder import Folder, count_states
 from vcc_jax.sweeps.placement import Place
+from vcc_jax.sweeps.status import status_line
 from vcc_jax.sweeps.worker import Job
 
 log = logging.getLogger(__name__)
@@ -30,17 +30,17 @@ _STOP_CODES = {code: number for number in (signal.SIGINT, signal.SIGTERM) for co
 
 
 class Progress:
-    """Reports trials.csv whenever its counts change."""
+    """Shows the sweep's status whenever the counts in trials.csv change."""
 
-    def __init__(self, folder: Folder) -> None:
-        self._file, self._changed, self._counts = folder.table_file, 0, ""
+    def __init__(self, folder: Folder, workers: int | None = None) -> None:
+        self._folder, self._workers, self._changed, self._counts = folder, workers, 0, ""
 
     def report(self) -> None:
-        if (changed := self._file.stat().st_mtime_ns) != self._changed:
-            with self._file.open(newline="", encoding="utf-8") as file:
-                counts = count_states(row["state"] for row in csv.DictReader(file))
-            if counts != self._counts:
-                log.info(f"Trials: {counts}.")
+        if (changed := self._folder.table_file.stat().st_mtime_ns) != self._changed:
+            rows = self._folder.rows()
+            if (counts := count_states(row["state"] for row in rows)) != self._counts:
+                busy = {row["worker"] for row in rows if row["state"] == "running"}
+                log.info(status_line(rows, self._folder.record.criterion, self._workers or len(busy) or 1))
             self._changed, self._counts = changed, counts
 
 
@@ -53,7 +53,7 @@ class Processes:
         self._running: dict[int, subprocess.Popen[bytes]] = {}
 
     def run(self) -> None:
-        progress = Progress(self._folder) if len(self._places) > 1 else None
+        progress = Progress(self._folder, len(self._places)) if len(self._places) > 1 else None
         try:
             for number in self._places:
                 self._start(number)
@@ -121,6 +121,13 @@ class Processes:
         if not held:
             where = f" See {self._folder.logs}." if len(self._places) > 1 else ""
             raise TrainingError(f"Worker {number} ended with {cause}, outside any trial.{where}")
+        if len(held) > 1:
+            for row in held:
+                self._folder.update(row["name"], state="interrupted", crashes=1)
+            log.warning(
+                f"The process of a pack ended with {cause}. A new worker goes on with its trials one by one."
+            )
+            return self._start(number)
         name, crashes = held[0]["name"], held[0].get("crashes", 0) + 1
         error = f"Its process ended with {cause}."
         if crashes < ATTEMPTS:

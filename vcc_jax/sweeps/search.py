@@ -28,6 +28,19 @@ def _distribution(options: list[object] | Range) -> distributions.BaseDistributi
     return kind(options.low, options.high, log=options.log)
 
 
+class Proposal:
+    def __init__(self, trial: optuna.Trial, may_prune: bool) -> None:
+        self.point: Point = trial.params
+        self._trial, self._may_prune, self._reported = trial, may_prune, 0
+
+    def should_prune(self, curve: list[float]) -> bool:
+        """Whether the setting's best score so far is below the finished settings' median."""
+        for validations in range(self._reported + 1, len(curve) + 1):
+            self._trial.report(curve[validations - 1], validations)
+        self._reported = max(self._reported, len(curve))
+        return self._may_prune and self._trial.should_prune()
+
+
 class Search:
     """One worker's view of one method's search. It reads each ended setting once."""
 
@@ -39,8 +52,11 @@ class Search:
         self._listed = 0
         self._best: list[tuple[float, int, FrozenTrial]] = []  # Merit, then minus the setting's number.
         self._latest: deque[tuple[int, FrozenTrial]] = deque(maxlen=LATEST)
+        self._may_prune = plan.study.prune_after is not None
+        # So many settings are drawn at random and run to their end, whatever the others score.
+        self.unswayed_settings = FINISHED_BEFORE_PRUNING if self._may_prune else RANDOM_SETTINGS
 
-    def propose(self, setting: int) -> Point:
+    def propose(self, setting: int) -> Proposal:
         """With one worker, it depends only on the earlier settings, so a resumed search takes the same path."""
         earlier = [*self._unread, *range(self._listed, setting)]
         self._unread = [old for old in earlier if not self._read_if_ended(old)]
@@ -53,15 +69,7 @@ class Search:
             pruner=optuna.pruners.MedianPruner(FINISHED_BEFORE_PRUNING, self._plan.study.prune_after or 0),
         )
         study.add_trials(history[number] for number in sorted(history))
-        self._trial, self._reported = study.ask(self._space), 0
-        return self._trial.params
-
-    def should_prune(self, curve: list[float]) -> bool:
-        """Whether the proposed setting's best score so far is below the finished settings' median."""
-        for validations in range(self._reported + 1, len(curve) + 1):
-            self._trial.report(curve[validations - 1], validations)
-        self._reported = len(curve)
-        return self._plan.study.prune_after is not None and self._trial.should_prune()
+        return Proposal(study.ask(self._space), self._may_prune)
 
     def _read_if_ended(self, setting: int) -> bool:
         trials = self._plan.trials_of(self._method, setting)

@@ -2,25 +2,25 @@
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import logging
 import time
-import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING
 
 from vcc_jax.configuration.user_code import Bundle
-from vcc_jax.errors import TrainingError, UserError
-from vcc_jax.evaluation.display import format_number
-from vcc_jax.files import write_atomically
-from vcc_jax.sweeps.faults import fault_of, stop_for
+from vcc_jax.errors import UserError
+from vcc_jax.sweeps.attempts import Task, attempt
 from vcc_jax.sweeps.folder import Folder
 from vcc_jax.sweeps.objective import Training
+from vcc_jax.sweeps.packing import ALONE, Packing, Ties
 from vcc_jax.sweeps.plan import Plan, Request
-from vcc_jax.sweeps.portable import without_folders
 from vcc_jax.sweeps.results import show_setting
 from vcc_jax.sweeps.selection import Leaders
-from vcc_jax.sweeps.trials import ENDED, Point, Scores, Trial, TrialState
+from vcc_jax.sweeps.status import status_line
+from vcc_jax.sweeps.trials import ENDED, Trial
 
 if TYPE_CHECKING:  # Only a search needs Optuna.
     from vcc_jax.sweeps.search import Search
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 # trials.csv is written whole. It waits until that is at most this share of the time.
 TABLE_TIME_SHARE = 0.02
+LOOKAHEAD = 256  # The trials after one, among which its pack is sought.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Job:
     devices: int | None
     objective: Training
     is_traced: bool  # Whether the launch has called `objective.trace`. If not, each worker does.
+    packing: Packing = ALONE
+    workers: int = 1
 
     def open(self) -> tuple[Plan, Folder]:
         plan, folder = Plan(self.request), Folder(self.out)
@@ -54,10 +57,6 @@ class Job:
         return plan, folder
 
 
-class _Pruned(Exception):
-    pass
-
-
 class Worker:
     def __init__(self, job: Job, number: int) -> None:
         self.job, self.number = job, number
@@ -66,109 +65,126 @@ class Worker:
             job.objective.trace(list(self.plan.known_configs()), job.data, self.plan.criterion.name)
         self._leaders = Leaders(self.folder)
         self._places = {trial["name"]: place for place, trial in enumerate(self.folder.record.trials, 1)}
-        self._searches: dict[str, Search] = {}
+        self._ties_of = functools.lru_cache(2 * LOOKAHEAD)(self._find_ties)
         self._table_due = 0.0
 
     def work(self) -> None:
+        def search_of(trials: list[Trial]) -> str | None:
+            return trials[0].method if self.plan.methods[trials[0].method].budget else None
+
         try:
-            for trials in self.plan.settings():
-                method = self.plan.methods[trials[0].method]
-                if method.budget:
-                    self._search(trials)
+            for method, settings in itertools.groupby(self.plan.settings(), search_of):
+                if method is None:
+                    self._work_through_grids(list(settings))
                 else:
-                    for trial in trials:
-                        if self._is_open(trial) and self.folder.claim(trial.name, self.number):
-                            self._run(trial, method.grid_point(trial.setting))
-                self._leaders.consider(trials)
+                    self._search(method, settings)
         except BaseException:
             with contextlib.suppress(OSError):  # A full disk must not hide why the worker stopped.
                 self.folder.write_table()
             raise
         self.folder.write_table()
 
+    def _work_through_grids(self, settings: list[list[Trial]]) -> None:
+        tasks = [
+            Task(trial, self.plan.methods[trial.method].grid_point(trial.setting))
+            for trials in settings
+            for trial in trials
+        ]
+        places = itertools.count()
+        for trials in settings:
+            for place in itertools.islice(places, len(trials)):
+                self._run_with_companions(tasks, place)
+            self._leaders.consider(trials)
+
+    def _search(self, method: str, settings: Iterator[list[Trial]]) -> None:
+        """One worker takes a whole setting, since its first trial decides whether the others run."""
+        from vcc_jax.sweeps.search import Search
+
+        search, packing = Search(self.plan, method, self.folder), self.job.packing
+        for trials in settings:
+            # Unless the user asks for it, no setting starts before all that could sway it have ended.
+            room = packing.most if packing.is_asked_for else search.unswayed_settings - trials[0].setting
+            round_ = [trials, *itertools.islice(settings, max(1, min(packing.most, room)) - 1)]
+            own = [one for one in round_ if any(map(self._is_open, one)) and self._claim(one[0])]
+            self._run_all([self._first_task(search, one) for one in own if self._is_open(one[0])])
+            self._run_all([task for one in own for task in self._further_tasks(one)])
+            for one in round_:
+                self._leaders.consider(one)
+
+    def _first_task(self, search: "Search", trials: Sequence[Trial]) -> Task:
+        proposal = search.propose(trials[0].setting)
+        states = [self.folder.state(trial.name) for trial in trials]
+        begun = [state["point"] for state in states if "point" in state]  # In an earlier launch.
+        return Task(trials[0], begun[0] if begun else proposal.point, proposal.should_prune)
+
+    def _further_tasks(self, trials: Sequence[Trial]) -> list[Task]:
+        """The other seeds and folds of a search's setting. They are skipped unless the first has finished."""
+        first, others = self.folder.state(trials[0].name), list(filter(self._is_open, trials[1:]))
+        if first["state"] == "finished":
+            return [Task(trial, first["point"]) for trial in others]
+        for trial in others:
+            self.folder.update(trial.name, state="skipped", values=first["values"])
+        return []
+
     def _is_open(self, trial: Trial) -> bool:
         return self.folder.state(trial.name)["state"] not in ENDED
 
-    def _search(self, trials: Sequence[Trial]) -> None:
-        """One worker takes the whole setting, since its first trial decides whether the others run."""
-        first, *others = trials
-        if not any(map(self._is_open, trials)) or not self.folder.claim(first.name, self.number):
-            return
-        if self._is_open(first):
-            from vcc_jax.sweeps.search import Search
+    def _claim(self, trial: Trial) -> bool:
+        return self.folder.claim(trial.name, self.number)
 
-            if first.method not in self._searches:
-                self._searches[first.method] = Search(self.plan, first.method, self.folder)
-            search = self._searches[first.method]
-            proposed = search.propose(first.setting)
-            states = [self.folder.state(trial.name) for trial in trials]
-            begun = [state["point"] for state in states if "point" in state]  # In an earlier launch.
-            self._run(first, begun[0] if begun else proposed, search.should_prune)
-        record = self.folder.state(first.name)
-        for trial in filter(self._is_open, others):
-            if record["state"] == "finished":
-                self._run(trial, record["point"])
-            else:
-                self.folder.update(trial.name, state="skipped", values=record["values"])
-
-    def _run(
-        self, trial: Trial, point: Point, should_prune: Callable[[list[float]], bool] | None = None
-    ) -> None:
-        job, folder, criterion = self.job, self.folder, self.plan.criterion
-        values = self.plan.methods[trial.method].shown_values(point)
-        record = folder.update(trial.name, state="running", worker=self.number, point=point, values=values)
-        self._refresh_table()
-        log.info(
-            f"Trial {self._places[trial.name]} of {len(self._places)}: {trial.name} {show_setting(values)}".strip()
-        )
-        started, curve = time.perf_counter(), []
-
-        def watch(scores: Scores, must_go_on: bool) -> None:
-            curve.append(criterion.merit(scores))
-            if should_prune and not must_go_on and should_prune(curve):
-                raise _Pruned
-
-        def end(**changes: Unpack[TrialState]) -> None:
-            changes["seconds"] = round(record.get("seconds", 0) + time.perf_counter() - started, 2)
-            changes["curve"] = curve
-            folder.update(trial.name, **changes)
-
-        run = folder.run(trial.name)
-        had_started = run.has_started()
+    def _find_ties(self, task: Task) -> Ties:
+        alone = task, task, task
+        if self.folder.state(task.trial.name).get("crashes"):  # Only alone can it be blamed for the next.
+            return alone
         try:
-            config = self.plan.config(trial, point)
-            scores = job.objective.train(config, job.data, run, job.devices, watch)
-        except _Pruned:
-            end(state="pruned")
-            self._leaders.discard([trial])
-            log.info(f"{trial.name} was pruned after {len(curve)} validations.")
-        except Exception as error:
-            # Its settings were accepted once, so a refusal to resume is about its files.
-            cannot_resume = had_started and isinstance(error, UserError)
-            fault = str(error) if cannot_resume else fault_of(error)
-            if fault:
-                with contextlib.suppress(OSError):  # Else the next launch finds it running, which is as good.
-                    end(state="interrupted")
-                raise stop_for(fault, trial.name) from error
-            is_ours = isinstance(error, UserError | TrainingError)
-            message = str(error) if is_ours else f"{type(error).__name__}: {error}"
-            end(state="failed", error=without_folders(message.strip().partition("\n")[0])[:500])
-            details = folder.logs / f"{trial.name}.error.txt"
-            write_atomically(details, without_folders(traceback.format_exc()))
-            log.warning(f"{trial.name} failed, and the sweep goes on: {message} (see {details})")
-        except KeyboardInterrupt:
-            end(state="interrupted")
-            raise
-        else:
-            end(state="finished", scores=scores)
-            score = format_number(scores.get(criterion.name))
-            log.info(f"{trial.name} finished with validation {criterion.name} {score}.")
+            return self.job.objective.ties(
+                self.plan.config(task.trial, task.point), self.folder.run(task.trial.name)
+            )
+        except Exception:  # Training it will meet the same error, and record it.
+            return alone
+
+    def _run_all(self, tasks: Sequence[Task]) -> None:
+        for place in range(len(tasks)):
+            self._run_with_companions(tasks, place)
+
+    def _run_with_companions(self, tasks: Sequence[Task], place: int) -> None:
+        first, packing = tasks[place], self.job.packing
+        if not (self._is_open(first.trial) and self._claim(first.trial)):
+            return
+        pack = [first]
+        if packing.most > 1:
+            later = tasks[place + 1 : place + 1 + LOOKAHEAD]
+            free = [
+                one
+                for one in later
+                if self._is_open(one.trial) and self.folder.is_free(one.trial.name, self.number)
+            ]
+            if free:
+                kin = packing.companions(first, free, self._ties_of, self.job.objective.has_spare_room())
+                pack += [task for task in kin if self._claim(task.trial)]
+        self._run(pack)
+
+    def _run(self, pack: Sequence[Task]) -> None:
+        job = self.job
+        for task in pack:
+            name, values = task.trial.name, self.plan.methods[task.trial.method].shown_values(task.point)
+            self.folder.update(name, state="running", worker=self.number, point=task.point, values=values)
+            log.info(
+                f"Trial {self._places[name]} of {len(self._places)}: {name} {show_setting(values)}".strip()
+            )
+        self._refresh_table()
+        train = functools.partial(job.objective.train_pack, data=job.data, devices=job.devices)
+        for task in attempt(pack, self.plan, self.folder, train):
+            self._run([task])
+        self._leaders.discard(
+            [task.trial for task in pack if self.folder.state(task.trial.name)["state"] == "pruned"]
+        )
 
     def _refresh_table(self) -> None:
         if (started := time.perf_counter()) >= self._table_due:
             # Waiting for a busy disk or processor says nothing of the table's size.
             used = time.thread_time()
-            self.folder.write_table()
+            log.info(status_line(self.folder.write_table(), self.plan.criterion, self.job.workers))
             self._table_due = started + (time.thread_time() - used) / TABLE_TIME_SHARE
 
 

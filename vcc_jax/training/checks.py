@@ -34,6 +34,10 @@ def check_config(config: Config) -> Method:
     train = config.train
     if train.microbatch_size and train.batch_size % train.microbatch_size:
         raise UserError("train.microbatch_size must divide train.batch_size.")
+    if train.norm_group and (train.microbatch_size or train.batch_size) % train.norm_group:
+        raise UserError(
+            "train.norm_group must divide train.batch_size, and train.microbatch_size if that is set."
+        )
     for name, term in config.loss.items():
         bind_term(name, term)
         with blaming(f"loss.{name}.schedule", term.schedule):

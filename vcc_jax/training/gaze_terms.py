@@ -21,7 +21,7 @@ def _small_step(config: Config, method: Method, term: str | None = None) -> Step
     """Of the first stage that has the term. One small batch will do, however large training's are."""
     size = min(config.train.microbatch_size or config.train.batch_size, max(_ROWS, method.model.classes))
     plan = plan_without_data(
-        replace(config, train=replace(config.train, batch_size=size, microbatch_size=None))
+        replace(config, train=replace(config.train, batch_size=size, microbatch_size=None, norm_group=None))
     )
     return Step.for_tracing(method, plan, next(one for one in plan.stages() if term in (None, *one.terms)))
 

@@ -1,32 +1,47 @@
 """`train`: checks everything that can be checked, then starts or resumes a run."""
 
 import contextlib
+import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from vcc_jax.batches.batch import Summary
-from vcc_jax.batches.loading import summarise
 from vcc_jax.configuration.schema import Config
-from vcc_jax.records.sources import Data, Opened, data_folder
+from vcc_jax.records.sources import Data, data_folder
 from vcc_jax.resolution.loading import ConfigSource, load_config
-from vcc_jax.runs.identity import changed_data
+from vcc_jax.runs.code import code_of
+from vcc_jax.runs.identity import changed_data, settings_of
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime import hosts
 from vcc_jax.runtime.checkpoints import Slot
 from vcc_jax.runtime.devices import Devices, select_devices
-from vcc_jax.runtime.method import Method
+from vcc_jax.runtime.notes import Notes
 from vcc_jax.runtime.run_files import read_summary, refuse_foreign_files
 from vcc_jax.training import record, resuming
 from vcc_jax.training.checks import check_config, check_own_code, check_stages
 from vcc_jax.training.gaze_terms import require_gaze_for_terms
-from vcc_jax.training.loop import OnValidation, Trainer
+from vcc_jax.training.loop import train_together
 from vcc_jax.training.options import check_options, check_options_on_data, require_attention
 from vcc_jax.training.plan import Plan
-from vcc_jax.training.preparation import Prepared, prepare
-from vcc_jax.training.start import fetch_weights, starting_variables
+from vcc_jax.training.preparation import Prepared
+from vcc_jax.training.shared_inputs import SharedInputs
+from vcc_jax.training.start import fetch_weights
+from vcc_jax.training.trainee import OnValidation, Trainee
 
 log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Entry:
+    """One run of a pack."""
+
+    config: Config
+    run: Run
+    on_validation: OnValidation | None
+    on_end: Callable[
+        [Exception | None], None
+    ]  # Called once it is saved and unlocked, with any error of its own.
 
 
 def train(
@@ -44,63 +59,106 @@ def train(
     what `open_dataset` returns. `devices` counts this process's devices.
     `on_validation` is called with the step and the scores of each validation.
     """
+
+    def raise_any(error: Exception | None) -> None:
+        if error:
+            raise error
+
     config, run = load_config(config, overrides), Run(Path(out))
-    chosen = select_devices(devices)
-    outline = check_config(config)
-    check_options(config)
-    with run.writing() if hosts.is_writer() else contextlib.nullcontext():
-        _launch(config, outline, data, run, chosen, on_validation)
+    train_pack([Entry(config, run, on_validation, raise_any)], data, devices)
     return run
 
 
+def train_pack(entries: Sequence[Entry], data: Data, devices: int | None = None) -> None:
+    """Trains or resumes runs, in one step where they can share it. An error that is no one run's is raised."""
+    chosen, inputs = select_devices(devices), SharedInputs(data)
+    stacks = {entry: contextlib.ExitStack() for entry in entries}
+    trainees: dict[Trainee, Entry] = {}
+
+    def end(entry: Entry, error: Exception | None) -> None:
+        try:
+            stacks[entry].close()
+        except Exception as failed_save:
+            error = failed_save
+        entry.on_end(error)
+
+    with contextlib.ExitStack() as everything:
+        for entry, stack in stacks.items():
+            everything.enter_context(stack)
+            try:
+                trainee = _launch(entry, inputs, chosen, stack)
+            except Exception as error:
+                end(entry, error)
+                continue
+            if trainee is None:
+                end(entry, None)
+            else:
+                trainees[trainee] = entry
+        del inputs  # It holds the starting weights.
+        train_together(list(trainees), lambda trainee, error: end(trainees[trainee], error))
+    hosts.wait_for_all()  # Until the writer has saved.
+
+
 def _launch(
-    config: Config,
-    outline: Method,
-    data: Data,
-    run: Run,
-    devices: Devices,
-    on_validation: OnValidation | None,
-) -> None:
+    entry: Entry, inputs: SharedInputs, devices: Devices, stack: contextlib.ExitStack
+) -> Trainee | None:
+    """None if the run has finished. `stack` is given what must be closed when it ends."""
     # What needs no data comes first, since building the data can take minutes.
+    config, run = entry.config, entry.run
+    outline = check_config(config)
+    check_options(config)
+    if hosts.is_writer():
+        stack.enter_context(run.writing())
     refuse_foreign_files(run)
     started = run.has_started()
     if started:
+        config = record.with_stored_defaults(run, config)
         resuming.refuse_changes(run, record.changes(run, config))
-    folder = data_folder(data, config.data)
+    folder = data_folder(inputs.data, config.data)
     check_own_code(config, folder)
-    saved_step = Slot(run.latest).step()
-    weights = [] if saved_step else fetch_weights(outline, config.pretrained)
+    saved = Slot(run.latest).notes() or Notes(step=0)
+    weights = [] if saved.step else fetch_weights(outline, config.pretrained)
     parent = weights if isinstance(weights, Run) else None
 
-    prepared = prepare(config, data if isinstance(data, Opened) else folder)
-    course = resuming.Course(prepared.plan, saved_step)
+    prepared = inputs.prepared(config, folder)
+    hosts.require_agreement(
+        {
+            "the saved step": saved.step,
+            "the saved weights": saved.checksum,
+            "the config": settings_of(config.written),
+            "your own code": code_of(config),
+            "the data": prepared.fingerprints,
+        }
+    )
+    course = resuming.Course(prepared.plan, saved.step)
     if started:
         resuming.refuse_changes(run, changed_data(run.record.data or {}, prepared.fingerprints))
         if resuming.is_finished(run, course):
             if hosts.is_writer():
                 record.bring_up_to_date(run, prepared.dataset.cases, parent)
             log.info(f"{run} has already trained for {run.early_stop() or course.plan.steps} steps.")
-            return
+            return None
         course = resuming.continued(run, course)
 
     plan = course.plan
-    summary = (read_summary(run) if started else None) or summarise(prepared.examples.dataset)
+    summary = (read_summary(run) if started else None) or inputs.summary(prepared)
     _check_training(prepared, plan, summary)
-    if saved_step:
+    if saved.step:
         variables, loaded = None, run.record.pretrained
-        origin = f"resuming at step {saved_step}"
+        origin = f"resuming at step {saved.step}"
     else:
-        variables, loaded = starting_variables(
-            prepared.method, config.seed, weights, prepared.dataset.classes
-        )
+        variables, loaded = inputs.starting_variables(prepared, weights)
         origin = f"from {loaded[0].source if loaded else 'random weights'}"
 
-    hosts.wait_for_all()  # Every process has looked at the folder before it changes.
+    # It also makes every process look at the folder before it changes.
+    hosts.require_agreement({"the pretrained weights": [one.sha256 for one in loaded]})
     if hosts.is_writer():
         record.write_launch(run, prepared, course, summary, loaded, parent)
     size = f"{plan.cases:,} cases for {plan.steps:,} steps"
     log.info(f"Training {config.name} on {size} on {devices.describe()}, {origin}.")
-    Trainer(run, prepared, plan, summary, devices, on_validation).train(variables)
+    trainee = Trainee(run, prepared, plan, summary, devices, variables, entry.on_validation)
+    trainee.open(stack)
+    return trainee
 
 
 def _check_training(prepared: Prepared, plan: Plan, summary: Summary) -> None:

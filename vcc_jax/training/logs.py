@@ -13,7 +13,7 @@ from vcc_jax.runs.run import Run
 from vcc_jax.runtime.notes import RunningMeans
 from vcc_jax.training.loggers.logger import Logger, Settings, numbers_in
 from vcc_jax.training.loggers.registry import make_loggers
-from vcc_jax.training.program import Metrics
+from vcc_jax.training.packs import Result
 
 log = logging.getLogger(__name__)
 
@@ -31,15 +31,16 @@ class StepMetrics:
 
     def __init__(self, unlogged: RunningMeans) -> None:
         self.unlogged = unlogged
-        self._queued: dict[int, Metrics] = {}
+        self._queued: dict[int, Result] = {}
 
-    def queue(self, step: int, metrics: Metrics) -> None:
-        self._queued[step] = metrics
+    def queue(self, step: int, result: Result) -> None:
+        self._queued[step] = result
 
     def fetch(self) -> None:
         """Adds the queued steps to `unlogged`. All their metrics must be finite."""
-        for step, found in jax.device_get(self._queued).items():
-            metrics = {name: float(value) for name, value in found.items()}
+        fetched = jax.device_get([result.metrics for result in self._queued.values()])
+        for (step, result), found in zip(self._queued.items(), fetched, strict=True):
+            metrics = {name: float(value[result.lane]) for name, value in found.items()}
             if name := _first_non_finite(metrics):
                 raise TrainingError(f"{name} is not finite ({metrics[name]}) at step {step}.")
             self.unlogged.add(metrics)

@@ -1,160 +1,162 @@
-"""The training loop. It queues steps, and pauses now and then to validate, log and save."""
+"""The training loop, for one run or a pack. It queues steps, and lets each run pause when it is due to."""
 
 import contextlib
-import dataclasses
+import functools
+import itertools
 import logging
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 
-from vcc_jax.batches.batch import Summary
-from vcc_jax.errors import Interrupted, TrainingError
-from vcc_jax.runs.run import STOPPED_EARLY, Run
+from vcc_jax.batches.examples import DeviceExamples
+from vcc_jax.errors import Interrupted
 from vcc_jax.runtime import hosts
-from vcc_jax.runtime.devices import Devices
-from vcc_jax.runtime.feature_cache import Loader
-from vcc_jax.runtime.method import Variables
-from vcc_jax.runtime.notes import RunningMeans, ValidationScores
-from vcc_jax.training.averaging import updated_average
-from vcc_jax.training.loggers.disclosure import shared_settings
-from vcc_jax.training.logs import Line, Logs, StepMetrics
-from vcc_jax.training.plan import Due, Plan, Stage
-from vcc_jax.training.preparation import Prepared
-from vcc_jax.training.program import State
+from vcc_jax.runtime.memory import room_on
+from vcc_jax.training.kinship import sees_same_batches
+from vcc_jax.training.packs import Member, Pack, make_pack
 from vcc_jax.training.progress import Progress
-from vcc_jax.training.saving import Saver
 from vcc_jax.training.signals import deferred_signals
 from vcc_jax.training.step import Step
-from vcc_jax.training.validation import log_entries, validate
+from vcc_jax.training.trainee import Trainee
 
 log = logging.getLogger(__name__)
 
-# Called with the step, and the scores and thresholds by name. It may raise to stop the run, as a pruner does.
-OnValidation = Callable[[int, dict[str, float | None]], None]
+# Called once for each run that ends, with None or with the error that is its alone.
+OnEnd = Callable[[Trainee, Exception | None], None]
 
 
-@dataclasses.dataclass
-class Trainer:
-    run: Run
-    prepared: Prepared
-    plan: Plan
-    summary: Summary
-    devices: Devices
-    on_validation: OnValidation | None = None
+class _TooLarge(Exception):
+    def __init__(self, fitting: int) -> None:
+        self.fitting = fitting
 
-    def __post_init__(self) -> None:
-        self.method, self.config = self.prepared.method, self.plan.config
-        self.saver = Saver(self.run, self.prepared.criterion, is_averaged=self.config.train.ema is not None)
-        self.metrics = StepMetrics(self.saver.latest_notes.unlogged or RunningMeans())
-        self.logs: Logs | None = None  # Only the writing process has them.
-        self.average: Variables | None = None  # Of the current stage's weights, with `train.ema`.
-        self.validation_examples: Loader = self.prepared.examples  # Each stage adds its cached features.
 
-    def train(self, variables: Variables | None) -> None:
-        """From `variables` at step 0, or else from the latest checkpoint."""
-        hosts.wait_for_all()  # Every process has seen the same checkpoints before any is written.
-        with contextlib.ExitStack() as stack:
-            if hosts.is_writer():
-                settings = shared_settings(self.config, self.prepared.dataset.cases)
-                logs = Logs(self.run, self.saver.saved_step, self.config.train.loggers, settings)
-                self.logs = stack.enter_context(contextlib.closing(logs))
-            self.signals = stack.enter_context(deferred_signals())
-            stack.enter_context(self.method.numerics())
+def train_together(trainees: Sequence[Trainee], on_end: OnEnd) -> None:
+    """Each takes the steps that it would take alone. What goes wrong with all of them is raised."""
+    waiting, most = list(trainees), len(trainees)
+
+    def end(trainee: Trainee, error: Exception | None) -> None:
+        waiting.remove(trainee)
+        on_end(trainee, error)
+
+    with deferred_signals() as signals:
+        while waiting:
+            steps = {trainee: trainee.next_step() for trainee in waiting}
+            alike = [
+                (trainee, step) for trainee, step in steps.items() if step.can_pack_with(steps[waiting[0]])
+            ]
             try:
-                for stage in self.plan.stages():
-                    if self.saver.saved_step < stage.stop:
-                        variables = self._train_stage(stage, variables)
-            except TrainingError as error:
-                saved = self.saver.saved_step
-                kept = f" The checkpoint of step {saved} is kept." if saved else ""
-                raise TrainingError(f"{error}{kept}") from None
+                with waiting[0].method.numerics():
+                    _Stage(dict(alike[:most]), end, signals).train()
+            except _TooLarge as refusal:
+                most = refusal.fitting
+                log.info(f"The memory has room for {most} of these trials at a time.")
+                continue
+            if waiting and (signal := hosts.largest(max(signals, default=0))):
+                step = waiting[0].saver.saved_step
+                raise Interrupted(f"Stopped and saved at step {step}. The same command resumes.", signal)
 
-    def _train_stage(self, stage: Stage, variables: Variables | None) -> Variables:
-        take_step = Step(self.method, self.plan, stage, self.devices, self.summary)
-        state, self.average = self.devices.replicate(self._starting_state(take_step, variables))
-        steps, decay = range(self.saver.saved_step, stage.stop), self.config.train.ema
-        stream = self.prepared.batches(take_step, steps, state.variables)
-        self.validation_examples = self.prepared.with_features("validation", stage, state.variables)
-        with stream as batches, Progress(stage.name, steps, self.plan, self.saver.criterion.name) as progress:
-            for done, examples in zip(steps, progress.speed.timed(batches), strict=True):
-                step = done + 1
-                state, metrics = take_step(state, examples, done)
-                if self.average is not None and decay is not None:
-                    self.average = updated_average(self.average, state.variables, decay, step - stage.start)
-                if done == steps.start:
-                    take_step.warn_of_idle_terms()
-                self.metrics.queue(step, metrics)
-                progress.advance(metrics["loss"])
 
-                due = self.plan.due_after(stage, step)
-                stop_signal = self._agreed_signal(due)
-                if any(due) or stop_signal:
-                    if self._pause(state, stage, step, due, stop_signal, progress):
-                        break
-                    progress.speed.restart()
-        return jax.device_get(state.variables)
+class _Stage:
+    """Takes runs that share a compiled step to the ends of their stages, or to a signal."""
 
-    def _starting_state(self, take_step: Step, variables: Variables | None) -> tuple[State, Variables | None]:
-        """With the average, if the run keeps one. Each stage has an optimiser and an average of its own."""
-        if variables is None:
-            shapes = self.method.variable_shapes()
-            if self.saver.saved_step > take_step.stage.start:
-                return self.saver.restore(take_step.fresh_state(shapes))
-            variables = self.saver.restore_variables(shapes)
-        state = take_step.fresh_state(variables)
-        return state, state.variables if self.saver.is_averaged else None
+    def __init__(self, steps: dict[Trainee, Step], end: OnEnd, signals: list[int]) -> None:
+        self._trainees, self._steps = list(steps), list(steps.values())
+        self._end, self._signals = end, signals
+        self._courses = [range(one.saver.saved_step, step.stage.stop) for one, step in steps.items()]
+        self._running = list(range(len(steps)))  # The lanes.
 
-    def _agreed_signal(self, due: Due) -> int:
+    def train(self) -> None:
+        first = self._trainees[0]
+        name, longest = self._steps[0].stage.name, max(self._courses, key=len)
+        progress = Progress(name, longest, first.plan, first.saver.criterion.name, len(self._trainees))
+        with contextlib.ExitStack() as stack:
+            pack, streams = self._start(stack)
+            stack.enter_context(progress)
+            for offset, batches in enumerate(progress.speed.timed(streams)):
+                results = pack.advance(batches, offset)
+                if offset == 0:
+                    self._steps[0].warn_of_idle_terms()
+                for lane, result in results.items():
+                    self._trainees[lane].metrics.queue(self._courses[lane][offset] + 1, result)
+                progress.advance(result.metrics["loss"])
+                self._pause(pack, offset, progress)
+
+    def _start(self, stack: contextlib.ExitStack) -> tuple[Pack, Iterator[dict[int, DeviceExamples]]]:
+        members = [one.as_member(step) for one, step in zip(self._trainees, self._steps, strict=True)]
+        leaders = self._leaders(members)
+        streams = {}
+        for leader in set(leaders):
+            steps = max(
+                (own.steps for own, to in zip(members, leaders, strict=True) if to == leader), key=len
+            )
+            step, state, _ = members[leader]
+            streams[leader] = stack.enter_context(
+                self._trainees[leader].prepared.batches(step, steps, state.variables)
+            )
+
+        def each_steps_batches() -> Iterator[dict[int, DeviceExamples]]:
+            while self._running:
+                loaded = {
+                    leader: next(streams[leader]) for leader in {leaders[lane] for lane in self._running}
+                }
+                yield {lane: loaded[leaders[lane]] for lane in self._running}
+
+        batches = each_steps_batches()
+        first = next(batches)
+        pack = make_pack(members, first[0], shares_batches=len(streams) == 1)
+        if len(members) > 1:
+            self._require_room(pack, first[0])
+            shared = (
+                f", and {pack.common_share:.0%} of their parameters are common" if pack.common_share else ""
+            )
+            loading = "share their batches" if len(streams) == 1 else "load their own batches"
+            log.info(f"{len(members)} trials train as a pack. They {loading}{shared}.")
+        return pack, itertools.chain([first], batches)
+
+    def _leaders(self, members: Sequence[Member]) -> list[int]:
+        """For each lane, the first one that sees the same batches."""
+        lanes = range(len(members))
+        return [
+            next(
+                other for other in lanes if other == lane or sees_same_batches(members[lane], members[other])
+            )
+            for lane in lanes
+        ]
+
+    def _require_room(self, pack: Pack, examples: DeviceExamples) -> None:
+        room = room_on([pack.devices.all[place] for place in pack.devices.local])
+        if (fitting := pack.runs_that_fit(examples, room)) < len(self._trainees):
+            raise _TooLarge(max(1, fitting))
+
+    def _agreed_signal(self, is_due: bool) -> int:
         """All processes must stop at the same step, so they ask each other only where all wait anyway."""
-        if any(due) or jax.process_count() == 1:
-            return hosts.largest(max(self.signals, default=0))
+        if is_due or jax.process_count() == 1:
+            return hosts.largest(max(self._signals, default=0))
         return 0
 
-    def _pause(
-        self, state: State, stage: Stage, step: int, due: Due, stop_signal: int, progress: Progress
-    ) -> bool:
-        """Returns whether the run stops early."""
-        self.metrics.fetch()
-        speeds = progress.speed.rates()  # Before validation, whose time is not training's.
-        scores = self._validate(self.average or state.variables, stage, step) if due.validation else None
-        stops_early = due.validation and self.plan.is_out_of_patience(self.saver.best_notes.step, step)
-        if due.log:
-            line = {
-                **self.metrics.unlogged.take(),
-                **self._rate(stage, step),
-                **speeds,
-                **log_entries(scores),
-            }
-            self._log(step, line | {STOPPED_EARLY: True} if stops_early else line, progress)
-        if due.checkpoint or stop_signal or stops_early:
-            self.saver.save_latest(state, self.average, step, self.metrics.unlogged)
-        if stops_early:
-            best = f"The best validation {self.saver.criterion.name} was at step {self.saver.best_notes.step}"
-            log.info(f"Stopped early at step {step} (train.patience). {best}.")
-        elif stop_signal and step < self.plan.steps:
-            raise Interrupted(f"Stopped and saved at step {step}. The same command resumes.", stop_signal)
-        if scores and self.on_validation:
-            self.on_validation(step, scores.as_dict())
-        return stops_early
-
-    def _rate(self, stage: Stage, step: int) -> dict[str, float]:
-        """Of the step just taken. The rate of an optimiser that brings its own is unknown."""
-        numbers = self.plan.numbers(stage, step - 1).optimizer
-        if numbers.schedule_factor is not None:
-            return {"schedule_factor": numbers.schedule_factor}
-        return {"learning_rate": float(numbers.learning_rate)}
-
-    def _validate(self, variables: Variables, stage: Stage, step: int) -> ValidationScores:
-        examples = self.validation_examples
-        scores = validate(self.prepared, examples, stage, self.devices, self.summary, variables, step)
-        if stage.stop == self.plan.steps:  # Only the last stage's model predicts.
-            self.saver.keep_if_best(variables, step, scores)
-        return scores
-
-    def _log(self, step: int, line: Line, progress: Progress) -> None:
-        if self.logs:
-            self.logs.write(
-                step, {"epoch": step / self.plan.steps_per_epoch, **line, "time": int(time.time())}
-            )
-            progress.show(step, line)
+    def _pause(self, pack: Pack, offset: int, progress: Progress) -> None:
+        taken = {lane: self._courses[lane][offset] + 1 for lane in self._running}
+        dues = {
+            lane: self._trainees[lane].plan.due_after(self._steps[lane].stage, taken[lane]) for lane in taken
+        }
+        is_stopping = bool(self._agreed_signal(any(map(any, dues.values()))))
+        pausing = [lane for lane, due in dues.items() if any(due) or is_stopping]
+        if not pausing:
+            return
+        speeds = progress.rates()  # Before validation, whose time is not training's.
+        for lane in pausing:
+            trainee, stage, step = self._trainees[lane], self._steps[lane].stage, taken[lane]
+            state = functools.cache(functools.partial(pack.state, lane))
+            try:
+                line = trainee.pause(state, stage, step, dues[lane], speeds, is_stopping)
+            except Exception as error:
+                self._running.remove(lane)
+                self._end(trainee, trainee.explained(error))
+                continue
+            if line and lane == pausing[0]:
+                progress.show(step, line)
+            if trainee.is_finished or step == stage.stop or is_stopping:
+                self._running.remove(lane)
+            if trainee.is_finished:
+                self._end(trainee, None)
+        progress.speed.restart()

@@ -52,6 +52,7 @@ class Numbers(NamedTuple):
     optimizer: OptimizerNumbers
     weights: dict[str, float]  # Of the terms.
     progress: float  # The share of the stage that has run.
+    average_share: float | None = None  # Of the new weights in the average, with `train.ema`.
 
 
 class Due(NamedTuple):
@@ -186,4 +187,6 @@ class Plan:
             schedule_factor=None if self.sets_the_rate else self._scheduled(1.0, stage, done),
         )
         weights = {name: term_weight(name, self.config.loss[name], progress) for name in stage.terms}
-        return Numbers(optimizer, weights, progress)
+        # Each step counts `ema` times the next. The starting weights, which would hold a short run back, do not.
+        share = None if train.ema is None else (1 - train.ema) / (1 - train.ema ** (done + 1))
+        return Numbers(optimizer, weights, progress, share)

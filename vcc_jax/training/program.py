@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from vcc_jax.batches.augmentations import BoundAugmentation
@@ -20,9 +21,11 @@ from vcc_jax.errors import UserError, suggest
 from vcc_jax.layers.context import Context, is_below
 from vcc_jax.losses.term import Term
 from vcc_jax.ops.elementwise import safe_divide
+from vcc_jax.ops.norm_groups import NormGroups
 from vcc_jax.ops.platform import materialise
 from vcc_jax.runtime.devices import AXIS, Devices, Tree
 from vcc_jax.runtime.method import Collection, Method, Variables
+from vcc_jax.runtime.program_names import NOT_IN_NAME
 from vcc_jax.runtime.terms import Pass, Terms, example_keys
 from vcc_jax.runtime.whole_batch import gather_batch, gather_rows, own_share
 from vcc_jax.training.optimizers import MakeOptimizer, build_optimizer
@@ -42,6 +45,7 @@ class State(NamedTuple):
     params: Collection
     batch_stats: Collection
     optimizer: optax.OptState
+    average: Variables | None = None  # Of the variables over the stage so far, with `train.ema`.
 
     @property
     def variables(self) -> Variables:
@@ -101,16 +105,20 @@ class Program:
     terms: Terms = dataclasses.field(compare=False)
     augmentations: tuple[BoundAugmentation, ...] = dataclasses.field(compare=False)
     optimizer: str | MakeOptimizer = dataclasses.field(compare=False)
-    code: tuple[int | str, ...]  # It stands for the last three, which may be unhashable.
+    # It stands for the last three, which may be unhashable.
+    code: tuple[int | str, ...] = dataclasses.field(metadata=NOT_IN_NAME)
     freeze: tuple[str, ...]
     freeze_norm: bool
     remat: bool
-    devices: Devices
+    devices: Devices = dataclasses.field(metadata=NOT_IN_NAME)
     microbatch_size: int
+    norm_group: int | None
+    # Lets every update wait for the gradient's norm. In a pack, that would tie all parts to each other.
+    waits_for_norm: bool = True
     # Filled while tracing: the terms whose gradient reaches a trained parameter.
-    reached: set[str] = dataclasses.field(default_factory=set, compare=False)
+    reached: set[str] = dataclasses.field(default_factory=set, compare=False, metadata=NOT_IN_NAME)
     # Filled once checks.py has traced it without a mistake: the paths of its parameters.
-    checked_paths: list[str] = dataclasses.field(default_factory=list, compare=False)
+    checked_paths: list[str] = dataclasses.field(default_factory=list, compare=False, metadata=NOT_IN_NAME)
 
     def _augmented(self, augmentation: BoundAugmentation, batch: Batch, keys: PRNGKeyArray) -> Batch:
         if augmentation.per_example or len(self.devices.all) == 1:
@@ -144,6 +152,7 @@ class Program:
             return example_keys(jax.random.fold_in(root, purpose), examples["position"])
 
         is_padded = self.microbatch_size % len(self.devices.all) > 0
+        axis = AXIS if len(self.devices.all) > 1 else None
         batch = self.batch(examples, extras, keys(_AUGMENTATION))
         context = Context(
             train=True,
@@ -151,10 +160,11 @@ class Program:
             keys=keys(_DROPOUT),
             step_key=jax.random.fold_in(jax.random.fold_in(root, _WHOLE_STEP), extras.step),
             progress=extras.numbers.progress,
-            axes=(AXIS,) if len(self.devices.all) > 1 else (),
+            axes=(axis,) if axis else (),
+            groups=NormGroups(self.norm_group, len(batch.valid), axis) if self.norm_group else None,
             frozen=self.freeze,
             frozen_norm=self.freeze_norm,
-            lone_example=self.microbatch_size == 1,
+            lone_example=(self.norm_group or self.microbatch_size) == 1,
             remat=self.remat,
         )
         variables: Variables = {"params": unflatten_dict(params, sep="/"), "batch_stats": statistics}
@@ -173,6 +183,14 @@ class Program:
 
     def _sum(self, tree: Tree) -> Tree:
         return jax.lax.psum(tree, AXIS) if len(self.devices.all) > 1 else tree
+
+    def _pooled(self, old: Collection, new: Collection, microbatches: DeviceExamples) -> Collection:
+        """With `norm_group`, each device has moved the running statistics towards those of its own groups."""
+        if not self.norm_group or len(self.devices.all) == 1:
+            return new
+        share = microbatches["valid"][0].sum(dtype=self.method.wide_dtype) / self.microbatch_size
+        before, unravel = ravel_pytree(old)
+        return unravel(before + self._sum(share * (ravel_pytree(new)[0] - before)))
 
     def gradients(
         self, state: State, microbatches: DeviceExamples, extras: Extras
@@ -227,10 +245,16 @@ class Program:
         trained, frozen = split_params(state.params, self.freeze)
         gradients = jax.tree.map(materialise, gradients)
         norm = _norm(gradients)
-        # Waiting for the norm also tells XLA that nothing still reads a parameter, so it updates them in place.
         numbers = extras.numbers.optimizer
-        rate = jnp.where(jnp.isfinite(norm), numbers.learning_rate, 0)
-        optimizer = build_optimizer(self.optimizer, numbers._replace(learning_rate=rate))
+        if (
+            self.waits_for_norm
+        ):  # XLA then knows that nothing still reads a parameter, and updates it in place.
+            numbers = numbers._replace(learning_rate=jnp.where(jnp.isfinite(norm), numbers.learning_rate, 0))
+        optimizer = build_optimizer(self.optimizer, numbers)
         updates, optimizer_state = optimizer.update(gradients, state.optimizer, trained)
         params = unflatten_dict(optax.apply_updates(trained, updates) | frozen, sep="/")
-        return State(params, statistics, optimizer_state), metrics | {"gradient_norm": norm}
+        new = State(params, self._pooled(state.batch_stats, statistics, microbatches), optimizer_state)
+        if (share := extras.numbers.average_share) is not None:
+            moved = jax.tree.map(lambda old, now: old + share * (now - old), state.average, new.variables)
+            new = new._replace(average=moved)
+        return new, metrics | {"gradient_norm": norm}

@@ -3,16 +3,17 @@
 import logging
 import time
 from collections.abc import Iterator, Mapping
-from typing import Self
+from typing import Self, TypeVar
 
 import jax
 from tqdm import tqdm
 
-from vcc_jax.batches.examples import DeviceExamples
 from vcc_jax.runtime import hosts
 from vcc_jax.training.plan import Plan
 
 log = logging.getLogger(__name__)
+
+Loaded = TypeVar("Loaded")
 
 LINE_EVERY_S = 20  # Where stderr is a file, a line now and then stands in for the bar.
 
@@ -30,7 +31,7 @@ class Speedometer:
     def count_step(self) -> None:
         self._steps += 1
 
-    def timed(self, batches: Iterator[DeviceExamples]) -> Iterator[DeviceExamples]:
+    def timed(self, batches: Iterator[Loaded]) -> Iterator[Loaded]:
         asked = time.perf_counter()
         for batch in batches:
             self._waited += time.perf_counter() - asked
@@ -48,17 +49,16 @@ class Speedometer:
 class Progress:
     """The first step includes compilation, so speeds and the time left are measured without it."""
 
-    def __init__(self, name: str, steps: range, plan: Plan, score: str) -> None:
-        self._watched = "loss", f"validation/{score}"
+    def __init__(self, name: str, steps: range, plan: Plan, score: str, runs: int = 1) -> None:
+        self._watched = ("loss", f"validation/{score}") if runs == 1 else ()
         self.speed = Speedometer(plan.config.train.batch_size)
-        self._name, self._steps, self._total = name, steps, plan.steps
+        self._name, self._steps, self._total = name, steps, max(plan.steps, steps.stop)
         self._bar: tqdm | None = None
         self._previous: jax.Array | None = None
         self._shown: dict[str, str] = {}
         self._started = self._last_line = time.perf_counter()
 
     def __enter__(self) -> Self:
-        log.info("Compiling the training step. Later runs of this model reuse the result.")
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -67,16 +67,20 @@ class Progress:
 
     def advance(self, result: jax.Array) -> None:
         """Counts a step that was just queued."""
+        previous, self._previous = self._previous, result
         if self._bar is None:
             result.block_until_ready()
             self._open_bar()
             return
         # A CPU's steps are slow. With only one queued ahead, Ctrl-C need not wait for many.
-        if self._previous is not None and jax.default_backend() == "cpu":
-            self._previous.block_until_ready()
-        self._previous = result
+        if jax.default_backend() == "cpu":
+            jax.block_until_ready(previous)
         self.speed.count_step()
         self._bar.update()
+
+    def rates(self) -> dict[str, float]:
+        jax.block_until_ready(self._previous)
+        return self.speed.rates()
 
     def _open_bar(self) -> None:
         log.info(f"The first step took {time.perf_counter() - self._started:.0f} s.")
@@ -102,5 +106,5 @@ class Progress:
         if self._bar.disable and taken and is_time_for_a_line:
             left = tqdm.format_interval((now - self._started) / taken * (self._total - step))
             values = ", ".join(f"{name} {value}" for name, value in self._shown.items())
-            log.info(f"Step {step} of {self._total}, {left} left: {values}")
+            log.info(f"Step {step} of {self._total}, {left} left" + (f": {values}" if values else "."))
             self._last_line = now

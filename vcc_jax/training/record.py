@@ -7,6 +7,7 @@ from vcc_jax.batches.batch import Summary
 from vcc_jax.cases.case import Case
 from vcc_jax.configuration.schema import Config
 from vcc_jax.records.appearance import describe_appearance
+from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.code import code_changes, keep_code
 from vcc_jax.runs.evaluations import tidy_evaluations
 from vcc_jax.runs.formats import FORMAT_VERSION
@@ -19,6 +20,13 @@ from vcc_jax.runtime.run_files import describe, write_summary
 from vcc_jax.tables import column_key
 from vcc_jax.training.preparation import Prepared
 from vcc_jax.training.resuming import Course
+
+
+def with_stored_defaults(run: Run, config: Config) -> Config:
+    """A run keeps the precision of products that it started with, unless the config names one."""
+    if config.matmul_precision != "auto":
+        return config
+    return load_config(config, {"matmul_precision": run.record.settings.matmul_precision})
 
 
 def changes(run: Run, config: Config) -> list[str]:

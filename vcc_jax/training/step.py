@@ -1,4 +1,4 @@
-"""The training step as the host sees it: compiled once, and called with each step's numbers."""
+"""One run's training step as the host sees it: its program, and the numbers that each call is given."""
 
 import functools
 import logging
@@ -9,27 +9,28 @@ import numpy as np
 
 from vcc_jax.batches.augmentations import bind_augmentations
 from vcc_jax.batches.batch import Summary
-from vcc_jax.batches.examples import DeviceExamples, blank_summary
+from vcc_jax.batches.examples import blank_summary
 from vcc_jax.configuration.keys import holds_code
 from vcc_jax.runs.fingerprints import compilation_key
 from vcc_jax.runtime.devices import Devices
+from vcc_jax.runtime.executables import Signature
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.terms import Terms
 from vcc_jax.training.optimizers import find_optimizer, initial_state
 from vcc_jax.training.plan import Plan, Stage
-from vcc_jax.training.program import Extras, Metrics, Program, State, split_params
+from vcc_jax.training.program import Extras, Program, State, split_params
 
 log = logging.getLogger(__name__)
 
 
-@functools.lru_cache(maxsize=8)
-def _compiled(program: Program) -> tuple[Program, jax.stages.Wrapped]:
-    """Equal programs share one function, and the program that tracing it fills in."""
-    return program, program.devices.pmap(program.train_step, donate=True)
+@functools.lru_cache(maxsize=64)
+def _first_equal(program: Program) -> Program:
+    """Equal programs become one object, which keeps what tracing it has shown."""
+    return program
 
 
 class Step:
-    """Runs one stage of a plan a step at a time. Call it within `method.numerics()`."""
+    """Of one stage of a plan. A `Pack` runs it. Make it within `method.numerics()`."""
 
     def __init__(self, method: Method, plan: Plan, stage: Stage, devices: Devices, summary: Summary) -> None:
         config, train = plan.config, plan.config.train
@@ -56,18 +57,12 @@ class Step:
             remat=config.remat,
             devices=devices,
             microbatch_size=train.microbatch_size or train.batch_size,
+            norm_group=train.norm_group,
         )
-        self.program, self.function = _compiled(program)
+        self.program = _first_equal(program)
         self.slots = devices.slots(train.batch_size, train.batch_size // program.microbatch_size)
         self._summary = devices.replicate(method.cast(summary))
         self._options = devices.replicate(method.cast(options))
-        self._by_shapes: dict[tuple[tuple[int, ...], ...], jax.stages.Compiled] = {}
-        self._compiler_options = None
-        # pmap takes compiler options only when it is compiled ahead, which does not work across hosts.
-        if config.remat and devices.are_cpus and jax.process_count() == 1:
-            from vcc_jax.runtime.cpu import KEEP_REMAT_BARRIERS
-
-            self._compiler_options = KEEP_REMAT_BARRIERS
 
     @classmethod
     def for_tracing(cls, method: Method, plan: Plan, stage: Stage) -> Self:
@@ -80,7 +75,8 @@ class Step:
         trained, _ = split_params(variables["params"], self.stage.freeze)
         numbers = self.plan.numbers(self.stage, self.stage.start).optimizer
         optimizer = initial_state(self.program.optimizer, numbers, trained)
-        return State(variables["params"], variables["batch_stats"], optimizer)
+        average = None if self.plan.config.train.ema is None else variables
+        return State(variables["params"], variables["batch_stats"], optimizer, average)
 
     def extras(self, step: int) -> Extras:
         cast = self.program.method.cast
@@ -93,17 +89,14 @@ class Step:
             summary=self._summary,
         )
 
-    def compiled(self, state: State, examples: DeviceExamples) -> jax.stages.Compiled:
-        shapes = tuple(array.shape for array in jax.tree.leaves(examples))
-        if shapes not in self._by_shapes:
-            lowered = self.function.lower(state, examples, self.extras(self.stage.start))
-            self._by_shapes[shapes] = lowered.compile(self._compiler_options)
-        return self._by_shapes[shapes]
+    def can_pack_with(self, other: "Step") -> bool:
+        """Whether one compiled step serves both."""
+        is_alike = self.program == other.program and self.slots.shape == other.slots.shape
+        return is_alike and self._extras_signature == other._extras_signature
 
-    def __call__(self, state: State, examples: DeviceExamples, step: int) -> tuple[State, Metrics]:
-        """Takes the step that follows `step` finished ones. The old state's memory is reused."""
-        function = self.compiled(state, examples) if self._compiler_options else self.function
-        return function(state, examples, self.extras(step))
+    @functools.cached_property
+    def _extras_signature(self) -> Signature:
+        return Signature.of(self.extras(self.stage.start))
 
     def warn_of_idle_terms(self) -> None:
         """Call it after the first step, whose tracing shows which terms reach a parameter."""

@@ -49,6 +49,7 @@ def register(commands: Commands) -> None:
         help="default: one a GPU, one on a CPU, 8 on Slurm; 0: this process",
     )
     add("--devices", type=int, metavar="N", help="devices for each worker")
+    add("--pack", type=int, metavar="N", help="the most trials in one step (default: as many as pay and fit)")
     add("--slurm", action="store_true", help="run the workers as Slurm jobs")
     add(
         "--sbatch",
@@ -100,6 +101,7 @@ def run(args: argparse.Namespace) -> int:
         **choice,
         workers=args.workers,
         devices=args.devices,
+        pack=args.pack,
         slurm=args.sbatch or ({} if args.slurm else None),
         wait=not args.no_wait,
         retry_failed=args.retry_failed,

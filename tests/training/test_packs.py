@@ -1,0 +1,190 @@
+import logging
+import os
+import signal
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from support.tiny import EXAMPLE_DATA, PRESET, TINY, assert_same_training, finish, start_vcc
+
+import vcc_jax
+from vcc_jax.benchmark.workload import Workload
+from vcc_jax.errors import TrainingError
+from vcc_jax.resolution.loading import load_config
+from vcc_jax.runs.run import Run
+from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.devices import select_devices
+from vcc_jax.training import loop, packs, saving
+from vcc_jax.training.kinship import Kinship
+from vcc_jax.training.launch import Entry, train_pack
+
+GUIDED = Path(__file__).parents[1] / "support" / "guided.py"
+MIXES = [{"model.mix": 0.5}, {"model.mix": 2.0, "loss.sharp.weight": 0.3}, {"loss.sharp.power": 4.0}]
+# Of 56 parameters: the guide's 18, its map's 4, and the 4 biases that the hidden batch norm cancels.
+GUIDE = "46% of their parameters are common"
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    made = {}
+
+    def run(overrides):
+        if (key := repr(overrides)) not in made:
+            out = tmp_path_factory.mktemp("alone")
+            made[key] = vcc_jax.train(GUIDED, data=EXAMPLE_DATA, out=out, overrides=overrides).path
+        return made[key]
+
+    return run
+
+
+@pytest.fixture(params=["loop", "vmap"])
+def form(request, monkeypatch):
+    if request.param == "vmap":
+        for module in (packs, saving):
+            monkeypatch.setattr(module, "uses_cpu_kernels", lambda: False)
+
+
+@pytest.fixture
+def pack(tmp_path, caplog):
+    """Trains the variants together. It gives their folders and how each ended."""
+    caplog.set_level(logging.INFO, "vcc_jax")
+
+    def run(variants, watchers=None):
+        folders, endings = [tmp_path / str(number) for number in range(len(variants))], {}
+        entries = [
+            Entry(
+                load_config(GUIDED, overrides),
+                Run(folders[number]),
+                (watchers or {}).get(number),
+                lambda error, number=number: endings.update({number: error}),
+            )
+            for number, overrides in enumerate(variants)
+        ]
+        train_pack(entries, EXAMPLE_DATA)
+        return folders, [endings[number] for number in range(len(variants))]
+
+    return run
+
+
+def assert_as_alone(folder, lone):
+    assert_same_training(folder, lone, 1e-8)
+    ours, theirs = (Slot(Run(run).best).notes() for run in (folder, lone))
+    assert ours.step == theirs.step and ours.scores.loss == pytest.approx(theirs.scores.loss, abs=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("variants", "said"),
+    [
+        (MIXES, f"share their batches, and {GUIDE}."),
+        ([{"seed": 1}, {"seed": 2, "train.steps": 3}, MIXES[0]], "load their own batches."),
+        ([one | {"train.clip_norm": 0.1} for one in MIXES[:2]], "share their batches."),
+        # The rates start equal, and part later.
+        ([MIXES[0], {"train.schedule": "cosine"}], "share their batches."),
+    ],
+    ids=["numbers", "seeds", "clipping", "schedules"],
+)
+def test_each_run_of_a_pack_equals_the_run_made_alone(form, pack, alone, caplog, variants, said):
+    folders, endings = pack(variants)
+    assert f"{len(variants)} trials train as a pack. They {said}" in caplog.text
+    assert endings == [None] * len(variants)
+    for folder, overrides in zip(folders, variants, strict=True):
+        assert_as_alone(folder, alone(overrides))
+
+
+def test_runs_that_diverge_or_are_stopped_harm_no_other_and_resume_alone(form, pack, alone):
+    def stop(step, scores):
+        raise InterruptedError
+
+    variants = [{"loss.sharp.power": -1.0}, *MIXES[:2]]
+    folders, (diverged, stopped, finished) = pack(variants, {1: stop})
+    assert isinstance(diverged, TrainingError) and "loss/sharp is not finite" in str(diverged)
+    assert isinstance(stopped, InterruptedError) and Slot(Run(folders[1]).latest).step() == 2
+    assert finished is None
+    vcc_jax.train(GUIDED, data=EXAMPLE_DATA, out=folders[1], overrides=variants[1])
+    for folder, overrides in zip(folders[1:], variants[1:], strict=True):
+        assert_as_alone(folder, alone(overrides))
+
+
+def test_a_pack_that_does_not_fit_is_cut_down(pack, alone, caplog, monkeypatch):
+    needs, fit = [], packs.Pack.runs_that_fit
+
+    def with_room_for_two(self, examples, room):
+        needs.append(next(size for size in range(0, 10**8, 500) if fit(self, examples, size) >= 2))
+        return fit(self, examples, needs[0])
+
+    monkeypatch.setattr(packs.Pack, "runs_that_fit", with_room_for_two)
+    monkeypatch.setattr(packs.CommonThenOwn, "_bytes_needed", once(packs.CommonThenOwn._bytes_needed))
+    folders, _ = pack(MIXES)
+    assert "room for 2 of these" in caplog.text and "2 trials train as a pack" in caplog.text
+    assert 6 * 16 * 16 * 3 * 8 < needs[0] < loop.room_on(list(select_devices(1).all))  # It holds a batch.
+    for folder, overrides in zip(folders, MIXES, strict=True):
+        assert_as_alone(folder, alone(overrides))
+
+
+def once(method):
+    results = []
+    return lambda *arguments: (results or results.append(method(*arguments)) or results)[0]
+
+
+def test_a_sweep_on_two_devices_that_is_killed_ends_as_if_each_trial_had_run_alone(tmp_path, alone):
+    study = tmp_path / "study.py"
+    study.write_text(
+        "from vcc_jax import Study\n"
+        f"def get_study(): return Study({{'mine': {str(GUIDED)!r}}}, {{'model.mix': [0.5, 1.0, 2.0]}})"
+    )
+    command = [
+        "sweep",
+        study,
+        "--data",
+        EXAMPLE_DATA,
+        "--out",
+        tmp_path / "out",
+        "--workers",
+        0,
+        "--devices",
+        2,
+    ]
+    # Four calls are checks. The kill falls between two trials' validations at step 4.
+    _, said = finish(start_vcc(*command, env=os.environ | {"KILL_AT": "9"}), -signal.SIGKILL)
+    assert GUIDE in said and "finished with" not in said
+    _, said = finish(start_vcc(*command, "--keep-checkpoints"))
+    assert "as a pack" in said
+    for number, mix in enumerate([0.5, 1.0, 2.0]):
+        run, lone = Run(tmp_path / "out" / "runs" / f"mine-{number:03}-seed0"), Run(alone({"model.mix": mix}))
+        ours, theirs = ([line["loss"] for line in one.metrics()] for one in (run, lone))
+        assert ours == pytest.approx(theirs, abs=1e-8, rel=0)
+        for name, array in Slot(lone.best).arrays().items():
+            np.testing.assert_allclose(Slot(run.best).arrays()[name], array, atol=1e-8, rtol=0)
+
+
+def test_vcc_nets_generator_is_common_in_a_sweep_over_alpha_and_the_alignment():
+    config = load_config(PRESET, TINY)
+    others = [load_config(config, {"model.alpha": 0.5}), load_config(config, {"loss.align.weight": 0.1})]
+    pack = Workload(config, select_devices(1), companions=others).pack
+    sizes = {
+        part: sum(array.size for array in jax.tree.leaves(arrays))
+        for part, arrays in pack.state(0).params.items()
+    }
+    assert pack.common_share == pytest.approx(sizes["generator"] / sum(sizes.values()))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "shared"),
+    [
+        ({"model.mix": 3.0, "loss.sharp.power": 1.0}, 3),
+        ({"train.learning_rate": 0.5}, 2),
+        ({"seed": 4}, 1),
+        ({"train.gaze": "other"}, 1),
+        ({"train.sampler": "balanced"}, 1),
+        ({"train.batch_size": 4}, 0),
+        ({"train.weight_decay": 0.1}, 0),
+        ({"data.marker": 0.9}, 0),
+    ],
+)
+def test_what_two_configs_have_in_common(overrides, shared):
+    base = load_config(GUIDED)
+    first, second = Kinship.of(base, 0), Kinship.of(load_config(base, overrides), 0)
+    assert [ours == theirs for ours, theirs in zip(first, second, strict=True)] == [False] * (3 - shared) + [
+        True
+    ] * shared

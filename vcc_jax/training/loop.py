@@ -106,9 +106,8 @@ class _Stage:
         pack = make_pack(members, first[0], shares_batches=len(streams) == 1)
         if len(members) > 1:
             self._require_room(pack, first[0])
-            shared = (
-                f", and {pack.common_share:.0%} of their parameters are common" if pack.common_share else ""
-            )
+            # A few parameters that no gradient reaches are always common, and not worth a word.
+            shared = f", and {pack.common_share:.0%} of their parameters are common" if pack.common_share > 0.1 else ""
             loading = "share their batches" if len(streams) == 1 else "load their own batches"
             log.info(f"{len(members)} trials train as a pack. They {loading}{shared}.")
         return pack, itertools.chain([first], batches)

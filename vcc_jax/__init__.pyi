@@ -3,6 +3,7 @@
 from vcc_jax.batches.batch import Batch as Batch
 from vcc_jax.benchmark.measure import bench as bench
 from vcc_jax.benchmark.scaling import bench_scaling as bench_scaling
+from vcc_jax.benchmark.target import bench_target as bench_target
 from vcc_jax.cases.check_report import check_data as check_data
 from vcc_jax.cases.gaze_import import convert_gaze as convert_gaze
 from vcc_jax.cases.kvasir import make_kvasir as make_kvasir

@@ -18,7 +18,7 @@ from support.tiny import EXAMPLE_DATA, LINEAR, assert_same_training, finish, sta
 import vcc_jax
 from vcc_jax.batches import feeding, pool, resident
 from vcc_jax.batches.feeding import Machine, ways_to_try
-from vcc_jax.batches.stream import job_cores
+from vcc_jax.parallel import usable_cores
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.training.preparation import prepare
@@ -131,9 +131,9 @@ def test_the_way_follows_the_machine_and_the_data(machine, draws, expected):
 def test_the_cores_are_the_jobs_and_not_the_nodes(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
     monkeypatch.delenv("SLURM_CPUS_PER_TASK", raising=False)
-    assert job_cores() == 6
+    assert usable_cores() == 6
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "4")
-    assert job_cores() == 4
+    assert usable_cores() == 4
 
 
 def test_a_workers_error_is_raised_in_the_parent_and_the_worker_goes_on(workers):

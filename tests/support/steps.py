@@ -5,7 +5,7 @@ import numpy as np
 
 from vcc_jax.batches.examples import blank_summary
 from vcc_jax.resolution.loading import load_config
-from vcc_jax.runtime.devices import select_devices
+from vcc_jax.runtime.devices import AXIS, select_devices
 from vcc_jax.runtime.method import Method
 from vcc_jax.training.plan import Plan
 from vcc_jax.training.program import State
@@ -27,6 +27,14 @@ def made_up_examples(method, count):
     }
 
 
+def summed_gradients(step):
+    def over_devices(*arguments):
+        gradients, statistics, values = step.program.gradients(*arguments)
+        return jax.lax.psum(gradients, AXIS), statistics, values
+
+    return step.devices.pmap(over_devices)
+
+
 class Gradients:
     """Compiles once. A call gives the gradients, the new running statistics and the logged values."""
 
@@ -37,7 +45,7 @@ class Gradients:
         with self.method.numerics():
             summary = blank_summary(self.method.canvas, 2)
             self.step = Step(self.method, plan, plan.stages()[0], self.devices, summary)
-        self.function = self.devices.pmap(self.step.program.gradients)
+        self.function = summed_gradients(self.step)
 
     def __call__(self, variables, only=None):
         """`only` names the one term that keeps a weight."""

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import special
+from support.steps import summed_gradients
 
 import vcc_jax
 from vcc_jax import Term
@@ -71,7 +72,7 @@ def measure(size, microbatch, count, **terms):
         step = Step(method, plan, plan.stages()[0], devices, blank_summary(method.canvas, 2))
         shared_out = jax.tree.map(lambda array: array[step.slots], examples) | {"valid": step.slots >= 0}
         state = State(WEIGHTS, {}, ())
-        gradients, _, values = devices.pmap(step.program.gradients)(state, shared_out, step.extras(0))
+        gradients, _, values = summed_gradients(step)(state, shared_out, step.extras(0))
     return jax.tree.map(lambda array: np.asarray(array).tolist(), gradients | values)
 
 

@@ -16,7 +16,8 @@ from vcc_jax.batches.loading import CaseExamples
 from vcc_jax.batches.pool import shared_pool
 from vcc_jax.batches.resident import keep_on_devices
 from vcc_jax.batches.rows import Draws, Load, Rows, load_rows
-from vcc_jax.batches.stream import job_cores, prefetched
+from vcc_jax.batches.stream import prefetched
+from vcc_jax.parallel import usable_cores
 from vcc_jax.records.dataset import Dataset
 
 MAX_WORKERS = 32
@@ -32,7 +33,7 @@ class Machine(NamedTuple):
     @classmethod
     def of(cls, device: jax.Device) -> "Machine":
         memory = (device.memory_stats() or {}).get("bytes_limit", 0)
-        return cls(device.platform != "cpu", MEMORY_SHARE * memory, job_cores())
+        return cls(device.platform != "cpu", MEMORY_SHARE * memory, usable_cores())
 
     @property
     def workers(self) -> int:

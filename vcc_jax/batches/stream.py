@@ -1,7 +1,6 @@
 """Makes batches ahead of their use, in Grain's threads."""
 
 import math
-import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
@@ -11,17 +10,11 @@ import numpy as np
 
 from vcc_jax.batches.examples import Example, stack
 from vcc_jax.batches.rows import Slots
+from vcc_jax.parallel import usable_cores
 
 Sent = TypeVar("Sent")  # What `send` returns when it has put stacked examples on the devices.
 
 MAX_THREADS = 16
-
-
-def job_cores() -> int:
-    """The cores that this process may use. Not every Slurm cluster binds a task to the cores that it was given."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    given = os.environ.get("SLURM_CPUS_PER_TASK", "")
-    return min(cores, int(given)) if given.isdecimal() else cores
 
 
 @contextmanager
@@ -29,7 +22,7 @@ def prefetched(
     make: Callable[[int], Sent], steps: range, threads: int | None = None
 ) -> Iterator[Iterator[Sent]]:
     """A context with `make(step)` for each step, in order. By default, half the cores have a thread."""
-    threads = threads or min(MAX_THREADS, max(1, job_cores() // 2))
+    threads = threads or min(MAX_THREADS, max(1, usable_cores() // 2))
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads + 1)
     batches = iter(grain.MapDataset.range(steps.start, steps.stop).map(make).to_iter_dataset(options))
     try:

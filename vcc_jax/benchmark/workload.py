@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from vcc_jax.batches.examples import DeviceExamples, blank_summary
+from vcc_jax.batches.examples import DeviceExamples, Example, blank_summary
 from vcc_jax.configuration.schema import Config
 from vcc_jax.ops.platform import tracing_for
 from vcc_jax.runtime.devices import Devices
@@ -46,6 +46,16 @@ def made_up_method(config: Config) -> Method:
     )
 
 
+def made_up_examples(method: Method, slots: Int[np.ndarray, "*layout"]) -> Example:
+    one = method.blank_examples(1)
+    examples = jax.tree.map(lambda array: np.broadcast_to(array[0], (*slots.shape, *array.shape[1:])), one)
+    places = np.maximum(slots, 0)
+    labels = (places % method.model.classes).astype(np.int32)
+    if method.task.is_multi_label:
+        labels = np.eye(method.model.classes, dtype=np.float32)[labels]
+    return examples | {"valid": slots >= 0, "label": labels, "position": places.astype(np.uint32)}
+
+
 def first_step(config: Config, method: Method, devices: Devices) -> Step:
     """Of a method with several stages, the first."""
     plan = Plan(config, CASES, first_steps=10**6)  # So long that every stage has steps.
@@ -68,7 +78,7 @@ class Workload:
     ) -> None:
         self.devices, self.method = devices, method or made_up_method(config)
         self.step = first_step(config, self.method, devices)
-        self._batch = self._examples(self.step.slots)
+        self._batch = devices.shard(made_up_examples(self.method, self.step.slots))
         steps = [self.step, *(first_step(other, made_up_method(other), devices) for other in companions)]
         start = functools.cache(self.method.initial_variables)
         with self.method.numerics():
@@ -81,17 +91,8 @@ class Workload:
         self._forward = Forward(
             self.method, devices, blank_summary(self.method.canvas, self.method.model.classes)
         )
-        self._prediction_batch = functools.cache(lambda size: self._examples(devices.slots(size)[:, 0]))
-
-    def _examples(self, slots: Int[np.ndarray, "*layout"]) -> DeviceExamples:
-        flat = self.method.blank_examples(slots.size)
-        examples = jax.tree.map(lambda array: array.reshape(*slots.shape, *array.shape[1:]), flat)
-        places = np.maximum(slots, 0)
-        labels = (places % self.method.model.classes).astype(np.int32)
-        if self.method.task.is_multi_label:
-            labels = np.eye(self.method.model.classes, dtype=np.float32)[labels]
-        return self.devices.shard(
-            examples | {"valid": slots >= 0, "label": labels, "position": places.astype(np.uint32)}
+        self._prediction_batch = functools.cache(
+            lambda size: devices.shard(made_up_examples(self.method, devices.slots(size)[:, 0]))
         )
 
     def train(self, batch: DeviceExamples | None = None) -> list[Float[Array, "..."]]:
@@ -131,7 +132,7 @@ class Workload:
         """The step of a single run."""
         assert isinstance(self.pack, OneByOne)
         with self.method.numerics():
-            return self.pack.step.compiled(*self.pack.arguments(self._batch))
+            return self.pack.compiled(self._batch)
 
     def step_memory_gb(self) -> float:
         """The training step's arguments and scratch memory on one device, as the compiler laid them out."""

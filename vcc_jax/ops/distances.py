@@ -9,6 +9,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from vcc_jax.ops.elementwise import safe_divide, safe_sqrt, widen
+from vcc_jax.ops.reductions import extremes
 
 # Entries of one image's distance matrix that may be in memory at once. At 224 px, every matrix fits.
 BLOCK_ENTRIES = 2**20
@@ -31,18 +32,25 @@ class Graph(struct.PyTreeNode):
     squared: bool = struct.field(pytree_node=False, default=True)
     block_entries: int = struct.field(pytree_node=False, default=BLOCK_ENTRIES)
 
+    @property
+    def is_one_block(self) -> bool:
+        return self.nodes.shape[1] * self.candidates.shape[1] <= self.block_entries
 
-def _unit(x: Float[Array, "b n c"]) -> Float[Array, "b n c"]:
+
+def _unit(x: Float[Array, "b n c"]) -> tuple[Float[Array, "b n c"], Float[Array, "b n"]]:
+    """With its squared length, which is 1 unless the vector is 0, and so needs no second sum."""
     x = widen(x)
-    return x * jax.lax.rsqrt(jnp.maximum(jnp.sum(x * x, -1, keepdims=True), 1e-24))
+    squares = jnp.sum(x * x, -1)
+    floored = jnp.maximum(squares, 1e-24)
+    return x * jax.lax.rsqrt(floored)[..., None], jax.lax.stop_gradient(squares / floored)
 
 
 def feature_distances(graph: Graph) -> Matrix:
     """D_f: between unit-length vectors; squared unless the graph says otherwise."""
-    nodes, candidates = _unit(graph.nodes), _unit(graph.candidates)
+    (nodes, node_squares), (candidates, candidate_squares) = _unit(graph.nodes), _unit(graph.candidates)
     # At default precision accelerators round the products, which flips neighbours.
     products = jnp.einsum("bnc,bmc->bnm", nodes, candidates, precision=jax.lax.Precision.HIGHEST)
-    squares = jnp.sum(nodes**2, -1)[:, :, None] - 2 * products + jnp.sum(candidates**2, -1)[:, None]
+    squares = node_squares[:, :, None] - 2 * products + candidate_squares[:, None]
     if graph.squared:
         return squares
     # A node's distance to itself is rounding error, which the root and its slope would blow up.
@@ -59,7 +67,7 @@ def attention_distances(graph: Graph) -> Matrix:
 def map_rows(function: Callable[[Graph, Int[Array, " rows"]], Arrays], graph: Graph) -> Arrays:
     """Joins `function(block, its row numbers)` over blocks of nodes. It returns arrays shaped (b, rows, ...)."""
     n, m = graph.nodes.shape[1], graph.candidates.shape[1]
-    if n * m <= graph.block_entries:
+    if graph.is_one_block:
         return function(graph, jnp.arange(n))
     size = max(1, graph.block_entries // m)
 
@@ -76,11 +84,9 @@ def map_rows(function: Callable[[Graph, Int[Array, " rows"]], Arrays], graph: Gr
 
 
 def _whole_range(distances: Callable[[Graph], Matrix], graph: Graph) -> Range:
-    def row_range(block: Graph, _: Array) -> tuple[Array, Array]:
-        matrix = distances(block)
-        return matrix.min(-1, keepdims=True), matrix.max(-1, keepdims=True)
-
-    lows, highs = map_rows(row_range, graph)
+    if graph.is_one_block:
+        return extremes(distances(graph), (1, 2))
+    lows, highs = map_rows(lambda block, _: extremes(distances(block), (2,)), graph)
     return lows.min(1, keepdims=True), highs.max(1, keepdims=True)
 
 

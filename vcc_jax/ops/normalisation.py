@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from vcc_jax.ops.elementwise import per_example, widen
-from vcc_jax.ops.platform import materialise
+from vcc_jax.ops.platform import materialise, uses_cpu_kernels
+from vcc_jax.ops.reductions import two_sums
 
 Activations = Float[Array, "b ... c"]
 Channels = Float[Array, " c"]
@@ -26,7 +27,14 @@ class Moments(NamedTuple):
         return self.variance * self.samples / jnp.maximum(self.samples - 1, 1)
 
 
-Saved = tuple[Activations, Channels, Valid, Moments]  # For the backward pass; the second is the scale.
+class Saved(NamedTuple):
+    """For the backward pass."""
+
+    x: Activations
+    scale: Channels
+    valid: Valid
+    moments: Moments
+    inverse: Channels  # Of the standard deviation.
 
 
 def _real(x: Activations, valid: Valid) -> Activations:
@@ -41,7 +49,7 @@ def _moments(x: Activations, valid: Valid, axes: tuple[str, ...]) -> Moments:
     """Totals and counts are summed over the named axes: a mean of means would weigh padding."""
     rows = _rows(_real(x, valid))
     examples = jnp.asarray(len(x) if valid is None else valid.sum(), rows.dtype)
-    total, squares, examples = jax.lax.psum((rows.sum(0), (rows * rows).sum(0), examples), axes)
+    total, squares, examples = jax.lax.psum((*two_sums(rows, rows * rows, (0,)), examples), axes)
     count = jnp.maximum(examples * math.prod(x.shape[1:-1]), 1)
     mean = total / count
     if x.ndim > 2:
@@ -50,42 +58,54 @@ def _moments(x: Activations, valid: Valid, axes: tuple[str, ...]) -> Moments:
     return Moments(mean, jax.lax.psum((_real(rows - mean, valid) ** 2).sum(0), axes) / count, count)
 
 
+def _scaled(x: Activations, mean: Channels, gain: Channels, bias: Channels) -> Activations:
+    return ((x - materialise(mean)) * materialise(gain) + bias).astype(x.dtype)
+
+
 @functools.partial(jax.jit, static_argnames="epsilon")
 def standardise(
     x: Activations, mean: Channels, variance: Channels, scale: Channels, bias: Channels, epsilon: float
 ) -> Activations:
-    gain = materialise(scale * jax.lax.rsqrt(variance + epsilon))
-    return ((x - materialise(mean)) * gain + bias).astype(x.dtype)
+    return _scaled(x, mean, scale * jax.lax.rsqrt(variance + epsilon), bias)
 
 
-def _normalised(
-    x: Activations, scale: Channels, bias: Channels, valid: Valid, axes: tuple[str, ...], epsilon: float
-) -> tuple[Activations, Moments]:
-    found = jax.tree.map(materialise, _moments(x, valid, axes))
-    return standardise(x, found.mean, found.variance, scale, bias, epsilon), found
+def _settled(*vectors: Channels) -> tuple[Channels, ...]:
+    """Computed once. On an accelerator that takes one launch for all, where XLA would spread them over several."""
+    if uses_cpu_kernels():
+        return tuple(map(materialise, vectors))
+    return tuple(jax.lax.optimization_barrier(jnp.stack(vectors)))
 
 
 def _forward(
     x: Activations, scale: Channels, bias: Channels, valid: Valid, axes: tuple[str, ...], epsilon: float
 ) -> tuple[tuple[Activations, Moments], Saved]:
-    y, found = _normalised(x, scale, bias, valid, axes, epsilon)
-    return (y, found), (x, scale, valid, found)
+    mean, variance, samples = _moments(x, valid, axes)
+    variance = materialise(variance)
+    mean, variance, inverse = _settled(mean, variance, jax.lax.rsqrt(variance + epsilon))
+    found = Moments(mean, variance, samples)
+    return (_scaled(x, mean, scale * inverse, bias), found), Saved(x, scale, valid, found, inverse)
+
+
+def _normalised(
+    x: Activations, scale: Channels, bias: Channels, valid: Valid, axes: tuple[str, ...], epsilon: float
+) -> tuple[Activations, Moments]:
+    return _forward(x, scale, bias, valid, axes, epsilon)[0]
 
 
 def _backward(
     axes: tuple[str, ...], epsilon: float, saved: Saved, gradients: tuple[Activations, Moments]
 ) -> tuple[Activations, Channels, Channels, None]:
-    x, scale, valid, (mean, variance, count) = saved
-    gradient, inverse = _real(gradients[0], valid), jax.lax.rsqrt(variance + epsilon)
-    rows = materialise(_rows(gradient))
-    to_bias = rows.sum(0)
-    if x.ndim > 2:
+    x, scale, valid, (mean, _, count), inverse = saved
+    gradient = _real(gradients[0], valid)
+    rows, standard = materialise(_rows(gradient)), (_rows(x) - mean) * inverse
+    if x.ndim > 2 and uses_cpu_kernels():  # A CPU sums a product fast only if both factors are in memory.
+        to_bias = rows.sum(0)
         to_scale = materialise(((rows * _rows(x)).sum(0) - mean * to_bias) * inverse)
     else:
-        to_scale = (rows * (_rows(x) - mean)).sum(0) * inverse
+        to_bias, to_scale = two_sums(rows, rows * standard, (0,))
     all_to_bias, all_to_scale = jax.lax.psum((to_bias, to_scale), axes)
-    gain, slope = materialise(scale * inverse), materialise(all_to_scale * inverse / count)
-    to_x = materialise(((rows - all_to_bias / count - (_rows(x) - mean) * slope) * gain).astype(x.dtype))
+    to_x = (rows - (all_to_bias + standard * all_to_scale) * (1 / count)) * materialise(scale * inverse)
+    to_x = materialise(to_x.astype(x.dtype))
     to_x = _real(to_x.reshape(x.shape), valid)
     return to_x, to_scale.astype(scale.dtype), to_bias.astype(scale.dtype), None
 

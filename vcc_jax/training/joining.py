@@ -1,7 +1,7 @@
 """Stacks a state's small arrays of one shape, so that an accelerator updates hundreds of them in one launch."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +10,29 @@ from jax.tree_util import DictKey, KeyPath
 
 AnyArray = jax.Array | np.ndarray
 
-_SMALL = 2**13  # Entries. A matrix's slice would have to be copied before a product could read it.
+
+def small_kind(array: AnyArray, marks: Iterable[Hashable]) -> Hashable:
+    """What a vector must have in common with others to be stacked with them.
+
+    It is None for a matrix, whose slice would have to be copied before a product could read it.
+    """
+    return (array.shape, array.dtype, *marks) if array.ndim <= 1 else None
 
 
 class Joining:
-    """Between a list of arrays and a shorter one. It works on the host and under jit."""
+    """Between a list of arrays and a shorter one, in which those of one kind are stacked. None stays alone."""
 
-    def __init__(self, leaves: Sequence[tuple[KeyPath, AnyArray]], *, joins: bool) -> None:
+    def __init__(self, kinds: Sequence[Hashable]) -> None:
         members: dict[Hashable, list[int]] = defaultdict(list)
-        for place, (path, leaf) in enumerate(leaves):
-            role = tuple(key for key in path if not isinstance(key, DictKey))  # Such as Adam's first moment.
-            members[(role, leaf.shape, leaf.dtype) if joins and leaf.size <= _SMALL else place].append(place)
-        self._groups, self._count = list(members.values()), len(leaves)
+        for place, kind in enumerate(kinds):
+            members[place if kind is None else kind].append(place)
+        self._groups, self._count = list(members.values()), len(kinds)
+        self.firsts = [group[0] for group in self._groups]
+
+    @classmethod
+    def of_state(cls, leaves: Sequence[tuple[KeyPath, AnyArray]]) -> "Joining":
+        """Parameters, statistics and each of the optimiser's moments have stacks of their own."""
+        return cls([small_kind(leaf, (key for key in path if not isinstance(key, DictKey))) for path, leaf in leaves])
 
     def join(self, arrays: Sequence[AnyArray]) -> list[AnyArray]:
         stack = jnp.stack if any(isinstance(array, jax.Array) for array in arrays) else np.stack

@@ -14,6 +14,7 @@ from vcc_jax.runs.code import code_of
 from vcc_jax.runs.identity import changed_data, settings_of
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime import hosts
+from vcc_jax.runtime.allocation import refuse_idle_nodes
 from vcc_jax.runtime.checkpoints import Slot
 from vcc_jax.runtime.devices import Devices, select_devices
 from vcc_jax.runtime.notes import Notes
@@ -65,6 +66,7 @@ def train(
             raise error
 
     config, run = load_config(config, overrides), Run(Path(out))
+    refuse_idle_nodes(devices)
     train_pack([Entry(config, run, on_validation, raise_any)], data, devices)
     return run
 

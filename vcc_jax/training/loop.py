@@ -107,7 +107,11 @@ class _Stage:
         if len(members) > 1:
             self._require_room(pack, first[0])
             # A few parameters that no gradient reaches are always common, and not worth a word.
-            shared = f", and {pack.common_share:.0%} of their parameters are common" if pack.common_share > 0.1 else ""
+            shared = (
+                f", and {pack.common_share:.0%} of their parameters are common"
+                if pack.common_share > 0.1
+                else ""
+            )
             loading = "share their batches" if len(streams) == 1 else "load their own batches"
             log.info(f"{len(members)} trials train as a pack. They {loading}{shared}.")
         return pack, itertools.chain([first], batches)

@@ -45,10 +45,15 @@ class Single(NamedTuple):
     joining: Joining
     step: Executable
 
+    def stand_ins(self, state: Signature) -> Leaves:
+        """For the step's first argument."""
+        return jax.eval_shape(self.joining.join, jax.tree.leaves(state.stand_ins()))
+
 
 @functools.lru_cache(maxsize=_KEPT)
 def single(program: Program, state: Signature, joins: bool) -> Single:
-    joining = Joining(jax.tree.leaves_with_path(state.stand_ins()), joins=joins)
+    leaves = jax.tree.leaves_with_path(state.stand_ins())
+    joining = Joining.of_state(leaves) if joins else Joining([None] * len(leaves))
 
     def train_step(joined: Leaves, examples: DeviceExamples, extras: Extras) -> tuple[object, Metrics]:
         new, metrics = program.train_step(state.structure.unflatten(joining.part(joined)), examples, extras)
@@ -104,7 +109,7 @@ def vectorised(program: Program, arguments: Signature, differs: tuple[bool, ...]
     whole, is_own = sharing.whole(), sharing.is_own
     given_differs = differs[len(is_own) :]
     state = jax.tree.leaves_with_path(arguments.stand_ins()[0])
-    own_joining, common_joining = (Joining(part, joins=True) for part in own_and_common(state, is_own))
+    own_joining, common_joining = map(Joining.of_state, own_and_common(state, is_own))
 
     def of_one_run(own: Leaves, common: Leaves, given: Leaves) -> tuple[object, Metrics]:
         new, metrics = whole(merged(own_joining.part(own), common_joining.part(common), is_own), given)

@@ -94,30 +94,26 @@ class OneByOne(Pack):
 
     def __init__(self, members: Sequence[Member]) -> None:
         super().__init__(members)
-        self._joining, self.step = pack_programs.single(self.program, self._layout, not uses_cpu_kernels())
+        self._form = pack_programs.single(self.program, self._layout, joins=not uses_cpu_kernels())
 
-    def arguments(self, examples: DeviceExamples) -> tuple[object, ...]:
-        """With stand-ins for the state, to compile the step with."""
-        joined = jax.eval_shape(self._joining.join, jax.tree.leaves(self._layout.stand_ins()))
-        return joined, examples, self._extras(0, 0)
+    def compiled(self, examples: DeviceExamples) -> jax.stages.Compiled:
+        return self._form.step.compiled(self._form.stand_ins(self._layout), examples, self._extras(0, 0))
 
     def _place(self, states: list[list]) -> None:
-        self._states = [self.devices.replicate(self._joining.join(state)) for state in states]
+        self._states = [self.devices.replicate(self._form.joining.join(state)) for state in states]
 
     def _advance(self, batches: Batches, extras: Mapping[int, Extras]) -> dict[int, Result]:
         results = {}
         for lane, examples in batches.items():
-            self._states[lane], metrics = self.step(self._states[lane], examples, extras[lane])
+            self._states[lane], metrics = self._form.step(self._states[lane], examples, extras[lane])
             results[lane] = Result(metrics)
         return results
 
     def _leaves(self, lane: int) -> list:
-        return self._joining.part_outside_jit(self._states[lane])
+        return self._form.joining.part_outside_jit(self._states[lane])
 
     def _bytes_needed(self, examples: DeviceExamples) -> tuple[float, float]:
-        return scratch_bytes(self.step.compiled(*self.arguments(examples))), bytes_in(
-            self._layout.stand_ins()
-        )
+        return scratch_bytes(self.compiled(examples)), bytes_in(self._layout.stand_ins())
 
 
 class CommonThenOwn(Pack):

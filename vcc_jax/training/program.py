@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from vcc_jax.batches.augmentations import BoundAugmentation
@@ -22,21 +21,22 @@ from vcc_jax.layers.context import Context, is_below
 from vcc_jax.losses.term import Term
 from vcc_jax.ops.elementwise import safe_divide
 from vcc_jax.ops.norm_groups import NormGroups
-from vcc_jax.ops.platform import materialise
+from vcc_jax.ops.platform import uses_cpu_kernels
 from vcc_jax.runtime.devices import AXIS, Devices, Tree
 from vcc_jax.runtime.method import Collection, Method, Variables
 from vcc_jax.runtime.program_names import NOT_IN_NAME
 from vcc_jax.runtime.terms import Pass, Terms, example_keys
 from vcc_jax.runtime.whole_batch import gather_batch, gather_rows, own_share
+from vcc_jax.training.joining import Joining
 from vcc_jax.training.optimizers import MakeOptimizer, build_optimizer
 from vcc_jax.training.plan import Numbers
+from vcc_jax.training.updates import Stacks, global_norm, in_own_layout, summed_in_buckets
 
 Params = dict[str, Array]  # By path, such as "classifier/stem/layer0/conv/kernel".
 Metrics = dict[str, Float[Array, ""]]  # By their names in the log.
 
 # Each use of random numbers has a stream of its own.
 _AUGMENTATION, _DROPOUT, _WHOLE_STEP, _TERMS = 1, 2, 3, 4
-_SMALL_ARRAY = 2**14  # Entries.
 
 
 class State(NamedTuple):
@@ -76,15 +76,6 @@ def split_params(params: Collection, freeze: tuple[str, ...]) -> tuple[Params, P
     return {path: value for path, value in flat.items() if path not in frozen}, frozen
 
 
-def _norm(arrays: Params) -> Float[Array, ""]:
-    """Small arrays are joined first, since each distinct shape would be another kernel to compile."""
-    small = [array.ravel() for array in arrays.values() if array.size < _SMALL_ARRAY]
-    large = [array.ravel() for array in arrays.values() if array.size >= _SMALL_ARRAY]
-    joined = jnp.concatenate([jnp.zeros(0, jnp.float32), *small])
-    squares = [jnp.sum(part * part) for part in [*large, joined]]
-    return jnp.sqrt(jnp.stack(squares).sum())
-
-
 def _on_gradient(callback: Callable[[], None]) -> Callable[[Array], Array]:
     """The identity. While a gradient is traced, it calls back only if its input depends on a parameter."""
     identity = jax.custom_jvp(lambda value: value)
@@ -113,8 +104,8 @@ class Program:
     devices: Devices = dataclasses.field(metadata=NOT_IN_NAME)
     microbatch_size: int
     norm_group: int | None
-    # Lets every update wait for the gradient's norm. In a pack, that would tie all parts to each other.
-    waits_for_norm: bool = True
+    # For a pack: no part's update depends on another's just to be faster, which would keep it from being shared.
+    keeps_parts_apart: bool = False
     # Filled while tracing: the terms whose gradient reaches a trained parameter.
     reached: set[str] = dataclasses.field(default_factory=set, compare=False, metadata=NOT_IN_NAME)
     # Filled once checks.py has traced it without a mistake: the paths of its parameters.
@@ -184,18 +175,26 @@ class Program:
     def _sum(self, tree: Tree) -> Tree:
         return jax.lax.psum(tree, AXIS) if len(self.devices.all) > 1 else tree
 
+    @property
+    def _joins(self) -> bool:
+        """Whether small arrays are worked on together, which saves an accelerator hundreds of launches."""
+        return not (uses_cpu_kernels() or self.keeps_parts_apart)
+
     def _pooled(self, old: Collection, new: Collection, microbatches: DeviceExamples) -> Collection:
         """With `norm_group`, each device has moved the running statistics towards those of its own groups."""
         if not self.norm_group or len(self.devices.all) == 1:
             return new
         share = microbatches["valid"][0].sum(dtype=self.method.wide_dtype) / self.microbatch_size
-        before, unravel = ravel_pytree(old)
-        return unravel(before + self._sum(share * (ravel_pytree(new)[0] - before)))
+        leaves, structure = jax.tree.flatten_with_path(old)
+        joining = Joining.of_state(leaves) if self._joins else Joining([None] * len(leaves))
+        before, after = (joining.join(jax.tree.leaves(tree)) for tree in (old, new))
+        moves = self._sum([share * (end - start) for start, end in zip(before, after, strict=True)])
+        return structure.unflatten(joining.part(jax.tree.map(jnp.add, before, moves)))
 
     def gradients(
         self, state: State, microbatches: DeviceExamples, extras: Extras
     ) -> tuple[Params, Collection, Metrics]:
-        """The loss's gradient over all devices and microbatches, new running statistics, and each term."""
+        """This device's share of the loss's gradient, its new running statistics, and each whole term."""
         trained, frozen = split_params(state.params, self.freeze)
 
         def counts_in(values: dict[str, Term]) -> Metrics:
@@ -218,7 +217,7 @@ class Program:
         if len(microbatches["valid"]) == 1:
             examples = jax.tree.map(lambda x: x[0], microbatches)
             gradients, (statistics, shares) = differentiate(state.batch_stats, examples, None)
-            return self._sum(gradients), statistics, self._sum(shares)
+            return gradients, statistics, self._sum(shares)
 
         # Each term is divided by its count over the whole batch, so counts come first. The compiler
         # drops whatever part of this forward pass they do not depend on.
@@ -238,21 +237,32 @@ class Program:
 
         start = (jax.tree.map(jnp.zeros_like, trained), state.batch_stats)
         (gradients, statistics), shares = jax.lax.scan(accumulate, start, microbatches)
-        return self._sum(gradients), statistics, self._sum(jax.tree.map(jnp.sum, shares))
+        return gradients, statistics, self._sum(jax.tree.map(jnp.sum, shares))
+
+    def _summed(self, gradients: Params) -> tuple[Params, Float[Array, ""]]:
+        """Over the devices, with the norm."""
+        if self._joins and len(self.devices.all) > 1:
+            return summed_in_buckets(gradients, AXIS)
+        gradients = jax.tree.map(in_own_layout, self._sum(gradients))
+        return gradients, global_norm(gradients.values())
 
     def train_step(self, state: State, microbatches: DeviceExamples, extras: Extras) -> tuple[State, Metrics]:
         gradients, statistics, metrics = self.gradients(state, microbatches, extras)
         trained, frozen = split_params(state.params, self.freeze)
-        gradients = jax.tree.map(materialise, gradients)
-        norm = _norm(gradients)
-        numbers = extras.numbers.optimizer
-        if (
-            self.waits_for_norm
-        ):  # XLA then knows that nothing still reads a parameter, and updates it in place.
+        numbers, optimizer_state = extras.numbers.optimizer, state.optimizer
+        # A user's optimiser may go by a parameter's name, shape or norm.
+        stacks = Stacks(trained, numbers.rate_factors or ()) if self._joins and isinstance(self.optimizer, str) else None
+        if stacks:
+            gradients, optimizer_state, trained = stacks.stacked((gradients, optimizer_state, trained))
+        gradients, norm = self._summed(gradients)
+        if not self.keeps_parts_apart:
+            # Waiting for the norm tells XLA that nothing still reads a parameter, so it updates them in place.
             numbers = numbers._replace(learning_rate=jnp.where(jnp.isfinite(norm), numbers.learning_rate, 0))
-        optimizer = build_optimizer(self.optimizer, numbers)
-        updates, optimizer_state = optimizer.update(gradients, state.optimizer, trained)
-        params = unflatten_dict(optax.apply_updates(trained, updates) | frozen, sep="/")
+        updates, optimizer_state = build_optimizer(self.optimizer, numbers).update(gradients, optimizer_state, trained)
+        trained = optax.apply_updates(trained, updates)
+        if stacks:
+            optimizer_state, trained = stacks.unstacked((optimizer_state, trained))
+        params = unflatten_dict(trained | frozen, sep="/")
         new = State(params, self._pooled(state.batch_stats, statistics, microbatches), optimizer_state)
         if (share := extras.numbers.average_share) is not None:
             moved = jax.tree.map(lambda old, now: old + share * (now - old), state.average, new.variables)

@@ -47,7 +47,7 @@ class Sharing:
         self, program: Program, arguments: tuple[State, DeviceExamples, Extras], differs: Sequence[bool]
     ) -> None:
         state, examples, extras = arguments
-        self._trace(dataclasses.replace(program, waits_for_norm=False), state, examples, extras)
+        self._trace(dataclasses.replace(program, keeps_parts_apart=True), state, examples, extras)
         step, size = self._traced.jaxpr, len(jax.tree.leaves(state))
         self._old, self._given = step.invars[:size], step.invars[size:]
         self._new, self._metrics = step.outvars[:size], step.outvars[size:]

@@ -13,6 +13,7 @@ from vcc_jax.cli.options import (
     join_hosts,
     print_json,
 )
+from vcc_jax.errors import UserError
 
 # Each key's heading, and how its value is scaled and shown.
 COLUMNS = {
@@ -27,6 +28,12 @@ COLUMNS = {
     "compile_s": ("compile, s", 1, ".1f"),
     "peak_memory_gb": ("peak memory, GB", 1, ".2f"),
     "data_wait_share": ("waiting for data", 1, ".1%"),
+    "pack": ("seeds in the step", 1, "d"),
+    "launches": ("kernel launches", 1, ",d"),
+    "all_reduces": ("all-reduces", 1, ",d"),
+    "sorts": ("sorts", 1, ",d"),
+    "traffic_gb": ("memory traffic, GB", 1, ".1f"),
+    "memory_gb": ("memory, GB", 1, ".1f"),
 }
 
 
@@ -38,12 +45,13 @@ def register(commands: Commands) -> None:
     parser.add_argument(
         "--scaling", action="store_true", help="weak and strong scaling on 1, 2, 4, ... devices"
     )
+    parser.add_argument("--target", metavar="GPU", help="h100: compile for GPUs that are not here, and count")
+    parser.add_argument("--pack", type=int, metavar="N", help="with --target: N seeds in one step")
     parser.add_argument(
         "--out",
         type=Path,
-        default=Path("build"),
         metavar="DIR",
-        help="for --scaling's JSON and plot (default: build)",
+        help="for --scaling's JSON and plot (default: build), or --target's step.hlo",
     )
     parser.add_argument(
         "--profile",
@@ -57,7 +65,7 @@ def register(commands: Commands) -> None:
     add_hosts(parser)
     add_json(parser)
     add_overrides(parser)
-    parser.set_defaults(run=run, runs_model=lambda args: True)
+    parser.set_defaults(run=run, runs_model=lambda args: not args.target)
 
 
 def _cells(row: Mapping[str, object]) -> dict[str, str]:
@@ -68,7 +76,33 @@ def _cells(row: Mapping[str, object]) -> dict[str, str]:
     }
 
 
+def _count_for_target(args: argparse.Namespace) -> None:
+    if unfit := [name for name in ("data", "scaling", "profile", "hosts") if getattr(args, name)]:
+        raise UserError(f"--target runs nothing, so it takes no --{unfit[0]}.")
+
+    from vcc_jax.benchmark.target import bench_target
+    from vcc_jax.evaluation.display import format_table
+
+    pack = 1 if args.pack is None else args.pack
+    counts = bench_target(
+        args.config, args.overrides, target=args.target, devices=args.devices, pack=pack, out=args.out
+    )
+    if args.json:
+        return print_json(counts)
+    print(
+        f"One step of {args.config} on each {counts['target']}\n\n{format_table(list(_cells(counts).items()))}"
+    )
+    advice = "It does not fit: lower train.batch_size, or set train.microbatch_size or remat=true."
+    print(f"\n{'It fits.' if counts['fits'] else advice} These are the compiler's counts, not speeds.")
+
+
 def run(args: argparse.Namespace) -> None:
+    if args.target:
+        return _count_for_target(args)
+    if args.pack is not None:
+        raise UserError("--pack needs --target. `vcc sweep --pack N` trains in packs.")
+    args.out = args.out or Path("build")
+
     from vcc_jax.benchmark.measure import Measurement, bench
     from vcc_jax.benchmark.scaling import Scaling, bench_scaling
     from vcc_jax.evaluation.display import format_table

@@ -1,0 +1,159 @@
+"""`bench_target`: compiles the training step for GPUs that are not here, and counts what it would do."""
+
+import dataclasses
+import importlib.util
+import logging
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple, TypedDict
+
+import jax
+from jax.experimental.topologies import get_topology_desc
+
+from vcc_jax.benchmark.hlo_counts import operations
+from vcc_jax.benchmark.workload import first_step, made_up_examples, made_up_method
+from vcc_jax.configuration.schema import Config
+from vcc_jax.errors import UserError, choose
+from vcc_jax.files import local_path, write_atomically
+from vcc_jax.ops.platform import tracing_for
+from vcc_jax.resolution.loading import ConfigSource, load_config
+from vcc_jax.runtime.devices import Devices
+from vcc_jax.runtime.executables import Signature
+from vcc_jax.runtime.memory import total_bytes
+from vcc_jax.sweeps.packing import check_pack
+from vcc_jax.training import pack_programs
+from vcc_jax.training.checks import check_config
+from vcc_jax.training.sharing import differing_extras
+
+log = logging.getLogger(__name__)
+
+MAX_DEVICES = 1024
+_PER_NODE = 8
+_JAXS_SHARE = 0.75  # Of a GPU's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise.
+
+
+class Target(NamedTuple):
+    name: str
+    memory: int
+    description: str  # In the text form of XLA's GpuTargetConfigProto.
+
+
+_H100_MEMORY = 84_942_979_072
+TARGETS = {
+    "h100": Target(
+        "NVIDIA H100 80GB HBM3",
+        _H100_MEMORY,
+        f"""gpu_device_info {{
+          cuda_compute_capability {{ major: 9 feature_extension: ACCELERATED_FEATURES }}
+          core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+          threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+          block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+          registers_per_block_limit: 65536 registers_per_core_limit: 65536
+          shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
+          l2_cache_size: 52428800 device_memory_size: {_H100_MEMORY} memory_bandwidth: 3352320000000
+        }}
+        platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
+        dnn_version_info {{ major: 9 minor: 24 patch: 0 }}""",
+    )
+}
+
+
+class Counts(TypedDict):
+    """Of one step on one of the devices. They are no speeds: nothing is run or tuned."""
+
+    config: str
+    target: str
+    devices: int
+    precision: str
+    batch_size: int  # Over all devices.
+    pack: int  # The seeds that share the step.
+    launches: int
+    all_reduces: int
+    sorts: int
+    traffic_gb: float  # The launches' operands and results.
+    memory_gb: float
+    fits: bool  # In the memory that JAX takes by default.
+    compile_s: float
+
+
+def _absent_devices(target: Target, count: int) -> Devices:
+    if not 1 <= count <= MAX_DEVICES or (count > _PER_NODE and count % _PER_NODE):
+        raise UserError(
+            f"--devices must be from 1 to {_PER_NODE}, or whole nodes of {_PER_NODE} up to {MAX_DEVICES}."
+        )
+    if not importlib.util.find_spec("jax_plugins"):
+        raise UserError('--target needs the CUDA compiler, but no GPU or driver: pip install ".[cuda]".')
+    if not jax.config.values["jax_platforms"] and not Path("/dev/nvidiactl").exists():
+        jax.config.update("jax_platforms", "cpu")  # Else the plugin looks for a driver, and does not load.
+    nodes = -(-count // _PER_NODE)
+    layout = f"1x{nodes}x{count // nodes}"
+    try:
+        return Devices(
+            tuple(get_topology_desc("", "cuda", target_config=target.description, topology=layout).devices)
+        )
+    except (NotImplementedError, RuntimeError) as error:
+        raise UserError(
+            f'JAX\'s CUDA compiler did not load ({error}). Install it with pip install ".[cuda]", and set '
+            "JAX_PLATFORMS=cpu if this program uses JAX before it asks for a target."
+        ) from error
+
+
+def lower_for(config: Config, devices: Devices, pack: int) -> jax.stages.Lowered:
+    """The step that training would compile there."""
+    method, host = made_up_method(config), Devices(tuple(jax.local_devices()[:1]))
+    steps = [first_step(dataclasses.replace(config, seed=seed), method, host) for seed in range(pack)]
+    program = dataclasses.replace(steps[0].program, devices=devices)
+    slots = devices.slots(config.train.batch_size, steps[0].slots.shape[1])
+    with method.numerics(), tracing_for("cuda"):
+        state = Signature.of(steps[0].fresh_state(method.variable_shapes()))
+        examples, extras = Signature.of((made_up_examples(method, slots), steps[0].extras(0))).stand_ins()
+        if pack == 1:
+            single = pack_programs.single(program, state, joins=True)
+            return single.step.function.lower(single.stand_ins(state), examples, extras)
+        arguments = Signature.of((state.stand_ins(), examples, extras))
+        differing = differing_extras(steps, [range(1)] * pack)
+        form = pack_programs.vectorised(
+            program, arguments, (True,) * (len(arguments.leaves) - len(differing)) + differing
+        )
+        return form.step.function.lower(form.stand_ins(state, pack), [examples] * pack, [extras] * pack)
+
+
+def bench_target(
+    config: ConfigSource,
+    overrides: Mapping[str, object] | None = None,
+    *,
+    target: str = "h100",
+    devices: int | None = None,
+    pack: int = 1,
+    out: str | Path | None = None,
+) -> Counts:
+    """`train.batch_size` is over all `devices`. `pack` seeds share the step. `out` gets it as step.hlo."""
+    config, gpu = load_config(config, overrides), choose(TARGETS, target.lower(), "target")
+    check_config(config)
+    check_pack(pack)
+    absent = _absent_devices(gpu, 1 if devices is None else devices)
+    log.info(
+        f"Compiling {config.name} at batch {config.train.batch_size} for {len(absent.all)} x {gpu.name}."
+    )
+    started = time.perf_counter()
+    compiled = lower_for(config, absent, pack).compile()
+    seconds, text, memory = time.perf_counter() - started, compiled.as_text() or "", total_bytes(compiled)
+    if out is not None:
+        write_atomically(local_path(out) / "step.hlo", text)
+    found = list(operations(text))
+    return Counts(
+        config=config.name,
+        target=gpu.name,
+        devices=len(absent.all),
+        precision=config.precision,
+        batch_size=config.train.batch_size,
+        pack=pack,
+        launches=sum(one.times for one in found if one.is_launch),
+        all_reduces=sum(one.times for one in found if one.kind in ("all-reduce", "all-reduce-start")),
+        sorts=sum(one.times for one in found if one.kind == "sort" or "RadixSort" in one.details),
+        traffic_gb=sum(one.times * one.bytes for one in found if one.is_launch) / 1e9,
+        memory_gb=memory / 1e9,
+        fits=memory <= _JAXS_SHARE * gpu.memory,
+        compile_s=seconds,
+    )

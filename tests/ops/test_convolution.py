@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from vcc_jax.ops.convolution import conv, paired_linear, upsample
+from vcc_jax.ops.convolution import by_group, conv, paired_linear, upsample
 from vcc_jax.ops.cpu import patches
 from vcc_jax.ops.plain import plain_conv
 from vcc_jax.ops.platform import tracing_for
@@ -87,7 +87,7 @@ def test_paired_linear_is_a_grouped_convolution_of_interleaved_channels():
     with jax.enable_x64():
         expected = plain_conv(interleaved, kernel[None, None], groups=4)
         np.testing.assert_allclose(
-            paired_linear(jnp.array(first), jnp.array(second), kernel), expected, atol=1e-12
+            paired_linear(jnp.array(first), jnp.array(second), by_group(kernel, 4)), expected, atol=1e-12
         )
 
 

@@ -15,7 +15,7 @@ from vcc_jax.configuration.schema import Config
 from vcc_jax.ops.platform import tracing_for
 from vcc_jax.runtime.devices import Devices
 from vcc_jax.runtime.executables import Signature
-from vcc_jax.runtime.forward import Forward
+from vcc_jax.runtime.forward import Forward, with_folded
 from vcc_jax.runtime.memory import total_bytes
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.tasks.choice import task_type
@@ -106,7 +106,9 @@ class Workload:
     @functools.cached_property
     def _variables(self) -> Variables:
         with self.method.numerics():
-            return self.devices.replicate(self.pack.state(0).variables)
+            return with_folded(
+                self.method, self.devices, self.devices.replicate(self.pack.state(0).variables)
+            )
 
     def predict(self, size: int) -> Float[np.ndarray, "b classes"]:
         return np.asarray(self._forward(self._variables, self._prediction_batch(size))["probabilities"])

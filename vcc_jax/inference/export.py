@@ -26,6 +26,7 @@ from vcc_jax.files import local_path, write_atomically
 from vcc_jax.imaging.decoded import WHITE
 from vcc_jax.inference.ensemble import Ensemble
 from vcc_jax.inference.predictor import Predictor, load
+from vcc_jax.layers.folding import FOLDED
 from vcc_jax.ops.platform import tracing_for
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.forward import SMALL_OUTPUTS, select_outputs
@@ -138,6 +139,7 @@ def _trace(predictor: Predictor, gaze: bool) -> tuple[jax.export.Exported, list[
     model = _Standalone(method, method.cast(predictor.summary), predictor.needs_gaze, blank)
     # Kernels tuned for a CPU may be slow or missing elsewhere; a TPU's are plain XLA.
     with method.numerics(), tracing_for("tpu"), _without_source_paths():
+        variables |= {FOLDED: jax.device_get(jax.jit(method.folded)(variables))}
         keys = model.used_fields(variables)
         exporter = jax.export.export(jax.jit(model.function(variables, keys)), platforms=PLATFORMS)
         return exporter(*model.arguments(keys)), keys

@@ -28,8 +28,8 @@ from vcc_jax.records.bit_depth import with_bit_depth
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import Slot
 from vcc_jax.runtime.devices import select_devices
-from vcc_jax.runtime.forward import USUAL_OUTPUTS, Compute, Forward, HostOutputs
-from vcc_jax.runtime.method import Method
+from vcc_jax.runtime.forward import USUAL_OUTPUTS, Compute, Forward, HostOutputs, with_folded
+from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.run_files import read_summary
 from vcc_jax.tasks.task import Validation
 
@@ -71,6 +71,9 @@ class Predictor(Predicts):
             self.variables = self.devices.replicate(
                 self.method.cast(saved.shaped_like(self.method.variable_shapes()))
             )
+        self._folded: dict[
+            bool, tuple[Variables, Variables]
+        ] = {}  # With the variables that they were made from.
         # Each holds a copy of the summary on the devices.
         self._forward = functools.cache(
             functools.partial(Forward, devices=self.devices, summary=self.summary)
@@ -109,6 +112,13 @@ class Predictor(Predicts):
         model = self.method.model.with_gaze() if gaze else None
         return self.method if model is None else dataclasses.replace(self.method, model=model)
 
+    def _folded_for(self, gaze: bool) -> Variables:
+        source, folded = self._folded.get(gaze, ({}, {}))
+        if source is not self.variables:
+            folded = with_folded(self.method_for(gaze), self.devices, self.variables)
+            self._folded[gaze] = self.variables, folded
+        return folded
+
     def outputs(
         self,
         load: Callable[[int], Example],
@@ -122,7 +132,8 @@ class Predictor(Predicts):
         """The outputs for examples 0 to count - 1. `compute` and `names` are as for `Forward`."""
         size = min(count, batch_size or self.settings.train.batch_size)
         forward = self._forward(self.method_for(gaze), compute=compute, names=names)
-        outputs = forward.each(self.variables, load, count, size, longest)
+        variables = self._folded_for(gaze) if compute is Method.predict else self.variables
+        outputs = forward.each(variables, load, count, size, longest)
         for output in tqdm(outputs, total=count, unit="image", disable=None, leave=False, delay=1):
             if not np.isfinite(output["probabilities"]).all():
                 raise UserError(f"The weights of {self.run} give probabilities that are not finite.")

@@ -12,8 +12,10 @@ from jaxtyping import Array, Bool, Float, Int
 from vcc_jax.layers.backbone import feature_maps
 from vcc_jax.layers.basic import Dropout, Linear
 from vcc_jax.layers.context import Context
+from vcc_jax.layers.folding import FOLDED
 from vcc_jax.layers.reuse import reusable
 from vcc_jax.ops.elementwise import widen
+from vcc_jax.ops.platform import materialise
 
 INSTANCES = "instances"
 
@@ -43,10 +45,13 @@ def encode_patches(
     )
 
     def encode(module: nn.Module, images: Array, real: Array | None) -> Array:
-        return widen(feature_maps(module, images, dataclasses.replace(inner, valid=real))[-1]).mean((1, 2))
+        last = feature_maps(module, images, dataclasses.replace(inner, valid=real))[-1]
+        return materialise(widen(last)).mean((1, 2))  # Fused with the mean, the last product runs slowly.
 
     over_instances = functools.partial(nn.vmap, in_axes=1, out_axes=1, axis_name=INSTANCES)
-    mapped = over_instances(encode, {"params": None, "batch_stats": None}, split_rngs={"params": False})
+    mapped = over_instances(
+        encode, {"params": None, "batch_stats": None, FOLDED: None}, split_rngs={"params": False}
+    )
     return reusable("/".join(backbone.path), mapped(backbone, patches, valid))
 
 

@@ -1,6 +1,7 @@
 """Linear maps, convolutions, batch norm and dropout. Each computes in its input's dtype."""
 
 import zlib
+from collections.abc import Callable
 from typing import TypeVar
 
 import flax.linen as nn
@@ -11,10 +12,12 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from vcc_jax.errors import UserError
 from vcc_jax.layers.context import Context
+from vcc_jax.layers.folding import folded, is_folding
 from vcc_jax.layers.initialisers import Initialiser, constant, fan_in_uniform
 from vcc_jax.ops import convolution, norm_groups, normalisation
 
 ModuleType = TypeVar("ModuleType", bound=type[nn.Module])
+Gain = Float[Array, " d"] | None  # A factor on each output, which `normed` folds into the kernel.
 
 
 def checkpointed(module: ModuleType, context: Context) -> ModuleType:
@@ -30,6 +33,10 @@ def parameter(module: nn.Module, name: str, initialiser: Initialiser, shape: tup
         return jnp.asarray(module.param(name, initialiser, shape))
 
 
+def _scaled(weights: Array, gain: Gain, like: Array) -> Array:
+    return (weights if gain is None else weights * gain).astype(like.dtype)
+
+
 class Conv(nn.Module):
     """A convolution that pads size // 2 on every side."""
 
@@ -41,11 +48,17 @@ class Conv(nn.Module):
     kernel_init: Initialiser = fan_in_uniform
 
     @nn.compact
-    def __call__(self, x: Float[Array, "b h w c"]) -> Float[Array, "b h/stride w/stride d"]:
+    def __call__(
+        self, x: Float[Array, "b h w c"], gain: Gain = None
+    ) -> Float[Array, "b h/stride w/stride d"]:
         shape = (self.size, self.size, x.shape[-1] // self.groups, self.features)
-        kernel = parameter(self, "kernel", self.kernel_init, shape).astype(x.dtype)
+        kernel = _scaled(parameter(self, "kernel", self.kernel_init, shape), gain, x)
+        if is_folding(self) and (
+            gain is not None or convolution.has_transform(kernel, self.stride, self.groups)
+        ):
+            kernel = folded(self, "kernel", lambda: convolution.transformed(kernel, self.stride, self.groups))
         y = convolution.conv(x, kernel, self.stride, self.groups)
-        return y + parameter(self, "bias", constant(0), shape[-1:]).astype(x.dtype) if self.use_bias else y
+        return y + _scaled(parameter(self, "bias", constant(0), shape[-1:]), gain, x) if self.use_bias else y
 
 
 class Linear(nn.Module):
@@ -57,10 +70,13 @@ class Linear(nn.Module):
     bias_init: Initialiser = constant(0)
 
     @nn.compact
-    def __call__(self, x: Float[Array, "*b c"]) -> Float[Array, "*b d"]:
+    def __call__(self, x: Float[Array, "*b c"], gain: Gain = None) -> Float[Array, "*b d"]:
         shape = (x.shape[-1], self.features)
-        y = convolution.linear(x, parameter(self, "kernel", self.kernel_init, shape).astype(x.dtype))
-        return y + parameter(self, "bias", self.bias_init, shape[-1:]).astype(x.dtype) if self.use_bias else y
+        kernel = _scaled(parameter(self, "kernel", self.kernel_init, shape), gain, x)
+        y = convolution.linear(x, kernel if gain is None else folded(self, "kernel", lambda: kernel))
+        return (
+            y + _scaled(parameter(self, "bias", self.bias_init, shape[-1:]), gain, x) if self.use_bias else y
+        )
 
 
 class Upsample(nn.Module):
@@ -69,10 +85,14 @@ class Upsample(nn.Module):
     features: int
 
     @nn.compact
-    def __call__(self, x: Float[Array, "b h w c"]) -> Float[Array, "b 2*h 2*w d"]:
-        kernel = parameter(self, "kernel", fan_in_uniform, (2, 2, x.shape[-1], self.features))
-        bias = parameter(self, "bias", constant(0), (self.features,))
-        return convolution.upsample(x, kernel.astype(x.dtype)) + bias.astype(x.dtype)
+    def __call__(self, x: Float[Array, "b h w c"], gain: Gain = None) -> Float[Array, "b 2*h 2*w d"]:
+        kernel = _scaled(
+            parameter(self, "kernel", fan_in_uniform, (2, 2, x.shape[-1], self.features)), gain, x
+        )
+        bias = _scaled(parameter(self, "bias", constant(0), (self.features,)), gain, x)
+        return (
+            convolution.upsample(x, kernel if gain is None else folded(self, "kernel", lambda: kernel)) + bias
+        )
 
 
 class BatchNorm(nn.Module):
@@ -88,6 +108,9 @@ class BatchNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "b ... c"], context: Context) -> Float[Array, "b ... c"]:
+        if is_folding(self):
+            gain, offset = self.affine()
+            return (x * gain + offset).astype(x.dtype)
         shape = x.shape[-1:]
         scale = parameter(self, "scale", constant(1), shape)
         bias = parameter(self, "bias", constant(0), shape)
@@ -110,6 +133,25 @@ class BatchNorm(nn.Module):
             )
         return y
 
+    @nn.nowrap
+    def affine(self) -> tuple[Float[Array, " c"], Float[Array, " c"]]:
+        """In prediction, it multiplies by the first and adds the second."""
+
+        def make() -> tuple[Array, Array]:
+            params, statistics = self.variables["params"], self.variables["batch_stats"]
+            gain = params["scale"] * jax.lax.rsqrt(statistics["variance"] + self.epsilon)
+            return gain, params["bias"] - (statistics["mean"] - params.get("input_bias", 0.0)) * gain
+
+        return folded(self, "affine", make)
+
+
+def normed(layer: Callable[..., Array], norm: BatchNorm, x: Array, context: Context) -> Array:
+    """`norm(layer(x))`, for a layer that takes a `Gain`. In prediction, the two become one."""
+    if not is_folding(norm):
+        return norm(layer(x), context)
+    gain, offset = norm.affine()
+    return (layer(x, gain) + offset).astype(x.dtype)
+
 
 @jax.jit
 def _track(
@@ -129,11 +171,12 @@ class ConvNorm(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "b ... c"], context: Context) -> Float[Array, "b ... d"]:
         init = self.kernel_init
+        layer: Linear | Conv
         if self.size == 1:
-            x = Linear(self.features, use_bias=False, kernel_init=init, name="conv")(x)
+            layer = Linear(self.features, use_bias=False, kernel_init=init, name="conv")
         else:
-            x = Conv(self.features, self.size, self.stride, use_bias=False, kernel_init=init, name="conv")(x)
-        return BatchNorm(input_bias=True, name="norm")(x, context)
+            layer = Conv(self.features, self.size, self.stride, use_bias=False, kernel_init=init, name="conv")
+        return normed(layer, BatchNorm(input_bias=True, name="norm"), x, context)
 
 
 def keys_for(module: nn.Module, keys: PRNGKeyArray) -> PRNGKeyArray:

@@ -6,8 +6,9 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from vcc_jax.layers.basic import BatchNorm, Conv, ConvNorm, Upsample, checkpointed, parameter
+from vcc_jax.layers.basic import BatchNorm, Conv, ConvNorm, Upsample, checkpointed, normed, parameter
 from vcc_jax.layers.context import Context
+from vcc_jax.layers.folding import folded
 from vcc_jax.layers.graph import GraphBlock
 from vcc_jax.layers.initialisers import constant, fan_in_uniform
 from vcc_jax.ops.convolution import upsample
@@ -35,7 +36,7 @@ class MapHead(nn.Module):
     def __call__(self, x: Float[Array, "b h w c"], context: Context) -> Float[Array, "b 4*h 4*w channels"]:
         width = x.shape[-1]
         x = nn.relu(ConvNorm(width, 3, name="first")(x, context))
-        x = nn.relu(BatchNorm(name="norm")(Upsample(width // 2, name="up1")(x), context))
+        x = nn.relu(normed(Upsample(width // 2, name="up1"), BatchNorm(name="norm"), x, context))
         x = nn.relu(ConvNorm(width // 2, 3, name="second")(x, context))
         # The last upsampling and the output layer have nothing between them. As one layer, they never
         # make the many-channelled map at full size.
@@ -43,7 +44,8 @@ class MapHead(nn.Module):
         up_bias = parameter(self, "up2_bias", constant(0), (width // 4,))
         out = parameter(self, "out_kernel", fan_in_uniform, (width // 4, self.channels))
         out_bias = parameter(self, "out_bias", constant(self.initial_bias), (self.channels,))
-        return upsample(x, (up @ out).astype(x.dtype)) + (up_bias @ out + out_bias)
+        kernel, bias = folded(self, "out", lambda: ((up @ out).astype(x.dtype), up_bias @ out + out_bias))
+        return upsample(x, kernel) + bias
 
 
 class Decoder(nn.Module):

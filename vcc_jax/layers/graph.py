@@ -7,11 +7,12 @@ import flax.linen as nn
 from einops import rearrange
 from jaxtyping import Array, Float
 
-from vcc_jax.layers.basic import BatchNorm, ConvNorm, parameter
+from vcc_jax.layers.basic import BatchNorm, ConvNorm, Gain, normed, parameter
 from vcc_jax.layers.context import Context
+from vcc_jax.layers.folding import folded
 from vcc_jax.layers.initialisers import he_normal
 from vcc_jax.layers.notices import notice
-from vcc_jax.ops.convolution import paired_linear
+from vcc_jax.ops.convolution import by_group, paired_linear
 from vcc_jax.ops.distances import Graph
 from vcc_jax.ops.elementwise import gelu
 from vcc_jax.ops.neighbours import find_neighbours, neighbour_max, within_reach
@@ -68,10 +69,17 @@ class GraphBlock(nn.Module):
         _notice_lowering(self.neighbours, self.dilation, graph.candidates.shape[1])
         neighbours = find_neighbours(graph, self.neighbours, self.dilation, alpha, offset)
 
-        gap = neighbour_max(graph.candidates, neighbours).reshape(u.shape) - u
+        largest = neighbour_max(graph.candidates, neighbours).reshape(u.shape)
         kernel = parameter(self, "mix", he_normal, (2 * channels // GROUPS, 2 * channels))
-        mixed = paired_linear(u, gap, kernel.astype(u.dtype))
-        mixed = BatchNorm(input_bias=True, name="mix_norm")(mixed, context)
+
+        def mix(u: Array, gain: Gain = None) -> Array:
+            if gain is None:
+                return paired_linear(u, largest - u, by_group(kernel.astype(u.dtype), GROUPS))
+            # The subtraction is linear too, so it moves into the kernel.
+            merged = (kernel * gain).at[::2].add(-kernel[1::2] * gain).astype(u.dtype)
+            return paired_linear(u, largest, folded(self, "mix_kernels", lambda: by_group(merged, GROUPS)))
+
+        mixed = normed(mix, BatchNorm(input_bias=True, name="mix_norm"), u, context)
         # Left to fuse, each block's sum would be made again from all the earlier blocks' terms.
         x = materialise(x + layer(channels, name="project")(gelu(mixed), context))
 

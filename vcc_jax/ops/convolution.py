@@ -10,7 +10,11 @@ from vcc_jax.ops.platform import uses_cpu_kernels
 def conv(
     x: Float[Array, "b h w c"], kernel: Float[Array, "k k c/groups d"], stride: int = 1, groups: int = 1
 ) -> Float[Array, "b h/stride w/stride d"]:
-    """An odd-sized convolution that pads k // 2 on every side, also at stride 2."""
+    """An odd-sized convolution that pads k // 2 on every side, also at stride 2. `kernel` may be `transformed`."""
+    if kernel.ndim == 3:
+        from vcc_jax.ops.cpu.winograd import convolve_transformed
+
+        return convolve_transformed(x, kernel)
     if kernel.shape[0] == 1 and groups == 1:
         return linear(x[:, ::stride, ::stride], kernel[0, 0])
     if kernel.shape[0] == kernel.shape[1] and groups == 1 and uses_cpu_kernels():
@@ -25,16 +29,39 @@ def conv(
     return plain_conv(x, kernel, stride, groups)
 
 
+def has_transform(kernel: Float[Array, "k k c/groups d"], stride: int, groups: int) -> bool:
+    if groups > 1 or not uses_cpu_kernels():
+        return False
+    from vcc_jax.ops.cpu.convolution import kernel_suits_winograd
+
+    return kernel_suits_winograd(kernel.shape, kernel.dtype, stride)
+
+
+def transformed(kernel: Float[Array, "k k c/groups d"], stride: int, groups: int) -> Array:
+    """In the form that predicts fastest. The convolution can then no longer be differentiated."""
+    if not has_transform(kernel, stride, groups):
+        return kernel
+    from vcc_jax.ops.cpu.winograd import transform_kernel
+
+    return transform_kernel(kernel)
+
+
 def linear(x: Float[Array, "*b c"], kernel: Float[Array, "c d"]) -> Float[Array, "*b d"]:
     return (x.reshape(-1, x.shape[-1]) @ kernel).reshape(*x.shape[:-1], -1)
 
 
+def by_group(kernel: Float[Array, "2*c/groups d"], groups: int) -> Float[Array, "groups 2*c/groups d/groups"]:
+    """For `paired_linear`, a kernel whose rows alternate between the inputs: first 0, second 0, first 1, ..."""
+    return rearrange(kernel, "(c two) (g d) -> g (two c) d", two=2, g=groups)
+
+
 def paired_linear(
-    first: Float[Array, "*b c"], second: Float[Array, "*b c"], kernel: Float[Array, "2*c/groups d"]
+    first: Float[Array, "*b c"],
+    second: Float[Array, "*b c"],
+    kernels: Float[Array, "groups 2*c/groups d/groups"],
 ) -> Float[Array, "*b d"]:
-    """A grouped linear map of two inputs whose channels alternate: first 0, second 0, first 1, ..."""
-    groups = 2 * first.shape[-1] // kernel.shape[0]
-    kernels = rearrange(kernel, "(c two) (g d) -> g (two c) d", two=2, g=groups)
+    """A grouped linear map of two inputs."""
+    groups = len(kernels)
     pairs = rearrange([first, second], "two ... (g c) -> g (...) (two c)", g=groups)
     return rearrange(pairs @ kernels, "g n d -> n (g d)").reshape(*first.shape[:-1], -1)
 

@@ -84,10 +84,12 @@ def map_rows(function: Callable[[Graph, Int[Array, " rows"]], Arrays], graph: Gr
 
 
 def _whole_range(distances: Callable[[Graph], Matrix], graph: Graph) -> Range:
-    if graph.is_one_block:
-        return extremes(distances(graph), (1, 2))
     lows, highs = map_rows(lambda block, _: extremes(distances(block), (2,)), graph)
     return lows.min(1, keepdims=True), highs.max(1, keepdims=True)
+
+
+def _norm(matrix: Matrix, low: Array, high: Array) -> Matrix:
+    return (matrix - low) * safe_divide(1, high - low)
 
 
 def map_normalised(
@@ -97,15 +99,18 @@ def map_normalised(
 
     `norm` scales one image's whole matrix to [0, 1], and a constant matrix to 0.
     """
-    feature_range = _whole_range(feature_distances, graph)
-    attention_range = _whole_range(attention_distances, graph)
+    if graph.is_one_block:  # Each matrix is made once, so that its gradient passes through the product once.
+        features, attention = feature_distances(graph), attention_distances(graph)
+        low, high = extremes(attention, (1, 2))
+        found = function(_norm(features, *extremes(features, (1, 2))), _norm(attention, low, high))
+        return found, (low == high).reshape(-1)
 
-    def norm(matrix: Matrix, low: Array, high: Array) -> Matrix:
-        return (matrix - low) * safe_divide(1, high - low)
+    feature_range = _whole_range(feature_distances, graph)
+    low, high = _whole_range(attention_distances, graph)
 
     def on_block(block: Graph, _: Array) -> Arrays:
-        features = norm(feature_distances(block), *feature_range)
-        return function(features, norm(attention_distances(block), *attention_range))
+        return function(
+            _norm(feature_distances(block), *feature_range), _norm(attention_distances(block), low, high)
+        )
 
-    low, high = attention_range
     return map_rows(on_block, graph), (low == high).reshape(-1)

@@ -34,7 +34,9 @@ def extremes(x: Array, axes: Axes) -> Pair:
     if uses_cpu_kernels():
         return x.min(axes, keepdims=True), x.max(axes, keepdims=True)
     start = jnp.array(jnp.inf, x.dtype), jnp.array(-jnp.inf, x.dtype)
-    low, high = jax.lax.reduce((x, x), start, lambda a, b: (jnp.minimum(a[0], b[0]), jnp.maximum(a[1], b[1])), axes)
+    low, high = jax.lax.reduce(
+        (x, x), start, lambda a, b: (jnp.minimum(a[0], b[0]), jnp.maximum(a[1], b[1])), axes
+    )
     return jnp.expand_dims(low, axes), jnp.expand_dims(high, axes)
 
 

@@ -45,6 +45,15 @@ def _without_second_copy() -> Iterator[None]:
         jax.config.update(_MINIMUM_TIME, usual)
 
 
+def remembered(recipe: object, trace: Callable[[], str]) -> str:
+    """What `trace` finds out about the program that is made from `recipe`."""
+    if (name := program_name(recipe)) is None:
+        return trace()
+    if (stored := compilation_cache.read(f"fact-{name}")) is None:
+        compilation_cache.write(f"fact-{name}", stored := trace().encode())
+    return stored.decode()
+
+
 class Signature(NamedTuple):
     """The layout, shapes and dtypes of nested arrays. It is hashable."""
 

@@ -10,8 +10,10 @@ import numpy as np
 
 from vcc_jax.batches.batch import Outputs, Summary
 from vcc_jax.batches.examples import DeviceExamples, Example
+from vcc_jax.layers.folding import FOLDED
 from vcc_jax.runtime.devices import AXIS, Devices
-from vcc_jax.runtime.method import Method, Variables
+from vcc_jax.runtime.executables import Executable
+from vcc_jax.runtime.method import Collection, Method, Variables
 from vcc_jax.tasks.task import Task
 
 SMALL_OUTPUTS = ("probabilities", "log_probabilities", "heads", "attention", "patch_weights")
@@ -35,15 +37,31 @@ def select_outputs(outputs: Mapping[str, object], names: Sequence[str]) -> dict[
 
 
 @functools.lru_cache(maxsize=16)
-def _compiled(
-    method: Method, devices: Devices, compute: Compute, names: tuple[str, ...]
-) -> jax.stages.Wrapped:
+def _compiled(method: Method, devices: Devices, compute: Compute, names: tuple[str, ...]) -> Executable:
     def predict(variables: Variables, examples: DeviceExamples, extras: _Extras) -> dict[str, object]:
         outputs = compute(method.with_model(**extras.model), variables, examples, extras.summary)
         kept = select_outputs({**outputs, **select_outputs(examples, BAG_FIELDS)}, names)
         return jax.lax.all_gather(kept, AXIS, tiled=True) if len(devices.all) > 1 else kept
 
-    return devices.pmap(predict)
+    return Executable(
+        devices.pmap(predict), devices.all, "the forward pass", ("forward", method, compute, names)
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _folding(method: Method, devices: Devices) -> Executable:
+    def fold(variables: Variables, _: np.ndarray, numbers: dict[str, float]) -> Collection:
+        return method.with_model(**numbers).folded(variables)
+
+    return Executable(devices.pmap(fold), devices.all, "the folding of weights", ("folding", method))
+
+
+def with_folded(method: Method, devices: Devices, variables: Variables) -> Variables:
+    """Replicated variables, with the weights that make `Method.predict` faster. It then has no gradient."""
+    static, numbers = method.split_traced()
+    with method.numerics():
+        placeholders = np.zeros(len(devices.local), np.float32)
+        return variables | {FOLDED: _folding(static, devices)(variables, placeholders, method.cast(numbers))}
 
 
 def _in_float64(outputs: HostOutputs, task: type[Task]) -> HostOutputs:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,11 +20,13 @@ from vcc_jax.batches.inputs import Input, build_input
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError, some
 from vcc_jax.layers.context import Context
+from vcc_jax.layers.folding import FOLDED
 from vcc_jax.layers.reuse import Marked, reusing
 from vcc_jax.models.base import Model
 from vcc_jax.models.registry import build_model
 from vcc_jax.ops.elementwise import widen
 from vcc_jax.runtime.devices import Tree
+from vcc_jax.runtime.executables import remembered
 from vcc_jax.tasks.single_label import SingleLabel
 from vcc_jax.tasks.task import Task
 
@@ -167,9 +170,21 @@ class Method:
         return self.cast({"batch_stats": {}} | variables)
 
     def variable_shapes(self) -> Variables:
+        shapes: dict[str, list[int]] = json.loads(remembered(("shapes", self), self._traced_shapes))
+        flat = {path: jax.ShapeDtypeStruct(shape, self.wide_dtype) for path, shape in shapes.items()}
+        return {"params": {}, "batch_stats": {}} | unflatten_dict(flat, sep="\n")
+
+    def _traced_shapes(self) -> str:
         with self.numerics():
             shapes = jax.eval_shape(self._init, jax.random.key(0))
-        return jax.tree.map(lambda like: jax.ShapeDtypeStruct(like.shape, self.wide_dtype), shapes)
+        return json.dumps({path: like.shape for path, like in flatten_dict(shapes, sep="\n").items()})
+
+    def folded(self, variables: Variables) -> Collection:
+        """What `predict` would work out from the weights at every call. Give it there as `variables[FOLDED]`."""
+        summary = self.cast(blank_summary(self.canvas, self.model.classes))
+        batch = self.batch(*jax.tree.map(jnp.asarray, (self.blank_examples(1), summary)))
+        _, made = self.model.apply(variables, batch, self._with_task(Context()), mutable=[FOLDED])
+        return dict(made.get(FOLDED, {}))
 
     def reusing(self, stored: Mapping[str, Array]) -> contextlib.AbstractContextManager[Marked]:
         """Wraps one pass, whose backbones' results are marked. Of a bag, only its patches' means are."""

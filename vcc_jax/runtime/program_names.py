@@ -114,7 +114,7 @@ def program_name(recipe: object) -> str | None:
         described = _described(recipe)
     except _Foreign:
         return None
-    return None if _is_patched() else digest_of(_source_digest(), described)
+    return None if _is_patched() else digest_of(_source_digest(), _versions(), described)
 
 
 def digest_of(*parts: object) -> str:

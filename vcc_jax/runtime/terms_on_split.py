@@ -17,6 +17,7 @@ from vcc_jax.runs.fingerprints import compilation_key
 from vcc_jax.runtime.devices import AXIS, Devices
 from vcc_jax.runtime.forward import USUAL_OUTPUTS, Forward, HostOutputs
 from vcc_jax.runtime.method import Method, Variables
+from vcc_jax.runtime.program_names import NOT_IN_NAME
 from vcc_jax.runtime.terms import Terms, prediction_pass
 
 # The traced options travel to the devices beside the weights, and the sums come back beside the outputs.
@@ -48,7 +49,7 @@ class _PredictWithTerms:
     """A `Compute`. Equal ones share their compilation."""
 
     terms: Terms = dataclasses.field(compare=False)
-    code: tuple[int | str, ...]  # It stands for the terms.
+    code: tuple[int | str, ...] = dataclasses.field(metadata=NOT_IN_NAME)  # It stands for the terms.
     devices: int
     size: int  # Of a batch over all devices, without the padding that lets them share it evenly.
 

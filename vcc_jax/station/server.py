@@ -80,7 +80,7 @@ class Station:
             secret = lasting_token(self.out, self.readings.secret, new_token) if needs_token else None
             guard = Guard(host, secret, allow_hosts)
             if assistant:
-                logger.info("Compiling the model.")
+                logger.info("Preparing the model.")
                 assistant.warm_up()
             find_stays(np.array([[0, 0, 0, 1], [1, 0, 0, 1.0]]), 1, 1)  # Imports I2MC before a reader waits.
             self.app = create_app(self.study, self.readings, guard, assistant)

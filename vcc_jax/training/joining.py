@@ -32,7 +32,9 @@ class Joining:
     @classmethod
     def of_state(cls, leaves: Sequence[tuple[KeyPath, AnyArray]]) -> "Joining":
         """Parameters, statistics and each of the optimiser's moments have stacks of their own."""
-        return cls([small_kind(leaf, (key for key in path if not isinstance(key, DictKey))) for path, leaf in leaves])
+        return cls(
+            [small_kind(leaf, (key for key in path if not isinstance(key, DictKey))) for path, leaf in leaves]
+        )
 
     def join(self, arrays: Sequence[AnyArray]) -> list[AnyArray]:
         stack = jnp.stack if any(isinstance(array, jax.Array) for array in arrays) else np.stack

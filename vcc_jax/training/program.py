@@ -251,14 +251,20 @@ class Program:
         trained, frozen = split_params(state.params, self.freeze)
         numbers, optimizer_state = extras.numbers.optimizer, state.optimizer
         # A user's optimiser may go by a parameter's name, shape or norm.
-        stacks = Stacks(trained, numbers.rate_factors or ()) if self._joins and isinstance(self.optimizer, str) else None
+        stacks = (
+            Stacks(trained, numbers.rate_factors or ())
+            if self._joins and isinstance(self.optimizer, str)
+            else None
+        )
         if stacks:
             gradients, optimizer_state, trained = stacks.stacked((gradients, optimizer_state, trained))
         gradients, norm = self._summed(gradients)
         if not self.keeps_parts_apart:
             # Waiting for the norm tells XLA that nothing still reads a parameter, so it updates them in place.
             numbers = numbers._replace(learning_rate=jnp.where(jnp.isfinite(norm), numbers.learning_rate, 0))
-        updates, optimizer_state = build_optimizer(self.optimizer, numbers).update(gradients, optimizer_state, trained)
+        updates, optimizer_state = build_optimizer(self.optimizer, numbers).update(
+            gradients, optimizer_state, trained
+        )
         trained = optax.apply_updates(trained, updates)
         if stacks:
             optimizer_state, trained = stacks.unstacked((optimizer_state, trained))

@@ -21,8 +21,12 @@ _BUCKET = 10**7
 def global_norm(arrays: Iterable[Array]) -> Float[Array, ""]:
     """Small arrays are joined first, since each distinct shape would be another kernel to compile."""
     flat = [array.ravel() for array in arrays]
-    joined = jnp.concatenate([jnp.zeros(0, jnp.float32), *(part for part in flat if part.size < _SMALL_ARRAY)])
-    squares = [jnp.sum(part * part) for part in [*(part for part in flat if part.size >= _SMALL_ARRAY), joined]]
+    joined = jnp.concatenate(
+        [jnp.zeros(0, jnp.float32), *(part for part in flat if part.size < _SMALL_ARRAY)]
+    )
+    squares = [
+        jnp.sum(part * part) for part in [*(part for part in flat if part.size >= _SMALL_ARRAY), joined]
+    ]
     return jnp.sqrt(jnp.stack(squares).sum())
 
 
@@ -68,7 +72,9 @@ class Stacks:
         return _for_dicts(tree, self._firsts, self._paths, self._joining.part)
 
 
-def _for_dicts(tree: optax.OptState, old: list[str], new: list[str], change: Callable[[list], list]) -> optax.OptState:
+def _for_dicts(
+    tree: optax.OptState, old: list[str], new: list[str], change: Callable[[list], list]
+) -> optax.OptState:
     def has_all(node: object) -> bool:
         return isinstance(node, dict) and node.keys() == set(old)
 

@@ -61,7 +61,6 @@ def run(args: argparse.Namespace) -> None:
     loaded = [load_run(args, Path(folder)) for folder in (args.folder, *members)]
     predictor = Ensemble(loaded) if members else loaded[0]
     results = predictor.predict_each(images, args.gaze, outputs=args.outputs)
-    log.info("Compiling, then predicting.")
     errors: list[str] = []
     flagged = 0
 

@@ -4,7 +4,7 @@ import flax.linen as nn
 from jaxtyping import Array, Float
 
 from vcc_jax.layers.backbone import FeatureMaps, Pyramid
-from vcc_jax.layers.basic import BatchNorm, Conv, checkpointed
+from vcc_jax.layers.basic import BatchNorm, Conv, checkpointed, normed
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.initialisers import he_normal
 from vcc_jax.ops.pooling import overlapping_max_pool
@@ -28,11 +28,12 @@ class Block(nn.Module):
             layers = [(self.width, 1, 1), (self.width, 3, self.stride), (4 * self.width, 1, 1)]
         y = x
         for number, layer in enumerate(layers, 1):
-            y = _conv(*layer, f"conv{number}")(nn.relu(y) if number > 1 else y)
-            y = BatchNorm(name=f"bn{number}")(y, context)
+            conv, norm = _conv(*layer, f"conv{number}"), BatchNorm(name=f"bn{number}")
+            y = normed(conv, norm, nn.relu(y) if number > 1 else y, context)
         if self.stride > 1 or y.shape != x.shape:
-            x = _conv(y.shape[-1], 1, self.stride, "downsample_0")(x)
-            x = BatchNorm(name="downsample_1")(x, context)
+            x = normed(
+                _conv(y.shape[-1], 1, self.stride, "downsample_0"), BatchNorm(name="downsample_1"), x, context
+            )
         return nn.relu(x + y)
 
 
@@ -46,7 +47,7 @@ class ResNet(Pyramid):
 
     @nn.compact
     def __call__(self, image: Float[Array, "b h w 3"], context: Context) -> FeatureMaps:
-        x = nn.relu(BatchNorm(name="bn1")(_conv(self.widths[0], 7, 2, "conv1")(image), context))
+        x = nn.relu(normed(_conv(self.widths[0], 7, 2, "conv1"), BatchNorm(name="bn1"), image, context))
         maps = [x]
         x = overlapping_max_pool(x)
         for stage, (depth, width) in enumerate(zip(self.depths, self.widths, strict=True), 1):

@@ -25,11 +25,17 @@ Kernel = Float[Array, "k k c d"]
 _FEWEST_TILES, _NARROWEST, _NARROWEST_FOR_GRADIENT = 96, 32, 16
 
 
+def kernel_suits_winograd(
+    shape: tuple[int, ...], dtype: jnp.dtype, stride: int, narrowest: int = _NARROWEST
+) -> bool:
+    rows, columns, c, d = shape
+    is_precise = dtype != jnp.bfloat16  # As its transforms need.
+    return rows == columns == 3 and stride == 1 and c * d >= narrowest * (c + d) and is_precise
+
+
 def _suits_winograd(x: Maps, kernel_shape: tuple[int, ...], stride: int, narrowest: int) -> bool:
-    size, _, c, d = kernel_shape
-    is_large = winograd.tile_count(x.shape) >= _FEWEST_TILES and c * d >= narrowest * (c + d)
-    is_precise = x.dtype != jnp.bfloat16  # As its transforms need.
-    return size == 3 and stride == 1 and is_large and is_precise
+    has_tiles = winograd.tile_count(x.shape) >= _FEWEST_TILES
+    return has_tiles and kernel_suits_winograd(kernel_shape, x.dtype, stride, narrowest)
 
 
 @functools.partial(jax.jit, static_argnames="stride")
@@ -58,7 +64,9 @@ def _kernel_gradient(x: Maps, gradient: Maps, shape: tuple[int, ...], stride: in
         wide = jnp.promote_types(x.dtype, jnp.float32)
         return jnp.einsum("nc,nd->cd", columns, its_gradient.reshape(-1, d), preferred_element_type=wide)
 
-    total = sum_parts(on_part, (x, gradient), math.prod(gradient.shape[1:3]) * size * size * c)
+    total = sum_parts(
+        on_part, (x, gradient), math.prod(gradient.shape[1:3]) * size * size * c, math.prod(shape)
+    )
     return total.reshape(shape).astype(x.dtype)
 
 

@@ -7,6 +7,7 @@ is itself one matmul, which XLA runs faster on a CPU than the equivalent sums.
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
@@ -50,13 +51,35 @@ def _entries(x: Float[Array, "b h w c"], channels: int) -> int:
     return PATCH**2 * tile_count((1, *x.shape[1:])) * channels
 
 
+def transform_kernel(kernel: Float[Array, "3 3 c d"], flipped: bool = False) -> Float[Array, "36 c d"]:
+    return _transform(
+        _FROM_KERNEL[:, ::-1] if flipped else _FROM_KERNEL, kernel.reshape(9, *kernel.shape[2:])
+    )
+
+
 def convolve(
     x: Float[Array, "b h w c"], kernel: Float[Array, "3 3 c d"], transposed: bool = False
 ) -> Float[Array, "b h w d"]:
     """With `transposed`, the gradient with respect to the input: `x` is then the output's gradient."""
+    return _with_weights(x, transform_kernel(kernel, transposed), transposed)
+
+
+@jax.custom_batching.custom_vmap
+def convolve_transformed(
+    x: Float[Array, "b h w c"], weights: Float[Array, "36 c d"]
+) -> Float[Array, "b h w d"]:
+    return _with_weights(x, weights, False)
+
+
+@convolve_transformed.def_vmap
+def _as_one_batch(_size: int, mapped: list[bool], x: Array, weights: Array) -> tuple[Array, bool]:
+    assert list(mapped) == [True, False], "only the patches of bags are mapped over"
+    y = convolve_transformed(x.reshape(-1, *x.shape[2:]), weights)
+    return y.reshape(*x.shape[:2], *y.shape[1:]), True
+
+
+def _with_weights(x: Float[Array, "b h w c"], weights: Float[Array, "36 c d"], transposed: bool) -> Array:
     _, h, w, _ = x.shape
-    from_kernel = _FROM_KERNEL[:, ::-1] if transposed else _FROM_KERNEL
-    weights = _transform(from_kernel, kernel.reshape(9, *kernel.shape[2:]))
 
     def on_part(part: Array) -> Array:
         products = jnp.einsum("ptd,pcd->ptc" if transposed else "ptc,pcd->ptd", _transformed(part), weights)
@@ -64,7 +87,7 @@ def convolve(
         y = rearrange(tiles, "(i j) (b h w) d -> b (h i) (w j) d", i=TILE, b=len(part), h=math.ceil(h / TILE))
         return unfused(y[:, :h, :w])
 
-    return map_parts(on_part, x, _entries(x, max(kernel.shape)))
+    return map_parts(on_part, x, _entries(x, max(weights.shape[1:])), weights.size)
 
 
 def kernel_gradient(x: Float[Array, "b h w c"], gradient: Float[Array, "b h w d"]) -> Float[Array, "3 3 c d"]:
@@ -74,5 +97,5 @@ def kernel_gradient(x: Float[Array, "b h w c"], gradient: Float[Array, "b h w d"
         tiles = _transform(_FROM_TILE, patches(its_gradient, TILE, TILE, 0))
         return jnp.einsum("ptc,ptd->pcd", _transformed(part), tiles)
 
-    products = sum_parts(on_part, (x, gradient), _entries(x, max(c, d)))
+    products = sum_parts(on_part, (x, gradient), _entries(x, max(c, d)), PATCH**2 * c * d)
     return _transform(_FROM_KERNEL.T, products).reshape(3, 3, c, d)

@@ -1,6 +1,7 @@
 """Work on many files at once. Decoders, hashes and NumPy release the GIL, so threads use every core."""
 
 import collections
+import gc
 import os
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +13,11 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _WAITING_PER_CORE = 4
+
+
+def collect_garbage_rarely() -> None:
+    """For a process of our own. Importing and tracing make millions of objects, which Python would search often."""
+    gc.set_threshold(100_000)
 
 
 def usable_cores() -> int:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import importlib
 import io
 import logging
@@ -15,6 +16,7 @@ from vcc_jax.cli import commands
 from vcc_jax.cli.huge_pages import restart_with_huge_pages, will_run_on_cpu
 from vcc_jax.cli.options import refuse_urls, take_overrides
 from vcc_jax.errors import Interrupted, TrainingError, UserError, machine_fault
+from vcc_jax.parallel import collect_garbage_rarely
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -87,7 +89,9 @@ def command() -> int:
     args, extra = build_parser().parse_known_args()
     if args.runs_model(args) and will_run_on_cpu():
         restart_with_huge_pages()
+    collect_garbage_rarely()
     code = _run(args, extra)
+    gc.freeze()  # Spares the exit a last search through every object.
     if code == 128 + signal.SIGPIPE:  # Otherwise Python complains of the closed pipe again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return code

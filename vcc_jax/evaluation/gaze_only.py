@@ -1,8 +1,8 @@
 """What gaze tells of the label without the image: logistic regression on a few numbers about each reading."""
 
 import numpy as np
+import scipy
 from jaxtyping import Float
-from scipy import optimize, special
 
 from vcc_jax.records.canvas import Frame, resize
 from vcc_jax.records.record import Record
@@ -32,9 +32,9 @@ def _fit(features: Features, truth: Float[np.ndarray, " n"]) -> Float[np.ndarray
     def loss_and_slope(weights: np.ndarray) -> tuple[float, np.ndarray]:
         logits, shrunk = design @ weights, weights * is_weight
         loss = np.sum(np.logaddexp(0, logits) - truth * logits) + shrunk @ shrunk / 2
-        return loss, design.T @ (special.expit(logits) - truth) + shrunk
+        return loss, design.T @ (scipy.special.expit(logits) - truth) + shrunk
 
-    return optimize.minimize(loss_and_slope, np.zeros(design.shape[1]), jac=True, method="L-BFGS-B").x
+    return scipy.optimize.minimize(loss_and_slope, np.zeros(design.shape[1]), jac=True, method="L-BFGS-B").x
 
 
 def gaze_only_probabilities(
@@ -48,5 +48,5 @@ def gaze_only_probabilities(
     for truth in truths.T:
         known = ~np.isnan(truth)
         *weights, intercept = _fit(training[known], truth[known])
-        columns.append(special.expit(scored @ weights + intercept))
+        columns.append(scipy.special.expit(scored @ weights + intercept))
     return task.normalise(np.column_stack(columns))

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 from jaxtyping import Int, UInt8, UInt64
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from vcc_jax.imaging.signatures import BITS, MAX_DIFFERING_BITS
 
@@ -34,11 +32,13 @@ def group_copies(signatures: Sequence[str]) -> list[int]:
     """For each signature, the first place of an image that it is a copy of, directly or through others."""
     distinct = _first_places(sorted(signatures))  # Sorted, so that the order of the rows changes nothing.
     packed, count = _pack(distinct), len(distinct)
-    links = coo_array((count, count), dtype=bool).tocsr()
+    links = scipy.sparse.coo_array((count, count), dtype=bool).tocsr()
     for rows, others in _close_neighbours(packed):
         if len(rows):
-            links += coo_array((np.ones(len(rows), bool), (rows, others)), shape=links.shape)
-    group_of = dict(zip(distinct, connected_components(links, directed=False)[1], strict=True))
+            links += scipy.sparse.coo_array((np.ones(len(rows), bool), (rows, others)), shape=links.shape)
+    group_of = dict(
+        zip(distinct, scipy.sparse.csgraph.connected_components(links, directed=False)[1], strict=True)
+    )
     first: dict[int, int] = {}
     return [
         first.setdefault(group_of[signature], place) if signature else place

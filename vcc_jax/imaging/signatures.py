@@ -7,9 +7,9 @@ import functools
 import hashlib
 
 import numpy as np
+import scipy
 from jaxtyping import Float
 from PIL import Image
-from scipy.fft import dctn
 
 from vcc_jax.imaging.decoded import Levels
 
@@ -51,7 +51,7 @@ def _thumbnail(levels: Levels) -> Float[np.ndarray, "side side"]:
 
 def _texture(levels: Levels) -> Float[np.ndarray, " n"] | None:
     """A unit vector in which faint detail counts as much as the outline that all X-rays share."""
-    spectrum = dctn(_thumbnail(levels), norm="ortho")[:_FREQUENCIES, :_FREQUENCIES]
+    spectrum = scipy.fft.dctn(_thumbnail(levels), norm="ortho")[:_FREQUENCIES, :_FREQUENCIES]
     frequency = np.hypot(*np.indices(spectrum.shape))
     detail = np.where(frequency > 2, spectrum * frequency**1.5, 0).ravel()
     rounding_error = 1e-4 * np.abs(spectrum).max()

@@ -5,7 +5,7 @@ from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy import special
+import scipy
 
 from vcc_jax.errors import UserError, some
 from vcc_jax.inference.given_images import GivenGaze, Image, expand_images
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def log_of_mean(log_probabilities: Sequence[Probabilities]) -> Probabilities:
-    return np.minimum(special.logsumexp(log_probabilities, axis=0) - np.log(len(log_probabilities)), 0)
+    return np.minimum(scipy.special.logsumexp(log_probabilities, axis=0) - np.log(len(log_probabilities)), 0)
 
 
 class Ensemble(Predicts):

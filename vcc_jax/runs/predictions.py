@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 import numpy as np
-from scipy import special
+import scipy
 
 from vcc_jax.errors import UserError, some
 from vcc_jax.files import write_csv
@@ -250,7 +250,7 @@ def _read_log_odds(table: Table, classes: Sequence[str], probabilities: Probabil
     if not set(names) <= set(table.header):
         return None
     log_odds = np.column_stack([_numbers(table, table.header.index(name)) for name in names])
-    wrong = (np.abs(special.expit(log_odds) - probabilities) > _ROUNDING).any(1)
+    wrong = (np.abs(scipy.special.expit(log_odds) - probabilities) > _ROUNDING).any(1)
     if wrong.any():
         raise UserError(
             f"{table.where(int(wrong.argmax()))}: the {_LOG_ODDS} columns disagree with the p_ columns. "

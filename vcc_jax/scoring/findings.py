@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
+import scipy
 from jaxtyping import Float, Int
-from scipy import special
 
 from vcc_jax.scoring.intervals import (
     Draws,
@@ -139,7 +139,7 @@ def _score_one(finding: Finding, units: Units, cut: float | None) -> ScoredCases
         SIDES,
         PRESENT,
         units[finding.rows],
-        threshold=None if cut is None else special.expit(cut),
+        threshold=None if cut is None else scipy.special.expit(cut),
         log_odds=finding.log_odds,
         threshold_log_odds=cut,
     )

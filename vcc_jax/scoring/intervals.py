@@ -4,13 +4,13 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias
 
 import numpy as np
+import scipy
 from jaxtyping import Float, Int
-from scipy import special
 
 from vcc_jax.scoring.results import Estimate
 
 RESAMPLES = 2000
-Z = float(special.ndtri(0.975))
+Z = float(scipy.special.ndtri(0.975))
 _WEIGHTS_AT_ONCE = 500_000
 
 Patients: TypeAlias = Sequence[Hashable] | np.ndarray  # The patient of each case.
@@ -49,7 +49,9 @@ def wilson_bound(value: float, patients: int, lowest: float = 0.0) -> Estimate:
 def logit_interval(value: float, error: float, quantile: float = Z) -> tuple[float, float]:
     """Stays inside 0..1 and leans away from the nearer end. `value` must be strictly inside."""
     reach = quantile * error / (value * (1 - value))
-    return special.expit(special.logit(value) - reach), special.expit(special.logit(value) + reach)
+    return scipy.special.expit(scipy.special.logit(value) - reach), scipy.special.expit(
+        scipy.special.logit(value) + reach
+    )
 
 
 def patient_units(patients: Patients | None, n: int) -> Units:
@@ -99,6 +101,8 @@ def percentile_interval(draws: Draws, patients: int) -> tuple[float, float] | No
     draws = draws[np.isfinite(draws)]
     if patients < 2 or not len(draws):
         return None
-    tail = special.ndtr(-np.sqrt(patients / (patients - 1)) * special.stdtrit(patients - 1, 0.975))
+    tail = scipy.special.ndtr(
+        -np.sqrt(patients / (patients - 1)) * scipy.special.stdtrit(patients - 1, 0.975)
+    )
     low, high = np.quantile(draws, [tail, 1 - tail])
     return (low, high) if high - low > 1e-12 else None

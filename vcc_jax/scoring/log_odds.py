@@ -3,9 +3,9 @@
 from typing import TypeAlias
 
 import numpy as np
+import scipy
 from jaxtyping import Float
 from numpy.typing import ArrayLike
-from scipy import special
 
 LogOdds: TypeAlias = Float[np.ndarray, "n classes"]  # Of each class against the rest.
 
@@ -20,9 +20,9 @@ def from_log_probabilities(log_probabilities: ArrayLike) -> LogOdds:
         return logs - logs[:, ::-1]
     # Only the likeliest class can be too close to 1 for "1 - p", so only its rivals are summed.
     is_likeliest = np.arange(logs.shape[1]) == logs.argmax(1, keepdims=True)
-    rivals = special.logsumexp(np.where(is_likeliest, -np.inf, logs), axis=1, keepdims=True)
-    others = np.where(is_likeliest, 0.0, special.softmax(logs, axis=1))
-    rest = np.log1p(-others) + special.logsumexp(logs, axis=1, keepdims=True)
+    rivals = scipy.special.logsumexp(np.where(is_likeliest, -np.inf, logs), axis=1, keepdims=True)
+    others = np.where(is_likeliest, 0.0, scipy.special.softmax(logs, axis=1))
+    rest = np.log1p(-others) + scipy.special.logsumexp(logs, axis=1, keepdims=True)
     return logs - np.where(is_likeliest, rivals, rest)
 
 
@@ -44,4 +44,7 @@ def scores_without_log_odds(probabilities: ArrayLike) -> Float[np.ndarray, "n cl
 def halfway(lower: float, upper: float) -> float:
     """The log odds of the mean of two probabilities, which are given as log odds."""
     both = np.array([lower, upper])
-    return float(special.logsumexp(special.log_expit(both)) - special.logsumexp(special.log_expit(-both)))
+    return float(
+        scipy.special.logsumexp(scipy.special.log_expit(both))
+        - scipy.special.logsumexp(scipy.special.log_expit(-both))
+    )

@@ -3,8 +3,8 @@
 from typing import TypeAlias
 
 import numpy as np
+import scipy
 from jaxtyping import Bool, Float, Int
-from scipy import sparse
 
 from vcc_jax.scoring.grades import nearest_grade, quadratic_kappa
 from vcc_jax.scoring.intervals import Draws, WeightedMetrics, Weights
@@ -49,9 +49,11 @@ def mean_of_defined(values: Float[np.ndarray, "resamples classes"]) -> Draws:
     return ratio(np.nansum(values, axis=1), np.isfinite(values).sum(1))
 
 
-def _summing(groups: Labels, values: np.ndarray, count: int) -> sparse.csr_array:
+def _summing(groups: Labels, values: np.ndarray, count: int) -> scipy.sparse.csr_array:
     """The matrix that adds each case's value to its group."""
-    return sparse.csr_array((values.astype(float), (groups, np.arange(len(groups)))), (count, len(groups)))
+    return scipy.sparse.csr_array(
+        (values.astype(float), (groups, np.arange(len(groups)))), (count, len(groups))
+    )
 
 
 class Decisions:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy import special
 
 from vcc_jax.errors import UserError
 from vcc_jax.scoring import delong
@@ -122,7 +122,7 @@ def validation_scores(
         "auc": auc(labels, scores),
         "accuracy": float(np.mean(predicted_classes(np.exp(logs), ordered) == labels)),
         "loss": float(np.minimum(-of_true_class, HIGHEST_LOSS).mean()),
-        "threshold": None if cut is None else float(special.expit(cut)),
+        "threshold": None if cut is None else float(scipy.special.expit(cut)),
         "threshold_log_odds": cut,
     }
 

@@ -27,6 +27,9 @@ def main() -> int:
     if cores := [int(core) for core in sys.argv[1:]]:
         os.sched_setaffinity(0, cores)  # Before any library counts them.
 
+    from vcc_jax.parallel import collect_garbage_rarely
+
+    collect_garbage_rarely()
     from vcc_jax.errors import UserError
     from vcc_jax.files import write_atomically
     from vcc_jax.sweeps.conclusion import conclude

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
+import scipy
 from jaxtyping import Float
-from scipy import special
 
 from vcc_jax.scoring.findings import (
     PRESENT,
@@ -117,11 +117,11 @@ class MultiLabel(Task):
         findings = self.findings(labels, np.exp(logs), self.log_odds(logs))
         scores = unweighted(FindingMetrics(findings), len(labels))
         of_truth = np.concatenate([np.choose(one.labels, one.log_odds.T) for one in findings])
-        losses = np.minimum(-special.log_expit(of_truth), HIGHEST_LOSS)
+        losses = np.minimum(-scipy.special.log_expit(of_truth), HIGHEST_LOSS)
         scores["loss"] = float(losses.mean()) if len(losses) else None
         for one in findings:
             cut = choose_threshold(one.labels, one.log_odds[:, PRESENT])
-            scores[f"threshold/{one.name}"] = None if cut is None else float(special.expit(cut))
+            scores[f"threshold/{one.name}"] = None if cut is None else float(scipy.special.expit(cut))
             scores[f"threshold_log_odds/{one.name}"] = cut
         return scores
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from vcc_jax.evaluation.comparison import paired
 from vcc_jax.evaluation.comparison.methods import MeasuredMethod
@@ -68,7 +68,7 @@ def _difference(
         if len(ours) > 1 or len(theirs) > 1:
             method += " and seeds"
         t = value / spread.error
-        test = paired.outcome(t, 2 * stats.t.sf(abs(t), spread.freedom))
+        test = paired.outcome(t, 2 * scipy.stats.t.sf(abs(t), spread.freedom))
     else:
         # The methods may still differ on a share of patients too small to have shown among these.
         patients = metrics.fewest_patients(metric, first.repeats[0].predictions, cases.units)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+import scipy
 from jaxtyping import Float
-from scipy import stats
 
 from vcc_jax.evaluation.comparison.results import Test
 from vcc_jax.scoring import delong
@@ -25,7 +25,7 @@ class Spread(NamedTuple):
 
     @property
     def quantile(self) -> float:
-        return float(stats.t.ppf(0.975, self.freedom))
+        return float(scipy.stats.t.ppf(0.975, self.freedom))
 
 
 def spread(draws: Draws, patients: int, seeds: Sequence[BySeed]) -> Spread | None:
@@ -59,7 +59,7 @@ def paired_t_test(first: BySeed, second: BySeed) -> Test:
         return not_tested("the metric is undefined in a run")
     if np.ptp(differences) < _ROUNDING:
         return not_tested("the difference is the same in every run")
-    result = stats.ttest_rel(first, second)
+    result = scipy.stats.ttest_rel(first, second)
     return outcome(result.statistic, result.pvalue)
 
 
@@ -71,7 +71,7 @@ def delong_test(truth: Truth, first: Sequence[Scores], second: Sequence[Scores],
     theirs = np.mean([delong.placements(truth, scores) for scores in second], axis=0)
     if error := delong.standard_error(truth, ours - theirs, units):
         z = (ours - theirs)[truth].mean() / error
-        return outcome(z, 2 * stats.norm.sf(abs(z)))
+        return outcome(z, 2 * scipy.stats.norm.sf(abs(z)))
     return outcome(0, 1) if np.allclose(ours, theirs) else not_tested("the variance cannot be estimated")
 
 
@@ -86,8 +86,8 @@ def mcnemar_test(first: Sequence[Truth], second: Sequence[Truth], units: Units) 
         return outcome(0, 1)
     statistic = leads.sum() ** 2 / (leads @ leads)
     if np.allclose(np.abs(leads), abs(leads[0])):
-        return outcome(statistic, stats.binomtest(int((leads > 0).sum()), len(leads)).pvalue)
-    return outcome(statistic, stats.chi2.sf(statistic, 1))
+        return outcome(statistic, scipy.stats.binomtest(int((leads > 0).sum()), len(leads)).pvalue)
+    return outcome(statistic, scipy.stats.chi2.sf(statistic, 1))
 
 
 def holm(p_values: Sequence[float | None]) -> list[float | None]:

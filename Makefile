@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench bench-all lock
+.PHONY: install demo test lint bench bench-all bench-gpu lock
 
 install: .venv/installed
 
@@ -28,12 +28,16 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# torch.compile needs a C++ compiler.
 bench: .venv/torch-installed
 	$(BIN)/python -m benchmarks.side_by_side
 
-# Also against torch.compile, in bfloat16 and with remat. torch.compile needs a C++ compiler.
-bench-all: .venv/torch-installed
-	$(BIN)/python -m benchmarks.side_by_side --pairs eager remat bfloat16 compiled
+bench-all: install
+	$(BIN)/python -m benchmarks.everything
+
+# It uses the Python that you name, such as a cluster's own: make bench-gpu PYTHON=python3.12
+bench-gpu:
+	$(PYTHON) -m benchmarks.gpu $(OPTIONS)
 
 # Needs uv. Versions that are already locked stay as they are.
 lock:

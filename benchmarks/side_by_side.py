@@ -1,117 +1,152 @@
-"""Times vcc-jax against PyTorch in alternating runs, prints the ratios and writes build/bench.json."""
+"""Times vcc-jax against each way of running PyTorch, in alternating turns, and writes build/bench.json.
+
+Every ratio is against the way that is fastest at that action.
+"""
 
 import argparse
-import contextlib
-import itertools
+import dataclasses
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from benchmarks.worker import MODELS
-from vcc_jax.cli.huge_pages import with_huge_pages
+from benchmarks.worker import MODELS, Ask, Side
 from vcc_jax.evaluation.display import format_table
 from vcc_jax.files import write_json
 
 ACTIONS = ("train", "predict", "predict_1")
-# Each comparison's two sides. Only two are alive at a time, so that they fit in memory.
-PAIRS = {
-    "eager": ("jax", "torch"),
-    "compiled": ("jax", "torch-compiled"),
-    "bfloat16": ("jax-bfloat16", "torch-autocast"),
-    "remat": ("jax-remat", "torch"),
+RIVALS = {
+    "eager": {"allocator": "default"},
+    "tuned": {"allocator": "huge pages, kept"},
+    "compiled": {"allocator": "huge pages, kept", "compiled": True},
 }
+PACK = 8
 
 
-@contextlib.contextmanager
-def worker(model: str, side: str, batch: int) -> Iterator[Callable[[str], float]]:
-    # Each side gets what its users get by default; for ours, that is what the `vcc` command sets.
-    environment = with_huge_pages(os.environ) if side.startswith("jax") else dict(os.environ)
-    environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Both sides share one GPU.
-    command = [sys.executable, "-m", "benchmarks.worker", model, side, str(batch)]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
-    ) as process:
+class Duel(NamedTuple):
+    """Median seconds."""
 
-        def ask(action: str) -> float:
-            print(action, file=process.stdin, flush=True)
-            if not (answer := process.stdout.readline()):
-                raise SystemExit(f"The {side} side of {model} stopped; its error is above.")
-            return float(answer)
+    ours: float
+    theirs: float
 
-        yield ask
+    @property
+    def speedup(self) -> float:
+        return self.theirs / self.ours
 
 
-def turn(ask: Callable[[str], float], action: str) -> float:
-    """Times a call that follows another, as in a real run.
+def duel(ours: Ask, theirs: Ask, action: str, rounds: int) -> Duel:
+    """Each turn times a call that follows another, as in a real run.
 
     A side's first call after a pause is slow: the other's threads still spin, the caches are cold, and a
     virtual machine has returned the idle side's freed memory to its host.
     """
-    ask(action)
-    return ask(action)
+    turns = [[[ask(action), ask(action)][1] for ask in (ours, theirs)] for _ in range(rounds)]
+    return Duel(*map(statistics.median, zip(*turns, strict=True)))
 
 
-def compare(model: str, pair: str, batch: int, rounds: int, actions: list[str]) -> dict[str, Any]:
-    found: dict[str, dict[str, float]] = {side: {} for side in PAIRS[pair]}
-    with contextlib.ExitStack() as stack:
-        sides = {side: stack.enter_context(worker(model, side, batch)) for side in found}
-        for ask in sides.values():
-            ask("memory")  # Both have finished starting.
-        for action in actions:
-            print(f"{model}, {pair}: {action} (the first run compiles)", file=sys.stderr)
-            for side, ask in sides.items():
-                found[side][f"first_{action}_s"] = ask(action)
-            times = [{side: turn(ask, action) for side, ask in sides.items()} for _ in range(rounds)]
-            for side, ask in sides.items():
-                found[side][f"{action}_s"] = statistics.median(one[side] for one in times)
-                if action == "train":
-                    found[side]["peak_memory_gb"] = ask("memory")
-    ours, theirs = found.values()
-    if pair == "eager" and "train" in actions:
-        with worker(model, "jax", batch) as ask:
-            ask("memory")
-            ours["cached_first_train_s"] = ask("train")
-    ratios = {f"{action}_speedup": theirs[f"{action}_s"] / ours[f"{action}_s"] for action in actions}
+def rival_of(side: Side, name: str) -> Side:
+    return dataclasses.replace(side, library="torch", remat=False, **RIVALS[name])
+
+
+def compare(side: Side, rivals: Sequence[str], actions: Sequence[str], rounds: int) -> dict[str, Any]:
+    """One rival is alive at a time, so that the sides fit in memory."""
+    duels: dict[str, dict[str, Duel]] = {action: {} for action in actions}
+    sides: dict[str, dict[str, float]] = {name: {} for name in ("vcc-jax", *rivals)}
+
+    def warm_up(name: str, ask: Ask, action: str) -> None:
+        if f"first_{action}_s" not in sides[name]:
+            sides[name][f"first_{action}_s"] = ask(action)
+
+    with side.started() as ours:
+        for name in rivals:
+            with rival_of(side, name).started() as theirs:
+                for action in actions:
+                    print(f"{side.model} against {name} PyTorch: {action}", file=sys.stderr)
+                    warm_up("vcc-jax", ours, action)
+                    warm_up(name, theirs, action)
+                    duels[action][name] = duel(ours, theirs, action, rounds)
+                    if action == "train":
+                        sides["vcc-jax"].setdefault("peak_memory_gb", ours("memory"))
+                        sides[name]["peak_memory_gb"] = theirs("memory")
+
+    result: dict[str, Any] = {"batch": side.batch, "fastest": {}, "sides": sides}
+    for action, found in duels.items():
+        fastest = result["fastest"][action] = min(found, key=lambda name: found[name].speedup)
+        result[f"{action}_speedup"] = found[fastest].speedup
+        sides["vcc-jax"][f"{action}_s"] = found[fastest].ours
+        for name, one in found.items():
+            sides[name] |= {f"{action}_s": one.theirs, f"{action}_speedup": one.speedup}
     if "train" in actions:
-        ratios["memory_ratio"] = ours["peak_memory_gb"] / theirs["peak_memory_gb"]
-    return ratios | {"batch": batch, "sides": found}
+        result["memory_ratio"] = (
+            sides["vcc-jax"]["peak_memory_gb"] / sides[result["fastest"]["train"]]["peak_memory_gb"]
+        )
+    return result
+
+
+def first_step_from_cache(side: Side) -> float:
+    """Its seconds beyond those of a warm step."""
+    with side.started() as ask:
+        first, _, warm = (ask("train") for _ in range(3))
+    return first - warm
+
+
+def sweep(side: Side, rival: str, rounds: int) -> dict[str, float]:
+    """A step of a pack over alpha, against a step of each of as many PyTorch runs."""
+    print(f"{side.model}, {PACK} values of alpha, against {rival} PyTorch", file=sys.stderr)
+    with dataclasses.replace(side, alphas=PACK).started() as ours, rival_of(side, rival).started() as theirs:
+        ours("train"), theirs("train")
+        found = duel(ours, theirs, "train", rounds)
+    return {
+        "sweep_speedup": PACK * found.speedup,
+        "sweep_step_s": found.ours,
+        "sweep_rival_step_s": found.theirs,
+    }
 
 
 def show(model: str, result: dict[str, Any]) -> None:
-    rows = [[model, *result["sides"], "ratio"]]
+    rows = [[model, *result["sides"], "against the fastest"]]
     ratios = {f"{action}_s": f"{action}_speedup" for action in ACTIONS} | {"peak_memory_gb": "memory_ratio"}
-    for key, ratio in ratios.items():
-        if ratio in result:
-            rows.append(
-                [key, *(f"{side[key]:.3f}" for side in result["sides"].values()), f"{result[ratio]:.2f}"]
-            )
-    for key in ("first_train_s", "cached_first_train_s"):
-        if any(times := [side.get(key) for side in result["sides"].values()]):
-            rows.append([key, *(f"{one:.1f}" if one else "" for one in times), ""])
+    for key, ratio in (ratios | {"first_train_s": ""}).items():
+        if key in result["sides"]["vcc-jax"]:
+            cells = [f"{side[key]:.3f}" for side in result["sides"].values()]
+            rows.append([key, *cells, f"{result[ratio]:.2f}" if ratio else ""])
+    blanks = [""] * (len(result["sides"]) - 1)
+    if "cached_start_s" in result:
+        rows.append(["cached_start_s", f"{result['cached_start_s']:.1f}", *blanks, ""])
+    if "sweep_speedup" in result:
+        rows.append(
+            ["sweep_step_s", f"{result['sweep_step_s']:.3f}", *blanks, f"{result['sweep_speedup']:.2f}"]
+        )
     print(format_table(rows) + "\n", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--pairs", nargs="+", choices=PAIRS, default=["eager"])
-    parser.add_argument("--actions", nargs="+", choices=ACTIONS, default=list(ACTIONS))
+    parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=list(RIVALS))
+    parser.add_argument("--actions", nargs="+", choices=[*ACTIONS, "sweep"], default=[*ACTIONS, "sweep"])
     parser.add_argument("--batch", type=int, help="default: 8 images, or 4 bags")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--bfloat16", action="store_true", help="on both sides")
+    parser.add_argument("--remat", action="store_true", help="on our side")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("build/bench.json"))
     args = parser.parse_args()
-    results: dict[str, dict[str, Any]] = {model: {} for model in args.models}
+    actions, results = [action for action in ACTIONS if action in args.actions], {}
     with tempfile.TemporaryDirectory() as cache:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache  # So that the first step is cold.
-        for pair, model in itertools.product(args.pairs, args.models):
-            result = compare(model, pair, args.batch or MODELS[model][1], args.rounds, args.actions)
+        for model in args.models:
+            side = Side(
+                "jax", model, args.batch or MODELS[model][1], bfloat16=args.bfloat16, remat=args.remat
+            )
+            result = results[model] = compare(side, args.rivals, actions, args.rounds)
+            if "train" in actions:
+                result["cached_start_s"] = first_step_from_cache(side)
+                if model == "vcc_net" and "sweep" in args.actions:
+                    result |= sweep(side, result["fastest"]["train"], args.rounds)
             show(model, result)
-            results[model] |= result if pair == "eager" else {pair: result}
             write_json(args.out, results)
 
 

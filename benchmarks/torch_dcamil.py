@@ -95,20 +95,20 @@ def make_train_step(
     patches: int = 10,
     domains: int = 1,
     wrap: Wrap = lambda model: model,
-) -> Callable[[], float]:
-    """A step of the `dcamil_dr` preset on one random batch. It returns the loss, so it waits for the device."""
+) -> Callable[[], Tensor]:
+    """A step of the `dcamil_dr` preset on one random batch. It returns the loss."""
     torch.manual_seed(seed)
     model = DCAMIL(classes, domains).to(device)
-    optimiser = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
+    optimiser = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, fused=True)
     bags, forward = _random_bags(batch, patches, size, device), wrap(model)
     labels, origins = (torch.randint(count, (batch,), device=device) for count in (classes, domains))
 
-    def step() -> float:
+    def step() -> Tensor:
         optimiser.zero_grad()
         loss = total_loss(loss_terms(forward(bags), labels, origins))
         loss.backward()
         optimiser.step()
-        return loss.item()
+        return loss.detach()
 
     return step
 

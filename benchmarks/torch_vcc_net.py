@@ -86,8 +86,9 @@ class Grapher(nn.Module):
         neighbours = distance.topk(k * dilation, largest=False).indices[..., ::dilation]
 
         images = torch.arange(len(x), device=x.device)[:, None, None]
-        largest = candidates[images, neighbours].max(2).values.transpose(1, 2).reshape(u.shape)
-        interleaved = torch.stack([u, largest - u], 2).flatten(1, 2)
+        nodes, largest = as_nodes(u), candidates[images, neighbours].max(2).values
+        pairs = torch.stack([nodes, largest - nodes], -1)  # It stays channels-last.
+        interleaved = pairs.reshape(len(x), *x.shape[2:], -1).permute(0, 3, 1, 2)
         return x + self.fc2(self.graph_conv(interleaved)), neighbours, alignment
 
 
@@ -283,21 +284,21 @@ def make_train_step(
     classes: int = 2,
     seed: int = 0,
     wrap: Callable[[nn.Module], nn.Module] = lambda model: model,
-) -> Callable[[], float]:
-    """A step of the `vcc_net` preset on one random batch. It returns the loss, so it waits for the device."""
+) -> Callable[[], Tensor]:
+    """A step of the `vcc_net` preset on one random batch. It returns the loss."""
     torch.manual_seed(seed)
     model = wrap(VCCNet(classes).to(device))
-    optimiser = torch.optim.Adam(model.parameters(), lr=2e-4)
-    images = torch.randn(batch, 3, size, size, device=device)
+    optimiser = torch.optim.Adam(model.parameters(), lr=2e-4, fused=True)
+    images = torch.randn(batch, 3, size, size, device=device).to(memory_format=torch.channels_last)
     gaze = torch.rand(batch, size, size, device=device)
     labels = torch.randint(classes, (batch,), device=device)
 
-    def step() -> float:
+    def step() -> Tensor:
         optimiser.zero_grad()
         loss = total_loss(loss_terms(model(images), gaze, labels))
         loss.backward()
         optimiser.step()
-        return loss.item()
+        return loss.detach()
 
     return step
 
@@ -313,5 +314,5 @@ def make_predict_step(
     """A prediction of one random batch, brought back to the host."""
     torch.manual_seed(seed)
     model = wrap(VCCNet(classes).to(device).eval())
-    images = torch.randn(batch, 3, size, size, device=device)
+    images = torch.randn(batch, 3, size, size, device=device).to(memory_format=torch.channels_last)
     return lambda: model.predict(images).cpu()

@@ -11,7 +11,7 @@ from support.untrained import linear_predictor
 
 import vcc_jax
 from vcc_jax.configuration.schema import DataConfig
-from vcc_jax.figures.explanations import Choices, explanations_of
+from vcc_jax.figures.explanations import Choices, Explainer
 from vcc_jax.figures.maps import verdict
 from vcc_jax.figures.subjects import read_subject
 from vcc_jax.imaging.reading import as_decoded, list_images
@@ -113,5 +113,5 @@ def test_figures_say_that_an_image_is_flagged(tmp_path):
     Image.fromarray(MASK).save(tmp_path / "mask.png")
     paths = tmp_path / "mask.png", EXAMPLE_DATA / "images" / "case0000.png"
     subjects = [read_subject(path, SETTINGS) for path in paths]
-    explanations = explanations_of(predictor, "linear", subjects, False, Choices())
+    explanations = [Explainer(predictor, "linear")(subject, Choices()) for subject in subjects]
     assert ["flagged as an odd image" in verdict(one) for one in explanations] == [True, False]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import scipy
 from jaxtyping import Int, UInt8, UInt64
 
 from vcc_jax.imaging.signatures import BITS, MAX_DIFFERING_BITS

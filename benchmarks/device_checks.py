@@ -1,0 +1,122 @@
+"""Checks the reference values, resuming and packing on this machine's device. It needs no data library."""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from vcc_jax.batches.examples import DeviceExamples
+from vcc_jax.benchmark.workload import first_step, made_up_examples, made_up_method
+from vcc_jax.layers.context import Context
+from vcc_jax.resolution.loading import load_config
+from vcc_jax.runs.run import Run
+from vcc_jax.runtime.devices import select_devices
+from vcc_jax.training.criterion import LOSS
+from vcc_jax.training.packs import Member, make_pack
+from vcc_jax.training.program import State
+from vcc_jax.training.saving import Saver
+from vcc_jax.weights.transfer import fill
+from vcc_jax.weights.vig_names import vcc_net_names
+
+TOLERANCE = 1e-8  # In float64.
+SMALL = {
+    "precision": "float64",
+    "model.size": "pico",
+    "model.head": (16,),
+    "data.image_size": 64,
+    "train.batch_size": 4,
+    "train.optimizer": "sgd",  # Adam would blow the rounding of a zero gradient up to a whole step.
+    "train.warmup_share": 0.0,
+}
+
+
+def largest_gap(first: object, second: object) -> float:
+    gaps = jax.tree.map(lambda ours, theirs: np.abs(ours - theirs).max(), *jax.device_get((first, second)))
+    return float(np.max(jax.tree.leaves(gaps)))
+
+
+def reference_values() -> float:
+    """The full model's predictions, against those of the authors' code with the same made-up weights."""
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from support.golden import golden_state_dict, golden_values
+
+    golden, method = (
+        golden_values(),
+        made_up_method(load_config("vcc_net_released", {"precision": "float64"})),
+    )
+    variables = method.cast(
+        fill(method.variable_shapes(), "", vcc_net_names().get, golden_state_dict(), "golden")
+    )
+    images = np.repeat(golden["images"].reshape(3, 224, 224, -1), 3, -1)[..., :3].astype(np.uint16) * 257
+
+    @jax.jit
+    def predict(variables: dict, examples: DeviceExamples) -> list[jax.Array]:
+        outputs = method.predict(variables, examples, None, Context(all_outputs=True))
+        return [outputs["logits"], outputs["aux_logits"], outputs["soft"][:, ::7, ::7]]
+
+    with method.numerics():
+        found = predict(variables, method.blank_examples(3) | {"image": images})
+    return largest_gap(found, [golden[f"eval/{name}"] for name in ("logits", "aux_logits", "soft")])
+
+
+def trained(variants: list[dict[str, object]], steps: range, start: State | None = None) -> list[State]:
+    """As one pack, on made-up batches that differ with the step and the seed."""
+    devices, members = select_devices(1), []
+    for overrides in variants:
+        config = load_config("vcc_net_small", SMALL | overrides)
+        method = made_up_method(config)
+        step = first_step(config, method, devices)
+        with method.numerics():
+            members.append(
+                Member(step, start or step.fresh_state(method.initial_variables(config.seed)), steps)
+            )
+
+    def batch(member: Member, number: int) -> DeviceExamples:
+        examples = made_up_examples(method, member.step.slots)
+        rng = np.random.default_rng([member.step.plan.config.seed, number])
+        return devices.shard(examples | {"image": rng.integers(0, 2**16, examples["image"].shape, np.uint16)})
+
+    with method.numerics():
+        has_one_seed = len({member.step.plan.config.seed for member in members}) == 1
+        pack = make_pack(members, batch(members[0], 0), has_one_seed)
+        for offset, number in enumerate(steps):
+            pack.advance({lane: batch(member, number) for lane, member in enumerate(members)}, offset)
+        return [jax.device_get(pack.state(lane)) for lane in range(len(members))]
+
+
+def resuming() -> float:
+    """Two steps, a checkpoint and two more, against four in a row."""
+    (half,), (whole,) = trained([{}], range(2)), trained([{}], range(4))
+    with tempfile.TemporaryDirectory() as folder:
+        saver = Saver(Run(Path(folder)), LOSS)
+        saver.latest.save(half._asdict(), saver.latest_notes)
+        restored = saver.restore(half)
+    return largest_gap(trained([{}], range(2, 4), restored), [whole])
+
+
+def packing() -> float:
+    """Packs over alpha and over seeds, against each run alone."""
+    packs = [[{}, {"model.alpha": 0.5}], [{}, {"seed": 1}]]
+    return max(
+        largest_gap(trained(pack, range(3)), [trained([one], range(3))[0] for one in pack]) for pack in packs
+    )
+
+
+CHECKS = {check.__name__: check for check in (reference_values, resuming, packing)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("check", choices=CHECKS)
+    check = CHECKS[parser.parse_args().check]
+    device = select_devices(1).describe()
+    gap = check()
+    print(json.dumps({"device": device, "largest_gap": gap, "passed": gap <= TOLERANCE}))
+
+
+if __name__ == "__main__":
+    main()

@@ -17,5 +17,6 @@ def test_a_file_by_itself_gives_the_example_of_its_case(tmp_path, preset):
     for index, case in enumerate(dataset.cases):
         loaded = load_image(case.image, kind, config.data, case.read_gaze())
         expected = examples(index) | {"label": 0, "domain": 0}
+        expected |= {"mask": np.zeros_like(expected["mask"]), "has_mask": False}  # A file brings no mask.
         np.testing.assert_equal(loaded.example, expected)
         assert loaded.frame.content == (48, 48)

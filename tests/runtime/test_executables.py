@@ -71,6 +71,16 @@ def test_the_users_code_is_always_traced_and_so_never_stale(cache, caplog):
     assert (scale.traces, caplog.text.count("Compiling the test")) == (3, 2)
 
 
+def test_programs_with_one_text_that_read_different_arguments_stay_apart(cache):
+    def double(name):
+        devices = select_devices(1)
+        function = devices.pmap(lambda state, _rows, _extras: 2 * state[name])
+        state = {"a": np.float32(1), "b": np.float32(5)}
+        return float(Executable(function, devices.all, "the test", Scaling)(state, np.zeros(1), np.zeros(1)))
+
+    assert (double("a"), double("b")) == (2, 10)
+
+
 def test_a_program_that_calls_back_is_not_kept(cache, capfd):
     scale = Scaling()
     scale(2, "prints", prints=True), scale(2, "prints", prints=True)

@@ -38,6 +38,11 @@ def _notice_lowering(k: int, dilation: int, candidates: int) -> None:
         notice(f"The neighbours' dilation is lowered to {used_dilation} {where}.")
 
 
+def _with_subtraction(kernel: Float[Array, "2*c/groups d"]) -> Float[Array, "groups 2*c/groups d/groups"]:
+    """From a map of (u, largest - u) to the same map of (u, largest)."""
+    return by_group(kernel.at[::2].add(-kernel[1::2]), GROUPS)
+
+
 class GraphBlock(nn.Module):
     """Given an attention map, its graph joins nodes that are close both in features and in attention."""
 
@@ -75,9 +80,8 @@ class GraphBlock(nn.Module):
         def mix(u: Array, gain: Gain = None) -> Array:
             if gain is None:
                 return paired_linear(u, largest - u, by_group(kernel.astype(u.dtype), GROUPS))
-            # The subtraction is linear too, so it moves into the kernel.
-            merged = (kernel * gain).at[::2].add(-kernel[1::2] * gain).astype(u.dtype)
-            return paired_linear(u, largest, folded(self, "mix_kernels", lambda: by_group(merged, GROUPS)))
+            kernels = folded(self, "mix_kernels", lambda: _with_subtraction(kernel * gain).astype(u.dtype))
+            return paired_linear(u, largest, kernels)
 
         mixed = normed(mix, BatchNorm(input_bias=True, name="mix_norm"), u, context)
         # Left to fuse, each block's sum would be made again from all the earlier blocks' terms.

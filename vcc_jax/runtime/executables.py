@@ -109,7 +109,9 @@ class Executable:
         started = time.perf_counter()
         lowered = self.function.lower(*arguments)
         text = lowered.as_text()
-        text_digest = digest_of(text, facts)
+        # The text leaves out the arguments that nothing reads, and does not say which those are.
+        read = sorted(lowered._lowering.compile_args["kept_var_idx"])
+        text_digest = digest_of(text, read, signature, facts)
         if (compiled := self._load(text_digest, arguments, lowered.out_tree)) is None:
             log.info(f"Compiling {self.purpose}. Later runs reuse the result.")
             with _without_second_copy():

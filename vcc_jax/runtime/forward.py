@@ -50,18 +50,20 @@ def _compiled(method: Method, devices: Devices, compute: Compute, names: tuple[s
 
 @functools.lru_cache(maxsize=16)
 def _folding(method: Method, devices: Devices) -> Executable:
-    def fold(variables: Variables, _: np.ndarray, numbers: dict[str, float]) -> Collection:
+    def fold(_device: np.ndarray, given: tuple[Variables, dict[str, float]]) -> Collection:
+        variables, numbers = given
         return method.with_model(**numbers).folded(variables)
 
-    return Executable(devices.pmap(fold), devices.all, "the folding of weights", ("folding", method))
+    mapped = jax.pmap(fold, in_axes=(0, None), out_axes=None, devices=devices.all)
+    return Executable(mapped, devices.all, "the folding of weights", ("folding", method))
 
 
 def with_folded(method: Method, devices: Devices, variables: Variables) -> Variables:
     """Replicated variables, with the weights that make `Method.predict` faster. It then has no gradient."""
     static, numbers = method.split_traced()
     with method.numerics():
-        placeholders = np.zeros(len(devices.local), np.float32)
-        return variables | {FOLDED: _folding(static, devices)(variables, placeholders, method.cast(numbers))}
+        each_device = np.arange(len(devices.local), dtype=np.int32)
+        return variables | {FOLDED: _folding(static, devices)(each_device, (variables, method.cast(numbers)))}
 
 
 def _in_float64(outputs: HostOutputs, task: type[Task]) -> HostOutputs:

@@ -10,6 +10,7 @@ from vcc_jax.configuration.keys import flatten
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.runtime.method import Method
+from vcc_jax.training.packs import Member, make_pack
 from vcc_jax.training.plan import Plan
 from vcc_jax.training.step import Step
 
@@ -68,6 +69,14 @@ def steps_of(config, classes=2):
     method, plan = Method.from_config(config, classes, domains=3), Plan(load_config(config), CASES, 100)
     summary = method.cast(blank_summary(method.canvas, classes))
     return method, summary, [Step(method, plan, stage, select_devices(1), summary) for stage in plan.stages()]
+
+
+def train_on(step, variables, stacked, steps):
+    """The last state, and each step's metrics."""
+    start, batch = step.stage.start, step.devices.shard(jax.tree.map(lambda x: x[None, None], stacked))
+    pack = make_pack([Member(step, step.fresh_state(variables), range(start, start + steps))], batch, True)
+    history = [pack.advance({0: batch}, offset)[0].metrics for offset in range(steps)]
+    return jax.device_get((pack.state(0), history))
 
 
 def trace_training(config, classes=2):

@@ -10,7 +10,7 @@ import vcc_jax
 from vcc_jax import Study, UserError, Variant
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.run import Run
-from vcc_jax.sweeps.objective import Training
+from vcc_jax.sweeps.objective import Order, Training
 from vcc_jax.training import pack_programs, step
 
 STUDY = """
@@ -70,9 +70,12 @@ def test_a_resumed_trial_tells_the_pruner_each_validation_once(tmp_path):
     def stop(scores, must_go_on):
         raise KeyboardInterrupt
 
+    def train(watch):
+        Training().train_pack([Order(config, run, watch, lambda outcome: None)], EXAMPLE_DATA, None)
+
     with pytest.raises(KeyboardInterrupt):
-        Training().train(config, EXAMPLE_DATA, run, None, stop)
-    Training().train(config, EXAMPLE_DATA, run, None, lambda scores, _: heard.append(scores["loss"]))
+        train(stop)
+    train(lambda scores, _: heard.append(scores["loss"]))
     assert heard == [line["validation/loss"] for line in run.metrics() if "validation/loss" in line]
     assert len(heard) == 2
 

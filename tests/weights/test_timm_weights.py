@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 from flax.traverse_util import flatten_dict
 from support.timm_reference import seeded_tensors
-from support.xray import examples, smallest, steps_of
+from support.xray import examples, smallest, steps_of, train_on
 
 import vcc_jax
 from vcc_jax.errors import UserError
@@ -59,8 +59,7 @@ def test_a_frozen_backbone_keeps_the_weights_and_statistics_of_its_file(tmp_path
     tensors = write_weights(tmp_path)
     variables, _ = start(tmp_path / "model.safetensors")
     _, _, (step,) = steps_of(smallest("resnet18", {"train.freeze": "backbone"}))
-    state = step.devices.replicate(step.fresh_state(variables))
-    state, _ = step(state, step.devices.shard(jax.tree.map(lambda x: x[None, None], examples())), 0)
+    state, _ = train_on(step, variables, examples(), 1)
     np.testing.assert_array_equal(
         state.params["backbone"]["conv1"]["kernel"], tensors["conv1.weight"].transpose(2, 3, 1, 0)
     )

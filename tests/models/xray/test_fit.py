@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from einops import reduce
-from support.xray import examples, smallest, steps_of, without_gaze
+from support.xray import examples, smallest, steps_of, train_on, without_gaze
 
 from vcc_jax.layers.context import Context
 
@@ -22,15 +22,11 @@ def test_fits_and_predicts(preset):
     size = 128 if preset in ("ga_net18", "iaa") else 64  # Their terms need a last map finer than 2x2.
     method, summary, (*_, step) = steps_of(smallest(preset, {"data.image_size": size}))
     data = examples(method.canvas)
-    state = step.devices.replicate(step.fresh_state(method.initial_variables(0)))
-    sharded, history = step.devices.shard(jax.tree.map(lambda x: x[None, None], data)), []
-    for done in range(step.stage.start, step.stage.start + 80):
-        state, metrics = step(state, sharded, done)
-        history.append(jax.device_get(metrics))
+    state, history = train_on(step, method.initial_variables(0), data, 80)
     for name in set(step.stage.terms) - {"adversarial"}:  # Its two sides pull against each other.
         assert history[-1][f"loss/{name}"] < history[0][f"loss/{name}"] - 0.02, name
 
-    variables = jax.device_get(state.variables)
+    variables = state.variables
     predict = jax.jit(lambda own, given, probe: method.predict(own, given, summary, Context(probe=probe)))
     no_probe = np.zeros(jax.eval_shape(predict, variables, data, None)["features"].shape, np.float32)
     outputs = jax.device_get(predict(variables, data, no_probe))

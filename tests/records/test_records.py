@@ -84,7 +84,7 @@ def test_gaze_for_prediction(tmp_path):
         read_gaze(table, images[:1])
     table.write_text("x,y\n1.5,0.5\n")
     assert not make_record(images[0], {}, read_gaze(table, images[:1])[0])["has_gaze"]
-    with pytest.raises(UserError, match="no column 'id'"):
+    with pytest.raises(UserError, match="no column for the gaze_id"):
         read_gaze(table, images)
     (heat,) = read_gaze(save(tmp_path / "heat.png", noise(1)), images[:1])
     np.testing.assert_allclose(heat, noise(1) / noise(1).max(), atol=1e-6)

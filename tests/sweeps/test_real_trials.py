@@ -22,7 +22,9 @@ def get_study():
 
 
 def losses(run):
-    return [{key: value for key, value in line.items() if "loss" in key} for line in Run(run).metrics()]
+    return [
+        {key: value for key, value in line.items() if key.startswith("loss")} for line in Run(run).metrics()
+    ]
 
 
 def test_12_trials_trace_the_step_once_and_equal_runs_made_alone(tiny_run, tmp_path, capsys, monkeypatch):
@@ -39,7 +41,7 @@ def test_12_trials_trace_the_step_once_and_equal_runs_made_alone(tiny_run, tmp_p
 
     # The eighth has the preset's own values, and the fixture was trained by itself.
     rows = table(out)
-    assert losses(out / rows[7]["run"]) == [pytest.approx(line, rel=1e-3) for line in losses(tiny_run)]
+    assert losses(out / rows[7]["run"]) == [pytest.approx(line, rel=1e-4) for line in losses(tiny_run)]
     # At this size every node is every other's neighbour, so alpha changes nothing.
     assert len({json.dumps(losses(out / row["run"])) for row in rows}) == 6
     assert [Run(out / row["run"]).record.config["model"]["alpha"] for row in rows] == [0.5, 0.5, 2, 2] * 3

@@ -26,11 +26,15 @@ def test_every_trial_has_a_valid_config(name, small):
         assert {base.input.window for base in bases} == {100 if "amd" in name else 200}
 
 
+def changes(first, second):
+    return {key: pair for key, pair in differences(first, second).items() if key != "name"}
+
+
 def test_the_gaze_study_changes_one_thing_at_a_time():
     plan = Plan(Request("does_gaze_help", only=["few labels and a marker"]))
     ours = plan.methods.pop("own gaze (few labels and a marker)").base
     assert (ours.train.cases, ours.data.marker) == (100, 0.95)
-    assert [differences(ours, method.base) for method in plan.methods.values()] == [
+    assert [changes(ours, method.base) for method in plan.methods.values()] == [
         {"loss.gaze.weight": (2.0, 0)},
         {"train.gaze": ("own", "other")},
         {"train.gaze": ("own", "mean")},
@@ -41,9 +45,9 @@ def test_the_gaze_study_changes_one_thing_at_a_time():
 def test_vcc_nets_gaze_study_changes_one_thing_at_a_time():
     plan = Plan(Request("vcc_net_gaze"))
     alone, ours, other, unaligned = (method.base for method in plan.methods.values())
-    assert differences(ours, other) == {"train.gaze": ("own", "other")}
-    assert differences(ours, unaligned) == {"loss.align.weight": (0.5, 0)}
-    changed = {key for key in differences(ours, alone) if not key.startswith("loss.")}
+    assert changes(ours, other) == {"train.gaze": ("own", "other")}
+    assert changes(ours, unaligned) == {"loss.align.weight": (0.5, 0)}
+    changed = {key for key in changes(ours, alone) if not key.startswith("loss.")}
     assert (changed, list(alone.loss)) == ({"model.generator", "model.attention"}, ["cls"])
     assert len(plan.listing()) == 12
 

@@ -77,7 +77,7 @@ def assert_as_alone(folder, lone):
     ("variants", "said"),
     [
         (MIXES, f"share their batches, and {GUIDE}."),
-        ([{"seed": 1}, {"seed": 2, "train.steps": 3}, MIXES[0]], "load their own batches."),
+        ([{"seed": 1}, {"seed": 2, "train.steps": 3}, MIXES[0]], "load their own batches"),
         ([one | {"train.clip_norm": 0.1} for one in MIXES[:2]], "share their batches."),
         # The rates start equal, and part later.
         ([MIXES[0], {"train.schedule": "cosine"}], "share their batches."),

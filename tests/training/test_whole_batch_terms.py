@@ -1,6 +1,7 @@
 """Terms in which examples interact, in float64 on several devices. This file is also the program that runs them."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -94,7 +95,8 @@ def measure_all():
 
 @pytest.fixture(scope="module")
 def measured():
-    return json.loads(subprocess.check_output([sys.executable, __file__], timeout=600))
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return json.loads(subprocess.check_output([sys.executable, __file__], timeout=600, env=environment))
 
 
 @pytest.mark.parametrize("layout", range(len(LAYOUTS)))

@@ -106,7 +106,7 @@ def explain(
         read_subject(path, settings, own, mask, folder) for path, own in zip(paths, gazes, strict=True)
     ]
 
-    log.info("Compiling, then drawing.")
+    log.info("Explaining, then drawing.")
     choices, names = Choices(target, node, block, maps), run_names([one.run for one in predictors])
     for predictor in predictors:
         predictor.method.require_gaze([subject.name for subject in subjects if subject.gaze is None])

@@ -57,7 +57,7 @@ class _Cases:
 
     def outputs(self) -> Iterator[HostOutputs]:
         step = self.predictor.notes.step
-        log.info(f"Compiling, then predicting {len(self.cases):,} cases with the checkpoint of step {step}.")
+        log.info(f"Predicting {len(self.cases):,} cases with the checkpoint of step {step}.")
         return self.predictor.outputs(self.load, len(self.cases), self.gaze, longest=self.examples.longest)
 
     def predictions(self, log_probabilities: Probabilities, values: Mapping[str, CaseValues]) -> Predictions:
@@ -93,7 +93,7 @@ def predict_cases(
     )
 
     if terms:
-        log.info("Compiling the loss terms, then scoring them. --no-terms leaves them out.")
+        log.info("Scoring the loss terms. --no-terms leaves them out.")
     values = TermValues(predictor, gaze, own.load, count, own.examples.longest).of(terms)
     notes = []
     if lost := [name for term in terms if (name := TERM_PREFIX + term.name) not in values]:

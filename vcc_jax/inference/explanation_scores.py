@@ -59,7 +59,7 @@ def _grad_cams(
         index, target = cases[place]
         return examples(index) | {"target": np.array(target, np.int32)}
 
-    log.info(f"Compiling Grad-CAM, then scoring it on {len(cases):,} cases.")
+    log.info(f"Scoring Grad-CAM on {len(cases):,} cases.")
     outputs = predictor.outputs(
         load, len(cases), gaze, longest=longest, compute=grad_cam, names=GRAD_CAM_OUTPUTS
     )

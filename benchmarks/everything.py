@@ -1,7 +1,7 @@
 """Times each family of presets, and each command on small and large inputs, into build/bench-all.json.
 
-Every command runs three times: from the command line with empty caches, from there again, and in Python once
-that process has already made the same call. The data is synthetic.
+Every command is timed three times: its first run from the command line, which may have to fill caches, a second
+run from there, and in Python once that process has already made the same call. The data is synthetic.
 """
 
 import argparse

@@ -30,7 +30,9 @@ def main() -> None:
             command = ["sweep", study, "--data", data, "--out", Path(scratch, name), f"train.epochs={epochs}"]
             cold = os.environ | {"VCC_CACHE": str(Path(scratch, f"cache-{name}"))}
             start = time.perf_counter()
-            subprocess.run([sys.executable, "-m", "vcc_jax", *command, *options], env=cold, check=True, stdout=2)
+            subprocess.run(
+                [sys.executable, "-m", "vcc_jax", *command, *options], env=cold, check=True, stdout=2
+            )
             seconds[name] = time.perf_counter() - start
     print(json.dumps(seconds | {"share": seconds["packed_s"] / seconds["alone_s"]}))
 

@@ -3,7 +3,6 @@
 import json
 
 import huggingface_hub
-import jax
 import numpy as np
 import pytest
 import safetensors.numpy

@@ -9,7 +9,7 @@ import logging
 import pickle
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -78,7 +78,7 @@ class Executable:
     purpose: str  # For the log, such as "the training step".
     recipe: object  # All that the function is made from.
     findings: set[str] = dataclasses.field(default_factory=set)  # Tracing fills it, and so does loading.
-    compiler_options: Mapping[str, str | bool] | None = None
+    compiler_options: dict[str, str | bool] | None = None
 
     def __post_init__(self) -> None:
         self._by_signature: dict[Signature, jax.stages.Compiled] = {}
@@ -115,7 +115,7 @@ class Executable:
         if (compiled := self._load(text_digest, arguments, lowered.out_tree)) is None:
             log.info(f"Compiling {self.purpose}. Later runs reuse the result.")
             with _without_second_copy():
-                compiled = lowered.compile(self.compiler_options and dict(self.compiler_options))
+                compiled = lowered.compile(self.compiler_options)
             if time.perf_counter() - started < jax.config.values[_MINIMUM_TIME] or _CALLBACK.search(text):
                 return compiled
             compilation_cache.write(f"program-{text_digest}", serialize_executable.serialize(compiled)[0])

@@ -2,17 +2,18 @@
 
 import functools
 import hashlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jax.extend.core import Jaxpr, Var
+from jax.extend.core import Var
 from jaxtyping import Array
 
 from vcc_jax.batches.batch import Summary
 from vcc_jax.batches.examples import DeviceExamples, blank_summary
 from vcc_jax.layers.context import Context, is_below
+from vcc_jax.runtime.dataflow import downstream, upstream
 from vcc_jax.runtime.devices import Tree
 from vcc_jax.runtime.method import Method, Variables
 
@@ -23,33 +24,6 @@ _IMAGES_AT_ONCE, _BAGS_AT_ONCE = 8, 2
 # Figures and a few terms read these. They are large, and whatever reads them computes them itself.
 _SIDE_OUTPUTS = ("stages", "graphs")
 _PREDICTING = Context(all_outputs=True)
-
-
-def _variables_among(atoms: Iterable[object]) -> set[Var]:
-    return {atom for atom in atoms if isinstance(atom, Var)}
-
-
-def _downstream(program: Jaxpr, sources: Iterable[object]) -> set[Var]:
-    """The sources, and all that is computed from one of them."""
-    found = _variables_among(sources)
-    for equation in program.eqns:
-        if _variables_among(equation.invars) & found:
-            found.update(equation.outvars)
-    return found
-
-
-def _upstream(program: Jaxpr, results: Iterable[object], given: Collection[Var] = ()) -> set[Var]:
-    """The results, and all that they need when the values of `given` are known."""
-    found = _variables_among(results)
-    for equation in reversed(program.eqns):
-        if any(value in found and value not in given for value in equation.outvars):
-            found |= _variables_among(equation.invars)
-    return found
-
-
-def _copies(program: Jaxpr, sources: set[Var]) -> set[Var]:
-    copying = (equation for equation in program.eqns if equation.primitive.name == "copy")
-    return {equation.outvars[0] for equation in copying if _variables_among(equation.invars) & sources}
 
 
 def _zeros(shapes: Tree) -> Tree:
@@ -89,8 +63,8 @@ class FrozenPart:
         marks, outputs = jax.tree.unflatten(jax.tree.structure(results), program.outvars)
 
         frozen = {value for path, value in weights.items() if is_below(path[1:], self._freeze)}
-        changing = _downstream(program, set(program.invars) - frozen - {examples[self.field]})
-        steady = (_downstream(program, [examples[self.field]]) & _downstream(program, frozen)) - changing
+        changing = downstream(program, set(program.invars) - frozen - {examples[self.field]})
+        steady = (downstream(program, [examples[self.field]]) & downstream(program, frozen)) - changing
         likes = results[0]
         usable = {
             name: value
@@ -98,11 +72,11 @@ class FrozenPart:
             if isinstance(value, Var) and value in steady
             if likes[name].shape[:1] == (self.rows,) and jnp.issubdtype(likes[name].dtype, jnp.floating)
         }
-        needed = _upstream(program, outputs, given=set(usable.values()))
+        needed = upstream(program, outputs, given=set(usable.values()))
         # Layers that train may need a frozen stage's result too. Then it is computed anyway.
         anyway = _copies(program, needed)
         kept = {name: value for name, value in usable.items() if value in needed and value not in anyway}
-        behind = _upstream(program, kept.values())
+        behind = upstream(program, kept.values())
         shapes = {name: likes[name].shape[1:] for name in kept}
         return shapes, [path for path, value in weights.items() if value in behind]
 

@@ -175,8 +175,8 @@ class AllAtOnce(Pack):
 
     def _leaves(self, lane: int) -> list:
         own, common = self._state
-        own = self._form.own.part_outside_jit(_rows_at(own, lane))
-        return merged(own, self._form.common.part_outside_jit(common), self._form.is_own)
+        of_lane = self._form.own.part_outside_jit(_rows_at(own, lane))
+        return merged(of_lane, self._form.common.part_outside_jit(common), self._form.is_own)
 
     def _bytes_needed(self, examples: DeviceExamples) -> tuple[float, float]:
         lanes = len(self._steps)

@@ -189,7 +189,7 @@ class Program:
         joining = Joining.of_state(leaves) if self._joins else Joining([None] * len(leaves))
         before, after = (joining.join(jax.tree.leaves(tree)) for tree in (old, new))
         moves = self._sum([share * (end - start) for start, end in zip(before, after, strict=True)])
-        return structure.unflatten(joining.part(jax.tree.map(jnp.add, before, moves)))
+        return jax.tree.unflatten(structure, joining.part(jax.tree.map(jnp.add, before, moves)))
 
     def gradients(
         self, state: State, microbatches: DeviceExamples, extras: Extras

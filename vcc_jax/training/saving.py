@@ -18,7 +18,7 @@ from vcc_jax.runs.evaluations import tidy_evaluations
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime import hosts
 from vcc_jax.runtime.checkpoints import Slot
-from vcc_jax.runtime.method import Variables
+from vcc_jax.runtime.method import Collection, Variables
 from vcc_jax.runtime.notes import Notes, RunningMeans, ValidationScores
 from vcc_jax.training.criterion import Criterion
 from vcc_jax.training.program import State
@@ -26,7 +26,7 @@ from vcc_jax.training.program import State
 _UNAVERAGED = "unaveraged"
 
 
-def _stored(state: State) -> dict[str, object]:
+def _stored(state: State) -> Collection:
     """An average takes the weights' place, so that whatever reads a checkpoint predicts with it."""
     stored = {**state.variables, "optimizer": state.optimizer}
     if state.average is None:
@@ -55,7 +55,7 @@ def _copied(tree: object) -> object:
         place: leaf.addressable_data(0) for place, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)
     }
     copies = jax.device_put(live, may_alias=False)
-    return structure.unflatten(copies.get(place, leaf) for place, leaf in enumerate(leaves))
+    return jax.tree.unflatten(structure, [copies.get(place, leaf) for place, leaf in enumerate(leaves)])
 
 
 class Saver:

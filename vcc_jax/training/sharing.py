@@ -115,7 +115,7 @@ class Sharing:
             own: Leaves, on_device: tuple[Leaves, DeviceExamples], replicated: tuple[Extras, Leaves]
         ) -> tuple[Leaves, Metrics]:
             results = compute(jax.tree.leaves((own, on_device, replicated)))
-            return results[: len(new)], self._metrics_tree.unflatten(results[len(new) :])
+            return results[: len(new)], jax.tree.unflatten(self._metrics_tree, results[len(new) :])
 
         return own_part
 
@@ -125,6 +125,6 @@ class Sharing:
 
         def whole(state: Leaves, given: Leaves) -> tuple[Leaves, Metrics]:
             results = compute([*state, *given])
-            return results[: len(state)], self._metrics_tree.unflatten(results[len(state) :])
+            return results[: len(state)], jax.tree.unflatten(self._metrics_tree, results[len(state) :])
 
         return whole

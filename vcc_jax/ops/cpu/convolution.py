@@ -64,9 +64,7 @@ def _kernel_gradient(x: Maps, gradient: Maps, shape: tuple[int, ...], stride: in
         wide = jnp.promote_types(x.dtype, jnp.float32)
         return jnp.einsum("nc,nd->cd", columns, its_gradient.reshape(-1, d), preferred_element_type=wide)
 
-    total = sum_parts(
-        on_part, (x, gradient), math.prod(gradient.shape[1:3]) * size * size * c, math.prod(shape)
-    )
+    total = sum_parts(on_part, (x, gradient), math.prod(gradient.shape[1:3]) * size * size * c)
     return total.reshape(shape).astype(x.dtype)
 
 

@@ -10,8 +10,8 @@ from jaxtyping import Array, Float
 from vcc_jax.ops.cpu.fusion import unfused
 from vcc_jax.ops.plain import take_rows
 
-# Patches are several times as large as their map, so a batch is worked through in parts that stay in the cache.
-_ENTRIES_AT_ONCE = 2**20
+# Patches are several times as large as their map, so a large batch is worked through in parts.
+_ENTRIES_AT_ONCE = 2**25
 
 
 def patches(x: Float[Array, "b h w c"], size: int, stride: int, margin: int) -> Float[Array, "size*size n c"]:
@@ -42,21 +42,18 @@ def windows(x: Float[Array, "b h w c"], size: int, stride: int) -> Float[Array, 
     return unfused(found).reshape(-1, size * size * c)
 
 
-def _in_parts(batches: tuple[Array, ...], entries: int, weights: int) -> tuple[Array, ...]:
-    """Each batch as (parts, size, ...), in the largest equal parts that fit.
-
-    Every part passes over `weights` further numbers, so it may be as large as twice those.
-    """
-    images, most = len(batches[0]), max(1, max(_ENTRIES_AT_ONCE, 2 * weights) // entries)
+def _in_parts(batches: tuple[Array, ...], entries: int) -> tuple[Array, ...]:
+    """Each batch as (parts, size, ...), in the largest equal parts that fit."""
+    images, most = len(batches[0]), max(1, _ENTRIES_AT_ONCE // entries)
     size = max(size for size in range(1, min(images, most) + 1) if images % size == 0)
     return tuple(batch.reshape(-1, size, *batch.shape[1:]) for batch in batches)
 
 
 def map_parts(
-    function: Callable[[Array], Array], batch: Float[Array, "b ..."], entries: int, weights: int
+    function: Callable[[Array], Array], batch: Float[Array, "b ..."], entries: int
 ) -> Float[Array, "b ..."]:
     """`function(batch)`, for one that treats images apart and holds `entries` numbers for each."""
-    (parts,) = _in_parts((batch,), entries, weights)
+    (parts,) = _in_parts((batch,), entries)
     if len(parts) == 1:
         return function(batch)
     results = jax.lax.map(function, parts)
@@ -64,10 +61,10 @@ def map_parts(
 
 
 def sum_parts(
-    function: Callable[..., Array], batches: tuple[Float[Array, "b ..."], ...], entries: int, weights: int
+    function: Callable[..., Array], batches: tuple[Float[Array, "b ..."], ...], entries: int
 ) -> Array:
     """`function(*batches)`, for one that sums over the images and holds `entries` numbers for each."""
-    parts = _in_parts(batches, entries, weights)
+    parts = _in_parts(batches, entries)
     if len(parts[0]) == 1:
         return function(*batches)
     start = jnp.zeros_like(jax.eval_shape(function, *(part[0] for part in parts)))

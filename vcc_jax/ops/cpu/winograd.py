@@ -87,7 +87,7 @@ def _with_weights(x: Float[Array, "b h w c"], weights: Float[Array, "36 c d"], t
         y = rearrange(tiles, "(i j) (b h w) d -> b (h i) (w j) d", i=TILE, b=len(part), h=math.ceil(h / TILE))
         return unfused(y[:, :h, :w])
 
-    return map_parts(on_part, x, _entries(x, max(weights.shape[1:])), weights.size)
+    return map_parts(on_part, x, _entries(x, max(weights.shape[1:])))
 
 
 def kernel_gradient(x: Float[Array, "b h w c"], gradient: Float[Array, "b h w d"]) -> Float[Array, "3 3 c d"]:
@@ -97,5 +97,5 @@ def kernel_gradient(x: Float[Array, "b h w c"], gradient: Float[Array, "b h w d"
         tiles = _transform(_FROM_TILE, patches(its_gradient, TILE, TILE, 0))
         return jnp.einsum("ptc,ptd->pcd", _transformed(part), tiles)
 
-    products = sum_parts(on_part, (x, gradient), _entries(x, max(c, d)), PATCH**2 * c * d)
+    products = sum_parts(on_part, (x, gradient), _entries(x, max(c, d)))
     return _transform(_FROM_KERNEL.T, products).reshape(3, 3, c, d)

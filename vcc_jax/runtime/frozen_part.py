@@ -7,13 +7,13 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jax.extend.core import Var
+from jax.extend.core import Jaxpr, Var
 from jaxtyping import Array
 
 from vcc_jax.batches.batch import Summary
 from vcc_jax.batches.examples import DeviceExamples, blank_summary
 from vcc_jax.layers.context import Context, is_below
-from vcc_jax.runtime.dataflow import downstream, upstream
+from vcc_jax.runtime.dataflow import downstream, upstream, variables_among
 from vcc_jax.runtime.devices import Tree
 from vcc_jax.runtime.method import Method, Variables
 
@@ -24,6 +24,11 @@ _IMAGES_AT_ONCE, _BAGS_AT_ONCE = 8, 2
 # Figures and a few terms read these. They are large, and whatever reads them computes them itself.
 _SIDE_OUTPUTS = ("stages", "graphs")
 _PREDICTING = Context(all_outputs=True)
+
+
+def _copies(program: Jaxpr, sources: set[Var]) -> set[Var]:
+    copying = (equation for equation in program.eqns if equation.primitive.name == "copy")
+    return {equation.outvars[0] for equation in copying if variables_among(equation.invars) & sources}
 
 
 def _zeros(shapes: Tree) -> Tree:

@@ -41,6 +41,7 @@ def test_padding_is_one_on_every_side(stride):
         ((4, 18, 21, 72), 80, 3, 1, 2**25),  # Winograd throughout, with tiles that overhang.
         ((6, 16, 16, 72), 72, 3, 1, 90_000),  # The same, in parts.
         ((2, 9, 7, 5), 6, 3, 2, 2**25),
+        ((4, 9, 6, 128), 5, 3, 2, 40_000),  # As a matmul over windows, in parts.
         ((2, 12, 9, 3), 4, 7, 2, 2**25),
         ((4, 8, 8, 3), 4, 3, 1, 2000),
     ],

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Annotated, ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -13,6 +12,7 @@ from vcc_jax.batches.inputs import Input, InputFields
 from vcc_jax.configuration.limits import Side, one_of, whole
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.windows import best_windows, cut, grid_corners, sliding_corners
+from vcc_jax.ops.resizing import resize_squares
 from vcc_jax.records.record import Record
 
 DISPLAY = 800  # The longer side of the display that `input.window` is measured on, in pixels.
@@ -98,5 +98,4 @@ class BagInput(Input):
         return fields
 
     def _resized(self, windows: Float[Array, "b n side side c"]) -> Float[Array, "b n size size c"]:
-        shape = (*windows.shape[:2], self.patch_size, self.patch_size, windows.shape[-1])
-        return jax.image.resize(windows, shape, "bilinear")
+        return resize_squares(windows, self.patch_size)

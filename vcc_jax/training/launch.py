@@ -156,7 +156,7 @@ def _launch(
     hosts.require_agreement({"the pretrained weights": [one.sha256 for one in loaded]})
     if hosts.is_writer():
         record.write_launch(run, prepared, course, summary, loaded, parent)
-    size = f"{plan.cases:,} cases for {plan.steps:,} steps"
+    size = f"{plan.cases:,} cases for {plan.steps:,} step{'s' * (plan.steps != 1)}"
     log.info(f"Training {config.name} on {size} on {devices.describe()}, {origin}.")
     trainee = Trainee(run, prepared, plan, summary, devices, variables, entry.on_validation)
     trainee.open(stack)

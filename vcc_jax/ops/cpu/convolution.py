@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
 from vcc_jax.ops.cpu import winograd
-from vcc_jax.ops.cpu.patches import sum_parts, windows
+from vcc_jax.ops.cpu.patches import map_parts, sum_parts, windows
 from vcc_jax.ops.plain import plain_conv
 
 Maps = Float[Array, "b h w c"]
@@ -23,6 +23,8 @@ Kernel = Float[Array, "k k c d"]
 # Winograd's transforms cost c + d where its matmuls cost c * d, and the kernel's is paid for however few
 # tiles there are. Below these sizes it is slower.
 _FEWEST_TILES, _NARROWEST, _NARROWEST_FOR_GRADIENT = 96, 32, 16
+# From this many input channels, copying out the windows for one matmul beats XLA's strided convolution.
+_NARROWEST_FOR_WINDOWS = 128
 
 
 def kernel_suits_winograd(
@@ -38,10 +40,22 @@ def _suits_winograd(x: Maps, kernel_shape: tuple[int, ...], stride: int, narrowe
     return has_tiles and kernel_suits_winograd(kernel_shape, x.dtype, stride, narrowest)
 
 
+def _by_windows(x: Maps, kernel: Kernel, stride: int) -> Maps:
+    size, _, c, d = kernel.shape
+    rows, columns = (math.ceil(side / stride) for side in x.shape[1:3])
+
+    def on_part(part: Maps) -> Maps:
+        return (windows(part, size, stride) @ kernel.reshape(-1, d)).reshape(len(part), rows, columns, d)
+
+    return map_parts(on_part, x, rows * columns * size * size * c)
+
+
 @functools.partial(jax.jit, static_argnames="stride")
 def _convolve(x: Maps, kernel: Kernel, *, stride: int) -> Maps:
     if _suits_winograd(x, kernel.shape, stride, _NARROWEST):
         return winograd.convolve(x, kernel)
+    if stride > 1 and x.shape[-1] >= _NARROWEST_FOR_WINDOWS:
+        return _by_windows(x, kernel, stride)
     return plain_conv(x, kernel, stride)
 
 

@@ -59,3 +59,9 @@ def test_whole_groups_need_fewer_all_reduces_and_a_pack_fewer_launches_a_trial(t
     assert 0 < grouped["all_reduces"] < usual["all_reduces"] and usual["fits"]
     assert (tmp_path / "step.hlo").read_text().count(" all-reduce-start(") == usual["all_reduces"]
     assert counts("--pack", 8)["launches"] < 2 * counts()["launches"]
+
+
+@pytest.mark.skipif(not HAS_COMPILER, reason="needs the cuda extra, but no GPU")
+def test_a_resnet_compiles():
+    words = ["bench", "resnet18", "--target", "h100", "--json", "data.image_size=64"]
+    assert json.loads(finish(start_vcc(*words))[0])["fits"]

@@ -82,6 +82,14 @@ def test_accelerators_get_their_own_convolution():
         ]
 
 
+def test_accelerators_get_no_strided_slice_before_a_matmul():
+    x, kernel = normal(2, 7, 6, 3), normal(1, 1, 3, 4)
+    with tracing_for("cuda"), jax.enable_x64():
+        strided = jax.jit(lambda x: conv(x, kernel, 2))
+        assert "dot_general" not in str(jax.make_jaxpr(strided)(x))
+        np.testing.assert_allclose(strided(x), x[:, ::2, ::2] @ kernel[0, 0], atol=1e-12)
+
+
 def test_paired_linear_is_a_grouped_convolution_of_interleaved_channels():
     first, second, kernel = normal(2, 3, 3, 8), normal(2, 3, 3, 8, seed=1), normal(4, 16)
     interleaved = np.stack([first, second], -1).reshape(2, 3, 3, 16)

@@ -15,7 +15,8 @@ def conv(
         from vcc_jax.ops.cpu.winograd import convolve_transformed
 
         return convolve_transformed(x, kernel)
-    if kernel.shape[0] == 1 and groups == 1:
+    # XLA's GPU compiler aborts when it fuses the strided slice into the matmul.
+    if kernel.shape[0] == 1 and groups == 1 and (stride == 1 or uses_cpu_kernels()):
         return linear(x[:, ::stride, ::stride], kernel[0, 0])
     if kernel.shape[0] == kernel.shape[1] and groups == 1 and uses_cpu_kernels():
         from vcc_jax.ops.cpu.convolution import cpu_conv

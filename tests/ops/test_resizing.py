@@ -5,7 +5,9 @@ from PIL import Image
 from vcc_jax.ops.resizing import resize_squares
 
 
-@pytest.mark.parametrize(("side", "size"), [(200, 224), (7, 32), (16, 32), (1, 4), (32, 32), (50, 32)])
+@pytest.mark.parametrize(
+    ("side", "size"), [(200, 224), (7, 32), (16, 32), (1, 4), (32, 32), (50, 32), (64, 32), (300, 7)]
+)
 def test_it_equals_pillows_bilinear_resizing(side, size):
     images = np.random.default_rng(side).random((2, 3, side, side, 2), np.float32)
     found = np.asarray(resize_squares(images, size))

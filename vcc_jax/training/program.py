@@ -1,5 +1,6 @@
 """What one training step computes, for every method. All of it runs under jit."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -262,9 +263,11 @@ class Program:
         if not self.keeps_parts_apart:
             # Waiting for the norm tells XLA that nothing still reads a parameter, so it updates them in place.
             numbers = numbers._replace(learning_rate=jnp.where(jnp.isfinite(norm), numbers.learning_rate, 0))
-        updates, optimizer_state = build_optimizer(self.optimizer, numbers).update(
-            gradients, optimizer_state, trained
-        )
+        # Optax jits some functions of whole trees, which would tie all parameters together in the trace.
+        with jax.disable_jit() if self.keeps_parts_apart else contextlib.nullcontext():
+            updates, optimizer_state = build_optimizer(self.optimizer, numbers).update(
+                gradients, optimizer_state, trained
+            )
         trained = optax.apply_updates(trained, updates)
         if stacks:
             optimizer_state, trained = stacks.unstacked((optimizer_state, trained))

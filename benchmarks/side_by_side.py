@@ -136,7 +136,8 @@ def main() -> None:
     args = parser.parse_args()
     actions, results = [action for action in ACTIONS if action in args.actions], {}
     with tempfile.TemporaryDirectory() as cache:
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache  # So that the first step is cold.
+        # So that every side's first step is cold.
+        os.environ.update(JAX_COMPILATION_CACHE_DIR=cache, TORCHINDUCTOR_CACHE_DIR=cache)
         for model in args.models:
             side = Side(
                 "jax", model, args.batch or MODELS[model][1], bfloat16=args.bfloat16, remat=args.remat

@@ -1,0 +1,160 @@
+"""What was stored in format 2 opens whole. The commands are those that made the files."""
+
+import contextlib
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+from support.station import post
+from support.tiny import vcc, vcc_json
+
+import vcc_jax
+
+RELEASED = Path(__file__).with_name("format-2")
+TINY = "model.size=pico model.head=16, data.image_size=32 train.batch_size=6"
+PICO = "model.backbone=resnet_pico pretrained=none data.image_size=32 train.batch_size=6"
+BAGS = "model.backbone=resnet_pico model.width=16 model.attention_width=8 model.domain_width=8"
+COMMANDS = {
+    "vcc_net": f"vcc_net_small --data data {TINY} train.log_every=1 precision=float64 train.ema=0.5",
+    "dcamil": f"dcamil_small --data data {BAGS}",
+    "dense_gaze": f"dense_gaze --data data {PICO}",
+    "own": "own.py --data data",
+    "findings": f"resnet18 --data data/tasks.csv {PICO} data.label_column=nodule,odd",
+    "grades": f"resnet18 --data data/tasks.csv {PICO} data.label_column=grade data.ordinal=true",
+}
+PREDICT_FLAGS = {"dcamil": ["--gaze", "data/fixations.csv"], "own": ["--trust-code"]}
+TIMINGS = {"time", "images_per_second", "data_wait_share"}
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "released"))
+
+
+def rows_of(path):
+    return list(csv.DictReader(Path(path).read_text().splitlines()))
+
+
+def log_of(run):
+    lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
+    return [{name: value for name, value in line.items() if name not in TIMINGS} for line in lines]
+
+
+def released_predictions(name):
+    rows = json.loads(Path(f"{name}.json").read_text())
+    return [row["image"] for row in rows], [pytest.approx(row["probabilities"], abs=1e-5) for row in rows]
+
+
+def train(capsys, name, out, steps):
+    code, _, err = vcc(capsys, "train", *COMMANDS[name].split(), f"train.steps={steps}", "--out", out)
+    assert code == 0, err
+    return err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_run_gives_the_released_probabilities(name, capsys):
+    images, expected = released_predictions(name)
+    rows = vcc_json(capsys, "predict", name, *images, *PREDICT_FLAGS.get(name, []))
+    assert [row["probabilities"] for row in rows] == expected
+
+
+@pytest.mark.slow
+def test_training_again_gives_the_released_log(capsys):
+    train(capsys, "vcc_net", "again", steps=6)
+    released = log_of("vcc_net")
+    assert len(released) == 6
+    for ours, theirs in zip(log_of("again"), released, strict=True):
+        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, abs=1e-8, rel=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_run_trains_further(name, capsys):
+    before = log_of(name)
+    last = before[-1]["step"]
+    assert f"resuming at step {last}" in train(capsys, name, name, steps=last + 1)
+    after = log_of(name)
+    assert after[: len(before)] == before and after[-1]["step"] == last + 1
+
+
+@pytest.mark.parametrize("names", [("vcc_net", "dcamil", "dense_gaze", "own"), ("findings",), ("grades",)])
+def test_the_evaluations_are_compared_with_their_released_scores(names):
+    compared = vcc_jax.compare(list(names))["runs"]
+    for name, ours in zip(names, compared, strict=True):
+        released = json.loads(Path(name, "evaluation.json").read_text())["metrics"]
+        common = ours["metrics"].keys() & released.keys()
+        assert len(common) > 2
+        for metric in common:
+            assert ours["metrics"][metric] == pytest.approx(released[metric]["value"]), (name, metric)
+
+
+def test_the_evaluation_on_the_validation_split_is_read(capsys):
+    released = json.loads(Path("dense_gaze/evaluations/validation/evaluation.json").read_text())
+    compared = vcc_json(capsys, "compare", "dense_gaze", "--split", "validation")
+    assert compared["n"] == released["n"] == 4
+    assert compared["runs"][0]["metrics"]["auc"] == pytest.approx(released["metrics"]["auc"]["value"])
+
+
+def test_the_export_gives_the_released_probabilities():
+    images, expected = released_predictions("dense_gaze")
+    model = jax.export.deserialize(bytearray(Path("dense_gaze.jax").read_bytes()))
+    grey = [Image.open(path).convert("F").resize((32, 32), Image.BILINEAR) for path in images]
+    canvases = np.repeat(np.stack(grey)[..., None] / 255, 3, axis=3).astype(np.float32)
+    rows = model.call(canvases, np.ones((3, 32, 32), bool))["probabilities"].tolist()  # No pixel is padding.
+    assert [dict(zip(("normal", "nodule"), row, strict=True)) for row in rows] == expected
+
+
+@pytest.mark.slow
+def test_the_built_data_set_gives_the_released_predictions(capsys):
+    released = rows_of("dense_gaze/predictions.csv")
+    code, _, err = vcc(capsys, "evaluate", "dense_gaze", "--data", "built")
+    assert code == 0, err
+    again = rows_of("dense_gaze/predictions.csv")
+    assert [row["id"] for row in again] == [row["id"] for row in released]
+    assert [float(row["p_nodule"]) for row in again] == pytest.approx(
+        [float(row["p_nodule"]) for row in released], abs=1e-5
+    )
+
+
+@pytest.mark.slow
+def test_the_sweep_is_reported_and_rerun_without_repeating_a_trial(capsys):
+    def trials():
+        return [(row["trial"], row["state"], row["validation_loss"]) for row in rows_of("sweep/trials.csv")]
+
+    released = trials()
+    logs = {path: path.read_bytes() for path in Path("sweep/runs").glob("*/metrics.jsonl")}
+    assert vcc(capsys, "report", "sweep", "--out", "sweep.html")[0] == 0
+    assert "ResNet" in Path("sweep.html").read_text()
+
+    vcc_jax.sweep("study.py", data="data", out="sweep", workers=0)
+    assert len(logs) == 2 and {path: path.read_bytes() for path in logs} == logs
+    assert trials() == released
+
+
+@pytest.mark.slow
+def test_the_stopped_sweep_goes_on_from_its_checkpoints():
+    logs = {path: path.read_bytes() for path in Path("stopped_sweep/runs").glob("*/metrics.jsonl")}
+    vcc_jax.sweep("study.py", data="data", out="stopped_sweep", workers=0)
+    assert [row["state"] for row in rows_of("stopped_sweep/trials.csv")] == ["finished", "finished"]
+    for path, before in logs.items():
+        assert path.read_bytes().startswith(before)  # A repeated line would have another time.
+        assert [line["step"] for line in log_of(path.parent)] == [100, 200, 300, 400]
+
+
+def test_the_readings_keep_their_answers_and_go_on():
+    def answers():
+        return {(row["id"], row["reader"], row["before"]) for row in rows_of("readings/answers.csv")}
+
+    released = answers()
+    with contextlib.closing(vcc_jax.Station("data", out="readings", port=0, shuffle=False)) as station:
+        assert answers() == released and len(released) == 6
+        assert post(station.app.test_client(), 3, "answer", "A", label="nodule", trace=[]).status_code == 200
+    assert answers() == released | {("case0003", "A", "nodule")}
+    cases = vcc_jax.open_dataset("readings", make_splits=False).cases
+    assert [case.id for case in cases if case.has_gaze] == [f"case000{n}" for n in range(3)]

@@ -7,9 +7,9 @@ import time
 import jax
 import numpy as np
 
-from vcc_jax.batches.feeding import Feed, Machine
+from vcc_jax.batches.loader import Feed, Machine
 from vcc_jax.batches.pool import shared_pool
-from vcc_jax.batches.rows import Draws
+from vcc_jax.batches.sampler import Draws
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.training.preparation import prepare

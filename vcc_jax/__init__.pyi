@@ -2,12 +2,12 @@
 
 from vcc_jax.batches.batch import Batch as Batch
 from vcc_jax.benchmark.measure import bench as bench
-from vcc_jax.benchmark.scaling import bench_scaling as bench_scaling
+from vcc_jax.benchmark.measure import bench_scaling as bench_scaling
 from vcc_jax.benchmark.target import bench_target as bench_target
 from vcc_jax.cases.check_report import check_data as check_data
 from vcc_jax.cases.gaze_import import convert_gaze as convert_gaze
 from vcc_jax.cases.kvasir import make_kvasir as make_kvasir
-from vcc_jax.cases.synthetic.folder import make_synthetic as make_synthetic
+from vcc_jax.cases.synthetic import make_synthetic as make_synthetic
 from vcc_jax.configuration.defaults import augmentation as augmentation
 from vcc_jax.configuration.defaults import base_config as base_config
 from vcc_jax.configuration.defaults import metric as metric
@@ -37,11 +37,11 @@ from vcc_jax.records.dataset import open_dataset as open_dataset
 from vcc_jax.records.preview import preview_image as preview_image
 from vcc_jax.resolution.loading import get_config as get_config
 from vcc_jax.resolution.loading import list_configs as list_configs
-from vcc_jax.resolution.small import small_overrides as small_overrides
+from vcc_jax.resolution.small_bags import small_overrides as small_overrides
 from vcc_jax.runtime.hosts import join_hosts as join_hosts
+from vcc_jax.station.readings import withdraw_readings as withdraw_readings
 from vcc_jax.station.server import Station as Station
 from vcc_jax.station.summary import summarise_readings as summarise_readings
-from vcc_jax.station.withdrawal import withdraw_readings as withdraw_readings
 from vcc_jax.sweeps.launch import list_trials as list_trials
 from vcc_jax.sweeps.launch import sweep as sweep
 from vcc_jax.sweeps.results import read_sweep as read_sweep

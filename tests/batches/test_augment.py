@@ -5,8 +5,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vcc_jax.batches.augment import Augmentation, Picture
-from vcc_jax.batches.augmentations import bind_augmentations
+from vcc_jax.batches.augment import Augmentation, Picture, bind_augmentations
 from vcc_jax.batches.batch import Batch
 from vcc_jax.configuration.schema import AugmentConfig
 

@@ -4,7 +4,7 @@ import pytest
 from scipy import ndimage
 
 from vcc_jax import Batch
-from vcc_jax.batches.background_swap import background_swap
+from vcc_jax.batches.augment import background_swap
 from vcc_jax.batches.examples import blank_summary
 
 ROWS, SIDE = 5, 20

@@ -16,8 +16,8 @@ from support.sweeps import wait_until
 from support.tiny import EXAMPLE_DATA, LINEAR, assert_same_training, finish, start_vcc, words
 
 import vcc_jax
-from vcc_jax.batches import feeding, pool, resident
-from vcc_jax.batches.feeding import Machine, ways_to_try
+from vcc_jax.batches import device_dataset, loader, pool
+from vcc_jax.batches.loader import Machine, ways_to_try
 from vcc_jax.parallel import usable_cores
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import select_devices
@@ -95,22 +95,22 @@ def test_runs_share_one_copy_on_the_device_which_ends_with_them(dataset):
         streams, sizes = [], []
         for variant in [{}, *variants]:
             streams.append(stack.enter_context(open_batches(dataset, "device", LINEAR, SIZE | variant)))
-            sizes.append(resident.resident_bytes())
+            sizes.append(device_dataset.resident_bytes())
         found = [jax.device_get(list(batches)) for batches in streams]
     assert sizes[0] == sizes[1] and sizes[-1] < 2 * sizes[0]
     for batches, variant in zip(found, [{}, *variants], strict=True):
         assert_identical(batches, read(dataset, "threads", LINEAR, SIZE | variant))
     del streams
     gc.collect()
-    assert resident.resident_bytes() == 0
+    assert device_dataset.resident_bytes() == 0
 
 
 def test_a_run_for_which_other_runs_leave_no_room_loads_on_the_host(dataset, monkeypatch):
-    monkeypatch.setattr(feeding, "ways_to_try", lambda *_: ["device", "threads"])
+    monkeypatch.setattr(loader, "ways_to_try", lambda *_: ["device", "threads"])
     monkeypatch.setattr(Machine, "of", lambda _: Machine(True, room=50_000, cores=2))
     gc.collect()
     with open_batches(dataset, "auto") as batches:
-        assert resident.resident_bytes() == 0
+        assert device_dataset.resident_bytes() == 0
         assert_identical(jax.device_get(list(batches)), read(dataset, "threads"))
 
 

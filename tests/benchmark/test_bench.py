@@ -12,7 +12,7 @@ import pytest
 from support.tiny import EXAMPLE_DATA, LINEAR, PRESET, TINY, finish, start_vcc
 
 import vcc_jax
-from vcc_jax.benchmark import scaling, workload
+from vcc_jax.benchmark import measure, workload
 from vcc_jax.benchmark.workload import Workload
 from vcc_jax.cli.huge_pages import with_huge_pages
 from vcc_jax.resolution.loading import load_config
@@ -90,8 +90,8 @@ def test_efficiency_follows_amdahl_on_a_simulated_cluster(monkeypatch):
         row = {"devices": count, "images_per_second": size / (1 + 0.5 * size / count)}
         return types.SimpleNamespace(step_memory_gb=lambda: 1.0), row
 
-    monkeypatch.setattr(scaling, "select_devices", devices)
-    monkeypatch.setattr(scaling, "measure_training", simulated)
+    monkeypatch.setattr(measure, "select_devices", devices)
+    monkeypatch.setattr(measure, "measure_training", simulated)
     result = vcc_jax.bench_scaling(LINEAR, devices=3)
     # On 1, 2 and 3 devices, 6 images take 4, 2.5 and 2 s. Six on each device always take 4 s.
     assert [row["efficiency"] for row in result["strong"]] == pytest.approx([1, 0.8, 2 / 3])

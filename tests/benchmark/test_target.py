@@ -4,7 +4,7 @@ import json
 import pytest
 from support.tiny import LINEAR, finish, start_vcc, vcc
 
-from vcc_jax.benchmark.hlo_counts import operations
+from vcc_jax.benchmark.target import operations
 
 HAS_COMPILER = importlib.util.find_spec("jax_plugins") is not None
 MODULE = """HloModule step

@@ -10,8 +10,7 @@ import vcc_jax
 from vcc_jax.layers.context import Context
 from vcc_jax.losses.registry import bind_term
 from vcc_jax.runtime.method import Method
-from vcc_jax.weights.timm_names import naming
-from vcc_jax.weights.transfer import fill
+from vcc_jax.weights.transfer import fill, naming
 
 torch = pytest.importorskip("torch", reason="the PyTorch baseline needs torch, which is optional")
 pytest.importorskip("timm", reason="the PyTorch baseline needs timm, which is optional")

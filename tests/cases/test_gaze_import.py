@@ -11,8 +11,8 @@ from support.exports import convert_text, table, values
 from vcc_jax import UserError, convert_gaze
 from vcc_jax.cli.main import main
 from vcc_jax.gaze.fixations import read_fixations
+from vcc_jax.gaze.spellings import stated_units
 from vcc_jax.gaze.stimuli import match_ids, plain_ids
-from vcc_jax.gaze.units import stated_units
 from vcc_jax.tables import read_table
 
 HEADER = ["image", "x", "y", "duration"]

@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vcc_jax.cases.case import SPLITS, Case
+from vcc_jax.cases.case import SPLITS, Case, Problems
 from vcc_jax.cases.file_facts import FileFacts
-from vcc_jax.cases.problems import Problems
 from vcc_jax.cases.splits import assign_splits
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError

@@ -11,7 +11,7 @@ from support.tiny import EXAMPLE_DATA, vcc
 from support.untrained import linear_predictor
 
 import vcc_jax
-from vcc_jax.cli.commands import configs
+from vcc_jax.cli.commands import training
 from vcc_jax.errors import UserError, machine_fault
 from vcc_jax.files import cache_folder, local_path
 
@@ -86,7 +86,7 @@ def fail_with(monkeypatch, error):
     def run(args):
         raise error
 
-    monkeypatch.setattr(configs, "run", run)
+    monkeypatch.setattr(training, "run_configs", run)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
-from vcc_jax.figures.nodes import view_node
+from vcc_jax.figures.explanations import view_node
 from vcc_jax.inference.cells import Extent
 from vcc_jax.ops.distances import Graph
 

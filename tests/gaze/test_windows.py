@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vcc_jax.gaze.fixations import Fixations
-from vcc_jax.gaze.heatmaps import soft_map
-from vcc_jax.gaze.windows import best_windows, cut, grid_corners, sliding_corners
+from vcc_jax.gaze.heatmaps import best_windows, cut, grid_corners, sliding_corners, soft_map
 
 
 def test_the_papers_window_counts():

@@ -7,12 +7,10 @@ from support.folders import save, write_table
 
 from vcc_jax import check_data
 from vcc_jax.cases.catalogue import read_catalogue
-from vcc_jax.cases.synthetic.fundus import draw_fundus
-from vcc_jax.cases.synthetic.xray import draw_xray
+from vcc_jax.cases.synthetic import draw_fundus, draw_xray
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.imaging import copies
-from vcc_jax.imaging.copies import find_copies, group_copies
-from vcc_jax.imaging.signatures import BITS, signature_of
+from vcc_jax.imaging.copies import BITS, find_copies, group_copies, signature_of
 
 
 def drawn(number, draw=draw_xray, size=128):

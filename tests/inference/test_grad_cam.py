@@ -13,10 +13,10 @@ from support.tiny import EXAMPLE_DATA
 from support.untrained import LinearHead, bag_run, config_of, linear_predictor
 
 import vcc_jax
-from vcc_jax.inference import explanation_scores
-from vcc_jax.inference.grad_cam import grad_cam
+from vcc_jax.inference import map_scores
+from vcc_jax.inference.attribution import grad_cam
 from vcc_jax.layers.basic import ConvNorm
-from vcc_jax.ops.pooling import pool
+from vcc_jax.ops.resampling import pool
 
 KERNEL = np.random.default_rng(0).normal(size=(3, 3))
 
@@ -52,7 +52,7 @@ ON_TWO_DEVICES = """
 import sys, jax, numpy as np
 jax.config.update("jax_num_cpu_devices", 2)
 from support.untrained import linear_predictor
-from vcc_jax.inference.grad_cam import GRAD_CAM_OUTPUTS, grad_cam
+from vcc_jax.inference.attribution import GRAD_CAM_OUTPUTS, grad_cam
 predictor = linear_predictor(sys.argv[1], [[64, 128], [0, 0], [0, 0]])
 white = jax.tree.map(lambda values: values[0], predictor.method.blank_examples(1))
 white["image"][:] = 65535
@@ -88,7 +88,7 @@ def test_evaluation_scores_the_true_class_on_the_cases_with_a_lesion(tmp_path):
 
 
 def test_without_masks_or_a_feature_map_nothing_more_is_compiled(tmp_path, monkeypatch):
-    monkeypatch.setattr(explanation_scores, "grad_cam", None)
+    monkeypatch.setattr(map_scores, "grad_cam", None)
     bags = vcc_jax.evaluate(bag_run(tmp_path / "bags"), data=EXAMPLE_DATA)
     labels = shutil.copytree(EXAMPLE_DATA, tmp_path / "data") / "labels.csv"
     labels.write_text(labels.read_text().replace(",mask", ",other", 1))

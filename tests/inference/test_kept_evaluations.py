@@ -23,8 +23,8 @@ from vcc_jax.runs.evaluations import (
 )
 from vcc_jax.runs.predictions import write_predictions
 from vcc_jax.runs.run import Run
+from vcc_jax.runtime.checkpoint_metadata import Notes, ValidationScores
 from vcc_jax.runtime.checkpoints import Slot
-from vcc_jax.runtime.notes import Notes, ValidationScores
 
 FILES = ("predictions.csv", "evaluation.json")
 

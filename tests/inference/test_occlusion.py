@@ -9,9 +9,9 @@ from support.folders import save
 from support.untrained import LinearHead, bag_run, linear_predictor
 
 import vcc_jax
-from vcc_jax.inference import explanation_scores
-from vcc_jax.inference.explanation_scores import affordable_cases
-from vcc_jax.inference.occlusion import Occluder
+from vcc_jax.inference import map_scores
+from vcc_jax.inference.attribution import Occluder
+from vcc_jax.inference.map_scores import affordable_cases
 from vcc_jax.records.canvas import make_record
 
 RED_IS_ILL = [[0, 5], [0, 0], [0, 0]]
@@ -84,7 +84,7 @@ def test_evaluation_without_masks_scores_deletion_on_the_cases_with_a_finding(
     assert "occlusion_pointing" not in found
     assert found["occlusion_deletion"]["n"] == 4 and found["occlusion_deletion"]["value"] > 0.1
     assert "occlusion_deletion" not in scores(explain=0)
-    monkeypatch.setattr(explanation_scores, "BUDGET", 0)
+    monkeypatch.setattr(map_scores, "BUDGET", 0)
     assert "occlusion_deletion" not in scores()
     assert scores(explain=2)["occlusion_deletion"]["n"] == 2
     with pytest.raises(vcc_jax.UserError, match="--explain"):

@@ -15,9 +15,9 @@ from vcc_jax.figures.explanations import Choices, Explainer
 from vcc_jax.figures.maps import verdict
 from vcc_jax.figures.subjects import read_subject
 from vcc_jax.imaging.reading import as_decoded, list_images
-from vcc_jax.records import appearance
-from vcc_jax.records.appearance import Statistics, describe_appearance, find_oddities, summarise
+from vcc_jax.records import ood
 from vcc_jax.records.canvas import Frame, make_record
+from vcc_jax.records.ood import Statistics, describe_appearance, find_oddities, summarise
 
 SETTINGS = DataConfig(image_size=(64, 64))
 XRAY = np.asarray(Image.open(EXAMPLE_DATA / "images" / "case0000.png"))
@@ -91,7 +91,7 @@ def test_a_large_data_set_is_sampled_from_its_training_cases(monkeypatch):
     dataset, read = vcc_jax.open_dataset(EXAMPLE_DATA, {"image_size": 32}), []
     get = type(dataset).__getitem__
     monkeypatch.setattr(type(dataset), "__getitem__", lambda self, at: read.append(at) or get(self, at))
-    monkeypatch.setattr(appearance, "MAX_SAMPLE", 5)
+    monkeypatch.setattr(ood, "MAX_SAMPLE", 5)
     described = describe_appearance(dataset)
     assert len(read) == 5 and set(read) <= set(dataset.indices("train"))
     assert json.loads(json.dumps(described)) == describe_appearance(dataset)

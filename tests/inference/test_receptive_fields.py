@@ -6,9 +6,8 @@ import pytest
 
 import vcc_jax
 from vcc_jax.inference.cells import BICUBIC, Extent
-from vcc_jax.inference.model_facts import count_multiplications, facts_of
-from vcc_jax.inference.receptive_fields import extents_of
-from vcc_jax.ops.pooling import overlapping_max_pool, pool
+from vcc_jax.inference.model_facts import count_multiplications, extents_of, facts_of
+from vcc_jax.ops.resampling import overlapping_max_pool, pool
 from vcc_jax.runtime.method import Method
 
 

@@ -7,7 +7,7 @@ from support.xray import smallest, trace_training
 import vcc_jax
 from vcc_jax.errors import UserError
 from vcc_jax.resolution.loading import load_config
-from vcc_jax.resolution.small import small_overrides
+from vcc_jax.resolution.small_bags import small_overrides
 from vcc_jax.runtime.method import Method
 
 PRESETS = list(vcc_jax.list_configs())

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from vcc_jax.ops.convolution import by_group, conv, paired_linear, upsample
-from vcc_jax.ops.cpu import patches
+from vcc_jax.ops.cpu import winograd
 from vcc_jax.ops.plain import plain_conv
 from vcc_jax.ops.platform import tracing_for
 
@@ -47,7 +47,7 @@ def test_padding_is_one_on_every_side(stride):
     ],
 )
 def test_values_and_gradients_equal_the_plain_form(shape, features, size, stride, entries, monkeypatch):
-    monkeypatch.setattr(patches, "_ENTRIES_AT_ONCE", entries)
+    monkeypatch.setattr(winograd, "_ENTRIES_AT_ONCE", entries)
     x, kernel = normal(*shape), normal(size, size, shape[-1], features)
     with jax.enable_x64():
         tuned = value_and_gradients(lambda x, kernel: conv(x, kernel, stride), x, kernel)

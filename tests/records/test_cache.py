@@ -8,9 +8,9 @@ from support.folders import make_folder, noise
 from tqdm import tqdm
 
 from vcc_jax import make_synthetic, open_dataset
-from vcc_jax.cases import file_hashes
+from vcc_jax.cases import file_facts
 from vcc_jax.errors import is_full_disk
-from vcc_jax.records import segments, store, tfds_files
+from vcc_jax.records import store, tfds_files
 
 SMALL = {"image_size": (12, 16)}
 
@@ -18,7 +18,7 @@ SMALL = {"image_size": (12, 16)}
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("VCC_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(file_hashes, "_SETTLED_NS", -(10**9))
+    monkeypatch.setattr(file_facts, "_SETTLED_NS", -(10**9))
     return tmp_path / "cache"
 
 
@@ -62,8 +62,8 @@ def test_damage_to_any_cached_file_is_repaired(folder, cache, damage):
 def test_a_whole_cache_is_neither_built_nor_read_through_again(folder, cache, monkeypatch):
     open_dataset(folder, SMALL)
     monkeypatch.setattr(store, "_build", None)
-    monkeypatch.setattr(segments, "_checksums", None)
-    monkeypatch.setattr(file_hashes, "sha256_of", None)
+    monkeypatch.setattr(store, "_checksums", None)
+    monkeypatch.setattr(file_facts, "sha256_of", None)
     assert_holds_the_files(open_dataset(folder, SMALL))
 
 
@@ -71,7 +71,7 @@ def test_damage_that_leaves_no_trace_gives_no_wrong_record_and_is_repaired(folde
     open_dataset(folder, SMALL)
     path = next(cache.rglob("*.array_record*"))
     path.write_bytes(flip_a_bit(path.read_bytes()))
-    (path.parent / "verified").write_bytes(segments._stamps(path.parent))
+    (path.parent / "verified").write_bytes(store._stamps(path.parent))
     assert_holds_the_files(open_dataset(folder, SMALL))
     assert caplog.text.count("damaged or deleted while in use") == 1
     assert_holds_the_files(open_dataset(folder, SMALL))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.folders import make_folder, noise, save, save_dicom, write_table
 
-from vcc_jax.cases import file_facts, file_hashes
+from vcc_jax.cases import file_facts
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.imaging.overlays import read_fitting_mask
@@ -72,7 +72,7 @@ def test_place_row_order_and_spreadsheet_habits_change_nothing(folder, tmp_path)
 
 
 def test_each_change_is_noticed_and_named(folder, monkeypatch):
-    monkeypatch.setattr(file_hashes, "_SETTLED_NS", -(10**9))
+    monkeypatch.setattr(file_facts, "_SETTLED_NS", -(10**9))
     datasets = [open_dataset(folder, SMALL)]
 
     def changed():

@@ -6,7 +6,7 @@ from PIL import Image
 from support.xray import smallest
 
 import vcc_jax
-from vcc_jax.batches.loading import summarise
+from vcc_jax.batches.inputs import summarise
 from vcc_jax.cases.labels import negative_classes
 from vcc_jax.errors import UserError
 from vcc_jax.records.dataset import open_dataset

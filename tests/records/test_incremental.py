@@ -7,7 +7,7 @@ import pytest
 from support.folders import make_folder, noise, save
 
 from vcc_jax import check_data, open_dataset
-from vcc_jax.cases import file_facts, file_hashes
+from vcc_jax.cases import file_facts
 
 SMALL = {"image_size": (12, 16)}
 COUNT = 64
@@ -25,7 +25,7 @@ vcc_jax.open_dataset(sys.argv[1], {"image_size": (12, 16)})
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("VCC_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(file_hashes, "_SETTLED_NS", -(10**9))
+    monkeypatch.setattr(file_facts, "_SETTLED_NS", -(10**9))
     return tmp_path / "cache"
 
 
@@ -57,8 +57,8 @@ def assert_holds_the_files(dataset):
 def test_an_added_image_is_the_only_one_that_is_read_decoded_and_stored(folder, cache, decoded, monkeypatch):
     open_dataset(folder, SMALL)
     shards, hashed = set(cache.rglob("*.array_record*")), []
-    sha256_of = file_hashes.sha256_of
-    monkeypatch.setattr(file_hashes, "sha256_of", lambda path: hashed.append(path.stem) or sha256_of(path))
+    sha256_of = file_facts.sha256_of
+    monkeypatch.setattr(file_facts, "sha256_of", lambda path: hashed.append(path.stem) or sha256_of(path))
     decoded.clear()
     save(folder / "images/b99.png", noise(99))
     with (folder / "labels.csv").open("a") as file:

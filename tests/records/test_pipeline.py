@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from vcc_jax.batches.rows import Draws, load_rows
-from vcc_jax.batches.stream import ordered_batches, prefetched
+from vcc_jax.batches.loader import ordered_batches, prefetched
+from vcc_jax.batches.sampler import Draws, load_rows
 from vcc_jax.training.samplers import Order
 
 

@@ -11,9 +11,9 @@ import orbax.checkpoint as ocp
 import pytest
 
 from vcc_jax.errors import UserError
-from vcc_jax.runtime import checkpoints, orbax_folders
+from vcc_jax.runtime import checkpoints
+from vcc_jax.runtime.checkpoint_metadata import Notes, RunningMeans, ValidationScores
 from vcc_jax.runtime.checkpoints import Slot
-from vcc_jax.runtime.notes import Notes, RunningMeans, ValidationScores
 
 SCORES = ValidationScores(auc=None, accuracy=0.5, loss=0.7, threshold=0.4375)
 
@@ -88,9 +88,9 @@ def test_no_flipped_bit_changes_what_is_read_unnoticed(tmp_path):
 
 
 def test_a_new_checkpoint_that_reads_back_wrongly_does_not_replace_the_old(tmp_path, monkeypatch):
-    slot, write = saved(tmp_path), orbax_folders.write
+    slot, write = saved(tmp_path), checkpoints.write
     monkeypatch.setattr(
-        orbax_folders,
+        checkpoints,
         "write",
         lambda path, arrays, notes: write(path, arrays | {"kernel": np.ones(3)}, notes),
     )
@@ -114,7 +114,7 @@ def test_a_full_disk_keeps_the_old_checkpoint_and_prints_no_traceback(tmp_path, 
     assert_holds(slot, 1)
 
 
-@pytest.mark.parametrize(("module", "moment"), [(checkpoints, "notes_of"), (orbax_folders, "read_arrays")])
+@pytest.mark.parametrize(("module", "moment"), [(checkpoints, "notes_of"), (checkpoints, "read_arrays")])
 def test_a_load_that_training_overtakes_gives_the_new_checkpoint_whole(tmp_path, monkeypatch, module, moment):
     slot, read = saved(tmp_path), getattr(module, moment)
 

@@ -11,7 +11,7 @@ from vcc_jax.batches.examples import blank_summary
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime import feature_cache
 from vcc_jax.runtime.devices import select_devices
-from vcc_jax.runtime.frozen_part import FrozenPart
+from vcc_jax.runtime.feature_cache import FrozenPart
 from vcc_jax.runtime.method import Method
 from vcc_jax.training.preparation import prepare
 from vcc_jax.training.step import Step

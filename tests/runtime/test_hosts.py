@@ -13,7 +13,7 @@ import pytest
 
 from vcc_jax.cli import options
 from vcc_jax.errors import UserError
-from vcc_jax.runtime import allocation, hosts
+from vcc_jax.runtime import hosts
 
 PROGRAM = """
 import json, os, sys, time
@@ -160,9 +160,9 @@ def test_a_slurm_task_takes_gpus_that_it_sees(joined, monkeypatch, visible, task
 def test_only_commands_with_hosts_are_refused_for_idle_nodes(joined, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_NUM_NODES", "2")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    monkeypatch.setattr(allocation, "_expects_gpus", lambda: True)
+    monkeypatch.setattr(hosts, "_expects_gpus", lambda: True)
     monkeypatch.setattr(jax, "local_devices", lambda: [SimpleNamespace(platform="gpu")])
-    allocation.refuse_idle_gpus(None)  # All that evaluate, predict and explain ask.
+    hosts.refuse_idle_gpus(None)  # All that evaluate, predict and explain ask.
     options.join_hosts(argparse.Namespace(hosts=None, devices=1))
     with pytest.raises(UserError, match=r"2 nodes.*--hosts slurm"):
         options.join_hosts(argparse.Namespace(hosts=None, devices=None))

@@ -5,7 +5,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 from vcc_jax.errors import UserError
 from vcc_jax.runs.predictions import Predictions, read_predictions, write_predictions
-from vcc_jax.scoring.log_odds import from_log_probabilities
+from vcc_jax.scoring.metrics import from_log_probabilities
 from vcc_jax.scoring.scores import score_predictions, validation_scores
 
 CLASSES = ["well", "ill"]

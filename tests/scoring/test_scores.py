@@ -10,8 +10,8 @@ from sklearn import metrics as sk
 from statsmodels.stats.proportion import proportion_confint
 
 from vcc_jax.errors import UserError
-from vcc_jax.evaluation.curves import calibration_curve, roc_curve
 from vcc_jax.evaluation.display import format_result
+from vcc_jax.figures.report.plots import calibration_curve, roc_curve
 from vcc_jax.scoring import intervals
 from vcc_jax.scoring.metrics import Metrics
 from vcc_jax.scoring.scores import auc, auc_estimate, choose_threshold, score_predictions

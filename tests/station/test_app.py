@@ -13,8 +13,7 @@ from support.station import address, opened, post, queue_of, resting_at
 
 from vcc_jax import Station, UserError, convert_gaze
 from vcc_jax.gaze.fixations import read_fixations
-from vcc_jax.station.app import MAX_REQUEST_BYTES, create_app
-from vcc_jax.station.guard import Guard
+from vcc_jax.station.app import MAX_REQUEST_BYTES, Guard, create_app
 from vcc_jax.tables import read_table
 
 RELEASED = Path(__file__).parents[1] / "released" / "format-1"

@@ -14,9 +14,8 @@ from vcc_jax import Station, UserError
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.records.canvas import Frame, make_record
-from vcc_jax.station.assistant import Assistant
-from vcc_jax.station.question import Question
-from vcc_jax.station.trace_length import TraceLength
+from vcc_jax.station.assistant import Assistant, TraceLength
+from vcc_jax.station.study import Question
 from vcc_jax.tables import read_table
 
 

@@ -3,7 +3,7 @@
 import shutil
 
 from vcc_jax.files import write_json
-from vcc_jax.runs.checkpoint_notes import sealed
+from vcc_jax.runs.run import sealed
 
 
 def note_checkpoint(slot, step):

@@ -5,11 +5,11 @@ from support.bags import TINY_BAG, random_like
 
 import vcc_jax
 from vcc_jax.layers.basic import Linear
-from vcc_jax.ops.pooling import pool
+from vcc_jax.ops.resampling import pool
 from vcc_jax.runs.run import Run
+from vcc_jax.runtime.checkpoint_metadata import Notes
 from vcc_jax.runtime.checkpoints import Slot
 from vcc_jax.runtime.method import Method
-from vcc_jax.runtime.notes import Notes
 from vcc_jax.runtime.run_files import describe
 
 CLASSES = ("normal", "nodule")

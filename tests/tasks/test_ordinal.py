@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
-from vcc_jax.scoring.grades import quadratic_kappa
-from vcc_jax.tasks.ordinal import Ordinal
+from vcc_jax.scoring.metrics import quadratic_kappa
+from vcc_jax.tasks.single_label import Ordinal
 
 TASK = Ordinal(tuple("01234"))
 

@@ -12,7 +12,7 @@ from support.tiny import EXAMPLE_DATA, LINEAR
 
 import vcc_jax
 from vcc_jax.benchmark.workload import first_step, made_up_examples, made_up_method
-from vcc_jax.ops.norm_groups import NormGroups, normalise
+from vcc_jax.ops.normalisation import NormGroups, normalise
 from vcc_jax.ops.platform import tracing_for
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import select_devices

@@ -13,9 +13,9 @@ import vcc_jax
 from vcc_jax import Term, UserError
 from vcc_jax.configuration.schema import Config
 from vcc_jax.files import cache_folder, sha256_of
-from vcc_jax.inference.stored_config import stored_config
+from vcc_jax.inference.predictor import stored_config
 from vcc_jax.runs.code import code_changes, code_of, keep_code
-from vcc_jax.runs.released_fingerprints import released_fingerprint
+from vcc_jax.runs.legacy import released_fingerprint
 from vcc_jax.runs.run import Run
 
 FILES = {

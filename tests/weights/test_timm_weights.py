@@ -14,7 +14,7 @@ import vcc_jax
 from vcc_jax.errors import UserError
 from vcc_jax.runtime.method import Method
 from vcc_jax.training.start import fetch_weights, starting_variables
-from vcc_jax.weights import timm_names
+from vcc_jax.weights import transfer
 
 CONVOLUTIONS = {
     ("conv1", "bn1"): (8, 3, 7, 7),
@@ -105,7 +105,7 @@ def test_swins_depths_choose_its_weights(hub, depths, name):
 
 
 def test_positions_learned_at_another_size_are_resized():
-    _, convert = timm_names.naming(["pos_embed"])("pos_embed")
+    _, convert = transfer.naming(["pos_embed"])("pos_embed")
     rows = np.arange(24.0).repeat(24)
     table = convert(np.float32([-1, *rows])[None, :, None], (1, 197, 1))[0, :, 0]
     assert table[0] == -1

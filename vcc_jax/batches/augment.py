@@ -1,16 +1,22 @@
-"""The shipped augmentations. One draw moves an image, its gaze, its mask and its fixations."""
+"""Augmentations: the shipped ones, and the list that `config.augment` asks for."""
 
 import dataclasses
+import zlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from vcc_jax.batches.batch import Batch
+from vcc_jax.batches.hooks import Hook
+from vcc_jax.batches.regions import MARGIN, Margin, Region, Target
+from vcc_jax.configuration.groups import keys_of
 from vcc_jax.configuration.limits import Share
-from vcc_jax.configuration.schema import BasicChanges
-from vcc_jax.ops.elementwise import per_example
+from vcc_jax.configuration.schema import AugmentationConfig, AugmentConfig, BasicChanges
+from vcc_jax.errors import UserError, choose
+from vcc_jax.ops.elementwise import per_example, safe_divide, widen
 
 
 def _sample(maps: Float[Array, "h w c"], points: Float[Array, "h w 2"]) -> Float[Array, "h w c"]:
@@ -113,3 +119,129 @@ def flip_vertical(batch: Batch, keys: PRNGKeyArray, *, probability: Share = 0.5)
             for name, new in flipped.items()
         }
     )
+
+
+def background_swap(
+    batch: Batch, keys: PRNGKeyArray, *, chance: Share = 1.0, target: Target = "gaze", margin: Margin = MARGIN
+) -> Batch:
+    """An example whose region is unknown neither changes nor gives its background, which may hold a lesion."""
+    region, image = Region.of(batch, target, margin), widen(batch.image)
+    kept, takes_part = region.weights, region.known
+    if target == "mask":
+        # If only images with a lesion were changed, the seam would be the new shortcut.
+        borrows = batch.valid & ~region.known & _lacks_finding(batch) & region.known.any()
+        lent = region.weights[_nearest(region.known, direction=1)]
+        kept, takes_part = jnp.where(per_example(borrows, kept), lent, kept), takes_part | borrows
+
+    backgrounds, colours = _without_region(image, region)
+    donors = _nearest(takes_part, direction=-1)
+    is_alone = donors == jnp.arange(len(donors))
+    background = jnp.where(per_example(is_alone, image), colours, backgrounds[donors])
+
+    is_chosen = takes_part & (jax.vmap(jax.random.uniform)(keys) < chance)
+    kept = jnp.where(per_example(is_chosen, kept) & region.inside, kept, 1)[..., None]
+    return batch.replace(image=kept * image + (1 - kept) * background)
+
+
+def _lacks_finding(batch: Batch) -> Bool[Array, " b"]:
+    if batch.multi_label:
+        return (batch.label == 0).all(-1)
+    assert batch.summary is not None and batch.summary.negative is not None
+    classes = batch.label.argmax(-1) if batch.label.ndim == 2 else jnp.round(batch.label).astype(int)
+    return jnp.asarray(batch.summary.negative)[classes] > 0
+
+
+def _nearest(eligible: Bool[Array, " b"], direction: int) -> Int[Array, " b"]:
+    """For each row, the next eligible one, going round the batch. A row is its own last resort."""
+    size = len(eligible)
+    rows = jnp.arange(size)
+    steps = (direction * (rows - rows[:, None]) - 1) % size
+    return jnp.where(eligible, steps, size).argmin(1)
+
+
+def _without_region(
+    image: Float[Array, "b h w 3"], region: Region
+) -> tuple[Float[Array, "b h w 3"], Float[Array, "b 1 1 3"]]:
+    """Each image with its region and its padding filled with the mean colour of the rest, and that colour."""
+    rest = ((1 - region.weights) * region.inside)[..., None]
+    colours = safe_divide((rest * image).sum((1, 2), keepdims=True), rest.sum((1, 2), keepdims=True))
+    return rest * image + (1 - rest) * colours, colours
+
+
+AUGMENTATIONS: dict[str, Callable[..., Batch]] = {
+    "background_swap": background_swap,
+    "flip_vertical": flip_vertical,
+}
+
+
+def keys_named(keys: PRNGKeyArray, name: str) -> PRNGKeyArray:
+    """The examples' keys, made distinct for one hook, so that adding another changes none of its draws."""
+    return jax.vmap(jax.random.fold_in, (0, None))(keys, jnp.uint32(zlib.crc32(name.encode())))
+
+
+@dataclasses.dataclass(frozen=True)
+class BoundAugmentation(Hook):
+    normalised: bool  # If not, it sees pixels from 0 to 1.
+
+    def __call__(self, batch: Batch, keys: PRNGKeyArray) -> Batch:
+        own_keys = keys if self.function is basic_changes else keys_named(keys, self.name)
+        changed = self.call(batch, own_keys)
+        if not isinstance(changed, Batch):
+            raise self.mistake(
+                f"must return the batch, as batch.replace(...) does, not {type(changed).__name__}."
+            )
+        if changed.image.shape != batch.image.shape:
+            raise self.mistake(
+                f"changes the image's shape from {batch.image.shape} to {changed.image.shape}."
+            )
+        for path, array in jax.tree.leaves_with_path(changed.replace(summary=None)):
+            if jnp.shape(array)[:1] != batch.valid.shape:
+                raise self.mistake(
+                    f"must keep one row for each of the {len(batch.valid)} examples, but "
+                    f"batch{jax.tree_util.keystr(path)} has the shape {jnp.shape(array)}."
+                )
+        return changed.replace(image=changed.image.astype(batch.image.dtype))
+
+
+def resolve_augmentation(function: object) -> Callable[..., Batch]:
+    if isinstance(function, str):
+        return choose(AUGMENTATIONS, function, "augmentation")
+    if not callable(function):
+        raise UserError(f"An augmentation must be a function or the name of a shipped one, not {function!r}.")
+    return function
+
+
+def _bind(name: str, entry: AugmentationConfig) -> BoundAugmentation:
+    function = resolve_augmentation(entry.function)
+    bound = BoundAugmentation(
+        f"augment.{name}", function, entry.options, entry.static, entry.per_example, entry.normalised
+    )
+    bound.check("batch, keys", keys_of(AugmentationConfig))
+    return bound
+
+
+def _basic_entries(config: AugmentConfig) -> dict[str, AugmentationConfig]:
+    """The entries that the basic keys stand for."""
+    if not config.probability:
+        return {}
+    options = {name: getattr(config, name) for name in keys_of(BasicChanges)}
+    # With fixed amounts, the compiler drops the changes that are switched off.
+    entries = {
+        "basic": AugmentationConfig(
+            basic_changes, per_example=True, normalised=False, static=tuple(options), options=options
+        )
+    }
+    if config.flip_vertical:
+        entries["flip_vertical"] = AugmentationConfig(
+            flip_vertical,
+            per_example=True,
+            normalised=False,
+            options={"probability": float(config.probability)},
+        )
+    return entries
+
+
+def bind_augmentations(config: AugmentConfig) -> tuple[BoundAugmentation, ...]:
+    if "basic" in config.further:
+        raise UserError("augment.basic stands for the basic changes. Give yours another name.")
+    return tuple(_bind(name, entry) for name, entry in {**_basic_entries(config), **config.further}.items())

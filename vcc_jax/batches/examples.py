@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from vcc_jax.batches.batch import Summary
-from vcc_jax.records.record import Record
+from vcc_jax.records.canvas import Record
 
 MIN_FIXATION_ROWS = 256
 

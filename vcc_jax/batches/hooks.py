@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from vcc_jax.configuration.limits import Option, check_options
-from vcc_jax.configuration.user_code import blaming, name_of, place_of
 from vcc_jax.errors import UserError, suggest
+from vcc_jax.user_code.bundle import blaming, name_of, place_of
 
 # A hook's options, with None in the place of each value that is fixed in the compiled step.
 TracedOptions = dict[str, Any]

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from vcc_jax.batches import messages
+from vcc_jax.batches import pool
 
 
 class _Unpickler(pickle.Unpickler):
@@ -24,18 +24,18 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _serve(parent: socket.socket) -> None:
-    parts = pickle.loads(messages.receive(parent))
+    parts = pickle.loads(pool.receive(parent))
     functions: dict[int, Callable[..., object]] = {}
-    messages.send(parent, "ready")
+    pool.send(parent, "ready")
     while True:
-        number, pickled, arguments = messages.receive(parent)
+        number, pickled, arguments = pool.receive(parent)
         if pickled is not None:
             functions[number] = _Unpickler(pickled, parts).load()
         try:
             result = functions[number](*arguments)
         except Exception:
             result = None  # The parent repeats the call, and so gets the error with its causes.
-        messages.send(parent, result)
+        pool.send(parent, result)
 
 
 def main() -> None:

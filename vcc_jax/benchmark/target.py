@@ -3,30 +3,78 @@
 import dataclasses
 import importlib.util
 import logging
+import math
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 import jax
 from jax.experimental.topologies import get_topology_desc
 
-from vcc_jax.benchmark.hlo_counts import operations
 from vcc_jax.benchmark.workload import first_step, made_up_examples, made_up_method
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError, choose
 from vcc_jax.files import local_path, write_atomically
 from vcc_jax.ops.platform import tracing_for
 from vcc_jax.resolution.loading import ConfigSource, load_config
-from vcc_jax.runtime.devices import Devices
+from vcc_jax.runtime.devices import Devices, total_bytes
 from vcc_jax.runtime.executables import Signature
-from vcc_jax.runtime.memory import total_bytes
 from vcc_jax.sweeps.packing import check_pack
 from vcc_jax.training import pack_programs
 from vcc_jax.training.checks import check_config
 from vcc_jax.training.sharing import differing_extras
 
 log = logging.getLogger(__name__)
+
+_COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.\-]+) \([^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
+_INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%?([\w.\-]+) = (.*?) ([a-z][a-z\-]*)\((.*?)\)(,.*|)$", re.MULTILINE)
+_ARRAY = re.compile(r"\b(pred|[a-z]+\d+)\w*\[([\d,]*)\]")
+_LAUNCHES = ("fusion", "custom-call", "sort", "copy")
+_INNER = re.compile(r"(?:body|to_apply|calls|true_computation|false_computation)=%?([\w.\-]+)")
+_TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    kind: str  # Such as "fusion".
+    bytes: int  # Of its operands and results.
+    times: int  # More than once in a loop.
+    details: str
+
+    @property
+    def is_launch(self) -> bool:
+        return self.kind in _LAUNCHES
+
+
+def _bytes_of(types: str) -> int:
+    def size(dtype: str, shape: str) -> int:
+        bits = 8 if dtype == "pred" else int(re.sub(r"\D", "", dtype))
+        return math.prod(int(side) for side in shape.split(",") if side) * bits // 8
+
+    return sum(size(*array) for array in _ARRAY.findall(types))
+
+
+def operations(text: str) -> Iterator[Operation]:
+    """Of the entry computation, and of each loop and call in it."""
+    found = _COMPUTATION.findall(text)
+    bodies = {name: body for _, name, body in found}
+
+    def within(computation: str, times: int) -> Iterator[Operation]:
+        instructions = _INSTRUCTION.findall(bodies[computation])
+        sizes = {name: _bytes_of(types) for name, types, *_ in instructions}
+        for name, _, kind, operands, details in instructions:
+            if kind in ("while", "call", "conditional", "async-start"):
+                trips = _TRIPS.search(details)
+                for inner in _INNER.findall(details):
+                    yield from within(inner, times * (int(trips[1]) if trips else 1))
+            else:
+                read = sum(sizes.get(operand, 0) for operand in re.findall(r"%([\w.\-]+)", operands))
+                yield Operation(kind, sizes[name] + read, times, details)
+
+    return within(next(name for is_entry, name, _ in found if is_entry), 1)
+
 
 MAX_DEVICES = 1024
 _PER_NODE = 8

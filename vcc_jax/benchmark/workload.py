@@ -13,10 +13,9 @@ from jaxtyping import Array, Float, Int
 from vcc_jax.batches.examples import DeviceExamples, Example, blank_summary
 from vcc_jax.configuration.schema import Config
 from vcc_jax.ops.platform import tracing_for
-from vcc_jax.runtime.devices import Devices
+from vcc_jax.runtime.devices import Devices, total_bytes
 from vcc_jax.runtime.executables import Signature
 from vcc_jax.runtime.forward import Forward, with_folded
-from vcc_jax.runtime.memory import total_bytes
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.tasks.choice import task_type
 from vcc_jax.training.checks import check_stages

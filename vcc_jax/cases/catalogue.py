@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from vcc_jax.cases.case import Case, OverlayFile
+from vcc_jax.cases.case import Case, OverlayFile, Problems
 from vcc_jax.cases.file_facts import File, FileFacts, Findings, read_facts
 from vcc_jax.cases.gaze_join import attach_fixations
 from vcc_jax.cases.labels import UNKNOWN_LABEL, assign_labels, check_classes, check_learnable
@@ -14,17 +14,35 @@ from vcc_jax.cases.layouts import built, readings
 from vcc_jax.cases.layouts.detect import read_listing
 from vcc_jax.cases.layouts.listing import Entry, Listing, path_id
 from vcc_jax.cases.patients import patients_in_paths, usual_spellings
-from vcc_jax.cases.problems import Problems
-from vcc_jax.cases.shortcuts import with_markers
-from vcc_jax.cases.simulated_gaze import with_simulated_gaze
+from vcc_jax.cases.shortcuts import draws_of, has_finding, with_markers
 from vcc_jax.cases.splits import assign_splits
 from vcc_jax.configuration.schema import MARKER_COLUMN, DataConfig
 from vcc_jax.errors import UserError, some
+from vcc_jax.gaze.simulation import simulate_reading
 from vcc_jax.imaging import overlays
 from vcc_jax.imaging.copies import group_copies
-from vcc_jax.imaging.scaling import describe_depth
+from vcc_jax.imaging.decoded import describe_depth
+from vcc_jax.parallel import map_with_progress
 from vcc_jax.tasks.single_label import SingleLabel
 from vcc_jax.tasks.task import Label, Task
+
+
+def _simulated(case: Case) -> Case:
+    fixations = simulate_reading(case.read_mask(), draws_of(case, "gaze"))
+    return replace(case, fixations=fixations, gaze_map=None, has_gaze=True)
+
+
+def with_simulated_gaze(
+    cases: Sequence[Case], task: Task, problems: Problems, for_training: bool
+) -> list[Case]:
+    if for_training and cases and all(case.mask is None for case in cases):
+        raise UserError("data.simulate_gaze makes gaze from masks, but no case has a mask.")
+    if unmarked := [case.id for case in cases if case.mask is None and has_finding(task, case.label)]:
+        problems.warnings.append(
+            f"The simulated gaze misses the finding of cases that have no mask ({len(unmarked):,}): "
+            f"{some(unmarked, 3)}."
+        )
+    return list(map_with_progress(_simulated, cases, "Simulating gaze"))
 
 
 @dataclass

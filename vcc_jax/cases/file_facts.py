@@ -1,5 +1,7 @@
 """Decodes every file once, to find the bad ones and to learn what splits and the cache need to know."""
 
+import stat
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -7,15 +9,63 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from vcc_jax.cases import originals
-from vcc_jax.cases.file_hashes import FileHash, hash_files
-from vcc_jax.cases.memos import key_of, noting, recall
+from vcc_jax.cases.metadata_cache import key_of, noting, recall
 from vcc_jax.errors import UserError
+from vcc_jax.files import sha256_of
 from vcc_jax.imaging import overlays
-from vcc_jax.imaging.decoded import DecodedImage, Levels
+from vcc_jax.imaging.copies import signature_of
+from vcc_jax.imaging.decoded import MAX_FILE_BYTES, DecodedImage, Levels, common_depth
 from vcc_jax.imaging.reading import as_decoded, decode_image, decode_overlay
-from vcc_jax.imaging.scaling import common_depth
-from vcc_jax.imaging.signatures import signature_of
 from vcc_jax.parallel import map_with_progress
+
+_HASH_TOPIC = "hashes"
+# File clocks tick slowly: a file this new could change again and keep its time stamps.
+_SETTLED_NS = 2 * 10**9
+_UNSETTLED = ""
+
+
+class FileHash(NamedTuple):
+    sha256: str
+    stamp: str
+
+    def still_holds(self, path: Path) -> bool:
+        return _hash(path) == self.sha256 if self.stamp == _UNSETTLED else _stamp(path) == self.stamp
+
+
+def hash_files(paths: Sequence[Path]) -> dict[Path, FileHash]:
+    """Files that cannot be read, or are too large for an image, are left out."""
+    stamps = {path: stamp for path in paths if (stamp := _stamp(path)) is not None}
+    known = recall(_HASH_TOPIC, set(stamps.values()) - {_UNSETTLED})
+    hashes = {path: FileHash(known[stamp], stamp) for path, stamp in stamps.items() if stamp in known}
+    pending = [path for path in stamps if path not in hashes]
+    with noting(_HASH_TOPIC) as note:
+        for path, sha256 in zip(pending, map_with_progress(_hash, pending, "Reading files"), strict=True):
+            if sha256 is not None:
+                hashes[path] = FileHash(sha256, stamps[path])
+                if stamps[path] != _UNSETTLED:
+                    note(stamps[path], sha256)
+    return hashes
+
+
+def _hash(path: Path) -> str | None:
+    try:
+        return sha256_of(path)
+    except OSError:
+        return None  # Decoding the file names the cause.
+
+
+def _stamp(path: Path) -> str | None:
+    """It changes when the file does, even if its time is put back, but not when its folder is renamed."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_FILE_BYTES:
+        return None
+    if time.time_ns() - status.st_ctime_ns <= _SETTLED_NS:
+        return _UNSETTLED
+    return key_of(path.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
 
 # Raise it whenever a file would decode, or a record come out, differently.
 FORMAT_VERSION = 4

@@ -6,18 +6,17 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from vcc_jax.cases.case import Problems
 from vcc_jax.cases.layouts.detect import LABEL_TABLES, read_listing
 from vcc_jax.cases.layouts.listing import Entry, find_file
-from vcc_jax.cases.problems import Problems
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, choose
 from vcc_jax.files import local_path
 from vcc_jax.gaze.conversion import Conversion, Fixation, convert
 from vcc_jax.gaze.geometry import ORIGINS, Geometry, check_size
-from vcc_jax.gaze.spellings import SECONDS
+from vcc_jax.gaze.spellings import SECONDS, UNITS
 from vcc_jax.gaze.trackers.export import Hints
 from vcc_jax.gaze.tracks import Box, Size
-from vcc_jax.gaze.units import UNITS
 from vcc_jax.imaging.reading import decode_image, image_id, list_images
 
 

@@ -6,10 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from vcc_jax.cases.case import Case
+from vcc_jax.cases.case import Case, Problems
 from vcc_jax.cases.layouts.label_roles import chosen_columns
 from vcc_jax.cases.layouts.listing import Listing
-from vcc_jax.cases.problems import Problems
 from vcc_jax.configuration.schema import DataConfig, DataSource
 from vcc_jax.errors import UserError, some, suggest
 from vcc_jax.files import local_path

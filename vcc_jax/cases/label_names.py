@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
-from vcc_jax.cases.problems import Problems
+from vcc_jax.cases.case import Problems
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some
 

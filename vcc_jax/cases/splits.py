@@ -6,8 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from vcc_jax.cases.case import SPLITS, Case
-from vcc_jax.cases.problems import Problems
+from vcc_jax.cases.case import SPLITS, Case, Problems
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError
 from vcc_jax.tasks.task import Task

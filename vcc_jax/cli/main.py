@@ -3,20 +3,39 @@
 import argparse
 import contextlib
 import gc
-import importlib
 import io
 import logging
 import os
-import pkgutil
 import signal
 import sys
 from collections.abc import Iterator, Sequence
 
-from vcc_jax.cli import commands
+from vcc_jax.cli.commands import bench, data, inference, results, station, training
 from vcc_jax.cli.huge_pages import restart_with_huge_pages, will_run_on_cpu
 from vcc_jax.cli.options import refuse_urls, take_overrides
 from vcc_jax.errors import Interrupted, TrainingError, UserError, machine_fault
 from vcc_jax.parallel import collect_garbage_rarely
+
+# In the order of a study, which is also that of the help.
+_COMMANDS = (
+    results.add_demo,
+    data.add_data,
+    data.add_gaze,
+    training.add_configs,
+    training.add_train,
+    training.add_sweep,
+    results.add_evaluate,
+    results.add_compare,
+    results.add_report,
+    inference.add_predict,
+    inference.add_explain,
+    inference.add_export,
+    inference.add_import_torch,
+    station.add_read,
+    station.add_readings,
+    bench.add_bench,
+    data.add_cache,
+)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -26,8 +45,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.set_defaults(runs_model=lambda args: False)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in pkgutil.iter_modules(commands.__path__):
-        importlib.import_module(f"{commands.__name__}.{module.name}").register(subparsers)
+    for add_command in _COMMANDS:
+        add_command(subparsers)
     return parser
 
 

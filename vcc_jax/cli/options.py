@@ -44,12 +44,12 @@ def add_hosts(parser: argparse.ArgumentParser) -> None:
 
 
 def join_hosts(args: argparse.Namespace) -> None:
-    from vcc_jax.runtime import allocation, devices, hosts
+    from vcc_jax.runtime import devices, hosts
 
     if args.hosts:
         devices.reserve_virtual_devices(args.devices)
         hosts.join_hosts(args.hosts, args.processes, args.process_id)
-    allocation.refuse_idle_nodes(args.devices)
+    hosts.refuse_idle_nodes(args.devices)
 
 
 def print_json(value: object) -> None:

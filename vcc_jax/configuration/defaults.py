@@ -1,11 +1,12 @@
-"""What a config file is written with: the base config, and its entries."""
+"""What a config file is written with: the base config, its entries, and the removal of those set to None."""
 
 from collections.abc import Callable, Iterable
 
 from ml_collections import ConfigDict
 
-from vcc_jax.configuration.groups import defaults_of
-from vcc_jax.configuration.schema import Config, TermConfig
+from vcc_jax.configuration.groups import defaults_of, keys_of
+from vcc_jax.configuration.keys import Nested
+from vcc_jax.configuration.schema import AugmentConfig, Config, TermConfig
 
 
 def base_config() -> ConfigDict:
@@ -52,3 +53,25 @@ def stage(
 
 def _names(names: str | Iterable[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _unstage(config: Nested, is_gone: Callable[[str], bool]) -> None:
+    for entry in config.get("stages", {}).values():
+        if isinstance(entry, dict) and isinstance(terms := entry.get("terms"), list | tuple):
+            entry["terms"] = type(terms)(name for name in terms if not is_gone(name))
+
+
+def unstage_absent_terms(config: Nested) -> None:
+    """In a config of format 1, stages still name the terms that were removed. This takes them out, in place."""
+    _unstage(config, lambda name: name not in config["loss"])
+
+
+def drop_removed(config: Nested) -> None:
+    removed = [name for name, entry in (config["loss"] or {}).items() if entry is None]
+    for group in config.keys() & {"loss", "metrics", "stages"}:
+        config[group] = {name: entry for name, entry in (config[group] or {}).items() if entry is not None}
+    basic = keys_of(AugmentConfig)
+    config["augment"] = {
+        name: entry for name, entry in (config["augment"] or {}).items() if entry is not None or name in basic
+    }
+    _unstage(config, lambda name: name in removed)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from vcc_jax.configuration.user_code import name_of
+from vcc_jax.user_code.bundle import name_of
 
 Nested = dict[str, Any]  # A config or one of its groups as it was written, before the schema types it.
 

@@ -16,12 +16,11 @@ from vcc_jax.errors import UserError, choose
 from vcc_jax.figures import bags
 from vcc_jax.figures.explanations import EXPLANATIONS, Choices, Explainer
 from vcc_jax.figures.maps import Cases, distances_figure, map_figure, neighbours_figure
-from vcc_jax.figures.names import run_names
-from vcc_jax.figures.subjects import DataFolder, read_subject
+from vcc_jax.figures.subjects import DataFolder, read_subject, run_names
 from vcc_jax.files import local_path
 from vcc_jax.imaging.reading import image_id
 from vcc_jax.inference.ensemble import Ensemble
-from vcc_jax.inference.given_images import expand_images
+from vcc_jax.inference.prediction import expand_images
 from vcc_jax.inference.predictor import Predictor, load
 from vcc_jax.records.bit_depth import with_bit_depth
 from vcc_jax.runs.run import Run

@@ -7,8 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from vcc_jax.evaluation.display import printable
-from vcc_jax.figures.explanations import EXPLANATIONS, Explanation
-from vcc_jax.figures.nodes import NodeView
+from vcc_jax.figures.explanations import EXPLANATIONS, Explanation, NodeView
 from vcc_jax.figures.panels import (
     HEAT,
     Box,

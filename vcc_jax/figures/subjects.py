@@ -1,6 +1,8 @@
-"""The images that figures are about, each with whatever gaze, mask and label is known."""
+"""The images that figures are about, with their gaze, mask and label, and short names for the runs."""
 
 import dataclasses
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ from vcc_jax.imaging.decoded import DecodedImage
 from vcc_jax.imaging.overlays import Mask, Size, read_fitting_mask
 from vcc_jax.imaging.reading import image_id
 from vcc_jax.records.canvas import Frame, fit_gaze, fit_image, fit_mask
+from vcc_jax.runs.run import Run
 from vcc_jax.tasks.task import Task
 
 SHOWN_SIDE = 640  # More than a panel has pixels.
@@ -75,3 +78,14 @@ def read_subject(
     heat = None if gaze is None else fit_gaze(gaze, frame, settings)
     outline = fit_mask(lesion, frame) if lesion is not None and lesion.any() else None
     return Subject(name, path, image.size, pixels, gaze, heat, outline, label, settings.bit_depth)
+
+
+def run_names(runs: Sequence[Run]) -> list[str]:
+    """The config's name; where that is shared, the folder's; where that is too, a number."""
+    presets = [str(run.record.config["name"] or run.path.resolve().name) for run in runs]
+    names = [
+        preset if presets.count(preset) == 1 else f"{preset} ({run.path.resolve().name})"
+        for preset, run in zip(presets, runs, strict=True)
+    ]
+    uses = Counter(names)
+    return [f"{name} #{number}" if uses[name] > 1 else name for number, name in enumerate(names, 1)]

@@ -12,9 +12,7 @@ from numpy.typing import ArrayLike
 from vcc_jax.column_roles import Chosen, Columns, Role, assign_roles, read_with_roles
 from vcc_jax.errors import UserError, choose
 from vcc_jax.gaze import spellings
-from vcc_jax.gaze.movements import event_role, read_movements
-from vcc_jax.gaze.typed_words import TOTALS, in_one_spelling, word_key
-from vcc_jax.gaze.units import stated_units
+from vcc_jax.gaze.spellings import TOTALS, event_role, in_one_spelling, read_movements, stated_units, word_key
 from vcc_jax.tables import Table
 
 # Fractions may stray a little off the image; pixels are seldom this close to the corner.

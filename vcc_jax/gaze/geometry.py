@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vcc_jax.errors import UserError, choose
+from vcc_jax.gaze.spellings import IMAGE_FRACTIONS, IMAGE_PIXELS
 from vcc_jax.gaze.tracks import Anchor, Box, Size, Track
-from vcc_jax.gaze.units import IMAGE_FRACTIONS, IMAGE_PIXELS
 
 SHOWN = ("fit", "stretch", "actual")
 ORIGINS = ("top-left", "bottom-left", "centre")

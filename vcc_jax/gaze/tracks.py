@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from vcc_jax.errors import UserError
-from vcc_jax.gaze.units import SCREEN_PIXELS
+from vcc_jax.gaze.spellings import SCREEN_PIXELS
 
 Series: TypeAlias = Float[np.ndarray, " n"]
 Size: TypeAlias = tuple[float, float]  # Width, height.

@@ -19,11 +19,11 @@ from vcc_jax.imaging.decoded import (
     WHITE,
     DecodedImage,
     MeasuredImage,
+    Scaling,
     check_size,
     quantise,
     without_equal_channels,
 )
-from vcc_jax.imaging.scaling import Scaling
 
 DICOM_SUFFIXES = frozenset({".dcm", ".dicom", ".dic", ".ima"})
 _PILLOW_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".jp2", ".gif", ".pgm", ".ppm"}

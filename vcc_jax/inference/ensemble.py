@@ -8,8 +8,15 @@ import numpy as np
 import scipy
 
 from vcc_jax.errors import UserError, some
-from vcc_jax.inference.given_images import GivenGaze, Image, expand_images
-from vcc_jax.inference.prediction import Failure, Prediction, Predicts, output_names
+from vcc_jax.inference.prediction import (
+    Failure,
+    GivenGaze,
+    Image,
+    Prediction,
+    Predicts,
+    expand_images,
+    output_names,
+)
 from vcc_jax.scoring.metrics import Probabilities
 
 if TYPE_CHECKING:

@@ -1,26 +1,30 @@
 """`evaluate`: scores a run on one split of a data set."""
 
+import contextlib
 import dataclasses
 import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from vcc_jax.configuration.schema import Config
+from vcc_jax.configuration.schema import Config, MetricConfig
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
 from vcc_jax.inference.case_predictions import predict_cases, predict_together
-from vcc_jax.inference.config_scores import ConfigScores
 from vcc_jax.inference.ensemble import Ensemble
 from vcc_jax.inference.gaze_controls import predict_controls
 from vcc_jax.inference.predictor import Member, Predictor, RunList, load
 from vcc_jax.inference.selection import RunOnData, Selection, is_first_data, is_own_data, select
+from vcc_jax.losses.registry import BoundTerm, bind_term
 from vcc_jax.records.columns import cells, column_names, columns_fingerprint, shortcut_values
 from vcc_jax.records.dataset import Dataset
 from vcc_jax.records.sources import Data
+from vcc_jax.runs.case_values import SHORTCUT_COLUMN, read_case_values, robust_auc_of, shortcut_cells
+from vcc_jax.runs.code import metrics_of, term_of
 from vcc_jax.runs.evaluations import (
     Kind,
     ScoredWeights,
@@ -33,15 +37,68 @@ from vcc_jax.runs.evaluations import (
 )
 from vcc_jax.runs.predictions import Predictions
 from vcc_jax.runs.run import Run
-from vcc_jax.runs.shortcut_column import SHORTCUT_COLUMN, robust_auc_of, shortcut_cells
-from vcc_jax.scoring.intervals import patient_units
-from vcc_jax.scoring.metrics import Probabilities
+from vcc_jax.scoring.intervals import Draws, Weights, bootstrap, bootstrap_estimate, patient_units
+from vcc_jax.scoring.metrics import Probabilities, unweighted
+from vcc_jax.scoring.own_metrics import TERM_PREFIX, CaseMeans, OwnMetrics
 from vcc_jax.scoring.results import Estimate, EvaluationResult, ScoredCases
 from vcc_jax.scoring.robust import ROBUST_AUC
 from vcc_jax.tables import column_key
 from vcc_jax.tasks.task import Task
 
 log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class ConfigScores:
+    metrics: dict[str, MetricConfig]
+    terms: list[BoundTerm]
+    notes: list[str]  # On those whose code cannot be run.
+
+    @classmethod
+    def of(
+        cls, members: Sequence[Predictor], config: Config | None, with_terms: bool, trust_code: bool
+    ) -> Self:
+        """From `config`, or else from the runs. Of namesakes among an ensemble's metrics, the first counts."""
+        if config is not None:
+            terms = [bind_term(name, entry) for name, entry in config.loss.items() if with_terms]
+            return cls(dict(config.metrics), terms, [])
+        metrics: dict[str, MetricConfig] = {}
+        terms, failures = [], dict[str, list[str]]()
+        for member in members:
+            run, is_trusted = member.run, trust_code or member.trust_code
+            for name in [name for name in member.settings.metrics if name not in metrics]:
+                with _noting(failures, name):
+                    metrics |= metrics_of(run, [name], is_trusted)
+            for name in member.settings.loss if with_terms else ():
+                with _noting(failures, TERM_PREFIX + name):
+                    terms.append(bind_term(name, term_of(run, name, is_trusted)))
+        return cls(
+            metrics, terms, [f"No score for {', '.join(names)}: {cause}" for cause, names in failures.items()]
+        )
+
+    def estimates(self, predictions: Predictions) -> dict[str, Estimate]:
+        """Of the own metrics, and of the terms that the predictions hold."""
+        stored = read_case_values(predictions)
+        terms = CaseMeans({name: values for name, values in stored.items() if name.startswith(TERM_PREFIX)})
+        own = OwnMetrics(self.metrics, predictions.labels, predictions.probabilities)
+
+        def statistics(weights: Weights) -> dict[str, Draws]:
+            return own(weights) | terms(weights)
+
+        values = unweighted(statistics, len(predictions))
+        units = patient_units(predictions.patients, len(predictions))
+        draws = bootstrap(statistics, units) if values else {}
+        return {name: bootstrap_estimate(value, draws[name], units) for name, value in values.items()}
+
+
+@contextlib.contextmanager
+def _noting(failures: dict[str, list[str]], name: str) -> Iterator[None]:
+    """The other scores need none of the user's code, so they are still given."""
+    try:
+        yield
+    except UserError as error:
+        failures.setdefault(str(error), []).append(name)
+
 
 MAX_GROUPS = 100
 _HEAD_METRICS = ("accuracy", "auc", "f1", "precision", "recall")

@@ -1,18 +1,70 @@
-"""What a predictor says about one image."""
+"""What a predictor is given, what it says about each image, and those answers as a file."""
 
 import abc
 import contextlib
 import dataclasses
+import io
+from collections import defaultdict
 from collections.abc import Generator, Sequence
+from pathlib import Path
+from typing import TypeAlias
 
 import jax
 import numpy as np
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 
+from vcc_jax.cases.gaze_join import read_gaze
+from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError
-from vcc_jax.inference.given_images import GivenGaze, Image
+from vcc_jax.files import local_path, write_atomically
+from vcc_jax.gaze.heatmaps import Gaze
+from vcc_jax.imaging.reading import list_images
 from vcc_jax.records.canvas import Frame
 from vcc_jax.runtime.forward import HostOutputs
+
+Image: TypeAlias = str | Path | np.ndarray
+GivenGaze: TypeAlias = str | Path | Sequence[Gaze | None] | None
+
+
+def expand_images(images: Image | Sequence[Image]) -> list[Path | np.ndarray]:
+    """In the order given, with each folder replaced by the images in it. An array of four axes is a stack."""
+    if isinstance(images, str | Path) or (isinstance(images, np.ndarray) and images.ndim < 4):
+        images = [images]
+    found: list[Path | np.ndarray] = []
+    for image in images:
+        if isinstance(image, np.ndarray):
+            found.append(image)
+        else:
+            found += _files_at(local_path(str(image)))
+    return found
+
+
+def _files_at(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    if files := list_images(path):
+        return files
+    raise UserError(f"{path} holds no images.")
+
+
+def image_names(images: Sequence[Path | np.ndarray]) -> list[str]:
+    return [str(image) if isinstance(image, Path) else f"array {place}" for place, image in enumerate(images)]
+
+
+def gaze_of_each(
+    images: Sequence[Path | np.ndarray], gaze: GivenGaze, data: DataConfig
+) -> Sequence[Gaze | None]:
+    if gaze is None:
+        return [None] * len(images)
+    if isinstance(gaze, str | Path):
+        paths = [image for image in images if isinstance(image, Path)]
+        if len(paths) < len(images):
+            raise UserError("A gaze file is joined by file name. With arrays, give a list of Fixations.")
+        return read_gaze(local_path(gaze), paths, data)
+    if len(gaze) != len(images):
+        raise UserError(f"There are {len(images)} images, but gaze for {len(gaze)}.")
+    return gaze
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,3 +170,30 @@ class Predicts(abc.ABC):
                     raise UserError(result.error)
                 predictions.append(result)
         return predictions
+
+
+class OutputFile:
+    def __init__(self, path: Path, outputs: Sequence[str]) -> None:
+        if path.suffix != ".npz" or path.is_dir():
+            raise UserError(f"--save needs a file whose name ends in .npz, not {path}.")
+        self._path, self._outputs = path, outputs
+        self._classes: list[str] = []
+        self._rows: dict[str, list[ArrayLike]] = defaultdict(list)
+
+    def add(self, prediction: Prediction) -> None:
+        self._classes = list(prediction.probabilities)
+        row: dict[str, ArrayLike] = {
+            "images": prediction.image,
+            "labels": prediction.label,
+            "probabilities": list(prediction.probabilities.values()),
+        }
+        for name, value in {**prediction.arrays(self._outputs), **row}.items():
+            self._rows[name].append(value)
+
+    def write(self) -> None:
+        if not self._rows:  # Every image failed.
+            return
+        content = io.BytesIO()
+        arrays = {name: np.array(rows) for name, rows in self._rows.items()}
+        np.savez(content, allow_pickle=False, classes=self._classes, **arrays)
+        write_atomically(self._path, content.getvalue())

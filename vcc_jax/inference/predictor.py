@@ -5,35 +5,109 @@ import functools
 import logging
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias, TypeVar, overload
+from typing import TypeAlias, TypeVar, cast, overload
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from vcc_jax.batches.examples import Example, blank_record
-from vcc_jax.batches.loading import load_image
+from vcc_jax.batches.batch import Outputs, Summary
+from vcc_jax.batches.examples import DeviceExamples, Example, blank_record
+from vcc_jax.batches.inputs import load_image
+from vcc_jax.configuration.keys import to_nested
 from vcc_jax.configuration.schema import Config, DataConfig
-from vcc_jax.errors import UserError
+from vcc_jax.errors import UserError, suggest
 from vcc_jax.files import local_path
 from vcc_jax.gaze.heatmaps import Gaze, usable_gaze
 from vcc_jax.inference.ensemble import Ensemble
-from vcc_jax.inference.given_images import GivenGaze, Image, expand_images, gaze_of_each, image_names
-from vcc_jax.inference.named_outputs import all_outputs, check_output_names
-from vcc_jax.inference.prediction import Failure, Loaded, Prediction, Predicts, output_names
-from vcc_jax.inference.stored_config import stored_config
+from vcc_jax.inference.prediction import (
+    Failure,
+    GivenGaze,
+    Image,
+    Loaded,
+    Prediction,
+    Predicts,
+    expand_images,
+    gaze_of_each,
+    image_names,
+    output_names,
+)
+from vcc_jax.layers.context import Context
 from vcc_jax.models.base import Model
-from vcc_jax.records.appearance import Statistics, find_oddities
+from vcc_jax.ops.elementwise import widen
 from vcc_jax.records.bit_depth import with_bit_depth
+from vcc_jax.records.ood import Statistics, find_oddities
+from vcc_jax.resolution.loading import get_config
+from vcc_jax.runs.code import load_code, put
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import Slot
 from vcc_jax.runtime.devices import select_devices
-from vcc_jax.runtime.forward import USUAL_OUTPUTS, Compute, Forward, HostOutputs, with_folded
+from vcc_jax.runtime.forward import BAG_FIELDS, USUAL_OUTPUTS, Compute, Forward, HostOutputs, with_folded
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.run_files import read_summary
 from vcc_jax.tasks.task import Validation
 
 log = logging.getLogger(__name__)
+
+# Other keys either made the weights, or mean nothing after training.
+_OVERRIDABLE = ("precision", "matmul_precision", "train.batch_size", "data.", "model.", "input.")
+
+
+def stored_config(
+    run: Run, overrides: Mapping[str, object], network: type[Model] | None, trust_code: bool
+) -> ConfigDict:
+    """The record holds only the names of the user's own classes, so the classes themselves are put back."""
+    config = to_nested(run.record.config)
+    given: dict[str, object] = {key: value for key, value in overrides.items() if callable(value)}
+    if network is not None:
+        given["model.network"] = network
+    wanted = [key for key in run.record.code if key.startswith("model.") and key not in given]
+    if wanted:
+        given |= load_code(run, wanted, trust_code)
+    for key in given.keys() & {"model.network", *run.record.code}:
+        put(config, key, given[key])
+    resolved = get_config(config, overrides)
+    for key in overrides:
+        if not key.startswith(_OVERRIDABLE):
+            raise UserError(f"{key} has no effect on a trained run.")
+    if resolved.data.bit_depth is None:
+        resolved.data.bit_depth = run.record.bit_depth
+    return resolved
+
+
+def all_outputs(
+    method: Method, variables: Variables, examples: DeviceExamples, summary: Summary | None
+) -> Outputs:
+    """A `Compute` that also gives what only loss terms need. Each example gets its own copy of a scalar."""
+
+    def for_the_host(values: Array) -> Array:
+        values = jnp.asarray(values)
+        values = widen(values) if jnp.issubdtype(values.dtype, jnp.floating) else values
+        return values if values.ndim else jnp.broadcast_to(values, examples["valid"].shape)
+
+    outputs = method.predict(variables, examples, summary, Context(all_outputs=True))
+    return cast(Outputs, jax.tree.map(for_the_host, outputs))
+
+
+def check_output_names(
+    method: Method, variables: Variables, summary: Summary | None, names: Sequence[str]
+) -> None:
+    """Without compiling. Two batch sizes tell an axis of examples from one that is as long by chance."""
+    for count in (2, 3):
+        examples = method.blank_examples(count)
+        with method.numerics():
+            shapes = jax.eval_shape(
+                functools.partial(all_outputs, method), variables, examples, method.cast(summary)
+            )
+        known = {**shapes, **{name: None for name in BAG_FIELDS if name in examples}}
+        for name in names:
+            if name not in known:
+                raise UserError(f"The model gives no output {name!r}. {suggest(name, known)}")
+            if any(like.shape[0] != count for like in jax.tree.leaves(known[name])):
+                raise UserError(f"The output {name!r} does not have one row for each image.")
 
 
 class Predictor(Predicts):

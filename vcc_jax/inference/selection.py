@@ -13,10 +13,9 @@ from vcc_jax.records.columns import columns_fingerprint
 from vcc_jax.records.dataset import Dataset, open_dataset
 from vcc_jax.records.sources import Data
 from vcc_jax.runs.evaluations import Kind, plain_evaluation
+from vcc_jax.runs.leakage import Recognition, Seen, read_seen, recognise
 from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions
-from vcc_jax.runs.recognition import Recognition, recognise
 from vcc_jax.runs.run import Run
-from vcc_jax.runs.seen import Seen, read_seen
 
 log = logging.getLogger(__name__)
 

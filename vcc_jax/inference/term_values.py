@@ -21,8 +21,8 @@ from vcc_jax.runtime.devices import select_devices
 from vcc_jax.runtime.forward import Forward
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.terms import Pass, Terms, prediction_pass
-from vcc_jax.scoring.case_means import TERM_PREFIX, CaseValues
 from vcc_jax.scoring.metrics import ratio
+from vcc_jax.scoring.own_metrics import TERM_PREFIX, CaseValues
 
 log = logging.getLogger(__name__)
 

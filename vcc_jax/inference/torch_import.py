@@ -11,9 +11,9 @@ from vcc_jax.files import local_path, sha256_of
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.record import Weights
 from vcc_jax.runs.run import Run
+from vcc_jax.runtime.checkpoint_metadata import Notes
 from vcc_jax.runtime.checkpoints import Slot
 from vcc_jax.runtime.method import Method
-from vcc_jax.runtime.notes import Notes
 from vcc_jax.runtime.run_files import describe, refuse_foreign_files
 from vcc_jax.tasks.choice import task_type
 from vcc_jax.weights.tensors import read_tensors

@@ -1,7 +1,7 @@
 """Linear maps, convolutions, batch norm and dropout. Each computes in its input's dtype."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import flax.linen as nn
@@ -14,7 +14,8 @@ from vcc_jax.errors import UserError
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.folding import folded, is_folding
 from vcc_jax.layers.initialisers import Initialiser, constant, fan_in_uniform
-from vcc_jax.ops import convolution, norm_groups, normalisation
+from vcc_jax.ops import convolution, normalisation
+from vcc_jax.ops.elementwise import gelu, widen
 
 ModuleType = TypeVar("ModuleType", bound=type[nn.Module])
 Gain = Float[Array, " d"] | None  # A factor on each output, which `normed` folds into the kernel.
@@ -124,7 +125,7 @@ class BatchNorm(nn.Module):
                 f"The batch norm {'/'.join(self.path)} needs two examples at a time. Raise train.batch_size "
                 "(and train.microbatch_size and train.norm_group) to 2 or more, or set train.freeze_norm=True."
             )
-        y, *found = norm_groups.normalise(
+        y, *found = normalisation.normalise(
             x, scale, bias, context.valid, context.axes, context.groups, self.epsilon
         )
         if not self.is_initializing():
@@ -198,3 +199,20 @@ class Dropout(nn.Module):
         keys = keys_for(self, context.keys)
         draws = jax.vmap(lambda key: jax.random.uniform(key, shape, jnp.float32))(keys)
         return jnp.where(draws >= self.rate, x / (1 - self.rate), 0).astype(x.dtype)
+
+
+class NormedHead(nn.Module):
+    """A global mean, then hidden layers with batch norm, GELU and dropout, then the logits."""
+
+    widths: Sequence[int]
+    classes: int
+    dropout: Float[Array, ""] | float = 0.0
+    kernel_init: Initialiser = fan_in_uniform
+
+    @nn.compact
+    def __call__(self, features: Float[Array, "b h w c"], context: Context) -> Float[Array, "b classes"]:
+        x = widen(features).mean((1, 2))
+        for index, width in enumerate(self.widths):
+            x = gelu(ConvNorm(width, kernel_init=self.kernel_init, name=f"hidden{index}")(x, context))
+            x = Dropout(self.dropout, name=f"dropout{index}")(x, context)
+        return Linear(self.classes, kernel_init=self.kernel_init, name="logits")(x)

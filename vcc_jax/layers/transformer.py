@@ -11,9 +11,9 @@ from jaxtyping import Array, Float
 from vcc_jax.layers.basic import Dropout, Linear, parameter
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.initialisers import constant, fan_in_uniform, small_normal
-from vcc_jax.ops.cells import whole_cells
 from vcc_jax.ops.convolution import linear
 from vcc_jax.ops.elementwise import gelu, widen
+from vcc_jax.ops.resampling import whole_cells
 
 Dense = functools.partial(Linear, kernel_init=small_normal)
 

@@ -4,10 +4,9 @@ import flax.linen as nn
 from jaxtyping import Array, Float
 
 from vcc_jax.batches.batch import Outputs
-from vcc_jax.layers.basic import ConvNorm, checkpointed
+from vcc_jax.layers.basic import ConvNorm, NormedHead, checkpointed
 from vcc_jax.layers.context import Context
-from vcc_jax.layers.decoder import Decoder, ResidualConv
-from vcc_jax.layers.heads import NormedHead
+from vcc_jax.layers.graph import Decoder, ResidualConv
 from vcc_jax.models.backbones.vig import PyramidViG, Stem, size_named
 from vcc_jax.ops.elementwise import widen
 

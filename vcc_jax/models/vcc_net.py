@@ -12,9 +12,8 @@ from jaxtyping import Array, Float
 from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.configuration.limits import BelowOne, NotNegative
 from vcc_jax.errors import UserError, choose
-from vcc_jax.layers.basic import keys_for
+from vcc_jax.layers.basic import NormedHead, keys_for
 from vcc_jax.layers.context import Context
-from vcc_jax.layers.heads import NormedHead
 from vcc_jax.layers.initialisers import he_normal
 from vcc_jax.models.backbones.registry import BackboneKind, weights_kind
 from vcc_jax.models.backbones.vig import Neighbours, PyramidViG

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from vcc_jax.ops.elementwise import safe_divide, safe_sqrt, widen
-from vcc_jax.ops.reductions import extremes
+from vcc_jax.ops.elementwise import extremes, safe_divide, safe_sqrt, widen
 
 # Entries of one image's distance matrix that may be in memory at once. At 224 px, every matrix fits.
 BLOCK_ENTRIES = 2**20

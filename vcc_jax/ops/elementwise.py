@@ -1,10 +1,13 @@
 """Small numerical helpers."""
 
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
+
+from vcc_jax.ops.platform import uses_cpu_kernels
 
 
 def widen(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -46,3 +49,48 @@ def _scaled_tangent(primals: tuple[Array, Array], tangents: tuple[Array, Array])
     x, factor = primals
     # The value passes through the function again, so that a gradient taken around this one is scaled too.
     return scale_gradient(x, factor), (factor * tangents[0]).astype(x.dtype)
+
+
+Axes = tuple[int, ...]
+Pair = tuple[Array, Array]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _sums_at_once(first: Array, second: Array, axes: Axes) -> Pair:
+    zero = jnp.zeros((), first.dtype)
+    return jax.lax.reduce((first, second), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), axes)
+
+
+@_sums_at_once.defjvp
+def _tangent_of_sums(axes: Axes, primals: Pair, tangents: Pair) -> tuple[Pair, Pair]:
+    return _sums_at_once(*primals, axes), (tangents[0].sum(axes), tangents[1].sum(axes))
+
+
+def two_sums(first: Array, second: Array, axes: Axes) -> Pair:
+    """Of arrays with the same shape and dtype."""
+    return (first.sum(axes), second.sum(axes)) if uses_cpu_kernels() else _sums_at_once(first, second, axes)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def extremes(x: Array, axes: Axes) -> Pair:
+    """The least and the greatest value, with `axes` kept at length 1. Ties share the gradient evenly."""
+    if uses_cpu_kernels():
+        return x.min(axes, keepdims=True), x.max(axes, keepdims=True)
+    start = jnp.array(jnp.inf, x.dtype), jnp.array(-jnp.inf, x.dtype)
+    low, high = jax.lax.reduce(
+        (x, x), start, lambda a, b: (jnp.minimum(a[0], b[0]), jnp.maximum(a[1], b[1])), axes
+    )
+    return jnp.expand_dims(low, axes), jnp.expand_dims(high, axes)
+
+
+@extremes.defjvp
+def _tangent_of_extremes(axes: Axes, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Pair, Pair]:
+    (x,), (tangent,) = primals, tangents
+    low, high = extremes(x, axes)
+    at_low, at_high = x == low, x == high
+    lows, highs = two_sums(at_low.astype(x.dtype), at_high.astype(x.dtype), axes)
+
+    def mean_at(places: Array, count: Array) -> Array:
+        return jnp.expand_dims(jnp.where(places, tangent, 0).sum(axes) / jnp.maximum(count, 1), axes)
+
+    return (low, high), (mean_at(at_low, lows), mean_at(at_high, highs))

@@ -16,7 +16,7 @@ from vcc_jax.ops.platform import materialise, uses_cpu_kernels
 def smallest(values: Float[Array, "*rows m"], count: int) -> Int[Array, "*rows count"]:
     if not uses_cpu_kernels():
         return plain_smallest(values, count)
-    from vcc_jax.ops.cpu.selection import cpu_smallest
+    from vcc_jax.ops.cpu.neighbours import cpu_smallest
 
     return cpu_smallest(values, count)
 

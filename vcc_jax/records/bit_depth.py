@@ -9,8 +9,8 @@ import numpy as np
 
 from vcc_jax.configuration.schema import DataConfig, DataSource
 from vcc_jax.errors import UserError
+from vcc_jax.imaging.decoded import common_depth, describe_depth
 from vcc_jax.imaging.reading import as_decoded, may_need_depth
-from vcc_jax.imaging.scaling import common_depth, describe_depth
 from vcc_jax.parallel import map_with_progress
 
 logger = logging.getLogger(__name__)

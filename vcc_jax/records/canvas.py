@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import TypedDict, TypeVar
 
 import numpy as np
-from jaxtyping import Float, UInt16
+from jaxtyping import Bool, Float, Float32, UInt16
 from PIL import Image
 
 from vcc_jax.configuration.schema import DataConfig, DataSource
@@ -15,7 +15,17 @@ from vcc_jax.gaze.heatmaps import Gaze, HeatMap, scale_to_peak, soft_map
 from vcc_jax.imaging.decoded import WHITE, DecodedImage, Levels, without_equal_channels
 from vcc_jax.imaging.overlays import Mask, Size
 from vcc_jax.imaging.reading import as_decoded
-from vcc_jax.records.record import Record
+
+
+class Record(TypedDict):
+    image: UInt16[np.ndarray, "h w 3"]
+    gaze: Float32[np.ndarray, "h w"]  # From 0 to 1; all 0 without gaze.
+    has_gaze: Bool[np.ndarray, ""]
+    inside: Bool[np.ndarray, "h w"]  # The image, without its padding.
+    mask: Bool[np.ndarray, "h w"]  # The lesion.
+    has_mask: Bool[np.ndarray, ""]
+    fixations: Float32[np.ndarray, "n 3"]  # x and y as fractions of the canvas, and the duration.
+
 
 Points = TypeVar("Points", float, np.ndarray)  # One coordinate, or many.
 

@@ -6,22 +6,55 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int, UInt16
 
 from vcc_jax.cases.case import SPLITS, Case
 from vcc_jax.cases.catalogue import Catalogue, read_catalogue
-from vcc_jax.cases.data_warnings import find_data_warnings
-from vcc_jax.cases.shortcuts import with_markers
-from vcc_jax.configuration.schema import DataConfig, DataSource
+from vcc_jax.cases.check_report import find_data_warnings
+from vcc_jax.cases.shortcuts import draws_of, with_markers
+from vcc_jax.configuration.schema import MARKER_COLUMN, DataConfig, DataSource
 from vcc_jax.errors import choose
+from vcc_jax.imaging.decoded import WHITE
 from vcc_jax.records.arrays import naming_rows
-from vcc_jax.records.canvas import Frame, assemble, fit_gaze
-from vcc_jax.records.markers import draw_marker
-from vcc_jax.records.record import Record
+from vcc_jax.records.canvas import Frame, Record, assemble, fit_gaze
 from vcc_jax.records.sources import Data, Origin, data_folder
 from vcc_jax.tasks.task import Task
 
 logger = logging.getLogger(__name__)
+
+Picture = UInt16[np.ndarray, "h w c"]
+
+_SMALLEST_SIDE = 3  # In pixels.
+
+
+def _stencil(shape: str, side: int) -> Bool[np.ndarray, "side side"]:
+    from_middle = np.abs(np.arange(side) - (side - 1) / 2)
+    down, across = np.meshgrid(from_middle, from_middle, indexing="ij")
+    radius = np.hypot(down, across)
+    stencils = {
+        "cross": np.minimum(down, across) <= max(0.5, side / 8),
+        "square": np.ones((side, side), bool),
+        "disc": radius <= side / 2,
+        "ring": (side / 4 < radius) & (radius <= side / 2),
+    }
+    return stencils[shape]
+
+
+def draw_marker(picture: Picture, case: Case, settings: DataConfig) -> Picture:
+    """`picture` has no padding, so the marker lies wholly on the image. It is unchanged if the case has none."""
+    if settings.marker is None or case.columns[MARKER_COLUMN] == "0":
+        return picture
+    size = np.array(picture.shape[:2])
+    side = min(size.min(), max(_SMALLEST_SIDE, round(settings.marker_size * size.min())))
+    place = draws_of(case, f"marker's place {settings.marker_seed}").random(2)
+    top, left = (place * (size - side + 1)).astype(int)
+
+    marked = picture.copy()
+    patch, stencil = marked[top : top + side, left : left + side], _stencil(settings.marker_shape, side)
+    patch[stencil] = np.rint(patch[stencil] + settings.marker_opacity * (WHITE - patch[stencil]))
+    return marked
+
+
 _WARNINGS_SHOWN = 20
 
 

@@ -10,9 +10,8 @@ from vcc_jax.cases.case import Case
 from vcc_jax.cases.shortcuts import has_finding
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.heatmaps import scale_to_peak
-from vcc_jax.records.canvas import Frame, resize
+from vcc_jax.records.canvas import Frame, Record, resize
 from vcc_jax.records.dataset import Dataset
-from vcc_jax.records.record import Record
 
 _NO_FIXATIONS = np.zeros((0, 3), np.float32)
 

@@ -4,12 +4,16 @@ The rows of one kind and recipe share a folder of segments, whichever data sets 
 segments for the rows that the folder lacks, so it neither repeats work nor loses much when it is stopped.
 """
 
+import contextlib
 import dataclasses
 import logging
 import math
 import os
 import shutil
-from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+import time
+import uuid
+import zlib
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TypeAlias
@@ -19,13 +23,89 @@ import tensorflow_datasets as tfds
 from array_record.python.array_record_data_source import ArrayRecordDataSource
 
 from vcc_jax.cases.file_facts import FORMAT_VERSION
-from vcc_jax.cases.memos import key_of
+from vcc_jax.cases.metadata_cache import key_of
 from vcc_jax.errors import machine_fault
-from vcc_jax.files import Lease, cache_folder
-from vcc_jax.records import segments
-from vcc_jax.runs.locks import locked
+from vcc_jax.files import Lease, cache_folder, write_atomically
+from vcc_jax.locks import locked
+from vcc_jax.records.tfds_files import describe, write_split
 
 logger = logging.getLogger(__name__)
+
+SHARD = "vcc_cases-cases.array_record-00000-of-00001"
+MAX_ROWS = 4096  # One shard.
+
+_SPLIT = "cases"  # Splits are lists of indices, so that changing them rebuilds nothing.
+_KEYS, _CHECKSUMS, _VERIFIED = "keys.txt", "checksums", "verified"
+_BACKDATED_S = 10  # File clocks tick slowly. Any later write then gives a file another time.
+
+
+def write_segment(
+    partial: Path,
+    features: tfds.features.FeaturesDict,
+    keys: Sequence[str],
+    rows: Iterator[Mapping[str, object]],
+) -> Path:
+    """Writes a row for each key into the folder `partial`, which gets a name of its own once it is whole."""
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    try:
+        # Compression would take most of the time to write or read a record.
+        describe(partial, features, [write_split(partial, _SPLIT, features, rows, len(keys), compress=False)])
+        (partial / _KEYS).write_text("\n".join(keys))
+        (partial / _CHECKSUMS).write_bytes(_checksums(partial))
+        earlier = time.time() - _BACKDATED_S
+        for path in partial.iterdir():
+            os.utime(path, (earlier, earlier))
+        (partial / _VERIFIED).write_bytes(_stamps(partial))
+        return partial.rename(partial.with_name(uuid.uuid4().hex))
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def read_keys(segment: Path) -> list[str] | None:
+    """None if it is damaged. Its checksums are worked out only if a file was touched since they last held."""
+    try:
+        stamps = _stamps(segment)
+        if not _was_verified(segment, stamps):
+            if (segment / _CHECKSUMS).read_bytes() != _checksums(segment):
+                return None
+            write_atomically(segment / _VERIFIED, stamps)
+        return (segment / _KEYS).read_text(errors="replace").split("\n")
+    except FileNotFoundError:
+        return None
+
+
+def distrust(segment: Path) -> None:
+    """Has it read through when it is next opened."""
+    (segment / _VERIFIED).unlink(missing_ok=True)
+
+
+def _was_verified(segment: Path, stamps: bytes) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        return (segment / _VERIFIED).read_bytes() == stamps
+    return False
+
+
+def _contents(segment: Path) -> list[Path]:
+    return sorted(segment.glob("[!.]*.*"))
+
+
+def _stamps(segment: Path) -> bytes:
+    statuses = {path.name: path.stat() for path in [*_contents(segment), segment / _CHECKSUMS]}
+    lines = [f"{name} {own.st_size} {own.st_mtime_ns} {own.st_ctime_ns}\n" for name, own in statuses.items()]
+    return "".join(lines).encode()
+
+
+def _checksums(segment: Path) -> bytes:
+    lines = []
+    for path in _contents(segment):
+        checksum = 0
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                checksum = zlib.crc32(block, checksum)
+            lines.append(f"{path.name} {file.tell()} {checksum:08x}\n")
+    return "".join(lines).encode()
+
 
 Row: TypeAlias = dict[str, np.ndarray]
 Maker: TypeAlias = Callable[
@@ -70,11 +150,11 @@ class StoredRows:
         if (source := self._sources.get(segment)) is None:
             if len(self._sources) >= _MAX_OPEN_SEGMENTS:
                 self._sources = {}
-            source = self._sources[segment] = ArrayRecordDataSource(segment / segments.SHARD)
+            source = self._sources[segment] = ArrayRecordDataSource(segment / SHARD)
         return source
 
     def _make_again(self, name: str, segment: Path) -> Row:
-        segments.distrust(segment)
+        distrust(segment)
         self._sources.pop(segment, None)  # A reader that has failed fails for every row.
         if not self._has_warned:
             self._has_warned = True
@@ -110,7 +190,7 @@ def cached_rows(kind: RowKind, recipe: object, contents: Mapping[str, object], m
 def _find(folder: Path, wanted: Collection[str]) -> dict[str, Place]:
     places: dict[str, Place] = {}
     for segment in sorted(path for path in folder.iterdir() if path.is_dir() and not path.suffix):
-        if (keys := segments.read_keys(segment)) is None:
+        if (keys := read_keys(segment)) is None:
             logger.info(f"The cache {segment} is damaged, and is removed.")
             shutil.rmtree(segment, ignore_errors=True)
         elif own := {
@@ -124,11 +204,11 @@ def _find(folder: Path, wanted: Collection[str]) -> dict[str, Place]:
 def _build(partial: Path, kind: RowKind, missing: Mapping[str, str], make: Maker) -> dict[str, Place]:
     """`missing` has the name for each key."""
     keys = list(missing)
-    length = min(max(math.ceil(len(keys) / _SEGMENTS_PER_BUILD), _FEWEST_ROWS), segments.MAX_ROWS)
+    length = min(max(math.ceil(len(keys) / _SEGMENTS_PER_BUILD), _FEWEST_ROWS), MAX_ROWS)
     places: dict[str, Place] = {}
     with closing(make(list(missing.values()))) as rows:
         for start in range(0, len(keys), length):
             own = keys[start : start + length]
-            segment = segments.write_segment(partial, kind.features, own, rows)
+            segment = write_segment(partial, kind.features, own, rows)
             places |= {key: (segment, row) for row, key in enumerate(own)}
     return places

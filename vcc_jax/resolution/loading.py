@@ -1,19 +1,184 @@
-"""Finds a preset or a user's file, and resolves it into a checked config."""
+"""Finds a preset or a user's file, applies `key=value` overrides, and resolves it into a checked config."""
 
 import ast
+import pkgutil
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias
 
 from ml_collections import ConfigDict
 
-from vcc_jax.configuration.groups import with_defaults
-from vcc_jax.configuration.keys import Nested, to_config, to_nested
+from vcc_jax.configuration.defaults import augmentation, drop_removed, term
+from vcc_jax.configuration.groups import is_left_open, takes_any_name, with_defaults
+from vcc_jax.configuration.keys import Nested, flatten, to_config, to_nested
+from vcc_jax.configuration.limits import Option, checked, options_of_class, unknown_key
 from vcc_jax.configuration.schema import Config
-from vcc_jax.configuration.user_code import blame, run_file
 from vcc_jax.errors import UserError, choose
 from vcc_jax.files import local_path
-from vcc_jax.resolution.overrides import apply_overrides
+from vcc_jax.user_code.bundle import blame, run_file
+
+# The imports are inside the functions because they load JAX, which most configs can be read without.
+
+
+_HOOK_SWITCHES = {"per_example": Option(False, bool), "static": Option(())}
+
+
+def _with_switches(
+    options: dict[str, Option] | None, switches: dict[str, Option]
+) -> dict[str, Option] | None:
+    if options is None:
+        return None
+    # An option whose default is text may also take None or a number.
+    return switches | {
+        name: option._replace(default=None) if isinstance(option.default, str) else option
+        for name, option in options.items()
+    }
+
+
+def open_keys(config: Nested, path: list[str]) -> dict[str, Option] | None:
+    """The keys that the group at `path` takes besides the schema's. None if it takes any key."""
+    match path:
+        case ["loss", name]:
+            from vcc_jax.losses.registry import options_of
+
+            return _with_switches(options_of(config["loss"][name]["function"]), _HOOK_SWITCHES)
+        case ["augment", name]:
+            from vcc_jax.batches.augment import resolve_augmentation
+            from vcc_jax.batches.hooks import declared_options
+
+            options = declared_options(resolve_augmentation(config["augment"][name]["function"]))
+            return _with_switches(options, _HOOK_SWITCHES | {"normalised": Option(True, bool)})
+        case ["metrics", name] if callable(config["metrics"][name]["function"]):
+            from vcc_jax.batches.hooks import declared_options
+
+            return _with_switches(declared_options(config["metrics"][name]["function"]), {})
+        case ["model"] | ["stages", _, "model"]:
+            from vcc_jax.models.registry import fields_of
+
+            return fields_of(config["model"]["network"])
+        case ["input"]:
+            from vcc_jax.batches.inputs import KINDS
+
+            if kind := KINDS.get(config["input"]["kind"]):
+                return options_of_class(pkgutil.resolve_name(kind), without=("canvas",))
+    return {}
+
+
+def where_it_belongs(path: list[str], option: str) -> str:
+    """For an option that a term does not take, a sentence that names the shipped terms which do."""
+    if len(path) != 2 or path[0] != "loss":
+        return ""
+    from vcc_jax.losses.registry import TERMS, options_of
+
+    terms = [name for name in TERMS if option in (options_of(name) or ())]
+    if not terms:
+        return ""
+    return f"It is an option of {', '.join(terms)}: add loss.{path[1]}.function={terms[0]}."
+
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_FUNCTION_KEY = re.compile(r"(loss|augment)\.(\w+)\.function")
+_ENTRY_KEY = re.compile(r"(loss|augment|metrics|stages)\.\w+")
+_DECIDING_KEYS = ("model.network", "input.kind")  # They decide which other keys there are.
+_KEPT_BY_A_NEW_FUNCTION = ("weight", "schedule", "output")
+
+
+def _literal(text: str) -> object:
+    if text.strip().lower() in _WORDS:
+        return _WORDS[text.strip().lower()]
+    try:
+        return ast.literal_eval(text.strip())
+    except (ValueError, SyntaxError, TypeError):
+        return text
+
+
+def _parse(text: str, current: object) -> object:
+    """Reads typed text as the kind of value that the key holds."""
+    if isinstance(current, str):
+        return text
+    value = _literal(text)
+    if not isinstance(current, tuple) or isinstance(value, tuple | list | dict):
+        return value
+    if value in (None, ""):
+        return ()
+    return tuple(_literal(part) for part in text.strip("()[]").split(","))
+
+
+def _of_the_same_kind(key: str, value: object, current: object) -> object:
+    """A flag stays a flag, a number a number and a group a group, also where no limit says so."""
+    if isinstance(current, bool):
+        if value not in (True, False):
+            raise UserError(f"{key} must be true or false, not {value!r}.")
+        return bool(value)
+    if isinstance(current, int | float) and value is not None and key != "data.image_size":
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            raise UserError(f"{key} must be a number, not {value!r}.")
+        return float(value) if isinstance(current, float) else value
+    if isinstance(current, dict) and not isinstance(value, dict | None):
+        raise UserError(f"{key} is a group of keys: {', '.join(f'{key}.{name}' for name in current)}.")
+    return value
+
+
+def _group_at(config: Nested, path: list[str]) -> Nested | None:
+    group = config
+    for name in path:
+        if not isinstance(group.get(name), dict):
+            return None
+        group = group[name]
+    return group
+
+
+def _override(config: Nested, key: str, given: object) -> None:
+    *path, name = key.split(".")
+    group = _group_at(config, path)
+    if group is None:
+        raise unknown_key(key, flatten(config))
+    is_present = name in group or takes_any_name(Config, path)
+    options = {} if is_present and not is_left_open(Config, [*path, name]) else open_keys(config, path)
+    if not is_present and options is not None and name not in options:
+        known = [*flatten(config), *(".".join([*path, option]) for option in options)]
+        raise unknown_key(key, known, where_it_belongs(path, name))
+    option = (options or {}).get(name, Option())
+    current = group.get(name, to_nested(option.default))
+    value = _parse(given, current) if isinstance(given, str) else given
+    group[name] = _of_the_same_kind(key, to_nested(value), current)
+    checked(key, group[name], option.annotation)
+
+
+def _set_function(config: Nested, group: str, name: str, function: object) -> None:
+    """Adds the entry if there is none of that name. Another function's options do not carry over."""
+    if not isinstance(function, str) and not callable(function):
+        raise UserError(
+            f"{group}.{name}.function must be a function or a shipped one's name, not {function!r}."
+        )
+    entry = config[group].get(name)
+    if not isinstance(entry, dict):
+        entry = term(function) if group == "loss" else augmentation(function)
+    if entry["function"] != function:
+        entry = {key: entry[key] for key in _KEPT_BY_A_NEW_FUNCTION if key in entry}
+    config[group][name] = entry | {"function": function}
+
+
+def _is_whole_entry(key: str, value: object) -> bool:
+    """Such as "loss.mine" with what `vcc_jax.term` returns."""
+    return bool(_ENTRY_KEY.fullmatch(key)) and isinstance(value, Mapping | ConfigDict)
+
+
+def apply_overrides(config: Nested, overrides: Mapping[str, object]) -> None:
+    """Changes nested dicts in place. Naming a function adds a term or augmentation, and None removes an entry."""
+    entries = {key: value for key, value in overrides.items() if _is_whole_entry(key, value)}
+    for key, entry in entries.items():
+        group, name = key.split(".")
+        config[group][name] = to_nested(entry)
+    overrides = {key: value for key, value in overrides.items() if key not in entries}
+    for key, value in overrides.items():
+        if match := _FUNCTION_KEY.fullmatch(key):
+            _set_function(config, match[1], match[2], value)
+    for key in sorted(overrides, key=lambda key: key not in _DECIDING_KEYS):
+        _override(config, key, overrides[key])
+    drop_removed(config)
+
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel holds the presets inside the package; a checkout holds them beside it.

@@ -1,4 +1,7 @@
-"""The size of `dcamil_small`, for any bag preset."""
+"""Any preset, of bags or of whole images, at a size that trains in minutes on a CPU."""
+
+from vcc_jax.configuration.keys import differences, flatten
+from vcc_jax.resolution.loading import ConfigSource, get_config
 
 SMALL_BAG: dict[str, object] = {
     "pretrained": "none",
@@ -12,3 +15,20 @@ SMALL_BAG: dict[str, object] = {
     "train.schedule": "cosine",
     "train.warmup_share": 0.05,
 }
+
+
+def small_overrides(preset: ConfigSource) -> dict[str, object]:
+    """Random weights, a small backbone, small images and a short schedule. The loss stays as it is.
+
+    A whole-image method gets the size and schedule of `vcc_net_small`, and a bag method those of `dcamil_small`.
+    """
+    config = flatten(get_config(preset))
+    if config["input.kind"] != "image":
+        return {key: value for key, value in SMALL_BAG.items() if key in config}
+    small = get_config("vcc_net_small")
+    changed = differences(get_config("vcc_net"), small).keys() - {"name"}
+    overrides = {key: value for key, value in flatten(small).items() if key in changed}
+    overrides["model.backbone"] = "resnet10"
+    if config["train.freeze"]:  # Random weights must train, and for longer than a head.
+        overrides |= {"train.freeze": (), "train.steps": None, "train.validate_every": None}
+    return {key: value for key, value in overrides.items() if key in config}

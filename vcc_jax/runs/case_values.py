@@ -1,13 +1,16 @@
-"""The columns of predictions.csv that hold each case's attention CC and its share of each loss term."""
+"""The further columns of predictions.csv: a case's attention CC, its share of each loss term, and its shortcut."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
+from vcc_jax.cases.shortcuts import finding_classes, shortcut_state
 from vcc_jax.errors import UserError
 from vcc_jax.runs.predictions import Predictions
-from vcc_jax.scoring.case_means import ATTENTION_CC, TERM_PREFIX, CaseValues
 from vcc_jax.scoring.metrics import Scores
+from vcc_jax.scoring.own_metrics import ATTENTION_CC, TERM_PREFIX, CaseValues
+from vcc_jax.scoring.robust import RobustAuc, Shortcut
+from vcc_jax.tasks.task import Task
 
 _COUNT = "count/"  # Before a score's name. Without this column, each case counts once.
 
@@ -44,3 +47,23 @@ def read_case_values(predictions: Predictions) -> dict[str, CaseValues]:
         )
         for name in stored_names(predictions)
     }
+
+
+SHORTCUT_COLUMN = "shortcut"
+
+
+def shortcut_cells(shortcut: Shortcut) -> list[str]:
+    return ["" if np.isnan(state) else str(int(state)) for state in shortcut]
+
+
+def read_shortcut(predictions: Predictions) -> Shortcut:
+    cells = zip(predictions.ids, predictions.extra[SHORTCUT_COLUMN], strict=True)
+    return np.array(
+        [shortcut_state(cell, SHORTCUT_COLUMN, f"The prediction of {case!r}") for case, cell in cells]
+    )
+
+
+def robust_auc_of(predictions: Predictions, task: Task) -> RobustAuc:
+    return RobustAuc(
+        predictions.labels, predictions.scores, read_shortcut(predictions), finding_classes(task)
+    )

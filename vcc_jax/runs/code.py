@@ -9,10 +9,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from vcc_jax.configuration.keys import flatten, holds_code, without_logger_objects
-from vcc_jax.configuration.local_modules import Source, syntax_of
-from vcc_jax.configuration.schema import Config
-from vcc_jax.configuration.user_code import (
+from vcc_jax.configuration.groups import Nested, read_group
+from vcc_jax.configuration.keys import flatten, holds_code, to_nested, without_logger_objects
+from vcc_jax.configuration.schema import Config, MetricConfig, TermConfig
+from vcc_jax.errors import UserError
+from vcc_jax.files import cache_folder, write_atomically
+from vcc_jax.runs.fingerprints import Fingerprint, fingerprint, is_importable, is_library
+from vcc_jax.runs.formats import reading
+from vcc_jax.runs.legacy import held_an_address, released_fingerprint
+from vcc_jax.runs.run import Run
+from vcc_jax.user_code.bundle import (
     CONFIG_MODULE,
     Bundle,
     blame,
@@ -23,12 +29,7 @@ from vcc_jax.configuration.user_code import (
     with_local_imports,
     with_neighbours,
 )
-from vcc_jax.errors import UserError
-from vcc_jax.files import cache_folder, write_atomically
-from vcc_jax.runs.fingerprints import Fingerprint, fingerprint, is_importable, is_library
-from vcc_jax.runs.formats import reading
-from vcc_jax.runs.released_fingerprints import held_an_address, released_fingerprint
-from vcc_jax.runs.run import Run
+from vcc_jax.user_code.sources import Source, syntax_of
 
 Files = dict[Path, bytes]
 
@@ -231,3 +232,27 @@ def _load_from_copy(run: Run, keys: Sequence[str], trust_code: bool) -> dict[str
         return blame(run.code_file, lambda: {key: load(key) for key in keys})
     except UserError as error:
         raise UserError(f"The code in {run} does not run ({error}). {_ADVICE}") from error
+
+
+def put(config: Nested, key: str, value: object) -> None:
+    *path, last = key.split(".")
+    for name in path:
+        config = config[name]
+    config[last] = value
+
+
+def _entry(run: Run, group: str, name: str, trust_code: bool) -> Nested:
+    config, prefix = to_nested(run.record.config), f"{group}.{name}."
+    # No score depends on a term's schedule.
+    keys = [key for key in run.record.code if key.startswith(prefix) and key != f"{prefix}schedule"]
+    for key, value in (load_code(run, keys, trust_code) if keys else {}).items():
+        put(config, key, value)
+    return config[group][name]
+
+
+def metrics_of(run: Run, names: Sequence[str], trust_code: bool) -> dict[str, MetricConfig]:
+    return {name: read_group(MetricConfig, _entry(run, "metrics", name, trust_code)) for name in names}
+
+
+def term_of(run: Run, name: str, trust_code: bool) -> TermConfig:
+    return read_group(TermConfig, _entry(run, "loss", name, trust_code))

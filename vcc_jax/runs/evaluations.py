@@ -12,8 +12,8 @@ from vcc_jax.cases.case import SPLITS
 from vcc_jax.errors import UserError
 from vcc_jax.files import cache_folder, write_atomically
 from vcc_jax.runs.aliases import gives_away, without_patient_ids, without_telling_case_ids
-from vcc_jax.runs.checkpoint_notes import read_notes
 from vcc_jax.runs.formats import FORMAT_VERSION, Stored, read_stored, reading, write_stored
+from vcc_jax.runs.leakage import read_seen
 from vcc_jax.runs.predictions import (
     FILE_NAME,
     IMAGE_COLUMN,
@@ -21,8 +21,7 @@ from vcc_jax.runs.predictions import (
     read_predictions,
     write_predictions,
 )
-from vcc_jax.runs.run import Run
-from vcc_jax.runs.seen import read_seen
+from vcc_jax.runs.run import Run, read_notes
 from vcc_jax.scoring.results import EvaluationResult, ScoredCases
 
 log = logging.getLogger(__name__)

@@ -19,9 +19,9 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from vcc_jax.configuration.keys import flatten
-from vcc_jax.configuration.local_modules import Source, is_installed, syntax_of
-from vcc_jax.configuration.user_code import name_of, source_of, sources_behind
 from vcc_jax.runs.identity import INCIDENTAL_KEYS, LENGTH_KEYS
+from vcc_jax.user_code.bundle import name_of, source_of, sources_behind
+from vcc_jax.user_code.sources import Source, is_installed, syntax_of
 
 
 def is_importable(code: object) -> bool:

@@ -12,13 +12,10 @@ import scipy
 from vcc_jax.errors import UserError, some
 from vcc_jax.files import write_csv
 from vcc_jax.scoring.findings import SIDES, each_finding
-from vcc_jax.scoring.grades import expected_grade
-from vcc_jax.scoring.log_odds import LogOdds
-from vcc_jax.scoring.metrics import Labels, Probabilities
+from vcc_jax.scoring.metrics import Labels, LogOdds, Probabilities, expected_grade
 from vcc_jax.tables import Table, column_key, read_table
 from vcc_jax.tasks.multi_label import MultiLabel
-from vcc_jax.tasks.ordinal import Ordinal
-from vcc_jax.tasks.single_label import SingleLabel
+from vcc_jax.tasks.single_label import Ordinal, SingleLabel
 from vcc_jax.tasks.task import Task
 
 log = logging.getLogger(__name__)

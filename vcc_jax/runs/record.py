@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import Self
 
+from vcc_jax.configuration.defaults import unstage_absent_terms
 from vcc_jax.configuration.groups import with_defaults
 from vcc_jax.configuration.keys import to_nested, to_plain, without_logger_objects
-from vcc_jax.configuration.removals import unstage_absent_terms
 from vcc_jax.configuration.schema import Config
 from vcc_jax.runs.formats import FORMAT_VERSION, Stored, read_stored, reading, write_stored
 from vcc_jax.tasks.choice import TASKS

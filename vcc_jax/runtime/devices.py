@@ -1,23 +1,76 @@
 """Devices: choosing them, sharing a batch out, and mapping over them."""
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import math
+import os
+import platform
 from collections.abc import Callable
 from typing import TypeVar
 
 import jax
 import numpy as np
+import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Int
 
 from vcc_jax.batches.examples import DeviceExamples, Example
 from vcc_jax.errors import UserError
+from vcc_jax.parallel import usable_cores
 from vcc_jax.runtime import hosts
-from vcc_jax.runtime.allocation import refuse_idle_gpus
-from vcc_jax.runtime.compilation_cache import use_compilation_cache
-from vcc_jax.runtime.shared_cache import drop_unshared_cache
+from vcc_jax.runtime.compilation_cache import drop_unshared_cache, use_compilation_cache
+from vcc_jax.runtime.hosts import refuse_idle_gpus
+
+# XLA's CPU backend drops remat's barriers, and then keeps every activation after all.
+KEEP_REMAT_BARRIERS: dict[str, str | bool] = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+
+
+def _trim(event: str, duration_secs: float, **_: str | int) -> None:
+    if event == "/jax/core/compile/backend_compile_duration" and duration_secs > 1:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+@functools.cache
+def trim_after_compiling() -> None:
+    """Gives the compiler's freed memory back to the system before the program that it made runs.
+
+    Compiling VCC-Net leaves over a gigabyte in glibc's heaps, which a step's one large allocation cannot use.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        jax.monitoring.register_event_duration_secs_listener(_trim)
+
+
+_USABLE_SHARE = 0.8  # The rest is for batches, validation and the allocator's gaps.
+
+
+def bytes_in(arrays: object) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
+
+
+def scratch_bytes(compiled: jax.stages.Compiled) -> int:
+    """What a call needs on one device beyond its arguments."""
+    found = compiled.memory_analysis()
+    assert found is not None, "XLA knows the memory of a compiled program"
+    return found.temp_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
+
+
+def total_bytes(compiled: jax.stages.Compiled) -> int:
+    """With its arguments."""
+    found = compiled.memory_analysis()
+    assert found is not None, "XLA knows the memory of a compiled program"
+    return found.argument_size_in_bytes + scratch_bytes(compiled)
+
+
+def room_on(devices: list[jax.Device]) -> float:
+    """The bytes that each of this process's devices can still be given."""
+    if statistics := devices[0].memory_stats():
+        return _USABLE_SHARE * statistics["bytes_limit"] - statistics["bytes_in_use"]
+    # A worker or a job that has some of the cores gets as large a part of the memory.
+    share = usable_cores() / (os.cpu_count() or 1)
+    return _USABLE_SHARE * share * psutil.virtual_memory().available / len(devices)
+
 
 AXIS = "devices"
 MAX_VIRTUAL_DEVICES = 64
@@ -126,8 +179,6 @@ def select_devices(count: int | None = None) -> Devices:
     groups = (jax.local_devices(process_index=index)[:count] for index in range(jax.process_count()))
     devices = Devices(tuple(device for group in groups for device in group))
     if devices.are_cpus:
-        from vcc_jax.runtime.cpu import trim_after_compiling
-
         trim_after_compiling()
     if jax.process_count() > 1:
         drop_unshared_cache()

@@ -122,7 +122,7 @@ class Forward:
         longest: int | None = None,
     ) -> Iterator[HostOutputs]:
         """The outputs of `load(0)` to `load(count - 1)`, one by one, on the host. Probabilities are float64."""
-        from vcc_jax.batches.stream import ordered_batches  # Benchmarks use this class without Grain.
+        from vcc_jax.batches.loader import ordered_batches  # Benchmarks use this class without Grain.
 
         size = math.ceil(batch_size / len(self.devices.all)) * len(self.devices.all)
         slots = self.devices.slots(size)[:, 0]

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from vcc_jax.batches.augmentations import keys_named
+from vcc_jax.batches.augment import keys_named
 from vcc_jax.batches.batch import Batch, Outputs, Summary
 from vcc_jax.batches.examples import DeviceExamples
 from vcc_jax.batches.hooks import TracedOptions
@@ -19,7 +19,7 @@ from vcc_jax.errors import UserError
 from vcc_jax.layers.context import Context
 from vcc_jax.losses.registry import BoundTerm, bind_term
 from vcc_jax.losses.term import Term
-from vcc_jax.ops.norm_groups import NormGroups
+from vcc_jax.ops.normalisation import NormGroups
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.whole_batch import (
     Shapes,

@@ -21,11 +21,11 @@ from vcc_jax.scoring.intervals import (
     wilson_bound,
     without_interval,
 )
-from vcc_jax.scoring.log_odds import LogOdds
 from vcc_jax.scoring.metrics import (
     METRICS,
     Decisions,
     Labels,
+    LogOdds,
     Metrics,
     Probabilities,
     mean_of_defined,

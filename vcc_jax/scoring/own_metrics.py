@@ -1,17 +1,18 @@
-"""The user's own metrics (`config.metrics`), on the cases as they are and on resamples of them."""
+"""Scores that a config defines: the user's own metrics, and weighted means over cases such as the loss terms."""
 
 import contextlib
 import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from vcc_jax.configuration.schema import MetricConfig
-from vcc_jax.configuration.user_code import blaming
 from vcc_jax.errors import UserError
 from vcc_jax.scoring.intervals import Draws, Weights
-from vcc_jax.scoring.metrics import Labels, Probabilities
+from vcc_jax.scoring.metrics import Labels, Probabilities, Scores, ratio
+from vcc_jax.user_code.bundle import blaming
 
 
 def own_metric_value(
@@ -54,3 +55,25 @@ class OwnMetrics:
 def _undefined_on_failure() -> Iterator[None]:
     with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
         yield
+
+
+ATTENTION_CC = "attention_cc"
+TERM_PREFIX = "loss/"
+
+
+class CaseValues(NamedTuple):
+    values: Scores  # NaN for a case that does not count.
+    counts: Scores
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CaseMeans:
+    scores: Mapping[str, CaseValues]
+
+    def __call__(self, weights: Weights) -> dict[str, Draws]:
+        means = {}
+        for name, (values, counts) in self.scores.items():
+            counted = np.isfinite(values)
+            own = weights[:, counted] * counts[counted]
+            means[name] = ratio(own @ values[counted], own.sum(1))
+        return means

@@ -15,8 +15,7 @@ from vcc_jax.scoring.intervals import (
     wilson_bound,
     without_interval,
 )
-from vcc_jax.scoring.log_odds import LogOdds
-from vcc_jax.scoring.metrics import Labels, Ranking, mean_of_defined, unweighted
+from vcc_jax.scoring.metrics import Labels, LogOdds, Ranking, mean_of_defined, unweighted
 from vcc_jax.scoring.results import Estimate
 from vcc_jax.scoring.scores import auc_estimate, rarest_class_size
 

@@ -23,22 +23,20 @@ from vcc_jax.scoring.intervals import (
     wilson_bound,
     without_interval,
 )
-from vcc_jax.scoring.log_odds import (
-    LogOdds,
-    from_log_probabilities,
-    halfway,
-    scores_without_log_odds,
-)
 from vcc_jax.scoring.metrics import (
     METRICS,
     Decisions,
     Labels,
+    LogOdds,
     Metrics,
     Probabilities,
     Scores,
     Truth,
+    from_log_probabilities,
+    halfway,
     lowest_value,
     predicted_classes,
+    scores_without_log_odds,
     unweighted,
 )
 from vcc_jax.scoring.results import Estimate, ScoredCases

@@ -2,24 +2,56 @@
 
 import csv
 import hashlib
+import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from vcc_jax.errors import UserError
 from vcc_jax.files import flush_to_disk, write_atomically, write_csv
+from vcc_jax.locks import locked
 from vcc_jax.runs import formats
-from vcc_jax.runs.locks import locked
-from vcc_jax.station.question import Question
-from vcc_jax.station.records import Reading, Review, Setup, Withdrawal
-from vcc_jax.station.roster import Listed, Roster
-from vcc_jax.station.traces import COLUMNS, Trace
+from vcc_jax.station.records import COLUMNS, Reading, Review, Setup, Trace, Withdrawal
+from vcc_jax.station.study import Cells, Question, Study
+
+
+@dataclass(frozen=True)
+class Listed:
+    """One image. Its paths start at the folder of readings."""
+
+    image: str
+    mask: str
+    split: str
+    known: Cells  # The data's own answer.
+    columns: Mapping[str, str]  # The data's row.
+
+
+Roster: TypeAlias = Mapping[str, Listed]  # By id.
+
+
+def relative_path(path: Path, folder: Path) -> str:
+    """The way from the folder to a file, which holds when the two are moved together."""
+    return Path(os.path.relpath(path.parent.resolve() / path.name, folder.resolve())).as_posix()
+
+
+def roster_of(study: Study, folder: Path) -> Roster:
+    return {
+        entry.id: Listed(
+            image=relative_path(entry.image, folder),
+            mask=relative_path(entry.mask, folder) if isinstance(entry.mask, Path) else "",
+            split=entry.split,
+            known=study.known.get(entry.id, study.question.unknown),
+            columns=entry.columns,
+        )
+        for entry in study.entries
+    }
+
 
 _SETUP = "station.json"
 _ROSTER = "images.json"

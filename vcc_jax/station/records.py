@@ -3,6 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+from jaxtyping import Float
+
+from vcc_jax.errors import UserError
+from vcc_jax.gaze.detection import STAY_RADIUS, stay_points
 from vcc_jax.tasks.single_label import SingleLabel
 
 
@@ -57,3 +62,45 @@ class Withdrawal:
     id: str | None  # None stands for all of the reader's readings.
     is_withdrawn: bool
     time: str
+
+
+MAX_EVENTS = 200_000
+MAX_SECONDS = 86_400
+# A cursor that lies still for longer has been put down, and would outweigh the rest of the reading.
+LONGEST_STAY = 10.0
+
+# Seconds since the image appeared, x and y in image pixels (NaN when away), and screen pixels per image pixel.
+Trace = Float[np.ndarray, "events 4"]
+COLUMNS = ("time_s", "x", "y", "zoom")
+
+
+def parse_trace(events: object) -> Trace:
+    """Checks what a page sent."""
+    if not isinstance(events, list) or len(events) > MAX_EVENTS:
+        raise UserError(f"A trace must be a list of at most {MAX_EVENTS:,} events.")
+    try:
+        trace = np.array(events, float).reshape(len(events), len(COLUMNS))
+    except (ValueError, TypeError, OverflowError):
+        raise UserError("Each event of a trace must be four numbers: time, x, y and zoom.") from None
+    time, x, y, zoom = trace.T
+    is_sound = (np.diff(time, prepend=0) >= 0) & (time <= MAX_SECONDS) & (zoom > 1e-6) & (zoom < 1e6)
+    if not is_sound.all() or (np.abs(trace[:, 1:3]) > 1e9).any() or (np.isnan(x) != np.isnan(y)).any():
+        raise UserError("The trace has times out of order or beyond a day, or impossible positions.")
+    return trace
+
+
+def find_stays(trace: Trace, height: int, width: int) -> list[list[float]]:
+    """Rows of x and y as fractions of the image, duration and start, for the stays on the image."""
+    time, x, y, zoom = trace.T
+    start, x, y, duration = stay_points(time, x, y, STAY_RADIUS / zoom).T
+    stays = np.stack([x / width, y / height, duration.clip(max=LONGEST_STAY), start], 1)
+    return stays[((stays[:, :2] >= 0) & (stays[:, :2] <= 1)).all(1)].round(6).tolist()
+
+
+def continued(earlier: Trace, later: Trace) -> Trace:
+    """One trace of two looks at an image, without the time between them."""
+    if not len(earlier):
+        return later
+    end = earlier[-1, 0]
+    away = [[end, np.nan, np.nan, earlier[-1, 3]]] if np.isfinite(earlier[-1, 1]) else np.zeros((0, 4))
+    return np.concatenate([earlier, away, (later + np.array([end, 0, 0, 0])).round(4)])

@@ -1,7 +1,9 @@
 """Opens the reading station."""
 
 import contextlib
+import hashlib
 import logging
+import secrets
 import socket
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,19 +14,26 @@ import waitress
 import vcc_jax
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError
-from vcc_jax.files import local_path
-from vcc_jax.station.app import MAX_REQUEST_BYTES, create_app
+from vcc_jax.files import cache_folder, local_path, write_atomically
+from vcc_jax.station.app import MAX_REQUEST_BYTES, Guard, create_app, is_loopback
 from vcc_jax.station.assistant import Assistant
-from vcc_jax.station.folder import ReadingsFolder
-from vcc_jax.station.guard import Guard, is_loopback
-from vcc_jax.station.question import Question, asked_question
+from vcc_jax.station.folder import ReadingsFolder, relative_path
 from vcc_jax.station.readings import Readings
-from vcc_jax.station.roster import relative_path
-from vcc_jax.station.study import read_study
-from vcc_jax.station.tokens import lasting_token
-from vcc_jax.station.traces import find_stays
+from vcc_jax.station.records import find_stays
+from vcc_jax.station.study import Question, asked_question, read_study
 
 logger = logging.getLogger(__name__)
+
+
+def lasting_token(folder: Path, secret: str, renew: bool) -> str:
+    """It lies where only this user can read it, and not among the readings, which are handed on."""
+    name = hashlib.sha256(ascii((str(folder.resolve()), secret)).encode()).hexdigest()[:32]
+    path = cache_folder("tokens") / name
+    token = path.read_text() if path.is_file() and not renew else ""
+    if not token:
+        token = secrets.token_urlsafe(24)
+        write_atomically(path, token)
+    return token
 
 
 class Station:

@@ -4,6 +4,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TypedDict
 
 import numpy as np
 
@@ -11,18 +12,80 @@ from vcc_jax.cases.patients import patient_key
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.evaluation.attention import mean_with_interval, reader_agreement
 from vcc_jax.evaluation.comparison.paired import mcnemar_test
+from vcc_jax.evaluation.comparison.results import Test
 from vcc_jax.files import local_path
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.gaze.heatmaps import HeatMap
 from vcc_jax.records.canvas import Frame, fit_gaze
 from vcc_jax.scoring.intervals import Z, estimate, patient_units
 from vcc_jax.scoring.results import Estimate
-from vcc_jax.station.folder import ReadingsFolder
+from vcc_jax.station.folder import ReadingsFolder, Roster
 from vcc_jax.station.kappa import UNREAD, Ratings
-from vcc_jax.station.question import ABSENT, PRESENT, Question
 from vcc_jax.station.records import Reading
-from vcc_jax.station.results import Agreement, Dispute, ReaderSummary, ReadingsSummary, WithModel
-from vcc_jax.station.roster import Roster
+from vcc_jax.station.study import ABSENT, PRESENT, Question
+
+
+class WithModel(TypedDict):
+    """A reader's accuracy on the images with a known label that they answered before and after the model."""
+
+    images: int
+    before: Estimate
+    after: Estimate
+    change: Estimate
+    corrected: int  # Answers that went from wrong to right.
+    spoiled: int  # Answers that went from right to wrong.
+    mcnemar: Test
+    model: Estimate  # Of its prediction with the trace where that was shown, else from the image alone.
+
+
+class ReaderSummary(TypedDict):
+    reader: str
+    read: int  # First answers, with those that are withdrawn.
+    reviewed: int  # Answers after the model.
+    undone: int
+    withdrawn: int
+    is_withdrawn: bool
+    seconds: float  # Until the first answers, without pauses.
+    median_seconds: float
+    accuracy: Estimate | None  # Of the first answers, where the data has a label.
+    with_model: WithModel | None
+
+
+class Agreement(TypedDict):
+    readers: list[str]
+    finding: str | None  # Only of a multi-label study.
+    images: int  # Those that two or more of these readers have read.
+    observed: float  # The share of an image's pairs of answers that are equal, averaged over the images.
+    statistic: str  # Whose kappa it is, and its weights.
+    kappa: Estimate
+
+
+class Dispute(TypedDict):
+    id: str
+    answers: dict[str, str]  # By reader.
+    majority: str | None
+    is_tie: bool  # In a multi-label study: on any finding.
+    known: str | None
+
+
+class WithdrawnReading(TypedDict):
+    reader: str
+    id: str
+
+
+class ReadingsSummary(TypedDict):
+    task: str
+    classes: list[str]
+    images: int | None  # None for a folder of format 1 that no station has opened since.
+    readers: list[ReaderSummary]
+    agreement: list[Agreement]  # Among all readers: one entry, or one for each finding.
+    pairs: list[Agreement]
+    gaze_agreement: Estimate | None  # The CC of each reader's map with the others', over `n` images.
+    disputed: list[Dispute]
+    withdrawn: list[WithdrawnReading]
+    unreadable: list[str]  # Ids.
+    notes: list[str]
+
 
 _PAIRS_UP_TO = 10  # Readers.
 _GAZE_MAPS = DataConfig(image_size=(128, 128))

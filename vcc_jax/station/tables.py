@@ -13,12 +13,11 @@ from vcc_jax.cases.layouts.label_roles import ROLE_NAMES
 from vcc_jax.cases.layouts.readings import READER_LABEL, reader_column
 from vcc_jax.errors import UserError
 from vcc_jax.files import escape_cell, sha256_of, write_atomically, write_json
-from vcc_jax.gaze.units import IMAGE_FRACTIONS
+from vcc_jax.gaze.spellings import IMAGE_FRACTIONS
 from vcc_jax.runs import formats
-from vcc_jax.station.folder import ReadingsFolder
-from vcc_jax.station.question import Question
+from vcc_jax.station.folder import ReadingsFolder, Roster
 from vcc_jax.station.records import Reading
-from vcc_jax.station.roster import Roster
+from vcc_jax.station.study import Question
 from vcc_jax.tables import column_key
 
 logger = logging.getLogger(__name__)

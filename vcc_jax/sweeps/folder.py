@@ -14,8 +14,8 @@ from typing import Unpack
 from vcc_jax.configuration.keys import show_value
 from vcc_jax.errors import UserError
 from vcc_jax.files import write_csv, write_json
+from vcc_jax.locks import locked
 from vcc_jax.runs.formats import reading
-from vcc_jax.runs.locks import locked
 from vcc_jax.runs.run import Run
 from vcc_jax.sweeps.portable import portable, without_folders
 from vcc_jax.sweeps.record import SweepRecord

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import vcc_jax
-from vcc_jax.configuration.user_code import Bundle
 from vcc_jax.errors import Interrupted, TrainingError, UserError
 from vcc_jax.files import local_path
 from vcc_jax.records.sources import Data, data_folder
@@ -29,6 +28,7 @@ from vcc_jax.sweeps.results import SweepResults, read_sweep
 from vcc_jax.sweeps.study import StudySource
 from vcc_jax.sweeps.trials import ListedTrial
 from vcc_jax.sweeps.worker import Job, work
+from vcc_jax.user_code.bundle import Bundle
 
 log = logging.getLogger(__name__)
 

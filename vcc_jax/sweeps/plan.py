@@ -14,7 +14,7 @@ from vcc_jax.configuration.keys import flatten, holds_code, to_nested, without_l
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError, choose
 from vcc_jax.resolution.loading import get_config, load_config
-from vcc_jax.resolution.small import small_overrides
+from vcc_jax.resolution.small_bags import small_overrides
 from vcc_jax.runs.fingerprints import Fingerprint, fingerprint
 from vcc_jax.runs.record import stored_form
 from vcc_jax.sweeps.arms import arms_of, choose_arms, variant_of

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vcc_jax.configuration.user_code import blame, run_file
 from vcc_jax.errors import UserError
 from vcc_jax.resolution.loading import CONFIGS, ConfigSource, find_file, list_configs
+from vcc_jax.user_code.bundle import blame, run_file
 
 if TYPE_CHECKING:
     from vcc_jax.evaluation.comparison.results import Comparison

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vcc_jax.configuration.user_code import Bundle
 from vcc_jax.errors import UserError
 from vcc_jax.sweeps.attempts import Task, attempt
 from vcc_jax.sweeps.folder import Folder
@@ -21,6 +20,7 @@ from vcc_jax.sweeps.results import show_setting
 from vcc_jax.sweeps.selection import Leaders
 from vcc_jax.sweeps.status import status_line
 from vcc_jax.sweeps.trials import ENDED, Trial
+from vcc_jax.user_code.bundle import Bundle
 
 if TYPE_CHECKING:  # Only a search needs Optuna.
     from vcc_jax.sweeps.search import Search

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError
 from vcc_jax.tasks.multi_label import MultiLabel
-from vcc_jax.tasks.ordinal import Ordinal
-from vcc_jax.tasks.single_label import SingleLabel
+from vcc_jax.tasks.single_label import Ordinal, SingleLabel
 from vcc_jax.tasks.task import Task
 
 TASKS: dict[str, type[Task]] = {task.kind: task for task in (SingleLabel, Ordinal, MultiLabel)}

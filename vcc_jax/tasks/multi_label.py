@@ -17,8 +17,7 @@ from vcc_jax.scoring.findings import (
     score_findings,
 )
 from vcc_jax.scoring.intervals import Patients, Units, WeightedMetrics
-from vcc_jax.scoring.log_odds import LogOdds, of_each_alone
-from vcc_jax.scoring.metrics import METRICS, Labels, Probabilities, Truth, unweighted
+from vcc_jax.scoring.metrics import METRICS, Labels, LogOdds, Probabilities, Truth, of_each_alone, unweighted
 from vcc_jax.scoring.results import ScoredCases
 from vcc_jax.scoring.scores import HIGHEST_LOSS, choose_threshold
 from vcc_jax.tasks.task import Label, Task, Validation

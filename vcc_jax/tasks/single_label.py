@@ -1,4 +1,4 @@
-"""Each case has exactly one class, and the classes have no order."""
+"""Each case has exactly one class. The classes have no order, or are grades."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
@@ -7,8 +7,17 @@ import numpy as np
 from jaxtyping import Float
 
 from vcc_jax.scoring.intervals import Patients, Units, WeightedMetrics
-from vcc_jax.scoring.log_odds import LogOdds, from_log_probabilities, scores_without_log_odds
-from vcc_jax.scoring.metrics import METRICS, Labels, Metrics, Probabilities, Truth, predicted_classes
+from vcc_jax.scoring.metrics import (
+    METRICS,
+    Labels,
+    LogOdds,
+    Metrics,
+    Probabilities,
+    Truth,
+    from_log_probabilities,
+    predicted_classes,
+    scores_without_log_odds,
+)
 from vcc_jax.scoring.results import ScoredCases
 from vcc_jax.scoring.scores import rarest_class_size, score_predictions, validation_scores
 from vcc_jax.tasks.task import Label, Task, Validation
@@ -109,3 +118,12 @@ class SingleLabel(Task):
             threshold_log_odds=validation.get("threshold_log_odds"),
             ordered=self.is_ordered,
         )
+
+
+class Ordinal(SingleLabel):
+    """`classes` run from the lowest grade to the highest. The model is the same as for classes without order."""
+
+    kind = "ordinal"
+    default_metric = "kappa"
+    metric_names = ("kappa", *METRICS)
+    is_ordered = True

@@ -9,8 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from vcc_jax.scoring.intervals import Patients, Units, WeightedMetrics
-from vcc_jax.scoring.log_odds import LogOdds
-from vcc_jax.scoring.metrics import Labels, Probabilities, Truth
+from vcc_jax.scoring.metrics import Labels, LogOdds, Probabilities, Truth
 from vcc_jax.scoring.results import ScoredCases
 
 if TYPE_CHECKING:

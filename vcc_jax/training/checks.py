@@ -7,14 +7,13 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from vcc_jax.batches.augmentations import bind_augmentations
+from vcc_jax.batches.augment import bind_augmentations
 from vcc_jax.batches.batch import Summary
 from vcc_jax.batches.examples import DeviceExamples, blank_summary
 from vcc_jax.batches.hooks import with_readable_options
 from vcc_jax.cases.catalogue import read_catalogue
 from vcc_jax.configuration.keys import holds_code
 from vcc_jax.configuration.schema import Config
-from vcc_jax.configuration.user_code import blaming, place_of
 from vcc_jax.errors import UserError, suggest
 from vcc_jax.layers.context import Context
 from vcc_jax.losses.registry import bind_term
@@ -25,6 +24,7 @@ from vcc_jax.training.optimizers import OptimizerNumbers, build_optimizer, check
 from vcc_jax.training.plan import Plan, Stage, rate_schedule, term_weight, total_steps
 from vcc_jax.training.program import Params, split_params
 from vcc_jax.training.step import Step
+from vcc_jax.user_code.bundle import blaming, place_of
 
 _MANY_CASES = 10**6  # Before the data is known: so many that no stage is without steps for want of cases.
 

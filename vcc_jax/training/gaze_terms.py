@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from vcc_jax.batches.augmentations import AUGMENTATIONS, resolve_augmentation
-from vcc_jax.batches.background_swap import background_swap
+from vcc_jax.batches.augment import AUGMENTATIONS, background_swap, resolve_augmentation
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError
 from vcc_jax.losses.registry import resolve

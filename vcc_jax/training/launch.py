@@ -14,10 +14,10 @@ from vcc_jax.runs.code import code_of
 from vcc_jax.runs.identity import changed_data, settings_of
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime import hosts
-from vcc_jax.runtime.allocation import refuse_idle_nodes
+from vcc_jax.runtime.checkpoint_metadata import Notes
 from vcc_jax.runtime.checkpoints import Slot
 from vcc_jax.runtime.devices import Devices, select_devices
-from vcc_jax.runtime.notes import Notes
+from vcc_jax.runtime.hosts import refuse_idle_nodes
 from vcc_jax.runtime.run_files import read_summary, refuse_foreign_files
 from vcc_jax.training import record, resuming
 from vcc_jax.training.checks import check_config, check_own_code, check_stages

@@ -11,7 +11,7 @@ import jax
 from vcc_jax.batches.examples import DeviceExamples
 from vcc_jax.errors import Interrupted
 from vcc_jax.runtime import hosts
-from vcc_jax.runtime.memory import room_on
+from vcc_jax.runtime.devices import room_on
 from vcc_jax.training.kinship import sees_same_batches
 from vcc_jax.training.packs import Member, Pack, make_pack
 from vcc_jax.training.progress import Progress

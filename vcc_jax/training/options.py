@@ -7,7 +7,6 @@ import numpy as np
 
 from vcc_jax.batches.examples import blank_summary
 from vcc_jax.configuration.schema import Config
-from vcc_jax.configuration.user_code import blaming
 from vcc_jax.errors import UserError
 from vcc_jax.training.criterion import ATTENTION_CC, refuse_taken_names, require_score
 from vcc_jax.training.loggers.registry import check_loggers
@@ -16,6 +15,7 @@ from vcc_jax.training.plan import rate_schedule
 from vcc_jax.training.preparation import Prepared
 from vcc_jax.training.samplers import find_sampler
 from vcc_jax.training.validation import score_predictions
+from vcc_jax.user_code.bundle import blaming
 
 log = logging.getLogger(__name__)
 

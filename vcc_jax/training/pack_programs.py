@@ -31,7 +31,7 @@ def _executable(
     """`function` takes the state, whose memory it reuses, then what each device has, then what all have."""
     options = None
     if program.remat and program.devices.are_cpus:
-        from vcc_jax.runtime.cpu import KEEP_REMAT_BARRIERS
+        from vcc_jax.runtime.devices import KEEP_REMAT_BARRIERS
 
         options = KEEP_REMAT_BARRIERS
     devices = program.devices.all

@@ -14,8 +14,8 @@ import numpy as np
 
 from vcc_jax.batches.examples import DeviceExamples
 from vcc_jax.ops.platform import uses_cpu_kernels
+from vcc_jax.runtime.devices import bytes_in, scratch_bytes
 from vcc_jax.runtime.executables import Signature
-from vcc_jax.runtime.memory import bytes_in, scratch_bytes
 from vcc_jax.training import pack_programs
 from vcc_jax.training.pack_programs import merged, own_and_common
 from vcc_jax.training.program import Extras, Metrics, State

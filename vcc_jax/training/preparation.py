@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vcc_jax.batches.examples import DeviceExamples
-from vcc_jax.batches.feeding import Feed
-from vcc_jax.batches.loading import CaseExamples, number_domains
-from vcc_jax.batches.rows import Draws
+from vcc_jax.batches.inputs import CaseExamples, number_domains
+from vcc_jax.batches.loader import Feed
+from vcc_jax.batches.sampler import Draws
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError
 from vcc_jax.records.columns import columns_fingerprint, find_categories

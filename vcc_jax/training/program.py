@@ -13,7 +13,7 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from vcc_jax.batches.augmentations import BoundAugmentation
+from vcc_jax.batches.augment import BoundAugmentation
 from vcc_jax.batches.batch import Batch, Summary
 from vcc_jax.batches.examples import DeviceExamples
 from vcc_jax.batches.hooks import TracedOptions
@@ -21,7 +21,7 @@ from vcc_jax.errors import UserError, suggest
 from vcc_jax.layers.context import Context, is_below
 from vcc_jax.losses.term import Term
 from vcc_jax.ops.elementwise import safe_divide
-from vcc_jax.ops.norm_groups import NormGroups
+from vcc_jax.ops.normalisation import NormGroups
 from vcc_jax.ops.platform import uses_cpu_kernels
 from vcc_jax.runtime.devices import AXIS, Devices, Tree
 from vcc_jax.runtime.method import Collection, Method, Variables

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from vcc_jax.batches.batch import Summary
 from vcc_jax.cases.case import Case
 from vcc_jax.configuration.schema import Config
-from vcc_jax.records.appearance import describe_appearance
+from vcc_jax.records.ood import describe_appearance
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.code import code_changes, keep_code
 from vcc_jax.runs.evaluations import tidy_evaluations
 from vcc_jax.runs.formats import FORMAT_VERSION
 from vcc_jax.runs.identity import LENGTH_KEYS, changed_settings
+from vcc_jax.runs.leakage import record_seen
 from vcc_jax.runs.record import Weights
 from vcc_jax.runs.run import Run
-from vcc_jax.runs.seen import record_seen
-from vcc_jax.runtime.orbax_folders import erase_paths
+from vcc_jax.runtime.checkpoints import erase_paths
 from vcc_jax.runtime.run_files import describe, write_summary
 from vcc_jax.tables import column_key
 from vcc_jax.training.preparation import Prepared

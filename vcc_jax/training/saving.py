@@ -17,9 +17,9 @@ from vcc_jax.ops.platform import uses_cpu_kernels
 from vcc_jax.runs.evaluations import tidy_evaluations
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime import hosts
+from vcc_jax.runtime.checkpoint_metadata import Notes, RunningMeans, ValidationScores
 from vcc_jax.runtime.checkpoints import Slot
 from vcc_jax.runtime.method import Collection, Variables
-from vcc_jax.runtime.notes import Notes, RunningMeans, ValidationScores
 from vcc_jax.training.criterion import Criterion
 from vcc_jax.training.program import State
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from pathlib import Path
 
 from vcc_jax.batches.batch import Summary
-from vcc_jax.batches.loading import summarise
+from vcc_jax.batches.inputs import summarise
 from vcc_jax.configuration.schema import Config
 from vcc_jax.records.dataset import Dataset
 from vcc_jax.records.sources import Data, Opened

@@ -7,13 +7,18 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from vcc_jax.errors import UserError
-from vcc_jax.layers.notices import logging_notices
+from vcc_jax.layers.context import logging_notices
 from vcc_jax.runs.record import Weights
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import Slot
 from vcc_jax.runtime.method import Method, Variables
-from vcc_jax.weights.preprocessing import warn_of_other_normalisation
-from vcc_jax.weights.pretrained import Part, check_pretrained, fetch_pretrained, load_pretrained
+from vcc_jax.weights.pretrained import (
+    Part,
+    check_pretrained,
+    fetch_pretrained,
+    load_pretrained,
+    warn_of_other_normalisation,
+)
 from vcc_jax.weights.sources import weights_in
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from typing import Self
 import jax
 import numpy as np
 
-from vcc_jax.batches.augmentations import bind_augmentations
+from vcc_jax.batches.augment import bind_augmentations
 from vcc_jax.batches.batch import Summary
 from vcc_jax.batches.examples import blank_summary
 from vcc_jax.configuration.keys import holds_code

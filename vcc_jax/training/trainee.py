@@ -13,10 +13,10 @@ from vcc_jax.batches.batch import Summary
 from vcc_jax.errors import TrainingError
 from vcc_jax.runs.run import STOPPED_EARLY, Run
 from vcc_jax.runtime import hosts
+from vcc_jax.runtime.checkpoint_metadata import RunningMeans, ValidationScores
 from vcc_jax.runtime.devices import Devices
 from vcc_jax.runtime.feature_cache import Loader
 from vcc_jax.runtime.method import Variables
-from vcc_jax.runtime.notes import RunningMeans, ValidationScores
 from vcc_jax.training.loggers.disclosure import shared_settings
 from vcc_jax.training.logs import Line, Logs, StepMetrics
 from vcc_jax.training.packs import Member

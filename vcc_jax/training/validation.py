@@ -4,19 +4,19 @@ import numpy as np
 
 from vcc_jax.batches.batch import Summary
 from vcc_jax.batches.examples import Example
-from vcc_jax.configuration.user_code import blaming
 from vcc_jax.errors import TrainingError
 from vcc_jax.evaluation.attention import attention_cc
+from vcc_jax.runtime.checkpoint_metadata import ValidationScores
 from vcc_jax.runtime.devices import Devices
 from vcc_jax.runtime.feature_cache import Loader
 from vcc_jax.runtime.method import Variables
-from vcc_jax.runtime.notes import ValidationScores
 from vcc_jax.runtime.terms_on_split import TermScorer, TermSums
 from vcc_jax.scoring.metrics import Probabilities, unweighted
 from vcc_jax.scoring.own_metrics import own_metric_value
 from vcc_jax.training.criterion import ATTENTION_CC, Scores
 from vcc_jax.training.plan import Stage
 from vcc_jax.training.preparation import Prepared
+from vcc_jax.user_code.bundle import blaming
 
 
 def score_predictions(prepared: Prepared, log_probabilities: Probabilities) -> Scores:

@@ -3,21 +3,37 @@
 import contextlib
 import hashlib
 import http.client
+import json
 import logging
 import re
 import shutil
 import urllib.request
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
 from vcc_jax.errors import UserError
 from vcc_jax.files import cache_folder, lease_until_exit, local_path
-from vcc_jax.runs.locks import locked
-from vcc_jax.weights.cards import MODEL_CARD, PREPROCESSOR_CARD, read_card
+from vcc_jax.locks import locked
 from vcc_jax.weights.tensors import read_tensors
 
 log = logging.getLogger(__name__)
+
+MODEL_CARD = "config.json"  # timm's or Hugging Face's.
+PREPROCESSOR_CARD = "preprocessor_config.json"  # Hugging Face's.
+
+
+def read_card(path: Path) -> dict[str, Any]:
+    """Empty if there is none."""
+    if not path.is_file():
+        return {}
+    try:
+        card = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path}, which should describe the weights, is not JSON: {error}") from error
+    return card if isinstance(card, dict) else {}
+
 
 TIMEOUT_S = 30
 _HUB_NAME = re.compile(r"[\w-]+/[\w.-]+|[\w-]+\.[\w-]+")  # With its owner, or one of timm's.

@@ -10,8 +10,8 @@ from PIL import Image
 from support.folders import noise, save, write_table
 
 from vcc_jax import check_data, open_dataset
+from vcc_jax.cases.case import Problems
 from vcc_jax.cases.layouts import siim
-from vcc_jax.cases.problems import Problems
 from vcc_jax.errors import UserError
 
 POINTS = {"study/series/1.2.3.dcm": [(0.25, np.float64(0.75), np.int64(2))]}

@@ -8,8 +8,7 @@ from scipy import ndimage
 from sklearn.metrics import roc_auc_score
 
 from vcc_jax import UserError, make_synthetic
-from vcc_jax.cases.synthetic.fundus import draw_fundus
-from vcc_jax.cases.synthetic.xray import draw_xray
+from vcc_jax.cases.synthetic import draw_fundus, draw_xray
 
 EXAMPLE = Path(__file__).resolve().parents[3] / "data" / "example"
 

@@ -15,7 +15,7 @@ from support.tiny import EXAMPLE_DATA, vcc
 from support.untrained import bag_run
 
 import vcc_jax
-from vcc_jax.figures.report import plots, varied
+from vcc_jax.figures.report import plots
 from vcc_jax.figures.report.entries import read_sources
 from vcc_jax.runs.evaluations import Kind, ScoredWeights, save_evaluation
 from vcc_jax.runs.predictions import Predictions, read_predictions
@@ -148,7 +148,7 @@ def test_accuracy_is_drawn_against_a_key_only_where_all_else_is_equal(tmp_path):
         for seed in (0, 1)
     ]
     other = write_run(tmp_path / "other", preset(**{"input.patches": 20, "train.epochs": 1}))
-    ((key, figure),) = varied.of_runs(read_sources([*runs, other])[0])
+    ((key, figure),) = plots.of_runs(read_sources([*runs, other])[0])
     scored = [read_predictions(run / "predictions.csv") for run in runs]
     accuracy = np.reshape([np.mean(one.probabilities.argmax(1) == one.labels) for one in scored], (2, 2))
     assert key == "input.patches"

@@ -13,7 +13,7 @@ from vcc_jax.errors import UserError
 from vcc_jax.layers.context import Context
 from vcc_jax.models.backbones.registry import build_backbone, weights_kind
 from vcc_jax.models.backbones.vit import ClassTokenTransformer
-from vcc_jax.weights import timm_names
+from vcc_jax.weights import transfer
 from vcc_jax.weights.sources import local_file
 from vcc_jax.weights.tensors import read_tensors
 from vcc_jax.weights.transfer import fill
@@ -29,7 +29,7 @@ def network(name):
 def assert_matches(name, tensors, expected):
     module, apply, shapes = network(name)
     tensors = module.renamed(tensors)
-    variables = fill(shapes, "", timm_names.naming(tensors), tensors, name, timm_names.SPARE)
+    variables = fill(shapes, "", transfer.naming(tensors), tensors, name, transfer.SPARE)
     found = apply(variables, seeded_image(NETWORKS[name][1]), Context())
     for ours, theirs in zip(found, expected, strict=True):
         assert theirs.std() > 0.01

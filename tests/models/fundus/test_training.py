@@ -7,7 +7,7 @@ from support.folders import save, write_table
 from support.tiny import finish, start_vcc, vcc, vcc_json, words
 
 import vcc_jax
-from vcc_jax.batches.loading import CaseExamples
+from vcc_jax.batches.inputs import CaseExamples
 from vcc_jax.errors import UserError
 from vcc_jax.records import case_rows
 from vcc_jax.runs.predictions import read_predictions

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NotRequired, TypedDict
 
 from vcc_jax.cases import originals
+from vcc_jax.cases.case import Problems
 from vcc_jax.cases.layouts.listing import Entry, Listing
-from vcc_jax.cases.problems import Problems
 from vcc_jax.configuration.keys import differences, show_value
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError

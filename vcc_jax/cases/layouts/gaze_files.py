@@ -3,11 +3,10 @@
 from pathlib import Path
 
 from vcc_jax import tables
-from vcc_jax.cases.layouts import egd_cxr
-from vcc_jax.cases.layouts.folder_names import words
+from vcc_jax.cases.case import Problems
+from vcc_jax.cases.layouts import mimic
 from vcc_jax.cases.layouts.label_roles import chosen_columns
-from vcc_jax.cases.layouts.listing import Listing, find_file, refuse_columns
-from vcc_jax.cases.problems import Problems
+from vcc_jax.cases.layouts.listing import Listing, find_file, refuse_columns, words
 from vcc_jax.column_roles import UnmetChoiceError
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some
@@ -30,10 +29,10 @@ def attach_gaze_file(listing: Listing, folder: Path, settings: DataConfig, probl
         if path is None:
             refuse_columns(columns, f"{folder} has no fixations.csv")
             _report_unread(listing, folder, problems)
-        elif egd_cxr.is_gaze(path):
+        elif mimic.is_gaze(path):
             refuse_columns(columns, "the columns of EGD-CXR are fixed")
-            listing.fixations = egd_cxr.read_gaze(path, [image_id(entry.image) for entry in listing.entries])
-            listing.class_order, listing.has_fixed_units = egd_cxr.CLASSES, True
+            listing.fixations = mimic.read_gaze(path, [image_id(entry.image) for entry in listing.entries])
+            listing.class_order, listing.has_fixed_units = mimic.EGD_CXR_CLASSES, True
         else:
             listing.fixations = read_fixations(path, settings.gaze_units, columns=columns)
     except UnmetChoiceError:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from vcc_jax.cases.case import Problems
 from vcc_jax.cases.layouts.listing import Listing, find_file, loose
-from vcc_jax.cases.problems import Problems
 from vcc_jax.column_roles import bare_name
 from vcc_jax.imaging.reading import image_id
 from vcc_jax.tables import has_columns, read_table, read_text

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from vcc_jax.cases.case import Problems
 from vcc_jax.cases.label_names import label_key
 from vcc_jax.cases.layouts.listing import Listing, find_file
-from vcc_jax.cases.problems import Problems
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some
 from vcc_jax.tables import column_key, read_table
 from vcc_jax.tasks.multi_label import MultiLabel
-from vcc_jax.tasks.ordinal import Ordinal
+from vcc_jax.tasks.single_label import Ordinal
 
 READER_LABEL = "reader_label"
 

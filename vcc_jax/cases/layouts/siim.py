@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from vcc_jax.cases.case import Problems
 from vcc_jax.cases.layouts.listing import Entry, Listing, find_file, images_by_id, report_absent
-from vcc_jax.cases.problems import Problems
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.fixations import Fixations, FixationTable

@@ -1,4 +1,4 @@
-"""One module a command. Heavy imports wait until it runs.
+"""The commands, grouped by subject. Heavy imports wait until a command runs.
 
-Each has `register(commands)`, which sets `run(args)` and, if the command can run a model, `runs_model(args)`.
+Each `add_NAME(commands)` sets `run(args)` and, if the command can run a model, `runs_model(args)`.
 """

@@ -37,7 +37,7 @@ COLUMNS = {
 }
 
 
-def register(commands: Commands) -> None:
+def add_bench(commands: Commands) -> None:
     parser = commands.add_parser("bench", help="speed, memory and scaling on this machine")
     parser.add_argument("config", metavar="CONFIG", help="a preset, or a Python file")
     parser.add_argument("--steps", type=int, default=5, metavar="N", help="timed steps (default: 5)")
@@ -65,7 +65,7 @@ def register(commands: Commands) -> None:
     add_hosts(parser)
     add_json(parser)
     add_overrides(parser)
-    parser.set_defaults(run=run, runs_model=lambda args: not args.target)
+    parser.set_defaults(run=run_bench, runs_model=lambda args: not args.target)
 
 
 def _cells(row: Mapping[str, object]) -> dict[str, str]:
@@ -96,15 +96,14 @@ def _count_for_target(args: argparse.Namespace) -> None:
     print(f"\n{'It fits.' if counts['fits'] else advice} These are the compiler's counts, not speeds.")
 
 
-def run(args: argparse.Namespace) -> None:
+def run_bench(args: argparse.Namespace) -> None:
     if args.target:
         return _count_for_target(args)
     if args.pack is not None:
         raise UserError("--pack needs --target. `vcc sweep --pack N` trains in packs.")
     args.out = args.out or Path("build")
 
-    from vcc_jax.benchmark.measure import Measurement, bench
-    from vcc_jax.benchmark.scaling import Scaling, bench_scaling
+    from vcc_jax.benchmark.measure import Measurement, Scaling, bench, bench_scaling
     from vcc_jax.evaluation.display import format_table
     from vcc_jax.runtime.hosts import is_writer
 

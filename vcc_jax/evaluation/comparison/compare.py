@@ -12,8 +12,7 @@ from tqdm import tqdm
 from vcc_jax.configuration.groups import read_group
 from vcc_jax.configuration.schema import MetricConfig
 from vcc_jax.errors import UserError, choose
-from vcc_jax.evaluation.comparison.differences import RunValues, compare_pair
-from vcc_jax.evaluation.comparison.methods import MeasuredMethod
+from vcc_jax.evaluation.comparison.differences import MeasuredMethod, RunValues, compare_pair
 from vcc_jax.evaluation.comparison.metric_choice import ComparedMetrics
 from vcc_jax.evaluation.comparison.paired import holm
 from vcc_jax.evaluation.comparison.pairing import (
@@ -24,8 +23,7 @@ from vcc_jax.evaluation.comparison.pairing import (
     with_same_ids,
 )
 from vcc_jax.evaluation.comparison.results import TEST_TITLES, Comparison, Pair, RunScores
-from vcc_jax.evaluation.comparison.runs import ScoredRun, group_by_method, read_run
-from vcc_jax.evaluation.comparison.sources import common_kind, label_of
+from vcc_jax.evaluation.comparison.runs import ScoredRun, common_kind, group_by_method, label_of, read_run
 from vcc_jax.files import local_path
 from vcc_jax.scoring.metrics import unweighted
 

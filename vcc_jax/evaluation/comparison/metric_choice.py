@@ -6,14 +6,19 @@ from collections.abc import Mapping, Sequence
 from vcc_jax.configuration.schema import MetricConfig
 from vcc_jax.errors import UserError, choose
 from vcc_jax.evaluation.comparison.runs import ScoredRun
-from vcc_jax.runs.case_values import read_case_values, stored_names
-from vcc_jax.runs.own_scores import metrics_of
+from vcc_jax.runs.case_values import (
+    SHORTCUT_COLUMN,
+    read_case_values,
+    read_shortcut,
+    robust_auc_of,
+    shortcut_cells,
+    stored_names,
+)
+from vcc_jax.runs.code import metrics_of
 from vcc_jax.runs.predictions import Predictions
-from vcc_jax.runs.shortcut_column import SHORTCUT_COLUMN, read_shortcut, robust_auc_of, shortcut_cells
-from vcc_jax.scoring.case_means import ATTENTION_CC, TERM_PREFIX, CaseMeans
 from vcc_jax.scoring.intervals import Units, WeightedMetrics
 from vcc_jax.scoring.metrics import lowest_value
-from vcc_jax.scoring.own_metrics import OwnMetrics
+from vcc_jax.scoring.own_metrics import ATTENTION_CC, TERM_PREFIX, CaseMeans, OwnMetrics
 from vcc_jax.scoring.robust import ROBUST_AUC
 from vcc_jax.tasks.task import Task
 

@@ -15,7 +15,7 @@ from vcc_jax.runs.aliases import align_ids, is_case_alias
 from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions, find_class
 from vcc_jax.scoring.intervals import Units, patient_units
 from vcc_jax.scoring.metrics import Labels
-from vcc_jax.tasks.ordinal import Ordinal
+from vcc_jax.tasks.single_label import Ordinal
 from vcc_jax.tasks.task import Task
 
 _SAME_CASES = "Only runs scored on the same cases can be compared."

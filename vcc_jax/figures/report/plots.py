@@ -1,20 +1,49 @@
 """The plots of a report's runs."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from vcc_jax.charts import plots as charts
-from vcc_jax.charts.plots import Curve, Curves
+from vcc_jax.charts.plots import Curve, Curves, Dot, draw_against, metric_name, new_chart
 from vcc_jax.charts.style import wrapped
-from vcc_jax.evaluation.curves import calibration_curve, roc_curve
 from vcc_jax.evaluation.display import format_number
 from vcc_jax.figures.report.entries import Entry
 from vcc_jax.scoring.findings import PRESENT, Finding
+from vcc_jax.scoring.metrics import Truth, calibration_bins
 from vcc_jax.tasks.multi_label import MultiLabel
+
+
+def roc_curve(labels: ArrayLike, scores: ArrayLike) -> dict[str, list[float]] | None:
+    """From (0, 0) to (1, 1), a point for each score; `labels` are true for positives. None with one class."""
+    truth = np.asarray(labels, bool)
+    if truth.all() or not truth.any():
+        return None
+    levels, level_of = np.unique(-np.asarray(scores, float), return_inverse=True)
+
+    def share_called(members: Truth) -> list[float]:
+        counts = np.bincount(level_of[members], minlength=len(levels))
+        return [0.0, *(counts.cumsum() / members.sum()).tolist()]
+
+    return {"false_positive_rate": share_called(~truth), "true_positive_rate": share_called(truth)}
+
+
+def calibration_curve(
+    labels: ArrayLike, probabilities: ArrayLike, positive: int | None
+) -> dict[str, list[float]]:
+    """For each bin with a case: the mean stated probability, the share that came true, and the count."""
+    bins, stated, happened = calibration_bins(np.asarray(labels), np.asarray(probabilities, float), positive)
+    _, bins, counts = np.unique(bins, return_inverse=True, return_counts=True)
+    return {
+        "predicted": (np.bincount(bins, stated) / counts).tolist(),
+        "observed": (np.bincount(bins, happened) / counts).tolist(),
+        "count": counts.tolist(),
+    }
+
 
 MAX_CLASSES = 30  # With more, a confusion matrix has no room for names and counts.
 _LETTERS_PER_INCH = 13
@@ -167,3 +196,36 @@ def confusion(entry: Entry) -> Figure | None:
     axes.set_xticks(centres, names, rotation=45 if is_crowded else 0, ha="right" if is_crowded else "center")
     axes.set_yticks(centres, names)
     return figure
+
+
+def _series(entries: Sequence[Entry], key: str) -> list[list[Entry]]:
+    """Sets of runs that differ in `key` and nothing else, and were scored on the same cases."""
+    groups = defaultdict(list)
+    for entry in entries:
+        rest = dict(entry.experiment.settings)
+        if type(rest.pop(key, None)) in (int, float):
+            inputs = entry.experiment.inputs
+            same = repr(sorted(rest.items())), inputs["code"], inputs["weights"]
+            groups[same, tuple(entry.predictions.ids)].append(entry)
+    return [own for own in groups.values() if len({entry.experiment.settings[key] for entry in own}) > 1]
+
+
+def of_runs(entries: Sequence[Entry], metric: str = "accuracy") -> Iterator[tuple[str, Figure]]:
+    scored, split = {}, None
+    for entry in entries:
+        if entry.evaluation is None or metric not in entry.evaluation["metrics"]:
+            continue
+        if (score := entry.evaluation["metrics"][metric]["value"]) is not None:
+            scored[entry], split = score, entry.evaluation["split"]  # One report is of one split.
+    for key in sorted({key for entry in scored for key in entry.experiment.settings}):
+        is_varied = len({repr(entry.experiment.settings.get(key)) for entry in scored}) > 1
+        series = _series(list(scored), key) if is_varied else []
+        dots = {}
+        for number, own in enumerate(series, 1):
+            name = own[0].run.record.config["name"]
+            label = f"{name} #{number}" if len(series) > 1 else name
+            dots[label] = [Dot(entry.experiment.settings[key], scored[entry]) for entry in own]
+        if dots:
+            figure, axes = new_chart(key, f"{metric_name(metric)} ({split})")
+            draw_against(axes, key, dots, joined=True)
+            yield key, figure

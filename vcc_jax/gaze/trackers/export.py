@@ -1,9 +1,10 @@
 """A file to be read, with its columns found however a program or its version spells them."""
 
 import gzip
+import math
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,10 +12,9 @@ import numpy as np
 
 from vcc_jax.column_roles import bare_name
 from vcc_jax.errors import UserError
-from vcc_jax.gaze.spellings import SECONDS, on_axis
+from vcc_jax.gaze.spellings import SECONDS, TOTALS, in_one_spelling, on_axis, word_keys
 from vcc_jax.gaze.stimuli import media_in
-from vcc_jax.gaze.tracks import Series
-from vcc_jax.gaze.typed_words import TOTALS, in_one_spelling, word_keys
+from vcc_jax.gaze.tracks import Series, Showing
 from vcc_jax.tables import MAX_BYTES, Table, encoding_notes, read_table, read_text
 
 LARGEST_VALUE = 1e20  # Above any clock in nanoseconds, and far from overflow.
@@ -148,3 +148,18 @@ def likely_seconds(value: float, shortest: float) -> float:
         if np.isnan(value) or value * unit < 1000 * shortest:
             return unit
     return SECONDS["ns"]
+
+
+def showings_in(
+    export: Export, messages: Iterable[tuple[float, str]], otherwise: str | None, *, has_spaces: bool = True
+) -> list[Showing]:
+    """A stimulus stays from the message that names it until one that names another."""
+    onsets: list[tuple[float, str]] = []
+    for time, text in sorted(messages):
+        name = export.media_in(text.partition("Message:")[2] or text, has_spaces=has_spaces)
+        if name and (not onsets or onsets[-1][1] != name):
+            onsets.append((time, name))
+    if not onsets:
+        return [Showing(-math.inf, math.inf, otherwise)]
+    ends = [*(time for time, _ in onsets[1:]), math.inf]
+    return [Showing(start, end, name) for (start, name), end in zip(onsets, ends, strict=True)]

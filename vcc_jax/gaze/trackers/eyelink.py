@@ -1,4 +1,4 @@
-"""EyeLink's ASC, as edf2asc writes it: samples, events and free-form messages, a line each."""
+"""EyeLink's exports: the ASC file that edf2asc writes, and Data Viewer's fixation and sample reports."""
 
 import itertools
 import math
@@ -9,13 +9,17 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from vcc_jax.column_roles import Role
 from vcc_jax.errors import UserError
+from vcc_jax.gaze.spellings import SCREEN_PIXELS
 from vcc_jax.gaze.stimuli import plain_ids, word_before
 from vcc_jax.gaze.trackers.export import LARGEST_VALUE, Export
+from vcc_jax.gaze.trackers.roles import read_columns
+from vcc_jax.gaze.trackers.rows import Rows
 from vcc_jax.gaze.tracks import Anchor, Box, Recording, Showing, Size, Track, mean_of_eyes, one_eye, split
 from vcc_jax.tables import read_text
 
-OPTIONS: tuple[str, ...] = ("eye", "stimulus_message")
+EYELINK_OPTIONS: tuple[str, ...] = ("eye", "stimulus_message")
 
 _OWN_LINE = re.compile(r"\*\* (CONVERTED FROM|VERSION: EYELINK)|(MSG|START)\s+\d|[ES]FIX\s+[LR]\s")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d*)?")
@@ -24,7 +28,7 @@ _AT_ONCE = 0.1  # Seconds within which images count as shown together.
 _LAST_MOMENT = 0.5  # An image named this near the end of a trial was there all along.
 
 
-def recognises(export: Export) -> bool:
+def is_eyelink(export: Export) -> bool:
     return any(map(_OWN_LINE.match, export.head))
 
 
@@ -191,7 +195,7 @@ class _Parser:
         ]
 
 
-def read(export: Export) -> Recording:
+def read_eyelink(export: Export) -> Recording:
     text = read_text(export.path)
     parser = _Parser(export, has_fixations=bool(re.search(r"(?:^|[\r\n])EFIX\s", text)))
     for number, match in enumerate(re.finditer(r"([^\r\n]*)(?:\r\n?|\n|$)", text), 1):
@@ -217,3 +221,44 @@ def read(export: Export) -> Recording:
     eyes = {eye: parts(*np.array(values).reshape(-1, 4).T) for eye, values in parser.fixations.items()}
     both = (dict(zip(eyes, tracks, strict=True)) for tracks in zip(*eyes.values(), strict=True))
     return Recording([track for pair in both for track in one_eye(pair, export.hints.eye)], parser.lost)
+
+
+DATA_VIEWER_OPTIONS = ("columns", "units", "origin", "time_unit", "eye")
+
+_POSITIONS = ("currentfix#", "averagegaze#")
+# Reports also describe the trial and the neighbouring events, in columns with similar names.
+_ROLES = (
+    Role("time", ("currentfixstart", "timestamp")),
+    Role("duration", ("currentfixduration",)),
+    Role("end", ("currentfixend",)),
+    Role("reader", ("recordingsessionlabel", "datafile")),
+    Role("trial", ("trialindex", "triallabel")),
+    Role("eye", ("eyeused",)),
+    Role("fixation", ("currentfixindex",)),
+)
+
+
+def is_data_viewer(export: Export) -> bool:
+    is_unedited = export.column("recordingsessionlabel") and not export.pair("(gaze|fix)?#")
+    return bool(is_unedited or export.column("currentfixx|currentsac(start|end)x"))
+
+
+def read_data_viewer(export: Export) -> Recording:
+    if not (export.pair(*_POSITIONS, "(left|right)gaze#") or "x" in export.hints.columns):
+        raise UserError(
+            f"{export.path} is a Data Viewer report without positions of gaze. Export a fixation report "
+            "with CURRENT_FIX_X, CURRENT_FIX_Y and CURRENT_FIX_DURATION, or a sample report."
+        )
+    # The eyes' own columns come before their average, which can be empty if only one was tracked.
+    positions = _POSITIONS[:1] if export.pair("(left|right)gaze#") else _POSITIONS
+    table, names = read_columns(export, positions, _ROLES)
+    rows = Rows(export, table, names, time_unit="ms", units=SCREEN_PIXELS)
+    trial = rows.text("trial")
+    has_trials = len(set(trial.tolist())) > 1
+    tracks = [
+        replace(
+            track, stimulus=track.stimulus or (f"{export.name} trial {trial[row]}" if has_trials else None)
+        )
+        for row, track in rows.tracks()
+    ]
+    return replace(rows.recording, tracks=tracks)

@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
+from vcc_jax.gaze.spellings import SCREEN_FRACTIONS
 from vcc_jax.gaze.trackers.export import Export, is_false, numbers, words
 from vcc_jax.gaze.tracks import Recording, Track, runs
-from vcc_jax.gaze.units import SCREEN_FRACTIONS
 
-OPTIONS: tuple[str, ...] = ("stimulus_message",)
+GAZEPOINT_OPTIONS: tuple[str, ...] = ("stimulus_message",)
 
 
-def recognises(export: Export) -> bool:
+def is_gazepoint(export: Export) -> bool:
     return bool(export.pair("fpog#", "bpog#"))
 
 
-def read(export: Export) -> Recording:
+def read_gazepoint(export: Export) -> Recording:
     has_fixations = bool(export.pair("fpog#") and export.column("fpogd"))
     # The name of the time column holds the date: TIME(2025/04/04 11:57:50.638).
     clock = export.column(r"time(\d*|insecs)")

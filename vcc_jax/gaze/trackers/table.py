@@ -1,26 +1,27 @@
-"""Any table of samples or fixations. Columns are found by common names, or mapped by the user."""
+"""Any table of samples, fixations or cursor events. Columns are found by common names, or mapped by the user."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
 
 from vcc_jax.errors import UserError
-from vcc_jax.gaze.spellings import CURSOR, FIXATION, GAZE
+from vcc_jax.gaze import spellings
+from vcc_jax.gaze.spellings import CURSOR, FIXATION, GAZE, UNITS
 from vcc_jax.gaze.trackers.export import Export, words
 from vcc_jax.gaze.trackers.roles import EYES, has_eye, read_columns
 from vcc_jax.gaze.trackers.rows import Rows
 from vcc_jax.gaze.tracks import Recording, Track
-from vcc_jax.gaze.units import UNITS
 
-OPTIONS = ("columns", "units", "origin", "time_unit", "eye")
+TABLE_OPTIONS = ("columns", "units", "origin", "time_unit", "eye")
 
 
-def recognises(export: Export) -> bool:
+def is_table(export: Export) -> bool:
     has_position = export.pair(GAZE, FIXATION, CURSOR) or any(has_eye(export, eye) for eye in EYES)
     return bool(export.hints.columns or has_position)
 
 
-def read(export: Export, is_mouse: bool = False) -> Recording:
+def read_any_table(export: Export, is_mouse: bool = False) -> Recording:
     table, names = read_columns(export, (CURSOR, GAZE, FIXATION) if is_mouse else (GAZE, FIXATION, CURSOR))
     is_own = (
         len(table) > 0 and np.isin(np.strings.lower(words(table, "units")), UNITS).all()
@@ -50,3 +51,31 @@ def _check_regular(export: Export, samples: list[Track]) -> None:
             f"{export.path}: most of the time lies in gaps between rows. Add --format mouse if a cursor "
             "rested then, or --format table if gaze was not recorded."
         )
+
+
+MOUSE_OPTIONS = ("columns", "units", "origin", "time_unit")
+_CURSOR = "mouse|cursor|pointer"
+
+
+def is_mouse(export: Export) -> bool:
+    x = export.hints.columns.get("x")
+    if not x:
+        position = export.pair(spellings.GAZE, spellings.FIXATION, spellings.CURSOR)
+        if not position or any(has_eye(export, eye) for eye in EYES):
+            return False
+        x = position[0]
+    if re.search("gaze|eye|fix", x, re.IGNORECASE):
+        return False
+    in_file_name = re.search(_CURSOR, export.path.stem, re.IGNORECASE)
+    in_column_name = re.search(f"{_CURSOR}|client|page", x, re.IGNORECASE)
+    return bool(in_file_name or in_column_name or export.column("buttons?|(mouse|pointer)?moved?"))
+
+
+def read_mouse(export: Export) -> Recording:
+    is_guess = not export.hints.format and "x" not in export.hints.columns
+    if is_guess and (gaze := export.pair(".*(gaze|eye|pog).*#.*", "#.*(gaze|eye|pog).*")):
+        raise UserError(
+            f"{export.path} has a cursor's columns, but also {gaze[0]!r}. For the gaze, name its columns "
+            "with --column x=NAME --column y=NAME; for the cursor, add --format mouse."
+        )
+    return read_any_table(export, is_mouse=True)

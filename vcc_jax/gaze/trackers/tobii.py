@@ -1,20 +1,33 @@
-"""Tobii Pro Lab's data export: a row a sample or event, with the columns that the user picked."""
+"""Tobii's exports: Pro Lab's for a screen or for glasses' snapshots, and those of Studio 2 and 3."""
 
+import re
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
+from jaxtyping import Float
 
+from vcc_jax.column_roles import COMMAND_OPTION, Columns, Role, bare_name
 from vcc_jax.errors import UserError
-from vcc_jax.gaze.spellings import stated_seconds
-from vcc_jax.gaze.stimuli import is_video
+from vcc_jax.gaze.spellings import (
+    CAMERA_FRACTIONS,
+    CAMERA_PIXELS,
+    IMAGE_FRACTIONS,
+    IMAGE_PIXELS,
+    SCREEN_PIXELS,
+    SURFACE_FRACTIONS,
+    SURFACE_PIXELS,
+    stated_seconds,
+    word_keys,
+)
+from vcc_jax.gaze.stimuli import is_media, is_video
 from vcc_jax.gaze.trackers.export import Export, is_one_of, likely_seconds, numbers, reader_names, words
-from vcc_jax.gaze.trackers.rows import LONGEST_SAMPLE
-from vcc_jax.gaze.tracks import Box, Recording, Series, Track, mean_of_eyes, runs, sample_interval
-from vcc_jax.gaze.typed_words import word_keys
-from vcc_jax.gaze.units import CAMERA_FRACTIONS, CAMERA_PIXELS, IMAGE_FRACTIONS, SCREEN_PIXELS
-from vcc_jax.tables import Table
+from vcc_jax.gaze.trackers.roles import read_columns
+from vcc_jax.gaze.trackers.rows import LONGEST_SAMPLE, Rows
+from vcc_jax.gaze.tracks import Box, Recording, Series, Size, Track, mean_of_eyes, runs, sample_interval
+from vcc_jax.tables import Table, read_table
 
-OPTIONS: tuple[str, ...] = ()
+TOBII_OPTIONS: tuple[str, ...] = ()
 
 _PIXELS = "(dacspx|rcspx|px)?"
 # Columns, or sensors in the first rows, that only a head-worn tracker has.
@@ -43,13 +56,13 @@ Names = dict[str, str | None]
 Pairs = list[tuple[str, str]]
 
 
-def recognises(export: Export) -> bool:
+def is_tobii(export: Export) -> bool:
     own = "eyemovementtype|presented(media|stimulus)name|recording(name|timestamp.{0,2})|participantname"
     position = export.column(rf"(gaze|fixation)point(left|right)?x({_PIXELS}|mcsnorm|mcspx)")
     return bool(export.column(own) and position)
 
 
-def read(export: Export) -> Recording:
+def read_tobii(export: Export) -> Recording:
     names = {role: export.column(*patterns) for role, patterns in _COLUMNS.items()}
     has_box = all(names[role] for role in Box._fields)
     fixation, fixation_units = _positions(export, has_box, ["fixationpoint"])
@@ -168,3 +181,172 @@ def _times(table: Table, names: Names, movement: np.ndarray) -> tuple[Series, Se
     if not names["duration"]:
         duration = (np.bincount(movement) * sample_interval(time))[movement]
     return time, duration
+
+
+TOBII_GLASSES_OPTIONS: tuple[str, ...] = ()
+
+_FRAME = re.compile(r"[\[(](mcs ?)?(px|norm)[\])]", re.IGNORECASE)
+_OF_SNAPSHOT = re.compile(r"([^\[]+)\[(.+)\]")
+_PARTS = {
+    "mappedfixation([xy])": r"fixation \1",
+    "mappedgaze(?:data|point)([xy])": r"gaze \1",
+    "mappedeyemovementtype": "event",
+    "mappedeyemovement(?:type)?index": "fixation",
+    "(?:snapshot)?(width|height)": r"\1",
+}
+_SHARED = {
+    "time": "recordingtimestamp.{0,2}",
+    "reader": "participantname",
+    "trial": "recordingname",
+    "sensor": "sensor",
+    "mark": "event",
+    "media": "presentedmedianame",
+}
+
+
+def is_tobii_glasses(export: Export) -> bool:
+    return bool(export.column("mapped(fixation|gazedata|gazepoint)x.+"))
+
+
+def read_tobii_glasses(export: Export) -> Recording:
+    shared = {role: name for role, pattern in _SHARED.items() if (name := export.column(pattern))}
+    clock = export.need(shared.get("time"), "Recording timestamp")
+    table = read_table(
+        export.path, [clock], optional=lambda name: name in shared.values() or bool(_part(name))
+    )
+    table = export.without_totals(table)
+    is_gaze = is_one_of(table, shared.get("sensor"), "", "eye tracker") & (
+        words(table, shared.get("mark")) == ""
+    )
+    table = table.take(is_gaze)
+    snapshots = _snapshots(table)
+    shows_images = any(
+        is_media(name) and not is_video(name) for name in set(words(table, shared.get("media")))
+    )
+    if not snapshots or (shows_images and not export.hints.format):
+        return read_tobii(export)
+
+    recording = Recording([])
+    common: dict[str, str] = {role: shared[role] for role in ("time", "reader", "trial") if role in shared}
+    for name, parts in snapshots.items():
+        own: dict[str, str] = {role: parts[role] for role in ("x", "y", "event", "fixation") if role in parts}
+        if not is_one_of(table, own.get("event"), "fixation").any():
+            own.pop("event", None)
+        units = SURFACE_FRACTIONS if _is_in_fractions(own["x"]) else SURFACE_PIXELS
+        is_mapped = words(table, own["x"]) != ""
+        # The rows in which gaze lies elsewhere stay out, so that they do not count as lost.
+        seen = table.take(is_mapped | is_one_of(table, own.get("event"), "saccade"))
+        rows = Rows(export, seen, Columns(seen, own | common, option=COMMAND_OPTION), units=units)
+        size = _size(table, parts)
+        recording.tracks += [replace(track, stimulus=name, screen=size) for _, track in rows.tracks()]
+        recording.notes = list(dict.fromkeys(recording.notes + rows.recording.notes))
+    return recording
+
+
+def _part(column: str) -> tuple[str, str] | None:
+    """The snapshot that a column belongs to, and what it holds."""
+    if match := _OF_SNAPSHOT.fullmatch(_FRAME.sub("", column).strip()):
+        for pattern, part in _PARTS.items():
+            if known := re.fullmatch(pattern, bare_name(match[1])):
+                return match[2], known.expand(part)
+    return None
+
+
+def _snapshots(table: Table) -> dict[str, dict[str, str]]:
+    """The columns of each snapshot that has gaze. Its x and y are the fixations', or else the samples'."""
+    columns: dict[str, dict[str, str]] = defaultdict(dict)
+    for column in sorted(table.header, key=_is_in_fractions):
+        if part := _part(column):
+            columns[part[0]].setdefault(part[1], column)
+    snapshots = {}
+    for name, parts in columns.items():
+        for kind in ("gaze", "fixation"):
+            if f"{kind} y" in parts and words(table, parts.get(f"{kind} x")).any():
+                snapshots[name] = parts | {"x": parts[f"{kind} x"], "y": parts[f"{kind} y"]}
+    return snapshots
+
+
+def _is_in_fractions(column: str) -> bool:
+    return any(scale.lower() == "norm" for _, scale in _FRAME.findall(column))
+
+
+def _size(table: Table, parts: dict[str, str]) -> Size | None:
+    width, height = (np.nanmax(numbers(table, parts.get(side)), initial=0) for side in ("width", "height"))
+    return (float(width), float(height)) if min(width, height) > 0 else None
+
+
+TOBII_STUDIO_OPTIONS = ("columns", "units", "origin", "time_unit")
+
+_POSITIONS = (
+    "fixationpoint#mcspx|mappedfixationpoint#",
+    "fixationpoint#(adcspx)?",
+    "gazepoint#(adcspx)?",
+    "gazepoint#mcspx|mappedgazedatapoint#",
+)
+_ROLES = (
+    Role("time", ("recordingtimestamp", "timestamp")),
+    Role("duration", ("gazeeventduration", "fixationduration|duration")),
+    Role("end"),
+    Role("id", ("medianame", "stimuliname")),
+    Role("trial", ("recordingname",)),
+)
+_BOX = ("mediaposx(adcspx)?", "mediaposy(adcspx)?", "mediawidth", "mediaheight")
+
+
+def is_tobii_studio(export: Export) -> bool:
+    own = "gazeeventtype|.*adcspx|mappedfixationpointx|stimuliname|mediaposx"
+    # Pro Lab has the same words, with spaces.
+    is_joined = (export.column("(gaze|fixation)pointxmcspx") or "").startswith(("GazePoint", "FixationPoint"))
+    is_marked = export.column(own) or is_joined
+    return bool(is_marked and export.pair(*_POSITIONS, "gazepoint(left|right)#adcspx"))
+
+
+def read_tobii_studio(export: Export) -> Recording:
+    table, names = read_columns(export, _POSITIONS, _ROLES)
+    on_media = bool(re.search("mcspx|mapped", bare_name(names.get("x") or "")))
+    rows = Rows(export, table, names, time_unit="ms", units=SCREEN_PIXELS)
+    boxes = _carried_on(np.stack([numbers(rows.table, export.column(name)) for name in _BOX], axis=1))
+    resolutions = words(rows.table, export.column("recordingresolution"))
+
+    tracks = []
+    for row, track in rows.tracks(list(np.nan_to_num(boxes).T)):
+        if on_media and track.duration is not None:  # These columns are empty off the media.
+            rows.recording.outside += int(np.isnan(track.x).sum())
+            track = track.take(~np.isnan(track.x))
+        if not export.hints.units:
+            track = _placed(track, Box(*boxes[row]), on_media)
+        screen = _screen(resolutions[row] or " ".join(export.setting("Recording resolution")))
+        reader = track.reader or " ".join(export.setting("Participant")) or None
+        tracks.append(replace(track, screen=screen, reader=reader))
+    # The export has each position in several frames, which are no alternatives worth a note.
+    notes = [note for note in rows.recording.notes if not re.search("not used as the [xy]:", note)]
+    return replace(rows.recording, tracks=tracks, notes=notes)
+
+
+def _carried_on(boxes: Float[np.ndarray, "rows 4"]) -> Float[np.ndarray, "rows 4"]:
+    """The rows of key presses and clicks can leave the media's columns empty."""
+    has_box = np.isfinite(boxes).any(axis=1)
+    if not has_box.any():
+        return boxes
+    return boxes[np.maximum.accumulate(np.where(has_box, np.arange(len(boxes)), has_box.argmax()))]
+
+
+def _placed(track: Track, box: Box, on_media: bool) -> Track:
+    has_size, has_corner = box.width > 0 and box.height > 0, np.isfinite(box.left + box.top)
+    is_recording_of_screen = is_video(track.stimulus or "") or bare_name(track.stimulus or "").startswith(
+        "screenrec"
+    )
+    if on_media and has_corner and (has_size or is_recording_of_screen):
+        track, on_media = replace(track, x=track.x + box.left, y=track.y + box.top), False
+    if is_recording_of_screen:
+        return track
+    if not on_media:
+        return replace(track, place=box if has_size and has_corner else None)
+    if has_size:
+        return replace(track, x=track.x / box.width, y=track.y / box.height, units=IMAGE_FRACTIONS)
+    return replace(track, units=IMAGE_PIXELS)
+
+
+def _screen(resolution: str) -> Size | None:
+    match = re.fullmatch(r"([1-9]\d{1,4}) *x *([1-9]\d{1,4})", resolution)
+    return (float(match[1]), float(match[2])) if match else None

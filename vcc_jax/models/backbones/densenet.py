@@ -8,8 +8,7 @@ from vcc_jax.layers.backbone import FeatureMaps, Pyramid
 from vcc_jax.layers.basic import BatchNorm, Conv, checkpointed
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.initialisers import he_normal
-from vcc_jax.ops.cells import whole_cells
-from vcc_jax.ops.pooling import overlapping_max_pool, pool
+from vcc_jax.ops.resampling import overlapping_max_pool, pool, whole_cells
 
 DEPTHS = (6, 12, 24, 16)
 GROWTH = 32  # The channels that each layer adds.

@@ -7,7 +7,7 @@ from vcc_jax.layers.backbone import FeatureMaps, Pyramid
 from vcc_jax.layers.basic import BatchNorm, Conv, checkpointed, normed
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.initialisers import he_normal
-from vcc_jax.ops.pooling import overlapping_max_pool
+from vcc_jax.ops.resampling import overlapping_max_pool
 
 
 def _conv(features: int, size: int, stride: int, name: str) -> Conv:

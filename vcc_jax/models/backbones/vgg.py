@@ -7,8 +7,7 @@ from vcc_jax.layers.backbone import FeatureMaps, Pyramid, Tensors
 from vcc_jax.layers.basic import Conv, checkpointed
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.initialisers import he_normal
-from vcc_jax.ops.cells import whole_cells
-from vcc_jax.ops.pooling import pool
+from vcc_jax.ops.resampling import pool, whole_cells
 
 
 class Group(nn.Module):

@@ -10,13 +10,12 @@ from vcc_jax.configuration.limits import whole
 from vcc_jax.errors import UserError, choose
 from vcc_jax.layers.backbone import FeatureMaps, Pyramid
 from vcc_jax.layers.basic import ConvNorm, checkpointed, parameter
-from vcc_jax.layers.context import Context
+from vcc_jax.layers.context import Context, notice_resized_table
 from vcc_jax.layers.graph import GraphBlock, PositionOffset
 from vcc_jax.layers.initialisers import constant, he_normal
-from vcc_jax.layers.notices import notice_resized_table
 from vcc_jax.ops.distances import Graph
 from vcc_jax.ops.elementwise import gelu
-from vcc_jax.ops.pooling import pool
+from vcc_jax.ops.resampling import pool
 
 Neighbours = Annotated[int, whole(1, 256)]
 

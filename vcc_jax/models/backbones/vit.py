@@ -3,20 +3,49 @@
 Layers carry timm's names.
 """
 
+import re
 from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from vcc_jax.layers.backbone import Backbone, FeatureMaps, Tensors
 from vcc_jax.layers.basic import checkpointed, parameter
-from vcc_jax.layers.context import Context
+from vcc_jax.layers.context import Context, notice, notice_resized_table
 from vcc_jax.layers.initialisers import constant, small_normal
-from vcc_jax.layers.notices import notice, notice_resized_table
 from vcc_jax.layers.transformer import Block, LayerNorm, PatchEmbedding
-from vcc_jax.models.backbones.hugging_face import with_timm_names
+
+_RENAMINGS = {
+    r"^dinov2\.": "",  # A model with a head holds the encoder under this name.
+    r"^embeddings\.patch_embeddings\.projection\.": "patch_embed.proj.",
+    r"^embeddings\.position_embeddings$": "pos_embed",
+    r"^embeddings\.": "",
+    r"^encoder\.layer\.": "blocks.",
+    r"\.attention\.output\.dense\.": ".attn.proj.",
+    r"\.attention\.attention\.": ".attn.",
+    r"\.layer_scale(\d)\.lambda1$": r".ls\1.gamma",
+    r"^layernorm\.": "norm.",
+}
+
+
+def _timm_name(name: str) -> str:
+    for pattern, replacement in _RENAMINGS.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def with_timm_names(tensors: Tensors) -> Tensors:
+    """Each block's queries, keys and values become one layer. Tensors with timm's names stay as they are."""
+    renamed = {_timm_name(name): tensor for name, tensor in tensors.items()}
+    for query in [name for name in renamed if ".attn.query." in name]:
+        three = [query.replace(".query.", f".{role}.") for role in ("query", "key", "value")]
+        if all(name in renamed and renamed[name].shape == renamed[query].shape for name in three):
+            renamed[query.replace(".query.", ".qkv.")] = np.concatenate([renamed.pop(name) for name in three])
+    return renamed
+
 
 EPSILON = 1e-6
 

@@ -16,10 +16,9 @@ from vcc_jax.layers.initialisers import constant
 from vcc_jax.layers.transformer import LayerNorm
 from vcc_jax.models.backbones.registry import BackboneKind
 from vcc_jax.models.xray.saliency import SaliencyClassifier, grid_at, map_at
-from vcc_jax.ops.cells import on_grid
 from vcc_jax.ops.elementwise import widen
 from vcc_jax.ops.maps import PIXELS, enlarge, resample
-from vcc_jax.ops.pooling import pool
+from vcc_jax.ops.resampling import on_grid, pool
 
 WIDTHS = (8, 16, 1, 128, 16)
 TO_HALF_SIZE = 8  # From stride 16.

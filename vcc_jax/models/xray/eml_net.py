@@ -9,9 +9,9 @@ from vcc_jax.layers.basic import ConvNorm
 from vcc_jax.layers.context import Context
 from vcc_jax.models.backbones.registry import BackboneKind
 from vcc_jax.models.xray.saliency import SaliencyClassifier, grid_at
-from vcc_jax.ops.cells import on_grid
 from vcc_jax.ops.elementwise import widen
 from vcc_jax.ops.maps import enlarge
+from vcc_jax.ops.resampling import on_grid
 
 
 class Readout(nn.Module):

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.layers.basic import Conv, Linear
 from vcc_jax.layers.context import Context
-from vcc_jax.layers.decoder import Decoder
+from vcc_jax.layers.graph import Decoder
 from vcc_jax.models.xray.base import known_gaze
 from vcc_jax.models.xray.saliency import SaliencyClassifier, map_at
 from vcc_jax.ops.elementwise import scale_gradient, widen

@@ -10,9 +10,9 @@ from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context
 from vcc_jax.models.xray.base import ConvClassifier, checked_image
-from vcc_jax.ops.cells import on_grid
 from vcc_jax.ops.elementwise import widen
 from vcc_jax.ops.maps import to_density, to_peak
+from vcc_jax.ops.resampling import on_grid
 
 
 def pool_by(saliency: Float[Array, "b h w"], features: Float[Array, "b _ _ c"]) -> Float[Array, "b c"]:

@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
 from vcc_jax.ops.cpu import winograd
-from vcc_jax.ops.cpu.patches import map_parts, sum_parts, windows
+from vcc_jax.ops.cpu.winograd import map_parts, sum_parts, windows
 from vcc_jax.ops.plain import plain_conv
 
 Maps = Float[Array, "b h w c"]

@@ -4,12 +4,12 @@ import dataclasses
 import importlib.util
 from collections.abc import Callable, Sequence
 
-from vcc_jax.configuration.user_code import name_of
 from vcc_jax.errors import UserError, choose
 from vcc_jax.runs.run import Run
 from vcc_jax.training.loggers.logger import Logger, Numbers, Settings
 from vcc_jax.training.loggers.services import MLflow, WeightsAndBiases
 from vcc_jax.training.loggers.tensorboard import TensorBoard
+from vcc_jax.user_code.bundle import name_of
 
 LOGGERS: dict[str, Callable[[Run], Logger]] = {
     "tensorboard": TensorBoard,

@@ -1,0 +1,151 @@
+"""Chooses how training batches reach the devices. Every way gives the same batches, bit for bit."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple, TypeVar
+
+import grain
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from vcc_jax.batches.device_dataset import keep_on_devices
+from vcc_jax.batches.examples import DeviceExamples, Example, stack
+from vcc_jax.batches.inputs import CaseExamples
+from vcc_jax.batches.pool import shared_pool
+from vcc_jax.batches.sampler import Draws, Load, Rows, Slots, load_rows
+from vcc_jax.parallel import usable_cores
+from vcc_jax.records.dataset import Dataset
+
+Sent = TypeVar("Sent")  # What `send` returns when it has put stacked examples on the devices.
+
+MAX_THREADS = 16
+
+
+@contextmanager
+def prefetched(
+    make: Callable[[int], Sent], steps: range, threads: int | None = None
+) -> Iterator[Iterator[Sent]]:
+    """A context with `make(step)` for each step, in order. By default, half the cores have a thread."""
+    threads = threads or min(MAX_THREADS, max(1, usable_cores() // 2))
+    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads + 1)
+    batches = iter(grain.MapDataset.range(steps.start, steps.stop).map(make).to_iter_dataset(options))
+    try:
+        yield batches
+    finally:
+        batches.close()
+
+
+def ordered_batches(
+    load: Callable[[int], Example],
+    count: int,
+    slots: Slots,
+    send: Callable[[Example], Sent],
+    *,
+    batch_size: int,
+    longest: int | None,
+) -> AbstractContextManager[Iterator[Sent]]:
+    """A context with examples 0 to count - 1, each once. The last batch is padded with its first example."""
+
+    def make(index: int) -> Sent:
+        first = index * batch_size
+        valid = (slots >= 0) & (first + slots < count)
+        rows = (first + np.where(valid, slots, 0)).ravel().tolist()
+        loaded = {row: load(row) for row in set(rows)}
+        return send(stack([loaded[row] for row in rows], longest, slots.shape) | {"valid": valid})
+
+    return prefetched(make, range(math.ceil(count / batch_size)))
+
+
+MAX_WORKERS = 32
+MEMORY_SHARE = 0.25  # Of a device's memory, for the examples that stay on it.
+AHEAD = 2**29  # The bytes of batches that the workers may send to a device before they are used.
+
+
+class Machine(NamedTuple):
+    is_accelerator: bool
+    room: float  # The bytes of examples that may stay on a device.
+    cores: int
+
+    @classmethod
+    def of(cls, device: jax.Device) -> "Machine":
+        memory = (device.memory_stats() or {}).get("bytes_limit", 0)
+        return cls(device.platform != "cpu", MEMORY_SHARE * memory, usable_cores())
+
+    @property
+    def workers(self) -> int:
+        """One core is left for the training loop."""
+        return min(MAX_WORKERS, max(1, self.cores - 1))
+
+
+def ways_to_try(machine: Machine, cases: int, draws: int, example_bytes: int) -> list[str]:
+    """Best first. Reading every case does not pay for a run that makes fewer `draws` than there are cases."""
+    if not machine.is_accelerator:
+        return ["threads"]  # The step needs the cores, and is far slower than loading.
+    on_host = "processes" if machine.workers > 1 else "threads"
+    stays = cases * example_bytes <= machine.room and draws >= cases
+    return ["device", on_host] if stays else [on_host]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Feed:
+    """One run's training batches."""
+
+    dataset: Dataset  # The runs that have the same one share its workers.
+    examples: CaseExamples  # Of that data set, or of this run's view of it.
+    with_features: Callable[[Load], Load]  # It adds cached features, or returns the loader that it is given.
+    draws: Draws
+    mesh: Mesh  # This process's devices.
+
+    @contextlib.contextmanager
+    def batches(self, steps: range, way: str = "auto") -> Iterator[Iterator[DeviceExamples]]:
+        """`way` is `train.loading`."""
+        machine, cases = Machine.of(self.mesh.devices.flat[0]), self.examples.dataset.indices("train")
+        relay = _Relay(self.examples)
+        load = self.with_features(relay)
+        if load is relay:
+            load = self.examples
+        example = stack([load(int(cases[0]), None)], self.examples.longest)
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(example))
+        ways = (
+            ways_to_try(machine, len(cases), len(steps) * self.draws.batch_size, size)
+            if way == "auto"
+            else [way]
+        )
+
+        room = machine.room if way == "auto" else math.inf
+        if "device" in ways and (resident := keep_on_devices(self.examples, load, self.mesh, room)):
+            yield (resident.gather(self.draws.at(step)) for step in steps)
+            return
+        with contextlib.ExitStack() as resources:
+            read, threads = functools.partial(load_rows, load, self.examples.longest), None
+            make: Callable[[Rows], Example] = read
+            if "processes" in ways:
+                pool = resources.enter_context(shared_pool(self.dataset, machine.workers))
+                # Each thread keeps one worker busy. One more fills the gaps in which a batch is sent on.
+                threads = min(machine.workers + 1, max(2, AHEAD // (size * self.draws.slots[0].size)))
+                if load is self.examples:
+                    make = pool.remote(read)
+                else:  # Features are made by this process's devices, so the workers give only the examples.
+                    relay.load = pool.remote(self.examples)
+            yield resources.enter_context(
+                prefetched(lambda step: self._send(make(self.draws.at(step))), steps, threads)
+            )
+
+    def _send(self, examples: Example) -> DeviceExamples:
+        with jax.enable_x64(False):  # As for the examples that stay on the devices.
+            return jax.device_put(examples, NamedSharding(self.mesh, PartitionSpec(*self.mesh.axis_names)))
+
+
+@dataclasses.dataclass(eq=False)
+class _Relay:
+    """A loader that can be pointed at the workers after the feature cache has been given it."""
+
+    load: Load
+
+    def __call__(self, index: int, rng: np.random.Generator | None = None, /) -> Example:
+        return self.load(index, rng)

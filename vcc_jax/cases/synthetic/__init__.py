@@ -1,1 +1,0 @@
-"""Drawn images with synthetic gaze, for the demo and for tests."""

@@ -1,0 +1,187 @@
+"""The commands that give results: `vcc evaluate`, `vcc compare`, `vcc report` and `vcc demo`."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from vcc_jax.cli.options import Commands, add_devices, add_json, add_overrides, add_run, load_run, print_json
+from vcc_jax.scoring.results import EvaluationResult
+
+
+def add_evaluate(commands: Commands) -> None:
+    parser = commands.add_parser("evaluate", help="metrics with 95%% intervals; writes predictions.csv")
+    add_run(parser)
+    parser.add_argument("members", nargs="*", metavar="RUN", help="further runs, which make it an ensemble")
+    parser.add_argument("--data", type=Path, required=True, help="the run's data folder, or another")
+    parser.add_argument("--split", choices=("train", "validation", "test", "all"), default="test")
+    parser.add_argument("--gaze", action="store_true", help="also give the model the readers' gaze")
+    parser.add_argument(
+        "--by", action="append", default=[], metavar="COLUMN", help="results for each value of a column"
+    )
+    parser.add_argument(
+        "--shortcut",
+        metavar="COLUMN",
+        help="add robust AUC: the column is 1 where a case has the shortcut (default: a planted marker's)",
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="where to write the results (default: RUN if plain, else RUN/evaluations/NAME)",
+    )
+    parser.add_argument(
+        "--unrelated",
+        action="store_true",
+        help="ids shared with the run's data name other cases and patients",
+    )
+    parser.add_argument("--all", action="store_true", help="show every score, not only the leading ones")
+    parser.add_argument(
+        "--no-terms", action="store_true", help="do not score the loss terms, which takes a second pass"
+    )
+    parser.add_argument(
+        "--explain",
+        type=int,
+        metavar="N",
+        help="score occlusion maps on N cases; 0 for none (default: as many as are cheap)",
+    )
+    add_json(parser)
+    parser.set_defaults(run=run_evaluate, runs_model=lambda args: True)
+
+
+def print_result(result: EvaluationResult, brief: bool = True) -> None:
+    from vcc_jax.evaluation.display import format_result, format_table, group_rows
+
+    print(format_result(result, brief))
+    for column in result["by"]:
+        print("\n" + format_table(group_rows(result, column)))
+
+
+def run_evaluate(args: argparse.Namespace) -> None:
+    from vcc_jax.inference.evaluation import evaluate
+
+    loaded = [load_run(args, Path(folder)) for folder in (args.folder, *args.members)]
+    result = evaluate(
+        loaded if args.members else loaded[0],
+        data=args.data,
+        split=args.split,
+        gaze=args.gaze,
+        by=args.by,
+        shortcut=args.shortcut,
+        out=args.out,
+        unrelated=args.unrelated,
+        terms=not args.no_terms,
+        explain=args.explain,
+    )
+    if args.json:
+        print_json(result)
+    else:
+        print_result(result, brief=not args.all)
+
+
+def add_compare(commands: Commands) -> None:
+    parser = commands.add_parser("compare", help="a table of methods with paired tests")
+    parser.add_argument(
+        "runs",
+        nargs="*",
+        type=Path,
+        metavar="RUN",
+        help="an evaluated run, one of its evaluations/NAME, or another tool's predictions.csv",
+    )
+    parser.add_argument(
+        "--group",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("NAME", "RUN"),
+        help="take these runs as the seeds or folds of one method",
+    )
+    parser.add_argument(
+        "--metric",
+        help="whose differences are shown: a metric, robust_auc, attention_cc or loss/TERM (default: auc or kappa)",
+    )
+    parser.add_argument("--trust-code", action="store_true", help="run the code of someone else's own metric")
+    parser.add_argument("--split", help="default: test, or the only split that was evaluated")
+    parser.add_argument("--baseline", metavar="NAME", help="pair each method with this one only")
+    parser.add_argument("--positive-class", metavar="CLASS", help="default: the runs' own")
+    parser.add_argument("--format", choices=["table", "markdown", "latex"], default="table")
+    add_json(parser)
+    parser.set_defaults(run=run_compare)
+
+
+def run_compare(args: argparse.Namespace) -> None:
+    from vcc_jax.evaluation.comparison.compare import compare
+    from vcc_jax.evaluation.comparison.formats import format_comparison
+
+    groups: dict[str, list[str]] = {}
+    for name, *runs in args.group:
+        groups.setdefault(name, []).extend(runs)
+    result = compare(
+        args.runs,
+        groups=groups,
+        metric=args.metric,
+        split=args.split,
+        baseline=args.baseline,
+        positive_class=args.positive_class,
+        trust_code=args.trust_code,
+    )
+    if args.json:
+        print_json(result)
+    else:
+        print(format_comparison(result, args.format))
+
+
+def add_report(commands: Commands) -> None:
+    parser = commands.add_parser("report", help="one self-contained HTML page about runs or a sweep")
+    parser.add_argument(
+        "runs", nargs="+", type=Path, metavar="RUN", help="a run, one of its evaluations/NAME, or a sweep"
+    )
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="ends in .html")
+    parser.add_argument(
+        "--mistakes",
+        type=int,
+        nargs="?",
+        const=6,
+        default=0,
+        metavar="N",
+        help="show the images and ids of each run's N (6) most confident mistakes",
+    )
+    parser.add_argument("--data", type=Path, help="for --mistakes, if the evaluated data has moved")
+    parser.add_argument(
+        "--trust-code",
+        action="store_true",
+        help="for --mistakes: run the config file of someone else's model",
+    )
+    parser.set_defaults(run=run_report, runs_model=lambda args: args.mistakes > 0)
+
+
+def run_report(args: argparse.Namespace) -> None:
+    from vcc_jax.figures.report.page import report
+
+    print(report(args.runs, out=args.out, mistakes=args.mistakes, data=args.data, trust_code=args.trust_code))
+
+
+def add_demo(commands: Commands) -> None:
+    parser = commands.add_parser("demo", help="train and evaluate on synthetic images with synthetic gaze")
+    parser.add_argument("--task", default="xray", help="xray (VCC-Net, the default) or fundus (DCAMIL)")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: runs/demo-TASK")
+    add_devices(parser)
+    add_json(parser)
+    add_overrides(parser)
+    parser.set_defaults(run=run_demo, runs_model=lambda args: True)
+
+
+def run_demo(args: argparse.Namespace) -> None:
+    from vcc_jax.demonstration import demo
+
+    out = args.out or Path("runs", f"demo-{args.task}")
+    result = demo(out, args.task, args.overrides, args.devices)
+    if args.json:
+        print_json(result | {"run": str(out / "run")})
+        return
+    print_result(result)
+    data, run_folder = out / "data", out / "run"
+    print(f"\nThe synthetic images and synthetic gaze are in {data}, and the run is in {run_folder}. Next:")
+    words = ["vcc", "predict", run_folder, min((data / "images").iterdir())]
+    if args.task == "fundus":
+        words += ["--gaze", data / "fixations.csv"]
+    print("  " + shlex.join(map(str, words)))

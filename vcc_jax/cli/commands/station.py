@@ -1,0 +1,102 @@
+"""The commands of a reader study: `vcc read` and `vcc readings`."""
+
+import argparse
+import csv
+import shlex
+import sys
+from pathlib import Path
+
+from vcc_jax.cli.options import Commands, add_json, print_json
+from vcc_jax.errors import UserError
+
+
+def add_read(commands: Commands) -> None:
+    parser = commands.add_parser("read", help="label images in a browser while the mouse is recorded")
+    add = parser.add_argument
+    add("data", type=Path, metavar="DATA", help="a data folder, or a plain folder of images")
+    add("--out", type=Path, metavar="DIR", help="where readings go (default: DATA-readings, beside DATA)")
+    add("--classes", nargs="+", metavar="A,B", help="the answers to choose from (default: DATA's labels)")
+    add("--ordinal", action="store_true", help="the classes are grades, from the lowest to the highest")
+    add(
+        "--findings",
+        nargs="+",
+        metavar="A,B",
+        help="in place of --classes: readers choose any number of these",
+    )
+    add("--label-column", metavar="NAME", help="DATA's column of known labels (default: the run's, or label)")
+    # `args.run` is the command itself.
+    add("--run", type=Path, dest="model", metavar="RUN", help="show this model after each answer")
+    add("--port", type=int, default=8750, metavar="N", help="default: 8750; 0 picks a free one")
+    add("--host", default="127.0.0.1", help="default: this machine only; any other needs the printed token")
+    add("--token", action="store_true", help="ask for a token on this machine too, if others log in to it")
+    add("--new-token", action="store_true", help="replace the token, so that earlier addresses stop working")
+    add("--allow-host", action="append", default=[], metavar="NAME", help="another name of this machine")
+    add("--in-order", action="store_true", help="keep DATA's order (default: shuffled for each reader)")
+    parser.set_defaults(run=run_read, runs_model=lambda args: args.model is not None)
+
+
+def _names(words: list[str] | None) -> list[str] | None:
+    """Several words, or one with commas."""
+    if words and len(words) == 1:
+        return next(csv.reader([" ".join(words[0].split())], skipinitialspace=True), [])
+    return words
+
+
+def run_read(args: argparse.Namespace) -> None:
+    from vcc_jax.station.server import Station
+
+    station = Station(
+        args.data,
+        args.out,
+        classes=_names(args.classes),
+        ordinal=args.ordinal,
+        findings=_names(args.findings),
+        label_column=args.label_column,
+        run=args.model,
+        host=args.host,
+        port=args.port,
+        token=args.token,
+        new_token=args.new_token,
+        allow_hosts=args.allow_host,
+        shuffle=not args.in_order,
+    )
+    print(f"Open {station.url}")
+    print(
+        f"{len(station.study.entries):,} images. Each answer is saved at once in {station.out}. Ctrl-C stops.",
+        flush=True,
+    )
+    station.serve()
+    if len(station.readings):
+        folder = shlex.quote(str(station.out))
+        print(f"{len(station.readings):,} readings. See how readers agree with: vcc readings {folder}")
+        print(f"Train with: vcc train vcc_net_small --data {folder} --out RUN")
+
+
+def add_readings(commands: Commands) -> None:
+    parser = commands.add_parser("readings", help="show a reader study's progress, agreement and disputes")
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the folder that `vcc read` writes to")
+    change = parser.add_mutually_exclusive_group()
+    change.add_argument("--withdraw", metavar="READER", help="leave this reader out; nothing is deleted")
+    change.add_argument("--restore", metavar="READER", help="take a withdrawal back")
+    parser.add_argument("--image", metavar="ID", help="withdraw or restore only the reading of this image")
+    add_json(parser)
+    parser.set_defaults(run=run_readings)
+
+
+def run_readings(args: argparse.Namespace) -> None:
+    from vcc_jax.station.readings import withdraw_readings
+    from vcc_jax.station.summary import summarise_readings
+    from vcc_jax.station.summary_text import format_summary
+
+    restore = args.restore is not None
+    reader = args.restore if restore else args.withdraw
+    if reader is not None:
+        count = withdraw_readings(args.folder, reader, args.image, restore=restore)
+        print(f"Readings {'restored' if restore else 'withdrawn'}: {count:,}.", file=sys.stderr)
+    elif args.image is not None:
+        raise UserError("--image needs --withdraw READER or --restore READER.")
+    summary = summarise_readings(args.folder)
+    if args.json:
+        print_json(summary)
+    else:
+        print(format_summary(summary))

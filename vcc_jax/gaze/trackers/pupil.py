@@ -1,0 +1,125 @@
+"""Pupil Labs' exports: those of Pupil Player, whose y points up, and those of Pupil Cloud and Neon Player."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from vcc_jax.gaze.spellings import CAMERA_FRACTIONS, CAMERA_PIXELS, SURFACE_FRACTIONS, SURFACE_PIXELS
+from vcc_jax.gaze.trackers.export import Export, is_false, numbers, words
+from vcc_jax.gaze.tracks import Recording, Track, runs, sample_interval
+from vcc_jax.tables import read_table
+
+PUPIL_CORE_OPTIONS: tuple[str, ...] = ()
+
+LOWEST_CONFIDENCE = 0.6  # Pupil Player's own default.
+
+
+def is_pupil_core(export: Export) -> bool:
+    is_pupil_image = export.column("eyeid") and export.column("diameter")  # pupil_positions.csv is no gaze.
+    has_gaze = export.pair("normpos#") or (export.pair("#norm") and export.column("onsu?rf"))
+    return bool(has_gaze) and not is_pupil_image
+
+
+def read_pupil_core(export: Export) -> Recording:
+    position = export.pair("normpos#", "#norm") or ("norm_pos_x", "norm_pos_y")
+    length = export.column("duration")
+    clock = export.need(export.column("starttimestamp", "gazetimestamp", "timestamp"), "the time stamp")
+    on_surface, identity = export.column("onsu?rf"), export.column("fixationid", "id")
+    table = export.table([*position, clock], length, on_surface, identity, "confidence")
+    time, x, y = (numbers(table, name) for name in (clock, *position))
+    if "confidence" in table:
+        x = np.where(numbers(table, "confidence") < LOWEST_CONFIDENCE, np.nan, x)
+    samples = Track(time, x, 1 - y, units=SURFACE_FRACTIONS if on_surface else CAMERA_FRACTIONS)
+    if surface := re.search(r"_on_surface_(.+)", export.path.stem):
+        folder = export.name.rpartition("/")[0] or export.path.resolve().parent.name
+        samples = replace(samples, stimulus=surface[1], reader=folder)
+    if not length:
+        return Recording([samples])
+
+    # On a surface, a fixation has a row for each video frame.
+    is_on = ~is_false(table, on_surface)
+    duration = numbers(table, length) / 1e3
+    fixations = runs(words(table, identity), time)
+    kept = []
+    for run in fixations:
+        if is_on[run].mean() >= 0.5:
+            rows = np.arange(run.start, run.stop)[is_on[run]]
+            kept.append((time[rows[0]], x[rows].mean(), 1 - y[rows].mean(), duration[rows[0]]))
+    time, x, y, duration = np.array(kept).reshape(-1, 4).T
+    track = replace(samples, time=time, x=x, y=y, duration=duration)
+    return Recording([track], outside=len(fixations) - len(kept))
+
+
+PUPIL_CLOUD_OPTIONS: tuple[str, ...] = ()
+
+_POSITIONS = (
+    "fixation#normalized",
+    "gazepositiononsurface#normalized",
+    "gazepositioninreferenceimage#px",
+    "fixation#px",
+    "gaze#px",
+)
+
+
+def is_pupil_cloud(export: Export) -> bool:
+    return bool(export.pair(*_POSITIONS) and export.column("(start)?timestampns"))
+
+
+def read_pupil_cloud(export: Export) -> Recording:
+    position = export.pair(*_POSITIONS) or ("fixation x [px]", "fixation y [px]")
+    clock = export.need(export.column("(start)?timestampns"), "timestamp [ns]")
+    length = export.column("durationms")
+    detected = export.column("(fixation|gaze)detected(onsurface|inreferenceimage)")
+    table = export.table(
+        [*position, clock], length, detected, "recording id", "fixation id", "blink id", "worn"
+    )
+    time, x, y = (numbers(table, name) for name in (clock, *position))
+    x = np.where((words(table, "blink id") != "") | is_false(table, "worn"), np.nan, x)
+    if "normalized" in position[0].lower():
+        units = SURFACE_FRACTIONS
+    elif detected:
+        units = SURFACE_PIXELS
+    else:
+        units = CAMERA_PIXELS
+    everything = Track(time / 1e9, x, y, numbers(table, length) / 1e3 if length else None, units)
+    is_on = ~is_false(table, detected)
+    identity, session = words(table, "fixation id"), words(table, "recording id")
+    wearers = _wearers(export)
+
+    recording = Recording([])
+    for rows in runs(session):
+        track, on = everything.take(rows), is_on[rows]
+        if not length and identity.any():
+            recording.lost += int((on & np.isnan(track.x)).sum())
+            track, on = _numbered(track, identity[rows], on)
+        if track.duration is not None:
+            recording.outside += int((~on).sum())
+            track = track.take(on)
+        reader = wearers.get(session[rows.start], session[rows.start])
+        recording.tracks.append(replace(track, reader=reader or None))
+    return recording
+
+
+def _wearers(export: Export) -> dict[str, str]:
+    """The wearer of each recording, from the `sections.csv` that comes with an export."""
+    path = export.path.with_name("sections.csv")
+    if not path.is_file():
+        return {}
+    table = read_table(path)
+    pairs = zip(words(table, "recording id"), words(table, "wearer name"), strict=True)
+    return {session: wearer for session, wearer in pairs if wearer}
+
+
+def _numbered(samples: Track, identity: np.ndarray, is_on: np.ndarray) -> tuple[Track, np.ndarray]:
+    """The fixations that the tracker numbered among its samples, and if each was mostly on the surface."""
+    time, step = samples.time, sample_interval(samples.time)
+    usable, found = is_on & np.isfinite(samples.x + samples.y), []
+    for run in runs(identity):
+        if identity[run.start]:
+            on = usable[run]
+            place = (samples.x[run][on].mean(), samples.y[run][on].mean()) if on.any() else (np.nan, np.nan)
+            length = time[run.stop - 1] - time[run.start] + step
+            found.append((time[run.start], *place, length, is_on[run].mean()))
+    start, x, y, duration, share = np.array(found).reshape(-1, 5).T
+    return replace(samples, time=start, x=x, y=y, duration=duration), share >= 0.5

@@ -1,0 +1,1 @@
+"""Users' own Python: running a config file together with the neighbours that it imports."""

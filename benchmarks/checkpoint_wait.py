@@ -15,7 +15,7 @@ from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoint_metadata import RunningMeans
 from vcc_jax.runtime.devices import bytes_in, select_devices
 from vcc_jax.runtime.run_files import describe
-from vcc_jax.training.criterion import LOSS
+from vcc_jax.training.monitor import LOSS
 from vcc_jax.training.saving import Saver
 
 

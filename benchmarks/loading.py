@@ -7,15 +7,15 @@ import time
 import jax
 import numpy as np
 
-from vcc_jax.batches.loader import Feed, Machine
+from vcc_jax.batches.loader import DataLoader, Machine
 from vcc_jax.batches.pool import shared_pool
-from vcc_jax.batches.sampler import Draws
+from vcc_jax.batches.sampler import BatchSampler
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import select_devices
-from vcc_jax.training.preparation import prepare
+from vcc_jax.training.data import prepare
 
 
-def measure(feed: Feed, way: str, steps: int) -> tuple[float, float]:
+def measure(feed: DataLoader, way: str, steps: int) -> tuple[float, float]:
     """Examples a second, and this process's milliseconds of CPU for each."""
     with contextlib.ExitStack() as stack:
         if way == "processes":
@@ -41,8 +41,8 @@ def main() -> None:
         size = prepared.config.train.batch_size
         # Shuffling takes as long for a few cases as for thousands, so it would dominate on a small folder.
         order = np.resize(prepared.order.epoch(0), size * (args.steps + 1))
-        draws = Draws(order.item, devices.slots(size), size, seed=0)
-        feed = Feed(prepared.dataset, prepared.examples, lambda load: load, draws, devices.local_mesh)
+        draws = BatchSampler(order.item, devices.slots(size), size, seed=0)
+        feed = DataLoader(prepared.dataset, prepared.examples, lambda load: load, draws, devices.local_mesh)
         for way in ("threads", "processes", "device"):
             rate, cost = measure(feed, way, args.steps)
             print(f"{preset:10} {way:10} {rate:10,.0f}  {cost:.2f}")

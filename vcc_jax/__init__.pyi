@@ -49,4 +49,4 @@ from vcc_jax.sweeps.study import Condition as Condition
 from vcc_jax.sweeps.study import Range as Range
 from vcc_jax.sweeps.study import Study as Study
 from vcc_jax.sweeps.study import Variant as Variant
-from vcc_jax.training.launch import train as train
+from vcc_jax.training.train import train as train

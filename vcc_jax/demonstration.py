@@ -10,7 +10,7 @@ from vcc_jax.files import local_path
 from vcc_jax.inference.evaluation import evaluate
 from vcc_jax.resolution.loading import get_config
 from vcc_jax.scoring.results import EvaluationResult
-from vcc_jax.training.launch import train
+from vcc_jax.training.train import train
 
 
 class Demo(NamedTuple):

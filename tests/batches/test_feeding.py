@@ -21,7 +21,7 @@ from vcc_jax.batches.loader import Machine, ways_to_try
 from vcc_jax.parallel import usable_cores
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import select_devices
-from vcc_jax.training.preparation import prepare
+from vcc_jax.training.data import prepare
 
 SIZE = {"data.image_size": 32, "data.gaze_sigma": 0.05, "data.gaze_cutoff": 3, "data.resize": "pad"}
 BAGS = TINY_BAG | SIZE | {"input.selection": "gaze", "input.patches": 12, "input.window": 400}

@@ -15,7 +15,7 @@ import vcc_jax
 from vcc_jax.errors import UserError
 from vcc_jax.runs.aliases import align_ids, gives_away
 from vcc_jax.runs.evaluations import (
-    Kind,
+    EvalSpec,
     plain_evaluation,
     read_evaluation,
     require_plain_evaluation,
@@ -23,8 +23,8 @@ from vcc_jax.runs.evaluations import (
 )
 from vcc_jax.runs.predictions import write_predictions
 from vcc_jax.runs.run import Run
-from vcc_jax.runtime.checkpoint_metadata import Notes, ValidationScores
-from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.checkpoint_metadata import CheckpointMetadata, ValidationScores
+from vcc_jax.runtime.checkpoints import CheckpointDir
 
 FILES = ("predictions.csv", "evaluation.json")
 
@@ -51,9 +51,9 @@ def kept_apart(run):
 
 
 def replace_best(run, step=None, scores=None):
-    best = Slot(run.best)
+    best = CheckpointDir(run.best)
     arrays = {name: array + 1 for name, array in best.arrays().items()}
-    best.save(arrays, Notes(best.step() if step is None else step, scores))
+    best.save(arrays, CheckpointMetadata(best.step() if step is None else step, scores))
 
 
 def to_format_1(run, **changes):
@@ -68,9 +68,9 @@ def to_format_1(run, **changes):
 @pytest.mark.parametrize(
     ("words", "kind"),
     [
-        (["--split", "train"], Kind(split="train")),
-        (["--checkpoint", "latest"], Kind(checkpoint="latest")),
-        (["data.resize=stretch"], Kind(overrides=("data.resize=stretch",))),
+        (["--split", "train"], EvalSpec(split="train")),
+        (["--checkpoint", "latest"], EvalSpec(checkpoint="latest")),
+        (["data.resize=stretch"], EvalSpec(overrides=("data.resize=stretch",))),
     ],
 )
 def test_other_kinds_are_kept_apart(run, words, kind, capsys):
@@ -84,7 +84,7 @@ def test_results_with_gaze_are_kept_apart(tiny_run, tmp_path):
     run = Run(shutil.copytree(tiny_run, tmp_path / "run"))
     before = results_of(run)
     vcc_jax.evaluate(run, data=EXAMPLE_DATA, gaze=True)
-    assert results_of(run) == before and kept_apart(run).kind == Kind(gaze=True)
+    assert results_of(run) == before and kept_apart(run).kind == EvalSpec(gaze=True)
 
 
 @pytest.mark.parametrize("change", [{"label": "nodule"}, {"split": "train"}])
@@ -95,7 +95,7 @@ def test_data_with_one_changed_test_case_is_other_data(run, change, tmp_path):
     next(row for row in rows if (row["split"], row["label"]) == ("test", "normal")).update(change)
     write_rows(data / "labels.csv", rows)
     vcc_jax.evaluate(run, data=data)
-    assert results_of(run) == before and kept_apart(run).kind == Kind(own_data=False)
+    assert results_of(run) == before and kept_apart(run).kind == EvalSpec(own_data=False)
 
 
 def test_a_fold_knows_its_own_data(tmp_path):
@@ -144,7 +144,7 @@ def test_training_moves_stale_results_away(run):
 
 @pytest.mark.parametrize(
     ("changes", "kind", "is_stale"),
-    [({}, Kind(), False), ({"gaze": True}, Kind(gaze=True), False), ({"step": 1}, Kind(), True)],
+    [({}, EvalSpec(), False), ({"gaze": True}, EvalSpec(gaze=True), False), ({"step": 1}, EvalSpec(), True)],
 )
 def test_format_1_is_judged_and_rewritten(run, changes, kind, is_stale):
     to_format_1(run, **changes)
@@ -158,9 +158,9 @@ def test_format_1_is_judged_and_rewritten(run, changes, kind, is_stale):
 
 def test_format_1_of_the_latest_checkpoint_or_other_data_is_not_plain(run):
     replace_best(run, step=1)
-    to_format_1(run, step=Slot(run.latest).step())
+    to_format_1(run, step=CheckpointDir(run.latest).step())
     write_rows(run.path / "predictions.csv", rows_of(run.path / "predictions.csv")[1:])
-    assert read_evaluation(run).kind == Kind(checkpoint="latest", own_data=False)
+    assert read_evaluation(run).kind == EvalSpec(checkpoint="latest", own_data=False)
 
 
 def test_a_run_holds_no_patient_id_or_path_and_still_tells_patients_apart(tmp_path, monkeypatch):

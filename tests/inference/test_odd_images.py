@@ -17,7 +17,7 @@ from vcc_jax.figures.subjects import read_subject
 from vcc_jax.imaging.reading import as_decoded, list_images
 from vcc_jax.records import ood
 from vcc_jax.records.canvas import Frame, make_record
-from vcc_jax.records.ood import Statistics, describe_appearance, find_oddities, summarise
+from vcc_jax.records.ood import Statistics, describe_appearance, ood_warnings, summarise
 
 SETTINGS = DataConfig(image_size=(64, 64))
 XRAY = np.asarray(Image.open(EXAMPLE_DATA / "images" / "case0000.png"))
@@ -38,7 +38,7 @@ def statistics(image):
 
 
 def oddities(image, training):
-    return " ".join(find_oddities(as_decoded(image), statistics(image), training))
+    return " ".join(ood_warnings(as_decoded(image), statistics(image), training))
 
 
 def test_the_command_flags_the_wrong_images_and_no_other(tiny_run, tmp_path, capsys):

@@ -13,7 +13,7 @@ from vcc_jax.records.dataset import open_dataset
 from vcc_jax.records.gaze_controls import control_gaze
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.run_files import read_summary
-from vcc_jax.training import launch
+from vcc_jax.training import train
 
 GAZED, OTHERS = range(8), range(8, 13)  # Case 8 trains without gaze; the rest validate and test.
 
@@ -93,7 +93,7 @@ def test_a_larger_share_holds_the_smaller_and_the_seed_picks_it(dataset):
 
 def test_a_run_trains_on_and_stores_only_the_gaze_that_it_may_see(folder, dataset, tmp_path, monkeypatch):
     trainers = []
-    monkeypatch.setattr(launch, "train_together", lambda trainees, on_end: trainers.extend(trainees))
+    monkeypatch.setattr(train, "train_together", lambda trainees, on_end: trainers.extend(trainees))
     vcc_jax.train(smallest("ga_net18", {"train.gaze_share": 0.25}), data=folder, out=tmp_path / "run")
     seen = [index for index in GAZED if trainers[0].prepared.examples(index)["has_gaze"]]
     assert len(seen) == 2

@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 
 from vcc_jax.batches.loader import ordered_batches, prefetched
-from vcc_jax.batches.sampler import Draws, load_rows
-from vcc_jax.training.samplers import Order
+from vcc_jax.batches.sampler import BatchSampler, load_rows
+from vcc_jax.training.samplers import Sampler
 
 
 def stream(slots, steps, seed=0):
     def load(case, rng):
         return {"case": np.int32(case), "draw": rng.random()}
 
-    draws = Draws(Order("shuffle", np.arange(10, 20), np.zeros(10), seed), np.array(slots), 4, seed)
+    draws = BatchSampler(Sampler("shuffle", np.arange(10, 20), np.zeros(10), seed), np.array(slots), 4, seed)
     with prefetched(lambda step: load_rows(load, 1, draws.at(step)), steps) as batches:
         return {name: np.array(rows) for name, *rows in zip(*_columns(list(batches)), strict=True)}
 

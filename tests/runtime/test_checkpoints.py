@@ -12,8 +12,8 @@ import pytest
 
 from vcc_jax.errors import UserError
 from vcc_jax.runtime import checkpoints
-from vcc_jax.runtime.checkpoint_metadata import Notes, RunningMeans, ValidationScores
-from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.checkpoint_metadata import CheckpointMetadata, RunningMeans, ValidationScores
+from vcc_jax.runtime.checkpoints import CheckpointDir
 
 SCORES = ValidationScores(auc=None, accuracy=0.5, loss=0.7, threshold=0.4375)
 
@@ -26,8 +26,8 @@ def weights(seed, size=2000):
 
 
 def saved(folder, seed=1):
-    slot = Slot(folder)
-    slot.save(weights(seed), Notes(seed, SCORES))
+    slot = CheckpointDir(folder)
+    slot.save(weights(seed), CheckpointMetadata(seed, SCORES))
     return slot
 
 
@@ -60,7 +60,7 @@ def test_any_folder_name_works_and_is_not_stored(tmp_path, name):
 @pytest.mark.parametrize("written_under", ["plain", "old[1]"])
 def test_format_1_opens_under_brackets_and_gets_the_same_checksum(tmp_path, written_under):
     save_as_format_1(tmp_path / written_under)
-    slot = Slot((tmp_path / written_under).rename(tmp_path / "run[2]"))
+    slot = CheckpointDir((tmp_path / written_under).rename(tmp_path / "run[2]"))
     assert_holds(slot, 1)
     assert slot.read().notes.checksum == saved(tmp_path / "new").notes().checksum
     assert slot.read().notes.checksum != saved(tmp_path / "other", 2).notes().checksum
@@ -104,7 +104,7 @@ def test_a_full_disk_keeps_the_old_checkpoint_and_prints_no_traceback(tmp_path, 
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**21, limits[1]))
     try:
         with pytest.raises(OSError) as raised:
-            slot.save([weights(seed, 2**16) for seed in range(50)], Notes(2))
+            slot.save([weights(seed, 2**16) for seed in range(50)], CheckpointMetadata(2))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert raised.value.errno == errno.ENOSPC
@@ -142,10 +142,10 @@ def test_a_newer_format_is_refused(tmp_path):
 
 
 def test_notes_are_stored_under_their_released_names_and_come_back_whole(tmp_path):
-    slot, unlogged = Slot(tmp_path), RunningMeans(2, {"loss": 1.5})
-    slot.save(weights(1), Notes(3, SCORES, unlogged))
+    slot, unlogged = CheckpointDir(tmp_path), RunningMeans(2, {"loss": 1.5})
+    slot.save(weights(1), CheckpointMetadata(3, SCORES, unlogged))
     stored = json.loads((tmp_path / "1" / "notes" / "metadata").read_text())
     assert (
         stored.items() >= {"step": 3, "auc": None, "accuracy": 0.5, "loss": 0.7, "threshold": 0.4375}.items()
     )
-    assert slot.notes() == Notes(3, SCORES, unlogged, stored["checksum"])
+    assert slot.notes() == CheckpointMetadata(3, SCORES, unlogged, stored["checksum"])

@@ -13,8 +13,8 @@ from vcc_jax.runtime import feature_cache
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.runtime.feature_cache import FrozenPart
 from vcc_jax.runtime.method import Method
-from vcc_jax.training.preparation import prepare
-from vcc_jax.training.step import Step
+from vcc_jax.training.data import prepare
+from vcc_jax.training.step import StageStep
 
 DENSE = {
     "pretrained": "none",
@@ -83,7 +83,7 @@ def test_augmented_images_do_not_use_it(encoded):
     for chance in (0.5, 0.0):
         prepared = prepare(load_config("dense_gaze", DENSE | {"augment.probability": chance}), EXAMPLE_DATA)
         method, plan = prepared.method, prepared.plan
-        step = Step(method, plan, plan.stages()[0], select_devices(1), blank_summary((32, 32), 2))
+        step = StageStep(method, plan, plan.stages()[0], select_devices(1), blank_summary((32, 32), 2))
         with prepared.batches(step, range(1), method.cast(random_like(method.variable_shapes()))) as batches:
             assert ("stored" in next(batches)) == (chance == 0)
 

@@ -7,9 +7,9 @@ from vcc_jax.batches.examples import blank_summary
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import AXIS, select_devices
 from vcc_jax.runtime.method import Method
-from vcc_jax.training.plan import Plan
-from vcc_jax.training.program import State
-from vcc_jax.training.step import Step
+from vcc_jax.training.schedule import Schedule
+from vcc_jax.training.step import StageStep
+from vcc_jax.training.train_step import State
 
 
 def made_up_examples(method, count):
@@ -40,11 +40,11 @@ class Gradients:
 
     def __init__(self, config, devices=1):
         config, self.devices = load_config(config), select_devices(devices)
-        self.method, plan = Method.from_config(config, 2), Plan(config, 100, 100)
+        self.method, plan = Method.from_config(config, 2), Schedule(config, 100, 100)
         self.examples = made_up_examples(self.method, config.train.batch_size)
         with self.method.numerics():
             summary = blank_summary(self.method.canvas, 2)
-            self.step = Step(self.method, plan, plan.stages()[0], self.devices, summary)
+            self.step = StageStep(self.method, plan, plan.stages()[0], self.devices, summary)
         self.function = summed_gradients(self.step)
 
     def __call__(self, variables, only=None):

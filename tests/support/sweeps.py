@@ -14,7 +14,7 @@ from support.notes import note_checkpoint
 
 from vcc_jax.errors import TrainingError
 from vcc_jax.runs.code import code_of
-from vcc_jax.runs.evaluations import Kind, ScoredWeights, save_evaluation
+from vcc_jax.runs.evaluations import EvalSpec, ScoredWeights, save_evaluation
 from vcc_jax.runs.predictions import Predictions
 from vcc_jax.runs.record import RunRecord, stored_form
 from vcc_jax.sweeps.objective import Inputs, Training
@@ -96,7 +96,7 @@ class Trivial(Training):
         ids, probabilities = [str(case) for case in range(20)], np.stack([1 - ill, ill], 1)
         predictions = Predictions(ids, ["test"] * 20, [None] * 20, labels, probabilities, ["normal", "ill"])
         result = {"metrics": {"accuracy": {"value": 0.6 + config.seed / 10}}}
-        save_evaluation(run, result, predictions, Kind(), ScoredWeights(4), "data")
+        save_evaluation(run, result, predictions, EvalSpec(), ScoredWeights(4), "data")
 
 
 def _note(data, what, run, number=None):

@@ -11,7 +11,7 @@ import pytest
 
 from vcc_jax.cli.main import main
 from vcc_jax.runs.run import Run
-from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.checkpoints import CheckpointDir
 
 EXAMPLE_DATA = Path(__file__).resolve().parents[2] / "data" / "example"
 PRESET = "vcc_net_small"
@@ -77,7 +77,7 @@ def assert_same_training(first, second, tolerance):
         for run in (first, second)
     )
     assert ours and ours == [pytest.approx(line, abs=tolerance, rel=0) for line in theirs]
-    ours, theirs = (Slot(Run(run).latest).arrays() for run in (first, second))
+    ours, theirs = (CheckpointDir(Run(run).latest).arrays() for run in (first, second))
     assert ours.keys() == theirs.keys()
     for name, array in ours.items():
         np.testing.assert_allclose(array, theirs[name], atol=tolerance, rtol=0, err_msg=name)

@@ -7,8 +7,8 @@ import vcc_jax
 from vcc_jax.layers.basic import Linear
 from vcc_jax.ops.resampling import pool
 from vcc_jax.runs.run import Run
-from vcc_jax.runtime.checkpoint_metadata import Notes
-from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.checkpoint_metadata import CheckpointMetadata
+from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.runtime.method import Method
 from vcc_jax.runtime.run_files import describe
 
@@ -32,7 +32,9 @@ def untrained_run(folder, config, seed=0, classes=CLASSES, params=None):
     run, method = Run(folder), Method.from_config(config, len(classes))
     variables = random_like(method.variable_shapes(), seed)
     run.write_record(describe(config, classes, 1 if len(classes) == 2 else None))
-    Slot(run.best).save(method.cast(variables | ({"params": params} if params else {})), Notes(step=0))
+    CheckpointDir(run.best).save(
+        method.cast(variables | ({"params": params} if params else {})), CheckpointMetadata(step=0)
+    )
     return run
 
 

@@ -11,8 +11,8 @@ from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.runtime.method import Method
 from vcc_jax.training.packs import Member, make_pack
-from vcc_jax.training.plan import Plan
-from vcc_jax.training.step import Step
+from vcc_jax.training.schedule import Schedule
+from vcc_jax.training.step import StageStep
 
 CANVAS, CASES = (64, 64), 8
 SMALLEST = {
@@ -66,9 +66,13 @@ def without_gaze(stacked):
 
 def steps_of(config, classes=2):
     """The method, its summary, and the real training step of each stage."""
-    method, plan = Method.from_config(config, classes, domains=3), Plan(load_config(config), CASES, 100)
+    method, plan = Method.from_config(config, classes, domains=3), Schedule(load_config(config), CASES, 100)
     summary = method.cast(blank_summary(method.canvas, classes))
-    return method, summary, [Step(method, plan, stage, select_devices(1), summary) for stage in plan.stages()]
+    return (
+        method,
+        summary,
+        [StageStep(method, plan, stage, select_devices(1), summary) for stage in plan.stages()],
+    )
 
 
 def train_on(step, variables, stacked, steps):

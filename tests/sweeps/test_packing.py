@@ -7,7 +7,7 @@ from support.sweeps import Trivial, calls, states, table
 from vcc_jax import Range, Study, UserError
 from vcc_jax.sweeps.packing import Packing
 from vcc_jax.sweeps.status import status_line
-from vcc_jax.training.criterion import Criterion
+from vcc_jax.training.monitor import Monitor
 
 GRID = Study({"net": "vcc_net_small"}, {"train.learning_rate": [0.1, 0.001, 0.01]}, seeds=(0, 1))
 SEARCH = Study(
@@ -84,7 +84,7 @@ def test_a_running_sweep_shows_its_count_the_time_left_and_the_best(sweep, caplo
         row | {"seconds": 90, "state": "finished" if row["setting"] < 1 else "waiting"}
         for row in results.trials
     ]
-    assert "About 03:00 left." in status_line(rows, Criterion("auc", True), workers=2)
+    assert "About 03:00 left." in status_line(rows, Monitor("auc", True), workers=2)
 
 
 def test_a_pack_of_no_trials_is_refused(sweep):

@@ -10,14 +10,14 @@ import vcc_jax
 from vcc_jax.errors import TrainingError
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoint_metadata import RunningMeans
-from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.training import saving
-from vcc_jax.training.criterion import LOSS
-from vcc_jax.training.program import State
+from vcc_jax.training.monitor import LOSS
+from vcc_jax.training.train_step import State
 
 
 def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(tmp_path, monkeypatch):
-    stepped_on, saved, save = threading.Event(), {}, Slot.save
+    stepped_on, saved, save = threading.Event(), {}, CheckpointDir.save
 
     def slow_save(slot, tree, notes):
         assert stepped_on.wait(120), "training waited for the disk"
@@ -27,12 +27,12 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(t
     keys = {"train.validate_every": 100, "train.checkpoint_every": 4}
     logger = {"train.loggers": lambda step, numbers: step == 5 and stepped_on.set()}
     with monkeypatch.context() as patch:
-        patch.setattr(Slot, "save", slow_save)
+        patch.setattr(CheckpointDir, "save", slow_save)
         vcc_jax.train(LINEAR, data=EXAMPLE_DATA, out=tmp_path / "slow", overrides=keys | logger)
     short = vcc_jax.train(
         LINEAR, data=EXAMPLE_DATA, out=tmp_path / "short", overrides=keys | {"train.steps": 4}
     )
-    expected = Slot(short.latest).restore(saved["latest", 4])
+    expected = CheckpointDir(short.latest).restore(saved["latest", 4])
     jax.tree.map(np.testing.assert_array_equal, saved["latest", 4], expected)
 
 
@@ -49,7 +49,7 @@ def test_a_callback_reads_the_checkpoint_of_its_own_validation(tmp_path):
 
 
 def test_a_best_checkpoint_that_fails_stops_the_run_where_resuming_makes_it_again(tmp_path, monkeypatch):
-    keys, save = {"train.validate_every": 2}, Slot.save
+    keys, save = {"train.validate_every": 2}, CheckpointDir.save
 
     def full_for_best(slot, tree, notes):
         if slot.folder.name == "best":
@@ -57,9 +57,9 @@ def test_a_best_checkpoint_that_fails_stops_the_run_where_resuming_makes_it_agai
         save(slot, tree, notes)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(Slot, "save", full_for_best)
+        patch.setattr(CheckpointDir, "save", full_for_best)
         vcc_jax.train(LINEAR, data=EXAMPLE_DATA, out=tmp_path / "full", overrides=keys)
-    assert Slot(Run(tmp_path / "full").latest).step() == 0
+    assert CheckpointDir(Run(tmp_path / "full").latest).step() == 0
     runs = [
         vcc_jax.train(LINEAR, data=EXAMPLE_DATA, out=tmp_path / name, overrides=keys)
         for name in ("full", "whole")

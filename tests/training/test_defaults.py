@@ -17,7 +17,7 @@ from vcc_jax.errors import Interrupted
 from vcc_jax.runs.identity import Experiment
 from vcc_jax.runs.record import Extension, portable_source
 from vcc_jax.runs.run import Run
-from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.checkpoints import CheckpointDir
 
 
 def train(out, config=LINEAR, data=EXAMPLE_DATA, on_validation=None, **overrides):
@@ -84,16 +84,16 @@ def test_with_one_class_in_validation_the_latest_weights_are_kept(tmp_path):
     # Climbing the loss makes the first weights the best by any loss.
     run = train(tmp_path / "run", data=data, train__validate_every=1, loss__cls__weight=-1.0)
     losses = [line["validation/loss"] for line in run.metrics()]
-    assert min(losses) < losses[-1] and Slot(run.best).step() == 6
+    assert min(losses) < losses[-1] and CheckpointDir(run.best).step() == 6
 
 
 def test_a_run_without_its_latest_checkpoint_keeps_its_log(copied):
     shutil.rmtree(copied.latest)
-    log, best = copied.metrics_file.read_bytes(), Slot(copied.best).notes()
+    log, best = copied.metrics_file.read_bytes(), CheckpointDir(copied.best).notes()
     train(copied)
     with pytest.raises(UserError, match=r"latest is missing. Choose another --out; pretrained="):
         train(copied, train__steps=9)
-    assert copied.metrics_file.read_bytes() == log and Slot(copied.best).notes() == best
+    assert copied.metrics_file.read_bytes() == log and CheckpointDir(copied.best).notes() == best
 
 
 def test_a_run_killed_before_its_first_checkpoint_starts_again(copied, finished):

@@ -20,7 +20,7 @@ from support.tiny import (
 import vcc_jax
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime import hosts
-from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.checkpoints import CheckpointDir
 
 # At 64 px there are more candidates than neighbours, so the choice among them matters.
 EXACT = TINY | {"data.image_size": 64, "precision": "float64", "train.checkpoint_every": 1}
@@ -64,7 +64,7 @@ def test_four_devices_equal_one_and_a_killed_run_resumes_on_another_count(data, 
     wait_for_checkpoint(killed, process)
     process.kill()
     finish(process, -signal.SIGKILL)
-    assert Slot(killed.latest).step() < 5
+    assert CheckpointDir(killed.latest).step() < 5
     vcc_jax.train(PRESET, data=data, out=killed, overrides=EXACT)
     assert_same_training(killed, on_one_device, 1e-8)
 
@@ -93,7 +93,7 @@ def test_when_one_process_dies_the_other_exits_and_the_run_resumes_alone(data, t
         for process in (first, second):
             process.kill()
             process.communicate()
-    assert first.returncode != 0 and Slot(run.latest).step() < 40
+    assert first.returncode != 0 and CheckpointDir(run.latest).step() < 40
     for out in (run, tmp_path / "alone"):
         vcc_jax.train(LINEAR, data=data, out=out, overrides=settings)
     assert_same_training(run, tmp_path / "alone", 1e-8)

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 from vcc_jax import UserError
-from vcc_jax.training.optimizers import OptimizerNumbers, build_optimizer, initial_state
+from vcc_jax.training.optimizers import OptimizerHyperparams, build_optimizer, initial_state
 
 PARAMS = {"body/first/kernel": np.float32([1, -2]), "body/last/kernel": np.float32([3, 1])}
 PARAMS["head/kernel"] = np.float32([2, 2])
@@ -18,9 +18,9 @@ RATES = (0.1, 0.05, 0.02)
 
 def descend(choice, **numbers):
     """The state passes through NumPy after each step, as it does in a checkpoint."""
-    state, params = initial_state(choice, OptimizerNumbers(RATES[0], 0.8, **numbers), PARAMS), PARAMS
+    state, params = initial_state(choice, OptimizerHyperparams(RATES[0], 0.8, **numbers), PARAMS), PARAMS
     for rate in RATES:
-        optimizer = build_optimizer(choice, OptimizerNumbers(rate, 0.8, **numbers))
+        optimizer = build_optimizer(choice, OptimizerHyperparams(rate, 0.8, **numbers))
         updates, state = optimizer.update(GRADIENTS, jax.tree.map(np.asarray, state), params)
         params = optax.apply_updates(params, updates)
     return np.array(list(params.values()))

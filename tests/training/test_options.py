@@ -12,7 +12,7 @@ from support.tiny import EXAMPLE_DATA, LINEAR, assert_same_training
 import vcc_jax
 from vcc_jax import UserError
 from vcc_jax.runs.run import Run
-from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.runtime.run_files import read_summary
 from vcc_jax.training.samplers import training_subset
 
@@ -57,7 +57,7 @@ def logged(run, name):
 def test_validation_logs_what_an_evaluation_of_the_selected_checkpoint_finds(tmp_path):
     run = train(tmp_path, metrics={"brier": vcc_jax.metric(brier, False)}, train__select="brier")
     line = min(run.metrics(), key=lambda line: line["validation/brier"])
-    assert Slot(run.best).step() == line["step"]
+    assert CheckpointDir(run.best).step() == line["step"]
 
     dataset, predictor = vcc_jax.open_dataset(EXAMPLE_DATA, {"image_size": 16}), vcc_jax.load(run)
     cases = dataset.indices("validation")
@@ -77,7 +77,7 @@ def test_validation_logs_what_an_evaluation_of_the_selected_checkpoint_finds(tmp
 def test_a_score_selects_in_its_own_direction(tmp_path, name, best):
     run = train(tmp_path, train__select=name)
     values = logged(run, f"validation/{name}")
-    assert len(set(values)) == 6 and Slot(run.best).step() == 1 + values.index(best(values))
+    assert len(set(values)) == 6 and CheckpointDir(run.best).step() == 1 + values.index(best(values))
 
 
 @pytest.mark.parametrize(
@@ -99,14 +99,14 @@ def test_a_wrong_name_is_refused_before_the_data_is_read(tmp_path, overrides, me
 def test_the_average_weighs_each_step_by_the_decay_and_is_what_predicts(tmp_path):
     steps = []
     plain = Run(tmp_path / "plain")
-    train(plain, lambda *_: steps.append(Slot(plain.latest).arrays()), train__checkpoint_every=1)
+    train(plain, lambda *_: steps.append(CheckpointDir(plain.latest).arrays()), train__checkpoint_every=1)
     run = train(tmp_path / "averaged", train__ema=0.5, train__select="loss/soft")
     assert logged(run, "loss") == logged(plain, "loss")
     assert logged(run, "validation/loss")[-1] != logged(plain, "validation/loss")[-1]
-    for slot in Slot(run.best), Slot(run.latest):
+    for slot in CheckpointDir(run.best), CheckpointDir(run.latest):
         count, arrays = slot.step(), slot.arrays()
         assert count > 1
-        for name in Slot(plain.best).arrays():
+        for name in CheckpointDir(plain.best).arrays():
             expected = np.average([own[name] for own in steps[:count]], 0, 2.0 ** np.arange(count))
             np.testing.assert_allclose(arrays[name], expected, atol=1e-6, err_msg=name)
 
@@ -143,7 +143,11 @@ def test_with_every_option_a_killed_run_resumes_exactly_and_stops_at_the_same_st
     options |= {"metrics": {"near": vcc_jax.metric(nearness, target=target)}, "train__select": "near"}
     options |= {"train__patience": 3}
     whole = train(tmp_path / "whole", **options)
-    assert (Slot(whole.best).step(), whole.early_stop(), Slot(whole.latest).step()) == (5, 8, 8)
+    assert (CheckpointDir(whole.best).step(), whole.early_stop(), CheckpointDir(whole.latest).step()) == (
+        5,
+        8,
+        8,
+    )
 
     killed = Run(tmp_path / "killed")
     for step in (5, 7):  # The first resumes from before the best checkpoint, and the second from after it.
@@ -152,7 +156,7 @@ def test_with_every_option_a_killed_run_resumes_exactly_and_stops_at_the_same_st
     train(killed, **options)
     assert_same_training(whole, killed, 0)
     assert logged(killed, "validation/near") == logged(whole, "validation/near")
-    assert Slot(killed.best).notes() == Slot(whole.best).notes()
+    assert CheckpointDir(killed.best).notes() == CheckpointDir(whole.best).notes()
 
     before = killed.metrics()
     train(killed, **options | {"train__steps": 12})

@@ -13,11 +13,11 @@ from vcc_jax.benchmark.workload import Workload
 from vcc_jax.errors import TrainingError
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.run import Run
-from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.training import loop, packs, saving
 from vcc_jax.training.kinship import Kinship
-from vcc_jax.training.launch import Entry, train_pack
+from vcc_jax.training.train import Entry, train_pack
 
 GUIDED = Path(__file__).parents[1] / "support" / "guided.py"
 MIXES = [{"model.mix": 0.5}, {"model.mix": 2.0, "loss.sharp.weight": 0.3}, {"loss.sharp.power": 4.0}]
@@ -69,7 +69,7 @@ def pack(tmp_path, caplog):
 
 def assert_as_alone(folder, lone):
     assert_same_training(folder, lone, 1e-8)
-    ours, theirs = (Slot(Run(run).best).notes() for run in (folder, lone))
+    ours, theirs = (CheckpointDir(Run(run).best).notes() for run in (folder, lone))
     assert ours.step == theirs.step and ours.scores.loss == pytest.approx(theirs.scores.loss, abs=1e-8)
 
 
@@ -99,7 +99,7 @@ def test_runs_that_diverge_or_are_stopped_harm_no_other_and_resume_alone(form, p
     variants = [{"loss.sharp.power": -1.0}, *MIXES[:2]]
     folders, (diverged, stopped, finished) = pack(variants, {1: stop})
     assert isinstance(diverged, TrainingError) and "loss/sharp is not finite" in str(diverged)
-    assert isinstance(stopped, InterruptedError) and Slot(Run(folders[1]).latest).step() == 2
+    assert isinstance(stopped, InterruptedError) and CheckpointDir(Run(folders[1]).latest).step() == 2
     assert finished is None
     vcc_jax.train(GUIDED, data=EXAMPLE_DATA, out=folders[1], overrides=variants[1])
     for folder, overrides in zip(folders[1:], variants[1:], strict=True):
@@ -154,8 +154,8 @@ def test_a_sweep_on_two_devices_that_is_killed_ends_as_if_each_trial_had_run_alo
         run, lone = Run(tmp_path / "out" / "runs" / f"mine-{number:03}-seed0"), Run(alone({"model.mix": mix}))
         ours, theirs = ([line["loss"] for line in one.metrics()] for one in (run, lone))
         assert ours == pytest.approx(theirs, abs=1e-8, rel=0)
-        for name, array in Slot(lone.best).arrays().items():
-            np.testing.assert_allclose(Slot(run.best).arrays()[name], array, atol=1e-8, rtol=0)
+        for name, array in CheckpointDir(lone.best).arrays().items():
+            np.testing.assert_allclose(CheckpointDir(run.best).arrays()[name], array, atol=1e-8, rtol=0)
 
 
 def test_vcc_nets_generator_is_common_in_a_sweep_over_alpha_and_the_alignment():

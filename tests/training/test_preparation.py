@@ -6,7 +6,7 @@ from support.tiny import LINEAR
 
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.training.checks import check_config
-from vcc_jax.training.preparation import prepare
+from vcc_jax.training.data import prepare
 
 
 def test_the_classes_are_unknown_before_the_data_and_the_datas_own_after(tmp_path):

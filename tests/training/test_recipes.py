@@ -21,7 +21,7 @@ from support.tiny import EXAMPLE_DATA, TINY
 
 import vcc_jax
 from vcc_jax.resolution.loading import load_config
-from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.training.checks import check_own_code
 
@@ -102,7 +102,7 @@ def test_the_own_metric_picks_the_checkpoint(tmp_path):
     short = {"train.steps": 6, "train.validate_every": 1, "train.batch_size": 6, "train.learning_rate": 0.02}
     run = vcc_jax.train(config, data=EXAMPLE_DATA, out=tmp_path / "run", overrides=SMALL_RESNET | short)
     scores = [line["validation/weakest_class"] for line in run.metrics()]
-    assert len(set(scores)) == 6 and Slot(run.best).step() == 1 + np.argmax(scores)
+    assert len(set(scores)) == 6 and CheckpointDir(run.best).step() == 1 + np.argmax(scores)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import vcc_jax
 from vcc_jax import Term, UserError
 from vcc_jax.errors import Interrupted, TrainingError
 from vcc_jax.runs.run import Run
-from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.checkpoints import CheckpointDir
 
 
 def train(out, config=LINEAR, data=EXAMPLE_DATA, on_validation=None, **overrides):
@@ -43,7 +43,7 @@ def test_logs_and_the_best_checkpoint(finished):
     assert all(line["loss"] == pytest.approx(line["loss/cls"] + 0.01 * line["loss/soft"]) for line in lines)
     validated = [line for line in lines if "validation/auc" in line]
     best = max(validated, key=lambda line: (line["validation/auc"], -line["validation/loss"]))
-    assert len(validated) > 1 and Slot(finished.best).step() == best["step"]
+    assert len(validated) > 1 and CheckpointDir(finished.best).step() == best["step"]
 
     (file,) = finished.events.iterdir()
     content, losses = file.read_bytes(), []
@@ -70,7 +70,7 @@ def test_a_signal_saves_and_the_same_call_resumes(number, finished, tmp_path):
     with pytest.raises(Interrupted) as stop:
         train(tmp_path, on_validation=lambda *_: os.kill(os.getpid(), number), train__checkpoint_every=100)
     assert stop.value.signal == number and signal.getsignal(number) is before
-    assert 0 < Slot(Run(tmp_path).latest).step() < 6
+    assert 0 < CheckpointDir(Run(tmp_path).latest).step() < 6
     assert_same_training(train(tmp_path), finished, 0)
 
 
@@ -81,7 +81,9 @@ def test_a_non_finite_loss_names_its_step_and_term_and_keeps_the_checkpoint(tmp_
         TrainingError, match=r"loss is not finite \(inf\) at step 4. The checkpoint of step 2 is kept"
     ):
         train(tmp_path / "total", config, train__log_every=100)
-    assert all(np.isfinite(array).all() for array in Slot(Run(tmp_path / "total").latest).arrays().values())
+    assert all(
+        np.isfinite(array).all() for array in CheckpointDir(Run(tmp_path / "total").latest).arrays().values()
+    )
 
     config = vcc_jax.get_config(LINEAR)
     config.loss.broken = vcc_jax.term(
@@ -141,7 +143,7 @@ def test_a_head_refuses_one_example_and_the_folder_stays_usable(tmp_path):
 
 def test_starting_from_another_run(finished, tmp_path):
     run = train(tmp_path / "next", pretrained=str(finished), train__learning_rate=0.0, seed=5)
-    ours, theirs = Slot(run.best).arrays(), Slot(finished.best).arrays()
+    ours, theirs = CheckpointDir(run.best).arrays(), CheckpointDir(finished.best).arrays()
     assert all(np.array_equal(ours[name], theirs[name]) for name in theirs if name.startswith("params"))
     assert run.record.pretrained[0].source == finished.path.name
     with pytest.raises(UserError, match="does not fit this model"):

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 from vcc_jax.resolution.loading import load_config
-from vcc_jax.training.optimizers import OptimizerNumbers, build_optimizer
-from vcc_jax.training.plan import Plan
+from vcc_jax.training.optimizers import OptimizerHyperparams, build_optimizer
+from vcc_jax.training.schedule import Schedule
 
 
 def plan_for(first_steps=100, **train):
     settings = {"steps": 100, "learning_rate": 1.0, "batch_size": 4} | train
-    return Plan(
+    return Schedule(
         load_config("vcc_net", {f"train.{key}": value for key, value in settings.items()}),
         10,
         first_steps,
@@ -46,7 +46,7 @@ def test_validation_comes_where_an_epoch_ends_and_last():
 )
 def test_the_first_update(name, numbers, expected):
     optimizer, params = (
-        build_optimizer(name, OptimizerNumbers(0.1, 0.9, **numbers)),
+        build_optimizer(name, OptimizerHyperparams(0.1, 0.9, **numbers)),
         np.ones(2, np.float32),
     )
     updates, _ = optimizer.update(np.array([3, -4], np.float32), optimizer.init(params), params)

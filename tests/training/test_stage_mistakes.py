@@ -11,7 +11,7 @@ from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.method import Method
 from vcc_jax.training.checks import check_stages
-from vcc_jax.training.plan import Plan
+from vcc_jax.training.schedule import Schedule
 
 
 class Staged(vcc_jax.Model):
@@ -57,7 +57,7 @@ def test_nothing_trains(second, message, tmp_path):
 
 def test_one_name_needs_no_tuple():
     config = vcc_jax.get_config(config_with(stage(0.5, "cls", "hidden", auxiliary=False)))
-    check_stages(Plan(load_config(config), 10, 6), Method.from_config(config, 2))
+    check_stages(Schedule(load_config(config), 10, 6), Method.from_config(config, 2))
     assert (config.stages["2"].terms, config.stages["2"].freeze) == (("cls",), ("hidden",))
 
 

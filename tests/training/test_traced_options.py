@@ -13,7 +13,7 @@ from vcc_jax import Range, Study, Term, augmentation, term
 from vcc_jax.batches import hooks
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.run import Run
-from vcc_jax.training.program import Program
+from vcc_jax.training.train_step import TrainStep
 
 
 def tempered(outputs, batch, *, temperature=1.0):
@@ -38,8 +38,8 @@ def branching(outputs, batch, *, margin):
 
 
 def test_a_search_over_a_temperature_traces_the_step_once(tmp_path, monkeypatch):
-    traces, gradients = [], Program.gradients
-    monkeypatch.setattr(Program, "gradients", lambda *arguments: traces.append(1) or gradients(*arguments))
+    traces, gradients = [], TrainStep.gradients
+    monkeypatch.setattr(TrainStep, "gradients", lambda *arguments: traces.append(1) or gradients(*arguments))
     config = vcc_jax.get_config(LINEAR, {"loss.tempered": term(tempered, temperature=1.0), "train.steps": 2})
     study = Study({"linear": config}, vary={"loss.tempered.temperature": Range(0.1, 10.0)}, budget=3)
     vcc_jax.sweep(study, data=EXAMPLE_DATA, out=tmp_path, workers=0)

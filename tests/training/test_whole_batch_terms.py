@@ -20,9 +20,9 @@ from vcc_jax.losses.registry import bind_term
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.runtime.method import Method
-from vcc_jax.training.plan import Plan
-from vcc_jax.training.program import State
-from vcc_jax.training.step import Step
+from vcc_jax.training.schedule import Schedule
+from vcc_jax.training.step import StageStep
+from vcc_jax.training.train_step import State
 
 RNG = np.random.default_rng(0)
 LABELS, SIZES = np.int32([0, 1, 0, 0, 1, 1, 0, 1, 1, 0]), RNG.random((10, 2), np.float32)
@@ -64,13 +64,13 @@ def measure(size, microbatch, count, **terms):
     config.augment.probability = 0
     method, plan, devices = (
         Method.from_config(config, 2),
-        Plan(load_config(config), 100, 100),
+        Schedule(load_config(config), 100, 100),
         select_devices(count),
     )
     examples = method.blank_examples(10) | {"label": LABELS, "position": np.arange(10, dtype=np.uint32)}
     examples["columns"] = {"x": SIZES[:, 0], "y": SIZES[:, 1]}
     with method.numerics():
-        step = Step(method, plan, plan.stages()[0], devices, blank_summary(method.canvas, 2))
+        step = StageStep(method, plan, plan.stages()[0], devices, blank_summary(method.canvas, 2))
         shared_out = jax.tree.map(lambda array: array[step.slots], examples) | {"valid": step.slots >= 0}
         state = State(WEIGHTS, {}, ())
         gradients, _, values = summed_gradients(step)(state, shared_out, step.extras(0))

@@ -18,7 +18,7 @@ from support.xray import smallest
 import vcc_jax
 from vcc_jax.errors import UserError
 from vcc_jax.runs.run import Run
-from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.runtime.method import Method
 from vcc_jax.training.start import fetch_weights, starting_variables
 from vcc_jax.weights.sources import local_file
@@ -49,7 +49,7 @@ def test_the_documented_backbone_trains_from_its_file_and_predicts_without_it(tm
     with pytest.raises(UserError, match=r"Pass input\.std=0\.25,0\.25,0\.25$"):
         vcc_jax.train("mine.py", data=EXAMPLE_DATA, out="refused", overrides={"input.std": (1.0,) * 3})
     vcc_jax.train("mine.py", data=EXAMPLE_DATA, out="run", overrides=quick)
-    arrays = Slot(Run("run").best).arrays()
+    arrays = CheckpointDir(Run("run").best).arrays()
     expected = tensors["encoder.conv2.weight"].transpose(2, 3, 1, 0)
     np.testing.assert_array_equal(arrays["params.backbone.conv2.kernel"], expected)
 

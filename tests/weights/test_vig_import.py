@@ -16,7 +16,7 @@ from support.torch_files import save_pth
 
 import vcc_jax
 from vcc_jax import UserError
-from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.runtime.method import Method
 from vcc_jax.weights.pretrained import fetch_pretrained, load_pretrained
 from vcc_jax.weights.sources import local_file
@@ -56,7 +56,7 @@ def test_three_classes_from_safetensors(tensors, tmp_path):
     run = vcc_jax.import_torch(file, out=tmp_path / "run", classes=["Normal", "CHF", "Pneumonia"])
     assert run.record.classes == ("Normal", "CHF", "Pneumonia")
     np.testing.assert_array_equal(
-        Slot(run.best).arrays()["params.head.logits.bias"], wider["classifier.pred2.7.bias"]
+        CheckpointDir(run.best).arrays()["params.head.logits.bias"], wider["classifier.pred2.7.bias"]
     )
 
 

@@ -21,7 +21,7 @@ from jaxtyping import Array, Int, Shaped, UInt32
 from vcc_jax.batches.bags import BagInput
 from vcc_jax.batches.examples import DeviceExamples, stack
 from vcc_jax.batches.inputs import CaseExamples
-from vcc_jax.batches.sampler import Load, Rows
+from vcc_jax.batches.sampler import BatchIndices, Load
 from vcc_jax.parallel import map_with_progress
 
 _CHUNK = 2**25  # The bytes of a field that wait on the host before they are sent.
@@ -118,7 +118,7 @@ class Resident:
     ) -> None:
         self._mesh, self._form, self._columns, self._places = mesh, form, columns, places
 
-    def gather(self, rows: Rows) -> DeviceExamples:
+    def gather(self, rows: BatchIndices) -> DeviceExamples:
         """Queues the work and returns. All that the devices need to know travels in one small array."""
         parts = [self._places[rows.cases]]
         if self._form.patches:

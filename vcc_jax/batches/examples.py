@@ -6,7 +6,7 @@ from typing import Generic, TypeAlias, TypedDict, TypeVar
 import jax
 import numpy as np
 
-from vcc_jax.batches.batch import Summary
+from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.records.canvas import Record
 
 MIN_FIXATION_ROWS = 256
@@ -91,9 +91,9 @@ def blank_record(canvas: tuple[int, int]) -> Record:
     }
 
 
-def blank_summary(canvas: tuple[int, int], classes: int) -> Summary:
+def blank_summary(canvas: tuple[int, int], classes: int) -> DatasetStats:
     flat = np.ones(canvas)
-    return Summary(
+    return DatasetStats(
         class_counts=np.ones(classes),
         mean_map=flat,
         mean_density=flat / flat.sum(),

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt16
 
-from vcc_jax.batches.batch import Summary
+from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.batches.examples import DeviceExamples, Example, unlabelled
 from vcc_jax.cases.labels import negative_classes
 from vcc_jax.configuration.limits import check_options
@@ -157,7 +157,7 @@ def number_domains(dataset: Dataset) -> Int[np.ndarray, " cases"]:
     return domains
 
 
-def summarise(dataset: Dataset) -> Summary:
+def summarise(dataset: Dataset) -> DatasetStats:
     """One pass over the training split's gaze."""
     train = dataset.indices("train")
     labels = [dataset.cases[index].label for index in train]
@@ -170,7 +170,7 @@ def summarise(dataset: Dataset) -> Summary:
             density += record["gaze"] / record["gaze"].sum()
             if len(record["fixations"]):
                 fixation_counts.append(len(record["fixations"]))
-    return Summary(
+    return DatasetStats(
         class_counts=dataset.task.class_counts(labels),
         absent_counts=dataset.task.absent_counts(labels),
         mean_map=total / max(1, maps),

@@ -17,7 +17,7 @@ from vcc_jax.batches.device_dataset import keep_on_devices
 from vcc_jax.batches.examples import DeviceExamples, Example, stack
 from vcc_jax.batches.inputs import CaseExamples
 from vcc_jax.batches.pool import shared_pool
-from vcc_jax.batches.sampler import Draws, Load, Rows, Slots, load_rows
+from vcc_jax.batches.sampler import BatchIndices, BatchSampler, Load, Slots, load_rows
 from vcc_jax.parallel import usable_cores
 from vcc_jax.records.dataset import Dataset
 
@@ -92,13 +92,13 @@ def ways_to_try(machine: Machine, cases: int, draws: int, example_bytes: int) ->
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Feed:
+class DataLoader:
     """One run's training batches."""
 
     dataset: Dataset  # The runs that have the same one share its workers.
     examples: CaseExamples  # Of that data set, or of this run's view of it.
     with_features: Callable[[Load], Load]  # It adds cached features, or returns the loader that it is given.
-    draws: Draws
+    draws: BatchSampler
     mesh: Mesh  # This process's devices.
 
     @contextlib.contextmanager
@@ -123,7 +123,7 @@ class Feed:
             return
         with contextlib.ExitStack() as resources:
             read, threads = functools.partial(load_rows, load, self.examples.longest), None
-            make: Callable[[Rows], Example] = read
+            make: Callable[[BatchIndices], Example] = read
             if "processes" in ways:
                 pool = resources.enter_context(shared_pool(self.dataset, machine.workers))
                 # Each thread keeps one worker busy. One more fills the gaps in which a batch is sent on.

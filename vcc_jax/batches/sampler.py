@@ -18,7 +18,7 @@ class Load(Protocol):
     def __call__(self, index: int, rng: np.random.Generator | None = None, /) -> Example: ...
 
 
-class Rows(NamedTuple):
+class BatchIndices(NamedTuple):
     """This process's part of a training batch."""
 
     cases: Int[np.ndarray, "*layout"]
@@ -35,7 +35,7 @@ class Rows(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Draws:
+class BatchSampler:
     """A run's training batches, before anything is read."""
 
     order: Callable[[int], int]  # The case at each position of the stream.
@@ -43,14 +43,14 @@ class Draws:
     batch_size: int
     seed: int
 
-    def at(self, step: int) -> Rows:
+    def at(self, step: int) -> BatchIndices:
         """Padding repeats the batch's first example, so that it is finite wherever real examples are."""
         positions = step * self.batch_size + np.maximum(self.slots, 0).astype(np.int64)
         cases = np.reshape([self.order(position) for position in positions.ravel().tolist()], positions.shape)
-        return Rows(cases, positions, self.slots >= 0, self.seed)
+        return BatchIndices(cases, positions, self.slots >= 0, self.seed)
 
 
-def load_rows(load: Load, longest: int, rows: Rows) -> Example:
+def load_rows(load: Load, longest: int, rows: BatchIndices) -> Example:
     """Reads and stacks their examples. `longest` is the most fixations of any case."""
     positions = rows.positions.ravel().tolist()
     cases = dict(zip(positions, rows.cases.ravel().tolist(), strict=True))

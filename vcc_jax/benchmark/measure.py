@@ -20,7 +20,7 @@ from vcc_jax.training.checks import check_config
 from vcc_jax.training.progress import Speedometer
 
 if TYPE_CHECKING:
-    from vcc_jax.training.preparation import Prepared
+    pass
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def _queued_step_seconds(workload: Workload, steps: int) -> float:
     return seconds(lambda: [workload.train() for _ in range(steps)]) / steps
 
 
-def _data_wait_share(workload: Workload, prepared: "Prepared", steps: int) -> float:
+def _data_wait_share(workload: Workload, prepared: "TrainData", steps: int) -> float:
     """The share of training time in which the next real batch was not ready."""
     with prepared.batches(workload.step, range(steps + 1), workload.pack.state(0).variables) as batches:
         previous = jax.block_until_ready(workload.train(next(batches)))  # Other shapes would compile here.
@@ -75,7 +75,7 @@ def measure_training(
     check_config(config)
     prepared = None
     if data is not None:
-        from vcc_jax.training.preparation import prepare  # It imports the data libraries.
+        from vcc_jax.training.data import prepare  # It imports the data libraries.
 
         prepared = prepare(config, Path(data))
     workload = Workload(config, devices, prepared.method if prepared else None)

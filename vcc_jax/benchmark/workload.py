@@ -20,8 +20,8 @@ from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.tasks.choice import task_type
 from vcc_jax.training.checks import check_stages
 from vcc_jax.training.packs import Member, OneByOne, make_pack
-from vcc_jax.training.plan import Plan
-from vcc_jax.training.step import Step
+from vcc_jax.training.schedule import Schedule
+from vcc_jax.training.step import StageStep
 
 # Of the made-up data. Each case is a domain of its own, which sets the width of a domain network.
 CLASSES, CASES = 2, 1000
@@ -55,12 +55,12 @@ def made_up_examples(method: Method, slots: Int[np.ndarray, "*layout"]) -> Examp
     return examples | {"valid": slots >= 0, "label": labels, "position": places.astype(np.uint32)}
 
 
-def first_step(config: Config, method: Method, devices: Devices) -> Step:
+def first_step(config: Config, method: Method, devices: Devices) -> StageStep:
     """Of a method with several stages, the first."""
-    plan = Plan(config, CASES, first_steps=10**6)  # So long that every stage has steps.
+    plan = Schedule(config, CASES, first_steps=10**6)  # So long that every stage has steps.
     check_stages(plan, method)
     with method.numerics():
-        return Step(
+        return StageStep(
             method, plan, plan.stages()[0], devices, blank_summary(method.canvas, method.model.classes)
         )
 

@@ -23,7 +23,7 @@ from vcc_jax.ops.distances import Graph, Matrix, attention_distances, feature_di
 from vcc_jax.ops.elementwise import safe_divide
 from vcc_jax.ops.neighbours import nearest
 from vcc_jax.records.canvas import Frame, Record, make_record, resize
-from vcc_jax.records.ood import Statistics, find_oddities
+from vcc_jax.records.ood import Statistics, ood_warnings
 from vcc_jax.runtime.forward import HostOutputs
 from vcc_jax.runtime.method import Method
 
@@ -194,7 +194,7 @@ class Explainer:
         settings = self.predictor.settings.data
         image = File("image", subject.path).decode(settings.bit_depth or subject.bit_depth)
         record, frame = make_record(image, settings, subject.gaze), Frame.of(image.size, settings)
-        oddities = find_oddities(image, Statistics.of(record, frame), self.predictor.run.record.appearance)
+        oddities = ood_warnings(image, Statistics.of(record, frame), self.predictor.run.record.appearance)
         if oddities:
             log.warning(f"Warning: {self.name} flags {subject.path}. {' '.join(oddities)}")
         return record, frame, bool(oddities)

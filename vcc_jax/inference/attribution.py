@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 from scipy import ndimage
 
-from vcc_jax.batches.batch import Outputs, Summary
+from vcc_jax.batches.batch import DatasetStats, Outputs
 from vcc_jax.batches.examples import DeviceExamples, Example
 from vcc_jax.inference.cells import BICUBIC, Extent
 from vcc_jax.inference.predictor import Predictor
@@ -40,7 +40,7 @@ def explained_map(outputs: Outputs) -> Float[Array, "b h w c"] | None:
 
 
 def grad_cam(
-    method: Method, variables: Variables, examples: DeviceExamples, summary: Summary | None
+    method: Method, variables: Variables, examples: DeviceExamples, summary: DatasetStats | None
 ) -> Outputs:
     """The model's outputs, with "grad_cam" for the logit of each example's "target" if it has a feature map."""
     targets = examples["target"]

@@ -26,7 +26,7 @@ from vcc_jax.records.sources import Data
 from vcc_jax.runs.case_values import SHORTCUT_COLUMN, read_case_values, robust_auc_of, shortcut_cells
 from vcc_jax.runs.code import metrics_of, term_of
 from vcc_jax.runs.evaluations import (
-    Kind,
+    EvalSpec,
     ScoredWeights,
     check_out_folder,
     remember_data_folder,
@@ -178,11 +178,11 @@ def _check_gaze(members: Sequence[RunOnData], selection: Selection, gaze: bool) 
 
 def _kind(
     members: Sequence[RunOnData], selection: Selection, predictions: Predictions, split: str, gaze: bool
-) -> Kind:
+) -> EvalSpec:
     predictors = [member.predictor for member in members]
     changes = {f"{key}={value}" for predictor in predictors for key, value in predictor.overrides.items()}
     checkpoint = " and ".join(sorted({predictor.checkpoint for predictor in predictors}))
-    kind = Kind(split, gaze, checkpoint, tuple(sorted(changes)))
+    kind = EvalSpec(split, gaze, checkpoint, tuple(sorted(changes)))
     own_data = all(
         is_own_data(member, selection)
         if member.seen.sources

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from vcc_jax.batches.batch import Outputs, Summary
+from vcc_jax.batches.batch import DatasetStats, Outputs
 from vcc_jax.configuration.keys import to_plain
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path, write_atomically
@@ -73,7 +73,7 @@ class _Standalone:
     """A method as a function of only those fields of an example that it reads."""
 
     method: Method
-    summary: Summary | None
+    summary: DatasetStats | None
     needs_gaze: bool  # Whether it is an error to give none.
     blank: dict[Key, np.ndarray]  # One example.
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 from tqdm import tqdm
 
-from vcc_jax.batches.batch import Summary
+from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.batches.examples import Example
 from vcc_jax.batches.inputs import CaseExamples
 from vcc_jax.cases.labels import negative_classes
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 class MapScores:
     """Only the scores are kept, so memory does not grow with the maps."""
 
-    def __init__(self, dataset: Dataset, summary: Summary | None, count: int) -> None:
+    def __init__(self, dataset: Dataset, summary: DatasetStats | None, count: int) -> None:
         self._dataset = dataset
         self._mean_map = None
         if summary is not None and summary.mean_map.any():

@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 from jaxtyping import Array, Float, UInt16
 
-from vcc_jax.batches.batch import Summary
+from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.batches.examples import DeviceExamples
 from vcc_jax.inference.attribution import explained_map
 from vcc_jax.inference.cells import Extent
@@ -181,7 +181,7 @@ def _maps(
     image: UInt16[Array, "1 h w 3"] | None,
     examples: DeviceExamples,
     variables: Variables,
-    summary: Summary | None,
+    summary: DatasetStats | None,
 ) -> tuple[Array | None, list[Array]]:
     if image is None:  # A bag's patches have maps of their own, but the photograph has none.
         method.predict(variables, examples, summary)
@@ -212,7 +212,7 @@ def count_multiplications(jaxpr: Jaxpr) -> int:
     return total
 
 
-def facts_of(method: Method, variables: Variables, summary: Summary | None) -> ModelFacts:
+def facts_of(method: Method, variables: Variables, summary: DatasetStats | None) -> ModelFacts:
     examples = method.blank_examples(1)
     # Accelerators get XLA's own operations, whose windows can be read.
     with method.numerics(), tracing_for("gpu"):

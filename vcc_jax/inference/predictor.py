@@ -14,7 +14,7 @@ from jaxtyping import Array
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from vcc_jax.batches.batch import Outputs, Summary
+from vcc_jax.batches.batch import DatasetStats, Outputs
 from vcc_jax.batches.examples import DeviceExamples, Example, blank_record
 from vcc_jax.batches.inputs import load_image
 from vcc_jax.configuration.keys import to_nested
@@ -39,11 +39,11 @@ from vcc_jax.layers.context import Context
 from vcc_jax.models.base import Model
 from vcc_jax.ops.elementwise import widen
 from vcc_jax.records.bit_depth import with_bit_depth
-from vcc_jax.records.ood import Statistics, find_oddities
+from vcc_jax.records.ood import Statistics, ood_warnings
 from vcc_jax.resolution.loading import get_config
 from vcc_jax.runs.code import load_code, put
 from vcc_jax.runs.run import Run
-from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.runtime.forward import BAG_FIELDS, USUAL_OUTPUTS, Compute, Forward, HostOutputs, with_folded
 from vcc_jax.runtime.method import Method, Variables
@@ -79,7 +79,7 @@ def stored_config(
 
 
 def all_outputs(
-    method: Method, variables: Variables, examples: DeviceExamples, summary: Summary | None
+    method: Method, variables: Variables, examples: DeviceExamples, summary: DatasetStats | None
 ) -> Outputs:
     """A `Compute` that also gives what only loss terms need. Each example gets its own copy of a scalar."""
 
@@ -93,7 +93,7 @@ def all_outputs(
 
 
 def check_output_names(
-    method: Method, variables: Variables, summary: Summary | None, names: Sequence[str]
+    method: Method, variables: Variables, summary: DatasetStats | None, names: Sequence[str]
 ) -> None:
     """Without compiling. Two batch sizes tell an axis of examples from one that is as long by chance."""
     for count in (2, 3):
@@ -134,7 +134,7 @@ class Predictor(Predicts):
             self.settings, len(self.classes), run.record.domains, type(self.task)
         )
         self.summary = read_summary(run)
-        slot = Slot(run.checkpoints / checkpoint)
+        slot = CheckpointDir(run.checkpoints / checkpoint)
         if slot.notes() is None:
             raise UserError(
                 f"{run} has no {checkpoint} checkpoint. It is saved at each validation: train for longer."
@@ -262,7 +262,7 @@ class Predictor(Predicts):
             self.method.require_gaze([name])
         loaded = load_image(image, self.method.input, data, gaze)
         statistics = Statistics.of(loaded.record, loaded.frame)
-        oddities = find_oddities(loaded.decoded, statistics, self.run.record.appearance)
+        oddities = ood_warnings(loaded.decoded, statistics, self.run.record.appearance)
         return loaded.example, Loaded(name, loaded.frame, self.uses_gaze and has_gaze, oddities)
 
     def _result(

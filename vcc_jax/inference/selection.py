@@ -12,7 +12,7 @@ from vcc_jax.inference.predictor import Predictor
 from vcc_jax.records.columns import columns_fingerprint
 from vcc_jax.records.dataset import Dataset, open_dataset
 from vcc_jax.records.sources import Data
-from vcc_jax.runs.evaluations import Kind, plain_evaluation
+from vcc_jax.runs.evaluations import EvalSpec, plain_evaluation
 from vcc_jax.runs.leakage import Recognition, Seen, read_seen, recognise
 from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions
 from vcc_jax.runs.run import Run
@@ -129,7 +129,7 @@ def is_own_data(member: RunOnData, selection: Selection) -> bool:
     return all(found.get(part) == record.data[part] for part in compared)
 
 
-def is_first_data(run: Run, kind: Kind, predictions: Predictions) -> bool:
+def is_first_data(run: Run, kind: EvalSpec, predictions: Predictions) -> bool:
     """Imported weights have no data of their own. That of their first plain evaluation takes its place."""
     if (first := plain_evaluation(run)) is None:
         return kind.is_plain

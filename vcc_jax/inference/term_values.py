@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from vcc_jax.batches.batch import Outputs, Summary
+from vcc_jax.batches.batch import DatasetStats, Outputs
 from vcc_jax.batches.examples import DeviceExamples, Example
 from vcc_jax.batches.hooks import NeedsPlainOptions, with_readable_options
 from vcc_jax.errors import UserError
@@ -20,7 +20,7 @@ from vcc_jax.runs.fingerprints import compilation_key
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.runtime.forward import Forward
 from vcc_jax.runtime.method import Method, Variables
-from vcc_jax.runtime.terms import Pass, Terms, prediction_pass
+from vcc_jax.runtime.terms import LossContext, Terms, prediction_pass
 from vcc_jax.scoring.metrics import ratio
 from vcc_jax.scoring.own_metrics import TERM_PREFIX, CaseValues
 
@@ -42,12 +42,12 @@ class _SumTerms:
     scope: Scope
 
     def __call__(
-        self, method: Method, variables: Variables, examples: DeviceExamples, summary: Summary | None
+        self, method: Method, variables: Variables, examples: DeviceExamples, summary: DatasetStats | None
     ) -> Outputs:
         terms = self.terms.with_traced(variables[_OPTIONS])
         weights = {name: values for name, values in variables.items() if name != _OPTIONS}
 
-        def sums_of(own: Pass) -> dict[str, Float[Array, " 2"]]:
+        def sums_of(own: LossContext) -> dict[str, Float[Array, " 2"]]:
             sums = {}
             for term in terms.all:
                 try:

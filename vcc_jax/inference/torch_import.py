@@ -11,8 +11,8 @@ from vcc_jax.files import local_path, sha256_of
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.record import Weights
 from vcc_jax.runs.run import Run
-from vcc_jax.runtime.checkpoint_metadata import Notes
-from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.checkpoint_metadata import CheckpointMetadata
+from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.runtime.method import Method
 from vcc_jax.runtime.run_files import describe, refuse_foreign_files
 from vcc_jax.tasks.choice import task_type
@@ -59,6 +59,6 @@ def import_torch(
         source = Weights("all", str(file), sha256_of(file))
         described = describe(config, classes, positive_index(classes, config.data))
         run.write_record(dataclasses.replace(described, task_kind=task.kind, pretrained=(source,)))
-        Slot(run.best).save(variables, Notes(step=0))
+        CheckpointDir(run.best).save(variables, CheckpointMetadata(step=0))
     log.info(f"Imported {file} with the classes {', '.join(classes)}.")
     return run

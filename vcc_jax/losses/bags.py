@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float
 from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.configuration.limits import Count, Positive
 from vcc_jax.errors import UserError
-from vcc_jax.losses.labels import Questions, has_class, known, own_shares, targets
+from vcc_jax.losses.labels import Targets, has_class, known, own_shares, targets
 from vcc_jax.losses.registry import resolve
 from vcc_jax.losses.term import Term, declare, read_output
 from vcc_jax.ops.elementwise import safe_divide, widen
@@ -109,7 +109,7 @@ def one_against_rest(outputs: Outputs, batch: Batch, *, output: str = "bag_score
 @declare(per_example=True)
 def attended_cross_entropy(outputs: Outputs, batch: Batch) -> Term:
     """Each patch's cross-entropy against its bag's label, times the patch's weight."""
-    asked = Questions.of(outputs["patch_logits"], batch)
+    asked = Targets.of(outputs["patch_logits"], batch)
     surprise = _mean_where(asked.of_truth(-asked.log_probabilities), asked.keep)
     keep = _real_patches(batch) & asked.keep.any(-1)
     return mean_over_bags(outputs["patch_weights"]["attention"] * surprise, keep)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.errors import UserError
-from vcc_jax.losses.labels import Questions
+from vcc_jax.losses.labels import Targets
 from vcc_jax.losses.term import Term, declare, read_output
 from vcc_jax.ops.elementwise import safe_divide
 
@@ -21,7 +21,7 @@ def cross_entropy(
     """By default all classes weigh the same."""
     if class_weights is not None:
         return weighted_cross_entropy(outputs, batch, output=output, class_weights=class_weights)
-    asked = Questions.of(read_output(outputs, output), batch)
+    asked = Targets.of(read_output(outputs, output), batch)
     return Term.mean_of(asked.of_truth(-asked.log_probabilities), asked.keep)
 
 
@@ -30,7 +30,7 @@ def smoothed_cross_entropy(
     outputs: Outputs, batch: Batch, *, output: str = "logits", smoothing: float = 0.1
 ) -> Term:
     """A share `smoothing` of the target is spread over all classes."""
-    asked = Questions.of(read_output(outputs, output), batch)
+    asked = Targets.of(read_output(outputs, output), batch)
     surprise = -asked.log_probabilities
     return Term.mean_of(
         (1 - smoothing) * asked.of_truth(surprise) + smoothing * surprise.mean(-1), asked.keep
@@ -62,7 +62,7 @@ def weighted_cross_entropy(
     So do a finding's presence and its absence. Given weights are those of presence, beside 1 for absence.
     """
     logits = read_output(outputs, output)
-    asked = Questions.of(logits, batch)
+    asked = Targets.of(logits, batch)
     weights = _answer_weights(batch, class_weights, logits.shape[-1]).astype(logits.dtype)
     surprise = asked.of_truth(-weights * asked.log_probabilities)
     return Term(surprise.sum(where=asked.keep), asked.of_truth(weights).sum(where=asked.keep))
@@ -71,7 +71,7 @@ def weighted_cross_entropy(
 @declare(per_example=True)
 def focal(outputs: Outputs, batch: Batch, *, output: str = "logits", gamma: float = 2.0) -> Term:
     """Cross-entropy times (1 - p) ** gamma (Lin et al., ICCV 2017)."""
-    asked = Questions.of(read_output(outputs, output), batch)
+    asked = Targets.of(read_output(outputs, output), batch)
     # The floor keeps the gradient finite at p = 1 when gamma < 1.
     doubt = jnp.maximum(-jnp.expm1(asked.log_probabilities), 1e-12)
     return Term.mean_of(asked.of_truth(-(doubt**gamma) * asked.log_probabilities), asked.keep)

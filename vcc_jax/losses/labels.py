@@ -42,7 +42,7 @@ def has_class(batch: Batch, classes: int) -> Bool[Array, " b"]:
     return targets(batch, classes).any(-1)
 
 
-class Questions(NamedTuple):
+class Targets(NamedTuple):
     """What is asked of each example: its class, or for each finding whether it is absent or present."""
 
     log_probabilities: Float[Array, "b *patches questions answers"]
@@ -50,7 +50,7 @@ class Questions(NamedTuple):
     keep: Bool[Array, "b *patches questions"]
 
     @classmethod
-    def of(cls, logits: Float[Array, "b *patches classes"], batch: Batch) -> "Questions":
+    def of(cls, logits: Float[Array, "b *patches classes"], batch: Batch) -> "Targets":
         logits, classes = widen(logits), logits.shape[-1]
         patch_axes = tuple(range(1, logits.ndim - 1))
         own = jnp.expand_dims(targets(batch, classes), patch_axes).astype(logits.dtype)

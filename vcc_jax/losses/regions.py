@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.batches.regions import MARGIN, Margin, Region, Target
-from vcc_jax.losses.labels import Questions, has_class, own_shares
+from vcc_jax.losses.labels import Targets, has_class, own_shares
 from vcc_jax.losses.term import Term, declare, read_output
 from vcc_jax.ops.elementwise import per_example, safe_divide, safe_sqrt, widen
 from vcc_jax.ops.maps import PIXELS, Maps, cell_means
@@ -54,7 +54,7 @@ def input_gradient(
     region = Region.of(batch, target, margin)
 
     def evidence(image: Float[Array, "b h w 3"]) -> Float[Array, ""]:
-        logs = Questions.of(model(batch.replace(image=image))["logits"], batch).log_probabilities
+        logs = Targets.of(model(batch.replace(image=image))["logits"], batch).log_probabilities
         return jnp.where(per_example(batch.valid, logs), logs, 0).sum()
 
     unseen = (1 - region.weights)[..., None] * widen(jax.grad(evidence)(batch.image))

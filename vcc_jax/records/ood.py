@@ -87,7 +87,7 @@ def summarise(images: list[Statistics]) -> Appearance:
     }
 
 
-def find_oddities(image: DecodedImage, own: Statistics, training: Appearance | None) -> tuple[str, ...]:
+def ood_warnings(image: DecodedImage, own: Statistics, training: Appearance | None) -> tuple[str, ...]:
     """Why a prediction for this image should not be trusted, in sentences. It is empty for a usual image."""
     grey = _thinned(image.levels).mean(2) / np.iinfo(image.levels.dtype).max
     if np.ptp(grey) <= _BLANK_RANGE:

@@ -36,7 +36,7 @@ def short_digest(value: object) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class Kind:
+class EvalSpec:
     """How an evaluation was made. The defaults are the plain one, and only equal kinds can be compared."""
 
     split: str = "test"
@@ -47,7 +47,7 @@ class Kind:
 
     @property
     def is_plain(self) -> bool:
-        return self == Kind()
+        return self == EvalSpec()
 
     def describe(self) -> str:
         parts = ["all splits" if self.split == "all" else f"the {self.split} split"]
@@ -98,7 +98,7 @@ def _saved_weights(run: Run, checkpoint: str) -> ScoredWeights | None:
 class Evaluation:
     folder: Path
     run: Run | None  # The run whose folder holds it.
-    kind: Kind
+    kind: EvalSpec
     weights: ScoredWeights
     data: str  # A fingerprint of the data set.
     result: EvaluationResult  # What `vcc evaluate --json` prints.
@@ -156,7 +156,7 @@ def read_evaluation(folder: str | Path | Run) -> Evaluation | None:
         if result.pop("format_version") == 1:
             return _from_format_1(folder, run, result)
         overrides = tuple(result["overrides"])
-        kind = Kind(result["split"], result["gaze"], result["checkpoint"], overrides, result["own_data"])
+        kind = EvalSpec(result["split"], result["gaze"], result["checkpoint"], overrides, result["own_data"])
         return Evaluation(
             folder, run, kind, ScoredWeights.of(result), result["data"], cast(EvaluationResult, result)
         )
@@ -164,7 +164,7 @@ def read_evaluation(folder: str | Path | Run) -> Evaluation | None:
 
 def _from_format_1(folder: Path, run: Run | None, result: Stored) -> Evaluation:
     """It names neither its checkpoint nor its data, so both are worked out. Overrides left no trace."""
-    weights, kind = ScoredWeights(result["step"]), Kind(result["split"], result["gaze"])
+    weights, kind = ScoredWeights(result["step"]), EvalSpec(result["split"], result["gaze"])
     images = set(read_predictions(folder / FILE_NAME).extra.get(IMAGE_COLUMN, ()))
     if run is not None:
         best, latest = (_saved_weights(run, checkpoint) for checkpoint in ("best", "latest"))
@@ -189,7 +189,7 @@ def _own_images(run: Run, split: str) -> set[str]:
 
 def evaluation_of_split(run: Run, split: str) -> Evaluation | None:
     """The run's evaluation that is plain in all but its split. It may be stale."""
-    kind = Kind(split=split)
+    kind = EvalSpec(split=split)
     found = (read_evaluation(folder) for folder in (folder_for(run, kind, data=""), run.path))
     return next((one for one in found if one and one.kind == kind), None)
 
@@ -212,7 +212,7 @@ def require_plain_evaluation(run: Run) -> Evaluation:
     return found
 
 
-def folder_for(run: Run, kind: Kind, data: str) -> Path:
+def folder_for(run: Run, kind: EvalSpec, data: str) -> Path:
     return run.path if kind.is_plain else run.path / KEPT_APART / kind.folder_name(data)
 
 
@@ -239,7 +239,7 @@ def without_telling_names(
 
 
 def with_provenance(
-    scores: Mapping[str, object], kind: Kind, weights: ScoredWeights, data: str
+    scores: Mapping[str, object], kind: EvalSpec, weights: ScoredWeights, data: str
 ) -> EvaluationResult:
     how = dataclasses.asdict(kind) | dataclasses.asdict(weights)
     return cast(EvaluationResult, {**scores, **how, "overrides": list(kind.overrides), "data": data})
@@ -249,7 +249,7 @@ def save_evaluation(
     run: Run | None,
     scores: Mapping[str, object],
     predictions: Predictions,
-    kind: Kind,
+    kind: EvalSpec,
     weights: ScoredWeights,
     data: str,
     out: Path | None = None,

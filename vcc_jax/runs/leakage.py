@@ -41,7 +41,7 @@ def _new_salt() -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class Trace:
+class CaseDigest:
     """What is kept of a case. A test case keeps no name, because its diagnosis is in predictions.csv."""
 
     split: str
@@ -52,11 +52,11 @@ class Trace:
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class SeenDataset:
     """The data set of one run."""
 
     salt: str
-    traces: tuple[Trace, ...] = ()
+    traces: tuple[CaseDigest, ...] = ()
     labels: str | None = None  # The `hash_of_labels` of the cases that were seen. Format 1 has none.
 
     def hashed(self, name: str | None) -> str | None:
@@ -65,10 +65,10 @@ class Source:
             return None
         return hashlib.blake2b(patient_key(name).encode(), key=self.salt.encode(), digest_size=12).hexdigest()
 
-    def trace(self, split: str, pixels: str, signature: str, case_id: str, patient: str | None) -> Trace:
+    def trace(self, split: str, pixels: str, signature: str, case_id: str, patient: str | None) -> CaseDigest:
         if split == "test":
-            return Trace(split, pixels, signature)
-        return Trace(split, pixels, signature, self.hashed(case_id), self.hashed(patient))
+            return CaseDigest(split, pixels, signature)
+        return CaseDigest(split, pixels, signature, self.hashed(case_id), self.hashed(patient))
 
     def hash_of_labels(self, cases: Iterable[Case]) -> str:
         """One hash for all cases together, so that it tells no case's label."""
@@ -77,7 +77,7 @@ class Source:
     def images(self, *splits: str) -> set[str]:
         return {trace.pixels for trace in self.traces if trace.split in splits}
 
-    def covers(self, other: "Source") -> bool:
+    def covers(self, other: "SeenDataset") -> bool:
         return other.images("train", "validation") <= self.images("train", "validation")
 
     @classmethod
@@ -100,12 +100,12 @@ class Source:
 
     @classmethod
     def from_stored(cls, stored: Stored) -> Self:
-        return cls(stored["salt"], tuple(Trace(**trace) for trace in stored["traces"]), stored["labels"])
+        return cls(stored["salt"], tuple(CaseDigest(**trace) for trace in stored["traces"]), stored["labels"])
 
 
 @dataclasses.dataclass(frozen=True)
 class Seen:
-    sources: tuple[Source, ...] = ()  # The run's own comes first. Imported weights have none.
+    sources: tuple[SeenDataset, ...] = ()  # The run's own comes first. Imported weights have none.
     is_complete: bool = True  # False if it started from a run whose cases are unknown.
 
     @property
@@ -123,7 +123,7 @@ def read_seen(run: Run) -> Seen:
         stored = json.loads(run.splits_file.read_bytes())
         if not isinstance(stored, list):
             return _from_stored(stored, run.splits_file)
-        own = Source.from_format_1(stored)
+        own = SeenDataset.from_format_1(stored)
     inherited = _inherited_by(run)
     return Seen((own, *inherited.sources), inherited.is_complete)
 
@@ -136,7 +136,7 @@ def _from_stored(stored: Stored, path: Path) -> Seen:
     check_version(stored, path, "a run's list of cases")
     if stored["checksum"] != _checksum(stored):
         raise ValueError("its checksum does not match")
-    return Seen(tuple(map(Source.from_stored, stored["sources"])), stored["is_complete"])
+    return Seen(tuple(map(SeenDataset.from_stored, stored["sources"])), stored["is_complete"])
 
 
 def _seen_by_parent(parent: Run) -> Seen:
@@ -177,7 +177,7 @@ def record_seen(run: Run, cases: Sequence[Case], parent: Run | None = None) -> N
     earlier = _seen_so_far(run) if parent is None else _seen_by_parent(parent)
     kept = earlier.sources
     is_resumed = parent is None and bool(kept)
-    own = Source.of(cases, kept[0].salt if is_resumed else _new_salt())
+    own = SeenDataset.of(cases, kept[0].salt if is_resumed else _new_salt())
     if is_resumed and own.covers(kept[0]):
         kept = kept[1:]
     stored = dataclasses.asdict(Seen((own, *kept), earlier.is_complete))
@@ -185,7 +185,7 @@ def record_seen(run: Run, cases: Sequence[Case], parent: Run | None = None) -> N
 
 
 Name: TypeAlias = Literal["id", "patient"]
-Matches: TypeAlias = dict[Case, Trace]
+Matches: TypeAlias = dict[Case, CaseDigest]
 
 _NAMES: tuple[Name, ...] = ("id", "patient")
 _UNIQUE_DIGITS = 8  # An id with so many, such as a DICOM UID, does not recur by chance.
@@ -216,7 +216,7 @@ def recognise(seen: Seen, cases: Sequence[Case], unrelated: bool = False) -> Rec
     return Recognition(splits, [case for case in tested if case in doubtful])
 
 
-def _match(source: Source, cases: Sequence[Case], unrelated: bool) -> tuple[Matches, set[Case]]:
+def _match(source: SeenDataset, cases: Sequence[Case], unrelated: bool) -> tuple[Matches, set[Case]]:
     """The cases that were trained or validated on, and those of which that cannot be known."""
     used = [trace for trace in source.traces if trace.split != "test"]
     copies = _by_picture(used, cases)
@@ -240,7 +240,7 @@ def _match(source: Source, cases: Sequence[Case], unrelated: bool) -> tuple[Matc
     return matches, unsettled
 
 
-def _by_picture(traces: Sequence[Trace], cases: Sequence[Case]) -> Matches:
+def _by_picture(traces: Sequence[CaseDigest], cases: Sequence[Case]) -> Matches:
     identical = {trace.pixels: trace for trace in traces}
     found = {case: identical[case.pixels] for case in cases if case.pixels in identical}
     others = [case for case in cases if case not in found]
@@ -251,25 +251,25 @@ def _by_picture(traces: Sequence[Trace], cases: Sequence[Case]) -> Matches:
     return found
 
 
-def _by_name(source: Source, traces: Sequence[Trace], cases: Sequence[Case], name: Name) -> Matches:
+def _by_name(source: SeenDataset, traces: Sequence[CaseDigest], cases: Sequence[Case], name: Name) -> Matches:
     known = {getattr(trace, name): trace for trace in traces if getattr(trace, name)}
     hashes = {case: source.hashed(getattr(case, name)) for case in cases}
     return {case: known[hashed] for case, hashed in hashes.items() if hashed in known}
 
 
-def _agreements(source: Source, matches: Matches, name: Name) -> list[bool]:
+def _agreements(source: SeenDataset, matches: Matches, name: Name) -> list[bool]:
     """For each match where both sides have that name, whether it is the same."""
     pairs = ((source.hashed(getattr(case, name)), getattr(trace, name)) for case, trace in matches.items())
     return [ours == theirs for ours, theirs in pairs if ours and theirs]
 
 
-def _copies_keep(source: Source, copies: Matches, name: Name) -> bool:
+def _copies_keep(source: SeenDataset, copies: Matches, name: Name) -> bool:
     """Whether the folder names things as the run's data did. It does, unless most copies were renamed."""
     agreements = _agreements(source, copies, name)
     return 2 * sum(agreements) >= len(agreements)
 
 
-def _without_shared_pictures(source: Source, by_id: Matches) -> dict[Name, bool | None]:
+def _without_shared_pictures(source: SeenDataset, by_id: Matches) -> dict[Name, bool | None]:
     """Whether an equal id means the same case, and an equal patient id the same patient. None if unknown."""
     comparable = {case: trace for case, trace in by_id.items() if case.signature and trace.signature}
     if not comparable:
@@ -283,7 +283,7 @@ def _without_shared_pictures(source: Source, by_id: Matches) -> dict[Name, bool 
     return {"id": False, "patient": False if 2 * sum(agreements) > len(agreements) else None}
 
 
-def _resemble(source: Source, namesakes: Matches) -> bool:
+def _resemble(source: SeenDataset, namesakes: Matches) -> bool:
     """Whether cases look more like their namesakes than like other cases, as retouched ones do."""
     others = [trace.signature for trace in source.traces if trace.signature][:_COMPARED]
     shares = []

@@ -54,7 +54,7 @@ class RunningMeans:
 
 
 @dataclasses.dataclass(frozen=True)
-class Notes:
+class CheckpointMetadata:
     step: int
     scores: ValidationScores | None = None  # Only a best checkpoint that training chose has them.
     unlogged: RunningMeans | None = None  # Only a latest checkpoint has them.

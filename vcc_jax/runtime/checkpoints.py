@@ -22,7 +22,7 @@ from vcc_jax.errors import UserError, is_full_disk, machine_fault
 from vcc_jax.files import flush_to_disk
 from vcc_jax.runs.formats import Stored
 from vcc_jax.runs.run import newest_in, notes_of, read_newest, read_notes, sealed
-from vcc_jax.runtime.checkpoint_metadata import Notes
+from vcc_jax.runtime.checkpoint_metadata import CheckpointMetadata
 from vcc_jax.runtime.devices import Tree
 
 _ORBAX = threading.Lock()  # It numbers its operations with one counter for the whole process.
@@ -131,7 +131,7 @@ def _checksum(arrays: Mapping[str, np.ndarray]) -> str:
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    notes: Notes  # Always with the arrays' checksum.
+    notes: CheckpointMetadata  # Always with the arrays' checksum.
     arrays: dict[str, np.ndarray]  # By dotted path, such as "params.head.logits.kernel".
 
     def shaped_like(self, like: Tree) -> Tree:
@@ -147,14 +147,14 @@ class Checkpoint:
 
 
 def _read_checkpoint(path: Path) -> Checkpoint:
-    notes, arrays = Notes.from_stored(notes_of(path)), read_arrays(path)
+    notes, arrays = CheckpointMetadata.from_stored(notes_of(path)), read_arrays(path)
     checksum = _checksum(arrays)
     if notes.checksum not in (None, checksum):
         raise ValueError("its weights do not match their checksum")
     return Checkpoint(path, dataclasses.replace(notes, checksum=checksum), arrays)
 
 
-def _write_and_check(path: Path, arrays: dict[str, np.ndarray], notes: Notes) -> None:
+def _write_and_check(path: Path, arrays: dict[str, np.ndarray], notes: CheckpointMetadata) -> None:
     stored = dataclasses.replace(notes, checksum=_checksum(arrays)).to_stored()
     write(path, arrays, sealed(stored))
     flush_to_disk(*path.rglob("*"), path)
@@ -168,7 +168,7 @@ def _write_and_check(path: Path, arrays: dict[str, np.ndarray], notes: Notes) ->
 
 
 @dataclasses.dataclass(frozen=True)
-class Slot:
+class CheckpointDir:
     """Holds one checkpoint. The old one is deleted only after the new one has been read back.
 
     One process writes it, and any number may read it meanwhile.
@@ -187,11 +187,11 @@ class Slot:
         if save := _BEING_WRITTEN.get(self.folder.resolve()):
             concurrent.futures.wait([save])
 
-    def notes(self) -> Notes | None:
+    def notes(self) -> CheckpointMetadata | None:
         """The notes alone, which is quick; None if the slot is empty."""
         self._wait()
         stored = read_notes(self.folder)
-        return None if stored is None else Notes.from_stored(stored)
+        return None if stored is None else CheckpointMetadata.from_stored(stored)
 
     def step(self) -> int:
         """The step at which its checkpoint was saved; 0 if it is empty."""
@@ -211,7 +211,7 @@ class Slot:
     def restore(self, like: Tree) -> Tree:
         return self.read().shaped_like(like)
 
-    def save(self, tree: object, notes: Notes) -> None:
+    def save(self, tree: object, notes: CheckpointMetadata) -> None:
         arrays = {name: np.asarray(leaf) for name, leaf in _named(tree).items()}
         old = newest_in(self.folder)
         new = self.folder / str(int(old.name) + 1 if old else 1)

@@ -17,7 +17,7 @@ from jaxtyping import Array
 from tensorflow_datasets.core.features import FeaturesDict, Tensor
 from tqdm import tqdm
 
-from vcc_jax.batches.batch import Summary
+from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.batches.examples import DeviceExamples, Example, blank_summary
 from vcc_jax.layers.context import Context, is_below
 from vcc_jax.records.store import Row, RowKind, cached_rows
@@ -57,7 +57,11 @@ class FrozenPart:
             self.shapes, self.weights = self._analyse()
 
     def _run(
-        self, weights: Weights, examples: DeviceExamples, summary: Summary, context: Context = _PREDICTING
+        self,
+        weights: Weights,
+        examples: DeviceExamples,
+        summary: DatasetStats,
+        context: Context = _PREDICTING,
     ) -> tuple[dict[str, Array], list[Array]]:
         """The arrays that are marked once, and the model's outputs."""
         variables: Variables = {"batch_stats": {}} | unflatten_dict(weights)

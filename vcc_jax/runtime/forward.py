@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from vcc_jax.batches.batch import Outputs, Summary
+from vcc_jax.batches.batch import DatasetStats, Outputs
 from vcc_jax.batches.examples import DeviceExamples, Example
 from vcc_jax.layers.folding import FOLDED
 from vcc_jax.runtime.devices import AXIS, Devices
@@ -23,12 +23,12 @@ USUAL_OUTPUTS = (*SMALL_OUTPUTS, "graph_attention", *BAG_FIELDS)
 HostOutputs = dict[str, Any]  # Arrays, but for "heads" and "patch_weights", which are dicts of them.
 
 # `Method.predict`, or a function that adds outputs to it, as Grad-CAM does.
-Compute = Callable[[Method, Variables, DeviceExamples, Summary | None], Outputs]
+Compute = Callable[[Method, Variables, DeviceExamples, DatasetStats | None], Outputs]
 
 
 class _Extras(NamedTuple):
     model: dict[str, float]  # The model's traced fields.
-    summary: Summary | None
+    summary: DatasetStats | None
 
 
 def select_outputs(outputs: Mapping[str, object], names: Sequence[str]) -> dict[str, object]:
@@ -98,7 +98,7 @@ class Forward:
         self,
         method: Method,
         devices: Devices,
-        summary: Summary | None,
+        summary: DatasetStats | None,
         compute: Compute = Method.predict,
         names: Sequence[str] = USUAL_OUTPUTS,
     ) -> None:

@@ -14,7 +14,7 @@ from jaxtyping import Array, PRNGKeyArray
 from ml_collections import ConfigDict
 
 from vcc_jax.batches.bags import BagInput
-from vcc_jax.batches.batch import Batch, Outputs, Summary
+from vcc_jax.batches.batch import Batch, DatasetStats, Outputs
 from vcc_jax.batches.examples import DeviceExamples, Example, blank_record, blank_summary, stack, unlabelled
 from vcc_jax.batches.inputs import Input, build_input
 from vcc_jax.configuration.schema import Config
@@ -109,7 +109,7 @@ class Method:
             f"Give their gaze (fixations.csv, or --gaze FILE), leave them out, or {advice}."
         )
 
-    def plain_batch(self, examples: DeviceExamples, summary: Summary | None) -> Batch:
+    def plain_batch(self, examples: DeviceExamples, summary: DatasetStats | None) -> Batch:
         """Stacked examples with pixels from 0 to 1, as the basic augmentation needs them."""
         fields = self.input.fields(examples, self.wide_dtype)
         columns = {name: values.astype(self.wide_dtype) for name, values in examples["columns"].items()}
@@ -131,7 +131,7 @@ class Method:
             image=self.input.normalise(plain.image).astype(self.precision), surround=surround
         )
 
-    def batch(self, examples: DeviceExamples, summary: Summary | None) -> Batch:
+    def batch(self, examples: DeviceExamples, summary: DatasetStats | None) -> Batch:
         """Stacked examples as the model takes them, without augmentation."""
         return self.normalised(self.plain_batch(examples, summary))
 
@@ -207,7 +207,7 @@ class Method:
         self,
         variables: Variables,
         examples: DeviceExamples,
-        summary: Summary | None,
+        summary: DatasetStats | None,
         context: Context | None = None,
     ) -> Outputs:
         """The model's outputs in prediction mode, with "probabilities" and "log_probabilities"."""

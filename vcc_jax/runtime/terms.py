@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from vcc_jax.batches.augment import keys_named
-from vcc_jax.batches.batch import Batch, Outputs, Summary
+from vcc_jax.batches.batch import Batch, DatasetStats, Outputs
 from vcc_jax.batches.examples import DeviceExamples
 from vcc_jax.batches.hooks import TracedOptions
 from vcc_jax.configuration.schema import Config
@@ -38,7 +38,7 @@ def example_keys(key: PRNGKeyArray, positions: Int[Array, " b"]) -> PRNGKeyArray
 
 
 @dataclasses.dataclass(frozen=True)
-class Pass:
+class LossContext:
     """One pass of the model over a batch: all that a term can ask for."""
 
     method: Method
@@ -112,12 +112,12 @@ class Pass:
 
 
 def prediction_pass(
-    method: Method, variables: Variables, examples: DeviceExamples, summary: Summary | None
-) -> Pass:
+    method: Method, variables: Variables, examples: DeviceExamples, summary: DatasetStats | None
+) -> LossContext:
     """Without augmentation or dropout. The keys depend only on "position", so that scores can be compared."""
     context, batch = Context(all_outputs=True), method.batch(examples, summary)
     outputs, _ = method.run_in_training(variables, batch, context, examples.get("stored"))
-    return Pass(
+    return LossContext(
         method, variables, context, batch, outputs, example_keys(jax.random.key(0), examples["position"])
     )
 
@@ -146,7 +146,7 @@ class Terms:
     def with_traced(self, traced: Mapping[str, TracedOptions]) -> Self:
         return type(self)(tuple(term.with_traced(traced[term.key]) for term in self.all))
 
-    def shares(self, own: Pass, devices: int = 1, size: int = 0) -> dict[str, Term]:
+    def shares(self, own: LossContext, devices: int = 1, size: int = 0) -> dict[str, Term]:
         """This device's share of each term, by its name in the log. `size` is the batch's, over all `devices`."""
         whole = functools.cache(lambda: own.whole(size))
 
@@ -168,7 +168,7 @@ class Terms:
         return shares
 
     def in_prediction(
-        self, method: Method, variables: Variables, examples: DeviceExamples, summary: Summary | None
+        self, method: Method, variables: Variables, examples: DeviceExamples, summary: DatasetStats | None
     ) -> tuple[Outputs, dict[str, Term]]:
         """The model's outputs and the terms on one device's examples."""
         own = prediction_pass(method, variables, examples, summary)

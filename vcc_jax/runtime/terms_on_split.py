@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vcc_jax.batches.batch import Outputs, Summary
+from vcc_jax.batches.batch import DatasetStats, Outputs
 from vcc_jax.batches.examples import DeviceExamples, Example
 from vcc_jax.configuration.schema import Config
 from vcc_jax.runs.fingerprints import compilation_key
@@ -54,7 +54,7 @@ class _PredictWithTerms:
     size: int  # Of a batch over all devices, without the padding that lets them share it evenly.
 
     def __call__(
-        self, method: Method, variables: Variables, examples: DeviceExamples, summary: Summary | None
+        self, method: Method, variables: Variables, examples: DeviceExamples, summary: DatasetStats | None
     ) -> Outputs:
         terms = self.terms.with_traced(variables[_OPTIONS])
         variables = {name: values for name, values in variables.items() if name != _OPTIONS}
@@ -80,7 +80,7 @@ class TermScorer:
         config: Config,
         terms: Iterable[str],
         devices: Devices,
-        summary: Summary | None,
+        summary: DatasetStats | None,
         names: Sequence[str] = USUAL_OUTPUTS,
     ) -> None:
         fixed, traced = Terms.of(config, terms).split_traced()

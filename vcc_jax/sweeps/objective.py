@@ -16,12 +16,12 @@ from vcc_jax.runs.run import Run
 from vcc_jax.sweeps.packing import Ties
 from vcc_jax.sweeps.plan import naming_method
 from vcc_jax.sweeps.trials import Scores
-from vcc_jax.training.criterion import ATTENTION_CC
+from vcc_jax.training.monitor import ATTENTION_CC
 
 if TYPE_CHECKING:
     from vcc_jax.records.dataset import Dataset
     from vcc_jax.runtime.method import Method
-    from vcc_jax.training.launch import Entry
+    from vcc_jax.training.train import Entry
 
 # Called with a validation's scores and whether the trial must go on. If not, it may raise to stop it.
 Watcher = Callable[[Scores, bool], None]
@@ -62,12 +62,12 @@ def _test_labels(dataset: "Dataset") -> list[tuple[str, str]]:
 
 def _fetch_and_hash(method: "Method", pretrained: str | None) -> list[str]:
     """Records hold only a file's name, which does not tell one model.safetensors from another."""
-    from vcc_jax.runtime.checkpoints import Slot
+    from vcc_jax.runtime.checkpoints import CheckpointDir
     from vcc_jax.training.start import fetch_weights
 
     found = fetch_weights(method, pretrained)
     if isinstance(found, Run):
-        return [str(Slot(found.best).read().notes.checksum)]
+        return [str(CheckpointDir(found.best).read().notes.checksum)]
     return [sha256_of(part.file) for part in found]
 
 
@@ -81,13 +81,13 @@ def _blaming(method: str) -> contextlib.AbstractContextManager[None]:
 
 
 def _entry(order: Order) -> "Entry":
-    from vcc_jax.runtime.checkpoints import Slot
-    from vcc_jax.training.launch import Entry
+    from vcc_jax.runtime.checkpoints import CheckpointDir
+    from vcc_jax.training.train import Entry
 
     config, run, watch, end = order
     if run.info_file.exists() and run.record.pruned and not run.best.exists():
         raise UserError(f"{run} has no checkpoint left. Delete it, so that it is trained again.")
-    saved = Slot(run.latest).step()
+    saved = CheckpointDir(run.latest).step()
     for line in run.metrics():  # The watcher hears of a resumed run's earlier validations too.
         if "validation/loss" in line and (line["step"] <= saved or run.record.pruned):
             watch(_validation_scores(line), True)
@@ -99,7 +99,7 @@ def _entry(order: Order) -> "Entry":
         if error:
             return end(error)
         run.prune()
-        best = Slot(run.best).notes()
+        best = CheckpointDir(run.best).notes()
         assert best is not None and best.scores is not None
         end(best.scores.without_thresholds() | {"step": best.step})
 
@@ -114,8 +114,8 @@ class Training:
     def trace(self, configs: Sequence[tuple[str, Config]], data: Path, metric: str) -> None:
         """The checks that start JAX, on one config of each method."""
         from vcc_jax.training.checks import check_config, check_own_code
+        from vcc_jax.training.data import prepare
         from vcc_jax.training.options import require_attention
-        from vcc_jax.training.preparation import prepare
 
         for name, config in dict(configs).items():
             with _blaming(name):
@@ -127,8 +127,8 @@ class Training:
     def prepare(self, configs: Sequence[tuple[str, Config]], data: Path) -> Inputs:
         """Checks the methods, fetches their weights and builds their data, without touching a device."""
         from vcc_jax.training.checks import check_config
+        from vcc_jax.training.data import prepare
         from vcc_jax.training.options import check_options, check_options_on_data
-        from vcc_jax.training.preparation import prepare
 
         inputs = Inputs({}, {name: [] for name, _ in configs})
         fetch = functools.cache(_fetch_and_hash)
@@ -182,14 +182,14 @@ class Training:
         return not uses_cpu_kernels()
 
     def ties(self, config: Config, run: Run) -> Ties:
-        from vcc_jax.runtime.checkpoints import Slot
+        from vcc_jax.runtime.checkpoints import CheckpointDir
         from vcc_jax.training.kinship import Kinship
 
-        return Kinship.of(config, Slot(run.latest).step())
+        return Kinship.of(config, CheckpointDir(run.latest).step())
 
     def train_pack(self, orders: Sequence[Order], data: Path, devices: int | None) -> None:
         """Trains or resumes them."""
-        from vcc_jax.training.launch import train_pack
+        from vcc_jax.training.train import train_pack
 
         train_pack(list(map(_entry, orders)), data, devices)
 

@@ -22,7 +22,7 @@ from vcc_jax.sweeps.portable import portable
 from vcc_jax.sweeps.record import Definition
 from vcc_jax.sweeps.study import Range, Study, StudySource, Variant, load_study
 from vcc_jax.sweeps.trials import ListedTrial, Point, Trial, Values
-from vcc_jax.training.criterion import Criterion, require_score
+from vcc_jax.training.monitor import Monitor, require_score
 
 MAX_TRIALS = 100_000
 # Choosing among these by validation score would pick a lucky seed or an easy split.
@@ -130,13 +130,13 @@ class Plan:
                 f"The study has {count:,} trials; the limit is {MAX_TRIALS:,}. Search with a budget."
             )
 
-    def _criterion(self) -> Criterion:
+    def _criterion(self) -> Monitor:
         """Every method must have the score, since the methods are compared by it."""
         criteria = {}
         for name, method in self.methods.items():
             with naming_method(name):
                 config = Config.draft(to_nested(method.base))
-                criteria[name] = Criterion.of(self.study.metric, config)
+                criteria[name] = Monitor.of(self.study.metric, config)
                 require_score(criteria[name].name, config, "metric")
         (first, criterion), *others = criteria.items()
         if differing := [name for name, own in others if own != criterion]:

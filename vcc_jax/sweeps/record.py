@@ -11,7 +11,7 @@ from vcc_jax.runs.identity import changed_settings
 from vcc_jax.runs.record import stored_form
 from vcc_jax.sweeps.portable import portable
 from vcc_jax.sweeps.trials import ListedTrial, Values
-from vcc_jax.training.criterion import Criterion
+from vcc_jax.training.monitor import Monitor
 
 _ADVICE = (
     "Restore it from a copy, or run the sweep into another --out. Its trials, in runs/, still open as runs."
@@ -85,8 +85,8 @@ class SweepRecord:
     format_version: int = FORMAT_VERSION  # Of the file that it was read from.
 
     @property
-    def criterion(self) -> Criterion:
-        return Criterion(self.metric, self.higher_is_better)
+    def criterion(self) -> Monitor:
+        return Monitor(self.metric, self.higher_is_better)
 
     @classmethod
     def read(cls, path: Path) -> Self:

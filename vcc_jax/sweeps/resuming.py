@@ -19,7 +19,7 @@ from vcc_jax.sweeps.portable import portable
 from vcc_jax.sweeps.record import SweepRecord
 from vcc_jax.sweeps.selection import Outcome
 from vcc_jax.sweeps.trials import ENDED, Trial, TrialState
-from vcc_jax.training.criterion import Criterion
+from vcc_jax.training.monitor import Monitor
 
 log = logging.getLogger(__name__)
 
@@ -141,7 +141,7 @@ def _migrate_states(folder: Folder) -> None:
         folder.update(name, state="waiting", error=None, crashes=0)
 
 
-def _has_kept_checkpoints(folder: Folder, criterion: Criterion) -> bool:
+def _has_kept_checkpoints(folder: Folder, criterion: Monitor) -> bool:
     """Format 1 does not record --keep-checkpoints, but only with it does a beaten setting have checkpoints."""
     settings: dict[str, list[Trial]] = {}
     for name in _trial_names(folder):

@@ -8,7 +8,7 @@ from typing import Self, TypedDict
 from vcc_jax.runs.evaluations import Evaluation
 from vcc_jax.sweeps.folder import Folder
 from vcc_jax.sweeps.trials import Scores, Trial, Values, score_names
-from vcc_jax.training.criterion import Criterion
+from vcc_jax.training.monitor import Monitor
 
 
 def metric_values_of(evaluation: Evaluation) -> Scores:
@@ -46,7 +46,7 @@ class Outcome:
             means[name] = statistics.fmean(defined) if defined else None
         return cls(trials, states[0]["values"], means)
 
-    def rank(self, criterion: Criterion) -> tuple[float, ...]:
+    def rank(self, criterion: Monitor) -> tuple[float, ...]:
         """Of two with the same scores, the earlier setting wins."""
         return *criterion.rank(self.scores), -self.trials[0].setting
 

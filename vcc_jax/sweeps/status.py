@@ -10,7 +10,7 @@ from vcc_jax.evaluation.display import format_number
 from vcc_jax.sweeps.folder import count_states
 from vcc_jax.sweeps.results import show_setting
 from vcc_jax.sweeps.trials import ENDED, TrialRow
-from vcc_jax.training.criterion import Criterion
+from vcc_jax.training.monitor import Monitor
 
 
 def _seconds_left(rows: Sequence[TrialRow]) -> float | None:
@@ -26,7 +26,7 @@ def _seconds_left(rows: Sequence[TrialRow]) -> float | None:
     return sum(means.get(row["method"], usual) for row in rows if row["state"] not in ENDED)
 
 
-def _best(rows: Sequence[TrialRow], criterion: Criterion) -> str | None:
+def _best(rows: Sequence[TrialRow], criterion: Monitor) -> str | None:
     """By the mean over seeds and folds. A setting that lacks some is shown only until one has them all."""
     candidates = []
     for _, group in itertools.groupby(rows, key=lambda row: (row["method"], row["setting"])):
@@ -41,7 +41,7 @@ def _best(rows: Sequence[TrialRow], criterion: Criterion) -> str | None:
     return max(candidates)[-1] if candidates else None
 
 
-def status_line(rows: Sequence[TrialRow], criterion: Criterion, workers: int) -> str:
+def status_line(rows: Sequence[TrialRow], criterion: Monitor, workers: int) -> str:
     done = sum(row["state"] in ENDED for row in rows)
     sentences = [f"{done:,} of {len(rows):,} trials are done ({count_states(row['state'] for row in rows)})."]
     if left := _seconds_left(rows):

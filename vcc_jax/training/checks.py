@@ -8,7 +8,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from vcc_jax.batches.augment import bind_augmentations
-from vcc_jax.batches.batch import Summary
+from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.batches.examples import DeviceExamples, blank_summary
 from vcc_jax.batches.hooks import with_readable_options
 from vcc_jax.cases.catalogue import read_catalogue
@@ -20,10 +20,10 @@ from vcc_jax.losses.registry import bind_term
 from vcc_jax.models.registry import check_fields, fields_of
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.tasks.choice import task_type
-from vcc_jax.training.optimizers import OptimizerNumbers, build_optimizer, check_parts, find_optimizer
-from vcc_jax.training.plan import Plan, Stage, rate_schedule, term_weight, total_steps
-from vcc_jax.training.program import Params, split_params
-from vcc_jax.training.step import Step
+from vcc_jax.training.optimizers import OptimizerHyperparams, build_optimizer, check_parts, find_optimizer
+from vcc_jax.training.schedule import Schedule, Stage, rate_schedule, term_weight, total_steps
+from vcc_jax.training.step import StageStep
+from vcc_jax.training.train_step import Params, split_params
 from vcc_jax.user_code.bundle import blaming, place_of
 
 _MANY_CASES = 10**6  # Before the data is known: so many that no stage is without steps for want of cases.
@@ -83,7 +83,7 @@ def _check_outputs(outputs: object, method: Method, rows: int) -> None:
         )
 
 
-def _trace(step: Step, variables: Variables) -> None:
+def _trace(step: StageStep, variables: Variables) -> None:
     """Goes through a stage's augmentations, model, terms and optimiser with shapes only."""
     program, extras = step.program, step.extras(step.stage.start)
     size = program.microbatch_size
@@ -92,7 +92,7 @@ def _trace(step: Step, variables: Variables) -> None:
     trained, frozen = split_params(variables["params"], program.freeze)
     jax.eval_shape(program.forward, trained | frozen, variables["batch_stats"], examples, extras)
 
-    def update(numbers: OptimizerNumbers, params: Params) -> object:
+    def update(numbers: OptimizerHyperparams, params: Params) -> object:
         optimizer = build_optimizer(program.optimizer, numbers)
         return optimizer.update(params, optimizer.init(params), params)
 
@@ -105,7 +105,7 @@ def _checked_shapes(method: Method) -> Variables:
     """The variables' shapes. It refuses a user's model with outputs that nothing could be predicted from."""
     variables = method.variable_shapes()
 
-    def predict(variables: Variables, examples: DeviceExamples, summary: Summary) -> None:
+    def predict(variables: Variables, examples: DeviceExamples, summary: DatasetStats) -> None:
         outputs, _ = method.run_in_training(variables, method.batch(examples, summary), Context())
         _check_outputs(outputs, method, len(examples["valid"]))
 
@@ -116,11 +116,11 @@ def _checked_shapes(method: Method) -> Variables:
     return variables
 
 
-def _check_stage(plan: Plan, method: Method, stage: Stage) -> None:
+def _check_stage(plan: Schedule, method: Method, stage: Stage) -> None:
     if not stage.terms:
         raise UserError("It has no loss term.")
     with method.numerics():
-        step = Step.for_tracing(method, plan, stage)
+        step = StageStep.for_tracing(method, plan, stage)
     # The trials of a sweep share their program, which is traced for the first of them only.
     if not step.program.checked_paths:
         variables = _checked_shapes(method)
@@ -143,7 +143,7 @@ def _has_own_parts(config: Config) -> bool:
     return bool(holds_code(own_code) or config.augment.further or config.train.rate_factors)
 
 
-def check_stages(plan: Plan, method: Method) -> None:
+def check_stages(plan: Schedule, method: Method) -> None:
     """Traces each stage, if the config has several or holds the user's code."""
     stages = plan.stages()  # It refuses a stage without steps.
     if not (plan.config.stages or _has_own_parts(plan.config)):
@@ -158,8 +158,8 @@ def check_stages(plan: Plan, method: Method) -> None:
             raise UserError(f"Stage {stage.name}: {error}") from error
 
 
-def plan_without_data(config: Config) -> Plan:
-    return Plan(config, _MANY_CASES, total_steps(config, _MANY_CASES))
+def plan_without_data(config: Config) -> Schedule:
+    return Schedule(config, _MANY_CASES, total_steps(config, _MANY_CASES))
 
 
 def _count_classes(config: Config, data: Path) -> int | None:

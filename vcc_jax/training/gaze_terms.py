@@ -11,18 +11,20 @@ from vcc_jax.losses.term import Need, traits_of
 from vcc_jax.runtime.method import Method
 from vcc_jax.training.checks import plan_without_data
 from vcc_jax.training.observed_needs import Supply, need_of_augmentation, need_of_term
-from vcc_jax.training.step import Step
+from vcc_jax.training.step import StageStep
 
 _ROWS = 8
 
 
-def _small_step(config: Config, method: Method, term: str | None = None) -> Step:
+def _small_step(config: Config, method: Method, term: str | None = None) -> StageStep:
     """Of the first stage that has the term. One small batch will do, however large training's are."""
     size = min(config.train.microbatch_size or config.train.batch_size, max(_ROWS, method.model.classes))
     plan = plan_without_data(
         replace(config, train=replace(config.train, batch_size=size, microbatch_size=None, norm_group=None))
     )
-    return Step.for_tracing(method, plan, next(one for one in plan.stages() if term in (None, *one.terms)))
+    return StageStep.for_tracing(
+        method, plan, next(one for one in plan.stages() if term in (None, *one.terms))
+    )
 
 
 def _if_unmet(declared: Need, options: Mapping[str, object], supply: Supply) -> Need:

@@ -19,7 +19,7 @@ def small_kind(array: AnyArray, marks: Iterable[Hashable]) -> Hashable:
     return (array.shape, array.dtype, *marks) if array.ndim <= 1 else None
 
 
-class Joining:
+class FusedArrays:
     """Between a list of arrays and a shorter one, in which those of one kind are stacked. None stays alone."""
 
     def __init__(self, kinds: Sequence[Hashable]) -> None:
@@ -30,7 +30,7 @@ class Joining:
         self.firsts = [group[0] for group in self._groups]
 
     @classmethod
-    def of_state(cls, leaves: Sequence[tuple[KeyPath, AnyArray]]) -> "Joining":
+    def of_state(cls, leaves: Sequence[tuple[KeyPath, AnyArray]]) -> "FusedArrays":
         """Parameters, statistics and each of the optimiser's moments have stacks of their own."""
         return cls(
             [small_kind(leaf, (key for key in path if not isinstance(key, DictKey))) for path, leaf in leaves]

@@ -17,7 +17,7 @@ from vcc_jax.tasks.choice import task_type
 from vcc_jax.training.checks import plan_without_data
 from vcc_jax.training.packs import Member
 from vcc_jax.training.sharing import differing
-from vcc_jax.training.step import Step
+from vcc_jax.training.step import StageStep
 
 # Keys that are known to leave the batches alone. Any other key is taken to change them.
 _OF_THE_MODEL = ("model.", "loss.", "metrics.", "train.select", "train.patience", "train.validate_every")
@@ -75,7 +75,7 @@ class Kinship(NamedTuple):
         task, plan = task_type(config.data), plan_without_data(config)
         method = Method.from_config(config, max(2, len(config.data.label_columns)), task=task)
         with method.numerics():
-            steps = [Step.for_tracing(method, plan, stage) for stage in plan.stages()]
+            steps = [StageStep.for_tracing(method, plan, stage) for stage in plan.stages()]
         programs = [(step.program, step.slots.shape, jax.tree.structure(step.extras(0))) for step in steps]
         # A logger of the user's is one object, which could not tell the runs' lines apart.
         own_logger = not all(isinstance(logger, str) for logger in config.train.loggers)

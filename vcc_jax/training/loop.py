@@ -16,13 +16,13 @@ from vcc_jax.training.kinship import sees_same_batches
 from vcc_jax.training.packs import Member, Pack, make_pack
 from vcc_jax.training.progress import Progress
 from vcc_jax.training.signals import deferred_signals
-from vcc_jax.training.step import Step
-from vcc_jax.training.trainee import Trainee
+from vcc_jax.training.step import StageStep
+from vcc_jax.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 # Called once for each run that ends, with None or with the error that is its alone.
-OnEnd = Callable[[Trainee, Exception | None], None]
+OnEnd = Callable[[Trainer, Exception | None], None]
 
 
 class _TooLarge(Exception):
@@ -30,11 +30,11 @@ class _TooLarge(Exception):
         self.fitting = fitting
 
 
-def train_together(trainees: Sequence[Trainee], on_end: OnEnd) -> None:
+def train_together(trainees: Sequence[Trainer], on_end: OnEnd) -> None:
     """Each takes the steps that it would take alone. What goes wrong with all of them is raised."""
     waiting, most = list(trainees), len(trainees)
 
-    def end(trainee: Trainee, error: Exception | None) -> None:
+    def end(trainee: Trainer, error: Exception | None) -> None:
         waiting.remove(trainee)
         on_end(trainee, error)
 
@@ -59,7 +59,7 @@ def train_together(trainees: Sequence[Trainee], on_end: OnEnd) -> None:
 class _Stage:
     """Takes runs that share a compiled step to the ends of their stages, or to a signal."""
 
-    def __init__(self, steps: dict[Trainee, Step], end: OnEnd, signals: list[int]) -> None:
+    def __init__(self, steps: dict[Trainer, StageStep], end: OnEnd, signals: list[int]) -> None:
         self._trainees, self._steps = list(steps), list(steps.values())
         self._end, self._signals = end, signals
         self._courses = [range(one.saver.saved_step, step.stage.stop) for one, step in steps.items()]

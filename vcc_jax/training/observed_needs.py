@@ -16,9 +16,9 @@ from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.batches.examples import DeviceExamples, Example
 from vcc_jax.losses.term import Need, Term
 from vcc_jax.ops.elementwise import widen
-from vcc_jax.runtime.terms import Pass
-from vcc_jax.training.program import Extras
-from vcc_jax.training.step import Step
+from vcc_jax.runtime.terms import LossContext
+from vcc_jax.training.step import StageStep
+from vcc_jax.training.train_step import StepArgs
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ def _made_up_masks(shape: tuple[int, ...]) -> np.ndarray:
     return np.random.default_rng(0).random(shape) < 0.5
 
 
-def _made_up_examples(step: Step, supply: Supply) -> Example:
+def _made_up_examples(step: StageStep, supply: Supply) -> Example:
     method, size = step.program.method, step.program.microbatch_size
     examples = method.blank_examples(size) | {"position": np.arange(size, dtype=np.uint32)}
     if not method.task.is_multi_label:
@@ -100,7 +100,7 @@ def _made_up_outputs(outputs: Outputs, batch: Batch) -> Outputs:
 
 
 @dataclasses.dataclass(frozen=True)
-class _MadeUpPass(Pass):
+class _MadeUpPass(LossContext):
     """Only the shapes of the model's outputs are used, so the compiler drops the model."""
 
     def model(
@@ -114,13 +114,13 @@ class _MadeUpPass(Pass):
         return _made_up_outputs(super().model(batch, train=train, keys=keys, probe=probe), batch)
 
 
-def need_of_term(step: Step, name: str, supply: Supply) -> Need:
+def need_of_term(step: StageStep, name: str, supply: Supply) -> Need:
     """What it needs that training lacks."""
     program = step.program
     variables = program.method.with_model(**step.model_numbers).variable_shapes()
 
     @jax.jit
-    def responses(examples: DeviceExamples, extras: Extras) -> _Responses[Term]:
+    def responses(examples: DeviceExamples, extras: StepArgs) -> _Responses[Term]:
         term = next(term for term in program.terms.with_traced(extras.options).all if term.name == name)
         weights = jax.tree.map(jnp.zeros_like, variables)
         params = flatten_dict(weights["params"], sep="/")
@@ -131,7 +131,7 @@ def need_of_term(step: Step, name: str, supply: Supply) -> Need:
     return _unmet_need(responses(_made_up_examples(step, supply), step.extras(step.stage.start)), supply)
 
 
-def need_of_augmentation(step: Step, name: str, supply: Supply) -> Need:
+def need_of_augmentation(step: StageStep, name: str, supply: Supply) -> Need:
     """What it needs that training lacks. One that only moves gaze or masks with the image needs neither."""
     program = step.program
     in_order = sorted(program.augmentations, key=lambda each: each.normalised)
@@ -139,7 +139,7 @@ def need_of_augmentation(step: Step, name: str, supply: Supply) -> Need:
     own, earlier = in_order[place], replace(program, augmentations=tuple(in_order[:place]))
 
     @jax.jit
-    def responses(examples: DeviceExamples, extras: Extras) -> _Responses[Term]:
+    def responses(examples: DeviceExamples, extras: StepArgs) -> _Responses[Term]:
         keys = jax.random.split(jax.random.key(0), program.microbatch_size)
         batch = earlier.batch(examples, extras, keys)
         # Noise from 0 to 1 suits both kinds of augmentation, and differs between the examples.

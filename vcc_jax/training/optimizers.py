@@ -18,7 +18,7 @@ MakeOptimizer = Callable[..., optax.GradientTransformation]
 Params = dict[str, Array]  # By path, such as "backbone/stem/conv/kernel".
 
 
-class OptimizerNumbers(NamedTuple):
+class OptimizerHyperparams(NamedTuple):
     """What is None is left out of the compiled step."""
 
     learning_rate: Number
@@ -86,7 +86,7 @@ def wanted_numbers(choice: str | MakeOptimizer) -> dict[str, str]:
     return wanted
 
 
-def _make(choice: str | MakeOptimizer, numbers: OptimizerNumbers) -> optax.GradientTransformation:
+def _make(choice: str | MakeOptimizer, numbers: OptimizerHyperparams) -> optax.GradientTransformation:
     values = numbers._asdict()
     if numbers.weight_decay is None:
         values["weight_decay"] = 0.0
@@ -141,7 +141,9 @@ def check_parts(factors: Iterable[str], paths: Iterable[str]) -> None:
             raise UserError(f"train.rate_factors: the model has no part {part!r}. {suggest(part, parts)}")
 
 
-def build_optimizer(choice: str | MakeOptimizer, numbers: OptimizerNumbers) -> optax.GradientTransformation:
+def build_optimizer(
+    choice: str | MakeOptimizer, numbers: OptimizerHyperparams
+) -> optax.GradientTransformation:
     """The chosen optimiser, with the clipping, decay and factors around it, which add nothing to its state."""
     chosen = _make(choice, numbers)
     before = []
@@ -166,7 +168,9 @@ def build_optimizer(choice: str | MakeOptimizer, numbers: OptimizerNumbers) -> o
     return optax.GradientTransformation(lambda params: _storable(chosen.init(params)), update)
 
 
-def initial_state(choice: str | MakeOptimizer, numbers: OptimizerNumbers, trained: Params) -> optax.OptState:
+def initial_state(
+    choice: str | MakeOptimizer, numbers: OptimizerHyperparams, trained: Params
+) -> optax.OptState:
     """On the host. Given only the parameters' shapes, it is zeros in the state's shapes."""
     init = build_optimizer(choice, numbers).init
     has_values = not any(isinstance(param, jax.ShapeDtypeStruct) for param in trained.values())

@@ -8,12 +8,12 @@ import numpy as np
 from vcc_jax.batches.examples import blank_summary
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError
-from vcc_jax.training.criterion import ATTENTION_CC, refuse_taken_names, require_score
+from vcc_jax.training.data import TrainData
 from vcc_jax.training.loggers.registry import check_loggers
+from vcc_jax.training.monitor import ATTENTION_CC, refuse_taken_names, require_score
 from vcc_jax.training.optimizers import find_optimizer, fixed_arguments, wanted_numbers
-from vcc_jax.training.plan import rate_schedule
-from vcc_jax.training.preparation import Prepared
 from vcc_jax.training.samplers import find_sampler
+from vcc_jax.training.schedule import rate_schedule
 from vcc_jax.training.validation import score_predictions
 from vcc_jax.user_code.bundle import blaming
 
@@ -36,7 +36,7 @@ def check_options(config: Config) -> None:
         log.info(f"train.optimizer brings its own {name}, so train.{name} is not used.")
 
 
-def check_options_on_data(prepared: Prepared) -> None:
+def check_options_on_data(prepared: TrainData) -> None:
     """Tries the sampler and the metrics, so that a mistake in them does not wait for the first validation."""
     with blaming("train.sampler", prepared.config.train.sampler):
         prepared.order.epoch(0)
@@ -50,7 +50,7 @@ def check_options_on_data(prepared: Prepared) -> None:
         log.info(f"The validation split gives no {name}, as with one class: the latest weights are the best.")
 
 
-def require_attention(prepared: Prepared, name: str, key: str) -> None:
+def require_attention(prepared: TrainData, name: str, key: str) -> None:
     """Refuses to choose by attention CC where there will be none. `key` is where the user asked for `name`."""
     if name != ATTENTION_CC:
         return

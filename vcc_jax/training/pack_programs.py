@@ -14,16 +14,16 @@ import jax.numpy as jnp
 from vcc_jax.batches.examples import DeviceExamples
 from vcc_jax.runtime.devices import AXIS
 from vcc_jax.runtime.executables import Executable, Signature
-from vcc_jax.training.joining import Joining
-from vcc_jax.training.program import Extras, Metrics, Program
+from vcc_jax.training.joining import FusedArrays
 from vcc_jax.training.sharing import Leaves, Sharing
+from vcc_jax.training.train_step import Metrics, StepArgs, TrainStep
 
 _KEPT = 8
 
 
 def _executable(
     function: Callable[..., object],
-    program: Program,
+    program: TrainStep,
     purpose: str,
     form: object,
     out_axes: tuple[None, int] | None = None,
@@ -42,7 +42,7 @@ def _executable(
 
 
 class Single(NamedTuple):
-    joining: Joining
+    joining: FusedArrays
     step: Executable
 
     def stand_ins(self, state: Signature) -> Leaves:
@@ -51,11 +51,11 @@ class Single(NamedTuple):
 
 
 @functools.lru_cache(maxsize=_KEPT)
-def single(program: Program, state: Signature, joins: bool) -> Single:
+def single(program: TrainStep, state: Signature, joins: bool) -> Single:
     leaves = jax.tree.leaves_with_path(state.stand_ins())
-    joining = Joining.of_state(leaves) if joins else Joining([None] * len(leaves))
+    joining = FusedArrays.of_state(leaves) if joins else FusedArrays([None] * len(leaves))
 
-    def train_step(joined: Leaves, examples: DeviceExamples, extras: Extras) -> tuple[object, Metrics]:
+    def train_step(joined: Leaves, examples: DeviceExamples, extras: StepArgs) -> tuple[object, Metrics]:
         new, metrics = program.train_step(state.structure.unflatten(joining.part(joined)), examples, extras)
         return joining.join(jax.tree.leaves(new)), metrics
 
@@ -69,7 +69,7 @@ class Cut(NamedTuple):
 
 
 @functools.lru_cache(maxsize=_KEPT)
-def cut(program: Program, arguments: Signature, differs: tuple[bool, ...]) -> Cut:
+def cut(program: TrainStep, arguments: Signature, differs: tuple[bool, ...]) -> Cut:
     sharing, form = Sharing(program, arguments.stand_ins(), differs), (str(arguments), differs)
     return Cut(
         sharing.is_own,
@@ -80,8 +80,8 @@ def cut(program: Program, arguments: Signature, differs: tuple[bool, ...]) -> Cu
 
 class Vectorised(NamedTuple):
     is_own: list[bool]
-    common: Joining
-    own: Joining  # Its arrays have a first axis for the runs, as have the metrics.
+    common: FusedArrays
+    own: FusedArrays  # Its arrays have a first axis for the runs, as have the metrics.
     step: Executable
 
     def stand_ins(self, state: Signature, lanes: int) -> tuple[Leaves, Leaves]:
@@ -103,13 +103,13 @@ def merged(own: Sequence[object], common: Sequence[object], is_own: Sequence[boo
 
 
 @functools.lru_cache(maxsize=_KEPT)
-def vectorised(program: Program, arguments: Signature, differs: tuple[bool, ...]) -> Vectorised:
+def vectorised(program: TrainStep, arguments: Signature, differs: tuple[bool, ...]) -> Vectorised:
     """vmap leaves alone what depends on no mapped input, so the common work is done once here too."""
     sharing = Sharing(program, arguments.stand_ins(), differs)
     whole, is_own = sharing.whole(), sharing.is_own
     given_differs = differs[len(is_own) :]
     state = jax.tree.leaves_with_path(arguments.stand_ins()[0])
-    own_joining, common_joining = map(Joining.of_state, own_and_common(state, is_own))
+    own_joining, common_joining = map(FusedArrays.of_state, own_and_common(state, is_own))
 
     def of_one_run(own: Leaves, common: Leaves, given: Leaves) -> tuple[object, Metrics]:
         new, metrics = whole(merged(own_joining.part(own), common_joining.part(common), is_own), given)
@@ -117,7 +117,7 @@ def vectorised(program: Program, arguments: Signature, differs: tuple[bool, ...]
         return (own_joining.join(new_own), common_joining.join(new_common)), metrics
 
     def train_step(
-        state: tuple[Leaves, Leaves], batches: list[DeviceExamples], extras: list[Extras]
+        state: tuple[Leaves, Leaves], batches: list[DeviceExamples], extras: list[StepArgs]
     ) -> tuple[object, Metrics]:
         by_leaf = zip(*map(jax.tree.leaves, zip(batches, extras, strict=True)), strict=True)
         given = [

@@ -18,9 +18,9 @@ from vcc_jax.runtime.devices import bytes_in, scratch_bytes
 from vcc_jax.runtime.executables import Signature
 from vcc_jax.training import pack_programs
 from vcc_jax.training.pack_programs import merged, own_and_common
-from vcc_jax.training.program import Extras, Metrics, State
 from vcc_jax.training.sharing import differing, differing_extras
-from vcc_jax.training.step import Step
+from vcc_jax.training.step import StageStep
+from vcc_jax.training.train_step import Metrics, State, StepArgs
 
 Batches = Mapping[
     int, DeviceExamples
@@ -28,7 +28,7 @@ Batches = Mapping[
 
 
 class Member(NamedTuple):
-    step: Step
+    step: StageStep
     state: State  # On the host.
     steps: range  # That it is to take.
 
@@ -67,7 +67,7 @@ class Pack(abc.ABC):
         fixed, for_each = self._bytes_needed(examples)
         return int((room - fixed) / (for_each + bytes_in(self._layout.stand_ins())))
 
-    def _extras(self, lane: int, offset: int) -> Extras:
+    def _extras(self, lane: int, offset: int) -> StepArgs:
         step, steps = self._steps[lane]
         return step.extras(steps[offset])
 
@@ -79,7 +79,7 @@ class Pack(abc.ABC):
     def _place(self, states: list[list]) -> None: ...
 
     @abc.abstractmethod
-    def _advance(self, batches: Batches, extras: Mapping[int, Extras]) -> dict[int, Result]: ...
+    def _advance(self, batches: Batches, extras: Mapping[int, StepArgs]) -> dict[int, Result]: ...
 
     @abc.abstractmethod
     def _leaves(self, lane: int) -> list: ...
@@ -102,7 +102,7 @@ class OneByOne(Pack):
     def _place(self, states: list[list]) -> None:
         self._states = [self.devices.replicate(self._form.joining.join(state)) for state in states]
 
-    def _advance(self, batches: Batches, extras: Mapping[int, Extras]) -> dict[int, Result]:
+    def _advance(self, batches: Batches, extras: Mapping[int, StepArgs]) -> dict[int, Result]:
         results = {}
         for lane, examples in batches.items():
             self._states[lane], metrics = self._form.step(self._states[lane], examples, extras[lane])
@@ -129,7 +129,7 @@ class CommonThenOwn(Pack):
         self._own = [self.devices.replicate(own) for own, _ in parts]
         self._common = self.devices.replicate(parts[0][1])
 
-    def _advance(self, batches: Batches, extras: Mapping[int, Extras]) -> dict[int, Result]:
+    def _advance(self, batches: Batches, extras: Mapping[int, StepArgs]) -> dict[int, Result]:
         first, results = min(batches), {}
         self._common, handed_on = self._cut.common(self._common, batches[first], extras[first])
         for lane, examples in batches.items():
@@ -166,7 +166,7 @@ class AllAtOnce(Pack):
         own = [self.devices.replicate(np.stack(lanes)) for lanes in by_array]
         self._state = own, self.devices.replicate(self._form.common.join(parts[0][1]))
 
-    def _advance(self, batches: Batches, extras: Mapping[int, Extras]) -> dict[int, Result]:
+    def _advance(self, batches: Batches, extras: Mapping[int, StepArgs]) -> dict[int, Result]:
         sources = [lane if lane in batches else min(batches) for lane in range(len(self._steps))]
         self._state, metrics = self._form.step(
             self._state, [batches[lane] for lane in sources], [extras[lane] for lane in sources]

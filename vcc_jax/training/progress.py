@@ -9,7 +9,7 @@ import jax
 from tqdm import tqdm
 
 from vcc_jax.runtime import hosts
-from vcc_jax.training.plan import Plan
+from vcc_jax.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Speedometer:
 class Progress:
     """The first step includes compilation, so speeds and the time left are measured without it."""
 
-    def __init__(self, name: str, steps: range, plan: Plan, score: str, runs: int = 1) -> None:
+    def __init__(self, name: str, steps: range, plan: Schedule, score: str, runs: int = 1) -> None:
         self._watched = ("loss", f"validation/{score}") if runs == 1 else ()
         self.speed = Speedometer(plan.config.train.batch_size)
         self._name, self._steps, self._total = name, steps, max(plan.steps, steps.stop)

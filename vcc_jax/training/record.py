@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from vcc_jax.batches.batch import Summary
+from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.cases.case import Case
 from vcc_jax.configuration.schema import Config
 from vcc_jax.records.ood import describe_appearance
@@ -18,8 +18,8 @@ from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import erase_paths
 from vcc_jax.runtime.run_files import describe, write_summary
 from vcc_jax.tables import column_key
-from vcc_jax.training.preparation import Prepared
-from vcc_jax.training.resuming import Course
+from vcc_jax.training.data import TrainData
+from vcc_jax.training.resuming import ResumePoint
 
 
 def with_stored_defaults(run: Run, config: Config) -> Config:
@@ -46,9 +46,9 @@ def bring_up_to_date(run: Run, cases: Sequence[Case], parent: Run | None = None)
 
 def write_launch(
     run: Run,
-    prepared: Prepared,
-    course: Course,
-    summary: Summary,
+    prepared: TrainData,
+    course: ResumePoint,
+    summary: DatasetStats,
     pretrained: tuple[Weights, ...],
     parent: Run | None,
 ) -> None:

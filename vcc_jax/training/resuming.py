@@ -6,14 +6,14 @@ from vcc_jax.errors import UserError
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.record import Extension
 from vcc_jax.runs.run import Run
-from vcc_jax.training.plan import Plan
+from vcc_jax.training.schedule import Schedule
 
 
 @dataclasses.dataclass(frozen=True)
-class Course:
+class ResumePoint:
     """A plan, and where a launch takes it up."""
 
-    plan: Plan
+    plan: Schedule
     saved_step: int
     extensions: tuple[Extension, ...] = ()  # Each change of the run's length, up to this launch.
 
@@ -35,7 +35,7 @@ def _has_lost_its_checkpoint(run: Run) -> bool:
     return record.pruned or logged > record.config["train"]["checkpoint_every"] or logged >= record.steps
 
 
-def is_finished(run: Run, course: Course) -> bool:
+def is_finished(run: Run, course: ResumePoint) -> bool:
     """Refuses a length that the run cannot reach from where it is."""
     steps, saved_step = course.plan.steps, course.saved_step
     fewest = max(saved_step, run.record.first_steps)
@@ -56,17 +56,17 @@ def is_finished(run: Run, course: Course) -> bool:
     )
 
 
-def continued(run: Run, course: Course) -> Course:
+def continued(run: Run, course: ResumePoint) -> ResumePoint:
     """Fits the course that a new run would take to the steps that this run has already taken."""
     record, straight, saved_step = run.record, course.plan, course.saved_step
     plan = dataclasses.replace(straight, first_steps=record.first_steps)
     if plan.steps == record.steps:
-        return Course(plan, saved_step, record.extensions)
+        return ResumePoint(plan, saved_step, record.extensions)
     old = dataclasses.replace(plan, config=load_config(plan.config, {"train.steps": record.steps}))
     if saved_step < old.stages()[0].stop:
         plan = straight  # No stage has ended, so all can take their share of the new length.
     if not saved_step:
-        return Course(plan, saved_step)
+        return ResumePoint(plan, saved_step)
     is_as_if_straight = old.takes_same_steps(straight, saved_step) and plan.stages() == straight.stages()
     extension = Extension(saved_step, record.steps, plan.steps, changed_schedule=not is_as_if_straight)
-    return Course(plan, saved_step, (*record.extensions, extension))
+    return ResumePoint(plan, saved_step, (*record.extensions, extension))

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 Places = Int[np.ndarray, " n"]
 # It takes the training cases' labels and any of `rng`, `seed` and `epoch`, and gives an epoch's places in them.
-Sampler = Callable[..., object]
+SamplerFunction = Callable[..., object]
 
 # Each use of random numbers has a stream of its own.
 _EPOCH, _SUBSET = 1, 2
@@ -50,14 +50,14 @@ def balanced(labels: Labels, rng: np.random.Generator) -> Places:
     return rng.permutation(np.concatenate(drawn))
 
 
-SAMPLERS: dict[str, Sampler] = {"shuffle": shuffle, "balanced": balanced}
+SAMPLERS: dict[str, SamplerFunction] = {"shuffle": shuffle, "balanced": balanced}
 
 
-def find_sampler(choice: str | Sampler) -> Sampler:
+def find_sampler(choice: str | SamplerFunction) -> Sampler:
     return choice if callable(choice) else choose(SAMPLERS, choice, "train.sampler")
 
 
-class Order:
+class Sampler:
     """The case at each position of the endless training stream. It depends on nothing but the seed."""
 
     def __init__(self, choice: str | Sampler, cases: Places, labels: Labels, seed: int) -> None:

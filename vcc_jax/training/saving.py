@@ -17,11 +17,11 @@ from vcc_jax.ops.platform import uses_cpu_kernels
 from vcc_jax.runs.evaluations import tidy_evaluations
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime import hosts
-from vcc_jax.runtime.checkpoint_metadata import Notes, RunningMeans, ValidationScores
-from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.checkpoint_metadata import CheckpointMetadata, RunningMeans, ValidationScores
+from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.runtime.method import Collection, Variables
-from vcc_jax.training.criterion import Criterion
-from vcc_jax.training.program import State
+from vcc_jax.training.monitor import Monitor
+from vcc_jax.training.train_step import State
 
 _UNAVERAGED = "unaveraged"
 
@@ -61,12 +61,12 @@ def _copied(tree: object) -> object:
 class Saver:
     """Every process calls it at the same steps, and one of them writes."""
 
-    def __init__(self, run: Run, criterion: Criterion) -> None:
-        self.run, self.latest, self.best = run, Slot(run.latest), Slot(run.best)
+    def __init__(self, run: Run, criterion: Monitor) -> None:
+        self.run, self.latest, self.best = run, CheckpointDir(run.latest), CheckpointDir(run.best)
         self.criterion = criterion
-        self.latest_notes = self.latest.notes() or Notes(step=0)
-        self.best_notes = self.best.notes() or Notes(step=0)
-        self._writing: dict[Slot, Future[None]] = {}
+        self.latest_notes = self.latest.notes() or CheckpointMetadata(step=0)
+        self.best_notes = self.best.notes() or CheckpointMetadata(step=0)
+        self._writing: dict[CheckpointDir, Future[None]] = {}
 
     @property
     def saved_step(self) -> int:
@@ -88,7 +88,7 @@ class Saver:
         return state._replace(**stored[_UNAVERAGED], average=state.variables)
 
     def save_latest(self, state: State, step: int, unlogged: RunningMeans) -> None:
-        notes = Notes(
+        notes = CheckpointMetadata(
             step, unlogged=dataclasses.replace(unlogged)
         )  # A copy, as training goes on adding to it.
         self._save(self.latest, _stored(state), notes, self._note_checkpoint)
@@ -100,7 +100,7 @@ class Saver:
 
     def keep_if_best(self, variables: Variables, step: int, scores: ValidationScores) -> None:
         if self._is_best(scores):
-            self.best_notes = Notes(step, scores)
+            self.best_notes = CheckpointMetadata(step, scores)
             self._save(self.best, variables, self.best_notes, lambda: tidy_evaluations(self.run))
 
     def _is_best(self, scores: ValidationScores) -> bool:
@@ -110,7 +110,13 @@ class Saver:
             return True
         return self.criterion.rank(scores.as_dict()) > self.criterion.rank(best)
 
-    def _save(self, slot: Slot, tree: Mapping[str, object], notes: Notes, then: Callable[[], None]) -> None:
+    def _save(
+        self,
+        slot: CheckpointDir,
+        tree: Mapping[str, object],
+        notes: CheckpointMetadata,
+        then: Callable[[], None],
+    ) -> None:
         if not _is_finite(tree):
             raise TrainingError(f"The weights or their statistics are not finite at step {notes.step}.")
         if not hosts.is_writer():

@@ -15,8 +15,8 @@ from jaxtyping import Array
 
 from vcc_jax.batches.examples import DeviceExamples
 from vcc_jax.runtime.dataflow import Atom, downstream, part_of, upstream
-from vcc_jax.training.program import Extras, Metrics, Program, State
-from vcc_jax.training.step import Step
+from vcc_jax.training.step import StageStep
+from vcc_jax.training.train_step import Metrics, State, StepArgs, TrainStep
 
 Leaves = list[Array]
 
@@ -29,7 +29,7 @@ def differing(trees: Sequence[object]) -> tuple[bool, ...]:
     )
 
 
-def differing_extras(steps: Sequence[Step], courses: Sequence[range]) -> tuple[bool, ...]:
+def differing_extras(steps: Sequence[StageStep], courses: Sequence[range]) -> tuple[bool, ...]:
     """For each leaf of the extras, whether it differs at any step. `courses` are the steps that each run takes."""
     first = [step.extras(course.start) for step, course in zip(steps, courses, strict=True)]
     numbers = np.zeros(len(jax.tree.leaves(first[0].numbers)), bool)
@@ -44,7 +44,7 @@ class Sharing:
     """`differs` has a flag for each leaf of the step's three arguments, as they are at the first step."""
 
     def __init__(
-        self, program: Program, arguments: tuple[State, DeviceExamples, Extras], differs: Sequence[bool]
+        self, program: TrainStep, arguments: tuple[State, DeviceExamples, StepArgs], differs: Sequence[bool]
     ) -> None:
         state, examples, extras = arguments
         self._trace(dataclasses.replace(program, keeps_parts_apart=True), state, examples, extras)
@@ -58,7 +58,7 @@ class Sharing:
             self._own = downstream(step, [*self._own, *turned])
         self.is_own = [old in self._own for old in self._old]  # For each leaf of the state.
 
-    def _trace(self, program: Program, *arguments: object) -> None:
+    def _trace(self, program: TrainStep, *arguments: object) -> None:
         def capture(*of_one_device: object) -> None:
             traced, shapes = jax.make_jaxpr(program.train_step, return_shape=True)(*of_one_device)
             self._traced, self._metrics_tree = traced, jax.tree.structure(shapes[1])
@@ -88,13 +88,13 @@ class Sharing:
         in_order = itertools.chain(step.invars, *(equation.outvars for equation in step.eqns))
         return [value for value in in_order if value in needed]
 
-    def common_part(self) -> Callable[[Leaves, DeviceExamples, Extras], tuple[Leaves, Leaves]]:
+    def common_part(self) -> Callable[[Leaves, DeviceExamples, StepArgs], tuple[Leaves, Leaves]]:
         """From the common state to its successor, and what the own part needs."""
         new = self._of_state(self._new, own=False)
         inputs = [*self._of_state(self._old, own=False), *self._given]
         compute = part_of(self._traced, inputs, [*new, *self._handed_on()])
 
-        def common_part(common: Leaves, examples: DeviceExamples, extras: Extras) -> tuple[Leaves, Leaves]:
+        def common_part(common: Leaves, examples: DeviceExamples, extras: StepArgs) -> tuple[Leaves, Leaves]:
             results = compute(jax.tree.leaves((common, examples, extras)))
             return results[: len(new)], results[len(new) :]
 
@@ -112,7 +112,7 @@ class Sharing:
         compute = part_of(self._traced, inputs, [*new, *self._metrics], prints=True)
 
         def own_part(
-            own: Leaves, on_device: tuple[Leaves, DeviceExamples], replicated: tuple[Extras, Leaves]
+            own: Leaves, on_device: tuple[Leaves, DeviceExamples], replicated: tuple[StepArgs, Leaves]
         ) -> tuple[Leaves, Metrics]:
             results = compute(jax.tree.leaves((own, on_device, replicated)))
             return results[: len(new)], jax.tree.unflatten(self._metrics_tree, results[len(new) :])

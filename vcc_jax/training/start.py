@@ -10,7 +10,7 @@ from vcc_jax.errors import UserError
 from vcc_jax.layers.context import logging_notices
 from vcc_jax.runs.record import Weights
 from vcc_jax.runs.run import Run
-from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.weights.pretrained import (
     Part,
@@ -75,7 +75,7 @@ def starting_variables(
         return variables, tuple(
             Weights(entry["target"], entry["source"], entry["sha256"]) for entry in loaded
         )
-    checkpoint = Slot(weights.best).read()
+    checkpoint = CheckpointDir(weights.best).read()
     variables = _from_run(method, variables, weights, checkpoint.arrays, classes)
     notes = checkpoint.notes
     origin = Weights("all", str(weights), notes.checksum, notes.step, weights.record.pretrained)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from vcc_jax.batches.augment import bind_augmentations
-from vcc_jax.batches.batch import Summary
+from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.batches.examples import blank_summary
 from vcc_jax.configuration.keys import holds_code
 from vcc_jax.runs.fingerprints import compilation_key
@@ -17,22 +17,24 @@ from vcc_jax.runtime.executables import Signature
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.terms import Terms
 from vcc_jax.training.optimizers import find_optimizer, initial_state
-from vcc_jax.training.plan import Plan, Stage
-from vcc_jax.training.program import Extras, Program, State, split_params
+from vcc_jax.training.schedule import Schedule, Stage
+from vcc_jax.training.train_step import State, StepArgs, TrainStep, split_params
 
 log = logging.getLogger(__name__)
 
 
 @functools.lru_cache(maxsize=64)
-def _first_equal(program: Program) -> Program:
+def _first_equal(program: TrainStep) -> TrainStep:
     """Equal programs become one object, which keeps what tracing it has shown."""
     return program
 
 
-class Step:
+class StageStep:
     """Of one stage of a plan. A `Pack` runs it. Make it within `method.numerics()`."""
 
-    def __init__(self, method: Method, plan: Plan, stage: Stage, devices: Devices, summary: Summary) -> None:
+    def __init__(
+        self, method: Method, plan: Schedule, stage: Stage, devices: Devices, summary: DatasetStats
+    ) -> None:
         config, train = plan.config, plan.config.train
         self.plan, self.stage, self.devices = plan, stage, devices
         method, self.model_numbers = method.with_model(**stage.model).split_traced()
@@ -46,7 +48,7 @@ class Step:
             *(hook.function for hook in (*terms.all, *augmentations)),
             find_optimizer(train.optimizer),
         ]
-        program = Program(
+        program = TrainStep(
             method=method,
             terms=terms,
             augmentations=tuple(augmentations),
@@ -65,7 +67,7 @@ class Step:
         self._options = devices.replicate(method.cast(options))
 
     @classmethod
-    def for_tracing(cls, method: Method, plan: Plan, stage: Stage) -> Self:
+    def for_tracing(cls, method: Method, plan: Schedule, stage: Stage) -> Self:
         """On one device, with a made-up summary."""
         summary = blank_summary(method.canvas, method.model.classes)
         return cls(method, plan, stage, Devices(tuple(jax.local_devices()[:1])), summary)
@@ -78,9 +80,9 @@ class Step:
         average = None if self.plan.config.train.ema is None else variables
         return State(variables["params"], variables["batch_stats"], optimizer, average)
 
-    def extras(self, step: int) -> Extras:
+    def extras(self, step: int) -> StepArgs:
         cast = self.program.method.cast
-        return Extras(
+        return StepArgs(
             numbers=cast(self.plan.numbers(self.stage, step)),
             model=cast(self.model_numbers),
             options=self._options,
@@ -89,7 +91,7 @@ class Step:
             summary=self._summary,
         )
 
-    def can_pack_with(self, other: "Step") -> bool:
+    def can_pack_with(self, other: "StageStep") -> bool:
         """Whether one compiled step serves both."""
         is_alike = self.program == other.program and self.slots.shape == other.slots.shape
         return is_alike and self._extras_signature == other._extras_signature

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from vcc_jax.layers.context import is_below
 from vcc_jax.ops.platform import materialise, uses_cpu_kernels
-from vcc_jax.training.joining import Joining, small_kind
+from vcc_jax.training.joining import FusedArrays, small_kind
 from vcc_jax.training.optimizers import Params
 
 _SMALL_ARRAY = 2**14  # Entries.
@@ -59,7 +59,7 @@ class Stacks:
 
     def __init__(self, params: Params, parts: Iterable[str]) -> None:
         self._paths, parts = sorted(params), list(parts)
-        self._joining = Joining(
+        self._joining = FusedArrays(
             [small_kind(params[path], [is_below([path], [part]) for part in parts]) for path in self._paths]
         )
         self._firsts = [self._paths[place] for place in self._joining.firsts]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vcc_jax.batches.batch import Summary
+from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.batches.examples import Example
 from vcc_jax.errors import TrainingError
 from vcc_jax.evaluation.attention import attention_cc
@@ -13,13 +13,13 @@ from vcc_jax.runtime.method import Variables
 from vcc_jax.runtime.terms_on_split import TermScorer, TermSums
 from vcc_jax.scoring.metrics import Probabilities, unweighted
 from vcc_jax.scoring.own_metrics import own_metric_value
-from vcc_jax.training.criterion import ATTENTION_CC, Scores
-from vcc_jax.training.plan import Stage
-from vcc_jax.training.preparation import Prepared
+from vcc_jax.training.data import TrainData
+from vcc_jax.training.monitor import ATTENTION_CC, Scores
+from vcc_jax.training.schedule import Stage
 from vcc_jax.user_code.bundle import blaming
 
 
-def score_predictions(prepared: Prepared, log_probabilities: Probabilities) -> Scores:
+def score_predictions(prepared: TrainData, log_probabilities: Probabilities) -> Scores:
     """The task's metrics and thresholds, and the config's own metrics."""
     task, labels = prepared.dataset.task, prepared.labels("validation")
     probabilities = task.normalise(np.exp(log_probabilities))
@@ -32,11 +32,11 @@ def score_predictions(prepared: Prepared, log_probabilities: Probabilities) -> S
 
 
 def validate(
-    prepared: Prepared,
+    prepared: TrainData,
     examples: Loader,
     stage: Stage,
     devices: Devices,
-    summary: Summary,
+    summary: DatasetStats,
     variables: Variables,
     step: int,
 ) -> ValidationScores:

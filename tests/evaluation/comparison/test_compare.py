@@ -13,7 +13,7 @@ from vcc_jax import UserError, compare, compare_groups
 from vcc_jax.cli.main import main
 from vcc_jax.evaluation.comparison.formats import format_comparison
 from vcc_jax.files import write_csv, write_json
-from vcc_jax.runs.evaluations import Kind, ScoredWeights, save_evaluation
+from vcc_jax.runs.evaluations import EvalSpec, ScoredWeights, save_evaluation
 from vcc_jax.runs.predictions import Predictions, write_predictions
 from vcc_jax.runs.run import Run
 from vcc_jax.scoring import intervals
@@ -21,7 +21,7 @@ from vcc_jax.scoring import intervals
 CLASSES = ["ill", "normal"]
 LABELS = np.arange(120) % 2
 ILL = LABELS == 0
-PLAIN = Kind()
+PLAIN = EvalSpec()
 
 
 def scores_of(skill, seed):
@@ -193,7 +193,10 @@ def test_three_classes_and_one_class_present(make_run):
         ({"rows": range(119)}, "different cases: 1 of .* 'case119'"),
         ({"labels": 1 - LABELS}, "label of case 'case0' is 'ill' in .* but 'normal'"),
         ({"extra": {"image_sha256": ["b"] * 120}}, "image of case 'case0'"),
-        ({"splits": ["validation"] * 120, "kind": Kind("validation")}, "test split, but .* validation split"),
+        (
+            {"splits": ["validation"] * 120, "kind": EvalSpec("validation")},
+            "test split, but .* validation split",
+        ),
         ({"splits": ["train", "validation"] * 60}, "no case of the split 'test'"),
         ({"classes": ["sick", "normal"]}, "has the classes sick, normal"),
         ({"record": {"positive": 1}}, "disagree on which class is positive"),
@@ -244,10 +247,10 @@ def test_seeds_that_differ_in_what_changes_no_result_are_one_method(make_run, in
 @pytest.mark.parametrize(
     ("kind", "words"),
     [
-        (Kind(gaze=True), "with gaze"),
-        (Kind(checkpoint="latest"), "latest checkpoint"),
-        (Kind(overrides=("model.alpha=0",)), "model.alpha=0"),
-        (Kind(own_data=False), "other data"),
+        (EvalSpec(gaze=True), "with gaze"),
+        (EvalSpec(checkpoint="latest"), "latest checkpoint"),
+        (EvalSpec(overrides=("model.alpha=0",)), "model.alpha=0"),
+        (EvalSpec(own_data=False), "other data"),
     ],
 )
 def test_another_kind_of_evaluation_is_labelled_and_never_mixed_with_the_plain_one(make_run, kind, words):
@@ -268,19 +271,19 @@ def test_a_split_is_found_among_a_runs_evaluations(make_run):
     run, halves = make_run(), ["validation"] * 60 + ["test"] * 60
     with pytest.raises(UserError, match="no plain evaluation of the validation split"):
         compare([run], split="validation")
-    evaluate(run, predictions_of(scores_of(6, 0), splits=["validation"] * 120), Kind("validation"))
+    evaluate(run, predictions_of(scores_of(6, 0), splits=["validation"] * 120), EvalSpec("validation"))
     result = compare([run], split="validation")
     assert "validation split" in result["label"]
     assert area(result) == pytest.approx(roc_auc_score(ILL, scores_of(6, 0)))
-    result = compare([make_run(splits=halves, kind=Kind("all")), make_run("b", rows=range(60, 120))])
+    result = compare([make_run(splits=halves, kind=EvalSpec("all")), make_run("b", rows=range(60, 120))])
     assert (result["n"], result["label"]) == (60, None)
 
 
 def test_scores_of_replaced_weights_are_refused(make_run):
     run = make_run()
-    with_gaze = evaluate(run, predictions_of(scores_of(6, 0)), Kind(gaze=True))
+    with_gaze = evaluate(run, predictions_of(scores_of(6, 0)), EvalSpec(gaze=True))
     note_checkpoint(Run(run).best, 9)
-    evaluate(run, predictions_of(scores_of(1, 0)), Kind(own_data=False), step=9)
+    evaluate(run, predictions_of(scores_of(1, 0)), EvalSpec(own_data=False), step=9)
     for path in (run, run / "predictions.csv", with_gaze):
         with pytest.raises(UserError, match=r"step 5, but the run has trained on.*vcc evaluate"):
             compare([path])

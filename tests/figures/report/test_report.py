@@ -17,7 +17,7 @@ from support.untrained import bag_run
 import vcc_jax
 from vcc_jax.figures.report import plots
 from vcc_jax.figures.report.entries import read_sources
-from vcc_jax.runs.evaluations import Kind, ScoredWeights, save_evaluation
+from vcc_jax.runs.evaluations import EvalSpec, ScoredWeights, save_evaluation
 from vcc_jax.runs.predictions import Predictions, read_predictions
 from vcc_jax.runs.record import Weights
 from vcc_jax.runs.run import Run
@@ -27,7 +27,7 @@ from vcc_jax.sweeps.plots import trials_against
 from vcc_jax.sweeps.portable import without_folders
 from vcc_jax.sweeps.results import SweepResults
 
-PLAIN = Kind()
+PLAIN = EvalSpec()
 HOSTILE = ("<script>document.title='x'</script>", r"_$\oops$ & =1", '"><img src=x>\x07')
 
 
@@ -212,7 +212,7 @@ def test_a_sweeps_trials_are_drawn_by_the_score_that_chose(
 
 def test_another_kind_of_evaluation_is_labelled_and_never_mixed_with_the_plain_one(tmp_path):
     plain, both = (write_run(tmp_path / name, preset()) for name in ("plain", "both"))
-    write_run(both, preset(), skill=3, kind=Kind(gaze=True))
+    write_run(both, preset(), skill=3, kind=EvalSpec(gaze=True))
     with_gaze = both / "evaluations" / "test-gaze"
     assert [entry.scored.kind for entry in read_sources([plain, both])[0]] == [PLAIN] * 2
     with pytest.raises(vcc_jax.UserError, match=r"with gaze.*one kind"):

@@ -11,7 +11,7 @@ from vcc_jax.losses.registry import bind_term
 from vcc_jax.models.backbones.registry import build_backbone
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.method import Method
-from vcc_jax.training.plan import Plan
+from vcc_jax.training.schedule import Schedule
 
 PRESETS = ["dcamil_dr", "ab_mil", "clam", "dsmil", "la_mil", "loss_attention", "mil_vt", "ms_da_mil"]
 OVERRIDES = {"clam": {"loss.instance.extremes": 2}, "la_mil": {"model.neighbourhoods": (2, 3)}}
@@ -48,7 +48,7 @@ def scattered(batch, seed):
 def stage_of(preset, index):
     """The variables, and a function to the loss and all else that a training step makes."""
     config = vcc_jax.get_config(preset, TINY_BAG | OVERRIDES.get(preset, {}))
-    method, stage = Method.from_config(config, 2, ROWS), Plan(load_config(config), 10, 10).stages()[index]
+    method, stage = Method.from_config(config, 2, ROWS), Schedule(load_config(config), 10, 10).stages()[index]
     terms = [bind_term(name, config.loss[name].to_dict()) for name in stage.terms]
 
     def forward(params, statistics, batch):

@@ -11,7 +11,7 @@ from vcc_jax.batches.inputs import CaseExamples
 from vcc_jax.errors import UserError
 from vcc_jax.records import case_rows
 from vcc_jax.runs.predictions import read_predictions
-from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.checkpoints import CheckpointDir
 
 # Padding in every bag, and a batch that four devices do not divide.
 EXACT = TINY_BAG | {
@@ -43,7 +43,7 @@ def test_one_and_four_devices_agree(run, fundus, tmp_path):
     other = type(run)(tmp_path)
     assert {"loss/cls", "loss/contrastive", "loss/domain"} <= losses(run)[0].keys()
     assert_same(losses(other), losses(run))
-    assert_same(Slot(other.latest).arrays(), Slot(run.latest).arrays())
+    assert_same(CheckpointDir(other.latest).arrays(), CheckpointDir(run.latest).arrays())
 
 
 def test_predict_builds_the_bag_of_training_and_reports_both_heads(run, fundus, capsys):
@@ -102,7 +102,7 @@ def test_ms_da_mil_trains_in_two_stages_and_resumes_in_either(fundus, tmp_path):
         pass
 
     def stop(step, scores):
-        states[step] = Slot(tmp_path / "parts" / "checkpoints" / "latest").arrays()
+        states[step] = CheckpointDir(tmp_path / "parts" / "checkpoints" / "latest").arrays()
         raise Stop
 
     for step in range(1, 5):  # Within the first stage, at its end, and within the second.
@@ -111,7 +111,7 @@ def test_ms_da_mil_trains_in_two_stages_and_resumes_in_either(fundus, tmp_path):
         if step == 2:
             with pytest.raises(UserError, match="no best checkpoint"):
                 vcc_jax.load(tmp_path / "parts")
-    assert_same(states[4], Slot(whole.latest).arrays(), 0)
+    assert_same(states[4], CheckpointDir(whole.latest).arrays(), 0)
     assert losses(type(whole)(tmp_path / "parts")) == losses(whole)
 
     def changed(before, after):
@@ -121,7 +121,7 @@ def test_ms_da_mil_trains_in_two_stages_and_resumes_in_either(fundus, tmp_path):
     first = {"backbone", "window_head", "surround_head", "window_domain_net", "surround_domain_net"}
     assert changed(states[1], states[2]) == first
     assert changed(states[2], states[4]) == {"joint_head"}
-    assert Slot(whole.best).step() > 2
+    assert CheckpointDir(whole.best).step() > 2
 
 
 def test_the_decisive_patch_is_ranked_first(tmp_path):

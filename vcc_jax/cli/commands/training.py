@@ -33,14 +33,14 @@ def run_train(args: argparse.Namespace) -> None:
 
     from vcc_jax.evaluation.display import format_number
     from vcc_jax.runtime import hosts
-    from vcc_jax.runtime.checkpoints import Slot
-    from vcc_jax.training.criterion import Criterion
-    from vcc_jax.training.launch import train
+    from vcc_jax.runtime.checkpoints import CheckpointDir
+    from vcc_jax.training.monitor import Monitor
+    from vcc_jax.training.train import train
 
     join_hosts(args)
     trained = train(config, data=args.data, out=args.out, devices=args.devices)
-    if hosts.is_writer() and (best := Slot(trained.best).notes()) and best.scores:
-        name = Criterion.of(config.train.select, config).name
+    if hosts.is_writer() and (best := CheckpointDir(trained.best).notes()) and best.scores:
+        name = Monitor.of(config.train.select, config).name
         score = format_number(best.scores.as_dict().get(name))
         print(
             f"{trained}: the best validation {'AUC' if name == 'auc' else name} is {score}, at step {best.step}."

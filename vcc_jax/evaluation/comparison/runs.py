@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 
 from vcc_jax.errors import UserError
 from vcc_jax.runs.aliases import align_ids
-from vcc_jax.runs.evaluations import KEPT_APART, RESULT_NAME, Evaluation, Kind, read_evaluation
+from vcc_jax.runs.evaluations import KEPT_APART, RESULT_NAME, EvalSpec, Evaluation, read_evaluation
 from vcc_jax.runs.identity import Experiment
 from vcc_jax.runs.predictions import FILE_NAME, Predictions, read_predictions
 from vcc_jax.runs.run import Run
@@ -27,12 +27,12 @@ def evaluation_for(run: Run, split: str | None = None) -> Evaluation | None:
     Without a `split`, that is the test results or else the run's only evaluation.
     """
     kept = sorted(kept_evaluations(run), key=lambda found: found.is_stale)
-    plain = [found for found in kept if found.kind == Kind(split=split or "test")]
+    plain = [found for found in kept if found.kind == EvalSpec(split=split or "test")]
     if plain and not plain[0].is_stale:
         return plain[0]
     covering = [found for found in kept if split is None or found.kind.split in (split, "all")]
     current = [found for found in covering if not found.is_stale]
-    whole = [found for found in current if found.kind == Kind(split="all")]
+    whole = [found for found in current if found.kind == EvalSpec(split="all")]
     if whole:
         return whole[0]
     if plain:
@@ -42,12 +42,12 @@ def evaluation_for(run: Run, split: str | None = None) -> Evaluation | None:
     return covering[0] if covering and not current else None
 
 
-def narrowed(kind: Kind, split: str) -> Kind:
+def narrowed(kind: EvalSpec, split: str) -> EvalSpec:
     """The test rows of an evaluation of all splits are of the same kind as a test evaluation."""
     return dataclasses.replace(kind, split=split) if split else kind
 
 
-def common_kind(kinds: Mapping[Path, Kind]) -> Kind | None:
+def common_kind(kinds: Mapping[Path, EvalSpec]) -> EvalSpec | None:
     """The one kind that these evaluations share. None if there are none."""
     examples = {kind: path for path, kind in kinds.items()}
     if len(examples) > 1:
@@ -60,7 +60,7 @@ def common_kind(kinds: Mapping[Path, Kind]) -> Kind | None:
     return next(iter(examples), None)
 
 
-def label_of(kind: Kind | None) -> str | None:
+def label_of(kind: EvalSpec | None) -> str | None:
     """What has to be said beside the scores of any evaluation but the plain one."""
     return None if kind is None or kind.is_plain else f"Not the plain test evaluation: {kind.describe()}."
 
@@ -72,7 +72,7 @@ class ScoredRun:
     path: Path
     name: str
     predictions: Predictions
-    kind: Kind | None = None  # None where nothing records how the predictions were made.
+    kind: EvalSpec | None = None  # None where nothing records how the predictions were made.
     pretraining: str = "unknown"
     positive_class: str | None = None
     experiment: Experiment | None = None

@@ -9,7 +9,7 @@ from vcc_jax.errors import UserError
 from vcc_jax.evaluation.comparison.runs import common_kind, evaluation_for
 from vcc_jax.figures.subjects import run_names
 from vcc_jax.runs.aliases import align_ids
-from vcc_jax.runs.evaluations import Evaluation, Kind, evaluation_of_split, read_evaluation
+from vcc_jax.runs.evaluations import EvalSpec, Evaluation, evaluation_of_split, read_evaluation
 from vcc_jax.runs.identity import Experiment
 from vcc_jax.runs.predictions import Predictions
 from vcc_jax.runs.run import Run
@@ -85,7 +85,7 @@ def _run_at(path: Path) -> tuple[Run, Evaluation | None]:
     return named.run, named
 
 
-def kind_of(entries: Sequence[Entry]) -> Kind | None:
+def kind_of(entries: Sequence[Entry]) -> EvalSpec | None:
     return common_kind({entry.scored.folder: entry.scored.kind for entry in entries if entry.scored})
 
 
@@ -102,6 +102,6 @@ def read_sources(paths: Sequence[Path]) -> tuple[list[Entry], list[SweepResults]
         entries += _entries_of(sweep, f"{sweep.path.resolve().name}: " if len(paths) > 1 else "")
     if len(entries) > MAX_RUNS:
         raise UserError(f"These are {len(entries):,} runs; the limit for one report is {MAX_RUNS}.")
-    kinds = {sweep.path: Kind() for sweep in sweeps if sweep.comparison}
+    kinds = {sweep.path: EvalSpec() for sweep in sweeps if sweep.comparison}
     common_kind(kinds | {entry.scored.folder: entry.scored.kind for entry in entries if entry.scored})
     return entries, sweeps

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from vcc_jax.batches.examples import DeviceExamples
 from vcc_jax.batches.inputs import CaseExamples, number_domains
-from vcc_jax.batches.loader import Feed
-from vcc_jax.batches.sampler import Draws
+from vcc_jax.batches.loader import DataLoader
+from vcc_jax.batches.sampler import BatchSampler
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError
 from vcc_jax.records.columns import columns_fingerprint, find_categories
@@ -19,14 +19,14 @@ from vcc_jax.records.sources import Data
 from vcc_jax.runtime.feature_cache import Loader, with_features
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.scoring.metrics import Labels
-from vcc_jax.training.criterion import Criterion
-from vcc_jax.training.plan import Plan, Stage, total_steps
-from vcc_jax.training.samplers import Order, training_subset
-from vcc_jax.training.step import Step
+from vcc_jax.training.monitor import Monitor
+from vcc_jax.training.samplers import Sampler, training_subset
+from vcc_jax.training.schedule import Schedule, Stage, total_steps
+from vcc_jax.training.step import StageStep
 
 
 @dataclasses.dataclass(frozen=True)
-class Prepared:
+class TrainData:
     """Its properties are worked out on first use, so that a sweep can prepare many configs quickly."""
 
     config: Config
@@ -36,10 +36,10 @@ class Prepared:
     domains: int
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> Schedule:
         """Of a run that starts now."""
         cases = len(self.subset.indices("train"))
-        return Plan(self.config, cases, first_steps=total_steps(self.config, cases))
+        return Schedule(self.config, cases, first_steps=total_steps(self.config, cases))
 
     @functools.cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -58,9 +58,9 @@ class Prepared:
         return CaseExamples(controlled, self.method.input, self.categories)
 
     @property
-    def criterion(self) -> Criterion:
+    def criterion(self) -> Monitor:
         """What picks the checkpoint."""
-        return Criterion.of(self.config.train.select, self.config)
+        return Monitor.of(self.config.train.select, self.config)
 
     def labels(self, split: str) -> Labels:
         return self.subset.task.encode(
@@ -68,9 +68,9 @@ class Prepared:
         )
 
     @functools.cached_property
-    def order(self) -> Order:
+    def order(self) -> Sampler:
         cases = self.subset.indices("train")
-        return Order(self.config.train.sampler, cases, self.labels("train"), self.config.seed)
+        return Sampler(self.config.train.sampler, cases, self.labels("train"), self.config.seed)
 
     def with_features(
         self, split: str, stage: Stage, variables: Variables, examples: Loader | None = None
@@ -81,7 +81,7 @@ class Prepared:
         return with_features(load, cases, method, variables, stage.freeze, training=split == "train")
 
     def batches(
-        self, step: Step, steps: range, variables: Variables
+        self, step: StageStep, steps: range, variables: Variables
     ) -> contextlib.AbstractContextManager[Iterator[DeviceExamples]]:
         """The training batches of `steps`, on the devices and laid out as `step` takes them.
 
@@ -94,12 +94,12 @@ class Prepared:
             return examples if is_augmented else self.with_features("train", step.stage, variables, examples)
 
         train = self.config.train
-        draws = Draws(self.order, step.slots, train.batch_size, self.config.seed)
-        feed = Feed(self.dataset, self.examples, add_features, draws, step.devices.local_mesh)
+        draws = BatchSampler(self.order, step.slots, train.batch_size, self.config.seed)
+        feed = DataLoader(self.dataset, self.examples, add_features, draws, step.devices.local_mesh)
         return feed.batches(steps, train.loading)
 
 
-def prepare(config: Config, data: Data) -> Prepared:
+def prepare(config: Config, data: Data) -> TrainData:
     """Builds the method for the data's classes, and refuses data that it cannot train on.
 
     Call `check_config` first, since opening a folder can take minutes.
@@ -114,4 +114,4 @@ def prepare(config: Config, data: Data) -> Prepared:
     method = Method.from_config(config, len(dataset.classes), domains, type(dataset.task))
     used = [case for case in subset.cases if case.split in ("train", "validation")]
     method.require_gaze([case.id for case in used if not case.has_gaze])
-    return Prepared(config, dataset, subset, method, domains)
+    return TrainData(config, dataset, subset, method, domains)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vcc_jax.configuration.schema import Config, StageConfig, TermConfig
 from vcc_jax.errors import UserError, choose
-from vcc_jax.training.optimizers import OptimizerNumbers, wanted_numbers
+from vcc_jax.training.optimizers import OptimizerHyperparams, wanted_numbers
 
 FINAL_RATE = 0.01  # Where cosine and linear schedules end, as a share of the rate.
 _ROUNDING = 1e-9  # An epoch that ends exactly on a step must not be rounded into the next one.
@@ -46,10 +46,10 @@ class Stage:
         return self.stop - self.start
 
 
-class Numbers(NamedTuple):
+class Hyperparams(NamedTuple):
     """What changes from step to step."""
 
-    optimizer: OptimizerNumbers
+    optimizer: OptimizerHyperparams
     weights: dict[str, float]  # Of the terms.
     progress: float  # The share of the stage that has run.
     average_share: float | None = None  # Of the new weights in the average, with `train.ema`.
@@ -81,7 +81,7 @@ def rate_schedule(choice: str | Callable[[float], float]) -> Callable[[float, fl
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Schedule:
     """The stages start where they would in a run of `first_steps`. Further steps lengthen the last stage."""
 
     config: Config
@@ -116,10 +116,10 @@ class Plan:
             start = stop
         return [*stages[:-1], dataclasses.replace(stages[-1], stop=self.steps)]
 
-    def takes_same_steps(self, other: "Plan", steps: int) -> bool:
+    def takes_same_steps(self, other: "Schedule", steps: int) -> bool:
         """Whether both plans give the first `steps` steps the same rates and weights."""
 
-        def schedule(plan: Plan) -> Iterator[object]:
+        def schedule(plan: Schedule) -> Iterator[object]:
             for stage in plan.stages():
                 for step in range(stage.start, min(stage.stop, steps)):
                     numbers = plan.numbers(stage, step)
@@ -174,11 +174,11 @@ class Plan:
             )
         return float(rate * warming * factor)
 
-    def numbers(self, stage: Stage, step: int) -> Numbers:
+    def numbers(self, stage: Stage, step: int) -> Hyperparams:
         """After `step` steps of the run."""
         train, done = self.config.train, step - stage.start
         progress = min(1.0, done / stage.length)
-        optimizer = OptimizerNumbers(
+        optimizer = OptimizerHyperparams(
             learning_rate=self.learning_rate(stage, done),
             momentum=float(train.momentum),
             weight_decay=float(train.weight_decay) if train.weight_decay else None,
@@ -189,4 +189,4 @@ class Plan:
         weights = {name: term_weight(name, self.config.loss[name], progress) for name in stage.terms}
         # Each step counts `ema` times the next. The starting weights, which would hold a short run back, do not.
         share = None if train.ema is None else (1 - train.ema) / (1 - train.ema ** (done + 1))
-        return Numbers(optimizer, weights, progress, share)
+        return Hyperparams(optimizer, weights, progress, share)

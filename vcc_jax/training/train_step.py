@@ -14,7 +14,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from vcc_jax.batches.augment import BoundAugmentation
-from vcc_jax.batches.batch import Batch, Summary
+from vcc_jax.batches.batch import Batch, DatasetStats
 from vcc_jax.batches.examples import DeviceExamples
 from vcc_jax.batches.hooks import TracedOptions
 from vcc_jax.errors import UserError, suggest
@@ -26,11 +26,11 @@ from vcc_jax.ops.platform import uses_cpu_kernels
 from vcc_jax.runtime.devices import AXIS, Devices, Tree
 from vcc_jax.runtime.method import Collection, Method, Variables
 from vcc_jax.runtime.program_names import NOT_IN_NAME
-from vcc_jax.runtime.terms import Pass, Terms, example_keys
+from vcc_jax.runtime.terms import LossContext, Terms, example_keys
 from vcc_jax.runtime.whole_batch import gather_batch, gather_rows, own_share
-from vcc_jax.training.joining import Joining
+from vcc_jax.training.joining import FusedArrays
 from vcc_jax.training.optimizers import MakeOptimizer, build_optimizer
-from vcc_jax.training.plan import Numbers
+from vcc_jax.training.schedule import Hyperparams
 from vcc_jax.training.updates import Stacks, global_norm, in_own_layout, summed_in_buckets
 
 Params = dict[str, Array]  # By path, such as "classifier/stem/layer0/conv/kernel".
@@ -53,15 +53,15 @@ class State(NamedTuple):
         return {"params": self.params, "batch_stats": self.batch_stats}
 
 
-class Extras(NamedTuple):
+class StepArgs(NamedTuple):
     """A step's arguments besides its state and batch. New values need no new compilation."""
 
-    numbers: Numbers
+    numbers: Hyperparams
     model: dict[str, float]  # The model's traced fields.
     options: dict[str, TracedOptions]  # Of the terms and augmentations, by their keys.
     seed: np.uint32
     step: np.uint32
-    summary: Summary
+    summary: DatasetStats
 
 
 def split_params(params: Collection, freeze: tuple[str, ...]) -> tuple[Params, Params]:
@@ -90,7 +90,7 @@ def _on_gradient(callback: Callable[[], None]) -> Callable[[Array], Array]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Program:
+class TrainStep:
     """All that shapes the compiled step. The numbers that sweeps vary are its arguments instead."""
 
     method: Method
@@ -121,7 +121,7 @@ class Program:
         )
         return own_share(whole, len(batch.valid))
 
-    def batch(self, examples: DeviceExamples, extras: Extras, keys: PRNGKeyArray) -> Batch:
+    def batch(self, examples: DeviceExamples, extras: StepArgs, keys: PRNGKeyArray) -> Batch:
         """This device's share of a microbatch, augmented and normalised."""
         augmentations = [each.with_traced(extras.options[each.key]) for each in self.augmentations]
         batch = self.method.plain_batch(examples, extras.summary)
@@ -135,8 +135,8 @@ class Program:
         return batch
 
     def run_model(
-        self, params: Params, statistics: Collection, examples: DeviceExamples, extras: Extras
-    ) -> tuple[Pass, Collection]:
+        self, params: Params, statistics: Collection, examples: DeviceExamples, extras: StepArgs
+    ) -> tuple[LossContext, Collection]:
         """This device's pass over one microbatch, and the new running statistics."""
         root = jax.random.key(extras.seed)
 
@@ -162,10 +162,10 @@ class Program:
         variables: Variables = {"params": unflatten_dict(params, sep="/"), "batch_stats": statistics}
         method = self.method.with_model(**extras.model)
         outputs, statistics = method.run_in_training(variables, batch, context, examples.get("stored"))
-        return Pass(method, variables, context, batch, outputs, keys(_TERMS)), statistics
+        return LossContext(method, variables, context, batch, outputs, keys(_TERMS)), statistics
 
     def forward(
-        self, params: Params, statistics: Collection, examples: DeviceExamples, extras: Extras
+        self, params: Params, statistics: Collection, examples: DeviceExamples, extras: StepArgs
     ) -> tuple[dict[str, Term], Collection]:
         """This device's share of one microbatch's terms and monitored values, and the new running statistics."""
         own, new_statistics = self.run_model(params, statistics, examples, extras)
@@ -187,13 +187,13 @@ class Program:
             return new
         share = microbatches["valid"][0].sum(dtype=self.method.wide_dtype) / self.microbatch_size
         leaves, structure = jax.tree.flatten_with_path(old)
-        joining = Joining.of_state(leaves) if self._joins else Joining([None] * len(leaves))
+        joining = FusedArrays.of_state(leaves) if self._joins else FusedArrays([None] * len(leaves))
         before, after = (joining.join(jax.tree.leaves(tree)) for tree in (old, new))
         moves = self._sum([share * (end - start) for start, end in zip(before, after, strict=True)])
         return jax.tree.unflatten(structure, joining.part(jax.tree.map(jnp.add, before, moves)))
 
     def gradients(
-        self, state: State, microbatches: DeviceExamples, extras: Extras
+        self, state: State, microbatches: DeviceExamples, extras: StepArgs
     ) -> tuple[Params, Collection, Metrics]:
         """This device's share of the loss's gradient, its new running statistics, and each whole term."""
         trained, frozen = split_params(state.params, self.freeze)
@@ -247,7 +247,9 @@ class Program:
         gradients = jax.tree.map(in_own_layout, self._sum(gradients))
         return gradients, global_norm(gradients.values())
 
-    def train_step(self, state: State, microbatches: DeviceExamples, extras: Extras) -> tuple[State, Metrics]:
+    def train_step(
+        self, state: State, microbatches: DeviceExamples, extras: StepArgs
+    ) -> tuple[State, Metrics]:
         gradients, statistics, metrics = self.gradients(state, microbatches, extras)
         trained, frozen = split_params(state.params, self.freeze)
         numbers, optimizer_state = extras.numbers.optimizer, state.optimizer

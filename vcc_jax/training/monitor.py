@@ -20,7 +20,7 @@ def _task_metrics(config: Config) -> tuple[str, ...]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Criterion:
+class Monitor:
     """The score that picks a checkpoint or a setting."""
 
     name: str
@@ -47,7 +47,7 @@ class Criterion:
         return scores.get(self.name) is not None, round(self.merit(scores), 12), LOSS.merit(scores)
 
 
-LOSS = Criterion("loss", higher_is_better=False)
+LOSS = Monitor("loss", higher_is_better=False)
 
 
 def require_score(name: str, config: Config, key: str) -> None:

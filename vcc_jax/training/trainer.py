@@ -9,7 +9,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from vcc_jax.batches.batch import Summary
+from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.errors import TrainingError
 from vcc_jax.runs.run import STOPPED_EARLY, Run
 from vcc_jax.runtime import hosts
@@ -17,14 +17,14 @@ from vcc_jax.runtime.checkpoint_metadata import RunningMeans, ValidationScores
 from vcc_jax.runtime.devices import Devices
 from vcc_jax.runtime.feature_cache import Loader
 from vcc_jax.runtime.method import Variables
+from vcc_jax.training.data import TrainData
 from vcc_jax.training.loggers.disclosure import shared_settings
 from vcc_jax.training.logs import Line, Logs, StepMetrics
 from vcc_jax.training.packs import Member
-from vcc_jax.training.plan import Due, Plan, Stage
-from vcc_jax.training.preparation import Prepared
-from vcc_jax.training.program import State
 from vcc_jax.training.saving import Saver
-from vcc_jax.training.step import Step
+from vcc_jax.training.schedule import Due, Schedule, Stage
+from vcc_jax.training.step import StageStep
+from vcc_jax.training.train_step import State
 from vcc_jax.training.validation import log_entries, validate
 
 log = logging.getLogger(__name__)
@@ -34,11 +34,11 @@ OnValidation = Callable[[int, dict[str, float | None]], None]
 
 
 @dataclasses.dataclass(eq=False)
-class Trainee:
+class Trainer:
     run: Run
-    prepared: Prepared
-    plan: Plan
-    summary: Summary
+    prepared: TrainData
+    plan: Schedule
+    summary: DatasetStats
     devices: Devices
     variables: (
         Variables | None
@@ -67,16 +67,16 @@ class Trainee:
         """The one that its next step belongs to."""
         return next(stage for stage in self.plan.stages() if self.saver.saved_step < stage.stop)
 
-    def next_step(self) -> Step:
+    def next_step(self) -> StageStep:
         with self.method.numerics():
-            return Step(self.method, self.plan, self.stage, self.devices, self.summary)
+            return StageStep(self.method, self.plan, self.stage, self.devices, self.summary)
 
-    def as_member(self, step: Step) -> Member:
+    def as_member(self, step: StageStep) -> Member:
         state = self._starting_state(step)
         self._validation_examples = self.prepared.with_features("validation", step.stage, state.variables)
         return Member(step, state, range(self.saver.saved_step, step.stage.stop))
 
-    def _starting_state(self, step: Step) -> State:
+    def _starting_state(self, step: StageStep) -> State:
         """Each stage has an optimiser and an average of its own."""
         if self.variables is not None:
             return step.fresh_state(self.variables)

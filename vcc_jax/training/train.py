@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from vcc_jax.batches.batch import Summary
+from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.configuration.schema import Config
 from vcc_jax.records.sources import Data, data_folder
 from vcc_jax.resolution.loading import ConfigSource, load_config
@@ -14,21 +14,21 @@ from vcc_jax.runs.code import code_of
 from vcc_jax.runs.identity import changed_data, settings_of
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime import hosts
-from vcc_jax.runtime.checkpoint_metadata import Notes
-from vcc_jax.runtime.checkpoints import Slot
+from vcc_jax.runtime.checkpoint_metadata import CheckpointMetadata
+from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.runtime.devices import Devices, select_devices
 from vcc_jax.runtime.hosts import refuse_idle_nodes
 from vcc_jax.runtime.run_files import read_summary, refuse_foreign_files
 from vcc_jax.training import record, resuming
 from vcc_jax.training.checks import check_config, check_own_code, check_stages
+from vcc_jax.training.data import TrainData
 from vcc_jax.training.gaze_terms import require_gaze_for_terms
 from vcc_jax.training.loop import train_together
 from vcc_jax.training.options import check_options, check_options_on_data, require_attention
-from vcc_jax.training.plan import Plan
-from vcc_jax.training.preparation import Prepared
+from vcc_jax.training.schedule import Schedule
 from vcc_jax.training.shared_inputs import SharedInputs
 from vcc_jax.training.start import fetch_weights
-from vcc_jax.training.trainee import OnValidation, Trainee
+from vcc_jax.training.trainer import OnValidation, Trainer
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def train_pack(entries: Sequence[Entry], data: Data, devices: int | None = None)
     """Trains or resumes runs, in one step where they can share it. An error that is no one run's is raised."""
     chosen, inputs = select_devices(devices), SharedInputs(data)
     stacks = {entry: contextlib.ExitStack() for entry in entries}
-    trainees: dict[Trainee, Entry] = {}
+    trainees: dict[Trainer, Entry] = {}
 
     def end(entry: Entry, error: Exception | None) -> None:
         try:
@@ -103,7 +103,7 @@ def train_pack(entries: Sequence[Entry], data: Data, devices: int | None = None)
 
 def _launch(
     entry: Entry, inputs: SharedInputs, devices: Devices, stack: contextlib.ExitStack
-) -> Trainee | None:
+) -> Trainer | None:
     """None if the run has finished. `stack` is given what must be closed when it ends."""
     # What needs no data comes first, since building the data can take minutes.
     config, run = entry.config, entry.run
@@ -118,7 +118,7 @@ def _launch(
         resuming.refuse_changes(run, record.changes(run, config))
     folder = data_folder(inputs.data, config.data)
     check_own_code(config, folder)
-    saved = Slot(run.latest).notes() or Notes(step=0)
+    saved = CheckpointDir(run.latest).notes() or CheckpointMetadata(step=0)
     weights = [] if saved.step else fetch_weights(outline, config.pretrained)
     parent = weights if isinstance(weights, Run) else None
 
@@ -132,7 +132,7 @@ def _launch(
             "the data": prepared.fingerprints,
         }
     )
-    course = resuming.Course(prepared.plan, saved.step)
+    course = resuming.ResumePoint(prepared.plan, saved.step)
     if started:
         resuming.refuse_changes(run, changed_data(run.record.data or {}, prepared.fingerprints))
         if resuming.is_finished(run, course):
@@ -158,12 +158,12 @@ def _launch(
         record.write_launch(run, prepared, course, summary, loaded, parent)
     size = f"{plan.cases:,} cases for {plan.steps:,} step{'s' * (plan.steps != 1)}"
     log.info(f"Training {config.name} on {size} on {devices.describe()}, {origin}.")
-    trainee = Trainee(run, prepared, plan, summary, devices, variables, entry.on_validation)
+    trainee = Trainer(run, prepared, plan, summary, devices, variables, entry.on_validation)
     trainee.open(stack)
     return trainee
 
 
-def _check_training(prepared: Prepared, plan: Plan, summary: Summary) -> None:
+def _check_training(prepared: TrainData, plan: Schedule, summary: DatasetStats) -> None:
     """The checks that trace the model."""
     check_options_on_data(prepared)
     require_attention(prepared, prepared.criterion.name, "train.select")

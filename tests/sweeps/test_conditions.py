@@ -7,8 +7,8 @@ from support.tiny import EXAMPLE_DATA
 import vcc_jax
 from vcc_jax import Condition, Study, UserError, Variant
 from vcc_jax.sweeps import launch
-from vcc_jax.sweeps.condition_plot import by_condition
 from vcc_jax.sweeps.plan import Plan, Request
+from vcc_jax.sweeps.plots import by_condition
 from vcc_jax.sweeps.study import load_study
 
 STUDY = Study(

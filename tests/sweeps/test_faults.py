@@ -8,7 +8,7 @@ from support.sweeps import Trivial, calls, states
 
 import vcc_jax
 from vcc_jax import Study, UserError
-from vcc_jax.sweeps import folder
+from vcc_jax.sweeps import store
 from vcc_jax.sweeps.faults import fault_of
 
 GRID = Study({"net": "vcc_net_small"}, {"train.learning_rate": [0.1, 0.001, 0.01]}, seeds=(0, 1))
@@ -54,7 +54,7 @@ def test_an_unknown_error_of_jax_is_the_machines_only_if_the_device_no_longer_wo
 
 @pytest.mark.parametrize("writes", [1, 3, 4])
 def test_a_disk_too_full_for_a_trials_state_fails_no_trial(sweep, monkeypatch, writes):
-    room, write_json = iter(range(writes)), folder.write_json
+    room, write_json = iter(range(writes)), store.write_json
 
     def write(path, value):
         if next(room, None) is None:
@@ -62,14 +62,14 @@ def test_a_disk_too_full_for_a_trials_state_fails_no_trial(sweep, monkeypatch, w
         write_json(path, value)
 
     with monkeypatch.context() as full, pytest.raises(UserError, match="disk is full"):
-        full.setattr(folder, "write_json", write)
+        full.setattr(store, "write_json", write)
         sweep(GRID, objective=Trivial({BEST: "full disk"}))
     assert states(sweep(GRID).path) == ["finished"] * 6
 
 
 def test_a_damaged_checkpoint_of_an_interrupted_trial_fails_no_trial(sweep, tmp_path):
     out = sweep(GRID, keep_checkpoints=True).path
-    folder.Folder(out).update("net-001-seed0", state="interrupted")
+    store.Folder(out).update("net-001-seed0", state="interrupted")
     with pytest.raises(UserError, match=r"stopped in net-001-seed0\. The checkpoint is damaged"):
         sweep(GRID, objective=Trivial({BEST: UserError("The checkpoint is damaged.")}))
     assert "failed" not in states(out)

@@ -6,7 +6,7 @@ from support.sweeps import Trivial, calls, states, table
 
 import vcc_jax
 from vcc_jax import Range, Study, UserError, Variant
-from vcc_jax.sweeps import folder
+from vcc_jax.sweeps import store
 from vcc_jax.sweeps.plan import Plan, Request
 
 RATE = "train.learning_rate"
@@ -64,7 +64,7 @@ def test_methods_and_plain_seeds_can_be_added_but_nothing_changed(sweep, tmp_pat
 
 def test_other_files_a_newer_sweep_and_a_second_launch_are_refused(sweep, tmp_path):
     out = tmp_path / "out"
-    with folder.Folder(out).launching(), pytest.raises(UserError, match="Another process"):
+    with store.Folder(out).launching(), pytest.raises(UserError, match="Another process"):
         sweep(GRID)
     (out / "results.csv").write_text("mine")
     with pytest.raises(UserError, match=r"not a sweep, but has results\.csv"):
@@ -153,8 +153,8 @@ def test_a_wrong_study_is_refused_before_anything_is_written(sweep, tmp_path, ch
 @pytest.mark.parametrize("budget", [None, True])
 def test_each_further_trial_costs_the_same_number_of_reads(sweep, tmp_path, monkeypatch, budget):
     monkeypatch.setattr("vcc_jax.sweeps.worker.TABLE_TIME_SHARE", 1e-12)  # Its cost is bounded by time.
-    reads, state = [], folder.Folder.state
-    monkeypatch.setattr(folder.Folder, "state", lambda self, name: reads.append(name) or state(self, name))
+    reads, state = [], store.Folder.state
+    monkeypatch.setattr(store.Folder, "state", lambda self, name: reads.append(name) or state(self, name))
     counts = []
     for size in (4, 8, 16):
         sweep(Study(NET, {"model.alpha": range(size)}, budget=budget and size), out=tmp_path / str(size))

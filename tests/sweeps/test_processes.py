@@ -9,7 +9,7 @@ import pytest
 from support.sweeps import Trivial, calls, states, table, wait_until
 
 from vcc_jax import Study, UserError
-from vcc_jax.sweeps.placement import share_out
+from vcc_jax.sweeps.local import share_out
 
 LAUNCH = """
 import sys, vcc_jax

@@ -9,8 +9,8 @@ from support.tiny import EXAMPLE_DATA, TINY, vcc_json, words
 
 from vcc_jax import UserError
 from vcc_jax.errors import TrainingError
-from vcc_jax.sweeps.folder import Folder
 from vcc_jax.sweeps.slurm import minutes, parameters
+from vcc_jax.sweeps.store import Folder
 
 real = pytest.mark.skipif(
     not os.environ.get("VCC_TEST_SLURM"), reason="VCC_TEST_SLURM=1 starts Debian's slurm-wlm, as root"

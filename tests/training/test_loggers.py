@@ -12,7 +12,7 @@ from support.tiny import EXAMPLE_DATA, LINEAR
 
 import vcc_jax
 from vcc_jax.resolution.loading import load_config
-from vcc_jax.training.loggers.disclosure import WITHHELD, shared_settings
+from vcc_jax.training.loggers.redaction import WITHHELD, redacted_settings
 
 
 class Recorder:
@@ -62,7 +62,7 @@ def test_no_path_id_or_image_is_in_the_settings():
     config = vcc_jax.get_config(LINEAR)
     config.loss.own = vcc_jax.term(term, **options)
     overrides = {"pretrained": "ward", "data.readers": "smith"}
-    settings = shared_settings(load_config(config, overrides | {"train.freeze": "hidden/norm"}), cases)
+    settings = redacted_settings(load_config(config, overrides | {"train.freeze": "hidden/norm"}), cases)
     withheld = {key for key, value in settings.items() if value == WITHHELD}
     assert withheld == {"pretrained", "data.readers", *(f"loss.own.{name}" for name in [*secrets, "picture"])}
     assert not any(word in json.dumps(settings) for word in ("ward", "smith", cases[0].id, cases[1].id))
@@ -71,7 +71,7 @@ def test_no_path_id_or_image_is_in_the_settings():
 
 def test_tensorboard_leaves_pytorch_alone(tmp_path):
     (tmp_path / "torch.py").write_text("print('imported'); Tensor = None")
-    program = "import vcc_jax.training.loggers.tensorboard; print('ready'); import torch"
+    program = "import vcc_jax.training.loggers.registry; print('ready'); import torch"
     found = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
     assert found.stdout.split() == ["ready", "imported"], found.stderr
 

@@ -21,7 +21,7 @@ from vcc_jax.ops.platform import tracing_for
 from vcc_jax.resolution.loading import ConfigSource, load_config
 from vcc_jax.runtime.devices import Devices, total_bytes
 from vcc_jax.runtime.executables import Signature
-from vcc_jax.sweeps.packing import check_pack
+from vcc_jax.sweeps.worker import check_pack
 from vcc_jax.training import pack_programs
 from vcc_jax.training.checks import check_config
 from vcc_jax.training.sharing import differing_extras

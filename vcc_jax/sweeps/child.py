@@ -32,9 +32,9 @@ def main() -> int:
     collect_garbage_rarely()
     from vcc_jax.errors import UserError
     from vcc_jax.files import write_atomically
-    from vcc_jax.sweeps.conclusion import conclude
     from vcc_jax.sweeps.faults import stopping_on_faults
-    from vcc_jax.sweeps.folder import Folder
+    from vcc_jax.sweeps.finalize import finalize
+    from vcc_jax.sweeps.store import Folder
     from vcc_jax.sweeps.worker import work
 
     job, number, works, concludes = pickle.load(sys.stdin.buffer)
@@ -48,7 +48,7 @@ def main() -> int:
             if works:
                 work(job, number)
             if concludes:
-                conclude(job)
+                finalize(job)
     except UserError as error:
         with contextlib.suppress(OSError):  # On a full disk, the exit code has to do.
             write_atomically(Folder(job.out).refusal_file(number), str(error))

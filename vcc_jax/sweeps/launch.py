@@ -15,19 +15,15 @@ from vcc_jax.files import local_path
 from vcc_jax.records.sources import Data, data_folder
 from vcc_jax.sweeps import resuming
 from vcc_jax.sweeps import slurm as cluster
-from vcc_jax.sweeps.arms import obstacles
-from vcc_jax.sweeps.conclusion import conclude
 from vcc_jax.sweeps.faults import stopping_on_faults
-from vcc_jax.sweeps.folder import Folder
+from vcc_jax.sweeps.finalize import finalize
+from vcc_jax.sweeps.local import MAX_WORKERS, STOPPED, Processes, share_out, visible_gpus
 from vcc_jax.sweeps.objective import Training
-from vcc_jax.sweeps.packing import Packing, check_pack
-from vcc_jax.sweeps.placement import MAX_WORKERS, share_out, visible_gpus
 from vcc_jax.sweeps.plan import Plan, Request
-from vcc_jax.sweeps.processes import STOPPED, Processes
 from vcc_jax.sweeps.results import SweepResults, read_sweep
-from vcc_jax.sweeps.study import StudySource
-from vcc_jax.sweeps.trials import ListedTrial
-from vcc_jax.sweeps.worker import Job, work
+from vcc_jax.sweeps.store import Folder, ListedTrial
+from vcc_jax.sweeps.study import StudySource, obstacles
+from vcc_jax.sweeps.worker import Job, Packing, check_pack, work
 from vcc_jax.user_code.bundle import Bundle
 
 log = logging.getLogger(__name__)
@@ -172,7 +168,7 @@ def _run_here(job: Job, workers: int | None, left: int) -> None:
     with _stopping_on_sigterm():
         if workers == 0:
             work(job, 0)
-            conclude(job)
+            finalize(job)
             return
         places = share_out(workers, job.devices)[:left]
         is_shared = len(places) > 1

@@ -13,14 +13,14 @@ from vcc_jax.errors import UserError
 from vcc_jax.files import sha256_of
 from vcc_jax.runs.formats import Stored
 from vcc_jax.runs.run import Run
-from vcc_jax.sweeps.packing import Ties
 from vcc_jax.sweeps.plan import naming_method
-from vcc_jax.sweeps.trials import Scores
+from vcc_jax.sweeps.store import Scores
 from vcc_jax.training.monitor import ATTENTION_CC
 
 if TYPE_CHECKING:
     from vcc_jax.records.dataset import Dataset
     from vcc_jax.runtime.method import Method
+    from vcc_jax.sweeps.worker import Ties
     from vcc_jax.training.train import Entry
 
 # Called with a validation's scores and whether the trial must go on. If not, it may raise to stop it.
@@ -181,7 +181,7 @@ class Training:
 
         return not uses_cpu_kernels()
 
-    def ties(self, config: Config, run: Run) -> Ties:
+    def ties(self, config: Config, run: Run) -> "Ties":
         from vcc_jax.runtime.checkpoints import CheckpointDir
         from vcc_jax.training.kinship import Kinship
 

@@ -17,11 +17,17 @@ from vcc_jax.resolution.loading import get_config, load_config
 from vcc_jax.resolution.small_bags import small_overrides
 from vcc_jax.runs.fingerprints import Fingerprint, fingerprint
 from vcc_jax.runs.record import stored_form
-from vcc_jax.sweeps.arms import arms_of, choose_arms, variant_of
-from vcc_jax.sweeps.portable import portable
-from vcc_jax.sweeps.record import Definition
-from vcc_jax.sweeps.study import Range, Study, StudySource, Variant, load_study
-from vcc_jax.sweeps.trials import ListedTrial, Point, Trial, Values
+from vcc_jax.sweeps.store import Definition, ListedTrial, Point, Trial, Values, portable
+from vcc_jax.sweeps.study import (
+    Range,
+    Study,
+    StudySource,
+    Variant,
+    arms_of,
+    choose_arms,
+    load_study,
+    variant_of,
+)
 from vcc_jax.training.monitor import Monitor, require_score
 
 MAX_TRIALS = 100_000
@@ -49,7 +55,7 @@ class Request:
 
 
 @dataclasses.dataclass
-class Entrant:
+class SweepMethod:
     """A method with its config resolved."""
 
     name: str
@@ -152,7 +158,7 @@ class Plan:
         base = self._enter(name, variant_of(self.study, arm.method)).base
         return load_config(base, {"data.folds": self.folds, "data.fold": self._fold_numbers[0]})
 
-    def _enter(self, name: str, variant: Variant) -> Entrant:
+    def _enter(self, name: str, variant: Variant) -> SweepMethod:
         request, source = self.request, variant.config
         if isinstance(source, str | Path) and Path(source).suffix == ".py":
             source = self._home / source
@@ -173,7 +179,7 @@ class Plan:
             _check_options(keys, options, self.study.budget)
             if free := [key for key in keys if key not in request.overrides]:  # An override pins its key.
                 space["+".join(free)] = options if isinstance(options, Range) else _listed(options)
-        return Entrant(name, variant, config, space, self.study.budget if space else None)
+        return SweepMethod(name, variant, config, space, self.study.budget if space else None)
 
     def trials_of(self, method: str, setting: int) -> list[Trial]:
         stem = _slug(method) + (f"-{setting:03}" if self.methods[method].space else "")

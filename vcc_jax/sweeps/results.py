@@ -1,9 +1,13 @@
-"""Reads a sweep folder, finished or not, without JAX."""
+"""What a sweep's trials show: each setting's outcome, the status line and the results. It needs no JAX."""
 
 import dataclasses
-from collections.abc import Mapping
+import itertools
+import statistics
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
-from typing import TypedDict
+from typing import Self, TypedDict
+
+from tqdm import tqdm
 
 from vcc_jax.configuration.keys import show_value
 from vcc_jax.errors import choose
@@ -11,11 +15,93 @@ from vcc_jax.evaluation.comparison.formats import STYLES, Rows, format_compariso
 from vcc_jax.evaluation.comparison.results import Comparison
 from vcc_jax.evaluation.display import format_number
 from vcc_jax.files import local_path
+from vcc_jax.runs.evaluations import Evaluation
 from vcc_jax.runs.formats import read_stored, reading, write_stored
-from vcc_jax.sweeps.folder import Folder, count_states
-from vcc_jax.sweeps.portable import portable, without_folders
-from vcc_jax.sweeps.selection import Choice
-from vcc_jax.sweeps.trials import TrialRow
+from vcc_jax.sweeps.store import (
+    ENDED,
+    Folder,
+    Scores,
+    Trial,
+    TrialRow,
+    Values,
+    count_states,
+    portable,
+    score_names,
+    without_folders,
+)
+from vcc_jax.training.monitor import Monitor
+
+
+def metric_values_of(evaluation: Evaluation) -> Scores:
+    """As a chosen trial's state holds them, under "test"."""
+    return {name: found["value"] for name, found in evaluation.result["metrics"].items()}
+
+
+class Choice(TypedDict):
+    """A method's best setting."""
+
+    setting: int
+    values: Values
+    validation: Scores  # The means over its trials.
+    trials: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """A setting whose trials have all finished. One with fewer seeds is never ranked: it could win by luck."""
+
+    trials: Sequence[Trial]
+    values: Values
+    scores: Scores
+
+    @classmethod
+    def read(cls, folder: Folder, trials: Sequence[Trial]) -> Self | None:
+        states = []
+        for trial in reversed(trials):  # The last is the likeliest to be unfinished.
+            states.append(folder.state(trial.name))
+            if states[-1]["state"] != "finished":
+                return None
+        means: Scores = {}
+        for name in score_names(state["scores"] for state in states):
+            defined = [score for state in states if (score := state["scores"].get(name)) is not None]
+            means[name] = statistics.fmean(defined) if defined else None
+        return cls(trials, states[0]["values"], means)
+
+    def rank(self, criterion: Monitor) -> tuple[float, ...]:
+        """Of two with the same scores, the earlier setting wins."""
+        return *criterion.rank(self.scores), -self.trials[0].setting
+
+    def as_choice(self) -> Choice:
+        names = [trial.name for trial in self.trials]
+        return Choice(
+            setting=self.trials[0].setting, values=self.values, validation=self.scores, trials=names
+        )
+
+
+class BestSettings:
+    """The best setting seen for each method. A beaten one can never be chosen, so its checkpoints go."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self._criterion = folder, folder.record.criterion
+        self._keep = folder.record.keep_checkpoints
+        self.best: dict[str, Outcome] = {}
+
+    def consider(self, trials: Sequence[Trial]) -> None:
+        if (outcome := Outcome.read(self._folder, trials)) is None:
+            return
+        method = trials[0].method
+        if method not in self.best:
+            self.best[method] = outcome
+            return
+        loser, winner = sorted([outcome, self.best[method]], key=lambda rival: rival.rank(self._criterion))
+        self.best[method] = winner
+        self.discard(loser.trials)
+
+    def discard(self, trials: Sequence[Trial]) -> None:
+        for run in (self._folder.run(trial.name) for trial in trials):
+            if not self._keep and run.checkpoints.exists():
+                run.prune(keep_best=False)
+
 
 MAX_FAILURES_SHOWN = 5
 _ADVICE = "The sweep's command writes it again, and repeats no trial."
@@ -138,7 +224,7 @@ def _moved(comparison: Comparison, runs: Path) -> Comparison:
     }
 
 
-def write_ending(results: SweepResults, folder: Folder) -> None:
+def write_results(results: SweepResults, folder: Folder) -> None:
     """results.json, which marks the sweep's end. Its paths are relative to the sweep's folder."""
     ending = {
         "chosen": results.chosen,
@@ -175,3 +261,41 @@ def read_sweep(path: str | Path) -> SweepResults:
             notes=list(map(without_folders, ending["notes"])),
             plots={caption: folder.plots / Path(name).name for caption, name in ending["plots"].items()},
         )
+
+
+def _seconds_left(rows: Sequence[TrialRow]) -> float | None:
+    """For one worker. A trial is expected to take as long as its method's did, or else as all did."""
+    taken: dict[str, list[float]] = {}
+    for row in rows:
+        if row["state"] in ("finished", "pruned") and "seconds" in row:
+            taken.setdefault(row["method"], []).append(row["seconds"])
+    if not taken:
+        return None
+    means = {method: statistics.fmean(seconds) for method, seconds in taken.items()}
+    usual = statistics.fmean(means.values())
+    return sum(means.get(row["method"], usual) for row in rows if row["state"] not in ENDED)
+
+
+def _best(rows: Sequence[TrialRow], criterion: Monitor) -> str | None:
+    """By the mean over seeds and folds. A setting that lacks some is shown only until one has them all."""
+    candidates = []
+    for _, group in itertools.groupby(rows, key=lambda row: (row["method"], row["setting"])):
+        trials = list(group)
+        finished = [row for row in trials if row["state"] == "finished"]
+        if scores := [score for row in finished if (score := row["scores"].get(criterion.name)) is not None]:
+            mean = statistics.fmean(scores)
+            name = f"{finished[0]['method']} {show_setting(finished[0]['values'])}".strip()
+            partial = "" if len(finished) == len(trials) else f" in {len(finished)} of {len(trials)} runs"
+            text = f"{name}, with validation {criterion.name} {format_number(mean)}{partial}"
+            candidates.append((not partial, criterion.merit({criterion.name: mean}), text))
+    return max(candidates)[-1] if candidates else None
+
+
+def status_line(rows: Sequence[TrialRow], criterion: Monitor, workers: int) -> str:
+    done = sum(row["state"] in ENDED for row in rows)
+    sentences = [f"{done:,} of {len(rows):,} trials are done ({count_states(row['state'] for row in rows)})."]
+    if left := _seconds_left(rows):
+        sentences.append(f"About {tqdm.format_interval(left / min(workers, len(rows) - done))} left.")
+    if best := _best(rows, criterion):
+        sentences.append(f"Best so far: {best}.")
+    return " ".join(sentences)

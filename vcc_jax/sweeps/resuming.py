@@ -12,13 +12,10 @@ from vcc_jax.runs.formats import FORMAT_VERSION
 from vcc_jax.runs.identity import changed_data
 from vcc_jax.runs.run import Run
 from vcc_jax.sweeps.faults import was_machine_fault
-from vcc_jax.sweeps.folder import Folder, count_states
 from vcc_jax.sweeps.objective import Inputs, Training
 from vcc_jax.sweeps.plan import Plan
-from vcc_jax.sweeps.portable import portable
-from vcc_jax.sweeps.record import SweepRecord
-from vcc_jax.sweeps.selection import Outcome
-from vcc_jax.sweeps.trials import ENDED, Trial, TrialState
+from vcc_jax.sweeps.results import Outcome
+from vcc_jax.sweeps.store import ENDED, Folder, SweepRecord, Trial, TrialState, count_states, portable
 from vcc_jax.training.monitor import Monitor
 
 log = logging.getLogger(__name__)
@@ -37,7 +34,7 @@ def refuse_changed_methods(plan: Plan, folder: Folder, earlier: SweepRecord, obj
     for name, definition in plan.definitions().items():
         if name in earlier.definitions and folder.states.exists():
             _refuse(folder, name, earlier.definitions[name].changes_to(definition))
-    for trial, state in _witnesses(plan, folder):
+    for trial, state in _trials_covering_code(plan, folder):
         config = plan.config(trial, state["point"])
         _refuse(folder, trial.name, objective.changes(config, folder.run(trial.name)))
 
@@ -56,7 +53,7 @@ def outdated_runs(plan: Plan, folder: Folder) -> Iterator[tuple[Config, Run]]:
             yield plan.config(trial, state["point"]), run
 
 
-def _witnesses(plan: Plan, folder: Folder) -> Iterator[tuple[Trial, TrialState]]:
+def _trials_covering_code(plan: Plan, folder: Folder) -> Iterator[tuple[Trial, TrialState]]:
     """Trials whose runs, between them, know all the code that has been trained with."""
     covered: set[tuple[str, str]] = set()
     for trial, state in _started_trials(plan, folder):

@@ -8,11 +8,10 @@ import optuna
 from optuna import distributions
 from optuna.trial import FrozenTrial, TrialState
 
-from vcc_jax.sweeps.folder import Folder
 from vcc_jax.sweeps.plan import Plan
-from vcc_jax.sweeps.selection import Outcome
+from vcc_jax.sweeps.results import Outcome
+from vcc_jax.sweeps.store import ENDED, Folder, Point
 from vcc_jax.sweeps.study import Range
-from vcc_jax.sweeps.trials import ENDED, Point
 
 # TPE's cost grows with its history, so it sees only the best and the latest settings.
 BEST, LATEST = 25, 100

@@ -13,9 +13,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from vcc_jax.errors import Interrupted, UserError
-from vcc_jax.sweeps.folder import Folder
-from vcc_jax.sweeps.placement import Place
-from vcc_jax.sweeps.processes import STOP_TIMEOUT_S, Processes, Progress
+from vcc_jax.sweeps.local import STOP_TIMEOUT_S, Place, Processes, Progress
+from vcc_jax.sweeps.store import Folder
 from vcc_jax.sweeps.worker import Job
 
 # Without this, importing submitit resets logging, which closes every log file of the calling program.

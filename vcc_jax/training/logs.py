@@ -11,8 +11,7 @@ from vcc_jax.errors import TrainingError, UserError, machine_fault
 from vcc_jax.files import write_atomically
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoint_metadata import RunningMeans
-from vcc_jax.training.loggers.logger import Logger, Settings, numbers_in
-from vcc_jax.training.loggers.registry import make_loggers
+from vcc_jax.training.loggers.registry import Logger, Settings, make_loggers, numbers_in
 from vcc_jax.training.packs import Result
 
 log = logging.getLogger(__name__)

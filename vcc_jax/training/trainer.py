@@ -18,7 +18,7 @@ from vcc_jax.runtime.devices import Devices
 from vcc_jax.runtime.feature_cache import Loader
 from vcc_jax.runtime.method import Variables
 from vcc_jax.training.data import TrainData
-from vcc_jax.training.loggers.disclosure import shared_settings
+from vcc_jax.training.loggers.redaction import redacted_settings
 from vcc_jax.training.logs import Line, Logs, StepMetrics
 from vcc_jax.training.packs import Member
 from vcc_jax.training.saving import Saver
@@ -57,7 +57,7 @@ class Trainer:
         """`stack` closes the logs, and waits for the checkpoints."""
         hosts.wait_for_all()  # Every process has seen the same checkpoints before any is written.
         if hosts.is_writer():
-            settings = shared_settings(self.config, self.prepared.dataset.cases)
+            settings = redacted_settings(self.config, self.prepared.dataset.cases)
             logs = Logs(self.run, self.saver.saved_step, self.config.train.loggers, settings)
             self.logs = stack.enter_context(contextlib.closing(logs))
         stack.callback(self.saver.wait)

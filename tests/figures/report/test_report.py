@@ -24,8 +24,8 @@ from vcc_jax.runs.run import Run
 from vcc_jax.runtime.run_files import describe
 from vcc_jax.scoring.scores import score_predictions
 from vcc_jax.sweeps.plots import trials_against
-from vcc_jax.sweeps.portable import without_folders
 from vcc_jax.sweeps.results import SweepResults
+from vcc_jax.sweeps.store import without_folders
 
 PLAIN = EvalSpec()
 HOSTILE = ("<script>document.title='x'</script>", r"_$\oops$ & =1", '"><img src=x>\x07')

@@ -14,8 +14,7 @@ from vcc_jax.runs.identity import Experiment
 from vcc_jax.runs.predictions import Predictions
 from vcc_jax.runs.run import Run
 from vcc_jax.scoring.results import EvaluationResult
-from vcc_jax.sweeps.results import SweepResults, is_sweep, read_sweep
-from vcc_jax.sweeps.selection import metric_values_of
+from vcc_jax.sweeps.results import SweepResults, is_sweep, metric_values_of, read_sweep
 
 MAX_RUNS = 300
 _NOT_EVALUATED = "This run has not been evaluated on its test split."

@@ -21,8 +21,8 @@ from vcc_jax.figures.report.entries import Entry, kind_of, read_sources
 from vcc_jax.files import local_path, write_atomically
 from vcc_jax.runs.run import Run
 from vcc_jax.sweeps import plots as sweep_plots
-from vcc_jax.sweeps.portable import without_folders
 from vcc_jax.sweeps.results import SweepResults
+from vcc_jax.sweeps.store import without_folders
 
 _SIGNATURE = "<!-- vcc report "
 _RELEASED_NAME = re.compile(

@@ -9,9 +9,8 @@ from vcc_jax.evaluation.display import finding_rows, format_number, group_rows, 
 from vcc_jax.figures.report.entries import Entry
 from vcc_jax.runs.evaluations import without_telling_names
 from vcc_jax.scoring.results import ScoredCases
-from vcc_jax.sweeps.portable import without_folders
 from vcc_jax.sweeps.results import SweepResults, show_setting
-from vcc_jax.sweeps.trials import SCORES
+from vcc_jax.sweeps.store import SCORES, without_folders
 
 
 def _scores(result: ScoredCases, names: Sequence[str]) -> list[str]:

@@ -1,15 +1,200 @@
-"""From `train.loggers` to loggers."""
+"""The loggers (TensorBoard, W&B, MLflow and the user's own), and those that `train.loggers` names."""
 
+import contextlib
 import dataclasses
 import importlib.util
-from collections.abc import Callable, Sequence
+import os
+import re
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
 
 from vcc_jax.errors import UserError, choose
+from vcc_jax.files import write_atomically
 from vcc_jax.runs.run import Run
-from vcc_jax.training.loggers.logger import Logger, Numbers, Settings
-from vcc_jax.training.loggers.services import MLflow, WeightsAndBiases
-from vcc_jax.training.loggers.tensorboard import TensorBoard
 from vcc_jax.user_code.bundle import name_of
+
+Numbers = Mapping[str, float]
+Settings = Mapping[str, object]  # The config's flat keys, as `disclosure.shared_settings` gives them.
+
+
+class Logger(Protocol):
+    """A user's logger needs only `log`."""
+
+    def start(self, settings: Settings) -> None: ...
+
+    def log(self, step: int, numbers: Numbers) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def run_name(settings: Settings) -> str:
+    """A run's folder may be named after anything, so its name comes from the config."""
+    fold = "" if settings["data.fold"] is None else f"-fold{settings['data.fold']}"
+    return f"{settings['name']}-seed{settings['seed']}{fold}"
+
+
+def numbers_in(line: Mapping[str, object]) -> Numbers:
+    """Of a line of metrics.jsonl: all but its step, its time and what is undefined."""
+    return {name: value for name, value in line.items() if isinstance(value, float)}
+
+
+@contextlib.contextmanager
+def _without_torch() -> Iterator[None]:
+    """tensorboardX imports PyTorch wherever that is installed, which takes seconds, and works without it."""
+    if "torch" in sys.modules:
+        yield
+        return
+    sys.modules["torch"] = None  # type: ignore[assignment]  # An import of it now fails.
+    try:
+        yield
+    finally:
+        del sys.modules["torch"]
+
+
+with _without_torch():
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.proto.summary_pb2 import Summary
+    from tensorboardX.record_writer import RecordWriter
+
+
+class TensorBoard:
+    """A resumed run's file is written anew, so that it holds no step twice."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def start(self, settings: Settings) -> None:
+        folder = self._run.events
+        folder.mkdir(exist_ok=True)
+        for old in folder.glob("events.out.tfevents.*"):
+            old.unlink()
+        # The library's own name for the file would hold the host's name.
+        self._file = RecordWriter(str(folder.absolute() / f"events.out.tfevents.{int(time.time())}"))
+        self._file.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+        for line in self._run.metrics():
+            self._write(line["step"], numbers_in(line), line["time"])
+
+    def _write(self, step: int, numbers: Numbers, when: float) -> None:
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]
+        self._file.write(Event(step=step, wall_time=when, summary=Summary(value=values)).SerializeToString())
+
+    def log(self, step: int, numbers: Numbers) -> None:
+        self._write(step, numbers, time.time())
+        self._file.flush()
+
+    def close(self) -> None:
+        self._file.close()
+
+
+PROJECT = "vcc-jax"
+
+
+def _id_file(run: Run, service: str) -> Path:
+    """It holds the service's id of the run, so that a resumed run goes on in the same place."""
+    return run.path / f"{service}_id.txt"
+
+
+def _known_id(run: Run, service: str) -> str | None:
+    file = _id_file(run, service)
+    return file.read_text(encoding="utf-8").strip() if file.exists() else None
+
+
+class WeightsAndBiases:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def start(self, settings: Settings) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        private = wandb.Settings(
+            quiet=True,
+            console="off",
+            disable_code=True,
+            disable_git=True,
+            disable_job_creation=True,
+            save_code=False,
+            label_disable=True,
+            sagemaker_disable=True,
+            x_disable_meta=True,
+            x_disable_stats=True,
+            x_disable_machine_info=True,
+            x_save_requirements=False,
+            host="",
+            docker="",
+            program="",
+            program_abspath="",
+            program_relpath="",
+        )
+        known = _known_id(self._run, "wandb") or uuid.uuid4().hex[:12]
+        self._remote = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", PROJECT),
+            id=known,
+            name=run_name(settings),
+            resume="allow",
+            reinit="create_new",  # A run that the user has open stays open.
+            settings=private,
+        )
+        write_atomically(_id_file(self._run, "wandb"), known)
+        self._remote.config.update(dict(settings), allow_val_change=True)
+
+    def log(self, step: int, numbers: Numbers) -> None:
+        self._remote.log(dict(numbers), step=step, commit=True)
+
+    def close(self) -> None:
+        self._remote.finish()
+
+
+def _mlflow_key(name: str) -> str:
+    """A store in a folder makes each name a file, so it cannot hold both "loss" and "loss/cls"."""
+    prefix = "validation/" if name.startswith("validation/") else ""
+    return prefix + re.sub(r"[^\w\-. ]", "_", name.removeprefix(prefix).replace("/", "."))
+
+
+class MLflow:
+    """It uses the client, since `mlflow.start_run` tags a run with the user, the script and the git commit."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def start(self, settings: Settings) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # mlflow-skinny has no other local store.
+        import mlflow
+        from mlflow.entities import Param
+
+        self._client = client = mlflow.MlflowClient(None if mlflow.is_tracking_uri_set() else "mlruns")
+        if known := _known_id(self._run, "mlflow"):
+            self._id = known
+            client.update_run(known, status="RUNNING")
+            return
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", PROJECT)
+        try:
+            experiment = client.create_experiment(name)
+        except mlflow.MlflowException:  # It exists. Looking first would race with a sweep's other workers.
+            if (found := client.get_experiment_by_name(name)) is None:
+                raise
+            experiment = found.experiment_id
+        self._id = client.create_run(experiment, run_name=run_name(settings)).info.run_id
+        client.log_batch(
+            self._id, params=[Param(_mlflow_key(key), str(own)) for key, own in settings.items()]
+        )
+        write_atomically(_id_file(self._run, "mlflow"), self._id)
+
+    def log(self, step: int, numbers: Numbers) -> None:
+        from mlflow.entities import Metric
+
+        now = int(1000 * time.time())
+        metrics = [Metric(_mlflow_key(name), value, now, step) for name, value in numbers.items()]
+        self._client.log_batch(self._id, metrics=metrics)
+
+    def close(self) -> None:
+        self._client.set_terminated(self._id)
+
 
 LOGGERS: dict[str, Callable[[Run], Logger]] = {
     "tensorboard": TensorBoard,

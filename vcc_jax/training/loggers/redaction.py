@@ -7,7 +7,7 @@ from vcc_jax.cases.case import Case
 from vcc_jax.configuration.keys import flatten
 from vcc_jax.configuration.schema import Config
 from vcc_jax.runs.record import stored_form
-from vcc_jax.training.loggers.logger import Settings
+from vcc_jax.training.loggers.registry import Settings
 
 WITHHELD = "(withheld)"
 MAX_LIST = 16  # A longer list may be an image, or the ids of a cohort.
@@ -17,7 +17,7 @@ _WORD = re.compile(r"[A-Za-z][\w+-]*|python:[\w.<>()]+")
 _OUR_NAMES = re.compile(r"train\.(freeze|select)|stages\.[^.]+\.freeze")
 
 
-def shared_settings(config: Config, cases: Iterable[Case]) -> Settings:
+def redacted_settings(config: Config, cases: Iterable[Case]) -> Settings:
     """Numbers, short lists and single words. Any other text could be a path, and a word could be an id."""
     ids = {name for case in cases for name in (case.id, case.patient) if name} | set(config.data.readers)
 

@@ -10,25 +10,32 @@ from vcc_jax.evaluation.comparison.results import Comparison
 from vcc_jax.files import write_atomically, write_csv
 from vcc_jax.runs.evaluations import plain_evaluation, require_plain_evaluation
 from vcc_jax.scoring.metrics import METRICS
-from vcc_jax.sweeps.arms import side_by_side
-from vcc_jax.sweeps.folder import Folder
 from vcc_jax.sweeps.plan import Plan
-from vcc_jax.sweeps.results import PublishedFigure, SweepResults, read_sweep, show_setting, write_ending
-from vcc_jax.sweeps.selection import Leaders, Outcome, metric_values_of
-from vcc_jax.sweeps.trials import ENDED, Scores
+from vcc_jax.sweeps.results import (
+    BestSettings,
+    Outcome,
+    PublishedFigure,
+    SweepResults,
+    metric_values_of,
+    read_sweep,
+    show_setting,
+    write_results,
+)
+from vcc_jax.sweeps.store import ENDED, Folder, Scores
+from vcc_jax.sweeps.study import side_by_side
 from vcc_jax.sweeps.worker import Job
 
 log = logging.getLogger(__name__)
 
 
-def conclude(job: Job) -> None:
+def finalize(job: Job) -> None:
     """Does nothing while a trial is unfinished, so that no test score is seen before the choice is final."""
     from vcc_jax.sweeps.plots import draw_plots
 
     plan, folder = job.open()
     if any(row["state"] not in ENDED for row in folder.write_table()):
         return
-    leaders = Leaders(folder)
+    leaders = BestSettings(folder)
     for trials in plan.settings():
         leaders.consider(trials)
     evaluations = {name: _score(job, plan, folder, best) for name, best in leaders.best.items()}
@@ -183,4 +190,4 @@ def _write(results: SweepResults, folder: Folder) -> None:
         f"![{text(caption)}]({folder.plots.name}/{path.name})" for caption, path in results.plots.items()
     ]
     write_atomically(folder.page_file, "\n\n".join(filter(None, page)) + "\n")
-    write_ending(results, folder)  # Last: it marks the end.
+    write_results(results, folder)  # Last: it marks the end.

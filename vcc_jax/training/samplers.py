@@ -53,14 +53,14 @@ def balanced(labels: Labels, rng: np.random.Generator) -> Places:
 SAMPLERS: dict[str, SamplerFunction] = {"shuffle": shuffle, "balanced": balanced}
 
 
-def find_sampler(choice: str | SamplerFunction) -> Sampler:
+def find_sampler(choice: str | SamplerFunction) -> SamplerFunction:
     return choice if callable(choice) else choose(SAMPLERS, choice, "train.sampler")
 
 
 class Sampler:
     """The case at each position of the endless training stream. It depends on nothing but the seed."""
 
-    def __init__(self, choice: str | Sampler, cases: Places, labels: Labels, seed: int) -> None:
+    def __init__(self, choice: str | SamplerFunction, cases: Places, labels: Labels, seed: int) -> None:
         self._sampler, self._cases, self._labels, self._seed = find_sampler(choice), cases, labels, seed
         self.epoch = functools.lru_cache(maxsize=4)(self._draw)
 

@@ -18,7 +18,7 @@ from vcc_jax.runs.run import Run
 from vcc_jax.user_code.bundle import name_of
 
 Numbers = Mapping[str, float]
-Settings = Mapping[str, object]  # The config's flat keys, as `disclosure.shared_settings` gives them.
+Settings = Mapping[str, object]  # The config's flat keys, as `redaction.redacted_settings` gives them.
 
 
 class Logger(Protocol):

@@ -68,7 +68,7 @@ def write(name: str, content: bytes) -> None:
     if (folder := _folder()) is not None:
         with contextlib.suppress(OSError):
             write_atomically(folder / (name + _OURS), hashlib.sha256(content).digest() + content)
-        _trim()
+        trim_cache()
 
 
 def _limit_in_bytes() -> float:
@@ -78,7 +78,7 @@ def _limit_in_bytes() -> float:
     return float(text) * 1e9
 
 
-def _trim() -> None:
+def trim_cache() -> None:
     """Removes the entries that were used longest ago. In a folder of the user's, JAX's entries are left alone."""
     if (folder := _folder()) is None:
         return
@@ -95,7 +95,7 @@ def _trim() -> None:
                 path.unlink()
 
 
-_trim_once = functools.cache(_trim)
+_trim_once = functools.cache(trim_cache)
 
 
 def _say_damaged(folder: Path) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,8 +24,8 @@ from vcc_jax.layers.reuse import Marked, reusing
 from vcc_jax.models.base import Model
 from vcc_jax.models.registry import build_model
 from vcc_jax.ops.elementwise import widen
+from vcc_jax.runtime.compilation import traced_once
 from vcc_jax.runtime.devices import Tree
-from vcc_jax.runtime.executables import remembered
 from vcc_jax.tasks.single_label import SingleLabel
 from vcc_jax.tasks.task import Task
 
@@ -169,15 +168,11 @@ class Method:
         variables = unflatten_dict(dict(sorted((drawn | rest).items())))
         return self.cast({"batch_stats": {}} | variables)
 
+    @traced_once
     def variable_shapes(self) -> Variables:
-        shapes: dict[str, list[int]] = json.loads(remembered(("shapes", self), self._traced_shapes))
-        flat = {path: jax.ShapeDtypeStruct(shape, self.wide_dtype) for path, shape in shapes.items()}
-        return {"params": {}, "batch_stats": {}} | unflatten_dict(flat, sep="\n")
-
-    def _traced_shapes(self) -> str:
         with self.numerics():
             shapes = jax.eval_shape(self._init, jax.random.key(0))
-        return json.dumps({path: like.shape for path, like in flatten_dict(shapes, sep="\n").items()})
+        return jax.tree.map(lambda like: jax.ShapeDtypeStruct(like.shape, self.wide_dtype), shapes)
 
     def folded(self, variables: Variables) -> Collection:
         """What `predict` would work out from the weights at every call. Give it there as `variables[FOLDED]`."""

@@ -16,7 +16,7 @@ from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.training.monitor import LOSS
-from vcc_jax.training.packs import Member, make_pack
+from vcc_jax.training.packing.packs import Member, make_pack
 from vcc_jax.training.saving import Saver
 from vcc_jax.training.train_step import State
 from vcc_jax.weights.transfer import fill

@@ -11,7 +11,7 @@ from vcc_jax import Batch, UserError
 from vcc_jax.losses.regions import actdiff, energy, input_gradient, shuffled
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.method import Method
-from vcc_jax.training.checks import check_stages, plan_without_data
+from vcc_jax.training.preflight import check_stages, schedule_without_data
 
 RNG = np.random.default_rng(0)
 ROWS, SIDE, CELL = 4, 20, 5
@@ -97,7 +97,7 @@ def test_a_missing_map_leaves_the_gradient_finite():
 
 def trace(preset, overrides):
     config = load_config(preset, {"pretrained": "none", **overrides})
-    check_stages(plan_without_data(config), Method.from_config(config, 2))
+    check_stages(schedule_without_data(config), Method.from_config(config, 2))
 
 
 @pytest.mark.parametrize(

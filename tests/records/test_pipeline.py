@@ -3,7 +3,7 @@ import pytest
 
 from vcc_jax.batches.loader import ordered_batches, prefetched
 from vcc_jax.batches.sampler import BatchSampler, load_rows
-from vcc_jax.training.samplers import Sampler
+from vcc_jax.training.data import Sampler
 
 
 def stream(slots, steps, seed=0):

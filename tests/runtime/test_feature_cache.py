@@ -14,7 +14,7 @@ from vcc_jax.runtime.devices import select_devices
 from vcc_jax.runtime.feature_cache import FrozenPart
 from vcc_jax.runtime.method import Method
 from vcc_jax.training.data import prepare
-from vcc_jax.training.step import StageStep
+from vcc_jax.training.stage_step import StageStep
 
 DENSE = {
     "pretrained": "none",

@@ -8,7 +8,7 @@ from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import AXIS, select_devices
 from vcc_jax.runtime.method import Method
 from vcc_jax.training.schedule import Schedule
-from vcc_jax.training.step import StageStep
+from vcc_jax.training.stage_step import StageStep
 from vcc_jax.training.train_step import State
 
 

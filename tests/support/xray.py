@@ -10,9 +10,9 @@ from vcc_jax.configuration.keys import flatten
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.runtime.method import Method
-from vcc_jax.training.packs import Member, make_pack
+from vcc_jax.training.packing.packs import Member, make_pack
 from vcc_jax.training.schedule import Schedule
-from vcc_jax.training.step import StageStep
+from vcc_jax.training.stage_step import StageStep
 
 CANVAS, CASES = (64, 64), 8
 SMALLEST = {

@@ -4,7 +4,7 @@ from support.tiny import vcc, vcc_json
 from vcc_jax.configuration.keys import differences
 from vcc_jax.sweeps.plan import Plan, Request
 from vcc_jax.sweeps.study import list_studies
-from vcc_jax.training.checks import check_config
+from vcc_jax.training.preflight import check_config
 
 
 @pytest.mark.parametrize("small", [False, True])

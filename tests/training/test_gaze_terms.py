@@ -12,7 +12,7 @@ from vcc_jax import Term, UserError
 from vcc_jax.losses.attention import gaze_nss
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.method import Method
-from vcc_jax.training.gaze_terms import require_gaze_for_terms
+from vcc_jax.training.required_inputs import require_gaze_for_terms
 
 
 def switches(config, has_gaze=False, has_masks=False):

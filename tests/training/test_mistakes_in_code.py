@@ -8,7 +8,7 @@ from support.tiny import EXAMPLE_DATA, LINEAR
 import vcc_jax
 from vcc_jax import UserError
 from vcc_jax.resolution.loading import load_config
-from vcc_jax.training.checks import check_own_code
+from vcc_jax.training.preflight import check_own_code
 
 FILE = """import flax.linen as nn
 import numpy as np

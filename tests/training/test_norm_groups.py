@@ -16,7 +16,7 @@ from vcc_jax.ops.normalisation import NormGroups, normalise
 from vcc_jax.ops.platform import tracing_for
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import select_devices
-from vcc_jax.training.packs import Member, make_pack
+from vcc_jax.training.packing.packs import Member, make_pack
 
 GUIDED = Path(__file__).parents[1] / "support" / "guided.py"
 

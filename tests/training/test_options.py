@@ -14,7 +14,7 @@ from vcc_jax import UserError
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.runtime.run_files import read_summary
-from vcc_jax.training.samplers import training_subset
+from vcc_jax.training.data import training_subset
 
 
 class Killed(Exception):

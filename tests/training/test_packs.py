@@ -15,8 +15,9 @@ from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.runtime.devices import select_devices
-from vcc_jax.training import loop, packs, saving
-from vcc_jax.training.kinship import Kinship
+from vcc_jax.training import saving
+from vcc_jax.training.packing import driver, packs
+from vcc_jax.training.packing.keys import PackKey
 from vcc_jax.training.train import Entry, train_pack
 
 GUIDED = Path(__file__).parents[1] / "support" / "guided.py"
@@ -114,10 +115,10 @@ def test_a_pack_that_does_not_fit_is_cut_down(pack, alone, caplog, monkeypatch):
         return fit(self, examples, needs[0])
 
     monkeypatch.setattr(packs.Pack, "runs_that_fit", with_room_for_two)
-    monkeypatch.setattr(packs.CommonThenOwn, "_bytes_needed", once(packs.CommonThenOwn._bytes_needed))
+    monkeypatch.setattr(packs.SplitPack, "_bytes_needed", once(packs.SplitPack._bytes_needed))
     folders, _ = pack(MIXES)
     assert "room for 2 of these" in caplog.text and "2 trials train as a pack" in caplog.text
-    assert 6 * 16 * 16 * 3 * 8 < needs[0] < loop.room_on(list(select_devices(1).all))  # It holds a batch.
+    assert 6 * 16 * 16 * 3 * 8 < needs[0] < driver.room_on(list(select_devices(1).all))  # It holds a batch.
     for folder, overrides in zip(folders, MIXES, strict=True):
         assert_as_alone(folder, alone(overrides))
 
@@ -184,7 +185,7 @@ def test_vcc_nets_generator_is_common_in_a_sweep_over_alpha_and_the_alignment():
 )
 def test_what_two_configs_have_in_common(overrides, shared):
     base = load_config(GUIDED)
-    first, second = Kinship.of(base, 0), Kinship.of(load_config(base, overrides), 0)
+    first, second = PackKey.of(base, 0), PackKey.of(load_config(base, overrides), 0)
     assert [ours == theirs for ours, theirs in zip(first, second, strict=True)] == [False] * (3 - shared) + [
         True
     ] * shared

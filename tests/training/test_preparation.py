@@ -5,8 +5,8 @@ from PIL import Image
 from support.tiny import LINEAR
 
 from vcc_jax.resolution.loading import load_config
-from vcc_jax.training.checks import check_config
 from vcc_jax.training.data import prepare
+from vcc_jax.training.preflight import check_config
 
 
 def test_the_classes_are_unknown_before_the_data_and_the_datas_own_after(tmp_path):

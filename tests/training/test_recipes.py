@@ -23,7 +23,7 @@ import vcc_jax
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.runtime.devices import select_devices
-from vcc_jax.training.checks import check_own_code
+from vcc_jax.training.preflight import check_own_code
 
 TESTS = Path(__file__).parents[1]
 SECTION = (

@@ -10,7 +10,7 @@ from vcc_jax.configuration.limits import BelowOne
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.method import Method
-from vcc_jax.training.checks import check_stages
+from vcc_jax.training.preflight import check_stages
 from vcc_jax.training.schedule import Schedule
 
 

@@ -16,8 +16,8 @@ from vcc_jax.files import write_json
 from vcc_jax.resolution.loading import ConfigSource, load_config
 from vcc_jax.runtime.devices import Devices, select_devices
 from vcc_jax.runtime.hosts import is_writer
-from vcc_jax.training.checks import check_config
-from vcc_jax.training.progress import Speedometer
+from vcc_jax.training.logs import Speedometer
+from vcc_jax.training.preflight import check_config
 
 if TYPE_CHECKING:
     pass

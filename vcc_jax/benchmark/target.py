@@ -22,9 +22,9 @@ from vcc_jax.resolution.loading import ConfigSource, load_config
 from vcc_jax.runtime.devices import Devices, total_bytes
 from vcc_jax.runtime.executables import Signature
 from vcc_jax.sweeps.worker import check_pack
-from vcc_jax.training import pack_programs
-from vcc_jax.training.checks import check_config
-from vcc_jax.training.sharing import differing_extras
+from vcc_jax.training.packing import packs
+from vcc_jax.training.packing.shared_subgraph import differing_args
+from vcc_jax.training.preflight import check_config
 
 log = logging.getLogger(__name__)
 
@@ -157,11 +157,11 @@ def lower_for(config: Config, devices: Devices, pack: int) -> jax.stages.Lowered
         state = Signature.of(steps[0].fresh_state(method.variable_shapes()))
         examples, extras = Signature.of((made_up_examples(method, slots), steps[0].extras(0))).stand_ins()
         if pack == 1:
-            single = pack_programs.single(program, state, joins=True)
+            single = packs.single(program, state, joins=True)
             return single.step.function.lower(single.stand_ins(state), examples, extras)
         arguments = Signature.of((state.stand_ins(), examples, extras))
-        differing = differing_extras(steps, [range(1)] * pack)
-        form = pack_programs.vectorised(
+        differing = differing_args(steps, [range(1)] * pack)
+        form = packs.vectorised(
             program, arguments, (True,) * (len(arguments.leaves) - len(differing)) + differing
         )
         return form.step.function.lower(form.stand_ins(state, pack), [examples] * pack, [extras] * pack)

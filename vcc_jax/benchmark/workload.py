@@ -18,10 +18,10 @@ from vcc_jax.runtime.executables import Signature
 from vcc_jax.runtime.forward import Forward, with_folded
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.tasks.choice import task_type
-from vcc_jax.training.checks import check_stages
-from vcc_jax.training.packs import Member, OneByOne, make_pack
+from vcc_jax.training.packing.packs import Member, SequentialPack, make_pack
+from vcc_jax.training.preflight import check_stages
 from vcc_jax.training.schedule import Schedule
-from vcc_jax.training.step import StageStep
+from vcc_jax.training.stage_step import StageStep
 
 # Of the made-up data. Each case is a domain of its own, which sets the width of a domain network.
 CLASSES, CASES = 2, 1000
@@ -131,7 +131,7 @@ class Workload:
 
     def compiled(self) -> jax.stages.Compiled:
         """The step of a single run."""
-        assert isinstance(self.pack, OneByOne)
+        assert isinstance(self.pack, SequentialPack)
         with self.method.numerics():
             return self.pack.compiled(self._batch)
 

@@ -113,9 +113,8 @@ class Training:
 
     def trace(self, configs: Sequence[tuple[str, Config]], data: Path, metric: str) -> None:
         """The checks that start JAX, on one config of each method."""
-        from vcc_jax.training.checks import check_config, check_own_code
         from vcc_jax.training.data import prepare
-        from vcc_jax.training.options import require_attention
+        from vcc_jax.training.preflight import check_config, check_own_code, require_attention
 
         for name, config in dict(configs).items():
             with _blaming(name):
@@ -126,9 +125,8 @@ class Training:
 
     def prepare(self, configs: Sequence[tuple[str, Config]], data: Path) -> Inputs:
         """Checks the methods, fetches their weights and builds their data, without touching a device."""
-        from vcc_jax.training.checks import check_config
         from vcc_jax.training.data import prepare
-        from vcc_jax.training.options import check_options, check_options_on_data
+        from vcc_jax.training.preflight import check_config, check_options, check_options_on_data
 
         inputs = Inputs({}, {name: [] for name, _ in configs})
         fetch = functools.cache(_fetch_and_hash)
@@ -156,13 +154,13 @@ class Training:
 
     def changes(self, config: Config, run: Run) -> list[str]:
         """How a trial's config and code differ from those that its run was trained with."""
-        from vcc_jax.training.record import changes
+        from vcc_jax.training.resuming import changes
 
         return changes(run, config)
 
     def bring_up_to_date(self, runs: Iterable[tuple[Config, Run]], data: Path) -> None:
         """Rewrites runs of an earlier format, which drops their patient ids and paths."""
-        from vcc_jax.training.record import bring_up_to_date
+        from vcc_jax.training.resuming import bring_up_to_date
 
         dataset_of = _opener(data)
         for config, run in runs:
@@ -183,9 +181,9 @@ class Training:
 
     def ties(self, config: Config, run: Run) -> "Ties":
         from vcc_jax.runtime.checkpoints import CheckpointDir
-        from vcc_jax.training.kinship import Kinship
+        from vcc_jax.training.packing.keys import PackKey
 
-        return Kinship.of(config, CheckpointDir(run.latest).step())
+        return PackKey.of(config, CheckpointDir(run.latest).step())
 
     def train_pack(self, orders: Sequence[Order], data: Path, devices: int | None) -> None:
         """Trains or resumes them."""

@@ -3,34 +3,76 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 
 from vcc_jax.batches.batch import DatasetStats
+from vcc_jax.batches.inputs import summarise
 from vcc_jax.configuration.schema import Config
-from vcc_jax.records.sources import Data, data_folder
+from vcc_jax.records.dataset import Dataset
+from vcc_jax.records.sources import Data, Opened, data_folder
 from vcc_jax.resolution.loading import ConfigSource, load_config
 from vcc_jax.runs.code import code_of
 from vcc_jax.runs.identity import changed_data, settings_of
+from vcc_jax.runs.record import Weights
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime import hosts
 from vcc_jax.runtime.checkpoint_metadata import CheckpointMetadata
 from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.runtime.devices import Devices, select_devices
 from vcc_jax.runtime.hosts import refuse_idle_nodes
+from vcc_jax.runtime.method import Variables
 from vcc_jax.runtime.run_files import read_summary, refuse_foreign_files
-from vcc_jax.training import record, resuming
-from vcc_jax.training.checks import check_config, check_own_code, check_stages
-from vcc_jax.training.data import TrainData
-from vcc_jax.training.gaze_terms import require_gaze_for_terms
-from vcc_jax.training.loop import train_together
-from vcc_jax.training.options import check_options, check_options_on_data, require_attention
+from vcc_jax.training import resuming
+from vcc_jax.training.data import TrainData, prepare
+from vcc_jax.training.packing.driver import train_together
+from vcc_jax.training.packing.keys import batches_key
+from vcc_jax.training.preflight import (
+    check_config,
+    check_options,
+    check_options_on_data,
+    check_own_code,
+    check_stages,
+    require_attention,
+)
+from vcc_jax.training.required_inputs import require_gaze_for_terms
 from vcc_jax.training.schedule import Schedule
-from vcc_jax.training.shared_inputs import SharedInputs
-from vcc_jax.training.start import fetch_weights
+from vcc_jax.training.start import fetch_weights, starting_variables
 from vcc_jax.training.trainer import OnValidation, Trainer
+from vcc_jax.weights.pretrained import Part
 
 log = logging.getLogger(__name__)
+
+
+class SharedInputs:
+    def __init__(self, data: Data) -> None:
+        self.data = data
+        self._datasets: dict[str, Dataset] = {}
+        self._summaries: dict[Hashable, DatasetStats] = {}
+        self._starts: dict[Hashable, tuple[Variables, tuple[Weights, ...]]] = {}
+
+    def prepared(self, config: Config, folder: Path) -> TrainData:
+        """`folder` is where the data lies."""
+        source = self._datasets.get(repr(config.data), self.data if isinstance(self.data, Opened) else folder)
+        prepared = prepare(config, source)
+        self._datasets[repr(config.data)] = prepared.dataset
+        return prepared
+
+    def summary(self, prepared: TrainData) -> DatasetStats:
+        if (key := batches_key(prepared.config)) not in self._summaries:
+            self._summaries[key] = summarise(prepared.examples.dataset)
+        return self._summaries[key]
+
+    def starting_variables(
+        self, prepared: TrainData, weights: Run | list[Part]
+    ) -> tuple[Variables, tuple[Weights, ...]]:
+        config, method, classes = prepared.config, prepared.method, prepared.dataset.classes
+        # A model of the user's may start a weight from one of its traced numbers.
+        is_ours = type(method.model).__module__.startswith("vcc_jax.")
+        key = method.split_traced()[0] if is_ours else method, config.seed, config.pretrained, classes
+        if key not in self._starts:
+            self._starts[key] = starting_variables(method, config.seed, weights, classes)
+        return self._starts[key]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -114,8 +156,8 @@ def _launch(
     refuse_foreign_files(run)
     started = run.has_started()
     if started:
-        config = record.with_stored_defaults(run, config)
-        resuming.refuse_changes(run, record.changes(run, config))
+        config = resuming.with_stored_defaults(run, config)
+        resuming.refuse_changes(run, resuming.changes(run, config))
     folder = data_folder(inputs.data, config.data)
     check_own_code(config, folder)
     saved = CheckpointDir(run.latest).notes() or CheckpointMetadata(step=0)
@@ -137,7 +179,7 @@ def _launch(
         resuming.refuse_changes(run, changed_data(run.record.data or {}, prepared.fingerprints))
         if resuming.is_finished(run, course):
             if hosts.is_writer():
-                record.bring_up_to_date(run, prepared.dataset.cases, parent)
+                resuming.bring_up_to_date(run, prepared.dataset.cases, parent)
             log.info(f"{run} has already trained for {run.early_stop() or course.plan.steps} steps.")
             return None
         course = resuming.continued(run, course)
@@ -155,7 +197,7 @@ def _launch(
     # It also makes every process look at the folder before it changes.
     hosts.require_agreement({"the pretrained weights": [one.sha256 for one in loaded]})
     if hosts.is_writer():
-        record.write_launch(run, prepared, course, summary, loaded, parent)
+        resuming.write_launch(run, prepared, course, summary, loaded, parent)
     size = f"{plan.cases:,} cases for {plan.steps:,} step{'s' * (plan.steps != 1)}"
     log.info(f"Training {config.name} on {size} on {devices.describe()}, {origin}.")
     trainee = Trainer(run, prepared, plan, summary, devices, variables, entry.on_validation)

@@ -28,10 +28,9 @@ from vcc_jax.runtime.method import Collection, Method, Variables
 from vcc_jax.runtime.program_names import NOT_IN_NAME
 from vcc_jax.runtime.terms import LossContext, Terms, example_keys
 from vcc_jax.runtime.whole_batch import gather_batch, gather_rows, own_share
-from vcc_jax.training.joining import FusedArrays
+from vcc_jax.training.fusion import FusedArrays, Stacks, global_norm, in_own_layout, summed_in_buckets
 from vcc_jax.training.optimizers import MakeOptimizer, build_optimizer
 from vcc_jax.training.schedule import Hyperparams
-from vcc_jax.training.updates import Stacks, global_norm, in_own_layout, summed_in_buckets
 
 Params = dict[str, Array]  # By path, such as "classifier/stem/layer0/conv/kernel".
 Metrics = dict[str, Float[Array, ""]]  # By their names in the log.

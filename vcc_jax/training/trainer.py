@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import logging
+import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -20,14 +22,36 @@ from vcc_jax.runtime.method import Variables
 from vcc_jax.training.data import TrainData
 from vcc_jax.training.loggers.redaction import redacted_settings
 from vcc_jax.training.logs import Line, Logs, StepMetrics
-from vcc_jax.training.packs import Member
+from vcc_jax.training.packing.packs import Member
 from vcc_jax.training.saving import Saver
 from vcc_jax.training.schedule import Due, Schedule, Stage
-from vcc_jax.training.step import StageStep
+from vcc_jax.training.stage_step import StageStep
 from vcc_jax.training.train_step import State
 from vcc_jax.training.validation import log_entries, validate
 
 log = logging.getLogger(__name__)
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """A list that receives Ctrl-C and SIGTERM. A second Ctrl-C stops at once."""
+    received: list[int] = []
+
+    def note(number: int, _frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, note) for number in STOP_SIGNALS if is_main}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
 
 # Called with the step, and the scores and thresholds by name. It may raise to stop the run, as a pruner does.
 OnValidation = Callable[[int, dict[str, float | None]], None]

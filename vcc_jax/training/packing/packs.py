@@ -6,21 +6,138 @@ room to spare, and takes all runs in each launch.
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from vcc_jax.batches.examples import DeviceExamples
 from vcc_jax.ops.platform import uses_cpu_kernels
-from vcc_jax.runtime.devices import bytes_in, scratch_bytes
-from vcc_jax.runtime.executables import Signature
-from vcc_jax.training import pack_programs
-from vcc_jax.training.pack_programs import merged, own_and_common
-from vcc_jax.training.sharing import differing, differing_extras
-from vcc_jax.training.step import StageStep
-from vcc_jax.training.train_step import Metrics, State, StepArgs
+from vcc_jax.runtime.devices import AXIS, bytes_in, scratch_bytes
+from vcc_jax.runtime.executables import Executable, Signature
+from vcc_jax.training.fusion import FusedArrays
+from vcc_jax.training.packing.shared_subgraph import Leaves, SharedSubgraph, differing, differing_args
+from vcc_jax.training.stage_step import StageStep
+from vcc_jax.training.train_step import Metrics, State, StepArgs, TrainStep
+
+# Each is made from shapes alone, and is kept for later runs of this process.
+
+
+_KEPT = 8
+
+
+def _executable(
+    function: Callable[..., object],
+    program: TrainStep,
+    purpose: str,
+    form: object,
+    out_axes: tuple[None, int] | None = None,
+) -> Executable:
+    """`function` takes the state, whose memory it reuses, then what each device has, then what all have."""
+    options = None
+    if program.remat and program.devices.are_cpus:
+        from vcc_jax.runtime.devices import KEEP_REMAT_BARRIERS
+
+        options = KEEP_REMAT_BARRIERS
+    devices = program.devices.all
+    mapped = jax.pmap(
+        function, AXIS, in_axes=(None, 0, None), out_axes=out_axes, devices=devices, donate_argnums=0
+    )
+    return Executable(mapped, devices, purpose, (purpose, program, form), program.reached, options)
+
+
+class Single(NamedTuple):
+    joining: FusedArrays
+    step: Executable
+
+    def stand_ins(self, state: Signature) -> Leaves:
+        """For the step's first argument."""
+        return jax.eval_shape(self.joining.join, jax.tree.leaves(state.stand_ins()))
+
+
+@functools.lru_cache(maxsize=_KEPT)
+def single(program: TrainStep, state: Signature, joins: bool) -> Single:
+    leaves = jax.tree.leaves_with_path(state.stand_ins())
+    joining = FusedArrays.of_state(leaves) if joins else FusedArrays([None] * len(leaves))
+
+    def train_step(joined: Leaves, examples: DeviceExamples, extras: StepArgs) -> tuple[object, Metrics]:
+        new, metrics = program.train_step(state.structure.unflatten(joining.part(joined)), examples, extras)
+        return joining.join(jax.tree.leaves(new)), metrics
+
+    return Single(joining, _executable(train_step, program, "the training step", (str(state), joins)))
+
+
+class Cut(NamedTuple):
+    is_own: list[bool]  # For each leaf of the state.
+    common: Executable
+    own: Executable
+
+
+@functools.lru_cache(maxsize=_KEPT)
+def cut(program: TrainStep, arguments: Signature, differs: tuple[bool, ...]) -> Cut:
+    sharing, form = SharedSubgraph(program, arguments.stand_ins(), differs), (str(arguments), differs)
+    return Cut(
+        sharing.is_own,
+        _executable(sharing.common_part(), program, "the pack's common work", form, out_axes=(None, 0)),
+        _executable(sharing.own_part(), program, "each trial's own work", form),
+    )
+
+
+class Vectorised(NamedTuple):
+    is_own: list[bool]
+    common: FusedArrays
+    own: FusedArrays  # Its arrays have a first axis for the runs, as have the metrics.
+    step: Executable
+
+    def stand_ins(self, state: Signature, lanes: int) -> tuple[Leaves, Leaves]:
+        """For the step's first argument."""
+        own, common = own_and_common(jax.tree.leaves(state.stand_ins()), self.is_own)
+        own, common = jax.eval_shape(self.own.join, own), jax.eval_shape(self.common.join, common)
+        return [like.update(shape=(lanes, *like.shape)) for like in own], common
+
+
+def own_and_common(leaves: Sequence[object], is_own: Sequence[bool]) -> tuple[list, list]:
+    is_common = [not flag for flag in is_own]
+    return list(itertools.compress(leaves, is_own)), list(itertools.compress(leaves, is_common))
+
+
+def merged(own: Sequence[object], common: Sequence[object], is_own: Sequence[bool]) -> list:
+    """Undoes `own_and_common`."""
+    sources = {True: iter(own), False: iter(common)}
+    return [next(sources[flag]) for flag in is_own]
+
+
+@functools.lru_cache(maxsize=_KEPT)
+def vectorised(program: TrainStep, arguments: Signature, differs: tuple[bool, ...]) -> Vectorised:
+    """vmap leaves alone what depends on no mapped input, so the common work is done once here too."""
+    sharing = SharedSubgraph(program, arguments.stand_ins(), differs)
+    whole, is_own = sharing.whole(), sharing.is_own
+    given_differs = differs[len(is_own) :]
+    state = jax.tree.leaves_with_path(arguments.stand_ins()[0])
+    own_joining, common_joining = map(FusedArrays.of_state, own_and_common(state, is_own))
+
+    def of_one_run(own: Leaves, common: Leaves, given: Leaves) -> tuple[object, Metrics]:
+        new, metrics = whole(merged(own_joining.part(own), common_joining.part(common), is_own), given)
+        new_own, new_common = own_and_common(new, is_own)
+        return (own_joining.join(new_own), common_joining.join(new_common)), metrics
+
+    def train_step(
+        state: tuple[Leaves, Leaves], batches: list[DeviceExamples], extras: list[StepArgs]
+    ) -> tuple[object, Metrics]:
+        by_leaf = zip(*map(jax.tree.leaves, zip(batches, extras, strict=True)), strict=True)
+        given = [
+            jnp.stack(each) if flag else each[0] for each, flag in zip(by_leaf, given_differs, strict=True)
+        ]
+        axes = [0 if flag else None for flag in given_differs]
+        return jax.vmap(of_one_run, (0, None, axes), ((0, None), 0), axis_size=len(extras))(*state, given)
+
+    step = _executable(train_step, program, "the pack's training step", (str(arguments), differs))
+    return Vectorised(is_own, common_joining, own_joining, step)
+
 
 Batches = Mapping[
     int, DeviceExamples
@@ -89,12 +206,12 @@ class Pack(abc.ABC):
         """For the pack as a whole, and for each run."""
 
 
-class OneByOne(Pack):
+class SequentialPack(Pack):
     """A single run or, on a CPU, runs that have no work in common."""
 
     def __init__(self, members: Sequence[Member]) -> None:
         super().__init__(members)
-        self._form = pack_programs.single(self.program, self._layout, joins=not uses_cpu_kernels())
+        self._form = single(self.program, self._layout, joins=not uses_cpu_kernels())
 
     def compiled(self, examples: DeviceExamples) -> jax.stages.Compiled:
         return self._form.step.compiled(self._form.stand_ins(self._layout), examples, self._extras(0, 0))
@@ -116,12 +233,12 @@ class OneByOne(Pack):
         return scratch_bytes(self.compiled(examples)), bytes_in(self._layout.stand_ins())
 
 
-class CommonThenOwn(Pack):
+class SplitPack(Pack):
     """Runs on a CPU that see the same batches."""
 
     def __init__(self, members: Sequence[Member], arguments: Signature, differs: tuple[bool, ...]) -> None:
         super().__init__(members)
-        self._cut = pack_programs.cut(self.program, arguments, differs)
+        self._cut = cut(self.program, arguments, differs)
         self._note_sharing(self._cut.is_own)
 
     def _place(self, states: list[list]) -> None:
@@ -152,12 +269,12 @@ class CommonThenOwn(Pack):
         return fixed, bytes_in(own)
 
 
-class AllAtOnce(Pack):
+class VmapPack(Pack):
     """Runs on an accelerator. One that has left keeps its lane, which computes on another's inputs unread."""
 
     def __init__(self, members: Sequence[Member], arguments: Signature, differs: tuple[bool, ...]) -> None:
         super().__init__(members)
-        self._form = pack_programs.vectorised(self.program, arguments, differs)
+        self._form = vectorised(self.program, arguments, differs)
         self._note_sharing(self._form.is_own)
 
     def _place(self, states: list[list]) -> None:
@@ -193,12 +310,12 @@ def _rows_at(arrays: list[jax.Array], row: int) -> list[jax.Array]:
 def make_pack(members: Sequence[Member], examples: DeviceExamples, shares_batches: bool) -> Pack:
     """`examples` is any of their batches. With `shares_batches`, all runs are always given the same one."""
     if len(members) == 1 or (uses_cpu_kernels() and not shares_batches):
-        return OneByOne(members)
+        return SequentialPack(members)
     steps, states, courses = zip(*members, strict=True)
     differs = (
         *differing(states),
         *[not shares_batches] * len(jax.tree.leaves(examples)),
-        *differing_extras(steps, courses),
+        *differing_args(steps, courses),
     )
     arguments = Signature.of((states[0], examples, steps[0].extras(courses[0].start)))
-    return (CommonThenOwn if uses_cpu_kernels() else AllAtOnce)(members, arguments, differs)
+    return (SplitPack if uses_cpu_kernels() else VmapPack)(members, arguments, differs)

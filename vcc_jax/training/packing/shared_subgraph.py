@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from vcc_jax.batches.examples import DeviceExamples
 from vcc_jax.runtime.dataflow import Atom, downstream, part_of, upstream
-from vcc_jax.training.step import StageStep
+from vcc_jax.training.stage_step import StageStep
 from vcc_jax.training.train_step import Metrics, State, StepArgs, TrainStep
 
 Leaves = list[Array]
@@ -29,7 +29,7 @@ def differing(trees: Sequence[object]) -> tuple[bool, ...]:
     )
 
 
-def differing_extras(steps: Sequence[StageStep], courses: Sequence[range]) -> tuple[bool, ...]:
+def differing_args(steps: Sequence[StageStep], courses: Sequence[range]) -> tuple[bool, ...]:
     """For each leaf of the extras, whether it differs at any step. `courses` are the steps that each run takes."""
     first = [step.extras(course.start) for step, course in zip(steps, courses, strict=True)]
     numbers = np.zeros(len(jax.tree.leaves(first[0].numbers)), bool)
@@ -40,7 +40,7 @@ def differing_extras(steps: Sequence[StageStep], courses: Sequence[range]) -> tu
     return (*numbers.tolist(), *differing(first)[len(numbers) :])  # The numbers are the extras' first field.
 
 
-class Sharing:
+class SharedSubgraph:
     """`differs` has a flag for each leaf of the step's three arguments, as they are at the first step."""
 
     def __init__(

@@ -12,12 +12,11 @@ from vcc_jax.batches.examples import DeviceExamples
 from vcc_jax.errors import Interrupted
 from vcc_jax.runtime import hosts
 from vcc_jax.runtime.devices import room_on
-from vcc_jax.training.kinship import sees_same_batches
-from vcc_jax.training.packs import Member, Pack, make_pack
-from vcc_jax.training.progress import Progress
-from vcc_jax.training.signals import deferred_signals
-from vcc_jax.training.step import StageStep
-from vcc_jax.training.trainer import Trainer
+from vcc_jax.training.logs import Progress
+from vcc_jax.training.packing.keys import sees_same_batches
+from vcc_jax.training.packing.packs import Member, Pack, make_pack
+from vcc_jax.training.stage_step import StageStep
+from vcc_jax.training.trainer import Trainer, deferred_signals
 
 log = logging.getLogger(__name__)
 

@@ -14,10 +14,10 @@ from vcc_jax.runs.fingerprints import fingerprint
 from vcc_jax.runs.identity import INCIDENTAL_KEYS, LENGTH_KEYS
 from vcc_jax.runtime.method import Method
 from vcc_jax.tasks.choice import task_type
-from vcc_jax.training.checks import plan_without_data
-from vcc_jax.training.packs import Member
-from vcc_jax.training.sharing import differing
-from vcc_jax.training.step import StageStep
+from vcc_jax.training.packing.packs import Member
+from vcc_jax.training.packing.shared_subgraph import differing
+from vcc_jax.training.preflight import schedule_without_data
+from vcc_jax.training.stage_step import StageStep
 
 # Keys that are known to leave the batches alone. Any other key is taken to change them.
 _OF_THE_MODEL = ("model.", "loss.", "metrics.", "train.select", "train.patience", "train.validate_every")
@@ -63,7 +63,7 @@ def _frozen(member: Member, freeze: tuple[str, ...]) -> object:
     ], member.step.model_numbers
 
 
-class Kinship(NamedTuple):
+class PackKey(NamedTuple):
     """Runs that agree in a field also agree in those after it."""
 
     updates: Hashable  # They differ only in the model's numbers and the terms, so parts may stay the same.
@@ -71,8 +71,8 @@ class Kinship(NamedTuple):
     step: Hashable  # They share a compiled step.
 
     @classmethod
-    def of(cls, config: Config, saved_step: int) -> "Kinship":
-        task, plan = task_type(config.data), plan_without_data(config)
+    def of(cls, config: Config, saved_step: int) -> "PackKey":
+        task, plan = task_type(config.data), schedule_without_data(config)
         method = Method.from_config(config, max(2, len(config.data.label_columns)), task=task)
         with method.numerics():
             steps = [StageStep.for_tracing(method, plan, stage) for stage in plan.stages()]

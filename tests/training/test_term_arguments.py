@@ -22,8 +22,8 @@ from vcc_jax.batches.examples import blank_summary
 from vcc_jax.losses.registry import bind_term
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import select_devices
+from vcc_jax.runtime.eval_step import TermScorer
 from vcc_jax.runtime.method import Method
-from vcc_jax.runtime.terms_on_split import TermScorer
 
 SMALL = {"precision": "float64", "data.image_size": 8, "augment.flip_vertical": True}
 CASES = 14  # Two batches of 6, and a short one.

@@ -8,9 +8,9 @@ from vcc_jax.errors import TrainingError
 from vcc_jax.evaluation.attention import attention_cc
 from vcc_jax.runtime.checkpoint_metadata import ValidationScores
 from vcc_jax.runtime.devices import Devices
+from vcc_jax.runtime.eval_step import TermScorer, TermSums
 from vcc_jax.runtime.feature_cache import Loader
 from vcc_jax.runtime.method import Variables
-from vcc_jax.runtime.terms_on_split import TermScorer, TermSums
 from vcc_jax.scoring.metrics import Probabilities, unweighted
 from vcc_jax.scoring.own_metrics import own_metric_value
 from vcc_jax.training.data import TrainData

@@ -14,7 +14,7 @@ import vcc_jax
 from vcc_jax.batches.examples import blank_summary
 from vcc_jax.configuration.schema import Config
 from vcc_jax.runtime.method import Method
-from vcc_jax.runtime.terms import Terms
+from vcc_jax.runtime.terms import Terms, prediction_pass
 from vcc_jax.tasks.multi_label import MultiLabel
 from vcc_jax.tasks.single_label import SingleLabel
 
@@ -30,8 +30,8 @@ def test_a_bag_method_gives_each_finding_a_probability_of_its_own(preset):
 
     @jax.jit
     def run(variables):
-        outputs, terms = Terms.of(config).in_prediction(method, variables, examples, None)
-        return method.with_probabilities(outputs), terms
+        context = prediction_pass(method, variables, examples, None)
+        return method.with_probabilities(context.outputs), Terms.of(config).shares(context)
 
     outputs, terms = run(method.cast(random_like(method.variable_shapes())))
     logits = list(outputs["head_logits"].values()) if preset == "dcamil_dr" else [outputs["bag_scores"]]

@@ -22,8 +22,9 @@ from vcc_jax.batches.examples import blank_summary
 from vcc_jax.losses.registry import bind_term
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import select_devices
-from vcc_jax.runtime.eval_step import TermScorer
+from vcc_jax.runtime.eval_step import TERM_SUMS, TermScorer
 from vcc_jax.runtime.method import Method
+from vcc_jax.runtime.terms import Terms
 
 SMALL = {"precision": "float64", "data.image_size": 8, "augment.flip_vertical": True}
 CASES = 14  # Two batches of 6, and a short one.
@@ -79,11 +80,14 @@ def config_with(microbatch=None, **terms):
 
 def validate(config, variables, count):
     method, devices = Method.from_config(config, 2), select_devices(count)
-    examples = made_up_examples(method, CASES)
-    scorer = TermScorer(method, config, config.loss, devices, blank_summary(method.canvas, 2))
+    examples, summary = made_up_examples(method, CASES), blank_summary(method.canvas, 2)
+    scorer = TermScorer(
+        method, Terms.of(config), devices, summary, config.train.batch_size, names=["log_probabilities"]
+    )
     with method.numerics():
         on_devices = devices.replicate(variables)
-    outputs, means = scorer.score(on_devices, lambda row: jax.tree.map(lambda x: x[row], examples), CASES, 8)
+    outputs = list(scorer.each(on_devices, lambda row: jax.tree.map(lambda x: x[row], examples), CASES, 8))
+    means = scorer.means([output[TERM_SUMS] for output in outputs])
     return {"means": means, "logs": [output["log_probabilities"].tolist() for output in outputs]}
 
 

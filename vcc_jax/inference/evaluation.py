@@ -37,6 +37,7 @@ from vcc_jax.runs.evaluations import (
 )
 from vcc_jax.runs.predictions import Predictions
 from vcc_jax.runs.run import Run
+from vcc_jax.runtime.compilation import reusing_traces
 from vcc_jax.scoring.intervals import Draws, Weights, bootstrap, bootstrap_estimate, patient_units
 from vcc_jax.scoring.metrics import Probabilities, unweighted
 from vcc_jax.scoring.own_metrics import TERM_PREFIX, CaseMeans, OwnMetrics
@@ -199,6 +200,7 @@ def _weights(loaded: Predictor | Ensemble) -> ScoredWeights:
     return ScoredWeights(max(own.step for own in each), short_digest(each))
 
 
+@reusing_traces()
 def evaluate(
     run: str | Path | Run | Predictor | Ensemble | RunList[Member],
     *,

@@ -1,125 +1,133 @@
-"""Predicts a split and adds up the config's loss terms on it, in one pass."""
+"""The evaluation step, which scores a config's loss terms for validation and for `evaluate`."""
 
-import collections
 import dataclasses
+import functools
+import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float
 
 from vcc_jax.batches.batch import DatasetStats, Outputs
 from vcc_jax.batches.examples import DeviceExamples, Example
-from vcc_jax.configuration.schema import Config
+from vcc_jax.batches.hooks import NeedsPlainOptions, TracedOptions
+from vcc_jax.errors import UserError
+from vcc_jax.losses.registry import BoundTerm
 from vcc_jax.runs.fingerprints import compilation_key
 from vcc_jax.runtime.devices import AXIS, Devices
-from vcc_jax.runtime.forward import USUAL_OUTPUTS, Forward, HostOutputs
+from vcc_jax.runtime.forward import Forward, HostOutputs
 from vcc_jax.runtime.method import Method, Variables
-from vcc_jax.runtime.program_names import NOT_IN_NAME
-from vcc_jax.runtime.terms import Terms, prediction_pass
+from vcc_jax.runtime.terms import LossContext, Terms, prediction_pass
 
-# The traced options travel to the devices beside the weights, and the sums come back beside the outputs.
-_OPTIONS, _SUMS = "term_options", "term_sums"
+log = logging.getLogger(__name__)
 
+# What an example's sums are computed on: that case alone, its whole batch, or its batch without it.
+Scope: TypeAlias = Literal["case", "batch", "others"]
+Sums: TypeAlias = dict[str, Float[Array, "*b 2"]]  # A total and a count, by the term's name in the log.
 
-class TermSums:
-    """Totals and counts over the batches so far."""
-
-    def __init__(self) -> None:
-        self._sums: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
-
-    def add(self, sums: dict[str, np.ndarray]) -> None:
-        for name, total_and_count in sums.items():
-            self._sums[name] += total_and_count
-
-    def means(self) -> dict[str, float | None]:
-        """None for a term that counted nothing."""
-        return {name: float(total / count) if count else None for name, (total, count) in self._sums.items()}
+TERM_SUMS = "term_sums"  # The output that holds each example's `Sums`.
 
 
-class Scored(NamedTuple):
-    outputs: list[HostOutputs]
-    means: dict[str, float | None]  # Of "loss/<term>", and of what the model monitors.
+@functools.cache  # Once for each cause.
+def _warn_left_out(key: str, cause: str) -> None:
+    log.warning(f"Warning: {key} works only in training, so it has no validation or test score. {cause}")
 
 
 @dataclasses.dataclass(frozen=True)
-class _PredictWithTerms:
-    """A `Compute`. Equal ones share their compilation."""
+class EvalStep:
+    """A `Compute` that adds `TERM_SUMS` to the predictions."""
 
-    terms: Terms = dataclasses.field(compare=False)
-    code: tuple[int | str, ...] = dataclasses.field(metadata=NOT_IN_NAME)  # It stands for the terms.
+    terms: Terms = dataclasses.field(compare=False)  # Without their traced options.
+    terms_key: tuple[int | str, ...]  # Equal steps share a program, but options need not be hashable.
+    scope: Scope
     devices: int
     size: int  # Of a batch over all devices, without the padding that lets them share it evenly.
 
     def __call__(
-        self, method: Method, variables: Variables, examples: DeviceExamples, summary: DatasetStats | None
+        self,
+        method: Method,
+        variables: Variables,
+        examples: DeviceExamples,
+        summary: DatasetStats | None,
+        options: dict[str, TracedOptions],
     ) -> Outputs:
-        terms = self.terms.with_traced(variables[_OPTIONS])
-        variables = {name: values for name, values in variables.items() if name != _OPTIONS}
-        rows = len(examples["valid"])
+        terms, rows = self.terms.with_traced(options), len(examples["valid"])
         places = jax.lax.axis_index(AXIS) * rows + jnp.arange(rows)
         examples = examples | {"valid": examples["valid"] & (places < self.size)}
-        own = prediction_pass(method, variables, examples, summary)
-        shares = terms.shares(own, self.devices, self.size) | own.monitored()
-        sums = {name: jnp.array(share, method.wide_dtype) for name, share in shares.items()}
-        # Outputs have a row for each example. The batch's first row carries its sums.
-        in_first_row = jax.tree.map(
-            lambda pair: jnp.where(places[:, None] == 0, pair, 0), jax.lax.psum(sums, AXIS)
-        )
-        return cast(Outputs, {**method.with_probabilities(own.outputs), _SUMS: in_first_row})
+        context = prediction_pass(method, variables, examples, summary)
+
+        def sums_of(context: LossContext, devices: int) -> Sums:
+            shares = terms.shares(context, devices, self.size, self._leave_out) | context.monitored()
+            return {name: jnp.array(share, method.wide_dtype) for name, share in shares.items()}
+
+        def of_case(example: DeviceExamples) -> Sums:
+            alone = jax.tree.map(lambda values: values[None], example)
+            return sums_of(prediction_pass(method, variables, alone, summary), devices=1)
+
+        def of_batch(valid: Bool[Array, " b"]) -> Sums:
+            kept = dataclasses.replace(context, batch=context.batch.replace(valid=valid))
+            return jax.lax.psum(sums_of(kept, self.devices), AXIS)
+
+        if self.scope == "case":
+            sums = jax.vmap(of_case)(examples)
+        elif self.scope == "batch":
+            sums = jax.tree.map(lambda pair: jnp.tile(pair, (rows, 1)), of_batch(examples["valid"]))
+        else:  # What does not depend on `valid`, such as the model, still runs once.
+            masks = examples["valid"] & (places != jnp.arange(rows * self.devices)[:, None])
+            sums = jax.tree.map(lambda pairs: pairs[places], jax.vmap(of_batch)(masks))
+        return cast(Outputs, {**method.with_probabilities(context.outputs), TERM_SUMS: sums})
+
+    def _leave_out(self, term: BoundTerm, error: UserError) -> None:
+        """Skips a term that needs several cases, or what only training has, such as an augmentation's column."""
+        if isinstance(error, NeedsPlainOptions):
+            raise error
+        if self.scope == "batch":
+            _warn_left_out(term.key, str(error))
 
 
 class TermScorer:
-    """Its batches are as large as training's microbatches on any devices, since a term may compare examples."""
+    """Runs `EvalStep` over examples. Batches have `size` examples on any devices, since a term may compare them."""
 
     def __init__(
         self,
         method: Method,
-        config: Config,
-        terms: Iterable[str],
+        terms: Terms,
         devices: Devices,
         summary: DatasetStats | None,
-        names: Sequence[str] = USUAL_OUTPUTS,
+        size: int,
+        scope: Scope = "batch",
+        names: Sequence[str] = (),
     ) -> None:
-        fixed, traced = Terms.of(config, terms).split_traced()
-        self._size = config.train.microbatch_size or config.train.batch_size
-        self._padded_size = math.ceil(self._size / len(devices.all)) * len(devices.all)
-        code = compilation_key(fixed, [term.function for term in fixed.all])
-        compute = _PredictWithTerms(fixed, code, len(devices.all), self._size)
-        self._forward = Forward(method, devices, summary, compute, (*names, _SUMS))
-        with method.numerics():
-            self._options = devices.replicate(method.cast(traced))
+        fixed, options = terms.split_traced()
+        key = compilation_key(fixed, [term.function for term in fixed.all])
+        step = EvalStep(fixed, key, scope, len(devices.all), size)
+        self.size, self._padded_size = size, math.ceil(size / step.devices) * step.devices
+        self._forward = Forward(method, devices, summary, step, (*names, TERM_SUMS), (options,))
 
     def each(
-        self,
-        variables: Variables,
-        load: Callable[[int], Example],
-        count: int,
-        longest: int | None,
-        sums: TermSums,
+        self, variables: Variables, load: Callable[[int], Example], count: int, longest: int | None
     ) -> Iterator[HostOutputs]:
-        """As `Forward.each`. Meanwhile it adds the terms to `sums`."""
-        full_batches, rest = divmod(count, self._size)
+        """`TERM_SUMS` and the named outputs of examples 0 to count - 1, as `Forward.each` gives them."""
 
         def load_slot(slot: int) -> Example:
             batch, place = divmod(slot, self._padded_size)
-            row = batch * self._size + (place if place < self._size else 0)
-            return load(row) | {"position": np.array(row, np.uint32)}
+            row = batch * self.size + (place if place < self.size else 0)
+            # Domains are those of the training split, so no other case has one.
+            return load(row) | {"position": np.array(row, np.uint32), "domain": np.array(-1, np.int32)}
 
+        full_batches, rest = divmod(count, self.size)
         slots = full_batches * self._padded_size + rest
-        variables = variables | {_OPTIONS: self._options}
-        for slot, outputs in enumerate(
-            self._forward.each(variables, load_slot, slots, self._padded_size, longest)
-        ):
-            sums.add(outputs.pop(_SUMS))
-            if slot % self._padded_size < self._size:
-                yield outputs
+        padded = self._forward.each(variables, load_slot, slots, self._padded_size, longest)
+        return (outputs for slot, outputs in enumerate(padded) if slot % self._padded_size < self.size)
 
-    def score(
-        self, variables: Variables, load: Callable[[int], Example], count: int, longest: int | None
-    ) -> Scored:
-        sums = TermSums()
-        outputs = list(self.each(variables, load, count, longest, sums))
-        return Scored(outputs, sums.means())
+    def means(self, sums: Sequence[dict[str, Float[np.ndarray, " 2"]]]) -> dict[str, float | None]:
+        """Each term's mean over the batches whose examples have these `TERM_SUMS`. None if it is undefined."""
+        means = {}
+        for name in sums[0]:
+            total, count = np.sum([batch[name] for batch in sums[:: self.size]], axis=0, dtype=float)
+            means[name] = float(total / count) if count and np.isfinite([total, count]).all() else None
+        return means

@@ -1,6 +1,5 @@
 """Runs a model in prediction mode over any number of examples, on all devices."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,8 +10,8 @@ import numpy as np
 from vcc_jax.batches.batch import DatasetStats, Outputs
 from vcc_jax.batches.examples import DeviceExamples, Example
 from vcc_jax.layers.folding import FOLDED
+from vcc_jax.runtime.compilation import Executable, traced_once
 from vcc_jax.runtime.devices import AXIS, Devices
-from vcc_jax.runtime.executables import Executable
 from vcc_jax.runtime.method import Collection, Method, Variables
 from vcc_jax.tasks.task import Task
 
@@ -22,13 +21,14 @@ USUAL_OUTPUTS = (*SMALL_OUTPUTS, "graph_attention", *BAG_FIELDS)
 
 HostOutputs = dict[str, Any]  # Arrays, but for "heads" and "patch_weights", which are dicts of them.
 
-# `Method.predict`, or a function that adds outputs to it, as Grad-CAM does.
-Compute = Callable[[Method, Variables, DeviceExamples, DatasetStats | None], Outputs]
+# `Method.predict`, or a function with its arguments that adds outputs, as Grad-CAM does.
+Compute = Callable[..., Outputs]
 
 
-class _Extras(NamedTuple):
+class _ForwardArgs(NamedTuple):
     model: dict[str, float]  # The model's traced fields.
     summary: DatasetStats | None
+    further: tuple[object, ...]  # For `compute`.
 
 
 def select_outputs(outputs: Mapping[str, object], names: Sequence[str]) -> dict[str, object]:
@@ -36,26 +36,22 @@ def select_outputs(outputs: Mapping[str, object], names: Sequence[str]) -> dict[
     return {name: outputs[name] for name in names if name in outputs}
 
 
-@functools.lru_cache(maxsize=16)
+@traced_once
 def _compiled(method: Method, devices: Devices, compute: Compute, names: tuple[str, ...]) -> Executable:
-    def predict(variables: Variables, examples: DeviceExamples, extras: _Extras) -> dict[str, object]:
-        outputs = compute(method.with_model(**extras.model), variables, examples, extras.summary)
+    def forward(variables: Variables, examples: DeviceExamples, args: _ForwardArgs) -> dict[str, object]:
+        outputs = compute(method.with_model(**args.model), variables, examples, args.summary, *args.further)
         kept = select_outputs({**outputs, **select_outputs(examples, BAG_FIELDS)}, names)
         return jax.lax.all_gather(kept, AXIS, tiled=True) if len(devices.all) > 1 else kept
 
-    return Executable(
-        devices.pmap(predict), devices.all, "the forward pass", ("forward", method, compute, names)
-    )
+    return Executable(devices.pmap(forward), "the forward pass")
 
 
-@functools.lru_cache(maxsize=16)
+@traced_once
 def _folding(method: Method, devices: Devices) -> Executable:
-    def fold(_device: np.ndarray, given: tuple[Variables, dict[str, float]]) -> Collection:
-        variables, numbers = given
+    def fold(variables: Variables, _device: np.ndarray, numbers: dict[str, float]) -> Collection:
         return method.with_model(**numbers).folded(variables)
 
-    mapped = jax.pmap(fold, in_axes=(0, None), out_axes=None, devices=devices.all)
-    return Executable(mapped, devices.all, "the folding of weights", ("folding", method))
+    return Executable(devices.pmap(fold), "the folding of weights")
 
 
 def with_folded(method: Method, devices: Devices, variables: Variables) -> Variables:
@@ -63,7 +59,7 @@ def with_folded(method: Method, devices: Devices, variables: Variables) -> Varia
     static, numbers = method.split_traced()
     with method.numerics():
         each_device = np.arange(len(devices.local), dtype=np.int32)
-        return variables | {FOLDED: _folding(static, devices)(each_device, (variables, method.cast(numbers)))}
+        return variables | {FOLDED: _folding(static, devices)(variables, each_device, method.cast(numbers))}
 
 
 def _in_float64(outputs: HostOutputs, task: type[Task]) -> HostOutputs:
@@ -92,7 +88,10 @@ def _one_ahead(queued: Iterator[Outputs]) -> Iterator[Outputs]:
 
 
 class Forward:
-    """Gives the outputs of `compute` that are in `names`. Its variables must be replicated on the devices."""
+    """Gives the outputs of `compute` that are in `names`. Its variables must be replicated on the devices.
+
+    `arguments` are nested arrays that `compute` takes after the summary.
+    """
 
     def __init__(
         self,
@@ -101,17 +100,18 @@ class Forward:
         summary: DatasetStats | None,
         compute: Compute = Method.predict,
         names: Sequence[str] = USUAL_OUTPUTS,
+        arguments: tuple[object, ...] = (),
     ) -> None:
         self.method, self.devices = method, devices
         static, numbers = method.split_traced()
         self.function = _compiled(static, devices, compute, tuple(names))
         with method.numerics():
-            self.extras = devices.replicate(method.cast(_Extras(numbers, summary)))
+            self.args = devices.replicate(method.cast(_ForwardArgs(numbers, summary, arguments)))
 
     def __call__(self, variables: Variables, examples: DeviceExamples) -> Outputs:
         """One sharded batch."""
         with self.method.numerics():
-            return self.function(variables, examples, self.extras)
+            return self.function(variables, examples, self.args)
 
     def each(
         self,

@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Self
 
 import jax
@@ -29,8 +28,6 @@ from vcc_jax.runtime.whole_batch import (
     shapes_of,
     take_rows,
 )
-
-log = logging.getLogger(__name__)
 
 
 def example_keys(key: PRNGKeyArray, positions: Int[Array, " b"]) -> PRNGKeyArray:
@@ -122,11 +119,6 @@ def prediction_pass(
     )
 
 
-@functools.cache  # Once for each cause.
-def _say_left_out(key: str, cause: str) -> None:
-    log.warning(f"Warning: {key} works only in training, so it has no validation or test score. {cause}")
-
-
 @dataclasses.dataclass(frozen=True)
 class Terms:
     all: tuple[BoundTerm, ...]
@@ -146,8 +138,17 @@ class Terms:
     def with_traced(self, traced: Mapping[str, TracedOptions]) -> Self:
         return type(self)(tuple(term.with_traced(traced[term.key]) for term in self.all))
 
-    def shares(self, own: LossContext, devices: int = 1, size: int = 0) -> dict[str, Term]:
-        """This device's share of each term, by its name in the log. `size` is the batch's, over all `devices`."""
+    def shares(
+        self,
+        own: LossContext,
+        devices: int = 1,
+        size: int = 0,
+        on_error: Callable[[BoundTerm, UserError], None] | None = None,
+    ) -> dict[str, Term]:
+        """This device's share of each term, by its name in the log. `size` is the batch's, over all `devices`.
+
+        With `on_error`, a term that fails is reported to it and left out.
+        """
         whole = functools.cache(lambda: own.whole(size))
 
         def share_of(term: BoundTerm) -> Term:
@@ -161,15 +162,7 @@ class Terms:
             try:
                 shares[f"loss/{term.name}"] = share_of(term)
             except UserError as error:
-                if own.context.train:
+                if on_error is None:
                     raise
-                # It reads what only training has, such as a column that an augmentation adds.
-                _say_left_out(term.key, str(error))
+                on_error(term, error)
         return shares
-
-    def in_prediction(
-        self, method: Method, variables: Variables, examples: DeviceExamples, summary: DatasetStats | None
-    ) -> tuple[Outputs, dict[str, Term]]:
-        """The model's outputs and the terms on one device's examples."""
-        own = prediction_pass(method, variables, examples, summary)
-        return own.outputs, self.shares(own)

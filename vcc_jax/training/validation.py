@@ -3,14 +3,14 @@
 import numpy as np
 
 from vcc_jax.batches.batch import DatasetStats
-from vcc_jax.batches.examples import Example
 from vcc_jax.errors import TrainingError
 from vcc_jax.evaluation.attention import attention_cc
 from vcc_jax.runtime.checkpoint_metadata import ValidationScores
 from vcc_jax.runtime.devices import Devices
-from vcc_jax.runtime.eval_step import TermScorer, TermSums
+from vcc_jax.runtime.eval_step import TERM_SUMS, TermScorer
 from vcc_jax.runtime.feature_cache import Loader
 from vcc_jax.runtime.method import Variables
+from vcc_jax.runtime.terms import Terms
 from vcc_jax.scoring.metrics import Probabilities, unweighted
 from vcc_jax.scoring.own_metrics import own_metric_value
 from vcc_jax.training.data import TrainData
@@ -44,24 +44,22 @@ def validate(
     dataset = prepared.dataset
     cases = dataset.indices("validation")
     method = prepared.method.with_model(**stage.model)
-    scorer = TermScorer(method, prepared.config, stage.terms, devices, summary)
-    sums = TermSums()
-
-    def load(row: int) -> Example:
-        return examples(cases[row]) | {"domain": np.array(-1, np.int32)}  # Only training cases have one.
-
-    outputs = scorer.each(variables, load, len(cases), prepared.examples.longest, sums)
-    log_probabilities, correlations = [], []
+    terms, train = Terms.of(prepared.config, stage.terms), prepared.config.train
+    size = train.microbatch_size or train.batch_size
+    names = ("log_probabilities", "attention")
+    scorer = TermScorer(method, terms, devices, summary, size, names=names)
+    outputs = scorer.each(variables, lambda row: examples(cases[row]), len(cases), prepared.examples.longest)
+    log_probabilities, sums, correlations = [], [], []
     for index, output in zip(cases, outputs, strict=True):
         log_probabilities.append(output["log_probabilities"])
+        sums.append(output[TERM_SUMS])
         if "attention" in output and dataset.cases[index].has_gaze:
             record = dataset[index]
             correlations.append(attention_cc(output["attention"], record["gaze"], record["inside"]))
     if np.isnan(log_probabilities).any():
         raise TrainingError(f"The validation predictions are not finite at step {step}.")
 
-    terms = {name: mean if mean is None or np.isfinite(mean) else None for name, mean in sums.means().items()}
-    scores = {**terms, **score_predictions(prepared, np.array(log_probabilities))}
+    scores = {**scorer.means(sums), **score_predictions(prepared, np.array(log_probabilities))}
     if defined := [value for value in correlations if np.isfinite(value)]:
         scores[ATTENTION_CC] = float(np.mean(defined))
     return ValidationScores.of(scores)

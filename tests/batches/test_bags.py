@@ -9,7 +9,7 @@ from support.folders import noise
 
 from vcc_jax.batches.augment import basic_changes
 from vcc_jax.batches.batch import Batch
-from vcc_jax.batches.examples import stack
+from vcc_jax.batches.examples import shuffle_patches, stack
 from vcc_jax.batches.inputs import build_input
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.fixations import Fixations
@@ -47,7 +47,7 @@ def on_device(kind, example, keys=None):
 @pytest.mark.parametrize("size", [8, 24])
 def test_patches_are_their_windows_as_pillow_resizes_them(size):
     kind, record = prepared({"input.patch_size": size, "input.surround": True})
-    example = kind.example(record, None)
+    example = kind.example(record)
     fields = on_device(kind, example)
     assert example["windows"][0].tolist() == [16, 32, 16] and fields["full_bags"]
     red = Image.fromarray(noise(0, (64, 64, 3))[..., 0].astype(np.float32) / 255)
@@ -60,7 +60,7 @@ def test_patches_are_their_windows_as_pillow_resizes_them(size):
 
 def test_more_patches_than_windows_are_padded():
     kind, record = prepared({"input.patches": 50})
-    example = kind.example(record, None)
+    example = kind.example(record)
     assert example["patch_valid"].tolist() == [True] * 49 + [False]
     assert not on_device(kind, example)["full_bags"]
 
@@ -68,7 +68,7 @@ def test_more_patches_than_windows_are_padded():
 def test_a_grid_ignores_gaze_and_masks_the_tiles_beside_the_picture():
     wide = noise(0, (30, 64, 3))
     kind, record = prepared({"input.selection": "grid"}, wide)
-    example, without = kind.example(record, None), kind.example(prepared({}, wide, None)[1], None)
+    example, without = kind.example(record), kind.example(prepared({}, wide, None)[1])
     for name in ("pixels", "windows", "patch_valid"):
         np.testing.assert_array_equal(example[name], without[name])
     expected = [[top, left, 16] for top in (16, 32) for left in (0, 16, 32, 48)]
@@ -78,7 +78,8 @@ def test_a_grid_ignores_gaze_and_masks_the_tiles_beside_the_picture():
 
 def test_shuffling_and_augmentation_move_patches_with_their_windows():
     kind, record = prepared({})
-    plain, shuffled = kind.example(record, None), kind.example(record, np.random.default_rng(0))
+    plain = kind.example(record)
+    shuffled = shuffle_patches(plain, np.random.default_rng(0).permutation(kind.shuffled_patches))
     order = [plain["windows"].tolist().index(window) for window in shuffled["windows"].tolist()]
     assert order != list(range(10)) and sorted(order) == list(range(10))
     keys = jax.random.split(jax.random.key(0), 1)
@@ -86,14 +87,13 @@ def test_shuffling_and_augmentation_move_patches_with_their_windows():
     np.testing.assert_allclose(on_device(kind, shuffled, keys)["image"], changed[order], atol=1e-5)
     assert np.abs(changed - plain["pixels"] / 65535).mean() > 0.1
 
-    unshuffled = prepared({"input.shuffle": False})[0].example(record, np.random.default_rng(0))
-    np.testing.assert_array_equal(unshuffled["windows"], plain["windows"])
+    assert not prepared({"input.shuffle": False})[0].shuffled_patches
 
 
 def test_a_gaze_bag_is_never_made_without_gaze():
     kind, record = prepared({}, gaze=Fixations.of([1.5], [0.5]))
     with pytest.raises(UserError, match=r"no gaze.*input\.selection=grid"):
-        kind.example(record, None)
+        kind.example(record)
 
 
 @pytest.mark.parametrize(
@@ -121,6 +121,6 @@ def test_a_mask_is_cut_resized_and_moved_with_its_patches():
     lesion = np.hypot(*(np.mgrid[:64, :64] % 16 - np.array([4, 6])[:, None, None])) < 6
     record |= {"mask": lesion, "image": np.dstack([np.where(lesion, 60000, 1).astype(np.uint16)] * 3)}
     for keys in (None, jax.random.split(jax.random.key(0), 1)):
-        fields = on_device(kind, kind.example(record, None), keys)
+        fields = on_device(kind, kind.example(record), keys)
         bright = fields["image"][..., 0] > (fields["image"].max() + np.median(fields["image"])) / 2
         assert 0.2 < fields["mask"].mean() < 0.6 and np.mean(bright == fields["mask"]) > 0.95

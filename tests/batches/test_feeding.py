@@ -88,21 +88,21 @@ def test_all_ways_give_the_same_batches(dataset, workers, monkeypatch, config, o
     assert len(answers) >= len(STEPS) and None not in answers
 
 
-def test_runs_share_one_copy_on_the_device_which_ends_with_them(dataset):
+def test_runs_with_the_same_cases_and_gaze_share_one_copy_on_the_device_which_ends_with_them(dataset):
     variants = [{"seed": 1}, {"train.cases": 10}, {"train.gaze": "other"}, {"train.gaze": "mean"}]
     gc.collect()
     with contextlib.ExitStack() as stack:
         streams, sizes = [], []
         for variant in [{}, *variants]:
             streams.append(stack.enter_context(open_batches(dataset, "device", LINEAR, SIZE | variant)))
-            sizes.append(device_dataset.resident_bytes())
+            sizes.append(device_dataset.bytes_on_device())
         found = [jax.device_get(list(batches)) for batches in streams]
-    assert sizes[0] == sizes[1] and sizes[-1] < 2 * sizes[0]
+    assert sizes[0] == sizes[1] < sizes[2] < 2 * sizes[0]
     for batches, variant in zip(found, [{}, *variants], strict=True):
         assert_identical(batches, read(dataset, "threads", LINEAR, SIZE | variant))
     del streams
     gc.collect()
-    assert device_dataset.resident_bytes() == 0
+    assert device_dataset.bytes_on_device() == 0
 
 
 def test_a_run_for_which_other_runs_leave_no_room_loads_on_the_host(dataset, monkeypatch):
@@ -110,7 +110,7 @@ def test_a_run_for_which_other_runs_leave_no_room_loads_on_the_host(dataset, mon
     monkeypatch.setattr(Machine, "of", lambda _: Machine(True, room=50_000, cores=2))
     gc.collect()
     with open_batches(dataset, "auto") as batches:
-        assert device_dataset.resident_bytes() == 0
+        assert device_dataset.bytes_on_device() == 0
         assert_identical(jax.device_get(list(batches)), read(dataset, "threads"))
 
 

@@ -60,7 +60,7 @@ def test_a_bag_model_takes_its_patches(tmp_path):
     predictor = vcc_jax.load(bag_run(tmp_path / "run"))
     about = vcc_jax.export(predictor, out=tmp_path / "bag.jax")
     assert [one["name"] for one in about["inputs"]] == ["pixels", "patch_valid"]
-    examples = [predictor.method.input.example(record, None) for record in records(predictor)]
+    examples = [predictor.method.input.example(record) for record in records(predictor)]
     pixels, valid = (np.stack([one[name] for one in examples]) for name in ("pixels", "patch_valid"))
     outputs = opened(tmp_path / "bag.jax").call(np.float32(pixels / 65535), valid)
     expected = predictor.predict(IMAGES, GAZE)

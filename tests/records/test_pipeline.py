@@ -7,11 +7,11 @@ from vcc_jax.training.data import Sampler
 
 
 def stream(slots, steps, seed=0):
-    def load(case, rng):
-        return {"case": np.int32(case), "draw": rng.random()}
+    def load(case):
+        return {"case": np.int32(case), "windows": np.arange(20)}
 
     draws = BatchSampler(Sampler("shuffle", np.arange(10, 20), np.zeros(10), seed), np.array(slots), 4, seed)
-    with prefetched(lambda step: load_rows(load, 1, draws.at(step)), steps) as batches:
+    with prefetched(lambda step: load_rows(load, 1, 20, draws.at(step)), steps) as batches:
         return {name: np.array(rows) for name, *rows in zip(*_columns(list(batches)), strict=True)}
 
 
@@ -28,8 +28,9 @@ def test_each_epoch_is_a_new_shuffle_and_batches_run_across_its_end():
 
 def test_a_process_that_resumes_with_a_share_sees_the_same_examples():
     whole, share = stream([0, 1, 2, 3], range(5)), stream([3, -1], range(2, 5))
-    for name in ("case", "draw", "position"):
+    for name in ("case", "windows", "position"):
         np.testing.assert_array_equal(share[name][:, 0], whole[name][2:, 3])
+    assert len({tuple(order) for order in whole["windows"].reshape(-1, 20)}) == 20
     assert share["valid"].tolist() == [[True, False]] * 3
 
 

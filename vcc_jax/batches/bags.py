@@ -52,8 +52,12 @@ class BagInput(Input):
 
     @property
     def bag_size(self) -> int:
-        """With padding."""
+        """The number of patches in a bag, with its padding."""
         return self.patches if self.needs_gaze() else len(grid_corners(self.canvas, self.side))
+
+    @property
+    def shuffled_patches(self) -> int:
+        return self.bag_size if self.shuffle else 0
 
     def needs_gaze(self) -> bool:
         return self.selection == "gaze"
@@ -66,13 +70,13 @@ class BagInput(Input):
         tiles = grid_corners(self.canvas, self.side)
         return tiles[cut(record["inside"], tiles, self.side).any((1, 2))]
 
-    def example(self, record: Record, rng: np.random.Generator | None) -> Example:
+    def example(self, record: Record) -> Example:
         corners = self._corners(record)
         margin = self.side // 2 if self.surround else 0
-        order = rng.permutation(self.bag_size) if rng and self.shuffle else np.arange(self.bag_size)
-        valid = order < len(corners)
+        places = np.arange(self.bag_size)
+        valid = places < len(corners)
         # Padding repeats the first window, so that it is finite wherever real patches are.
-        corners = corners[np.where(valid, order, 0)]
+        corners = corners[np.where(valid, places, 0)]
         return {
             "pixels": cut(record["image"], corners - margin, self.side + 2 * margin),
             "windows": np.column_stack([corners, np.full(len(corners), self.side)]).astype(np.int32),

@@ -1,6 +1,6 @@
 """An example is the part of a record that a model takes, with its label. Stacked examples go to a device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, TypeAlias, TypedDict, TypeVar
 
 import jax
@@ -10,12 +10,19 @@ from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.records.canvas import Record
 
 MIN_FIXATION_ROWS = 256
+_BY_PATCH = (
+    "pixels",
+    "windows",
+    "patch_valid",
+    "mask",
+    "stored",
+)  # The fields of a bag that have a row a patch.
 
 A = TypeVar("A", np.ndarray, jax.Array)
 
 
 class ExampleOf(TypedDict, Generic[A], total=False):
-    """The shapes are those of one example. Stacking puts the batch's axes in front of them."""
+    """The fields of one example, with their shapes. Stacking puts the batch's axes in front of them."""
 
     # From `Input.example`. The first four are the record's, for a whole image; the next three are a bag's.
     image: A  # uint16 (h, w, 3)
@@ -44,10 +51,11 @@ class ExampleOf(TypedDict, Generic[A], total=False):
 
 Example: TypeAlias = ExampleOf[np.ndarray]  # On the host: one example, or stacked ones.
 DeviceExamples: TypeAlias = ExampleOf[jax.Array]  # Stacked, on a device or under jit.
+Loader: TypeAlias = Callable[[int], Example]  # From a case's index in its data set to its example.
 
 
 def fixation_rows(longest: int) -> int:
-    """Fixation lists are padded to few distinct lengths, since each length is a compilation."""
+    """The padded length of fixation lists. There are few such lengths, since each is a compilation."""
     next_power_of_two = 1 << (longest - 1).bit_length()
     return max(MIN_FIXATION_ROWS, next_power_of_two)
 
@@ -55,7 +63,7 @@ def fixation_rows(longest: int) -> int:
 def stack(
     examples: Sequence[Example], longest: int | None = None, layout: tuple[int, ...] | None = None
 ) -> Example:
-    """`layout` gives the leading axes. `longest` is the most fixations that any example may have."""
+    """The examples as one, with the leading axes `layout`. `longest` is the most fixations of any example."""
     if "fixations" in examples[0]:
         rows = fixation_rows(longest or max(len(example["fixations"]) for example in examples))
         examples = [_with_fixation_rows(example, rows) for example in examples]
@@ -68,6 +76,12 @@ def _with_fixation_rows(example: Example, rows: int) -> Example:
     return example | {"fixations": np.pad(example["fixations"], ((0, missing), (0, 0)))}
 
 
+def shuffle_patches(bag: ExampleOf[A], order: A) -> ExampleOf[A]:
+    """One bag with its patches in the given order, on the host or on a device."""
+    by_patch = {name: field for name, field in bag.items() if name in _BY_PATCH}
+    return bag | jax.tree.map(lambda patches: patches[order], by_patch)
+
+
 def unlabelled(columns: Sequence[str]) -> Example:
     """The fields that come from labels.csv, for an image that has none."""
     return {
@@ -78,7 +92,7 @@ def unlabelled(columns: Sequence[str]) -> Example:
 
 
 def blank_record(canvas: tuple[int, int]) -> Record:
-    """Noise with gaze, for tracing and benchmarks, which then meet no ties and no flat map."""
+    """A record of noise with gaze, for tracing and benchmarks, which then meet no ties and no flat map."""
     rng = np.random.default_rng(0)
     return {
         "image": rng.integers(0, 2**16, (*canvas, 3), np.uint16),

@@ -20,7 +20,7 @@ from vcc_jax.gaze.heatmaps import Gaze
 from vcc_jax.imaging.decoded import DecodedImage
 from vcc_jax.imaging.reading import as_decoded
 from vcc_jax.records.canvas import Frame, Record, make_record
-from vcc_jax.records.columns import Categories, cells, column_values, columns_fingerprint, find_categories  # noqa: F401  OLD
+from vcc_jax.records.columns import Categories, column_values
 from vcc_jax.records.dataset import Dataset
 
 KINDS = {"image": "vcc_jax.batches.inputs:ImageInput", "bag": "vcc_jax.batches.bags:BagInput"}
@@ -42,7 +42,7 @@ class InputFields(TypedDict, total=False):
 
 @dataclasses.dataclass(frozen=True)
 class Input:
-    """The keys of `config.input` are its fields. One called `canvas` is set to the canvas's height and width."""
+    """A kind of input. Its fields are the keys of `config.input`, and `canvas`, if it has that, is the image size."""
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -51,16 +51,21 @@ class Input:
     # If it needs gaze: the last of the choices that a user without gaze is offered.
     gaze_advice: ClassVar[str] = ""
 
+    @property
+    def shuffled_patches(self) -> int:
+        """The number of patches that training shuffles in each example, or 0."""
+        return 0
+
     def needs_gaze(self) -> bool:
         return False
 
-    def example(self, record: Record, rng: np.random.Generator | None) -> Example:
-        """Arrays of fixed shape, but for "fixations". `rng` is given only in training."""
+    def example(self, record: Record) -> Example:
+        """The record's arrays that the model takes. All but "fixations" have a fixed shape."""
         raise NotImplementedError
 
     def unlabelled_example(self, record: Record) -> Example:
-        """For an image that has no row in labels.csv."""
-        return self.example(record, None) | unlabelled(self.columns)
+        """The example of an image that has no row in labels.csv."""
+        return self.example(record) | unlabelled(self.columns)
 
     def fields(self, examples: DeviceExamples, dtype: jnp.dtype) -> InputFields:
         """The `Batch` fields of stacked examples, under jit. Pixels run from 0 to 1."""
@@ -78,7 +83,7 @@ class Input:
 class ImageInput(Input):
     """The whole canvas, with its gaze map, fixations and mask."""
 
-    def example(self, record: Record, rng: np.random.Generator | None) -> Example:
+    def example(self, record: Record) -> Example:
         return {
             "image": record["image"],
             "gaze": record["gaze"],
@@ -123,14 +128,14 @@ class LoadedImage:
 def load_image(
     image: Path | np.ndarray, kind: Input, data: DataConfig, gaze: Gaze | None = None
 ) -> LoadedImage:
-    """Gives the example that the same image and gaze would give in a data set, without a label."""
+    """The example that the same image and gaze would give in a data set, without a label."""
     decoded = as_decoded(image, data.bit_depth)
     record = make_record(decoded, data, gaze)
     return LoadedImage(kind.unlabelled_example(record), Frame.of(decoded.size, data), decoded, record)
 
 
 class CaseExamples:
-    """Reads a case's record, and adds its label, domain and columns."""
+    """A data set's `Loader`: it reads a case's record, and adds its label, domain and columns."""
 
     def __init__(self, dataset: Dataset, kind: Input, categories: Categories) -> None:
         self.dataset, self.kind = dataset, kind
@@ -139,8 +144,8 @@ class CaseExamples:
         # The most fixations of any case.
         self.longest = max((len(case.fixations) for case in dataset.cases if case.fixations), default=1)
 
-    def __call__(self, index: int, rng: np.random.Generator | None = None) -> Example:
-        return self.kind.example(self.dataset[index], rng) | {
+    def __call__(self, index: int) -> Example:
+        return self.kind.example(self.dataset[index]) | {
             "label": self.dataset.task.encode(self.dataset.cases[index].label),
             "domain": self.domains[index],
             "columns": {name: values[index] for name, values in self.columns.items()},
@@ -158,7 +163,7 @@ def number_domains(dataset: Dataset) -> Int[np.ndarray, " cases"]:
 
 
 def summarise(dataset: Dataset) -> DatasetStats:
-    """One pass over the training split's gaze."""
+    """The statistics of the training split, from one pass over its gaze."""
     train = dataset.indices("train")
     labels = [dataset.cases[index].label for index in train]
     total, density = np.zeros((2, *dataset.frame(0).canvas))

@@ -14,10 +14,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vcc_jax.batches.device_dataset import keep_on_devices
-from vcc_jax.batches.examples import DeviceExamples, Example, stack
+from vcc_jax.batches.examples import DeviceExamples, Example, Loader, stack
 from vcc_jax.batches.inputs import CaseExamples
 from vcc_jax.batches.pool import shared_pool
-from vcc_jax.batches.sampler import BatchIndices, BatchSampler, Load, Slots, load_rows
+from vcc_jax.batches.sampler import BatchIndices, BatchSampler, Slots, load_rows
 from vcc_jax.parallel import usable_cores
 from vcc_jax.records.dataset import Dataset
 
@@ -41,7 +41,7 @@ def prefetched(
 
 
 def ordered_batches(
-    load: Callable[[int], Example],
+    load: Loader,
     count: int,
     slots: Slots,
     send: Callable[[Example], Sent],
@@ -78,12 +78,12 @@ class Machine(NamedTuple):
 
     @property
     def workers(self) -> int:
-        """One core is left for the training loop."""
+        """The number of worker processes. One core is left for the training loop."""
         return min(MAX_WORKERS, max(1, self.cores - 1))
 
 
 def ways_to_try(machine: Machine, cases: int, draws: int, example_bytes: int) -> list[str]:
-    """Best first. Reading every case does not pay for a run that makes fewer `draws` than there are cases."""
+    """The ways of loading, best first. A copy on the device does not pay for fewer `draws` than there are cases."""
     if not machine.is_accelerator:
         return ["threads"]  # The step needs the cores, and is far slower than loading.
     on_host = "processes" if machine.workers > 1 else "threads"
@@ -97,19 +97,21 @@ class DataLoader:
 
     dataset: Dataset  # The runs that have the same one share its workers.
     examples: CaseExamples  # Of that data set, or of this run's view of it.
-    with_features: Callable[[Load], Load]  # It adds cached features, or returns the loader that it is given.
+    with_features: Callable[
+        [Loader], Loader
+    ]  # It adds cached features, or returns the loader that it is given.
     draws: BatchSampler
     mesh: Mesh  # This process's devices.
 
     @contextlib.contextmanager
     def batches(self, steps: range, way: str = "auto") -> Iterator[Iterator[DeviceExamples]]:
-        """`way` is `train.loading`."""
+        """A context with the batch of each step, on the devices. `way` is `train.loading`."""
         machine, cases = Machine.of(self.mesh.devices.flat[0]), self.examples.dataset.indices("train")
         relay = _Relay(self.examples)
         load = self.with_features(relay)
         if load is relay:
             load = self.examples
-        example = stack([load(int(cases[0]), None)], self.examples.longest)
+        example = stack([load(int(cases[0]))], self.examples.longest)
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(example))
         ways = (
             ways_to_try(machine, len(cases), len(steps) * self.draws.batch_size, size)
@@ -117,12 +119,15 @@ class DataLoader:
             else [way]
         )
 
-        room = machine.room if way == "auto" else math.inf
-        if "device" in ways and (resident := keep_on_devices(self.examples, load, self.mesh, room)):
-            yield (resident.gather(self.draws.at(step)) for step in steps)
+        spare = machine.room - len(cases) * size if way == "auto" else math.inf
+        if "device" in ways and (on_devices := keep_on_devices(self.examples, load, self.mesh, spare)):
+            yield (on_devices.gather(self.draws.at(step)) for step in steps)
             return
         with contextlib.ExitStack() as resources:
-            read, threads = functools.partial(load_rows, load, self.examples.longest), None
+            read = functools.partial(
+                load_rows, load, self.examples.longest, self.examples.kind.shuffled_patches
+            )
+            threads = None
             make: Callable[[BatchIndices], Example] = read
             if "processes" in ways:
                 pool = resources.enter_context(shared_pool(self.dataset, machine.workers))
@@ -145,7 +150,7 @@ class DataLoader:
 class _Relay:
     """A loader that can be pointed at the workers after the feature cache has been given it."""
 
-    load: Load
+    load: Loader
 
-    def __call__(self, index: int, rng: np.random.Generator | None = None, /) -> Example:
-        return self.load(index, rng)
+    def __call__(self, index: int) -> Example:
+        return self.load(index)

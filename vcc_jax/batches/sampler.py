@@ -2,20 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from jaxtyping import Bool, Int, UInt32
 
-from vcc_jax.batches.examples import Example, stack
+from vcc_jax.batches.examples import Example, Loader, shuffle_patches, stack
 
 Slots: TypeAlias = Int[np.ndarray, "*layout"]  # Each row's place in the batch; -1 is padding.
-
-
-class Load(Protocol):
-    """From a case's place in its data set to its example. Only training gives `rng`."""
-
-    def __call__(self, index: int, rng: np.random.Generator | None = None, /) -> Example: ...
 
 
 class BatchIndices(NamedTuple):
@@ -26,8 +20,9 @@ class BatchIndices(NamedTuple):
     valid: Bool[np.ndarray, "*layout"]
     seed: int
 
-    def rng(self, position: int) -> np.random.Generator:
-        return np.random.default_rng([self.seed, position])
+    def patch_order(self, position: int, patches: int) -> Int[np.ndarray, " patches"]:
+        """The shuffled order of the patches of the bag at this position."""
+        return np.random.default_rng([self.seed, position]).permutation(patches)
 
     @property
     def wrapped_positions(self) -> UInt32[np.ndarray, "*layout"]:
@@ -44,16 +39,20 @@ class BatchSampler:
     seed: int
 
     def at(self, step: int) -> BatchIndices:
-        """Padding repeats the batch's first example, so that it is finite wherever real examples are."""
+        """The step's batch. Padding repeats its first example, so that it is finite wherever real ones are."""
         positions = step * self.batch_size + np.maximum(self.slots, 0).astype(np.int64)
         cases = np.reshape([self.order(position) for position in positions.ravel().tolist()], positions.shape)
         return BatchIndices(cases, positions, self.slots >= 0, self.seed)
 
 
-def load_rows(load: Load, longest: int, rows: BatchIndices) -> Example:
-    """Reads and stacks their examples. `longest` is the most fixations of any case."""
+def load_rows(load: Loader, longest: int, patches: int, rows: BatchIndices) -> Example:
+    """The rows' examples, stacked. `longest` is the most fixations of any case, and `patches` are shuffled."""
     positions = rows.positions.ravel().tolist()
-    cases = dict(zip(positions, rows.cases.ravel().tolist(), strict=True))
-    loaded = {position: load(case, rows.rng(position)) for position, case in cases.items()}
+    loaded = {}
+    for position, case in dict(zip(positions, rows.cases.ravel().tolist(), strict=True)).items():
+        example = load(case)
+        loaded[position] = (
+            shuffle_patches(example, rows.patch_order(position, patches)) if patches else example
+        )
     stacked = stack([loaded[position] for position in positions], longest, rows.valid.shape)
     return stacked | {"valid": rows.valid, "position": rows.wrapped_positions}

@@ -128,7 +128,7 @@ class Occluder:
         def load(place: int) -> Example:
             image = self.record["image"] + cover(min(place, count - 1))[..., None] * self._to_blurred
             changed = self.record | {"image": np.rint(image).astype(np.uint16)}
-            return self.example | self.predictor.method.input.example(changed, None)
+            return self.example | self.predictor.method.input.example(changed)
 
         # A smaller batch would be compiled anew.
         padded = max(count, self.batch_size)

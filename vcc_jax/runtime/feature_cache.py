@@ -6,7 +6,6 @@ They are found by the pixels, the weights and the program that makes them, so an
 import functools
 import hashlib
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ from tensorflow_datasets.core.features import FeaturesDict, Tensor
 from tqdm import tqdm
 
 from vcc_jax.batches.batch import DatasetStats
-from vcc_jax.batches.examples import DeviceExamples, Example, blank_summary
+from vcc_jax.batches.examples import DeviceExamples, Example, Loader, blank_summary
 from vcc_jax.layers.context import Context, is_below
 from vcc_jax.records.store import Row, RowKind, cached_rows
 from vcc_jax.runtime.dataflow import downstream, upstream, variables_among
@@ -140,12 +139,6 @@ frozen_part = functools.lru_cache(maxsize=8)(FrozenPart)
 MEMORY = 2**29  # The bytes of examples that are kept between epochs, and again of features.
 
 
-class Loader(Protocol):
-    """From a case's place in its data set to its example. `rng` is given only in training."""
-
-    def __call__(self, index: int, rng: np.random.Generator | None = None, /) -> Example: ...
-
-
 def _digest(arrays: Iterable[np.ndarray]) -> str:
     digest = hashlib.sha256()
     for array in arrays:
@@ -169,8 +162,7 @@ class _WithFeatures:
         variables: Variables,
         dtype: np.dtype,
     ) -> None:
-        self._examples, self._part = examples, part
-        self._unshuffled = _remembering(examples, indices[0])
+        self._examples, self._part = _remembering(examples, indices[0]), part
         flat = flatten_dict(variables)
         # Copies, since training hands its own arrays back to the device.
         self._weights = {path: np.array(flat[path]) for path in part.weights}
@@ -190,7 +182,7 @@ class _WithFeatures:
         self._features = _remembering(read, indices[0])
 
     def _pixels(self, index: int) -> np.ndarray:
-        example = self._unshuffled(index)
+        example = self._examples(index)
         return example["pixels"] if self._part.field == "pixels" else example["image"]
 
     def _encode(self, names: Sequence[str]) -> Generator[Row, None, None]:
@@ -206,14 +198,8 @@ class _WithFeatures:
                     yield {column: arrays[name][row] for name, column in self._columns.items()}
                 progress.update(len(indices))
 
-    def __call__(self, index: int, rng: np.random.Generator | None = None, /) -> Example:
-        example, features = self._unshuffled(int(index)), self._features(int(index))
-        if rng is None or "windows" not in example:
-            return example | features
-        # Training shuffles a bag's patches, and their features follow them.
-        shuffled = self._examples(index, rng)
-        order = (shuffled["windows"][:, None] == example["windows"]).all(-1).argmax(1)
-        return shuffled | jax.tree.map(lambda patches: patches[order], features)
+    def __call__(self, index: int) -> Example:
+        return self._examples(int(index)) | self._features(int(index))
 
 
 def with_features(

@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 
 from vcc_jax.batches.bags import BagInput
 from vcc_jax.batches.batch import Batch, DatasetStats, Outputs
-from vcc_jax.batches.examples import DeviceExamples, Example, blank_record, blank_summary, stack, unlabelled
+from vcc_jax.batches.examples import DeviceExamples, Example, blank_record, blank_summary, stack
 from vcc_jax.batches.inputs import Input, build_input
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError, some
@@ -136,7 +136,7 @@ class Method:
 
     def blank_examples(self, count: int) -> Example:
         """Stacked examples of the right shapes, for tracing and benchmarks."""
-        example = self.input.example(blank_record(self.canvas), None) | unlabelled(self.input.columns)
+        example = self.input.unlabelled_example(blank_record(self.canvas))
         example["label"] = self.task.blank_label(self.model.classes)
         return stack([example] * count) | {"valid": np.ones(count, bool)}
 

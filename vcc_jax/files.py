@@ -8,10 +8,11 @@ import io
 import json
 import os
 import re
+import urllib.parse
 import uuid
 import weakref
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import platformdirs
 
@@ -21,6 +22,7 @@ _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 # Path() turns gs://bucket into gs:/bucket. A single letter is a Windows drive.
 _URL = re.compile(r"(?P<scheme>[A-Za-z][\w+.:-]+):([/\\]+|$)(?P<rest>.*)", re.DOTALL)
+_FOLDERS = re.compile(r"(?<![^\s=('\",\[])(?:~\w*|\.{1,2}|[A-Za-z]:)?[/\\]+(?:[^/\\=\n]+[/\\]+)+")
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -31,6 +33,20 @@ def local_path(path: str | os.PathLike[str]) -> Path:
             "Mount the bucket (with gcsfuse or s3fs, for instance) or copy the files, and give that path."
         )
     return Path(path)
+
+
+def portable_source(source: str) -> str:
+    """One path or URL as runs and sweeps store it: without this machine's folders, a password or a token."""
+    if source.startswith(("https://", "http://")):
+        url = urllib.parse.urlsplit(source)
+        return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+    path = PurePath(source)
+    return path.name if path.is_absolute() or source.startswith(("~", "..")) else source
+
+
+def without_folders(text: str) -> str:
+    """A message or label that may be passed on, with each path in it cut to its last part."""
+    return _FOLDERS.sub("", text)
 
 
 def require_empty_folder(out: Path) -> None:

@@ -13,7 +13,7 @@ from vcc_jax import UserError, base_config, get_config
 from vcc_jax.configuration.groups import defaults_of, read_group, takes_any_name, with_defaults
 from vcc_jax.configuration.keys import flatten, to_plain
 from vcc_jax.configuration.limits import Count, NotNegative
-from vcc_jax.configuration.schema import Config, DataConfig
+from vcc_jax.configuration.schema import Config, DataConfig, Role, has_role, keys_with
 from vcc_jax.losses.registry import bind_term
 from vcc_jax.models.registry import build_model
 from vcc_jax.resolution.loading import load_config
@@ -159,3 +159,12 @@ def test_a_preset_and_the_schemas_keys_are_read_without_jax():
         "load_config('vcc_net', {'train.epochs': 1, 'loss.soft.weight': 0}); print('jax' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
+
+
+def test_a_role_holds_for_a_key_and_for_the_keys_below_it():
+    assert keys_with(Role.REPEAT) == ("seed", "data.fold")
+    assert keys_with(Role.LENGTH) == ("train.epochs", "train.steps")
+    assert has_role("loss.cls.weight", Role.MODEL | Role.UPDATE)
+    assert has_role("data.columns.patient", Role.NOT_TUNABLE)
+    assert not has_role("data.folds", Role.REPEAT)
+    assert not has_role("train.sampler", ~Role(0))

@@ -6,7 +6,7 @@ One marked `OTHER_GROUPS` does the same for keys that hold a group, such as `aug
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, TypeGuard, TypeVar, get_args, get_origin
 
 from vcc_jax.configuration.keys import Nested
@@ -32,6 +32,14 @@ def is_group(annotation: object) -> TypeGuard[type]:
 def keys_of(group: type) -> dict[str, dataclasses.Field[object]]:
     fields = [field for field in dataclasses.fields(group) if field.metadata.get("is_key", True)]
     return {field.name: field for field in fields if field.type is not OtherKeys}
+
+
+def fields_below(group: type, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[object]]]:
+    """The field of each key and group, at any depth, with its whole key such as "train.epochs"."""
+    for name, field in keys_of(group).items():
+        yield prefix + name, field
+        if is_group(field.type):
+            yield from fields_below(field.type, f"{prefix}{name}.")
 
 
 def _collector_of_groups(group: type) -> dataclasses.Field[object] | None:

@@ -1,16 +1,26 @@
-"""Every key of a config, with its type, limit and default. docs/configuration.md has a row for each.
+"""Every key of a config, with its type, limit, default and roles. docs/configuration.md has a row for each.
 
 To add a key, add its line here and its row there. Stored runs and sweeps that lack it get its default.
 """
 
 import dataclasses
+import enum
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Self, TypeAlias
 
 from ml_collections import ConfigDict
 
-from vcc_jax.configuration.groups import NOT_A_KEY, OTHER_GROUPS, OtherKeys, keys_of, read_group, written_as
+from vcc_jax.configuration.groups import (
+    NOT_A_KEY,
+    OTHER_GROUPS,
+    OtherKeys,
+    fields_below,
+    keys_of,
+    read_group,
+    written_as,
+)
 from vcc_jax.configuration.keys import Nested, to_nested
 from vcc_jax.configuration.limits import (
     BELOW_ONE,
@@ -41,6 +51,36 @@ MAX_FOLDS = 1000
 MARKER_COLUMN = "marker"  # It says which cases have the planted marker.
 
 
+class Role(enum.Flag):
+    """What a key means to a run's identity, to packs and to sweeps. A group's roles hold for all of its keys.
+
+    No role is the safe default: such a key is taken to change both the batches and the results.
+    """
+
+    INCIDENTAL = (
+        enum.auto()
+    )  # It changes what is named, logged, saved or kept in memory, but not what is learned.
+    REPEAT = enum.auto()  # Runs that differ only in such keys are repeats of one method.
+    LENGTH = enum.auto()  # A run may be launched again with a higher value.
+    MODEL = enum.auto()  # It describes the model, the loss or the validation, and leaves the batches alone.
+    UPDATE = enum.auto()  # It changes how a step updates the weights, and leaves the loaded batches alone.
+    NOT_TUNABLE = enum.auto()  # A sweep that chose its value would pick a lucky seed or an easy task.
+    PREDICTION = enum.auto()  # It may be overridden when a trained run is opened.
+
+
+def _with_role(role: Role) -> dict[str, object]:
+    return {"role": role}
+
+
+_INCIDENTAL = _with_role(Role.INCIDENTAL)
+_REPEAT = _with_role(Role.REPEAT | Role.NOT_TUNABLE)
+_LENGTH = _with_role(Role.LENGTH | Role.UPDATE)
+_MODEL = _with_role(Role.MODEL)
+_UPDATE = _with_role(Role.UPDATE)
+_NOT_TUNABLE = _with_role(Role.NOT_TUNABLE)
+_PREDICTION = _with_role(Role.PREDICTION)
+
+
 def _to_loggers(loggers: object) -> tuple[object, ...]:
     if isinstance(loggers, str | None):
         return to_labels(loggers)
@@ -66,11 +106,7 @@ _LABEL_COLUMN = Limit(
     lambda names: names not in (None, "", ()),
     lambda names: ",".join(map(str, names)) if isinstance(names, tuple) else str(names),
 )
-_LOGGERS = Limit(
-    "a list of loggers",
-    lambda loggers: True,
-    _to_loggers,
-)
+_LOGGERS = Limit("a list of loggers", lambda loggers: True, _to_loggers)
 _OPTIMIZER = name_or_function("that makes an Optax transformation, such as optax.adam")
 
 # What `DataConfig.of` takes.
@@ -85,21 +121,25 @@ class DataConfig:
     resize: Annotated[str, one_of("pad", "stretch")] = "pad"
     # The bits in use in 16-bit files. None decides it once for the data set.
     bit_depth: Annotated[int | None, whole(8, 16).or_none()] = None
-    label_column: Annotated[str, _LABEL_COLUMN] = "label"  # Several findings have commas between them.
-    ordinal: Flag = False  # Whether the classes are ordered.
-    columns: Mapping[str, Annotated[str, TEXT]] = field(default_factory=dict)  # The column of each role.
-    classes: Labels = field(default=(), metadata=written_as(None))  # In order; no other label may occur.
+    # Several findings have commas between them.
+    label_column: Annotated[str, _LABEL_COLUMN] = field(default="label", metadata=_NOT_TUNABLE)
+    ordinal: Flag = field(default=False, metadata=_NOT_TUNABLE)  # Whether the classes are ordered.
+    # The column of each role.
+    columns: Mapping[str, Annotated[str, TEXT]] = field(default_factory=dict, metadata=_NOT_TUNABLE)
+    # In order; no other label may occur.
+    classes: Labels = field(default=(), metadata=written_as(None) | _NOT_TUNABLE)
     merge_classes: Annotated[Mapping[str, tuple[str, ...]], _MERGES] = field(
-        default_factory=dict, metadata=written_as(None)
+        default_factory=dict, metadata=written_as(None) | _NOT_TUNABLE
     )
-    drop_classes: Labels = field(default=(), metadata=written_as(None))  # Their cases are left out.
+    # Their cases are left out.
+    drop_classes: Labels = field(default=(), metadata=written_as(None) | _NOT_TUNABLE)
     positive_class: Annotated[str | None, TEXT.or_none()] = None
-    split_seed: Annotated[int, _SEED] = 0
-    validation_share: BelowOne = 0.15
-    test_share: BelowOne = 0.2
+    split_seed: Annotated[int, _SEED] = field(default=0, metadata=_NOT_TUNABLE)
+    validation_share: BelowOne = field(default=0.15, metadata=_NOT_TUNABLE)
+    test_share: BelowOne = field(default=0.2, metadata=_NOT_TUNABLE)
     # Cross-validation cuts all but the test split into `folds` parts, of which `fold` validates.
-    folds: Annotated[int | None, whole(2, MAX_FOLDS).or_none()] = None
-    fold: Annotated[int | None, whole(0, MAX_FOLDS - 1).or_none()] = None
+    folds: Annotated[int | None, whole(2, MAX_FOLDS).or_none()] = field(default=None, metadata=_NOT_TUNABLE)
+    fold: Annotated[int | None, whole(0, MAX_FOLDS - 1).or_none()] = field(default=None, metadata=_REPEAT)
     extra_cases: Flag = False  # SIIM-ACR: also train on images outside the published split.
     readers: Labels = field(default=(), metadata=written_as(None))  # Whose gaze; empty pools everyone's.
     gaze_units: Annotated[str, one_of("auto", "fractions", "pixels")] = "auto"
@@ -238,21 +278,24 @@ class StageConfig:
 class TrainConfig:
     """`train.*`."""
 
-    epochs: Positive = 200
-    steps: OptionalCount = None  # Wins over epochs.
-    batch_size: Annotated[int, whole(1, 65536)] = 8  # Over all devices.
+    epochs: Positive = field(default=200, metadata=_LENGTH)
+    steps: OptionalCount = field(default=None, metadata=_LENGTH)  # Wins over epochs.
+    batch_size: Annotated[int, whole(1, 65536)] = field(default=8, metadata=_PREDICTION)  # Over all devices.
     microbatch_size: OptionalCount = None
     norm_group: OptionalCount = None  # The examples that share batch statistics. None is the microbatch.
     optimizer: Annotated[str | Callable[..., object], _OPTIMIZER] = "adam"
-    learning_rate: NotNegative = 2e-4
-    rate_factors: Mapping[str, NotNegative] = field(default_factory=dict)  # By part, such as "backbone".
-    momentum: BelowOne = 0.9
-    weight_decay: NotNegative = 0.0
-    clip_norm: Annotated[float | None, POSITIVE.or_none()] = None
-    schedule: Annotated[str | Callable[[float], float], name_or_function("of the share done")] = "constant"
-    warmup_share: BelowOne = 0.0
-    decay_epochs: Positive = 50
-    decay_factor: Share = 0.5
+    learning_rate: NotNegative = field(default=2e-4, metadata=_UPDATE)
+    # By part, such as "backbone".
+    rate_factors: Mapping[str, NotNegative] = field(default_factory=dict, metadata=_UPDATE)
+    momentum: BelowOne = field(default=0.9, metadata=_UPDATE)
+    weight_decay: NotNegative = field(default=0.0, metadata=_UPDATE)
+    clip_norm: Annotated[float | None, POSITIVE.or_none()] = field(default=None, metadata=_UPDATE)
+    schedule: Annotated[str | Callable[[float], float], name_or_function("of the share done")] = field(
+        default="constant", metadata=_UPDATE
+    )
+    warmup_share: BelowOne = field(default=0.0, metadata=_UPDATE)
+    decay_epochs: Positive = field(default=50, metadata=_UPDATE)
+    decay_factor: Share = field(default=0.5, metadata=_UPDATE)
     freeze: Names = ()
     freeze_norm: bool = False
     # Controls: "other" is another training image's gaze, "mean" their mean map, and "mask" the lesion.
@@ -260,35 +303,43 @@ class TrainConfig:
     gaze_share: Share = 1.0  # Of the training cases with gaze, the share that keeps it.
     sampler: Annotated[str | Callable[..., object], name_or_function("that draws cases")] = "shuffle"
     cases: OptionalCount = None  # The size of a stratified subset of the training split.
-    select: Annotated[str | None, TEXT.or_none()] = None  # None is the task's main score.
-    patience: OptionalCount = None  # In validations.
-    ema: Annotated[float | None, BELOW_ONE.or_none()] = None  # The decay of the averaged weights.
+    # None is the task's main score.
+    select: Annotated[str | None, TEXT.or_none()] = field(default=None, metadata=_MODEL)
+    patience: OptionalCount = field(default=None, metadata=_MODEL)  # In validations.
+    # The decay of the averaged weights.
+    ema: Annotated[float | None, BELOW_ONE.or_none()] = field(default=None, metadata=_UPDATE)
     # Names, or the user's objects. They are neither fingerprinted nor copied.
-    loggers: Annotated[tuple[object, ...], _LOGGERS] = ("tensorboard",)
+    loggers: Annotated[tuple[object, ...], _LOGGERS] = field(default=("tensorboard",), metadata=_INCIDENTAL)
     # How batches reach the devices. All ways give the same batches.
-    loading: Annotated[str, one_of("auto", "device", "processes", "threads")] = "auto"
-    log_every: Count = 10  # In steps, as are the next two.
-    checkpoint_every: Count = 200
-    validate_every: OptionalCount = None  # None is each epoch.
+    loading: Annotated[str, one_of("auto", "device", "processes", "threads")] = field(
+        default="auto", metadata=_INCIDENTAL
+    )
+    log_every: Count = field(default=10, metadata=_INCIDENTAL)  # In steps, as are the next two.
+    checkpoint_every: Count = field(default=200, metadata=_INCIDENTAL)
+    validate_every: OptionalCount = field(default=None, metadata=_MODEL)  # None is each epoch.
 
 
 @dataclass(frozen=True)
 class Config:
     """A checked config. To change one, use `load_config(config, overrides)`, which keeps `written` true."""
 
-    name: str = "custom"  # Of the preset or file.
-    file: str | None = None  # The user's file that it came from.
-    seed: Annotated[int, whole(0)] = 0
-    precision: Annotated[str, one_of("float32", "bfloat16", "float64")] = "float32"
-    matmul_precision: Annotated[str, one_of("auto", "highest", "high", "default")] = "auto"
-    remat: bool = False
+    name: str = field(default="custom", metadata=_INCIDENTAL)  # Of the preset or file.
+    file: str | None = field(default=None, metadata=_INCIDENTAL)  # The user's file that it came from.
+    seed: Annotated[int, whole(0)] = field(default=0, metadata=_REPEAT)
+    precision: Annotated[str, one_of("float32", "bfloat16", "float64")] = field(
+        default="float32", metadata=_PREDICTION
+    )
+    matmul_precision: Annotated[str, one_of("auto", "highest", "high", "default")] = field(
+        default="auto", metadata=_PREDICTION
+    )
+    remat: bool = field(default=False, metadata=_INCIDENTAL)
     pretrained: str | None = "imagenet"
-    data: DataConfig = DataConfig()
-    input: InputConfig = InputConfig()
-    augment: AugmentConfig = AugmentConfig()
-    model: ModelConfig = ModelConfig()
-    loss: Mapping[str, TermConfig] = field(default_factory=dict)
-    metrics: Mapping[str, MetricConfig] = field(default_factory=dict)
+    data: DataConfig = field(default=DataConfig(), metadata=_PREDICTION)
+    input: InputConfig = field(default=InputConfig(), metadata=_PREDICTION)
+    augment: AugmentConfig = field(default=AugmentConfig(), metadata=_UPDATE)
+    model: ModelConfig = field(default=ModelConfig(), metadata=_with_role(Role.MODEL | Role.PREDICTION))
+    loss: Mapping[str, TermConfig] = field(default_factory=dict, metadata=_MODEL)
+    metrics: Mapping[str, MetricConfig] = field(default_factory=dict, metadata=_MODEL)
     train: TrainConfig = TrainConfig()
     stages: Mapping[str, StageConfig] = field(default_factory=dict)
     # The keys and values as the user gave them, which is what a run stores and shows.
@@ -319,6 +370,17 @@ class Config:
                     f"{suggest(absent[0], config.loss)}"
                 )
         return config
+
+
+@functools.cache
+def keys_with(roles: Role) -> tuple[str, ...]:
+    """The keys and groups that have any of the roles."""
+    return tuple(key for key, own in fields_below(Config) if own.metadata.get("role", Role(0)) & roles)
+
+
+def has_role(key: str, roles: Role) -> bool:
+    """Whether a key such as "loss.cls.weight", or a group that holds it, has any of the roles."""
+    return any(key == marked or key.startswith(f"{marked}.") for marked in keys_with(roles))
 
 
 def _check_augmentations(group: Nested) -> None:

@@ -7,7 +7,6 @@ a partial, a closure or an object, and code that a script, a notebook or `get_co
 import ast
 import copyreg
 import dis
-import hashlib
 import inspect
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,7 +18,8 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from vcc_jax.configuration.keys import flatten
-from vcc_jax.runs.identity import INCIDENTAL_KEYS, LENGTH_KEYS
+from vcc_jax.configuration.schema import Role, keys_with
+from vcc_jax.hashing import sha256
 from vcc_jax.user_code.bundle import name_of, source_of, sources_behind
 from vcc_jax.user_code.sources import Source, is_installed, syntax_of
 
@@ -83,7 +83,7 @@ class Fingerprint:
 
     def _digest(self, value: object) -> str:
         if value is None or type(value) in (bool, int, float, complex, str, bytes):
-            return hashlib.sha256(repr(value).encode()).hexdigest()
+            return sha256(repr(value))
         if id(value) not in self._known:
             self._known[id(value)] = value, "itself"
             parts = [name_of(type(value)), *map(self._digest, self._parts(value))]
@@ -94,7 +94,7 @@ class Fingerprint:
         """What it is made of."""
         match value:
             case ConfigDict():  # A closure may hold the whole config, whose length may be raised.
-                free = (*INCIDENTAL_KEYS, *LENGTH_KEYS)
+                free = keys_with(Role.INCIDENTAL | Role.LENGTH)
                 return [item for item in flatten(value).items() if item[0] not in free]
             case Mapping():
                 return list(value.items())
@@ -168,9 +168,7 @@ class Fingerprint:
         try:
             if hasattr(value, "__array__"):
                 array = np.asarray(value)
-                content = (
-                    array.tolist() if array.dtype.hasobject else hashlib.sha256(array.tobytes()).digest()
-                )
+                content = array.tolist() if array.dtype.hasobject else bytes.fromhex(sha256(array))
                 return [str(array.dtype), array.shape, content]
             # What pickling would store: how to make it, and its state.
             reducer = copyreg.dispatch_table.get(type(value))

@@ -1,39 +1,23 @@
 """The one definition of "the same experiment", for resuming, sweeps, comparisons and reports."""
 
 import dataclasses
-import hashlib
-import json
 from collections.abc import Collection, Mapping
 from typing import Self
 
 from vcc_jax.configuration.keys import differences, flatten, show_value
+from vcc_jax.configuration.schema import Role, keys_with
+from vcc_jax.hashing import json_digest
 from vcc_jax.runs.formats import Stored
 from vcc_jax.runs.record import RunRecord, Weights, stored_form
 
-# These change what is called what, logged, saved or kept in memory, but nothing that is learned.
-INCIDENTAL_KEYS = (
-    "name",
-    "file",
-    "remat",
-    "train.log_every",
-    "train.checkpoint_every",
-    "train.loggers",
-    "train.loading",
-)
-# Runs that differ only in these are repeats of one method.
-REPEAT_KEYS = ("seed", "data.fold")
-# A run may be launched again with more of these.
-LENGTH_KEYS = ("train.epochs", "train.steps")
+INCIDENTAL_KEYS, LENGTH_KEYS = keys_with(Role.INCIDENTAL), keys_with(Role.LENGTH)
 
 
 def settings_of(config: Mapping[str, object], ignoring: Collection[str] = ()) -> Stored:
     """The flat keys of a config that decide what is learned. Keys newer than it have their defaults."""
     flat = flatten(stored_form(config))
-    return {key: value for key, value in flat.items() if key not in INCIDENTAL_KEYS and key not in ignoring}
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+    ignored = {*keys_with(Role.INCIDENTAL), *ignoring}
+    return {key: value for key, value in flat.items() if key not in ignored}
 
 
 def _content(weights: Weights) -> object:
@@ -72,8 +56,8 @@ class Experiment:
                 (entry.at_step, entry.old_steps) for entry in record.extensions if entry.changed_schedule
             ],
         }
-        digests = {name: _digest(value) for name, value in inputs.items()}
-        return cls(settings_of(record.config, REPEAT_KEYS), digests, record.settings.seed, fold)
+        digests = {name: json_digest(value)[:8] for name, value in inputs.items()}
+        return cls(settings_of(record.config, keys_with(Role.REPEAT)), digests, record.settings.seed, fold)
 
 
 def changed_settings(

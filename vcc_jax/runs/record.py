@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
-import urllib.parse
 from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import Self
@@ -12,24 +10,17 @@ from vcc_jax.configuration.defaults import unstage_absent_terms
 from vcc_jax.configuration.groups import with_defaults
 from vcc_jax.configuration.keys import to_nested, to_plain, without_logger_objects
 from vcc_jax.configuration.schema import Config
+from vcc_jax.files import portable_source
+from vcc_jax.hashing import sha256
 from vcc_jax.runs.formats import FORMAT_VERSION, Stored, read_stored, reading, write_stored
 from vcc_jax.tasks.choice import TASKS
 from vcc_jax.tasks.task import Task
 
 
-def portable_source(source: str) -> str:
-    """Where weights came from, without this machine's folders or a URL's password and token."""
-    if source.startswith(("https://", "http://")):
-        url = urllib.parse.urlsplit(source)
-        return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
-    path = PurePath(source)
-    return path.name if path.is_absolute() or source.startswith(("~", "..")) else source
-
-
 def _portable_option(value: object) -> object:
     """A file that a loss term is given keeps its name, and a hash that tells it from its namesakes."""
     if isinstance(value, str) and PurePath(value).is_absolute():
-        return f"{PurePath(value).name}#{hashlib.sha256(value.encode()).hexdigest()[:8]}"
+        return f"{PurePath(value).name}#{sha256(value)[:8]}"
     return value
 
 

@@ -48,10 +48,13 @@ def _compiled(method: Method, devices: Devices, compute: Compute, names: tuple[s
 
 @traced_once
 def _folding(method: Method, devices: Devices) -> Executable:
-    def fold(variables: Variables, _device: np.ndarray, numbers: dict[str, float]) -> Collection:
+    def fold(_device: np.ndarray, given: tuple[Variables, dict[str, float]]) -> Collection:
+        variables, numbers = given
         return method.with_model(**numbers).folded(variables)
 
-    return Executable(devices.pmap(fold), "the folding of weights")
+    # Not `devices.pmap`: JAX mixes up its `in_axes` if the three arguments hold three arrays in all.
+    mapped = jax.pmap(fold, in_axes=(0, None), out_axes=None, devices=devices.all)
+    return Executable(mapped, "the folding of weights")
 
 
 def with_folded(method: Method, devices: Devices, variables: Variables) -> Variables:
@@ -59,7 +62,7 @@ def with_folded(method: Method, devices: Devices, variables: Variables) -> Varia
     static, numbers = method.split_traced()
     with method.numerics():
         each_device = np.arange(len(devices.local), dtype=np.int32)
-        return variables | {FOLDED: _folding(static, devices)(variables, each_device, method.cast(numbers))}
+        return variables | {FOLDED: _folding(static, devices)(each_device, (variables, method.cast(numbers)))}
 
 
 def _in_float64(outputs: HostOutputs, task: type[Task]) -> HostOutputs:

@@ -15,7 +15,7 @@ from PIL import Image
 
 OPEN = """
 import resource, sys, time
-import vcc_jax.records.case_rows
+import vcc_jax.records.store
 from vcc_jax import open_dataset
 from vcc_jax.cases.file_facts import File
 

@@ -102,7 +102,7 @@ def test_an_interrupted_build_or_a_purged_file_leaves_no_broken_cache(folder, tm
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("vcc_jax.records.case_rows.fit_mask", interrupt)
+        patch.setattr("vcc_jax.records.store.fit_mask", interrupt)
         open_dataset(folder, SMALL)
     assert not list((tmp_path / "cache").rglob("*.array_record*"))
     record = open_dataset(folder, SMALL)[1]

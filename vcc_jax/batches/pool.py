@@ -11,12 +11,13 @@ import itertools
 import logging
 import os
 import pickle
+import signal
 import socket
 import struct
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -88,7 +89,7 @@ class _Worker:
         self.connection, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "vcc_jax.batches.worker", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "vcc_jax.batches.pool", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -208,3 +209,42 @@ def shared_pool(dataset: Dataset, size: int) -> Iterator[Pool]:
             if not _users[dataset]:
                 del _users[dataset]
                 _pools.pop(dataset).close()
+
+
+class _Unpickler(pickle.Unpickler):
+    """A function arrives with numbers in place of the data set's parts, which were sent once."""
+
+    def __init__(self, pickled: bytes, parts: Sequence[object]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._parts = parts
+
+    def persistent_load(self, number: Any) -> object:
+        return self._parts[number]
+
+
+def _serve(parent: socket.socket) -> None:
+    parts = pickle.loads(receive(parent))
+    functions: dict[int, Callable[..., object]] = {}
+    send(parent, "ready")
+    while True:
+        number, pickled, arguments = receive(parent)
+        if pickled is not None:
+            functions[number] = _Unpickler(pickled, parts).load()
+        try:
+            result = functions[number](*arguments)
+        except Exception:
+            result = None  # The parent repeats the call, and so gets the error with its causes.
+        send(parent, result)
+
+
+def main() -> None:
+    # Slurm signals every process of a job. The parent still needs batches until it has saved.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    # The socket closes when the parent dies, however it dies.
+    with socket.socket(fileno=int(sys.argv[1])) as parent, contextlib.suppress(ConnectionError):
+        _serve(parent)
+
+
+if __name__ == "__main__":
+    main()

@@ -13,10 +13,9 @@ from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, choose
 from vcc_jax.files import local_path
 from vcc_jax.gaze.conversion import Conversion, Fixation, convert
-from vcc_jax.gaze.geometry import ORIGINS, Geometry, check_size
 from vcc_jax.gaze.spellings import SECONDS, UNITS
 from vcc_jax.gaze.trackers.export import Hints
-from vcc_jax.gaze.tracks import Box, Size
+from vcc_jax.gaze.tracks import ORIGINS, Box, Geometry, Size, check_size
 from vcc_jax.imaging.reading import decode_image, image_id, list_images
 
 

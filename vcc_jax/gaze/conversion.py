@@ -13,12 +13,11 @@ from tqdm import tqdm
 from vcc_jax.errors import UserError, some
 from vcc_jax.files import write_csv
 from vcc_jax.gaze.detection import detect_fixations
-from vcc_jax.gaze.geometry import Geometry, to_image
 from vcc_jax.gaze.spellings import IMAGE_FRACTIONS, IMAGE_PIXELS
 from vcc_jax.gaze.stimuli import match_ids, plain_ids
 from vcc_jax.gaze.trackers.export import Export, Hints
 from vcc_jax.gaze.trackers.formats import read_export
-from vcc_jax.gaze.tracks import Showing, Size, Track, check_one_clock, split
+from vcc_jax.gaze.tracks import Geometry, Showing, Size, Track, check_one_clock, split, to_image
 from vcc_jax.tables import read_table
 
 logger = logging.getLogger(__name__)

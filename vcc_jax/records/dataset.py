@@ -62,7 +62,7 @@ class Dataset:
     """Cases sorted by id. `dataset[i]` reads the record of `cases[i]` from the cache, from any thread."""
 
     def __init__(self, catalogue: Catalogue, origin: Origin) -> None:
-        from vcc_jax.records.case_rows import gaze_rows, image_rows  # TFDS is slow to import.
+        from vcc_jax.records.store import gaze_rows, image_rows  # TFDS is slow to import.
 
         self.catalogue = catalogue
         self.cases: list[Case] = catalogue.cases

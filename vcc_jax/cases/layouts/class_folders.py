@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vcc_jax.cases.case import Problems
+from vcc_jax.cases.gaze_join import attach_gaze_file
 from vcc_jax.cases.label_names import label_key
 from vcc_jax.cases.layouts import mimic, siim
-from vcc_jax.cases.layouts.gaze_files import attach_gaze_file
 from vcc_jax.cases.layouts.listing import (
     SPLIT_NAMES,
     Entry,

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from vcc_jax import tables
 from vcc_jax.cases.case import Problems
+from vcc_jax.cases.gaze_join import holds_gaze
 from vcc_jax.cases.layouts import class_folders, label_table, mimic, public_tables, siim
-from vcc_jax.cases.layouts.gaze_files import holds_gaze
 from vcc_jax.cases.layouts.label_roles import IMAGE, LABEL, PATIENT, chosen_columns
 from vcc_jax.cases.layouts.label_table import read_label_table
 from vcc_jax.cases.layouts.listing import Entry, Listing, find_file, loose, refuse_columns, words

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from vcc_jax.cases.case import Problems
+from vcc_jax.cases.gaze_join import attach_gaze_file
 from vcc_jax.cases.layouts import public_tables
-from vcc_jax.cases.layouts.gaze_files import attach_gaze_file
 from vcc_jax.cases.layouts.label_roles import IMAGE, chosen_columns, roles_for
 from vcc_jax.cases.layouts.listing import (
     Entry,

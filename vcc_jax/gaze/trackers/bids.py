@@ -13,7 +13,6 @@ import numpy as np
 
 from vcc_jax.column_roles import COMMAND_OPTION, Role, assign_roles
 from vcc_jax.errors import UserError
-from vcc_jax.gaze.geometry import from_top_left
 from vcc_jax.gaze.spellings import SCREEN_FRACTIONS, SCREEN_PIXELS, stated_seconds
 from vcc_jax.gaze.trackers.export import (
     Export,
@@ -25,7 +24,7 @@ from vcc_jax.gaze.trackers.export import (
     words,
 )
 from vcc_jax.gaze.trackers.roles import read_positions
-from vcc_jax.gaze.tracks import Recording, Series, Showing, Size, Track, sample_interval, split
+from vcc_jax.gaze.tracks import Recording, Series, Showing, Size, Track, from_top_left, sample_interval, split
 from vcc_jax.tables import Table, read_table, read_text
 
 Sidecar: TypeAlias = dict[str, object]

@@ -13,7 +13,6 @@ from jaxtyping import Int
 from vcc_jax.column_roles import Columns, bare_name
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.detection import pixels_per_unit
-from vcc_jax.gaze.geometry import from_top_left
 from vcc_jax.gaze.spellings import (
     SCREEN_FRACTIONS,
     SCREEN_PIXELS,
@@ -26,7 +25,7 @@ from vcc_jax.gaze.spellings import (
 )
 from vcc_jax.gaze.trackers.export import Export, likely_seconds, numbers, words
 from vcc_jax.gaze.trackers.roles import read_positions
-from vcc_jax.gaze.tracks import Recording, Series, Track, one_eye, runs, sample_interval
+from vcc_jax.gaze.tracks import Recording, Series, Track, from_top_left, one_eye, runs, sample_interval
 from vcc_jax.tables import Cells, Table
 
 _DAY = 86400  # Seconds.

@@ -19,9 +19,9 @@ def columns_of(folder, text, chosen=None, **options):
 @given(st.permutations(["File Name", "Patient-ID", "age", "study_id"]), st.sampled_from([str, str.upper]))
 def test_roles_do_not_depend_on_order_or_spelling(tmp_path_factory, header, spelt):
     text = f"A title\n{spelt(','.join(header))}\n1,2,3,4\n"
-    columns = columns_of(tmp_path_factory.mktemp("roles"), text, keep_others=False)
+    columns = columns_of(tmp_path_factory.mktemp("roles"), text)
     assert columns.filled == {"image": spelt("File Name"), "patient": spelt("Patient-ID")}
-    assert columns.left == {"patient": [spelt("study_id")]} and "age" not in columns.table
+    assert columns.left == {"patient": [spelt("study_id")]}
 
 
 def test_the_roles_own_name_wins_and_the_other_is_named(tmp_path):

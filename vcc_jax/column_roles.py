@@ -27,13 +27,13 @@ class UnmetChoiceError(UserError):
 
 
 def bare_name(name: str) -> str:
-    """Only the letters and digits, in lower case: `Patient ID`, `patient_id` and `PatientId` are alike."""
+    """The name's letters and digits in lower case, so that `Patient ID`, `patient_id` and `PatientId` are alike."""
     return re.sub(r"[\W_]", "", name.casefold())
 
 
 @dataclass(frozen=True)
 class Role:
-    """What a column can be for. The patterns are regular expressions over a column's `bare_name`."""
+    """A purpose that a column can have. The patterns are regular expressions over a column's `bare_name`."""
 
     name: str
     # Each must match a whole name. The first that fits any column decides, so equals share one pattern.
@@ -80,7 +80,7 @@ class Columns:
 def assign_roles(
     table: Table, roles: Sequence[Role], chosen: Chosen | None = None, option: str = CONFIG_OPTION
 ) -> Columns:
-    """The user's choices come first, then the usual spellings. Of two roles, the earlier gets a column."""
+    """The column of each role: the user's choice, or else a usual spelling. Of two roles, the earlier gets a column."""
     chosen = chosen or {}
     names = [role.name for role in roles]
     if unknown := [name for name in chosen if name not in names]:
@@ -144,25 +144,14 @@ def _usual_column(table: Table, role: Role, free: Sequence[str], option: str) ->
 
 
 def read_with_roles(
-    path: Path,
-    roles: Sequence[Role],
-    chosen: Chosen | None = None,
-    option: str = CONFIG_OPTION,
-    *,
-    keep_others: bool = True,
+    path: Path, roles: Sequence[Role], chosen: Chosen | None = None, option: str = CONFIG_OPTION
 ) -> tuple[Table, Columns]:
-    """Reads a table whose header is the first line with a column for every required role.
-
-    Without `keep_others`, columns that no role could use are dropped, which saves memory on wide files.
-    """
+    """Reads a table whose header is the first line with a column for every required role."""
     named = {role: bare_name(column or "") for role, column in (chosen or {}).items()}
 
     def fills(role: Role, column: str) -> bool:
         return bare_name(column) == named[role.name] if role.name in named else role.fits(column)
 
-    def is_useful(column: str) -> bool:
-        return bare_name(column) in named.values() or any(role.resembles(column) for role in roles)
-
     sought = [partial(fills, role) for role in roles if role.required]
-    table = read_table(path, sought=sought, optional=None if keep_others else is_useful)
+    table = read_table(path, sought=sought)
     return table, assign_roles(table, roles, chosen, option)

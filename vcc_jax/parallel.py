@@ -16,12 +16,12 @@ _WAITING_PER_CORE = 4
 
 
 def collect_garbage_rarely() -> None:
-    """For a process of our own. Importing and tracing make millions of objects, which Python would search often."""
+    """Makes a process of our own collect garbage rarely. Importing and tracing make millions of objects to search."""
     gc.set_threshold(100_000)
 
 
 def usable_cores() -> int:
-    """Those of this process. Not every Slurm cluster binds a task to the cores that it was given."""
+    """The number of cores for this process. Not every Slurm cluster binds a task to the cores that it was given."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     given = os.environ.get("SLURM_CPUS_PER_TASK", "")
     return min(cores, int(given)) if given.isdecimal() else cores
@@ -30,7 +30,7 @@ def usable_cores() -> int:
 def map_with_progress(
     function: Callable[[Item], Result], items: Sequence[Item], what: str
 ) -> Generator[Result, None, None]:
-    """Results in order. Only a few wait at any time, so memory does not grow with the items."""
+    """The function's results, in order. Only a few wait at any time, so memory does not grow with the items."""
     cores = usable_cores()
     waiting: collections.deque[Future[Result]] = collections.deque()
     bar = tqdm(total=len(items), desc=what, unit=" files", delay=1, disable=None)

@@ -23,7 +23,7 @@ def is_workbook(content: bytes) -> bool:
 
 
 def read_sheets(content: bytes, path: Path) -> dict[str, str]:
-    """By name, each visible sheet that holds anything. A line of the text is a row of the sheet."""
+    """The text of each visible sheet that holds anything, by name. A line of the text is a row of the sheet."""
     try:
         if content.startswith(b"PK"):
             _check_size(content, path)
@@ -43,7 +43,7 @@ def read_sheets(content: bytes, path: Path) -> dict[str, str]:
 
 
 def _rows(sheet: python_calamine.CalamineSheet) -> list[list[str]]:
-    """A cell that is merged downwards, such as a patient's beside their images, holds for each of its rows."""
+    """A sheet's cells. One that is merged downwards, such as a patient's beside their images, holds for each row."""
     rows = [list(map(_cell_text, row)) for row in sheet.to_python(skip_empty_area=False)]
     for (top, left), (bottom, _) in sheet.merged_cell_ranges:
         for row in rows[top + 1 : bottom + 1]:
@@ -58,7 +58,7 @@ def _cell_text(value: object) -> str:
 
 
 def _check_size(content: bytes, path: Path) -> None:
-    """The library holds every cell up to the last filled one, however few are filled."""
+    """Refuses a workbook that is too large. The library holds every cell up to the last filled one."""
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
             raise UserError(f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES // 10**6} MB.")

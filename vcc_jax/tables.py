@@ -41,7 +41,7 @@ def read_text(path: Path) -> str:
 
 
 def encoding_notes(path: Path) -> list[str]:
-    """For a file that is read with `read_text`: the sentence that names its encoding, unless that is Unicode."""
+    """The sentence that names the encoding of a file that `read_text` reads, unless that is Unicode."""
     return _read_texts(Path(path))[1]
 
 
@@ -65,7 +65,7 @@ def _line_count(content: bytes) -> int:
 
 
 def column_key(name: str) -> str:
-    """Column names match whatever their case, and whether spaces or underscores join their words."""
+    """A key by which column names match whatever their case, and whether spaces or underscores join their words."""
     return "_".join(name.replace("\ufeff", "").casefold().split())
 
 
@@ -170,7 +170,7 @@ class Table:
         )
 
     def _has_decimal_commas(self, cells: Cells, has_comma: Bool[np.ndarray, " rows"]) -> bool:
-        """For a column in which every comma could also group thousands."""
+        """Whether the commas are decimal marks, in a column in which each could also group thousands."""
         whole_numbers = np.strings.isdigit(np.strings.lstrip(cells, "+-")).sum()
         if self.decimal_marks:
             return self.decimal_marks == "," and bool(has_comma.sum() > whole_numbers)

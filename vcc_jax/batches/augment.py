@@ -89,7 +89,7 @@ class Augmentation(BasicChanges):
 
 
 def basic_changes(batch: Batch, keys: PRNGKeyArray, **amounts: Any) -> Batch:
-    """`amounts` are the keys of `BasicChanges`. It needs pixels from 0 to 1."""
+    """The batch after the `BasicChanges`, whose keys `amounts` has. It needs pixels from 0 to 1."""
     change = Augmentation(**amounts)
     if batch.patch_valid is None:
         pictures = Picture(*(getattr(batch, name) for name in Picture._fields))
@@ -124,7 +124,7 @@ def flip_vertical(batch: Batch, keys: PRNGKeyArray, *, probability: Share = 0.5)
 def background_swap(
     batch: Batch, keys: PRNGKeyArray, *, chance: Share = 1.0, target: Target = "gaze", margin: Margin = MARGIN
 ) -> Batch:
-    """An example whose region is unknown neither changes nor gives its background, which may hold a lesion."""
+    """The batch with backgrounds swapped. An example with no known region keeps its own, which may hold a lesion."""
     region, image = Region.of(batch, target, margin), widen(batch.image)
     kept, takes_part = region.weights, region.known
     if target == "mask":
@@ -152,7 +152,7 @@ def _lacks_finding(batch: Batch) -> Bool[Array, " b"]:
 
 
 def _nearest(eligible: Bool[Array, " b"], direction: int) -> Int[Array, " b"]:
-    """For each row, the next eligible one, going round the batch. A row is its own last resort."""
+    """The next eligible row after each, going round the batch. A row is its own last resort."""
     size = len(eligible)
     rows = jnp.arange(size)
     steps = (direction * (rows - rows[:, None]) - 1) % size

@@ -48,9 +48,7 @@ class Batch(struct.PyTreeNode):
     inside: Bool[Array, "b h w"] | None = None  # The image, without its padding.
     # x and y as fractions of the canvas, and duration. Unused rows have duration 0.
     fixations: Float[Array, "b f 3"] | None = None
-    mask: Bool[Array, "b h w"] | Bool[Array, "b patches h w"] | None = (
-        None  # The lesion, on the image's pixels.
-    )
+    mask: Bool[Array, "b h w"] | Bool[Array, "b patches h w"] | None = None  # The lesion.
     has_mask: Bool[Array, " b"] | None = None
     patch_valid: Bool[Array, "b patches"] | None = None  # False for a bag's padding.
     windows: Int[Array, "b patches 3"] | None = None  # Top, left and side on the canvas.

@@ -25,6 +25,10 @@ Sent = TypeVar("Sent")  # What `send` returns when it has put stacked examples o
 
 MAX_THREADS = 16
 
+MAX_WORKERS = 32
+MEMORY_SHARE = 0.25  # Of a device's memory, for the examples that stay on it.
+AHEAD = 2**29  # The bytes of batches that the workers may send to a device before they are used.
+
 
 @contextmanager
 def prefetched(
@@ -59,11 +63,6 @@ def ordered_batches(
         return send(stack([loaded[row] for row in rows], longest, slots.shape) | {"valid": valid})
 
     return prefetched(make, range(math.ceil(count / batch_size)))
-
-
-MAX_WORKERS = 32
-MEMORY_SHARE = 0.25  # Of a device's memory, for the examples that stay on it.
-AHEAD = 2**29  # The bytes of batches that the workers may send to a device before they are used.
 
 
 class Machine(NamedTuple):

@@ -29,6 +29,16 @@ log = logging.getLogger(__name__)
 _HEADER = struct.Struct("Q")
 _LARGE = 2**16  # In bytes. Smaller arrays stay in the pickle, which saves a system call.
 
+Result = TypeVar("Result")
+
+# A worker computes nothing with JAX, must never claim an accelerator, and has one core.
+_ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
 
 def send(connection: socket.socket, value: object) -> None:
     large: list[memoryview] = []
@@ -56,21 +66,10 @@ def _read(connection: socket.socket, size: int) -> memoryview:
 
 
 def receive(connection: socket.socket) -> Any:
-    """Raises an OSError if the other process has ended."""
+    """The next value from the other process. It raises an OSError if that has ended."""
     (size,) = _HEADER.unpack(_read(connection, _HEADER.size))
     pickled, sizes = pickle.loads(_read(connection, size))
     return pickle.loads(pickled, buffers=[_read(connection, size) for size in sizes])
-
-
-Result = TypeVar("Result")
-
-# A worker computes nothing with JAX, must never claim an accelerator, and has one core.
-_ENVIRONMENT = {
-    "JAX_PLATFORMS": "cpu",
-    "CUDA_VISIBLE_DEVICES": "",
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-}
 
 
 class _Pickler(pickle.Pickler):
@@ -104,7 +103,7 @@ class _Worker:
 
 
 class Pool:
-    """While no worker is ready, as in the first seconds, the caller does the work itself."""
+    """The workers of one data set. While none is ready, as in the first seconds, the caller does the work itself."""
 
     def __init__(self, dataset: Dataset, size: int) -> None:
         # A run's subset or gaze control is a view that shares these with the data set.
@@ -166,7 +165,7 @@ class Pool:
 
     @contextlib.contextmanager
     def _using(self, worker: _Worker) -> Iterator[None]:
-        """Afterwards the worker is idle, or it is dropped if it did not answer."""
+        """A context after which the worker is idle, or is dropped if it did not answer."""
         has_answered = False
         try:
             yield
@@ -212,7 +211,7 @@ def shared_pool(dataset: Dataset, size: int) -> Iterator[Pool]:
 
 
 class _Unpickler(pickle.Unpickler):
-    """A function arrives with numbers in place of the data set's parts, which were sent once."""
+    """Reads a function that has numbers in place of the data set's parts, which were sent once."""
 
     def __init__(self, pickled: bytes, parts: Sequence[object]) -> None:
         super().__init__(io.BytesIO(pickled))

@@ -19,6 +19,8 @@ from vcc_jax.tasks.task import Label
 
 _SHOWN = 25
 
+SPLITS = ("train", "validation", "test")
+
 
 @dataclass
 class Problems:
@@ -47,9 +49,6 @@ class Problems:
             if len(self.errors) > _SHOWN:
                 lines.append(f"`vcc data check` lists the other {len(self.errors) - _SHOWN:,}.")
             raise UserError("\n  ".join(lines))
-
-
-SPLITS = ("train", "validation", "test")
 
 
 class OverlayFile(NamedTuple):
@@ -87,12 +86,12 @@ class Case:
 
     @property
     def signature(self) -> str:
-        """Close to those of resized or recompressed copies; see imaging/signatures.py."""
+        """The image's signature, which is close to those of its resized or recompressed copies."""
         return self.facts.signature
 
     @property
     def copy_group(self) -> str:
-        """The same for all cases of a data set whose images are identical or nearly so."""
+        """A key that all cases of a data set share whose images are identical or nearly so."""
         return self.copy_of or self.pixels
 
     @property
@@ -101,7 +100,7 @@ class Case:
 
     @property
     def patient_as_written(self) -> str | None:
-        """As the table, or else the DICOM file, spells it."""
+        """The patient's id as the table, or else the DICOM file, spells it."""
         names = self.columns.get("patient", ""), self.facts.patient
         return next(filter(names_a_patient, names), None)
 
@@ -111,7 +110,7 @@ class Case:
 
     @property
     def has_heat_map(self) -> bool:
-        """A map with every pixel alike shows no place, and is no gaze."""
+        """Whether the case has a heat map that shows a place, which one with every pixel alike does not."""
         return self.gaze_map is not None and not self.gaze_map.facts.is_flat
 
     def read_image(self, bit_depth: int | None) -> DecodedImage:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vcc_jax.cases.case import Case, OverlayFile, Problems
-from vcc_jax.cases.file_facts import File, FileFacts, Findings, read_facts
+from vcc_jax.cases.file_facts import FactsByFile, File, FileFacts, read_facts
 from vcc_jax.cases.gaze_join import attach_fixations
 from vcc_jax.cases.labels import UNKNOWN_LABEL, assign_labels, check_classes, check_learnable
 from vcc_jax.cases.layouts import built, readings
@@ -47,7 +47,7 @@ def with_simulated_gaze(
 
 @dataclass
 class Catalogue:
-    """As much of a data folder as could be read. It is complete if `problems` has no errors."""
+    """A data folder's cases, as far as they could be read. It is complete if `problems` has no errors."""
 
     layout: str = ""
     task: Task = field(default_factory=lambda: SingleLabel(()))
@@ -89,7 +89,7 @@ def read_catalogue(
     classes: Sequence[str] | Task | None = None,
     make_splits: bool = True,
 ) -> Catalogue:
-    """`classes` are a trained run's, or its task. Without them they are found, and checked for training."""
+    """The folder's cases. `classes` are a trained run's, or its task; without them they are found and checked."""
     catalogue = Catalogue()
     problems, finds_classes = catalogue.problems, classes is None
     with problems.collecting():
@@ -148,10 +148,10 @@ def _read_cases(
     """The entries that have a label and a readable image, and the bit depth."""
     entries = [entry for entry in listing.entries if entry.id in labels]
     files = [file for entry in entries for file in _files_of(entry)]
-    findings, bit_depth = read_facts(data, files, settings.bit_depth)
+    facts_by_file, bit_depth = read_facts(data, files, settings.bit_depth)
     cases = []
     for entry in entries:
-        usable = _usable_files(entry, findings, listing.maps_are_stretched, problems)
+        usable = _usable_files(entry, facts_by_file, listing.maps_are_stretched, problems)
         if "image" not in usable:
             continue
         overlay = {role: OverlayFile(path, usable[role]) for role, path in _files_of(entry) if role in usable}
@@ -172,13 +172,13 @@ def _read_cases(
 
 
 def _usable_files(
-    entry: Entry, findings: Findings, maps_are_stretched: bool, problems: Problems
+    entry: Entry, facts_by_file: FactsByFile, maps_are_stretched: bool, problems: Problems
 ) -> dict[str, FileFacts]:
-    """By role. A file that is damaged, or does not fit the image, is reported instead."""
+    """The facts of the entry's files by role. A damaged file, or one that does not fit the image, is reported."""
     usable: dict[str, FileFacts] = {}
     for file in _files_of(entry):
         try:
-            if isinstance(facts := findings[file], str):
+            if isinstance(facts := facts_by_file[file], str):
                 raise UserError(facts)
             if (image := usable.get("image")) and not maps_are_stretched:
                 overlays.check_fit(file.path, facts.size, image.size, image.orientation, image.stored_size)
@@ -219,7 +219,7 @@ def _report_what_is_made_up(cases: Sequence[Case], settings: DataConfig, problem
 
 
 def _with_patients_from_paths(cases: list[Case], data: Path, problems: Problems) -> list[Case]:
-    """Only where neither a table nor a DICOM file names any patient."""
+    """The cases with the patients that their paths name, if neither a table nor a DICOM file names any."""
     if any(case.patient_as_written for case in cases):
         return cases
     folder = data.parent if data.is_file() else data

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from vcc_jax.cases import originals
-from vcc_jax.cases.metadata_cache import key_of, noting, recall
+from vcc_jax.cases import metadata_cache, originals
+from vcc_jax.cases.metadata_cache import key_of
 from vcc_jax.errors import UserError
 from vcc_jax.files import sha256_of
 from vcc_jax.imaging import overlays
@@ -23,6 +23,12 @@ _HASH_TOPIC = "hashes"
 _SETTLED_NS = 2 * 10**9
 _UNSETTLED = ""
 
+# Raise it whenever a file would decode, or a record come out, differently.
+FORMAT_VERSION = 4
+ARRAY_SUFFIX = ".npy"
+_SAMPLED_SIDE = 128
+_TOPIC = "facts"
+
 
 class FileHash(NamedTuple):
     sha256: str
@@ -33,17 +39,17 @@ class FileHash(NamedTuple):
 
 
 def hash_files(paths: Sequence[Path]) -> dict[Path, FileHash]:
-    """Files that cannot be read, or are too large for an image, are left out."""
+    """The hash of each file, without those that cannot be read or are too large for an image."""
     stamps = {path: stamp for path in paths if (stamp := _stamp(path)) is not None}
-    known = recall(_HASH_TOPIC, set(stamps.values()) - {_UNSETTLED})
+    known = metadata_cache.get_all(_HASH_TOPIC, set(stamps.values()) - {_UNSETTLED})
     hashes = {path: FileHash(known[stamp], stamp) for path, stamp in stamps.items() if stamp in known}
     pending = [path for path in stamps if path not in hashes]
-    with noting(_HASH_TOPIC) as note:
+    with metadata_cache.putting(_HASH_TOPIC) as put:
         for path, sha256 in zip(pending, map_with_progress(_hash, pending, "Reading files"), strict=True):
             if sha256 is not None:
                 hashes[path] = FileHash(sha256, stamps[path])
                 if stamps[path] != _UNSETTLED:
-                    note(stamps[path], sha256)
+                    put(stamps[path], sha256)
     return hashes
 
 
@@ -55,7 +61,7 @@ def _hash(path: Path) -> str | None:
 
 
 def _stamp(path: Path) -> str | None:
-    """It changes when the file does, even if its time is put back, but not when its folder is renamed."""
+    """A key that changes when the file does, even if its time is put back, but not when its folder is renamed."""
     try:
         status = path.stat()
     except (OSError, ValueError):
@@ -67,15 +73,8 @@ def _stamp(path: Path) -> str | None:
     return key_of(path.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
 
-# Raise it whenever a file would decode, or a record come out, differently.
-FORMAT_VERSION = 4
-ARRAY_SUFFIX = ".npy"
-_SAMPLED_SIDE = 128
-_TOPIC = "facts"
-
-
 class FileFacts(NamedTuple):
-    """What is kept of a decoded file. The fields that `DecodedImage` has too mean the same here."""
+    """The facts that are kept of a decoded file. Fields that `DecodedImage` has too mean the same here."""
 
     pixels: str  # A hash of the decoded image.
     height: int
@@ -107,7 +106,7 @@ class FileFacts(NamedTuple):
         return facts._replace(resampled_from=facts.stored_size) if facts.resampled_from else facts
 
     def confirm(self, decoded: DecodedImage, path: Path) -> DecodedImage:
-        """For a file that is decoded again: refuses it if it no longer has these pixels."""
+        """The image that was decoded again, which is refused if it no longer has these pixels."""
         if decoded.digest() != self.pixels:
             raise UserError(f"{path} changed while the data was being prepared. Run the command again.")
         return decoded
@@ -118,7 +117,7 @@ class File(NamedTuple):
     path: Path
 
     def decode(self, bit_depth: int | None = None) -> DecodedImage:
-        """From an image file, a built data set, or an array that `data=` was given."""
+        """The pixels of an image file, of a built data set's record, or of an array that `data=` was given."""
         if originals.is_original(self.path):
             return originals.decode_original(self.path)
         if self.path.suffix == ARRAY_SUFFIX:
@@ -134,11 +133,11 @@ def _decode_array(path: Path, bit_depth: int | None) -> DecodedImage:
     return as_decoded(values, bit_depth)
 
 
-Findings: TypeAlias = dict[File, FileFacts | str]  # A file's facts, or why it cannot be used.
+FactsByFile: TypeAlias = dict[File, FileFacts | str]  # A file's facts, or why it cannot be used.
 
 
-def read_facts(data: Path, files: Iterable[File], bit_depth: int | None) -> tuple[Findings, int | None]:
-    """What the files hold, and the one depth at which the images are read: `bit_depth`, if it is given."""
+def read_facts(data: Path, files: Iterable[File], bit_depth: int | None) -> tuple[FactsByFile, int | None]:
+    """The files' facts, and the one depth at which the images are read, which is `bit_depth` if that is given."""
     files = list(dict.fromkeys(files))
     if files and originals.is_original(files[0].path):  # A built data set brings the facts of all its files.
         stored = originals.read_facts(files[0].path.parent)
@@ -158,22 +157,22 @@ def read_facts(data: Path, files: Iterable[File], bit_depth: int | None) -> tupl
 
 def _facts_at_depth(
     files: Sequence[File], hashes: Mapping[Path, FileHash], bit_depth: int | None
-) -> Findings:
-    """Bytes that were decoded before are not decoded again, wherever their file lies now."""
+) -> FactsByFile:
+    """The files' facts at one bit depth. Bytes that were decoded before, in any file, are not decoded again."""
     keys = {
         file: key_of(FORMAT_VERSION, file.role, file.path.suffix.lower(), own.sha256, bit_depth)
         for file in files
         if (own := hashes.get(file.path))
     }
-    known = recall(_TOPIC, keys.values())
-    found: Findings = {file: FileFacts.from_json(known[key]) for file, key in keys.items() if key in known}
+    known = metadata_cache.get_all(_TOPIC, keys.values())
+    found: FactsByFile = {file: FileFacts.from_json(known[key]) for file, key in keys.items() if key in known}
     pending = [file for file in files if file not in found]
-    with noting(_TOPIC) as note:
+    with metadata_cache.putting(_TOPIC) as put:
         results = map_with_progress(lambda file: _look_at(file, bit_depth), pending, "Checking images")
         for file, result in zip(pending, results, strict=True):
             found[file] = result
             if isinstance(result, FileFacts) and file in keys and hashes[file.path].still_holds(file.path):
-                note(keys[file], result._asdict())
+                put(keys[file], result._asdict())
     return found
 
 

@@ -51,7 +51,7 @@ def attach_gaze_file(listing: Listing, folder: Path, settings: DataConfig, probl
 
 
 def holds_gaze(path: Path) -> bool:
-    """By its name."""
+    """Whether the file's name speaks of gaze."""
     return bool({"fixation", "fixations", "gaze"} & set(words(path.stem)))
 
 
@@ -91,7 +91,7 @@ def match_ids(table: FixationTable, ids: Collection[str]) -> dict[str, str]:
 
 
 def _endings(path: str) -> list[str]:
-    """a/b/c gives a/b/c, b/c and c."""
+    """The path's endings: a/b/c gives a/b/c, b/c and c."""
     parts = path.split("/")
     return ["/".join(parts[start:]) for start in range(len(parts))]
 
@@ -155,7 +155,7 @@ def _match_listing(table: FixationTable, listing: Listing, problems: Problems) -
 def _choose_readers(
     table: FixationTable, readers: Sequence[str], problems: Problems, for_training: bool
 ) -> Sequence[str]:
-    """None named means all. Other data than a run was trained on may well have other readers."""
+    """The readers to keep, or none for all. Other data than a run was trained on may well have other readers."""
     if not readers:
         return ()
     known = {name for own in table.by_id.values() for name in own.reader}

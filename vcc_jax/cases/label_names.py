@@ -17,13 +17,13 @@ _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?")
 
 
 def spelling(label: str) -> str:
-    """Spreadsheets write the class 1 as 1.0, 1,0 or 1.00E+00."""
+    """The label in its plain spelling. Spreadsheets write the class 1 as 1.0, 1,0 or 1.00E+00."""
     label = " ".join(unicodedata.normalize("NFC", label).split()).replace("\N{MINUS SIGN}", "-")
     return re.sub(r"^(-?\d+)([.,]0+)?([eE][+-]0+)?$", r"\1", label)
 
 
 def label_key(label: str) -> str:
-    """The same for `Normal`, `normal.` and the full-width letters of East Asian keyboards."""
+    """A key that is the same for `Normal`, `normal.` and the full-width letters of East Asian keyboards."""
     key = spelling(unicodedata.normalize("NFKC", label)).casefold().removesuffix(".")
     return "" if key in _MISSING else key
 
@@ -49,7 +49,7 @@ def usual_labels(labels: Iterable[str], problems: Problems) -> list[str]:
 
 
 def merged_labels(settings: DataConfig) -> dict[str, str]:
-    """By its key, what `data.merge_classes` makes of a label."""
+    """The class that `data.merge_classes` makes of each label, by the label's key."""
     merged: dict[str, str] = {}
     for name, parts in settings.merge_classes.items():
         for part in parts:

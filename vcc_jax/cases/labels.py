@@ -31,6 +31,8 @@ _STATES = {
     **dict.fromkeys(("", "unknown", *_UNCERTAIN), UNKNOWN),
 }
 
+UNKNOWN_LABEL = -1  # Of a case whose label is in error. Its files are still checked.
+
 
 def choose_findings(
     listing: Listing,
@@ -91,7 +93,7 @@ def _named_findings(rows: Sequence[Entry], column: str, problems: Problems) -> l
 
 
 def _add_columns(entry: Entry, source: str, findings: Sequence[str]) -> None:
-    """An image has what any of its rows names. If none names anything, all is unknown."""
+    """Adds a column for each finding. An image has what any of its rows names; if none names any, all is unknown."""
     named = {label_key(name) for row in entry.rows for name in _JOINER.split(row.columns.get(source, ""))} - {
         ""
     }
@@ -103,7 +105,7 @@ def _add_columns(entry: Entry, source: str, findings: Sequence[str]) -> None:
 def read_findings(
     listing: Listing, findings: Sequence[str], settings: DataConfig, problems: Problems
 ) -> dict[str, Label]:
-    """By id, the label of each entry of which anything is known."""
+    """The label of each entry of which anything is known, by id."""
     for key in ("ordinal", "drop_classes", "positive_class"):
         if getattr(settings, key):
             raise UserError(
@@ -146,11 +148,8 @@ def read_findings(
     return known
 
 
-UNKNOWN_LABEL = -1  # Of a case whose label is in error. Its files are still checked.
-
-
 def _in_order(names: Iterable[str], preferred: Sequence[str]) -> list[str]:
-    """The layout's order if it has one, else by name with numbers by value."""
+    """The names in the layout's order if it has one, and else sorted, with numbers by value."""
 
     def rank(name: str) -> tuple[int, list[str]]:
         parts = [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name.casefold())]
@@ -161,7 +160,7 @@ def _in_order(names: Iterable[str], preferred: Sequence[str]) -> list[str]:
 
 
 def positive_index(classes: Sequence[str], settings: DataConfig) -> int | None:
-    """Of two classes, the one that is a finding: the second, unless only that has a name such as "normal"."""
+    """The positive one of two classes. It is the second, unless only that has a name such as "normal"."""
     if len(classes) != 2:
         return None
     keys = [label_key(name) for name in classes]
@@ -234,7 +233,7 @@ def _read_classes(
 
 
 def _choose_classes(found: Sequence[str], listing: Listing, settings: DataConfig) -> list[str]:
-    """Of two classes, the positive one comes second. Grades run from the lowest to the highest."""
+    """The classes in order. The positive one of two comes second, and grades run from the lowest to the highest."""
     if settings.classes:
         classes = list(settings.classes)
     elif settings.ordinal:
@@ -276,7 +275,7 @@ def _unknown_label(label: str, entries: Sequence[Entry], classes: Sequence[str],
 def _merge_and_drop(
     listing: Listing, settings: DataConfig, problems: Problems, strict: bool
 ) -> dict[str, str]:
-    """By id, the label of each entry that is kept. If `strict`, the settings may name only labels in use."""
+    """The label of each entry that is kept, by id. If `strict`, the settings may name only labels in use."""
     column, columns = column_key(settings.label_column), listing.column_names()
     if column not in columns:
         raise UserError(
@@ -336,7 +335,7 @@ def check_learnable(
     settings: DataConfig,
     problems: Problems,
 ) -> None:
-    """A class that cannot be learned is usually a mistyped label."""
+    """Reports each class that cannot be learned, which is usually a mistyped label."""
     patients = {case.patient for case in cases}
     if len(patients) == 1 and None not in patients:
         raise UserError(
@@ -368,7 +367,7 @@ def check_learnable(
 
 
 def _check_findings(task: MultiLabel, training: Sequence[Case], problems: Problems) -> None:
-    """A part of a public set often lacks a rare finding, so that stops training only if none is left."""
+    """Reports findings that cannot be learned. Parts of public sets often lack one, so only lacking all is an error."""
     labels = [case.label for case in training]
     counts = zip(task.classes, task.class_counts(labels), task.absent_counts(labels), strict=True)
     if one_sided := [name for name, present, absent in counts if not (present and absent)]:

@@ -24,7 +24,7 @@ def key_of(*values: object) -> str:
     return hashlib.sha256(ascii(values).encode()).hexdigest()[:_KEY_LENGTH]
 
 
-def recall(topic: str, keys: Collection[str]) -> dict[str, Any]:
+def get_all(topic: str, keys: Collection[str]) -> dict[str, Any]:
     """The values of those keys that are known. A damaged line counts as absent."""
     missing = {key.encode() for key in keys}
     found: dict[str, Any] = {}
@@ -45,7 +45,7 @@ def recall(topic: str, keys: Collection[str]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def noting(topic: str) -> Iterator[Callable[[str, object], None]]:
+def putting(topic: str) -> Iterator[Callable[[str, object], None]]:
     """Yields a function that stores a JSON value under a key."""
     with contextlib.ExitStack() as stack:
 
@@ -54,11 +54,11 @@ def noting(topic: str) -> Iterator[Callable[[str, object], None]]:
             path = cache_folder(CACHE_PART) / f"{topic}-{uuid.uuid4().hex}.memo"
             return stack.enter_context(path.open("wb"))
 
-        def note(key: str, value: object) -> None:
+        def put(key: str, value: object) -> None:
             own_file().write(_line(f"{key}{json.dumps(value)}".encode()))
             own_file().flush()
 
-        yield note
+        yield put
 
 
 def _line(content: bytes) -> bytes:

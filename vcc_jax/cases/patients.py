@@ -36,12 +36,12 @@ def _plain_character(character: str) -> str:
 
 
 def names_a_patient(text: str) -> bool:
-    """False for an empty cell and for placeholders such as "n/a"."""
+    """Whether the text names a patient, which an empty cell and placeholders such as "n/a" do not."""
     return patient_key(text) not in _NO_NAME
 
 
 def usual_spellings(names: Iterable[str]) -> dict[str, str]:
-    """For each name, the one spelling that stands for its patient: the first in sorted order."""
+    """The one spelling that stands for each name's patient, which is the first in sorted order."""
     first: dict[str, str] = {}
     return {name: first.setdefault(patient_key(name), name) for name in sorted(set(names))}
 

@@ -15,7 +15,7 @@ Group: TypeAlias = list[Case]  # Related cases, which go into one split together
 
 
 def _ties(case: Case) -> list[tuple[str, str]]:
-    """What a case may share with others, so that they belong in its split."""
+    """The image and the patient of a case. Cases that share either belong in one split."""
     ties = [("image", case.copy_group)]
     if case.patient:
         ties.append(("patient", case.patient))
@@ -23,7 +23,7 @@ def _ties(case: Case) -> list[tuple[str, str]]:
 
 
 def likeness(copies: Sequence[Case]) -> str:
-    """What copies of one image have in common, for a message."""
+    """The words for what copies of one image have in common."""
     return "identical pixels" if len({case.pixels for case in copies}) == 1 else "near-identical pictures"
 
 
@@ -78,7 +78,7 @@ class _Lottery:
     seed: str
 
     def deal(self, groups: Sequence[Group], folds: int) -> list[list[Group]]:
-        """Every group in one fold."""
+        """The groups of each fold."""
         if len(groups) < folds:
             raise UserError(
                 f"data.folds is {folds}, but only {len(groups)} patients are outside the test split."
@@ -96,7 +96,7 @@ class _Lottery:
         return dealt
 
     def set_aside(self, groups: Sequence[Group], share: float, kept: int = 1) -> list[Group]:
-        """About `share` of the cases. Each stratum keeps `kept` groups."""
+        """Groups with about `share` of the cases. Each stratum keeps `kept` groups."""
         chosen = []
         for stratum in self._by_stratum(groups).values():
             picked, wanted, taken = [], 0.0, 0
@@ -112,7 +112,7 @@ class _Lottery:
         return chosen
 
     def _by_stratum(self, groups: Sequence[Group]) -> dict[int, list[Group]]:
-        """A group with cases of several strata counts under its rarest."""
+        """The groups of each stratum. A group with cases of several counts under its rarest."""
         of_cases = iter(self.task.strata([case.label for group in groups for case in group]))
         strata = [[next(of_cases) for _ in group] for group in groups]
         counts = Counter(stratum for own in strata for stratum in own)
@@ -123,7 +123,7 @@ class _Lottery:
         return by_stratum
 
     def _with_and_without_gaze(self, groups: Sequence[Group]) -> tuple[list[Group], list[Group]]:
-        """Each shuffled."""
+        """The groups with gaze and those without, each shuffled."""
         with_gaze, without = [], []
         for group in sorted(groups, key=self._lot):
             if any(case.id in self.gazed for case in group):

@@ -17,6 +17,11 @@ from vcc_jax.files import local_path, write_csv
 Plane: TypeAlias = Float[np.ndarray, "h w"]
 Point: TypeAlias = Float[np.ndarray, "2"]
 
+CASES = range(6, 1_000_001)
+SIZES = range(32, 4097)
+VALIDATION_SHARE = 0.15
+TEST_SHARE = 0.25
+
 
 class Drawing(NamedTuple):
     image: UInt8[np.ndarray, "h w *channels"]
@@ -30,7 +35,7 @@ def pixel_centres(size: int) -> tuple[Float[np.ndarray, "1 w"], Float[np.ndarray
 
 
 def ellipse(size: int, centre: Point | tuple, radii: float | Point | tuple, blur: float = 0.08) -> Plane:
-    """1 inside and 0 outside, with an edge whose width is `blur` radii."""
+    """A plane that is 1 inside the ellipse and 0 outside, with an edge whose width is `blur` radii."""
     x, y = pixel_centres(size)
     left, top = np.array(centre, np.float32)
     across, down = np.full(2, radii, np.float32)
@@ -82,7 +87,7 @@ def _chest(
 
 
 def draw_xray(rng: np.random.Generator, size: int, lesion: bool, marker: bool = False) -> Drawing:
-    """The gaze goes down one lung and up the other; with a nodule, it ends by dwelling there."""
+    """A chest whose gaze goes down one lung and up the other. With a nodule, it ends by dwelling there."""
     middle, height = rng.normal((0.5, 0.5), 0.012)
     radii = np.array([0.145, 0.3]) * rng.uniform(0.93, 1.07, 2)
     centres = np.array([[middle - 0.19, height], [middle + 0.19, height]])
@@ -137,7 +142,7 @@ def _vessels(rng: np.random.Generator, size: int, disc: Point) -> Plane:
 
 
 def draw_fundus(rng: np.random.Generator, size: int, lesion: bool) -> Drawing:
-    """The gaze visits the disc, the macula and three other places alike; a lesion lies at one of those."""
+    """A fundus whose gaze visits the disc, the macula and three other places alike. A lesion lies at one of those."""
     side = rng.choice([-1, 1])
     disc = rng.normal((0.5 + side * 0.27, 0.49), 0.012)
     macula = rng.normal((0.5 - side * 0.03, 0.51), 0.012)
@@ -164,12 +169,6 @@ def draw_fundus(rng: np.random.Generator, size: int, lesion: bool) -> Drawing:
     visits = rng.permutation(np.vstack([disc, macula, sites]))
     fixations = look_at(rng, visits.repeat(3, axis=0), 300, 0.015)
     return Drawing(with_grain(rng, image.transpose(1, 2, 0), 0.008), spots > 0.5, fixations)
-
-
-CASES = range(6, 1_000_001)
-SIZES = range(32, 4097)
-VALIDATION_SHARE = 0.15
-TEST_SHARE = 0.25
 
 
 class SyntheticTask(NamedTuple):

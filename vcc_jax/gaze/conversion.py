@@ -77,7 +77,7 @@ def convert(
     stimulus: str | None = None,
     trials: Path | None = None,
 ) -> Conversion:
-    """`images` maps a data folder's ids to their files."""
+    """The fixations of all exports as one table. `images` maps a data folder's ids to their files."""
     summaries, loaded = [], []
     for path, name in tqdm(_distinct_names(files).items(), "Reading", unit="file", disable=None, delay=2):
         kind, recording = read_export(Export(path, name, hints))

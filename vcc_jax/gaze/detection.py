@@ -64,7 +64,7 @@ def gaze_fixations(time: Series, x: Series, y: Series) -> Float[np.ndarray, "fix
 
 
 def _check_one_recording(x: Series, y: Series, kept: np.ndarray) -> None:
-    """Of samples with one time the first is `kept`, which is harmless only if the others lie near it."""
+    """Refuses samples that share a time but lie apart, since only the first of each time is `kept`."""
     elsewhere = np.count_nonzero(np.hypot(x - x[kept], y - y[kept]) > _FAR_APART)
     if elsewhere > max(10, len(x) / 10):
         raise UserError(

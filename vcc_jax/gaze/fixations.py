@@ -42,7 +42,7 @@ FIXATION_ROLES = (*(role.name for role in (*_ROLES, *_SPAN_ROLES)), "event")
 
 @dataclass(frozen=True, eq=False)
 class Fixations:
-    """Where readers looked in one image: fractions of the upright image, from the top left."""
+    """The places at which readers looked in one image, as fractions of the upright image from the top left."""
 
     x: Float[np.ndarray, " n"]
     y: Float[np.ndarray, " n"]
@@ -53,7 +53,7 @@ class Fixations:
 
     @classmethod
     def of(cls, x: ArrayLike, y: ArrayLike, weight: ArrayLike = 1.0, reader: ArrayLike = "") -> "Fixations":
-        """From lists or arrays; one weight or reader stands for all."""
+        """Fixations from lists or arrays. One weight or reader stands for all."""
         shape = np.shape(x)
         weights = np.broadcast_to(np.asarray(weight, float), shape)
         readers = np.broadcast_to(np.asarray(reader, np.dtypes.StringDType()), shape)
@@ -80,14 +80,14 @@ class Fixations:
         return (self.x >= 0) & (self.x <= 1) & (self.y >= 0) & (self.y <= 1)
 
     def usable(self) -> "Fixations":
-        """Those that lie on the image and have a weight."""
+        """The fixations that lie on the image and have a weight."""
         return self.take(self.on_image & (self.weight > 0))
 
     def by_reader(self) -> dict[str, "Fixations"]:
         return {name: self.take(rows) for name, rows in group_rows(self.reader).items()}
 
     def of_readers(self, readers: Collection[str]) -> "Fixations":
-        """Those of the named readers, or all if none is named."""
+        """The fixations of the named readers, or all if none is named."""
         return self.take(np.array([name in readers for name in self.reader], bool)) if readers else self
 
     def in_fractions(self, height: float, width: float) -> "Fixations":

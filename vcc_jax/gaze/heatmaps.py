@@ -14,9 +14,14 @@ Gaze: TypeAlias = Fixations | HeatMap
 # A narrower Gaussian could fall between pixel centres and leave no trace.
 _NARROWEST = 0.25
 
+Corners = Int[np.ndarray, "n 2"]  # Top and left, in pixels.
+
+# Sums that differ by less than this share of the largest are ties, whatever order they were added in.
+_TIE = 1e-9
+
 
 def usable_gaze(gaze: Gaze | None) -> Gaze | None:
-    """Without the fixations that do not count. It is None if nothing is left, or if a heat map is black."""
+    """The gaze without fixations that do not count. It is None if nothing is left, or if a heat map is black."""
     if isinstance(gaze, Fixations):
         return gaze.usable() or None
     return gaze if gaze is not None and np.any(gaze) else None
@@ -61,14 +66,8 @@ def _profile(centres: np.ndarray, mean: float, sigma: float, cutoff: float) -> t
     return reach, np.exp(-0.5 * ((centres[reach] - mean) / sigma) ** 2).astype(np.float32)
 
 
-Corners = Int[np.ndarray, "n 2"]  # Top and left, in pixels.
-
-# Sums that differ by less than this share of the largest are ties, whatever order they were added in.
-_TIE = 1e-9
-
-
 def _starts(length: int, side: int) -> Int[np.ndarray, " n"]:
-    """At stride side / 2. Where that leaves a strip uncovered, one more window ends at the edge."""
+    """The windows' starts, at stride side / 2. Where that leaves a strip uncovered, one more ends at the edge."""
     return np.union1d(np.arange(0, length - side + 1, max(1, side // 2)), [length - side])
 
 

@@ -33,7 +33,7 @@ def is_simulated(gaze: Gaze | None) -> bool:
 
 
 def simulate_reading(mask: Bool[np.ndarray, "h w"] | None, rng: np.random.Generator) -> Fixations:
-    """The mask covers the image, at any resolution. Without a lesion, there is only the search."""
+    """One simulated reading. The mask covers the image at any resolution; without a lesion there is only a search."""
     lesion = np.zeros((0, 2)) if mask is None else (np.argwhere(mask) + 0.5)[:, ::-1] / mask.shape[::-1]
     usual = _USUAL_COUNT_WITH_LESION if len(lesion) else _USUAL_COUNT
     count = max(_FEWEST, round(rng.lognormal(np.log(usual), _COUNT_SPREAD)))
@@ -48,5 +48,5 @@ def simulate_reading(mask: Bool[np.ndarray, "h w"] | None, rng: np.random.Genera
 
 
 def _onto_image(places: Places) -> Places:
-    """What falls off the image is mirrored at its edge."""
+    """The places, with those off the image mirrored at its edge."""
     return np.abs(places - 2 * np.round(places / 2))

@@ -46,7 +46,7 @@ TOTALS = "(grand )?(totals?|sum|summe)"  # What begins a spreadsheet's last row.
 
 
 def word_key(word: str) -> str:
-    """The same whatever the letter case, the Unicode form, the kind of spaces and a full stop at the end."""
+    """A key that ignores the letter case, the Unicode form, the kind of spaces and a full stop at the end."""
     return " ".join(unicodedata.normalize("NFKC", word).casefold().split()).removesuffix(".")
 
 
@@ -141,7 +141,7 @@ _PROBED_ROWS = 2000
 
 
 def event_role(table: Table) -> Role:
-    """Such a column has no usual name, so it is known by the words in it."""
+    """The role of the column of eye movements. It has no usual name, so it is known by the words in it."""
     probe = table.take(np.arange(min(len(table), _PROBED_ROWS)))
     names = [
         re.escape(bare_name(name))
@@ -170,7 +170,7 @@ def _is_flag(name: str, words: set[str]) -> bool:
 
 
 def read_movements(table: Table, column: str, notes: list[str]) -> tuple[Flags, Flags]:
-    """Which rows belong to a fixation, and in which the eye was lost."""
+    """The rows that belong to a fixation, and those in which the eye was lost."""
     cells = table.array(column)
     words = {kind: bare_name(word_key(kind)) for kind in dict.fromkeys(cells.tolist())}
     is_flag = _is_flag(column, set(words.values()))

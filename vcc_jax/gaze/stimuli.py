@@ -50,7 +50,7 @@ def word_before(name: str, message: str) -> str:
 
 
 def without_suffix(name: str) -> str:
-    """Only a media suffix goes, because UIDs are full of dots."""
+    """The name without its media suffix. Other dots stay, because UIDs are full of them."""
     start, tail = name[:-_TAIL], name[-_TAIL:]
     return (start + _SUFFIX.sub("", tail).strip()) or name
 

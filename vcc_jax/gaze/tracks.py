@@ -17,6 +17,9 @@ Size: TypeAlias = tuple[float, float]  # Width, height.
 _JITTER = 0.1  # Seconds by which rows may be out of order.
 _SHORTEST_STRETCH = 5  # Rows.
 
+SHOWN = ("fit", "stretch", "actual")
+ORIGINS = ("top-left", "bottom-left", "centre")
+
 
 class Box(NamedTuple):
     left: float
@@ -26,7 +29,7 @@ class Box(NamedTuple):
 
 
 class Anchor(NamedTuple):
-    """Where an image of unstated size was: `share` is 0 if x, y is its corner and 0.5 if its centre."""
+    """The place of an image of unstated size: `share` is 0 if x, y is its corner and 0.5 if its centre."""
 
     x: float
     y: float
@@ -87,10 +90,27 @@ def runs(*keys: np.ndarray) -> list[slice]:
     return list(map(slice, edges, edges[1:]))
 
 
+def usual_value(values: Series) -> float:
+    """The median of the values above 0, or NaN without one."""
+    return float(np.median(values[values > 0])) if (values > 0).any() else np.nan
+
+
 def sample_interval(time: Series) -> float:
     """The usual step between samples, or NaN without one."""
-    steps = np.diff(time)
-    return float(np.median(steps[steps > 0])) if (steps > 0).any() else np.nan
+    return usual_value(np.diff(time))
+
+
+def as_fixations(samples: Track, spans: Iterable[slice]) -> Track:
+    """A fixation for each span of samples, at the mean of those in which gaze was found."""
+    time, step, found = samples.time, sample_interval(samples.time), np.isfinite(samples.x + samples.y)
+    rows = []
+    for span in spans:
+        place = [
+            axis[span][found[span]].mean() if found[span].any() else np.nan for axis in (samples.x, samples.y)
+        ]
+        rows.append((time[span.start], *place, time[span.stop - 1] - time[span.start] + step))
+    start, x, y, duration = np.array(rows).reshape(-1, 4).T
+    return replace(samples, time=start, x=x, y=y, duration=duration)
 
 
 def stretches(track: Track) -> list[Track]:
@@ -104,7 +124,7 @@ def stretches(track: Track) -> list[Track]:
 
 
 def check_one_clock(tracks: Iterable[Track]) -> None:
-    """Times cannot say what was shown if a reader's recording passes the same times twice."""
+    """Refuses a reader's recording that passes the same times twice, since times then cannot say what was shown."""
     spans = sorted(
         (part.reader or "", np.nanmin(part.time), np.nanmax(part.time))
         for track in tracks
@@ -155,13 +175,9 @@ def mean_of_eyes(values: Float[np.ndarray, "eyes n"]) -> Series:
     return np.where(found.any(0), values.sum(0, where=found) / found.sum(0).clip(1), np.nan)
 
 
-SHOWN = ("fit", "stretch", "actual")
-ORIGINS = ("top-left", "bottom-left", "centre")
-
-
 @dataclass(frozen=True)
 class Geometry:
-    """Where images were on the screen, for exports that do not say. Sizes are pixels."""
+    """The place of images on the screen, for exports that do not give it. Sizes are pixels."""
 
     screen: Size | None = None
     image_box: Box | None = None
@@ -191,7 +207,7 @@ def check_size(size: Size | None, option: str) -> None:
 
 
 def from_top_left(track: Track, origin: str | None) -> Track:
-    """The other origins have y pointing up."""
+    """The track with its origin at the top left. The other origins have y pointing up."""
     if origin in (None, "top-left"):
         return track
     size = (1.0, 1.0) if track.units.endswith("fractions") else track.screen

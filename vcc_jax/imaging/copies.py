@@ -23,6 +23,12 @@ _THUMBNAIL_SIDE = 32
 _FREQUENCIES = 20
 _LUMA = (0.299, 0.587, 0.114)  # JPEG keeps this mixture of red, green and blue best.
 
+_ORDERS = 128
+_NEIGHBOURS = 4  # On each side, in each order.
+
+Packed = UInt8[np.ndarray, "n bytes"]
+Rows = Int[np.ndarray, " pairs"]
+
 
 def signature_of(levels: Levels) -> str:
     """`BITS` bits in hexadecimal, or "" for an image that is too small or too plain to recognise.
@@ -64,17 +70,10 @@ def _texture(levels: Levels) -> Float[np.ndarray, " n"] | None:
 
 @functools.cache
 def _projections() -> tuple[Float[np.ndarray, "bits n"], Float[np.ndarray, " bits"]]:
-    """From a hash, because NumPy's random streams may change between its versions."""
+    """The directions and offsets. They come from a hash, because NumPy's random streams may change between versions."""
     stream = hashlib.shake_128(b"vcc-jax picture signature").digest(BITS * (_FREQUENCIES**2 + 1))
     draws = np.frombuffer(stream, np.uint8).reshape(BITS, -1)
     return np.where(draws[:, 1:] < 128, -1.0, 1.0), draws[:, 0] / 128
-
-
-_ORDERS = 128
-_NEIGHBOURS = 4  # On each side, in each order.
-
-Packed = UInt8[np.ndarray, "n bytes"]
-Rows = Int[np.ndarray, " pairs"]
 
 
 def find_copies(signatures: Sequence[str], among: Sequence[str]) -> list[int | None]:
@@ -141,7 +140,7 @@ def _close_pairs(wanted: Packed, known: Packed) -> Iterator[tuple[Rows, Rows, Ro
 
 
 def _close_neighbours(packed: Packed) -> Iterator[tuple[Rows, Rows]]:
-    """As `_close_pairs`, among one set. Each pair is compared once, and as slices of the sorted rows."""
+    """Batches of close rows within one set. Each pair is compared once, and as slices of the sorted rows."""
     words = np.ascontiguousarray(packed.view(np.uint64).T)
     for keys in _sort_keys(packed):
         order = np.argsort(keys)

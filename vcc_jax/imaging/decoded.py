@@ -14,6 +14,13 @@ from vcc_jax.errors import UserError
 _DEPTHS = (8, 10, 12, 14, 16)
 _MAX_CLIPPED_SHARE = 0.05  # Room for burnt-in text.
 
+MAX_PIXELS = 80_000_000
+MAX_FILE_BYTES = 700_000_000
+WHITE = 65535
+
+# uint8 or uint16, with black at 0 and white at the type's maximum; 1 or 3 channels.
+Levels = UInt[np.ndarray, "h w c"]
+
 
 @dataclass(frozen=True)
 class Scaling:
@@ -97,14 +104,6 @@ def describe_depth(bit_depth: int) -> str:
     return f"16-bit images are read at a bit depth of {bit_depth}: white is {2**bit_depth - 1:,}."
 
 
-MAX_PIXELS = 80_000_000
-MAX_FILE_BYTES = 700_000_000
-WHITE = 65535
-
-# uint8 or uint16, with black at 0 and white at the type's maximum; 1 or 3 channels.
-Levels = UInt[np.ndarray, "h w c"]
-
-
 @dataclass(frozen=True, eq=False)
 class DecodedImage:
     """An upright image, and what its file says about it."""
@@ -127,7 +126,7 @@ class DecodedImage:
         return self.levels.shape[0], self.levels.shape[1]
 
     def digest(self) -> str:
-        """The same for the same pixels, whatever the format, bit depth or number of equal channels."""
+        """A hash that is the same for the same pixels, whatever the format, bit depth or number of equal channels."""
         levels = without_equal_channels(self.levels)
         if levels.dtype == np.uint16 and is_widened(levels):
             levels = levels.astype(np.uint8)

@@ -43,6 +43,12 @@ numpy.save(saved, numpy.frombuffer(content.encode("utf-8", "surrogateescape"), n
 sys.stdout.buffer.write(saved.getbuffer())
 """
 
+_GROUPS = ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence")
+_GROUPED = ("PixelMeasuresSequence", "PixelValueTransformationSequence", "FrameVOILUTSequence")
+# Each gives a pixel's height, then its width.
+_PIXEL_SHAPES = ("PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing", "PixelAspectRatio")
+_NEARLY_SQUARE = 1.01
+
 
 def stored_values(path: Path, file: pydicom.FileDataset) -> np.ndarray:
     """An array (h, w), or (h, w, 3) in RGB."""
@@ -79,7 +85,7 @@ def _from_jpeg(path: Path, file: pydicom.FileDataset, syntax: uid.UID) -> np.nda
 
 
 def _decode_apart(program: str, path: Path, syntax: uid.UID, read_as: uid.UID) -> np.ndarray:
-    """GDCM gets a process of its own: it aborts on some damage, only prints other, and holds the GIL."""
+    """Pixels from GDCM in a process of its own: it aborts on some damage, only prints other, and holds the GIL."""
     done = subprocess.run([sys.executable, "-P", "-c", program, path, read_as], capture_output=True)
     if done.returncode or b"Corrupt JPEG" in done.stderr:
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2].strip()[:200]
@@ -99,13 +105,6 @@ def _unsupported(path: Path, syntax: uid.UID, detail: str = "") -> UserError:
         f"{path} has {_describe(syntax)}{detail}, which is not read. Export it uncompressed, or convert it "
         "with a tool such as GDCM's `gdcmconv --raw`."
     )
-
-
-_GROUPS = ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence")
-_GROUPED = ("PixelMeasuresSequence", "PixelValueTransformationSequence", "FrameVOILUTSequence")
-# Each gives a pixel's height, then its width.
-_PIXEL_SHAPES = ("PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing", "PixelAspectRatio")
-_NEARLY_SQUARE = 1.01
 
 
 def read_dicom(path: Path, scaling: Scaling) -> DecodedImage:
@@ -181,7 +180,7 @@ def _open(path: Path) -> pydicom.FileDataset:
 
 
 def _check_inflated_size(path: Path) -> None:
-    """pydicom inflates a deflated file whole, before its size can be seen."""
+    """Refuses a deflated file that is too large, which pydicom would inflate whole before its size can be seen."""
     with path.open("rb") as file:
         filereader.read_preamble(file, force=True)
         meta = filereader.read_dataset(file, False, True, stop_when=lambda tag, *_: tag.group != 2)
@@ -194,7 +193,7 @@ def _check_inflated_size(path: Path) -> None:
 
 
 def _lift_functional_groups(file: pydicom.Dataset) -> None:
-    """Enhanced images keep their spacing, rescaling and window in sequences (DICOM PS3.3 C.7.6.16)."""
+    """Moves an enhanced image's spacing, rescaling and window out of their sequences (DICOM PS3.3 C.7.6.16)."""
     for group in filter(None, map(file.get, _GROUPS)):
         for sequence in filter(None, map(group[0].get, _GROUPED)):
             for element in sequence[0]:
@@ -202,7 +201,7 @@ def _lift_functional_groups(file: pydicom.Dataset) -> None:
 
 
 def _size_in_square_pixels(path: Path, file: pydicom.Dataset) -> tuple[int, int]:
-    """The side with the longer pixels is enlarged, so that no detail is lost."""
+    """The image's size in square pixels. The side with the longer pixels is enlarged, so that no detail is lost."""
     shapes = (np.atleast_1d(file.get(name) or 0).tolist() for name in _PIXEL_SHAPES)
     usable = (shape for shape in shapes if len(shape) == 2 and all(map(_is_length, shape)))
     height, width = next(usable, (1, 1))

@@ -24,7 +24,7 @@ class LookupTable:
     def read(
         cls, descriptor: Sequence[int], data: bytes | Sequence[int], file: pydicom.Dataset, is_signed: bool
     ) -> "LookupTable":
-        """`is_signed` says whether the values to look up can be negative."""
+        """The table that a descriptor describes. `is_signed` says whether the values to look up can be negative."""
         count, first, bits = descriptor
         count = count % _WORD or _WORD
         if isinstance(data, bytes):
@@ -61,7 +61,7 @@ class LookupTable:
 
 
 def _white(highest: int, stated_bits: int) -> int:
-    """The stated depth holds, unless the entries exceed it, lie far below it, or just fill one bit less."""
+    """The entry for white. The stated depth holds, unless entries exceed it, lie far below it, or fill one bit less."""
     bits = max(8, highest.bit_length())
     is_merely_dim = bits == stated_bits - 1 and highest < 0.99 * 2**bits
     return 2 ** (stated_bits if is_merely_dim else bits) - 1
@@ -85,7 +85,7 @@ def palette_colours(stored: np.ndarray, file: pydicom.Dataset) -> Levels:
 
 
 class GreyImage:
-    """`window` holds the measured values at the two ends of the file's default grey scale."""
+    """A grey DICOM image. `window` holds the measured values at the two ends of the file's default grey scale."""
 
     def __init__(self, stored: np.ndarray, file: pydicom.Dataset, scaling: Scaling) -> None:
         self._stored = stored

@@ -30,7 +30,7 @@ class RunLengths:
 
 
 def mask_of(decoded: DecodedImage) -> Mask:
-    """Everything that is not black; in a JPEG, whose edges ring, everything above half the peak."""
+    """The pixels that are not black or, in a JPEG, whose edges ring, those above half the peak."""
     values = decoded.levels.max(axis=2)
     return values > (values.max() // 2 if decoded.lossy else 0)
 
@@ -61,7 +61,7 @@ def needs_turning(size: Size, image_size: Size, orientation: int) -> bool:
 def check_fit(
     path: Path | str, size: Size, image_size: Size, orientation: int, stored_size: Size | None = None
 ) -> None:
-    """An overlay may also have the shape in which an image with oblong pixels is stored."""
+    """Refuses an overlay of another shape than its image, as shown or, if its pixels are oblong, as stored."""
     fits = _same_shape(size, image_size) or _same_shape(size, stored_size or image_size)
     if not fits and not needs_turning(size, image_size, orientation):
         raise UserError(

@@ -44,7 +44,7 @@ def is_dicom(path: Path) -> bool:
 
 
 def is_image(path: Path) -> bool:
-    """By its suffix or, since DICOM files often have none, by its first bytes."""
+    """Whether the file is an image, by its suffix or, since DICOM files often have none, by its first bytes."""
     if path.name.startswith(".") or path.name.upper() == "DICOMDIR":
         return False
     return path.suffix.lower() in SUFFIXES or (path.is_file() and is_dicom(path))
@@ -126,7 +126,7 @@ def decode_overlay(path: Path) -> DecodedImage:
 
 
 def may_need_depth(path: Path) -> bool:
-    """From the header alone: whether a bit depth can change how the file is read."""
+    """Whether a bit depth can change how the file is read, judged from the header alone."""
     try:
         if not path.is_file():
             return False

@@ -31,9 +31,19 @@ Columns: TypeAlias = dict[str, list[str]]
 
 _MISSING = ("nan", "NaT", "<NA>")  # As NumPy and pandas print a missing value.
 
+CACHE_PART = "arrays"
+
+_PARTS = ("images", "table", "gaze", "masks")
+_OTHER_NAMES = {"image": "images", "mask": "masks", "labels": "table", "fixations": "gaze"}
+_FORMS = (
+    "data must be a path, what open_dataset returns, (images, table), or a dict with images and table "
+    "and, if you have them, gaze and masks"
+)
+_TABLE, _GAZE = "The table", "The gaze table"
+
 
 def is_table(value: object) -> bool:
-    """A dict of columns, a list of rows that are dicts, a data frame or a structured array."""
+    """Whether the value is a dict of columns, a list of rows that are dicts, a data frame or a structured array."""
     if isinstance(value, np.ndarray):
         return value.dtype.names is not None
     if isinstance(value, list | tuple):
@@ -42,7 +52,7 @@ def is_table(value: object) -> bool:
 
 
 def text_columns(table: object, what: str) -> Columns:
-    """`table` passes `is_table`, and `what` names it in messages."""
+    """The columns of a value that passes `is_table`, as text. `what` names it in messages."""
     columns: Columns = {}
     for name, values in _named_columns(table):
         if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
@@ -73,7 +83,7 @@ def _named_columns(table: object) -> Iterable[tuple[object, object]]:
 
 
 def _frame_columns(frame: "pandas.DataFrame") -> list[tuple[object, object]]:  # type: ignore[name-defined]
-    """A named index counts as a column: it often holds the id or the patient."""
+    """A data frame's columns. A named index counts as one, since it often holds the id or the patient."""
     indexed = [name for name in getattr(getattr(frame, "index", None), "names", ()) if name is not None]
     levels = [(name, frame.index.get_level_values(name)) for name in indexed if name not in frame.columns]
     return levels + [(name, frame[name]) for name in frame.columns]
@@ -95,20 +105,9 @@ def _cell(value: object, where: str) -> str:
     return "" if value is None or str(value) in _MISSING else str(value)
 
 
-CACHE_PART = "arrays"
-
-_PARTS = ("images", "table", "gaze", "masks")
-_OTHER_NAMES = {"image": "images", "mask": "masks", "labels": "table", "fixations": "gaze"}
-_FORMS = (
-    "data must be a path, what open_dataset returns, (images, table), or a dict with images and table "
-    "and, if you have them, gaze and masks"
-)
-_TABLE, _GAZE = "The table", "The gaze table"
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Arrays:
-    """Each part has an entry for each row of `table`, except for `gaze` when that is a table."""
+    """Data in memory. Each part has an entry for each row of `table`, except for `gaze` when that is a table."""
 
     images: Collection[object]
     table: Columns
@@ -131,7 +130,7 @@ class Arrays:
 
 
 def _name_parts(data: object) -> dict[str, object]:
-    """In a dict without a table, the other keys are the table's columns."""
+    """The parts of the data by name. In a dict without a table, the other keys are the table's columns."""
     if isinstance(data, tuple | list) and 2 <= len(data) <= len(_PARTS):
         data = dict(zip(_PARTS, data, strict=False))
     if not isinstance(data, Mapping):
@@ -188,7 +187,7 @@ def _mask(mask: object) -> np.ndarray | None:
 
 
 def _gaze(gaze: object) -> Fixations | np.ndarray | None:
-    """Rows of x, y and perhaps a duration are fixations. Anything wider is a heat map."""
+    """One image's gaze. Rows of x, y and perhaps a duration are fixations, and anything wider is a heat map."""
     if gaze is None or isinstance(gaze, Fixations):
         return gaze
     values = np.asarray(gaze)
@@ -218,7 +217,7 @@ def _naming_row(number: int) -> Iterator[None]:
 
 
 def _rows(arrays: Arrays) -> Iterator[_Row]:
-    """One at a time, so that arrays which are mapped from a file are not all in memory."""
+    """The rows one at a time, so that arrays which are mapped from a file are not all in memory."""
     gazes = [None] * len(arrays.images) if isinstance(arrays.gaze, dict) else arrays.gaze
     for number, (image, given, mask) in enumerate(zip(arrays.images, gazes, arrays.masks, strict=True)):
         with _naming_row(number):
@@ -266,7 +265,7 @@ def save_arrays(arrays: Arrays) -> Path:
 
 
 def _given_ids(table: Columns) -> list[str] | None:
-    """Without an id column, one that names each image gives the ids, as it does in a folder."""
+    """The table's ids. Without an id column, one that names each image gives them, as it does in a folder."""
     if column := find_column(table, "id"):
         return table[column]
     naming = [cells for name, cells in table.items() if IMAGE.fits(name) and len(set(cells)) == len(cells)]
@@ -298,7 +297,7 @@ def _gaze_table(arrays: Arrays, fixations: dict[int, Fixations], ids: list[str])
 
 
 def _save_pictures(arrays: Arrays, folder: Path) -> None:
-    """Files that are there and unchanged are kept, so a save that was stopped goes on."""
+    """Saves the pictures. Files that are there and unchanged are kept, so a save that was stopped goes on."""
     for row in _rows(arrays):
         for column, picture in row.pictures.items():
             if isinstance(picture, np.ndarray):

@@ -33,9 +33,11 @@ logger = logging.getLogger(__name__)
 
 _FILE_COLUMNS = ("image", "mask", "gaze_map")
 
+Originals: TypeAlias = dict[File, FileFacts]
+
 
 def patient_names(cases: Sequence[Case], dicom_patient_ids: bool) -> dict[str, str]:
-    """By the id of each case that has a patient.
+    """The patient's name in the built data set, by the id of each case that has one.
 
     Users see the ids in their table, but may not know of those in DICOM headers. A hash of such an id could
     be reversed by trying every number, so the pseudonym comes from the patient's pixels.
@@ -56,7 +58,7 @@ def patient_names(cases: Sequence[Case], dicom_patient_ids: bool) -> dict[str, s
 def make_manifest(
     dataset: Dataset, patients: Mapping[str, str], numbers: Mapping[File, int]
 ) -> built.Manifest:
-    """`numbers` has each file's record among the originals."""
+    """The content of cases.json. `numbers` has each file's record among the originals."""
     task, settings = dataset.task, dataset.settings
     left_out = _path_columns(dataset.cases) | {"label"}  # Beside findings, it would pass for the label.
 
@@ -116,9 +118,6 @@ def _stored(case: Case, columns: dict[str, str], numbers: Mapping[File, int]) ->
     return stored
 
 
-Originals: TypeAlias = dict[File, FileFacts]
-
-
 def build_data(
     data: Data, out: Path | str, settings: DataSource = None, *, dicom_patient_ids: bool = False
 ) -> Path:
@@ -156,7 +155,7 @@ def build_data(
 
 
 def _features(dataset: Dataset, most_fixations: int) -> FeaturesDict:
-    """Every shape is fixed, so that examples stack into batches as they are."""
+    """The TFDS features. Every shape is fixed, so that examples stack into batches as they are."""
     canvas, task = dataset.settings.image_size, dataset.task
 
     def array(shape: tuple[int, ...], dtype: type, doc: str) -> Tensor:

@@ -32,7 +32,7 @@ Points = TypeVar("Points", float, np.ndarray)  # One coordinate, or many.
 
 @dataclass(frozen=True)
 class Frame:
-    """Where an image lies on the canvas. Sizes are (height, width)."""
+    """The place of an image on the canvas. Sizes are (height, width)."""
 
     image: Size
     canvas: Size
@@ -45,7 +45,7 @@ class Frame:
 
     @classmethod
     def reduced(cls, image: Size, longest_side: int) -> "Frame":
-        """For showing an image: it keeps its shape, and is never enlarged."""
+        """The frame for showing an image, which keeps its shape and is never enlarged."""
         side = min(longest_side, max(image))
         return cls(image, (side, side), _fitted(image, (side, side)))
 

@@ -30,13 +30,13 @@ def cells(dataset: Dataset, column: str) -> list[str]:
 
 
 def shortcut_values(dataset: Dataset, column: str) -> Shortcut:
-    """Case by case, whether the column says that it has the shortcut."""
+    """Whether the column says of each case that it has the shortcut."""
     pairs = zip(dataset.cases, cells(dataset, column), strict=True)
     return np.array([shortcut_state(cell, column, case.where) for case, cell in pairs])
 
 
 def _number(cell: str) -> float | None:
-    """NaN for an empty cell, and None for a word."""
+    """The cell's number: NaN for an empty cell, and None for a word."""
     try:
         return float(cell.replace(",", ".") or "nan")
     except ValueError:
@@ -49,7 +49,7 @@ def find_categories(dataset: Dataset, columns: Sequence[str]) -> dict[str, list[
 
 
 def column_values(dataset: Dataset, column: str, categories: Categories) -> Float32[np.ndarray, " cases"]:
-    """An empty cell, or a word without a code, is NaN."""
+    """A column as numbers. An empty cell, or a word without a code, is NaN."""
     codes = {word: code for code, word in enumerate(categories.get(column, ()))}
     values = [codes.get(cell) if codes else _number(cell) for cell in cells(dataset, column)]
     return np.array(values, np.float32)

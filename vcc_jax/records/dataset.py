@@ -26,6 +26,8 @@ Picture = UInt16[np.ndarray, "h w c"]
 
 _SMALLEST_SIDE = 3  # In pixels.
 
+_WARNINGS_SHOWN = 20
+
 
 def _stencil(shape: str, side: int) -> Bool[np.ndarray, "side side"]:
     from_middle = np.abs(np.arange(side) - (side - 1) / 2)
@@ -41,7 +43,7 @@ def _stencil(shape: str, side: int) -> Bool[np.ndarray, "side side"]:
 
 
 def draw_marker(picture: Picture, case: Case, settings: DataConfig) -> Picture:
-    """`picture` has no padding, so the marker lies wholly on the image. It is unchanged if the case has none."""
+    """The picture with the case's marker, if it has one. `picture` has no padding, so the marker lies on the image."""
     if settings.marker is None or case.columns[MARKER_COLUMN] == "0":
         return picture
     size = np.array(picture.shape[:2])
@@ -53,9 +55,6 @@ def draw_marker(picture: Picture, case: Case, settings: DataConfig) -> Picture:
     patch, stencil = marked[top : top + side, left : left + side], _stencil(settings.marker_shape, side)
     patch[stencil] = np.rint(patch[stencil] + settings.marker_opacity * (WHITE - patch[stencil]))
     return marked
-
-
-_WARNINGS_SHOWN = 20
 
 
 class Dataset:
@@ -96,7 +95,7 @@ class Dataset:
         return assemble(self.frame(index), image, self._gaze_map(case), mask, case.fixations)
 
     def marked_for(self, roles: Mapping[str, str]) -> "Dataset":
-        """With the planted marker where it is if the cases have these splits, by id."""
+        """The data set with the planted marker where it would be if the cases had these splits, by id."""
         marked = copy.copy(self)
         marked.cases = with_markers(self.cases, self.task, self.settings, roles)
         return marked

@@ -29,7 +29,7 @@ def _donors(indices: Sequence[int], cases: Sequence[Case], rng: np.random.Genera
 
 
 def _with_gaze(record: Record, frame: Frame, gaze: np.ndarray, fixations: np.ndarray) -> Record:
-    """`gaze` has no padding."""
+    """The record with other gaze, whose map has no padding."""
     return record | {
         "gaze": frame.pad(scale_to_peak(gaze)),
         "fixations": fixations,

@@ -38,7 +38,7 @@ _COLOUR_FACTOR, _FAINT_COLOUR = 3.0, 0.02
 
 @dataclass(frozen=True)
 class Statistics:
-    """Of an image on the canvas, without its padding. Each lies between 0 and 1."""
+    """Coarse statistics of an image on the canvas, without its padding. Each lies between 0 and 1."""
 
     brightness: float  # The mean grey level.
     contrast: float  # The standard deviation of the grey levels.
@@ -71,7 +71,7 @@ def _share_of_main_tones(grey: Float[np.ndarray, "h w"]) -> float:
 
 
 def describe_appearance(dataset: "Dataset") -> Appearance:
-    """What a run keeps of its training images. It reads at most `MAX_SAMPLE` of them, always the same."""
+    """The statistics that a run keeps of its training images, from at most `MAX_SAMPLE` of them, always the same."""
     chosen = np.random.default_rng(0).permutation(dataset.indices("train"))[:MAX_SAMPLE]
     return summarise([Statistics.of(dataset[index], dataset.frame(index)) for index in sorted(chosen)])
 

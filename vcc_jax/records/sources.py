@@ -29,7 +29,7 @@ class Origin:
 
 @runtime_checkable
 class Opened(Protocol):
-    """What `open_dataset` returns."""
+    """An opened data set, as `open_dataset` returns it."""
 
     origin: Origin
 

@@ -44,6 +44,19 @@ _SPLIT = "cases"  # Splits are lists of indices, so that changing them rebuilds 
 _KEYS, _CHECKSUMS, _VERIFIED = "keys.txt", "checksums", "verified"
 _BACKDATED_S = 10  # File clocks tick slowly. Any later write then gives a file another time.
 
+Row: TypeAlias = dict[str, np.ndarray]
+# From names to their rows, in order.
+Maker: TypeAlias = Callable[[Sequence[str]], Generator[Row, None, None]]
+Place: TypeAlias = tuple[Path, int]  # A segment, and a row's number in it.
+
+_SEGMENTS_PER_BUILD = 32  # A build that is stopped loses at most one.
+_FEWEST_ROWS = 16
+_MAX_OPEN_SEGMENTS = 128
+
+_IMAGE = Tensor(shape=(None, None, None), dtype=np.uint16, encoding="bytes")
+_MASK = Tensor(shape=(None, None), dtype=np.bool_, encoding="zlib")
+_GAZE_MAP = Tensor(shape=(None, None), dtype=np.float32, encoding="bytes")
+
 
 def write_segment(
     partial: Path,
@@ -69,7 +82,7 @@ def write_segment(
 
 
 def read_keys(segment: Path) -> list[str] | None:
-    """None if it is damaged. Its checksums are worked out only if a file was touched since they last held."""
+    """A segment's keys, or None if it is damaged. Checksums are tested only if a file was touched since they held."""
     try:
         stamps = _stamps(segment)
         if not _was_verified(segment, stamps):
@@ -82,7 +95,7 @@ def read_keys(segment: Path) -> list[str] | None:
 
 
 def distrust(segment: Path) -> None:
-    """Has it read through when it is next opened."""
+    """Makes the next program that opens the segment test its checksums."""
     (segment / _VERIFIED).unlink(missing_ok=True)
 
 
@@ -113,17 +126,6 @@ def _checksums(segment: Path) -> bytes:
     return "".join(lines).encode()
 
 
-Row: TypeAlias = dict[str, np.ndarray]
-Maker: TypeAlias = Callable[
-    [Sequence[str]], Generator[Row, None, None]
-]  # From names to their rows, in order.
-Place: TypeAlias = tuple[Path, int]  # A segment, and a row's number in it.
-
-_SEGMENTS_PER_BUILD = 32  # A build that is stopped loses at most one.
-_FEWEST_ROWS = 16
-_MAX_OPEN_SEGMENTS = 128
-
-
 @dataclasses.dataclass(frozen=True)
 class RowKind:
     name: str  # Lower-case letters and underscores.
@@ -131,7 +133,7 @@ class RowKind:
 
 
 class StoredRows:
-    """`rows[name]` reads one row, from any thread. While it lives, its rows are not pruned."""
+    """Rows in the cache, which are not pruned while this lives. `rows[name]` reads one, from any thread."""
 
     def __init__(self, kind: RowKind, places: Mapping[str, Place], make: Maker, lease: Lease) -> None:
         self._kind, self._places, self._make, self._lease = kind, places, make, lease
@@ -139,7 +141,7 @@ class StoredRows:
         self._has_warned = False
 
     def __getstate__(self) -> dict[str, object]:
-        """Another process opens readers of its own."""
+        """The state without open readers, since another process opens its own."""
         return vars(self) | {"_sources": {}}
 
     def __getitem__(self, name: str) -> Row:
@@ -208,7 +210,7 @@ def _find(folder: Path, wanted: Collection[str]) -> dict[str, Place]:
 
 
 def _build(partial: Path, kind: RowKind, missing: Mapping[str, str], make: Maker) -> dict[str, Place]:
-    """`missing` has the name for each key."""
+    """Stores the `missing` rows, whose names it has by key, and returns their places."""
     keys = list(missing)
     length = min(max(math.ceil(len(keys) / _SEGMENTS_PER_BUILD), _FEWEST_ROWS), MAX_ROWS)
     places: dict[str, Place] = {}
@@ -220,24 +222,20 @@ def _build(partial: Path, kind: RowKind, missing: Mapping[str, str], make: Maker
     return places
 
 
-_IMAGE = Tensor(shape=(None, None, None), dtype=np.uint16, encoding="bytes")
-_MASK = Tensor(shape=(None, None), dtype=np.bool_, encoding="zlib")
-_GAZE_MAP = Tensor(shape=(None, None), dtype=np.float32, encoding="bytes")
-
 _IMAGES = RowKind("images", FeaturesDict({"image": _IMAGE, "mask": _MASK}))
 # Gaze is stored apart from the images, so that another sigma or reader decodes no image again.
 _GAZE = RowKind("gaze", FeaturesDict({"gaze": _GAZE_MAP}))
 
 
 def image_rows(cases: Sequence[Case], settings: DataConfig, bit_depth: int | None) -> StoredRows:
-    """By the cases' ids."""
+    """The images and masks, by the cases' ids."""
     contents = {case.id: (case.pixels, case.mask_identity()) for case in cases}
     make = _maker(functools.partial(_image_row, settings, bit_depth), cases, "images")
     return cached_rows(_IMAGES, (settings.image_size, settings.resize), contents, make)
 
 
 def gaze_rows(cases: Sequence[Case], settings: DataConfig) -> StoredRows:
-    """By the ids of cases that have gaze."""
+    """The gaze maps, by the ids of cases that have gaze."""
     recipe = settings.image_size, settings.resize, settings.gaze_sigma, settings.gaze_cutoff
     contents = {case.id: (case.size, case.gaze_identity()) for case in cases}
     return cached_rows(_GAZE, recipe, contents, _maker(functools.partial(_gaze_row, settings), cases, "gaze"))

@@ -111,7 +111,7 @@ def _entry(path: Path, case: StoredCase) -> Entry:
 def _without_applied_keys(
     folder: Path, applied: Mapping[str, object], settings: DataConfig, problems: Problems, for_training: bool
 ) -> DataConfig:
-    """A key that has the build's value has done its work. Any other value acts on what the folder holds."""
+    """The settings without the keys that the build applied. Any other value acts on what the folder holds."""
     defaults = DataConfig()
 
     def differs(key: str, other: object) -> bool:
@@ -134,7 +134,7 @@ def _without_applied_keys(
 
 
 def _with_bit_depth(folder: Path, bit_depth: int | None, settings: DataConfig) -> DataConfig:
-    """A run keeps the depth, so that it reads the source's files as the build did."""
+    """The settings with the build's bit depth, so that a run reads the source's files as the build did."""
     if bit_depth and settings.bit_depth not in (None, bit_depth):
         raise UserError(
             f"The images of {folder} were read at a bit depth of {bit_depth}, not {settings.bit_depth}. "
@@ -144,7 +144,7 @@ def _with_bit_depth(folder: Path, bit_depth: int | None, settings: DataConfig) -
 
 
 def _with_classes(manifest: Manifest, settings: DataConfig) -> DataConfig:
-    """The build's classes in their order, unless the settings make others."""
+    """The settings with the build's classes in their order, unless they make other classes."""
     defaults = DataConfig()
     makes_others = settings.classes or any(
         getattr(settings, key) != getattr(defaults, key) for key in _LABEL_KEYS

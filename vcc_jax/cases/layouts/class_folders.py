@@ -26,7 +26,7 @@ from vcc_jax.tables import read_table
 
 
 def read_class_folders(folder: Path, settings: DataConfig, problems: Problems) -> Listing | None:
-    """None if no image lies in a subfolder. GazeGNN's copy of EGD-CXR has its classes under mimic_part_jpg."""
+    """The listing, or None if no image lies in a subfolder. GazeGNN keeps EGD-CXR's classes under mimic_part_jpg."""
     root = folder / "mimic_part_jpg" if (folder / "mimic_part_jpg").is_dir() else folder
     paths = list_images(root)
     overlays = _overlays(paths, root, settings.classes)

@@ -17,9 +17,19 @@ from vcc_jax.errors import UserError, some
 from vcc_jax.imaging.reading import image_id
 from vcc_jax.tables import Table
 
+LABEL_TABLES = tuple(f"labels{suffix}" for suffix in tables.SUFFIXES)
+_LABEL_FILES = (
+    *LABEL_TABLES,
+    *siim.MASK_FILES,
+    "master_sheet.csv",
+    "siim.csv",
+    "mimic_part.csv",
+    "MouseData.csv",
+)
+
 
 def read_tables(folder: Path, settings: DataConfig) -> list[Table]:
-    """Those that could list images. Kaggle's sample submissions have every column, but invented labels."""
+    """The folder's tables that could list images, without Kaggle's sample submissions, whose labels are invented."""
     found = []
     for path in sorted(folder.iterdir()):
         is_table = path.suffix.lower() in tables.SUFFIXES and not path.name.startswith((".", "~$"))
@@ -98,19 +108,8 @@ def _agrees(cells: Sequence[str], rows: Sequence[tuple[Entry, int]]) -> bool:
     return len(pairs) == len(labels) and (len(folders) > 1 or len(labels) == 1)
 
 
-LABEL_TABLES = tuple(f"labels{suffix}" for suffix in tables.SUFFIXES)
-_LABEL_FILES = (
-    *LABEL_TABLES,
-    *siim.MASK_FILES,
-    "master_sheet.csv",
-    "siim.csv",
-    "mimic_part.csv",
-    "MouseData.csv",
-)
-
-
 def read_listing(data: Path, settings: DataConfig, problems: Problems, for_training: bool = True) -> Listing:
-    """`data` is a folder, or a labels table under any name.
+    """The entries of `data`, which is a folder, or a labels table under any name.
 
     For training, a key that the layout cannot honour is refused. A trained run's keys describe its own data,
     so other data is read without those that do not fit it.

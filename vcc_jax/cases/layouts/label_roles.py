@@ -53,7 +53,7 @@ ROLE_NAMES = ("image", "label", "split", *(role.name for role in _OTHERS))
 
 
 def roles_for(table: Table, finds_label: bool) -> list[Role]:
-    """Without `finds_label`, the settings name the label's column, so that there is nothing to guess."""
+    """The roles to find in this table. Without `finds_label`, the settings name the label's column."""
     label = LABEL if finds_label else Role("label", ("label",))
     # `phase` and `set` have other meanings too, so it is the cells that tell.
     by_cells = [re.escape(bare_name(name)) for name in table.header if _holds_splits(table, name)]
@@ -67,7 +67,7 @@ def _holds_splits(table: Table, name: str) -> bool:
 
 
 def chosen_columns(settings: DataConfig) -> tuple[Mapping[str, str], Mapping[str, str]]:
-    """`data.columns`, as the part for the label table and the part for the fixations."""
+    """The choices of `data.columns` for the label table, and those for the fixations."""
     known = (*ROLE_NAMES, *FIXATION_ROLES)
     if unknown := [role for role in settings.columns if role not in known]:
         raise UserError(f"data.columns.{unknown[0]} is not a role of a column. {suggest(unknown[0], known)}")

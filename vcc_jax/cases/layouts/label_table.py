@@ -30,9 +30,11 @@ from vcc_jax.errors import UserError, some
 from vcc_jax.imaging.reading import image_id, list_images
 from vcc_jax.tables import Table, column_key, read_table
 
+_NO_FILE = ("", "na", "n/a", "nan", "none", "null", "-")
+
 
 class ImageFinder:
-    """A name may lack its suffix. If no name of the table leads to a file, the folders below are searched."""
+    """Finds a table's images, with or without a suffix. If no name leads to a file, it searches the folders below."""
 
     def __init__(self, folder: Path, names: Sequence[str]) -> None:
         self._folder = folder
@@ -41,7 +43,7 @@ class ImageFinder:
         self._searches = not any(_is_file(self.as_written(name)) for name in names if name)
 
     def find(self, name: str, split: str = "") -> Path | None:
-        """Of several files of that name, `split` prefers the one whose folder is named for it."""
+        """The image of this name. Of several, it is the one whose folder is named for `split`."""
         if not self._searches and _is_file(path := self.as_written(name)):
             return path
         written = PurePosixPath(loose(name).replace("\\", "/"))
@@ -72,7 +74,7 @@ class ImageFinder:
         return file.parts[len(self._folder.parts) : -1]
 
     def _lies_as_in(self, file: Path, written: tuple[str, ...]) -> bool:
-        """Either path may start further up than the other, but where both name a folder they must agree."""
+        """Whether the file's folders agree with the written ones. Either path may start further up than the other."""
         folders = self._folders_of(file)
         unwritten = folders[: max(0, len(folders) - len(written))]
         agree = all(loose(own) == named for own, named in zip(folders[::-1], written[::-1], strict=False))
@@ -86,11 +88,8 @@ def _is_file(path: Path) -> bool:
         return False
 
 
-_NO_FILE = ("", "na", "n/a", "nan", "none", "null", "-")
-
-
 def read(folder: Path, paths: Sequence[Path], settings: DataConfig, problems: Problems) -> Listing:
-    """The images lie in `folder` or below it. Only a public set has several tables."""
+    """The listing of tables whose images lie in `folder` or below it. Only a public set has several tables."""
     chosen = chosen_columns(settings)[0]
     tables = [read_label_table(path, chosen) for path in paths]
     public = public_tables.by_header(tables[0].header)
@@ -182,14 +181,14 @@ def _entries(
 
 
 def _tell_namesakes_apart(entries: Sequence[Entry], folder: Path) -> None:
-    """If different files have one name, every id becomes a path."""
+    """Makes every id a path if different files have one name."""
     if len({entry.id for entry in entries}) < len({entry.image for entry in entries}):
         for entry in entries:
             entry.id = path_id(entry.image, folder)
 
 
 def _one_for_each_image(entries: Sequence[Entry], problems: Problems) -> list[Entry]:
-    """Tables of boxes have a row for each box. The labels of an image's rows are compared later."""
+    """One entry for each image, since tables of boxes have a row for each box. Their labels are compared later."""
     first: dict[tuple[str, Path], Entry] = {}
     for entry in entries:
         if (kept := first.setdefault((entry.id, entry.image), entry)) is entry:
@@ -208,7 +207,7 @@ def _one_for_each_image(entries: Sequence[Entry], problems: Problems) -> list[En
 
 
 def _refuse_copied_rows(listing: Listing, problems: Problems) -> None:
-    """In a table that was written for this program, a row that adds nothing was probably meant for another image."""
+    """Refuses a row that repeats another, which in a hand-made table was probably meant for another image."""
     for entry in listing.entries:
         if entry.repeats and all(row.columns == entry.columns for row in entry.repeats):
             where = entry.repeats[0].where

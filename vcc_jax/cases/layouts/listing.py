@@ -27,9 +27,15 @@ _NUMBERED_PART = re.compile(
     r"\b(fold|split|part|batch|chunk|shard|base|images|patient|subject|person|case|study|series|site) \d+\b"
 )
 
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "validate", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
 
 def words(name: str) -> list[str]:
-    """`trainLabels_2` gives train, labels and 2."""
+    """The words of a name: `trainLabels_2` gives train, labels and 2."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
     return re.findall(r"\d+|[^\W\d_]+", spaced.casefold())
 
@@ -49,7 +55,7 @@ def split_of_folder(name: str) -> str:
 
 
 def may_be_class(name: str) -> bool:
-    """False for a folder that is named for a split, a fold, a patient or a kind of file."""
+    """Whether a folder may be a class, which one named for a split, a fold, a patient or a kind of file is not."""
     telling, phrase = _telling_words(name), " ".join(words(name))
     is_size = len(telling) == 1 < len(words(name)) and telling[0].isdigit() and int(telling[0]) >= 32
     is_kind = bool(words(name)) and (not telling or is_size or _OVERLAYS.fullmatch(" ".join(telling)))
@@ -57,22 +63,15 @@ def may_be_class(name: str) -> bool:
 
 
 def names_an_overlay(name: str) -> bool:
-    """Whether it speaks of masks, heat maps or the like, which belong to images but are no cases."""
+    """Whether the name speaks of masks, heat maps or the like, which belong to images but are no cases."""
     return bool(_OVERLAY_WORD.search(" ".join(words(name))))
 
 
 def without_kind(name: str) -> str:
-    """What an image's name and its mask's share: `image_7` and `7_mask_2` both give 7."""
+    """The part that an image's name shares with its mask's: `image_7` and `7_mask_2` both give 7."""
     phrase = " ".join(_telling_words(name))
     numbered_overlay = rf"(?<=\S) ({_OVERLAYS.pattern}) \d$"
     return " ".join(_OVERLAY_WORD.sub("", re.sub(numbered_overlay, "", phrase)).split())
-
-
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "validate", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 
 
 @dataclass
@@ -94,7 +93,7 @@ class Entry:
 
     @property
     def agreed_columns(self) -> dict[str, str]:
-        """A cell in which the image's rows differ, such as a box's corner, is empty."""
+        """The image's cells. One in which its rows differ, such as a box's corner, is empty."""
         differing = {
             name
             for row in self.repeats
@@ -206,7 +205,7 @@ def images_by_id(folder: Path, ids: Iterable[str]) -> dict[str, Path]:
 
 
 def report_absent(source: Path, listed: Iterable[str], images: Collection[str], problems: Problems) -> None:
-    """Public sets come without their images, and users often fetch only some."""
+    """Warns of listed images that are absent. Public sets come without theirs, and users often fetch only some."""
     listed = list(listed)
     if not images:
         raise UserError(

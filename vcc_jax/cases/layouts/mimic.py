@@ -36,7 +36,7 @@ def is_gaze(path: Path) -> bool:
 
 
 def _completed(names: Collection[str], ids: Collection[str]) -> dict[str, str]:
-    """The published file cuts some ids short. Each stands for the only id that starts with it."""
+    """The whole id for each that the published file cuts short, which is the only id that starts with it."""
     whole = {}
     for name in set(names) - set(ids):
         fitting = [other for other in ids if other.startswith(name)]
@@ -48,7 +48,7 @@ def _completed(names: Collection[str], ids: Collection[str]) -> dict[str, str]:
 def read_gaze(
     path: Path, ids: Collection[str], pads: Mapping[str, np.ndarray] | None = None
 ) -> FixationTable:
-    """Pixels of the full-size image or, for the ids in `pads`, fractions worked out from the screen."""
+    """EGD-CXR's fixations in pixels of the full-size image or, for the ids in `pads`, in fractions of it."""
     pads = pads or {}
     screen = ("fpogx", "fpogy") if pads else ()
     table = read_table(path, (*_GAZE_COLUMNS, *screen), optional=("fpogv",))
@@ -156,7 +156,7 @@ def _findings(row: dict[str, str]) -> dict[str, bool]:
 
 
 def _columns(readings: Sequence[Reading]) -> dict[str, str]:
-    """A finding is present where at least half of the readings that rate it say so."""
+    """An image's cells. A finding is present where at least half of the readings that rate it say so."""
     votes = defaultdict(list)
     for reading in readings:
         for name, present in reading.findings.items():
@@ -173,7 +173,7 @@ def _columns(readings: Sequence[Reading]) -> dict[str, str]:
 
 
 def _fixations(folder: Path, reading: Reading) -> tuple[Fixations, Counter[str]]:
-    """Those within the part of the image that was on the screen, and how many are left out for each reason."""
+    """The fixations on the part of the image that was on the screen, and how many are left out for each reason."""
     if min(reading.size) <= 0:
         raise UserError(f"{reading.where}: image_size_x and image_size_y must be above 0.")
     table = read_table(
@@ -199,7 +199,7 @@ def _fixations(folder: Path, reading: Reading) -> tuple[Fixations, Counter[str]]
 
 
 def _split(reading: Reading, problems: Problems) -> str:
-    """MIMIC-CXR's validation split is about 1% of it, too few here to choose a checkpoint on."""
+    """The reading's split. MIMIC-CXR's validation split is about 1% of it, too few here to choose a checkpoint on."""
     split = read_split(reading.row.get("split", ""), reading.where, problems)
     return "train" if split == "validation" else split
 

@@ -134,7 +134,7 @@ SETS = (
 
 
 def by_header(header: Sequence[str]) -> PublicTable | None:
-    """A table with its own `label` column is a user's, whatever else was copied into it."""
+    """The public set with this header. A table with a `label` column is a user's, whatever was copied into it."""
     names = set(map(bare_name, header))
     for public in SETS if "label" not in names else ():
         needed = set(map(bare_name, public.header))

@@ -35,7 +35,7 @@ def _question(folder: Path) -> tuple[str, Sequence[str]] | None:
 
 
 def report_ties(listing: Listing, settings: DataConfig, problems: Problems) -> None:
-    """An image whose readers tie has no `reader_label`, and no row at all unless the data labels it."""
+    """Reports images whose readers tie. They have no `reader_label`, and no row unless the data labels them."""
     folder = listing.source.parent
     if not (question := _question(folder)) or not (answers := find_file(folder, "answers.csv")):
         return
@@ -74,7 +74,7 @@ def with_task(listing: Listing, settings: DataConfig, problems: Problems, for_tr
 def _with_findings(
     listing: Listing, settings: DataConfig, findings: Sequence[str], problems: Problems
 ) -> DataConfig:
-    """The findings' own columns are read, because a list of names cannot say that one is unknown."""
+    """The settings that read the findings' own columns, because a list of names cannot say that one is unknown."""
     of_readers = column_key(settings.label_column) == READER_LABEL
     tied = []
     for entry in listing.entries:
@@ -95,9 +95,8 @@ def _with_findings(
 def _with_grades(
     listing: Listing, settings: DataConfig, grades: Sequence[str], problems: Problems
 ) -> DataConfig:
-    if (
-        settings.classes or settings.merge_classes or settings.positive_class
-    ):  # The user asks another question.
+    # With any of these keys, the user asks another question.
+    if settings.classes or settings.merge_classes or settings.positive_class:
         return settings
     cells = (entry.columns.get(column_key(settings.label_column), "") for entry in listing.entries)
     in_use = set(map(label_key, cells)) - set(map(label_key, settings.drop_classes))

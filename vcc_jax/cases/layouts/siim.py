@@ -109,7 +109,7 @@ def _read_masks(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, list[
 
 
 def decode_runs(regions: list[tuple[str, str]]) -> RunLengths:
-    """Each region is pairs of a gap since the last run and a length."""
+    """The mask of all regions, each of which is written as pairs of a gap since the last run and a length."""
     ranges = []
     for runs, where in regions:
         is_pairs = re.fullmatch(r"[0-9]{1,7} [0-9]{1,7}( [0-9]{1,7} [0-9]{1,7})*", " ".join(runs.split()))
@@ -123,7 +123,7 @@ def decode_runs(regions: list[tuple[str, str]]) -> RunLengths:
 
 
 def _published_split(folder: Path, ids: list[str], problems: Problems) -> dict[str, str]:
-    """EG-ViT's lists name an image by the last three numbers of its UID."""
+    """The split of each id. EG-ViT's lists name an image by the last three numbers of its UID."""
     by_ending = {"_".join(name.split(".")[-3:]): name for name in ids}
     splits: dict[str, str] = {}
     for split in ("train", "test"):
@@ -136,7 +136,7 @@ def _published_split(folder: Path, ids: list[str], problems: Problems) -> dict[s
 
 
 def is_in(folder: Path) -> bool:
-    """Other Kaggle sets have a stage_2_train.csv too."""
+    """Whether the folder is SIIM-ACR. Other Kaggle sets have a stage_2_train.csv too."""
     masks = find_file(folder, *MASK_FILES)
     return bool(
         find_file(folder, GAZE_FILE, "train-rle.csv") or (masks and has_columns(masks, _MASK_COLUMNS))

@@ -24,7 +24,17 @@ from vcc_jax.gaze.trackers.export import (
     words,
 )
 from vcc_jax.gaze.trackers.roles import read_positions
-from vcc_jax.gaze.tracks import Recording, Series, Showing, Size, Track, from_top_left, sample_interval, split
+from vcc_jax.gaze.tracks import (
+    Recording,
+    Series,
+    Showing,
+    Size,
+    Track,
+    from_top_left,
+    sample_interval,
+    split,
+    usual_value,
+)
 from vcc_jax.tables import Table, read_table, read_text
 
 Sidecar: TypeAlias = dict[str, object]
@@ -42,9 +52,8 @@ def companions(path: Path, suffix: str, *extensions: str) -> list[Path]:
     """The files of another kind that apply to this one, nearest last: BIDS lets them lie in higher folders."""
     entities, _ = split_name(path)
     folders = []
-    for folder in path.absolute().parents[
-        :4
-    ]:  # Those of the data type, the session, the subject and the set.
+    # The folders are those of the data type, the session, the subject and the set.
+    for folder in path.absolute().parents[:4]:
         folders.append(folder)
         if (folder / "dataset_description.json").is_file():
             break
@@ -116,8 +125,6 @@ def read_recording(path: Path, sidecar: Sidecar) -> Table:
     return Table(path, tuple(header), tuple(cells.T), np.array(lines, int))
 
 
-BIDS_OPTIONS = ("columns", "units", "origin", "eye", "stimulus_message")
-
 _SAMPLES = ("physio", "eyetrack")  # The second is from drafts of the standard.
 _ROLES = (
     Role("x", ("xcoordinate", "eye1xcoordinate"), required=True),
@@ -178,7 +185,7 @@ def read_bids(export: Export) -> Recording:
 
 
 def _chosen_file(export: Export) -> Path:
-    """Of the given files of one recording, that of the wanted eye, of both eyes, or with the most gaze."""
+    """The file to read among those of one recording: that of the wanted eye, of both eyes, or with the most gaze."""
 
     def recording_of(path: Path) -> tuple[Path, dict[str, str]]:
         return path.resolve().parent, split_name(path)[0] | {"recording": ""}
@@ -213,7 +220,7 @@ def _samples_found(table: Table) -> int:
 
 
 class _Clock:
-    """`time` is in seconds since the start of the run, as the onsets in `*_events.tsv` are."""
+    """A recording's clock. `time` is in seconds since the start of the run, as the onsets in `*_events.tsv` are."""
 
     def __init__(self, table: Table, column: str | None, sidecar: Sidecar) -> None:
         rate, start = sidecar.get("SamplingFrequency"), sidecar.get("StartTime")
@@ -234,7 +241,7 @@ class _Clock:
         return self._start + (stamps - self._first) * self._unit
 
     def of_onsets(self, onsets: Series, about: Sidecar) -> Series:
-        """The tracker's events are timed by a column of the samples, or else by their row."""
+        """The times of the tracker's events, which count in a column of the samples, or else in their rows."""
         if about.get("OnsetSource") != "n/a":
             return self._of_stamps(onsets)
         rows = np.arange(len(self.time))
@@ -248,14 +255,13 @@ def _stated_unit(sidecar: Sidecar, column: str) -> float | None:
 
 
 def _durations(fixations: Table, about: Sidecar) -> Series:
-    """The standard asks for seconds, but its own example has milliseconds."""
+    """The durations in seconds. The standard asks for seconds, but its own example has milliseconds."""
     duration = numbers(fixations, "duration")
-    usual = float(np.median(duration[duration > 0])) if (duration > 0).any() else math.nan
-    return duration * (_stated_unit(about, "duration") or likely_seconds(usual, 0.01))
+    return duration * (_stated_unit(about, "duration") or likely_seconds(usual_value(duration), 0.01))
 
 
 def _fixations(samples: Track, start: Series, duration: Series) -> Track:
-    """The tracker's fixations have no position, so each gets the mean of its samples."""
+    """The tracker's fixations. They come without a position, so each gets the mean of its samples."""
     found = samples.take(np.isfinite(samples.time + samples.x))
     found = found.take(np.argsort(found.time, kind="stable"))
     first, stop = (np.searchsorted(found.time, edge - 1e-7) for edge in (start, start + duration))

@@ -26,7 +26,7 @@ _TOTALS = re.compile(rf'[\s",;]*{TOTALS}\b:?"?[\t,;]', re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Hints:
-    """What the user says of the files. docs/trackers.md explains each."""
+    """The user's options for reading the files. docs/trackers.md explains each."""
 
     format: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
@@ -138,7 +138,7 @@ def is_one_of(table: Table, name: str | None, *values: str) -> np.ndarray:
 
 
 def is_false(table: Table, name: str | None) -> np.ndarray:
-    """Where a flag is off, in the words of trackers and of spreadsheets in several languages."""
+    """The rows in which a flag is off, in the words of trackers and of spreadsheets in several languages."""
     return is_one_of(table, name, "0", "0.0", "0,0", *FALSE_WORDS)
 
 
@@ -153,7 +153,7 @@ def likely_seconds(value: float, shortest: float) -> float:
 def showings_in(
     export: Export, messages: Iterable[tuple[float, str]], otherwise: str | None, *, has_spaces: bool = True
 ) -> list[Showing]:
-    """A stimulus stays from the message that names it until one that names another."""
+    """The showings that messages announce. A stimulus stays until a message names another."""
     onsets: list[tuple[float, str]] = []
     for time, text in sorted(messages):
         name = export.media_in(text.partition("Message:")[2] or text, has_spaces=has_spaces)

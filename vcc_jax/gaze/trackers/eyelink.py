@@ -19,8 +19,6 @@ from vcc_jax.gaze.trackers.rows import Rows
 from vcc_jax.gaze.tracks import Anchor, Box, Recording, Showing, Size, Track, mean_of_eyes, one_eye, split
 from vcc_jax.tables import read_text
 
-EYELINK_OPTIONS: tuple[str, ...] = ("eye", "stimulus_message")
-
 _OWN_LINE = re.compile(r"\*\* (CONVERTED FROM|VERSION: EYELINK)|(MSG|START)\s+\d|[ES]FIX\s+[LR]\s")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d*)?")
 _NO_PLACE = [".", "."]
@@ -222,8 +220,6 @@ def read_eyelink(export: Export) -> Recording:
     both = (dict(zip(eyes, tracks, strict=True)) for tracks in zip(*eyes.values(), strict=True))
     return Recording([track for pair in both for track in one_eye(pair, export.hints.eye)], parser.lost)
 
-
-DATA_VIEWER_OPTIONS = ("columns", "units", "origin", "time_unit", "eye")
 
 _POSITIONS = ("currentfix#", "averagegaze#")
 # Reports also describe the trial and the neighbouring events, in columns with similar names.

@@ -12,24 +12,25 @@ from vcc_jax.gaze.tracks import Recording
 class Format(NamedTuple):
     recognises: Callable[[Export], bool]
     read: Callable[[Export], Recording]
-    options: tuple[str, ...]  # The fields of `Hints` that it honours.
+    options: tuple[str, ...] = ()  # The fields of `Hints` that it honours.
 
 
+_OF_TABLES = ("columns", "units", "origin", "time_unit")
 # The loosest formats come last.
 FORMATS = {
-    "bids": Format(bids.is_bids, bids.read_bids, bids.BIDS_OPTIONS),
-    "tobii-glasses": Format(tobii.is_tobii_glasses, tobii.read_tobii_glasses, tobii.TOBII_GLASSES_OPTIONS),
-    "tobii-studio": Format(tobii.is_tobii_studio, tobii.read_tobii_studio, tobii.TOBII_STUDIO_OPTIONS),
-    "tobii": Format(tobii.is_tobii, tobii.read_tobii, tobii.TOBII_OPTIONS),
-    "gazepoint": Format(gazepoint.is_gazepoint, gazepoint.read_gazepoint, gazepoint.GAZEPOINT_OPTIONS),
-    "smi-events": Format(smi.is_smi_events, smi.read_smi_events, smi.SMI_EVENTS_OPTIONS),
-    "smi-samples": Format(smi.is_smi_samples, smi.read_smi_samples, smi.SMI_SAMPLES_OPTIONS),
-    "pupil-core": Format(pupil.is_pupil_core, pupil.read_pupil_core, pupil.PUPIL_CORE_OPTIONS),
-    "pupil-cloud": Format(pupil.is_pupil_cloud, pupil.read_pupil_cloud, pupil.PUPIL_CLOUD_OPTIONS),
-    "eyelink": Format(eyelink.is_eyelink, eyelink.read_eyelink, eyelink.EYELINK_OPTIONS),
-    "data-viewer": Format(eyelink.is_data_viewer, eyelink.read_data_viewer, eyelink.DATA_VIEWER_OPTIONS),
-    "mouse": Format(table.is_mouse, table.read_mouse, table.MOUSE_OPTIONS),
-    "table": Format(table.is_table, table.read_any_table, table.TABLE_OPTIONS),
+    "bids": Format(bids.is_bids, bids.read_bids, ("columns", "units", "origin", "eye", "stimulus_message")),
+    "tobii-glasses": Format(tobii.is_tobii_glasses, tobii.read_tobii_glasses),
+    "tobii-studio": Format(tobii.is_tobii_studio, tobii.read_tobii_studio, _OF_TABLES),
+    "tobii": Format(tobii.is_tobii, tobii.read_tobii),
+    "gazepoint": Format(gazepoint.is_gazepoint, gazepoint.read_gazepoint, ("stimulus_message",)),
+    "smi-events": Format(smi.is_smi_events, smi.read_smi_events, ("eye", "stimulus_message")),
+    "smi-samples": Format(smi.is_smi_samples, smi.read_smi_samples, ("eye", "stimulus_message")),
+    "pupil-core": Format(pupil.is_pupil_core, pupil.read_pupil_core),
+    "pupil-cloud": Format(pupil.is_pupil_cloud, pupil.read_pupil_cloud),
+    "eyelink": Format(eyelink.is_eyelink, eyelink.read_eyelink, ("eye", "stimulus_message")),
+    "data-viewer": Format(eyelink.is_data_viewer, eyelink.read_data_viewer, (*_OF_TABLES, "eye")),
+    "mouse": Format(table.is_mouse, table.read_mouse, _OF_TABLES),
+    "table": Format(table.is_table, table.read_any_table, (*_OF_TABLES, "eye")),
 }
 # The fields of `Hints` that not every format can honour, as the command spells them.
 _FLAGS = {
@@ -49,7 +50,7 @@ def read_export(export: Export) -> tuple[str, Recording]:
     if export.path.suffix.lower() == ".gz" and name != "bids":
         raise UserError(f"{export.path} is packed with gzip, and is no BIDS recording. Unpack it.")
     if refused := [option for option in _given(export.hints) if option not in reader.options]:
-        other_way = ", or add --format table" if set(refused) <= set(table.TABLE_OPTIONS) else ""
+        other_way = ", or add --format table" if set(refused) <= set(FORMATS["table"].options) else ""
         raise UserError(
             f"{export.path} is read as {name}, which cannot honour "
             f"{' or '.join(_FLAGS[option] for option in refused)}. Leave that out{other_way}."
@@ -64,12 +65,12 @@ def read_export(export: Export) -> tuple[str, Recording]:
 
 
 def _given(hints: Hints) -> list[str]:
-    """Every format counts from the top left, unless it says otherwise itself."""
+    """The options that the user gave. The origin top-left is every format's default, and so is none."""
     return [option for option in _FLAGS if getattr(hints, option) and getattr(hints, option) != "top-left"]
 
 
 def _recognise(export: Export) -> str:
-    """With --column, a vendor's export is read as any table if its own reader has no choice of columns."""
+    """The export's format. With --column, it is read as any table if its vendor's reader has no choice of columns."""
     for name, reader in FORMATS.items():
         if ("columns" in reader.options or not export.hints.columns) and reader.recognises(export):
             return name

@@ -9,8 +9,6 @@ from vcc_jax.gaze.spellings import SCREEN_FRACTIONS
 from vcc_jax.gaze.trackers.export import Export, is_false, numbers, words
 from vcc_jax.gaze.tracks import Recording, Track, runs
 
-GAZEPOINT_OPTIONS: tuple[str, ...] = ("stimulus_message",)
-
 
 def is_gazepoint(export: Export) -> bool:
     return bool(export.pair("fpog#", "bpog#"))
@@ -56,7 +54,7 @@ def read_gazepoint(export: Export) -> Recording:
 
 
 def _named_by_messages(export: Export, messages: np.ndarray) -> np.ndarray:
-    """A stimulus stays from the message that names it until one that names another."""
+    """Each row's stimulus, which stays from the message that names it until one that names another."""
     media, shown = np.empty_like(messages), ""
     for run in runs(messages):
         shown = export.media_in(messages[run.start]) or shown

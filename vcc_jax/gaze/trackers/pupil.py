@@ -7,10 +7,8 @@ import numpy as np
 
 from vcc_jax.gaze.spellings import CAMERA_FRACTIONS, CAMERA_PIXELS, SURFACE_FRACTIONS, SURFACE_PIXELS
 from vcc_jax.gaze.trackers.export import Export, is_false, numbers, words
-from vcc_jax.gaze.tracks import Recording, Track, runs, sample_interval
+from vcc_jax.gaze.tracks import Recording, Track, as_fixations, runs
 from vcc_jax.tables import read_table
-
-PUPIL_CORE_OPTIONS: tuple[str, ...] = ()
 
 LOWEST_CONFIDENCE = 0.6  # Pupil Player's own default.
 
@@ -50,8 +48,6 @@ def read_pupil_core(export: Export) -> Recording:
     track = replace(samples, time=time, x=x, y=y, duration=duration)
     return Recording([track], outside=len(fixations) - len(kept))
 
-
-PUPIL_CLOUD_OPTIONS: tuple[str, ...] = ()
 
 _POSITIONS = (
     "fixation#normalized",
@@ -113,13 +109,6 @@ def _wearers(export: Export) -> dict[str, str]:
 
 def _numbered(samples: Track, identity: np.ndarray, is_on: np.ndarray) -> tuple[Track, np.ndarray]:
     """The fixations that the tracker numbered among its samples, and if each was mostly on the surface."""
-    time, step = samples.time, sample_interval(samples.time)
-    usable, found = is_on & np.isfinite(samples.x + samples.y), []
-    for run in runs(identity):
-        if identity[run.start]:
-            on = usable[run]
-            place = (samples.x[run][on].mean(), samples.y[run][on].mean()) if on.any() else (np.nan, np.nan)
-            length = time[run.stop - 1] - time[run.start] + step
-            found.append((time[run.start], *place, length, is_on[run].mean()))
-    start, x, y, duration, share = np.array(found).reshape(-1, 5).T
-    return replace(samples, time=start, x=x, y=y, duration=duration), share >= 0.5
+    spans = [run for run in runs(identity) if identity[run.start]]
+    on_surface = replace(samples, x=np.where(is_on, samples.x, np.nan))
+    return as_fixations(on_surface, spans), np.array([is_on[span].mean() >= 0.5 for span in spans], bool)

@@ -30,6 +30,12 @@ ROLES = (
     Role("fixation", ("(current)?fix(ation)?(id|index|idx|nr|no|num|number)",)),
 )
 
+_BEYOND_ANY_SCREEN = 32767  # Trackers write this, 65535, 1e8 and the like for lost gaze.
+_LOST_WORDS = {*FALSE_WORDS, "lost", "bad", "missing", "blink", "n", "f"}
+_FOUND_WORDS = {"true", "yes", "valid", "ok", "good", "whole", "partial", "y", "t", ""}
+_FOUND_WORDS |= {"wahr", "vrai", "vero", "verdadero", "waar"}
+_WORST_USABLE_CODE, _LOST_CODE = 1, 4  # Tobii's validity codes run from 0, for a certain eye, to 4.
+
 
 def has_eye(export: Export, eye: str) -> bool:
     return bool(export.pair(*spellings.of_eye(eye)))
@@ -38,7 +44,7 @@ def has_eye(export: Export, eye: str) -> bool:
 def read_columns(
     export: Export, positions: Sequence[str], others: Sequence[Role] = ()
 ) -> tuple[Table, Columns]:
-    """`positions` are the spellings of x and y, best first. `others` go beside or in place of the `ROLES`."""
+    """The table and its roles. `positions` spell x and y, best first; `others` add to or replace the `ROLES`."""
     chosen = export.hints.columns
     roles = {role.name: role for role in (*_position_roles(export, positions), *ROLES, *others)}
     required = [role for role in roles.values() if role.required]
@@ -63,7 +69,7 @@ def read_columns(
 
 
 def _position_roles(export: Export, positions: Sequence[str]) -> list[Role]:
-    """Either x and y, or a pair for each eye, and in both cases what says if they are valid."""
+    """The roles of x and y, or of a pair for each eye, and of the columns that say if they are valid."""
     chosen, wanted = export.hints.columns, export.hints.eye
     eyes = [eye for eye in EYES if has_eye(export, eye) or f"{eye}_x" in chosen]
     own_pair = export.pair(*(pattern for pattern in positions if pattern != spellings.CURSOR))
@@ -106,22 +112,15 @@ def _naming_images(table: Table) -> tuple[str, ...]:
 
 
 def _numbers_rows(table: Table, names: Columns) -> bool:
-    """Among samples, an id that changes with every row numbers the rows and names no image."""
+    """Whether the id of samples changes with every row, and so numbers the rows and names no image."""
     is_samples = "duration" not in names and "end" not in names
     return "id" in names and is_samples and len(runs(table.array(names["id"]))) == len(table)
-
-
-_BEYOND_ANY_SCREEN = 32767  # Trackers write this, 65535, 1e8 and the like for lost gaze.
-_LOST_WORDS = {*FALSE_WORDS, "lost", "bad", "missing", "blink", "n", "f"}
-_FOUND_WORDS = {"true", "yes", "valid", "ok", "good", "whole", "partial", "y", "t", ""}
-_FOUND_WORDS |= {"wahr", "vrai", "vero", "verdadero", "waar"}
-_WORST_USABLE_CODE, _LOST_CODE = 1, 4  # Tobii's validity codes run from 0, for a certain eye, to 4.
 
 
 def read_positions(
     table: Table, names: Columns, hints: Hints, *, are_samples: bool, notes: list[str]
 ) -> tuple[Series, Series]:
-    """Where each eye has its own columns, the mean of those that were found, or the wanted one."""
+    """Each row's x and y. Where each eye has its own columns, they are the wanted eye's, or the mean of those found."""
     prefixes = [""] if "x" in names else [f"{eye}_" for eye in EYES if hints.eye in (None, eye)]
     places = []
     for prefix in prefixes:
@@ -142,7 +141,7 @@ def read_positions(
 
 
 def _is_lost_code(x: Series, y: Series, origin: str | None) -> Flags:
-    """0, 0 or -1, -1, or a point off the screen, such as -999, -999, that no eye could hold so exactly."""
+    """The samples at 0, 0 or -1, -1, or at a point off the screen, such as -999, -999, that no eye holds so exactly."""
     is_code = (x == y) & np.isin(x, (0, -1))
     is_odd = np.minimum(x, y) >= 9999
     if origin != "centre":

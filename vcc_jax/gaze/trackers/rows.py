@@ -25,13 +25,29 @@ from vcc_jax.gaze.spellings import (
 )
 from vcc_jax.gaze.trackers.export import Export, likely_seconds, numbers, words
 from vcc_jax.gaze.trackers.roles import read_positions
-from vcc_jax.gaze.tracks import Recording, Series, Track, from_top_left, one_eye, runs, sample_interval
+from vcc_jax.gaze.tracks import (
+    Recording,
+    Series,
+    Track,
+    from_top_left,
+    one_eye,
+    runs,
+    sample_interval,
+    usual_value,
+)
 from vcc_jax.tables import Cells, Table
 
 _DAY = 86400  # Seconds.
 _CLOCK = re.compile(r"(\d\d?):(\d\d):(\d\d(?:[.,:]\d+)?)\s*([ap]m)?", re.IGNORECASE)
 # The fewest seconds that each can plausibly be.
 _SHORTEST_STEP, _SHORTEST_FIXATION_STEP, _SHORTEST_DURATION = 4e-4, 2e-3, 0.01
+
+Indices: TypeAlias = Int[np.ndarray, " n"]
+
+LONGEST_SAMPLE = 0.035  # Seconds. Tobii's Raw filter calls every sample a fixation.
+_SLOWEST_STEP = 0.08  # Seconds between samples, and
+_WIDEST_STEP = 40  # pixels between them, beyond which rows look like fixations.
+_PAUSE = 0.1  # Seconds without a row that end a fixation of unstated duration.
 
 
 def read_times(
@@ -56,16 +72,12 @@ def read_times(
         duration = numbers(table, length)
         if clock and not is_clock:
             time = time * unit_of(clock, _fixation_step(table, names, time), _SHORTEST_FIXATION_STEP)
-        return time, duration * unit_of(length, _usual(duration), _SHORTEST_DURATION)
+        return time, duration * unit_of(length, usual_value(duration), _SHORTEST_DURATION)
     if "end" in names:
         duration = (_clock_seconds if is_clock else numbers)(table, names["end"]) - time
-        unit = 1 if is_clock else unit_of(str(clock), _usual(duration), _SHORTEST_DURATION)
+        unit = 1 if is_clock else unit_of(str(clock), usual_value(duration), _SHORTEST_DURATION)
         return time * unit, duration * unit
     return time * (1 if is_clock else unit_of(str(clock), sample_interval(time), _SHORTEST_STEP)), None
-
-
-def _usual(values: Series) -> float:
-    return float(np.median(values[values > 0])) if (values > 0).any() else np.nan
 
 
 def _fixation_step(table: Table, names: Columns, time: Series) -> float:
@@ -76,7 +88,7 @@ def _fixation_step(table: Table, names: Columns, time: Series) -> float:
 
 
 def _clock_seconds(table: Table, name: str) -> Series:
-    """ISO 8601, or else the time of day, which may pass midnight: no other date says which part is its day."""
+    """Seconds from ISO 8601, or else from the time of day, which may pass midnight. Other dates are ambiguous."""
     seconds, has_dates = np.full(len(table), np.nan), False
     for row, cell in enumerate(table.text(name)):
         try:
@@ -105,16 +117,8 @@ def _seconds_of_day(clock: re.Match[str]) -> float:
     return 3600 * hours + 60 * int(minute) + float(re.sub("[,:]", ".", second))
 
 
-Indices: TypeAlias = Int[np.ndarray, " n"]
-
-LONGEST_SAMPLE = 0.035  # Seconds. Tobii's Raw filter calls every sample a fixation.
-_SLOWEST_STEP = 0.08  # Seconds between samples, and
-_WIDEST_STEP = 40  # pixels between them, beyond which rows look like fixations.
-_PAUSE = 0.1  # Seconds without a row that end a fixation of unstated duration.
-
-
 class Rows:
-    """`recording` gathers counts and notes; the caller adds the `tracks` that it wants."""
+    """A table's rows as tracks. `recording` gathers counts and notes; the caller adds the `tracks` that it wants."""
 
     def __init__(
         self,
@@ -183,7 +187,7 @@ class Rows:
         return cells if role == "id" else in_one_spelling(cells)
 
     def _describes_no_fixations(self, time: Series, duration: Series) -> bool:
-        """Samples can come with a duration too: their own, or that of the whole trial."""
+        """Whether the durations are those of samples or of whole trials."""
         if len(time) < 20 or not np.isfinite(time).any():
             return False
         if "duration" not in self._export.hints.columns and np.mean(duration <= LONGEST_SAMPLE) > 0.9:
@@ -211,7 +215,7 @@ class Rows:
             )
 
     def _rows_of_one_eye(self, *keys: Cells) -> Flags:
-        """Where each eye has its own rows, one eye is kept for each look."""
+        """The rows to use. Where each eye has its own rows, one eye is kept for each look."""
         wanted, eye = self._export.hints.eye, np.strings.lower(self.text("eye"))
         if wanted and "x" in self._names and not any(cell[:1] in ("l", "r") for cell in set(eye.tolist())):
             raise UserError(f"{self.table.path} does not tell left from right, so --eye cannot be honoured.")
@@ -324,7 +328,7 @@ def _goes_on(time: Series, duration: Series) -> Flags:
 
 
 def _without_filler(number: Cells) -> Cells:
-    """Between fixations, some programs write -1, 0 or NaN in place of a number."""
+    """The fixations' numbers, without the -1, 0 or NaN that some programs write between fixations."""
     number = np.where(np.isin(np.strings.lower(number), ["-1", "-1.0", "nan", "na", "n/a"]), "", number)
     numbers = [number[run.start] for run in runs(number)]
     zeros, others = sum(cell in ("0", "0.0") for cell in numbers), set(numbers) - {"0", "0.0", ""}

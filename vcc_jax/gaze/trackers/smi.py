@@ -10,7 +10,16 @@ import numpy as np
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.spellings import stated_seconds
 from vcc_jax.gaze.trackers.export import Export, is_one_of, numbers, showings_in, words
-from vcc_jax.gaze.tracks import Recording, Size, Track, mean_of_eyes, one_eye, runs, sample_interval, split
+from vcc_jax.gaze.tracks import (
+    Recording,
+    Size,
+    Track,
+    as_fixations,
+    mean_of_eyes,
+    one_eye,
+    runs,
+    split,
+)
 from vcc_jax.tables import Table, column_key, read_text
 
 
@@ -21,9 +30,6 @@ def screen_of(export: Export) -> Size | None:
 
 def subject_of(export: Export) -> str | None:
     return " ".join(export.setting("Subject")) or None
-
-
-SMI_EVENTS_OPTIONS: tuple[str, ...] = ("eye", "stimulus_message")
 
 
 def is_smi_events(export: Export) -> bool:
@@ -119,8 +125,6 @@ def _read_statistics(export: Export, position: tuple[str, str]) -> Recording:
     return Recording(tracks)
 
 
-SMI_SAMPLES_OPTIONS: tuple[str, ...] = ("eye", "stimulus_message")
-
 _EYES = ("left", "right", "binocular")
 
 
@@ -188,7 +192,7 @@ def read_smi_samples(export: Export) -> Recording:
 
 
 def _message_column(export: Export) -> str | None:
-    """A message's row is short: its text lies under whatever column follows Trial."""
+    """The column with messages' text. Their rows are short, so it is whatever column follows Trial."""
     for line in export.head:
         cells = [cell.strip(' "') for cell in re.split(r"[\t;,|]", line)]
         if "trial" in (keys := [cell.casefold() for cell in cells[:-1]]) and "type" in keys:
@@ -198,13 +202,7 @@ def _message_column(export: Export) -> str | None:
 
 def _labelled(samples: Track, place: np.ndarray, is_fixation: np.ndarray, numbering: np.ndarray) -> Track:
     """Each run of samples that the tracker called a fixation, at their mean position."""
-    time, step = samples.time, sample_interval(samples.time)
     usable = is_fixation & np.isfinite(place).all(0)
-    pauses = np.cumsum(np.abs(np.diff(time, prepend=time[0])) > 0.1)
-    found = []
-    for run in runs(is_fixation, numbering, pauses):
-        if usable[run].any():
-            centre = place[:, run][:, usable[run]].mean(1)
-            found.append((time[run.start], *centre, time[run.stop - 1] - time[run.start] + step))
-    start, x, y, duration = np.array(found).reshape(-1, 4).T
-    return replace(samples, time=start, x=x, y=y, duration=duration)
+    pauses = np.cumsum(np.abs(np.diff(samples.time, prepend=samples.time[0])) > 0.1)
+    spans = [run for run in runs(is_fixation, numbering, pauses) if usable[run].any()]
+    return as_fixations(replace(samples, x=place[0], y=place[1]), spans)

@@ -13,8 +13,6 @@ from vcc_jax.gaze.trackers.roles import EYES, has_eye, read_columns
 from vcc_jax.gaze.trackers.rows import Rows
 from vcc_jax.gaze.tracks import Recording, Track
 
-TABLE_OPTIONS = ("columns", "units", "origin", "time_unit", "eye")
-
 
 def is_table(export: Export) -> bool:
     has_position = export.pair(GAZE, FIXATION, CURSOR) or any(has_eye(export, eye) for eye in EYES)
@@ -43,7 +41,7 @@ def read_any_table(export: Export, is_mouse: bool = False) -> Recording:
 
 
 def _check_regular(export: Export, samples: list[Track]) -> None:
-    """A gap is lost gaze to an eye tracker, but a rest to a mouse."""
+    """Refuses samples that are mostly gaps, since a gap is lost gaze to an eye tracker but a rest to a mouse."""
     steps = np.concatenate([[], *(np.diff(track.time) for track in samples)])
     steps = steps[steps > 0]
     if len(steps) and steps[steps > 5 * np.median(steps)].sum() > steps.sum() / 2:
@@ -53,7 +51,6 @@ def _check_regular(export: Export, samples: list[Track]) -> None:
         )
 
 
-MOUSE_OPTIONS = ("columns", "units", "origin", "time_unit")
 _CURSOR = "mouse|cursor|pointer"
 
 

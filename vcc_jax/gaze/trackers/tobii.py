@@ -27,8 +27,6 @@ from vcc_jax.gaze.trackers.rows import LONGEST_SAMPLE, Rows
 from vcc_jax.gaze.tracks import Box, Recording, Series, Size, Track, mean_of_eyes, runs, sample_interval
 from vcc_jax.tables import Table, read_table
 
-TOBII_OPTIONS: tuple[str, ...] = ()
-
 _PIXELS = "(dacspx|rcspx|px)?"
 # Columns, or sensors in the first rows, that only a head-worn tracker has.
 _OF_GLASSES = "(gyro(x|scope)|accelerometer|recordingmedianame|gazepoint3dx|mapped(fixation|gaze)).*"
@@ -183,8 +181,6 @@ def _times(table: Table, names: Names, movement: np.ndarray) -> tuple[Series, Se
     return time, duration
 
 
-TOBII_GLASSES_OPTIONS: tuple[str, ...] = ()
-
 _FRAME = re.compile(r"[\[(](mcs ?)?(px|norm)[\])]", re.IGNORECASE)
 _OF_SNAPSHOT = re.compile(r"([^\[]+)\[(.+)\]")
 _PARTS = {
@@ -275,8 +271,6 @@ def _size(table: Table, parts: dict[str, str]) -> Size | None:
     return (float(width), float(height)) if min(width, height) > 0 else None
 
 
-TOBII_STUDIO_OPTIONS = ("columns", "units", "origin", "time_unit")
-
 _POSITIONS = (
     "fixationpoint#mcspx|mappedfixationpoint#",
     "fixationpoint#(adcspx)?",
@@ -324,7 +318,7 @@ def read_tobii_studio(export: Export) -> Recording:
 
 
 def _carried_on(boxes: Float[np.ndarray, "rows 4"]) -> Float[np.ndarray, "rows 4"]:
-    """The rows of key presses and clicks can leave the media's columns empty."""
+    """The boxes, carried on over the rows of key presses and clicks, which can leave them empty."""
     has_box = np.isfinite(boxes).any(axis=1)
     if not has_box.any():
         return boxes

@@ -63,7 +63,7 @@ def test_a_whole_cache_is_neither_built_nor_read_through_again(folder, cache, mo
     open_dataset(folder, SMALL)
     monkeypatch.setattr(store, "_build", None)
     monkeypatch.setattr(store, "_checksums", None)
-    monkeypatch.setattr(file_facts, "sha256_of", None)
+    monkeypatch.setattr(file_facts, "file_digest", None)
     assert_holds_the_files(open_dataset(folder, SMALL))
 
 

@@ -57,8 +57,8 @@ def assert_holds_the_files(dataset):
 def test_an_added_image_is_the_only_one_that_is_read_decoded_and_stored(folder, cache, decoded, monkeypatch):
     open_dataset(folder, SMALL)
     shards, hashed = set(cache.rglob("*.array_record*")), []
-    sha256_of = file_facts.sha256_of
-    monkeypatch.setattr(file_facts, "sha256_of", lambda path: hashed.append(path.stem) or sha256_of(path))
+    file_digest = file_facts.file_digest
+    monkeypatch.setattr(file_facts, "file_digest", lambda path: hashed.append(path.stem) or file_digest(path))
     decoded.clear()
     save(folder / "images/b99.png", noise(99))
     with (folder / "labels.csv").open("a") as file:

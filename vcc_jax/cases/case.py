@@ -1,6 +1,5 @@
 """A case, which is one checked image with its label, split, gaze and mask, and the problems found with cases."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from vcc_jax.cases.patients import names_a_patient
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.gaze.heatmaps import Gaze
+from vcc_jax.hashing import sha256
 from vcc_jax.imaging import overlays
 from vcc_jax.imaging.decoded import DecodedImage
 from vcc_jax.imaging.overlays import Mask, RunLengths, Size
@@ -139,7 +139,7 @@ class Case:
         """Plain values that change whenever the gaze does. Runs store a hash of them."""
         if self.fixations is not None and self.has_fixations:
             readers = self.fixations.usable().by_reader()
-            return [(name, hashlib.sha256(own.canonical().data).hexdigest()) for name, own in readers.items()]
+            return [(name, sha256(own.canonical())) for name, own in readers.items()]
         if self.gaze_map is not None:
             return self.gaze_map.facts.pixels, self.facts.orientation
         return None

@@ -1,6 +1,5 @@
 """From a data folder to its cases, with every problem found on the way. Nothing is built here."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +18,7 @@ from vcc_jax.cases.splits import assign_splits
 from vcc_jax.configuration.schema import MARKER_COLUMN, DataConfig
 from vcc_jax.errors import UserError, some
 from vcc_jax.gaze.simulation import simulate_reading
+from vcc_jax.hashing import value_digest
 from vcc_jax.imaging import overlays
 from vcc_jax.imaging.copies import group_copies
 from vcc_jax.imaging.decoded import describe_depth
@@ -69,7 +69,7 @@ class Catalogue:
 
         def digest(part: Callable[[Case], object]) -> str:
             pairs = [(case.id, value) for case in self.cases if (value := part(case)) is not None]
-            return hashlib.sha256(ascii(pairs).encode()).hexdigest()[:16]
+            return value_digest(pairs)[:16]
 
         return {
             "labels": digest(lambda case: self.task.name_of(case.label)),

@@ -11,7 +11,7 @@ import numpy as np
 from vcc_jax.cases import metadata_cache, originals
 from vcc_jax.cases.metadata_cache import key_of
 from vcc_jax.errors import UserError
-from vcc_jax.files import sha256_of
+from vcc_jax.hashing import file_digest
 from vcc_jax.imaging import overlays
 from vcc_jax.imaging.copies import signature_of
 from vcc_jax.imaging.decoded import MAX_FILE_BYTES, DecodedImage, Levels, common_depth
@@ -55,7 +55,7 @@ def hash_files(paths: Sequence[Path]) -> dict[Path, FileHash]:
 
 def _hash(path: Path) -> str | None:
     try:
-        return sha256_of(path)
+        return file_digest(path)
     except OSError:
         return None  # Decoding the file names the cause.
 

@@ -1,7 +1,6 @@
 """`make_kvasir`: the benchmark's data folder, from the downloads of Kvasir-SEG and of GazeMedSeg's gaze."""
 
 import functools
-import hashlib
 import logging
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -12,6 +11,7 @@ from PIL import Image
 
 from vcc_jax.errors import UserError, some
 from vcc_jax.files import local_path, require_empty_folder, write_csv
+from vcc_jax.hashing import value_digest
 from vcc_jax.imaging.decoded import DecodedImage
 from vcc_jax.imaging.overlays import read_fitting_mask
 from vcc_jax.imaging.reading import decode_image, image_id, list_images
@@ -111,8 +111,7 @@ def _write_labels(
 
 
 def _say_whether_it_is_the_benchmark(names: Sequence[str], labels: Sequence[int]) -> None:
-    digest = hashlib.sha256(ascii(list(zip(names, labels, strict=True))).encode()).hexdigest()
-    if digest.startswith(_BENCHMARK_DIGEST):
+    if value_digest(list(zip(names, labels, strict=True))).startswith(_BENCHMARK_DIGEST):
         log.info(f"The {len(names):,} cases have the labels and splits of docs/results.md.")
     else:
         log.warning(

@@ -5,7 +5,6 @@ Each process appends to a file of its own, a line at a time. So no lock is neede
 
 import contextlib
 import functools
-import hashlib
 import json
 import os
 import uuid
@@ -14,6 +13,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, BinaryIO
 
 from vcc_jax.files import cache_folder
+from vcc_jax.hashing import value_digest
 
 CACHE_PART = "surveys"
 _KEY_LENGTH = 32
@@ -21,7 +21,7 @@ _KEY_LENGTH = 32
 
 def key_of(*values: object) -> str:
     """A key that is the same for the same plain values."""
-    return hashlib.sha256(ascii(values).encode()).hexdigest()[:_KEY_LENGTH]
+    return value_digest(values)[:_KEY_LENGTH]
 
 
 def get_all(topic: str, keys: Collection[str]) -> dict[str, Any]:

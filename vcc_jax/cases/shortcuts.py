@@ -1,6 +1,5 @@
 """Which cases have a shortcut: a marker that `data.marker` plants, or whatever a column records."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -10,6 +9,7 @@ from vcc_jax.cases.case import Case
 from vcc_jax.cases.labels import negative_classes
 from vcc_jax.configuration.schema import MARKER_COLUMN, DataConfig
 from vcc_jax.errors import UserError
+from vcc_jax.hashing import sha256
 from vcc_jax.tasks.task import Label, Task
 
 _STATES = {
@@ -35,7 +35,7 @@ def has_finding(task: Task, label: Label) -> bool:
 
 def draws_of(case: Case, purpose: str) -> np.random.Generator:
     """Random numbers that depend on the picture alone: not on its name, on other cases or on a run's seed."""
-    return np.random.default_rng(int.from_bytes(hashlib.sha256(f"{purpose} {case.pixels}".encode()).digest()))
+    return np.random.default_rng(int(sha256(f"{purpose} {case.pixels}"), 16))
 
 
 def with_markers(

@@ -1,6 +1,5 @@
 """Makes the splits that a folder lacks, and keeps those that it has from leaking into each other."""
 
-import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ from typing import TypeAlias
 from vcc_jax.cases.case import SPLITS, Case, Problems
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError
+from vcc_jax.hashing import value_digest
 from vcc_jax.tasks.task import Task
 
 Group: TypeAlias = list[Case]  # Related cases, which go into one split together.
@@ -132,8 +132,8 @@ class _Lottery:
                 without.append(group)
         return with_gaze, without
 
-    def _lot(self, group: Group) -> bytes:
-        return hashlib.sha256(ascii((self.seed, min(case.id for case in group))).encode()).digest()
+    def _lot(self, group: Group) -> str:
+        return value_digest((self.seed, min(case.id for case in group)))
 
 
 def assign_splits(

@@ -1,6 +1,5 @@
 """A decoded image as whole grey levels, scaled so that a few stray pixels change nothing."""
 
-import hashlib
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float32, UInt
 
 from vcc_jax.errors import UserError
+from vcc_jax.hashing import array_digest
 
 _DEPTHS = (8, 10, 12, 14, 16)
 _MAX_CLIPPED_SHARE = 0.05  # Room for burnt-in text.
@@ -130,9 +130,7 @@ class DecodedImage:
         levels = without_equal_channels(self.levels)
         if levels.dtype == np.uint16 and is_widened(levels):
             levels = levels.astype(np.uint8)
-        digest = hashlib.sha256(f"{levels.shape}{levels.dtype}".encode())
-        digest.update(np.ascontiguousarray(levels).data)
-        return digest.hexdigest()[:32]
+        return array_digest(levels)[:32]
 
 
 @dataclass(frozen=True, eq=False)

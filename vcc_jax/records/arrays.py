@@ -5,7 +5,6 @@ They then pass the same checks as any folder, and other processes, such as a swe
 
 import contextlib
 import dataclasses
-import hashlib
 import io
 import os
 import re
@@ -22,6 +21,7 @@ from vcc_jax.errors import UserError
 from vcc_jax.files import cache_folder, cache_root, lease_until_exit, local_path, write_csv
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.gaze.heatmaps import scale_to_peak
+from vcc_jax.hashing import array_digest, value_digest
 from vcc_jax.imaging.decoded import quantise
 from vcc_jax.imaging.reading import as_decoded, image_id
 from vcc_jax.locks import locked
@@ -228,11 +228,7 @@ def _rows(arrays: Arrays) -> Iterator[_Row]:
 
 
 def _digest(value: object) -> str:
-    if not isinstance(value, np.ndarray):
-        return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
-    digest = hashlib.sha256(f"{value.shape}{value.dtype}".encode())
-    digest.update(np.ascontiguousarray(value).data)
-    return digest.hexdigest()[:32]
+    return (array_digest(value) if isinstance(value, np.ndarray) else value_digest(value))[:32]
 
 
 def save_arrays(arrays: Arrays) -> Path:

@@ -1,6 +1,5 @@
 """The further columns of labels.csv, which `input.columns` hands to a model as numbers."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
@@ -9,6 +8,7 @@ from jaxtyping import Float32
 
 from vcc_jax.cases.shortcuts import shortcut_state
 from vcc_jax.errors import UserError, suggest
+from vcc_jax.hashing import value_digest
 from vcc_jax.records.dataset import Dataset
 from vcc_jax.scoring.robust import Shortcut
 from vcc_jax.tables import column_key
@@ -56,7 +56,4 @@ def column_values(dataset: Dataset, column: str, categories: Categories) -> Floa
 
 
 def columns_fingerprint(dataset: Dataset, columns: Sequence[str]) -> dict[str, str]:
-    return {
-        f"column {name}": hashlib.sha256(ascii(cells(dataset, name)).encode()).hexdigest()[:16]
-        for name in columns
-    }
+    return {f"column {name}": value_digest(cells(dataset, name))[:16] for name in columns}

@@ -112,3 +112,15 @@ def test_other_errors_are_no_fault_of_the_machine(capsys, monkeypatch):
     fail_with(monkeypatch, KeyError("a bug"))
     with pytest.raises(KeyError):
         vcc(capsys, "configs")
+
+
+@pytest.mark.parametrize("place", [None, 0, 1, 2])
+def test_the_switch_shows_the_traceback_behind_a_message(place, tmp_path, capsys):
+    config = tmp_path / "mine.py"
+    config.write_text("def halve():\n    return 1 / 0\n\n\ndef get_config():\n    return halve()\n")
+    words = ["configs", config]
+    if place is not None:
+        words.insert(place, "--traceback")
+    code, _, err = vcc(capsys, *words)
+    assert code == 2 and err.splitlines()[-1].startswith(f"vcc: error: {config}, line 2")
+    assert ("line 6, in get_config" in err) == (place is not None)

@@ -20,7 +20,7 @@ _ACCELERATORS = {
 
 
 def will_run_on_cpu() -> bool:
-    """Foresees JAX's choice, since asking JAX takes seconds and claims the accelerators."""
+    """Whether JAX will choose the CPU. Asking JAX takes seconds and claims the accelerators."""
     if platforms := os.environ.get("JAX_PLATFORMS"):
         return platforms.split(",")[0] == "cpu"
     return not any(
@@ -30,7 +30,7 @@ def will_run_on_cpu() -> bool:
 
 
 def with_huge_pages(environment: Mapping[str, str]) -> dict[str, str]:
-    """A setting that the user made is kept."""
+    """The environment with the setting. One that the user made is kept."""
     tunables = environment.get("GLIBC_TUNABLES", "")
     if _SETTING in tunables or platform.libc_ver()[0] != "glibc":
         return dict(environment)

@@ -8,7 +8,9 @@ import logging
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from vcc_jax.cli.commands import bench, data, inference, results, station, training
 from vcc_jax.cli.huge_pages import restart_with_huge_pages, will_run_on_cpu
@@ -38,12 +40,25 @@ _COMMANDS = (
 )
 
 
+class _Parser(argparse.ArgumentParser):
+    """The parser of `vcc` and of each command, so that --traceback may stand anywhere."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.add_argument(
+            "--traceback",
+            action="store_true",
+            default=argparse.SUPPRESS,  # A command's default would undo the switch before its name.
+            help="show the Python traceback behind an error message",
+        )
+
+
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="vcc",
         description="Gaze-guided medical image classification. Research software, not a medical device.",
     )
-    parser.set_defaults(runs_model=lambda args: False)
+    parser.set_defaults(runs_model=lambda args: False, traceback=False)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for add_command in _COMMANDS:
         add_command(subparsers)
@@ -64,7 +79,7 @@ def showing_logs() -> Iterator[None]:
         logger.propagate = True
 
 
-def _report(error: Exception) -> int:
+def _report(error: Exception, with_traceback: bool) -> int:
     """Prints what happened and returns the exit code. A bug keeps its traceback."""
     if fault := machine_fault(error):
         message, code = fault, 1
@@ -76,6 +91,8 @@ def _report(error: Exception) -> int:
         message, code = str(error), 2
     else:
         raise error
+    if with_traceback:
+        traceback.print_exception(error)
     print(f"vcc: error: {message}", file=sys.stderr)
     return code
 
@@ -94,7 +111,7 @@ def _run(args: argparse.Namespace, extra: list[str]) -> int:
         with showing_logs():
             return args.run(args) or 0
     except Exception as error:
-        return _report(error)
+        return _report(error, args.traceback)
     except Interrupted as stop:
         print(f"vcc: {stop.message}", file=sys.stderr)
         return 128 + stop.signal

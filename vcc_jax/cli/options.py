@@ -34,7 +34,8 @@ def add_devices(parser: argparse.ArgumentParser) -> None:
 
 
 def add_hosts(parser: argparse.ArgumentParser) -> None:
-    """The arguments that `join_hosts` reads, with --devices."""
+    """The arguments that `join_hosts` reads."""
+    add_devices(parser)
     hosts = parser.add_argument_group("several hosts")
     hosts.add_argument("--hosts", metavar="HOW", help="slurm, tpu, or the first process's HOST:PORT")
     hosts.add_argument("--processes", type=int, metavar="N", help="with HOST:PORT: how many there are")
@@ -56,6 +57,14 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
 
 
+def print_result(args: argparse.Namespace, value: object, text: str) -> None:
+    """Prints `value` under --json, and otherwise `text`."""
+    if args.json:
+        print_json(value)
+    else:
+        print(text)
+
+
 def _is_override(word: object) -> bool:
     return isinstance(word, str | Path) and bool(_OVERRIDE.fullmatch(str(word))) and not Path(word).exists()
 
@@ -75,7 +84,7 @@ def take_overrides(args: argparse.Namespace, extra: list[str]) -> None:
 
 
 def refuse_urls(args: argparse.Namespace) -> None:
-    """No argument of any command is a URL. An override's value is left to its config key."""
+    """Refuses an argument that is a URL, which no command takes. An override's value is left to its config key."""
     for given in vars(args).values():
         for value in given if isinstance(given, list) else [given]:
             if isinstance(value, Path) or (isinstance(value, str) and "://" in value):
@@ -95,7 +104,7 @@ def add_run(parser: argparse.ArgumentParser) -> None:
     add_overrides(parser)
 
 
-def load_run(args: argparse.Namespace, folder: Path | None = None) -> "Predictor":
+def load_run(args: argparse.Namespace, folder: str | Path | None = None) -> "Predictor":
     """The RUN of the command line, or another `folder` with the same options."""
     from vcc_jax.inference.predictor import load
 

@@ -4,15 +4,7 @@ import argparse
 from collections.abc import Mapping
 from pathlib import Path
 
-from vcc_jax.cli.options import (
-    Commands,
-    add_devices,
-    add_hosts,
-    add_json,
-    add_overrides,
-    join_hosts,
-    print_json,
-)
+from vcc_jax.cli.options import Commands, add_hosts, add_json, add_overrides, join_hosts, print_json
 from vcc_jax.errors import UserError
 
 # Each key's heading, and how its value is scaled and shown.
@@ -61,7 +53,6 @@ def add_bench(commands: Commands) -> None:
         metavar="DIR",
         help="write a trace (default: build/profile)",
     )
-    add_devices(parser)
     add_hosts(parser)
     add_json(parser)
     add_overrides(parser)

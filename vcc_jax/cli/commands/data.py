@@ -7,9 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from vcc_jax.cli.options import Commands, add_json, add_overrides, print_json
+from vcc_jax.cli.options import Commands, add_json, add_overrides, print_json, print_result
 from vcc_jax.errors import UserError
 from vcc_jax.records.cache import DEFAULT_DAYS, CacheReport, prune_cache, show_cache
+
+_Size: TypeAlias = Literal["bytes", "in_use_bytes", "removed_bytes"]
 
 
 def add_data(commands: Commands) -> None:
@@ -53,10 +55,7 @@ def run_check(args: argparse.Namespace) -> None:
     from vcc_jax.resolution.loading import load_config
 
     report = check_data(args.data, load_config(args.config, args.overrides).data)
-    if args.json:
-        print_json(report)
-    else:
-        print(format_check(report))
+    print_result(args, report, format_check(report))
     if errors := report["errors"]:
         first, *others = errors
         raise UserError(f"{first} ({len(others):,} more errors are in the report.)" if others else first)
@@ -144,7 +143,7 @@ def run_gaze(args: argparse.Namespace) -> None:
 
     if bad := [word for word in args.column if "=" not in word]:
         raise UserError(f"--column {bad[0]} should be ROLE=NAME, such as --column x=GazeX.")
-    for_the_shell = ("run", "runs_model", "json", "column")
+    for_the_shell = ("run", "runs_model", "traceback", "json", "column")
     options = {key: value for key, value in vars(args).items() if key not in for_the_shell}
     result = convert_gaze(**options, columns=dict(word.split("=", 1) for word in args.column))
     if args.json:
@@ -170,13 +169,10 @@ def run_gaze(args: argparse.Namespace) -> None:
     )
 
 
-_Size: TypeAlias = Literal["bytes", "in_use_bytes", "removed_bytes"]
-
-
 def add_cache(commands: Commands) -> None:
     parser = commands.add_parser("cache", help="show what the cache holds, or prune it")
     add_json(parser)
-    parser.set_defaults(run=run_show)
+    parser.set_defaults(run=run_cache_show)
     actions = parser.add_subparsers(title="commands", metavar="COMMAND")
 
     show = actions.add_parser("show", help="the size of each part (the default)")
@@ -197,23 +193,23 @@ def add_cache(commands: Commands) -> None:
     )
     age.add_argument("--all", action="store_true", help="whatever its age")
     prune.add_argument("--dry-run", action="store_true", help="only say what would be removed")
-    prune.set_defaults(run=run_prune)
+    prune.set_defaults(run=run_cache_prune)
     for action in (show, prune):
         add_json(action)
 
 
-def run_show(args: argparse.Namespace) -> None:
-    _print(show_cache(), {"size": "bytes", "in use": "in_use_bytes"}, args.json)
+def run_cache_show(args: argparse.Namespace) -> None:
+    _print_cache(show_cache(), {"size": "bytes", "in use": "in_use_bytes"}, args.json)
 
 
-def run_prune(args: argparse.Namespace) -> None:
+def run_cache_prune(args: argparse.Namespace) -> None:
     report = prune_cache(args.parts, older_than=0 if args.all else args.older_than, dry_run=args.dry_run)
     removed = "would go" if args.dry_run else "removed"
-    _print(report, {removed: "removed_bytes", "left": "bytes", "in use": "in_use_bytes"}, args.json)
+    _print_cache(report, {removed: "removed_bytes", "left": "bytes", "in use": "in_use_bytes"}, args.json)
 
 
-def _print(report: CacheReport, columns: dict[str, _Size], as_json: bool) -> None:
-    """`columns` has the report's key for each title."""
+def _print_cache(report: CacheReport, columns: dict[str, _Size], as_json: bool) -> None:
+    """Prints the size of each part. `columns` has the report's key for each title."""
     if as_json:
         print_json(report)
         return

@@ -58,7 +58,7 @@ def run_predict(args: argparse.Namespace) -> None:
         raise UserError("A table cannot show --outputs. Add --save FILE.npz or --json.")
     file = OutputFile(args.save, args.outputs) if args.save else None
     images = expand_images(args.images[len(members) :])
-    loaded = [load_run(args, Path(folder)) for folder in (args.folder, *members)]
+    loaded = [load_run(args, folder) for folder in (args.folder, *members)]
     predictor = Ensemble(loaded) if members else loaded[0]
     results = predictor.predict_each(images, args.gaze, outputs=args.outputs)
     errors: list[str] = []
@@ -107,7 +107,7 @@ def _json_lines(predictions: Iterable["Prediction"], outputs: Sequence[str]) -> 
 
 
 def _table_lines(predictions: Iterable["Prediction"], names: Sequence[str], task: "Task") -> Iterator[str]:
-    """The columns' widths follow from the names, so that no row waits for the rest."""
+    """The table of predictions. The columns' widths follow from the names, so that no row waits for the rest."""
     from vcc_jax.evaluation.display import format_number, printable
 
     header = ["image", "label", *(f"p({name})" for name in task.classes)]
@@ -162,7 +162,7 @@ def run_explain(args: argparse.Namespace) -> None:
     from vcc_jax.runs.run import Run
 
     others = list(itertools.takewhile(lambda path: Run(path).info_file.is_file(), args.paths))
-    runs = [load_run(args, Path(folder)) for folder in (args.folder, *others)]
+    runs = [load_run(args, folder) for folder in (args.folder, *others)]
     images = args.paths[len(others) :]
     options = {name: getattr(args, name) for name in ("gaze", "mask", "data", "target", "node", "block")}
     if args.map is not None:

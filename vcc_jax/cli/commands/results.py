@@ -4,7 +4,15 @@ import argparse
 import shlex
 from pathlib import Path
 
-from vcc_jax.cli.options import Commands, add_devices, add_json, add_overrides, add_run, load_run, print_json
+from vcc_jax.cli.options import (
+    Commands,
+    add_devices,
+    add_json,
+    add_overrides,
+    add_run,
+    load_run,
+    print_result,
+)
 from vcc_jax.scoring.results import EvaluationResult
 
 
@@ -48,18 +56,17 @@ def add_evaluate(commands: Commands) -> None:
     parser.set_defaults(run=run_evaluate, runs_model=lambda args: True)
 
 
-def print_result(result: EvaluationResult, brief: bool = True) -> None:
+def _format_evaluation(result: EvaluationResult, brief: bool = True) -> str:
     from vcc_jax.evaluation.display import format_result, format_table, group_rows
 
-    print(format_result(result, brief))
-    for column in result["by"]:
-        print("\n" + format_table(group_rows(result, column)))
+    groups = [format_table(group_rows(result, column)) for column in result["by"]]
+    return "\n\n".join([format_result(result, brief), *groups])
 
 
 def run_evaluate(args: argparse.Namespace) -> None:
     from vcc_jax.inference.evaluation import evaluate
 
-    loaded = [load_run(args, Path(folder)) for folder in (args.folder, *args.members)]
+    loaded = [load_run(args, folder) for folder in (args.folder, *args.members)]
     result = evaluate(
         loaded if args.members else loaded[0],
         data=args.data,
@@ -72,10 +79,7 @@ def run_evaluate(args: argparse.Namespace) -> None:
         terms=not args.no_terms,
         explain=args.explain,
     )
-    if args.json:
-        print_json(result)
-    else:
-        print_result(result, brief=not args.all)
+    print_result(args, result, _format_evaluation(result, brief=not args.all))
 
 
 def add_compare(commands: Commands) -> None:
@@ -124,10 +128,7 @@ def run_compare(args: argparse.Namespace) -> None:
         positive_class=args.positive_class,
         trust_code=args.trust_code,
     )
-    if args.json:
-        print_json(result)
-    else:
-        print(format_comparison(result, args.format))
+    print_result(args, result, format_comparison(result, args.format))
 
 
 def add_report(commands: Commands) -> None:
@@ -175,11 +176,10 @@ def run_demo(args: argparse.Namespace) -> None:
 
     out = args.out or Path("runs", f"demo-{args.task}")
     result = demo(out, args.task, args.overrides, args.devices)
-    if args.json:
-        print_json(result | {"run": str(out / "run")})
-        return
-    print_result(result)
     data, run_folder = out / "data", out / "run"
+    print_result(args, result | {"run": str(run_folder)}, _format_evaluation(result))
+    if args.json:
+        return
     print(f"\nThe synthetic images and synthetic gaze are in {data}, and the run is in {run_folder}. Next:")
     words = ["vcc", "predict", run_folder, min((data / "images").iterdir())]
     if args.task == "fundus":

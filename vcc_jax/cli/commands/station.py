@@ -6,7 +6,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from vcc_jax.cli.options import Commands, add_json, print_json
+from vcc_jax.cli.options import Commands, add_json, print_result
 from vcc_jax.errors import UserError
 
 
@@ -36,7 +36,7 @@ def add_read(commands: Commands) -> None:
 
 
 def _names(words: list[str] | None) -> list[str] | None:
-    """Several words, or one with commas."""
+    """The names in several words, or in one with commas."""
     if words and len(words) == 1:
         return next(csv.reader([" ".join(words[0].split())], skipinitialspace=True), [])
     return words
@@ -96,7 +96,4 @@ def run_readings(args: argparse.Namespace) -> None:
     elif args.image is not None:
         raise UserError("--image needs --withdraw READER or --restore READER.")
     summary = summarise_readings(args.folder)
-    if args.json:
-        print_json(summary)
-    else:
-        print(format_summary(summary))
+    print_result(args, summary, format_summary(summary))

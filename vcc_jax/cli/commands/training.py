@@ -3,15 +3,7 @@
 import argparse
 from pathlib import Path
 
-from vcc_jax.cli.options import (
-    Commands,
-    add_devices,
-    add_hosts,
-    add_json,
-    add_overrides,
-    join_hosts,
-    print_json,
-)
+from vcc_jax.cli.options import Commands, add_hosts, add_json, add_overrides, join_hosts, print_result
 from vcc_jax.errors import UserError
 
 
@@ -20,7 +12,6 @@ def add_train(commands: Commands) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a preset (see `vcc configs`), or a Python file")
     parser.add_argument("--data", type=Path, required=True, help="a data folder")
     parser.add_argument("--out", type=Path, required=True, metavar="RUN", help="the run folder")
-    add_devices(parser)
     add_hosts(parser)
     add_overrides(parser)
     parser.set_defaults(run=run_train, runs_model=lambda args: True)
@@ -48,7 +39,7 @@ def run_train(args: argparse.Namespace) -> None:
 
 
 class _SbatchOption(argparse.Action):
-    """Collects into a dict: in a list, `key=value` words would be taken for overrides."""
+    """An option that collects into a dict: in a list, `key=value` words would be taken for overrides."""
 
     def __call__(
         self, parser: object, args: argparse.Namespace, word: object, option: str | None = None
@@ -114,15 +105,9 @@ def run_sweep(args: argparse.Namespace) -> int:
     from vcc_jax.sweeps.results import show_setting
     from vcc_jax.sweeps.study import list_studies
 
-    def show(value: object, text: str) -> None:
-        if args.json:
-            print_json(value)
-        else:
-            print(text)
-
     if args.study is None:
         studies = list_studies()
-        show(studies, format_table(list(studies.items())))
+        print_result(args, studies, format_table(list(studies.items())))
         return 0
     choice = {
         name: getattr(args, name) for name in ("overrides", "small", "seeds", "only", "skip", "published")
@@ -130,7 +115,7 @@ def run_sweep(args: argparse.Namespace) -> int:
     if args.dry_run:
         trials = list_trials(args.study, **choice)
         rows = [[trial["name"], trial["method"], show_setting(trial["values"])] for trial in trials]
-        show(trials, format_table([["trial", "method", "setting"], *rows]))
+        print_result(args, trials, format_table([["trial", "method", "setting"], *rows]))
         return 0
     if args.data is None or args.out is None:
         raise UserError("vcc sweep needs --data and --out, unless it is a --dry-run.")
@@ -148,7 +133,7 @@ def run_sweep(args: argparse.Namespace) -> int:
         give_up=args.give_up,
         keep_checkpoints=args.keep_checkpoints,
     )
-    show(results.to_json(), results.format(args.format))
+    print_result(args, results.to_json(), results.format(args.format))
     lacks_a_result = any(trial["method"] not in results.chosen for trial in results.trials)
     return 1 if lacks_a_result and not args.no_wait else 0
 
@@ -171,7 +156,4 @@ def run_configs(args: argparse.Namespace) -> None:
     else:
         result = to_plain(get_config(args.name, args.overrides))
         lines = [f"{key}={show_value(value)}" for key, value in flatten(result).items()]
-    if args.json:
-        print_json(result)
-    else:
-        print("\n".join(lines))
+    print_result(args, result, "\n".join(lines))

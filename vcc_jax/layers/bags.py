@@ -56,7 +56,7 @@ def encode_patches(
 
 
 def masked_softmax(scores: Float[Array, "*b n"], valid: Bool[Array, "*#b n"]) -> Float[Array, "*b n"]:
-    """Padding gets weight 0. The floor is finite, so that a row of nothing but padding is not NaN."""
+    """A softmax that gives padding weight 0. The floor is finite, so that a row of padding alone is not NaN."""
     return jnp.where(valid, jax.nn.softmax(jnp.where(valid, scores, jnp.finfo(scores.dtype).min)), 0)
 
 

@@ -1,4 +1,4 @@
-"""Linear maps, convolutions, batch norm and dropout. Each computes in its input's dtype."""
+"""Linear maps, convolutions, batch norm, dropout and a head of them. Each computes in its input's dtype."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -136,7 +136,7 @@ class BatchNorm(nn.Module):
 
     @nn.nowrap
     def affine(self) -> tuple[Float[Array, " c"], Float[Array, " c"]]:
-        """In prediction, it multiplies by the first and adds the second."""
+        """The gain and the offset that this layer amounts to in prediction."""
 
         def make() -> tuple[Array, Array]:
             params, statistics = self.variables["params"], self.variables["batch_stats"]
@@ -187,7 +187,7 @@ def keys_for(module: nn.Module, keys: PRNGKeyArray) -> PRNGKeyArray:
 
 
 class Dropout(nn.Module):
-    """Each example draws from its own key. With `whole_example`, this is drop-path."""
+    """Dropout in which each example draws from its own key. With `whole_example`, this is drop-path."""
 
     rate: Float[Array, ""] | float
     whole_example: bool = False

@@ -1,4 +1,4 @@
-"""How a model is being run. Every layer that behaves differently in training takes one."""
+"""The context in which a model is run, and the notices that layers give while they are traced."""
 
 import contextlib
 import contextvars
@@ -15,28 +15,6 @@ log = logging.getLogger(__name__)
 _said: contextvars.ContextVar[set[str] | None] = contextvars.ContextVar("said", default=None)
 
 
-@contextlib.contextmanager
-def logging_notices() -> Iterator[None]:
-    """Within this, each distinct notice is logged once. Outside it, none is."""
-    token = _said.set(set())
-    try:
-        yield
-    finally:
-        _said.reset(token)
-
-
-def notice(sentence: str) -> None:
-    said = _said.get()
-    if said is not None and sentence not in said:
-        said.add(sentence)
-        log.info(sentence)
-
-
-def notice_resized_table(whose: str, old: Sequence[int], new: Sequence[int]) -> None:
-    if tuple(old) != tuple(new):
-        notice(f"The position table of {whose} is resized from {old[0]} x {old[1]} to {new[0]} x {new[1]}.")
-
-
 def is_below(path: Sequence[str], prefixes: Sequence[str]) -> bool:
     """Whether a module or parameter lies in one of the parts named like "generator/encoder"."""
     name = "/".join(path) + "/"
@@ -45,7 +23,7 @@ def is_below(path: Sequence[str], prefixes: Sequence[str]) -> bool:
 
 @struct.dataclass
 class Context:
-    """The default predicts."""
+    """How a model is being run, for the layers that behave differently in training. The default predicts."""
 
     train: bool = struct.field(pytree_node=False, default=False)
     # Which rows of the leading axis are real. None if all are.
@@ -81,3 +59,25 @@ class Context:
         if self.probe is None or self.probe.shape != features.shape:
             return features
         return features + self.probe.astype(features.dtype)
+
+
+@contextlib.contextmanager
+def logging_notices() -> Iterator[None]:
+    """A block within which each distinct notice is logged once. Outside it, none is."""
+    token = _said.set(set())
+    try:
+        yield
+    finally:
+        _said.reset(token)
+
+
+def notice(sentence: str) -> None:
+    said = _said.get()
+    if said is not None and sentence not in said:
+        said.add(sentence)
+        log.info(sentence)
+
+
+def notice_resized_table(whose: str, old: Sequence[int], new: Sequence[int]) -> None:
+    if tuple(old) != tuple(new):
+        notice(f"The position table of {whose} is resized from {old[0]} x {old[1]} to {new[0]} x {new[1]}.")

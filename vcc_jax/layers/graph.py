@@ -44,7 +44,7 @@ def _with_subtraction(kernel: Float[Array, "2*c/groups d"]) -> Float[Array, "gro
 
 
 class GraphBlock(nn.Module):
-    """Given an attention map, its graph joins nodes that are close both in features and in attention."""
+    """A graph convolution and a feed-forward layer. Given an attention map, neighbours are close in that too."""
 
     neighbours: int = 9
     dilation: int = 1
@@ -105,7 +105,7 @@ class ResidualConv(nn.Module):
 
 
 class MapHead(nn.Module):
-    """From stride 4 to the image's size."""
+    """The decoder's last layers, from stride 4 to the image's size."""
 
     channels: int
     initial_bias: float = 0.0

@@ -5,7 +5,7 @@ from jaxtyping import Array, Bool
 
 from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.losses.term import Term, declare, gaze_target, read_output
-from vcc_jax.ops.maps import PIXELS, Maps
+from vcc_jax.ops.maps import PIXELS, Maps, cells_of
 
 
 @declare(per_example=True, needs="gaze")
@@ -65,10 +65,7 @@ def gaze_nss(outputs: Outputs, batch: Batch, *, output: str = "attention") -> Te
     """Minus the standardised map's mean at the fixations. Cases with only a heat map add nothing."""
     assert batch.fixations is not None
     maps = _standardised(read_output(outputs, output), _inside(batch))
-    x, y, duration = jnp.moveaxis(batch.fixations, -1, 0)
-    examples, height, width = maps.shape
-    rows = jnp.clip((y * height).astype(int), 0, height - 1)
-    columns = jnp.clip((x * width).astype(int), 0, width - 1)
-    used = duration > 0
-    total = jnp.sum(maps[jnp.arange(examples)[:, None], rows, columns], -1, where=used)
+    rows, columns = cells_of(batch.fixations, maps.shape[1:])
+    used = batch.fixations[..., 2] > 0
+    total = jnp.sum(maps[jnp.arange(len(maps))[:, None], rows, columns], -1, where=used)
     return Term.mean_of(-total / jnp.maximum(used.sum(-1), 1), batch.valid & batch.has_gaze & used.any(-1))

@@ -20,7 +20,7 @@ def _real_patches(batch: Batch) -> Bool[Array, "b n"]:
 
 
 def _mean_where(values: Float[Array, "*b n"], keep: Bool[Array, "*#b n"]) -> Float[Array, "*b"]:
-    """0 where nothing is kept."""
+    """The mean of the kept values, or 0 where nothing is kept."""
     totals = jnp.where(keep, widen(values), 0).sum(-1)
     return safe_divide(totals, keep.sum(-1, dtype=totals.dtype))
 

@@ -27,7 +27,7 @@ def targets(batch: Batch, classes: int) -> Float[Array, "b classes"]:
 
 
 def known(batch: Batch, classes: int) -> Bool[Array, "b classes"]:
-    """False for padding and for unknown findings."""
+    """Whether each label counts: False for padding and for unknown findings."""
     real = jnp.broadcast_to(batch.valid[:, None], (len(batch.valid), classes))
     return real & ~jnp.isnan(batch.label) if batch.multi_label else real
 

@@ -51,7 +51,7 @@ def declare(*, per_example: bool, needs: Need = "nothing") -> Callable[[Function
 
 
 def traits_of(function: object) -> Traits | None:
-    """None for a user's term."""
+    """What a shipped term has declared. None for a user's term."""
     return _TRAITS.get(id(function))
 
 

@@ -55,7 +55,7 @@ def check_fields(network: object, fields: Mapping[str, object], prefix: str = "m
 
 
 def build_model(config: ModelConfig, classes: int | None, domains: int) -> Model:
-    """Before the data is read, `classes` is None. That model can answer questions, but it cannot run."""
+    """The config's model. Before the data is read, `classes` is None: it can then be asked, but not run."""
     check_fields(config.network, config.fields)
     fields: dict[str, Any] = {**config.fields, "classes": classes}
     if "domains" in fields_of(config.network):

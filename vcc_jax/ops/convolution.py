@@ -39,7 +39,7 @@ def has_transform(kernel: Float[Array, "k k c/groups d"], stride: int, groups: i
 
 
 def transformed(kernel: Float[Array, "k k c/groups d"], stride: int, groups: int) -> Array:
-    """In the form that predicts fastest. The convolution can then no longer be differentiated."""
+    """The kernel in the form that predicts fastest. The convolution can then no longer be differentiated."""
     if not has_transform(kernel, stride, groups):
         return kernel
     from vcc_jax.ops.cpu.winograd import transform_kernel

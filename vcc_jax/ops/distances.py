@@ -37,7 +37,7 @@ class Graph(struct.PyTreeNode):
 
 
 def _unit(x: Float[Array, "b n c"]) -> tuple[Float[Array, "b n c"], Float[Array, "b n"]]:
-    """With its squared length, which is 1 unless the vector is 0, and so needs no second sum."""
+    """Each vector at length 1, and its squared length, which is 1 unless it is 0 and so needs no second sum."""
     x = widen(x)
     squares = jnp.sum(x * x, -1)
     floored = jnp.maximum(squares, 1e-24)

@@ -1,4 +1,4 @@
-"""Small numerical helpers."""
+"""Elementwise functions with safe gradients, and pairs of reductions that an accelerator makes in one pass."""
 
 import functools
 import math
@@ -9,9 +9,12 @@ from jaxtyping import Array, Float
 
 from vcc_jax.ops.platform import uses_cpu_kernels
 
+Axes = tuple[int, ...]
+Pair = tuple[Array, Array]
+
 
 def widen(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """At least float32: statistics, distances and losses are never taken in bfloat16."""
+    """`x` in at least float32: statistics, distances and losses are never taken in bfloat16."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
@@ -51,10 +54,6 @@ def _scaled_tangent(primals: tuple[Array, Array], tangents: tuple[Array, Array])
     return scale_gradient(x, factor), (factor * tangents[0]).astype(x.dtype)
 
 
-Axes = tuple[int, ...]
-Pair = tuple[Array, Array]
-
-
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _sums_at_once(first: Array, second: Array, axes: Axes) -> Pair:
     zero = jnp.zeros((), first.dtype)
@@ -67,7 +66,7 @@ def _tangent_of_sums(axes: Axes, primals: Pair, tangents: Pair) -> tuple[Pair, P
 
 
 def two_sums(first: Array, second: Array, axes: Axes) -> Pair:
-    """Of arrays with the same shape and dtype."""
+    """The sums of two arrays with the same shape and dtype."""
     return (first.sum(axes), second.sum(axes)) if uses_cpu_kernels() else _sums_at_once(first, second, axes)
 
 

@@ -38,7 +38,7 @@ def resample(maps: Maps, rows: Weights | Array, columns: Weights | Array) -> Flo
 
 
 def corner_weights(old: int, new: int) -> Weights:
-    """Bilinear, with the corner pixels aligned."""
+    """The weights of bilinear resizing, with the corner pixels aligned."""
     return np.maximum(0, 1 - np.abs(np.linspace(0, old - 1, new)[:, None] - np.arange(old)))
 
 

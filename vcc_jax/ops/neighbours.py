@@ -40,7 +40,7 @@ def find_neighbours(
     alpha: Float[Array, ""] | float = 0.0,
     offset: Float[Array, "n m"] | None = None,
 ) -> Int[Array, "b n k"]:
-    """Under norm(D_f) + alpha * norm(D_a) if the graph has attention, else under D_f + offset."""
+    """The nearest under norm(D_f) + alpha * norm(D_a) if the graph has attention, else under D_f + offset."""
     graph, alpha = jax.lax.stop_gradient((graph, alpha))
     if graph.node_attention is not None:
         return map_normalised(lambda d_f, d_a: nearest(d_f + alpha * d_a, k, dilation), graph)[0]

@@ -28,13 +28,25 @@ class Moments(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """For the backward pass."""
+    """What the forward pass keeps for the backward pass."""
 
     x: Activations
     scale: Channels
     valid: Valid
     moments: Moments
     inverse: Channels  # Of the standard deviation.
+
+
+class NormGroups(NamedTuple):
+    """The groups that share batch statistics: each `size` consecutive examples of the batch."""
+
+    size: int
+    rows: int  # Of the batch on each device. A longer array holds several views of them, one after the other.
+    axis: str | None  # Of the devices, if there are several.
+
+    @property
+    def span_devices(self) -> bool:
+        return self.axis is not None and self.rows % self.size > 0
 
 
 def _real(x: Activations, valid: Valid) -> Activations:
@@ -70,7 +82,7 @@ def standardise(
 
 
 def _settled(*vectors: Channels) -> tuple[Channels, ...]:
-    """Computed once. On an accelerator that takes one launch for all, where XLA would spread them over several."""
+    """The vectors, computed once. An accelerator makes all in one launch, where XLA would use several."""
     if uses_cpu_kernels():
         return tuple(map(materialise, vectors))
     return tuple(jax.lax.optimization_barrier(jnp.stack(vectors)))
@@ -118,21 +130,9 @@ _batch_norm.defvjp(_forward, _backward)
 def batch_norm(
     x: Activations, scale: Channels, bias: Channels, valid: Valid, axes: tuple[str, ...], epsilon: float
 ) -> tuple[Activations, Moments]:
-    """The moments carry no gradient, and neither do rows that are not valid."""
+    """The normalised values and their moments. Neither the moments nor padding carry a gradient."""
     y, found = _batch_norm(x, scale, bias, valid, axes, epsilon)
     return y, jax.lax.stop_gradient(found)
-
-
-class NormGroups(NamedTuple):
-    """Each `size` consecutive examples of the batch are a group."""
-
-    size: int
-    rows: int  # Of the batch on each device. A longer array holds several views of them, one after the other.
-    axis: str | None  # Of the devices, if there are several.
-
-    @property
-    def span_devices(self) -> bool:
-        return self.axis is not None and self.rows % self.size > 0
 
 
 def _membership(groups: NormGroups, length: int) -> Bool[Array, "length groups"]:
@@ -175,7 +175,7 @@ def normalise(
     groups: NormGroups | None,
     epsilon: float,
 ) -> tuple[Activations, Channels, Channels]:
-    """Also gives the mean and the unbiased variance. With groups, they are averaged over this device's."""
+    """The normalised values, the mean and the unbiased variance, both averaged over this device's groups."""
     if groups is not None and not groups.span_devices:
         axes = tuple(axis for axis in axes if axis != groups.axis)
     if groups is None or (len(x) == groups.size and not groups.span_devices):

@@ -1,8 +1,4 @@
-"""Changing the size of a feature map or an image: fitting to a grid of cells, pooling and resizing.
-
-`jax.image.resize` gives the same values, but multiplies by whole matrices. That is several times slower on a
-CPU, and XLA's GPU compiler fails on some of those products.
-"""
+"""Changing the size of a feature map or an image: fitting to a grid of cells, pooling and resizing."""
 
 import functools
 import math
@@ -19,7 +15,7 @@ from vcc_jax.ops.platform import materialise
 
 
 def whole_cells(x: Float[Array, "b h w c"], size: int) -> Float[Array, "b _ _ c"]:
-    """Without the last rows and columns that fill no square of `size`, as PyTorch drops them."""
+    """The map without the last rows and columns that fill no square of `size`, as PyTorch drops them."""
     rows, columns = x.shape[1] // size, x.shape[2] // size
     if not rows or not columns:
         raise UserError(
@@ -30,7 +26,7 @@ def whole_cells(x: Float[Array, "b h w c"], size: int) -> Float[Array, "b _ _ c"
 
 
 def on_grid(x: Float[Array, "b h w *c"], grid: tuple[int, ...]) -> Float[Array, "b rows columns *c"]:
-    """By a whole factor, cells are repeated or averaged. By any other, they are interpolated."""
+    """The map on another grid. A whole factor repeats or averages cells, and any other interpolates."""
     (height, width), (rows, columns) = x.shape[1:3], grid
     finer, coarser = rows // height, height // rows
     if (finer * height, finer * width) == (rows, columns):
@@ -41,7 +37,7 @@ def on_grid(x: Float[Array, "b h w *c"], grid: tuple[int, ...]) -> Float[Array, 
 
 
 def pool(x: Float[Array, "b h w *c"], size: int, how: str) -> Float[Array, "b h/size w/size *c"]:
-    """`how` is "mean" or "max"."""
+    """Pooling over squares of `size`. `how` is "mean" or "max"."""
     return x if size == 1 else reduce(x, "b (h i) (w j) ... -> b h w ...", how, i=size, j=size)
 
 
@@ -61,7 +57,7 @@ def _taps(old: int, new: int) -> tuple[Int[np.ndarray, "taps new"], Float[np.nda
 
 
 def _along(x: Float[Array, "..."], axis: int, size: int) -> Float[Array, "..."]:
-    """`axis` counts from the end."""
+    """`x` resized along one axis, which counts from the end."""
     places, weights = _taps(x.shape[axis], size)
     weights = weights.reshape(*weights.shape, *[1] * (-axis - 1)).astype(x.dtype)
     terms = (jnp.take(x, at, axis, mode="clip") * share for at, share in zip(places, weights, strict=True))
@@ -70,4 +66,8 @@ def _along(x: Float[Array, "..."], axis: int, size: int) -> Float[Array, "..."]:
 
 @functools.partial(jax.jit, static_argnames="size")
 def resize_squares(images: Float[Array, "*b side side c"], size: int) -> Float[Array, "*b size size c"]:
+    """Bilinear resizing, with the values of `jax.image.resize`.
+
+    That multiplies by whole matrices, which is several times slower on a CPU and can fail XLA's GPU compiler.
+    """
     return images if size == images.shape[-2] else _along(_along(materialise(images), -2, size), -3, size)

@@ -1,4 +1,4 @@
-"""The station's page and the requests that it makes. Images are asked for by key, never by name or place."""
+"""The station's page, the requests that it makes, and who may make them. Images go by key, never by name."""
 
 import hmac
 import ipaddress
@@ -20,6 +20,7 @@ from vcc_jax.station.readings import ConflictError, Readings, reader_name
 from vcc_jax.station.records import MAX_EVENTS, Reading, Review, parse_trace
 from vcc_jax.station.study import Study
 
+MAX_REQUEST_BYTES = 100 * MAX_EVENTS
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
@@ -43,6 +44,8 @@ def is_loopback(host: str) -> bool:
 
 @dataclass(frozen=True)
 class Guard:
+    """The check that a request comes from the station's own page, and with the token if there is one."""
+
     host: str = "127.0.0.1"
     token: str | None = None
     other_hosts: Sequence[str] = ()
@@ -52,7 +55,7 @@ class Guard:
             raise ValueError("A station beyond loopback needs a token.")
 
     def check(self) -> Response | None:
-        """Runs before every request."""
+        """Refuses a request, redirects it, or returns None to let it through."""
         if not self._is_own_name(request.headers.get("Host", "")):
             abort(403, "This is not the station's address. Start it with --allow-host to add a name.")
         # A link from elsewhere may open the page, which shows nothing until its own script asks.
@@ -64,7 +67,7 @@ class Guard:
         return self._check_token(self.token) if self.token else None
 
     def _is_own_name(self, header: str) -> bool:
-        """A name that someone else's DNS points at this machine must not pass."""
+        """Whether the Host header names the station. A name that another's DNS points here must not pass."""
         try:
             name = urlsplit(f"//{header}").hostname or ""
         except ValueError:
@@ -90,9 +93,6 @@ class Guard:
 def add_headers(response: Response) -> Response:
     response.headers.update(_HEADERS)
     return response
-
-
-MAX_REQUEST_BYTES = 100 * MAX_EVENTS
 
 
 def create_app(study: Study, readings: Readings, guard: Guard, assistant: Assistant | None = None) -> Flask:

@@ -17,12 +17,9 @@ from vcc_jax.station.records import Reading
 from vcc_jax.station.study import Question
 
 if TYPE_CHECKING:
+    from vcc_jax.batches.batch import DatasetStats
     from vcc_jax.inference.prediction import Prediction
     from vcc_jax.inference.predictor import Predictor
-
-# A gaze map is scaled to a peak of 1, so one brief stay becomes as strong as the finding of a whole reading.
-# A model that never met such a map answers it with confidence, and wrongly.
-
 
 FAR_SHORTER = 3  # A trace with less than one part in this many of the usual length is not used.
 FEWEST_IF_UNCOUNTED = 5
@@ -30,15 +27,26 @@ FEWEST_IF_UNCOUNTED = 5
 FEWEST_PLACES = 5
 PLACE_RADIUS = 0.05  # As a fraction of the image.
 
+_MAP_SIDE = 128
+_REMEMBERED = 64
+
+Stays = tuple[tuple[float, ...], ...]
+
 
 @dataclass(frozen=True)
 class TraceLength:
+    """The shortest trace that the model is given.
+
+    A gaze map is scaled to a peak of 1, so one brief stay becomes as strong as the finding of a whole reading.
+    A model that never met such a map answers it with confidence, and wrongly.
+    """
+
     fewest_stays: int
     reason: str  # What the model was trained on, as a sentence for the reader.
 
     @classmethod
     def of_training(cls, summary: "DatasetStats | None", settings: DataConfig) -> "TraceLength":
-        """Imported weights have no summary."""
+        """The length that suits the run's training traces. Imported weights have no `summary`."""
         if summary is None or not summary.mean_map.any():
             return cls(FEWEST_IF_UNCOUNTED, "The run records no traces that the model was trained on.")
         if usual := float(summary.fixation_count_mean):
@@ -73,12 +81,6 @@ def _count_places(stays: Sequence[Sequence[float]]) -> int:
         if all(math.dist((x, y), place) > PLACE_RADIUS for place in places):
             places.append((x, y))
     return len(places)
-
-
-_MAP_SIDE = 128
-_REMEMBERED = 64
-
-Stays = tuple[tuple[float, ...], ...]
 
 
 class Opinion(NamedTuple):

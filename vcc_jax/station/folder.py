@@ -20,6 +20,15 @@ from vcc_jax.runs import formats
 from vcc_jax.station.records import COLUMNS, Reading, Review, Setup, Trace, Withdrawal
 from vcc_jax.station.study import Cells, Question, Study
 
+_SETUP = "station.json"
+_ROSTER = "images.json"
+_WITHDRAWALS = "withdrawals.json"
+_UNREADABLE = "unreadable.json"
+_WHAT = "a reading station's file"
+_MOVE_AWAY = "Restore it, or move it out of the folder."
+
+Record = TypeVar("Record", Setup, Reading, Review)
+
 
 @dataclass(frozen=True)
 class Listed:
@@ -53,16 +62,6 @@ def roster_of(study: Study, folder: Path) -> Roster:
     }
 
 
-_SETUP = "station.json"
-_ROSTER = "images.json"
-_WITHDRAWALS = "withdrawals.json"
-_UNREADABLE = "unreadable.json"
-_WHAT = "a reading station's file"
-_MOVE_AWAY = "Restore it, or move it out of the folder."
-
-Record = TypeVar("Record", Setup, Reading, Review)
-
-
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
@@ -88,11 +87,11 @@ class ReadingsFolder:
     path: Path
 
     def changing(self) -> AbstractContextManager[None]:
-        """Held for each change, since the owner may withdraw a reading while the station runs."""
+        """The lock that is held for each change, since the owner may withdraw a reading while the station runs."""
         return locked(self.path / ".change.lock", f"Waiting for another change to {self.path}.", wait=True)
 
     def setup(self) -> Setup | None:
-        """None until reading begins."""
+        """The folder's setup, or None until reading begins."""
         path = self.path / _SETUP
         return _read(path, Setup, formats.RESTORE) if path.is_file() else None
 
@@ -112,7 +111,7 @@ class ReadingsFolder:
         return question
 
     def roster(self) -> Roster | None:
-        """Format 1 has none."""
+        """The study's images as the station last listed them. Format 1 has no such list."""
         if not (path := self.path / _ROSTER).is_file():
             return None
         advice = "Start `vcc read` on this folder, which writes it anew."
@@ -215,6 +214,6 @@ def _read(path: Path, kind: type[Record], advice: str = _MOVE_AWAY) -> Record:
 
 
 def _file_name(text: str) -> str:
-    """Legible, safe on any file system, and different for different texts."""
+    """A file name that is legible, safe on any file system, and different for different texts."""
     digest = hashlib.sha256(ascii(text).encode()).hexdigest()[:12]
     return f"{re.sub(r'[^A-Za-z0-9]+', '_', text)[-40:]}-{digest}"

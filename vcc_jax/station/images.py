@@ -26,7 +26,7 @@ _LONGEST_UNIT = 16
 
 @dataclass(frozen=True, eq=False)
 class Pixels:
-    """A grey DICOM file has `measured`. It has `levels` too if no window can give its own grey scale."""
+    """An image as the page gets it. Grey DICOM has `measured`, and `levels` too if no window gives its grey scale."""
 
     size: tuple[int, int]
     levels: Levels | None

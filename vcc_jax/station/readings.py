@@ -29,7 +29,7 @@ def reader_name(text: object) -> str:
 
 
 class Readings:
-    """One process holds a folder; any of its threads may add to it. A change is on disk when it returns.
+    """The readings in one folder, which one process holds for all its threads. A change is on disk when it returns.
 
     Sending a step again, after a lost reply, is harmless.
     """
@@ -131,7 +131,7 @@ class Readings:
             self._keep(replace(reading, saw_model=True, review=review))
 
     def note_image(self, case: str, is_readable: bool) -> None:
-        """So that the owner learns why readers cannot finish."""
+        """Records whether an image can be decoded, so that the owner learns why readers cannot finish."""
         with self._mutex:
             unreadable = self._unreadable - {case} if is_readable else self._unreadable | {case}
             if unreadable != self._unreadable:
@@ -156,7 +156,7 @@ class Readings:
 
 
 def _check_fit(folder: ReadingsFolder, question: Question) -> None:
-    """Classes may be given an order later, but grades keep theirs."""
+    """Refuses a question other than the folder's. Classes may be given an order later, but grades keep theirs."""
     began_with = folder.question()
     if began_with is None:
         if any(folder.path.glob("[!.]*")):

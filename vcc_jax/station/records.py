@@ -1,4 +1,4 @@
-"""What the station keeps of a reading."""
+"""What the station keeps of a reading: the answers, the mouse's trace and its stay points."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,6 +9,15 @@ from jaxtyping import Float
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.detection import STAY_RADIUS, stay_points
 from vcc_jax.tasks.single_label import SingleLabel
+
+MAX_EVENTS = 200_000
+MAX_SECONDS = 86_400
+# A cursor that lies still for longer has been put down, and would outweigh the rest of the reading.
+LONGEST_STAY = 10.0
+
+# Seconds since the image appeared, x and y in image pixels (NaN when away), and screen pixels per image pixel.
+Trace = Float[np.ndarray, "events 4"]
+COLUMNS = ("time_s", "x", "y", "zoom")
 
 
 @dataclass(frozen=True)
@@ -64,18 +73,8 @@ class Withdrawal:
     time: str
 
 
-MAX_EVENTS = 200_000
-MAX_SECONDS = 86_400
-# A cursor that lies still for longer has been put down, and would outweigh the rest of the reading.
-LONGEST_STAY = 10.0
-
-# Seconds since the image appeared, x and y in image pixels (NaN when away), and screen pixels per image pixel.
-Trace = Float[np.ndarray, "events 4"]
-COLUMNS = ("time_s", "x", "y", "zoom")
-
-
 def parse_trace(events: object) -> Trace:
-    """Checks what a page sent."""
+    """The trace that a page sent, if it is sound."""
     if not isinstance(events, list) or len(events) > MAX_EVENTS:
         raise UserError(f"A trace must be a list of at most {MAX_EVENTS:,} events.")
     try:

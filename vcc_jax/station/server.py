@@ -1,4 +1,4 @@
-"""Opens the reading station."""
+"""The reading station's server."""
 
 import contextlib
 import hashlib
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 def lasting_token(folder: Path, secret: str, renew: bool) -> str:
-    """It lies where only this user can read it, and not among the readings, which are handed on."""
+    """The folder's token. It is kept where only this user can read it, since the readings are handed on."""
     name = hashlib.sha256(ascii((str(folder.resolve()), secret)).encode()).hexdigest()[:32]
     path = cache_folder("tokens") / name
     token = path.read_text() if path.is_file() and not renew else ""

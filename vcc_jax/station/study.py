@@ -34,7 +34,7 @@ Cells: TypeAlias = Sequence[str]
 
 @dataclass(frozen=True)
 class Question:
-    """An answer is a text: a class, findings as in "edema|mass", or "none"."""
+    """What readers are asked. An answer is a text: a class, findings as in "edema|mass", or "none"."""
 
     classes: tuple[str, ...]
     kind: str = SingleLabel.kind
@@ -54,7 +54,7 @@ class Question:
 
     @classmethod
     def of_grades(cls, grades: Collection[str]) -> "Question":
-        """Numbers show their own order."""
+        """The question for grades that are numbers, and so show their own order."""
         try:
             in_order = sorted(grades, key=lambda grade: float(grade.replace(",", ".")))
         except ValueError:
@@ -88,7 +88,7 @@ class Question:
         return set(self.classes) == set(other.classes) and self.is_multi_label == other.is_multi_label
 
     def read_answer(self, given: object) -> str:
-        """Checks what a page sent, and puts findings in the study's order."""
+        """The answer that a page sent, checked, with findings in the study's order."""
         if isinstance(given, str):
             if not self.is_multi_label and given in self.classes:
                 return given
@@ -103,14 +103,14 @@ class Question:
         return [PRESENT if name in named else ABSENT for name in self.classes]
 
     def answer_of(self, cells: Cells) -> str:
-        """Empty if nothing is known."""
+        """The cells as an answer. Empty if nothing is known."""
         if not self.is_multi_label or not any(cells):
             return cells[0]
         present = (name for name, cell in zip(self.classes, cells, strict=True) if cell == PRESENT)
         return JOINER.join(present) or NO_FINDING
 
     def majority(self, answers: Iterable[str]) -> Cells:
-        """Each finding has a vote of its own. A tie is unknown."""
+        """The commonest answer. Each finding has a vote of its own, and a tie is unknown."""
         return [_commonest(votes) for votes in zip(*map(self.cells_of, answers), strict=True)]
 
     def is_right(self, answer: str, known: Cells) -> bool:
@@ -182,7 +182,7 @@ def read_study(
     of_run: DataConfig,
     shuffle: bool,
 ) -> Study:
-    """Without a `question`, the answers are the labels that the folder has.
+    """The study of a data folder. Without a `question`, the answers are the labels that the folder has.
 
     `of_run` says how a run read its labels and images. Without a bit depth, the images decide.
     """
@@ -236,7 +236,7 @@ def _question_of_labels(
 
 
 def _known_classes(listing: Listing, settings: DataConfig, question: Question) -> dict[str, Cells]:
-    """None is known if the data has other classes, since readers are then asked another question."""
+    """The data's labels. There are none if it has other classes, since readers are then asked another question."""
     column, known = column_key(settings.label_column), dict[str, Cells]()
     if column not in listing.column_names():
         return {}
@@ -255,7 +255,7 @@ def _known_classes(listing: Listing, settings: DataConfig, question: Question) -
 
 
 def _known_findings(listing: Listing, settings: DataConfig, question: Question) -> dict[str, Cells]:
-    """A finding that the data does not list is unknown, not absent."""
+    """The data's findings. One that the data does not list is unknown, not absent."""
     of_findings = DataConfig(merge_classes=settings.merge_classes)
     try:
         labels = read_findings(listing, question.classes, of_findings, Problems())

@@ -24,6 +24,9 @@ from vcc_jax.station.kappa import UNREAD, Ratings
 from vcc_jax.station.records import Reading
 from vcc_jax.station.study import ABSENT, PRESENT, Question
 
+_PAIRS_UP_TO = 10  # Readers.
+_GAZE_MAPS = DataConfig(image_size=(128, 128))
+
 
 class WithModel(TypedDict):
     """A reader's accuracy on the images with a known label that they answered before and after the model."""
@@ -85,10 +88,6 @@ class ReadingsSummary(TypedDict):
     withdrawn: list[WithdrawnReading]
     unreadable: list[str]  # Ids.
     notes: list[str]
-
-
-_PAIRS_UP_TO = 10  # Readers.
-_GAZE_MAPS = DataConfig(image_size=(128, 128))
 
 
 def summarise_readings(folder: str | Path) -> ReadingsSummary:
@@ -182,7 +181,7 @@ class _Answers:
         }
 
     def agreement(self, readers: Sequence[str]) -> list[Agreement]:
-        """Empty if no two of them have read the same image."""
+        """The agreement of these readers. Empty if no two of them have read the same image."""
         among = set(readers)
         shared = {case: own for case, own in self._by_image.items() if len(own.keys() & among) > 1}
         if not shared:
@@ -254,8 +253,9 @@ class _Answers:
 
 
 def _change_in_accuracy(changes: np.ndarray, patients: Sequence[str]) -> Estimate:
-    """`changes` are 1, 0 or -1. Few answers usually change, and a bootstrap alone is then far too sure.
+    """The mean of `changes`, which are 1, 0 or -1, with its interval.
 
+    Few answers usually change, and a bootstrap alone is then far too sure.
     Bonett and Price's interval for paired proportions adds one change each way.
     """
     size = len(changes) + 2

@@ -26,7 +26,7 @@ def format_summary(summary: ReadingsSummary) -> str:
 
 
 def _table(rows: Sequence[dict[str, str]]) -> str:
-    """Without the columns that are empty throughout."""
+    """A table without the columns that are empty throughout."""
     titles = [title for title in rows[0] if any(row[title] for row in rows)]
     return format_table([titles, *([row[title] for title in titles] for row in rows)])
 

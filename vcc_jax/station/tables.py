@@ -45,7 +45,7 @@ class Tables:
         self._stay_rows: dict[tuple[str, str, str], str] = {}
 
     def write(self, readings: Iterable[Reading]) -> None:
-        """Leaves out what is withdrawn. The caller holds the folder's `changing` lock."""
+        """Writes the tables anew, without what is withdrawn. The caller holds the folder's `changing` lock."""
         readings = self._folder.withdrawn().remaining(readings)
         if not readings and not self._record.exists():
             return
@@ -65,7 +65,7 @@ class Tables:
             logger.warning(f"The change is saved, but the tables must wait for the next one: {error}")
 
     def _stays(self, reading: Reading) -> str:
-        """Stay points are most of the text, and never change."""
+        """A reading's rows of fixations.csv. They are kept, since they are most of the text and never change."""
         if (key := (reading.reader, reading.id, reading.finished)) not in self._stay_rows:
             rows = ([reading.id, reading.reader, *stay, IMAGE_FRACTIONS] for stay in reading.stays)
             self._stay_rows[key] = _text(rows)
@@ -109,7 +109,7 @@ class Tables:
 
 
 def _finding_columns(question: Question) -> list[str]:
-    """Each finding as it is trained on, and then each as the readers voted."""
+    """The columns of labels.csv for each finding as it is trained on, and then each as the readers voted."""
     if not question.is_multi_label:
         return []
     columns = [*question.classes, *map(reader_column, question.classes)]

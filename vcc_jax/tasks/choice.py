@@ -22,6 +22,6 @@ def task_type(data: DataConfig) -> type[Task]:
 
 
 def choose_task(data: DataConfig, classes: Sequence[str], positive: int | None = None) -> Task:
-    """`classes` are the findings of a multi-label task, which has no `positive` class."""
+    """The task with these classes. Those of a multi-label task are its findings, and none is `positive`."""
     kind = task_type(data)
     return kind(tuple(classes), None if kind.is_multi_label else positive)

@@ -30,7 +30,7 @@ NO_FINDING = "none"
 
 
 class MultiLabel(Task):
-    """`classes` are the findings. A label is a tuple with an entry for each; encoded, unknown is NaN."""
+    """A task whose `classes` are findings. A label has an entry for each; encoded, an unknown one is NaN."""
 
     kind = "multi_label"
     is_multi_label = True
@@ -50,7 +50,7 @@ class MultiLabel(Task):
         return np.zeros(classes, np.float32)
 
     def name_of(self, label: Label | Labels) -> str:
-        """Such as "edema; effusion?", where the effusion is unknown."""
+        """The label as text, such as "edema; effusion?", where the effusion is unknown."""
         states = zip(self.classes, np.asarray(label), strict=True)
         return (
             "; ".join(name if state == 1 else f"{name}?" for name, state in states if state != 0)

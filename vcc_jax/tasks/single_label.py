@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class SingleLabel(Task):
-    """A label is an index into `classes`."""
+    """A task whose label is an index into `classes`."""
 
     kind = "single_label"
     metric_names: ClassVar[tuple[str, ...]] = METRICS
@@ -59,7 +59,7 @@ class SingleLabel(Task):
 
     @staticmethod
     def activate(logits: "Float[Array, 'b classes']") -> "Float[Array, 'b classes']":
-        """Unlike `log_softmax`, it does not round a confident class's value to 0."""
+        """The log probabilities. `log_softmax` would round a confident class's to 0."""
         import jax
         import jax.numpy as jnp
 
@@ -121,7 +121,7 @@ class SingleLabel(Task):
 
 
 class Ordinal(SingleLabel):
-    """`classes` run from the lowest grade to the highest. The model is the same as for classes without order."""
+    """A task whose `classes` are grades, from the lowest. The model is the same as for classes without order."""
 
     kind = "ordinal"
     default_metric = "kappa"

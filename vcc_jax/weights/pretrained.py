@@ -1,4 +1,4 @@
-"""Published weights for the parts of a model that `Model.pretrained_parts` names."""
+"""Published weights for the parts of a model that `Model.pretrained_parts` names, and their preprocessing."""
 
 import functools
 import logging
@@ -21,6 +21,18 @@ from vcc_jax.weights.transfer import Naming, fill
 log = logging.getLogger(__name__)
 
 _HEAD_WIDTH = 64  # Of every DINOv2.
+# The parts of a ViG, whose layers are not named as in its authors' files. Each naming takes the ViG's size.
+_VIG_NAMINGS: dict[str, Callable[[str], Naming]] = {
+    "vig": vig_names.encoder_naming,
+    "vig_head": vig_names.head_naming,
+}
+
+
+class Part(NamedTuple):
+    target: str
+    kind: Backbone | Naming
+    source: str
+    file: Path
 
 
 def check_architecture(file: Path, source: str) -> None:
@@ -40,7 +52,7 @@ def check_architecture(file: Path, source: str) -> None:
 
 
 def stated_normalisation(file: Path) -> Normalisation | None:
-    """From timm's config.json or Hugging Face's preprocessor_config.json, if one lies beside the weights."""
+    """The mean and std in timm's config.json or Hugging Face's preprocessor_config.json beside the weights."""
     timm = read_card(file.with_name(MODEL_CARD)).get("pretrained_cfg", {})
     if timm.get("mean") and timm.get("std"):
         return timm["mean"], timm["std"]
@@ -83,23 +95,9 @@ def require_normalisation(source: str, theirs: Normalisation | None, ours: Norma
 
 
 def warn_of_other_normalisation(source: str, theirs: Normalisation, ours: Normalisation) -> None:
-    """Where a difference can be meant: in a published recipe, or when a run's weights move to other data."""
+    """A warning where a difference can be meant: in a published recipe, or when weights move to other data."""
     if corrections := _corrections(theirs, ours):
         log.warning(f"{source} was trained on inputs normalised differently. To match it, pass {corrections}")
-
-
-# The parts of a ViG, whose layers are not named as in its authors' files. Each naming takes the ViG's size.
-_VIG_NAMINGS: dict[str, Callable[[str], Naming]] = {
-    "vig": vig_names.encoder_naming,
-    "vig_head": vig_names.head_naming,
-}
-
-
-class Part(NamedTuple):
-    target: str
-    kind: Backbone | Naming
-    source: str
-    file: Path
 
 
 def _with_default_source(kind: Backbone | str) -> tuple[Backbone | Naming, str | None]:

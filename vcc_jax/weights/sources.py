@@ -1,4 +1,4 @@
-"""Turns the name of a weights file (a file, a folder, a URL or a hub name) into a local file."""
+"""Where weights come from (a file, a folder, a URL or a hub name), and the cards that describe them."""
 
 import contextlib
 import hashlib
@@ -22,19 +22,6 @@ log = logging.getLogger(__name__)
 
 MODEL_CARD = "config.json"  # timm's or Hugging Face's.
 PREPROCESSOR_CARD = "preprocessor_config.json"  # Hugging Face's.
-
-
-def read_card(path: Path) -> dict[str, Any]:
-    """Empty if there is none."""
-    if not path.is_file():
-        return {}
-    try:
-        card = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path}, which should describe the weights, is not JSON: {error}") from error
-    return card if isinstance(card, dict) else {}
-
-
 TIMEOUT_S = 30
 _HUB_NAME = re.compile(r"[\w-]+/[\w.-]+|[\w-]+\.[\w-]+")  # With its owner, or one of timm's.
 _IN_A_FOLDER = ("model.safetensors", "pytorch_model.bin")  # As timm and Hugging Face save them.
@@ -43,6 +30,17 @@ ADVICE = (
     "Download the file on a machine that can and pass pretrained=PATH, "
     "or pass pretrained=none to train from random weights."
 )
+
+
+def read_card(path: Path) -> dict[str, Any]:
+    """The content of a card beside the weights. Empty if there is no such file."""
+    if not path.is_file():
+        return {}
+    try:
+        card = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path}, which should describe the weights, is not JSON: {error}") from error
+    return card if isinstance(card, dict) else {}
 
 
 def _download(url: str) -> Path:

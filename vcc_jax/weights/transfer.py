@@ -1,4 +1,4 @@
-"""Fills a model's variables from PyTorch tensors. An incomplete load is an error."""
+"""Filling a model's variables from PyTorch's tensors, by timm's names or others. An incomplete load is an error."""
 
 import collections
 import math
@@ -26,6 +26,11 @@ LEAF_NAMES = {
     "mean": "running_mean",
     "variance": "running_var",
 }
+# What a file may hold that a backbone has no use for: the classifier, counters, fixed tables and DINOv2's mask.
+SPARE = re.compile(
+    r"(fc|head|classifier|pre_logits)[./].*|.*\.(num_batches_tracked|relative_position_index|attn_mask)|mask_token"
+)
+_LEAF_NAMES = LEAF_NAMES | {"var": "running_var"}  # As Flax's own batch norm calls it.
 
 
 def channels_last(tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -41,7 +46,7 @@ def transposed_conv(tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def position_table(tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """(1, c, h, w), resized if it was learned at another image size."""
+    """A table of positions (1, c, h, w), resized if it was learned at another image size."""
     if tensor.ndim != 4 or tensor.shape[1] != shape[-1]:
         return tensor
     table = rearrange(tensor[0], "c h w -> h w c")
@@ -91,13 +96,6 @@ def fill(
     return unflatten_dict(flat, sep="/")
 
 
-# What a file may hold that a backbone has no use for: the classifier, counters, fixed tables and DINOv2's mask.
-SPARE = re.compile(
-    r"(fc|head|classifier|pre_logits)[./].*|.*\.(num_batches_tracked|relative_position_index|attn_mask)|mask_token"
-)
-_LEAF_NAMES = LEAF_NAMES | {"var": "running_var"}  # As Flax's own batch norm calls it.
-
-
 def _unchanged(tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return tensor
 
@@ -120,7 +118,7 @@ def _words(name: str) -> tuple[str, ...]:
 
 
 def naming(names: Iterable[str]) -> Naming:
-    """For a file with these tensors. One that is named as a variable, such as "conv/kernel", has Flax's layout."""
+    """The naming for a file with these tensors. One named as a variable, such as "conv/kernel", has Flax's layout."""
     in_file = {_words(name): name for name in names}
 
     def find(path: str) -> tuple[str, Converter]:

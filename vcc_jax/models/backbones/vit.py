@@ -18,35 +18,6 @@ from vcc_jax.layers.context import Context, notice, notice_resized_table
 from vcc_jax.layers.initialisers import constant, small_normal
 from vcc_jax.layers.transformer import Block, LayerNorm, PatchEmbedding
 
-_RENAMINGS = {
-    r"^dinov2\.": "",  # A model with a head holds the encoder under this name.
-    r"^embeddings\.patch_embeddings\.projection\.": "patch_embed.proj.",
-    r"^embeddings\.position_embeddings$": "pos_embed",
-    r"^embeddings\.": "",
-    r"^encoder\.layer\.": "blocks.",
-    r"\.attention\.output\.dense\.": ".attn.proj.",
-    r"\.attention\.attention\.": ".attn.",
-    r"\.layer_scale(\d)\.lambda1$": r".ls\1.gamma",
-    r"^layernorm\.": "norm.",
-}
-
-
-def _timm_name(name: str) -> str:
-    for pattern, replacement in _RENAMINGS.items():
-        name = re.sub(pattern, replacement, name)
-    return name
-
-
-def with_timm_names(tensors: Tensors) -> Tensors:
-    """Each block's queries, keys and values become one layer. Tensors with timm's names stay as they are."""
-    renamed = {_timm_name(name): tensor for name, tensor in tensors.items()}
-    for query in [name for name in renamed if ".attn.query." in name]:
-        three = [query.replace(".query.", f".{role}.") for role in ("query", "key", "value")]
-        if all(name in renamed and renamed[name].shape == renamed[query].shape for name in three):
-            renamed[query.replace(".query.", ".qkv.")] = np.concatenate([renamed.pop(name) for name in three])
-    return renamed
-
-
 EPSILON = 1e-6
 
 Grid = tuple[int, int]
@@ -104,7 +75,7 @@ class VisionTransformer(Backbone):
 
     @nn.nowrap
     def in_whole_patches(self, image: Float[Array, "b h w 3"]) -> Float[Array, "b _ _ 3"]:
-        """Resized rather than cropped, so that every pixel counts and the patches tile the image."""
+        """The image, resized so that patches tile it. A crop would lose pixels."""
         height, width = (cells * self.size.patch for cells in self.size.grid(image))
         if (height, width) == image.shape[1:3]:
             return image
@@ -127,7 +98,7 @@ class VisionTransformer(Backbone):
 
     @nn.nowrap
     def first_blocks(self, x: Tokens, context: Context, bias: Array | None = None) -> Tokens:
-        """All but the last."""
+        """The tokens after all blocks but the last."""
         for index in range(self.size.depth - 1):
             x = self.block(index, context)(x, context, bias)
         return x
@@ -158,3 +129,33 @@ class ClassTokenTransformer(VisionTransformer):
         features = context.tap(x[:, 1:].reshape(len(x), *grid, -1))
         x = self.last_block(jnp.concatenate([x[:, :1], features.reshape(x[:, 1:].shape)], 1), context)
         return LayerNorm(EPSILON, name="norm")(x[:, 0]), features
+
+
+# From Hugging Face's names for the tensors of DINOv2 to timm's.
+_RENAMINGS = {
+    r"^dinov2\.": "",  # A model with a head holds the encoder under this name.
+    r"^embeddings\.patch_embeddings\.projection\.": "patch_embed.proj.",
+    r"^embeddings\.position_embeddings$": "pos_embed",
+    r"^embeddings\.": "",
+    r"^encoder\.layer\.": "blocks.",
+    r"\.attention\.output\.dense\.": ".attn.proj.",
+    r"\.attention\.attention\.": ".attn.",
+    r"\.layer_scale(\d)\.lambda1$": r".ls\1.gamma",
+    r"^layernorm\.": "norm.",
+}
+
+
+def _timm_name(name: str) -> str:
+    for pattern, replacement in _RENAMINGS.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def with_timm_names(tensors: Tensors) -> Tensors:
+    """The tensors under timm's names, with each block's queries, keys and values joined into one layer."""
+    renamed = {_timm_name(name): tensor for name, tensor in tensors.items()}
+    for query in [name for name in renamed if ".attn.query." in name]:
+        three = [query.replace(".query.", f".{role}.") for role in ("query", "key", "value")]
+        if all(name in renamed and renamed[name].shape == renamed[query].shape for name in three):
+            renamed[query.replace(".query.", ".qkv.")] = np.concatenate([renamed.pop(name) for name in three])
+    return renamed

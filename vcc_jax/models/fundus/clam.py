@@ -13,7 +13,7 @@ from vcc_jax.models.fundus.base import BagModel, one_head
 
 
 class CLAM(BagModel):
-    """Also "patch_scores" (before the softmax) and "instance_logits" (b n classes 2), a classifier a class."""
+    """CLAM, which adds "patch_scores" (before the softmax) and each class's "instance_logits" (b n classes 2)."""
 
     width: Width = 512
     attention_width: Width = 256

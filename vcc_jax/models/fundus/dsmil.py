@@ -15,7 +15,7 @@ from vcc_jax.models.fundus.base import BagModel, one_head
 
 
 class DSMIL(BagModel):
-    """Also "bag_scores" and "critical_scores" (b classes): each class's log-odds against the rest.
+    """DSMIL, which adds "bag_scores" and "critical_scores" (b classes): each class's log-odds against the rest.
 
     Two classes share the score of the second, which is always the positive one.
     """

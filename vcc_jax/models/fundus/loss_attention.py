@@ -13,7 +13,7 @@ from vcc_jax.models.fundus.base import BagModel, one_head
 
 
 class LossAttention(BagModel):
-    """Also "patch_logits" (b n classes)."""
+    """Loss-based attention, which adds "patch_logits" (b n classes)."""
 
     width: Width = 512
     dropout: BelowOne = 0.5

@@ -19,7 +19,7 @@ from vcc_jax.ops.maps import enlarge_to, minmax
 
 
 class ClassMapClassifier(ConvClassifier):
-    """Also "class_maps" (b h w classes). "attention" is the predicted class's map."""
+    """A classifier that adds "class_maps" (b h w classes). "attention" is the predicted class's map."""
 
     maps_train_head: ClassVar[bool] = False
 

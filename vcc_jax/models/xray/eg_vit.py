@@ -26,7 +26,7 @@ def most_gazed(gaze: Float[Array, "b h w"], grid: Grid, count: int) -> Bool[Arra
 
 
 class MaskedTransformer(ClassTokenTransformer):
-    """Hiding the other patches' keys equals dropping them, at one shape for masked and plain images."""
+    """A ViT that hides patches' keys. That equals dropping them, at one shape for masked and plain images."""
 
     @nn.compact
     def __call__(  # type: ignore[override]

@@ -12,7 +12,7 @@ from vcc_jax.ops.elementwise import widen
 
 
 class GazeMTL(ConvClassifier):
-    """Also "<task>_logits" for every task. The loss terms choose which of them train."""
+    """GazeMTL, which adds "<task>_logits" for every task. The loss terms choose which of them train."""
 
     backbone: BackboneKind = "resnet50"
 

@@ -3,6 +3,8 @@
 Each 6x6 patch of the input and each kernel is transformed, the 36 transformed values are multiplied as 36
 matmuls over the channels, and the products are transformed into a 4x4 tile of the output. Every transform
 is itself one matmul, which XLA runs faster on a CPU than the equivalent sums.
+
+The CPU's other convolutions also use the functions that gather patches and work through a batch in parts.
 """
 
 import math
@@ -16,6 +18,11 @@ from jaxtyping import Array, Float
 
 from vcc_jax.ops.cpu.fusion import unfused
 from vcc_jax.ops.plain import take_rows
+
+TILE, PATCH = 4, 6
+# With infinity, the interpolation points. These round several times less than the usual 0, +-1, +-2.
+_POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)
+
 
 # Patches are several times as large as their map, so a large batch is worked through in parts.
 _ENTRIES_AT_ONCE = 2**25
@@ -78,11 +85,6 @@ def sum_parts(
     return jax.lax.scan(lambda total, part: (total + function(*part), None), start, parts)[0]
 
 
-TILE, PATCH = 4, 6
-# With infinity, the interpolation points. These round several times less than the usual 0, +-1, +-2.
-_POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)
-
-
 def _evaluation(terms: int) -> Float[np.ndarray, "6 terms"]:
     """From a polynomial's coefficients to its values at the points."""
     return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
@@ -122,7 +124,7 @@ def transform_kernel(kernel: Float[Array, "3 3 c d"], flipped: bool = False) -> 
 def convolve(
     x: Float[Array, "b h w c"], kernel: Float[Array, "3 3 c d"], transposed: bool = False
 ) -> Float[Array, "b h w d"]:
-    """With `transposed`, the gradient with respect to the input: `x` is then the output's gradient."""
+    """The convolution or, with `transposed`, its gradient to the input: `x` is then the output's gradient."""
     return _with_weights(x, transform_kernel(kernel, transposed), transposed)
 
 

@@ -1,4 +1,4 @@
-"""By tracing alone: every preset's training step builds, at its own size and at others."""
+"""By tracing alone: every preset's training step builds, at its own image size and at others."""
 
 import jax
 import pytest
@@ -24,9 +24,15 @@ NETWORKS = [
 ]
 
 
+# These keep their own size, so that each family of backbones is traced whole once.
+AT_FULL_SIZE = {"vcc_net", "vit", "swin", "gaze_gnn", "dense_gaze", "effnet_gg", "resnet101", "dcamil_dr"}
+
+
 @pytest.mark.parametrize("preset", PRESETS)
 def test_the_training_step_builds_and_every_term_trains(preset):
     config = vcc_jax.get_config(preset)
+    if preset not in AT_FULL_SIZE:
+        config = smallest(preset, {"data.image_size": config.data.image_size})
     idle = {"align"} if preset == "vcc_net_released" else set()
     assert trace_training(config) == set(config.loss) - idle
 

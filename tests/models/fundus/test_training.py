@@ -36,10 +36,9 @@ def losses(run):
     return [{name: value for name, value in line.items() if "loss" in name} for line in run.metrics()]
 
 
-def test_one_and_four_devices_agree(run, fundus, tmp_path):
-    finish(
-        start_vcc("train", "dcamil_dr", "--data", fundus, "--out", tmp_path, "--devices", 4, *words(EXACT))
-    )
+def test_four_devices_that_hold_the_data_equal_one_that_is_sent_each_batch(run, fundus, tmp_path):
+    options = "--devices", 4, *words(EXACT | {"train.loading": "device"})
+    finish(start_vcc("train", "dcamil_dr", "--data", fundus, "--out", tmp_path, *options))
     other = type(run)(tmp_path)
     assert {"loss/cls", "loss/contrastive", "loss/domain"} <= losses(run)[0].keys()
     assert_same(losses(other), losses(run))

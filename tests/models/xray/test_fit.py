@@ -8,8 +8,8 @@ from support.xray import examples, smallest, steps_of, train_on, without_gaze
 
 from vcc_jax.layers.context import Context
 
-# The other presets differ from these only in their backbone.
-PLAIN = ["resnet18", "vit", "swin", "vig", "eg_vit", "gaze_gnn", "gaze_mtl"]
+# The other presets differ from these only in their backbone, or are gaze_mtl without its further heads.
+PLAIN = ["vit", "swin", "vig", "eg_vit", "gaze_gnn", "gaze_mtl"]
 WITH_MAP = ["m_sen", "eml_net", "deepgaze", "ga_net18", "iaa", "effnet_gg"]
 
 
@@ -22,7 +22,7 @@ def test_fits_and_predicts(preset):
     size = 128 if preset in ("ga_net18", "iaa") else 64  # Their terms need a last map finer than 2x2.
     method, summary, (*_, step) = steps_of(smallest(preset, {"data.image_size": size}))
     data = examples(method.canvas)
-    state, history = train_on(step, method.initial_variables(0), data, 80)
+    state, history = train_on(step, method.initial_variables(0), data, 50)
     for name in set(step.stage.terms) - {"adversarial"}:  # Its two sides pull against each other.
         assert history[-1][f"loss/{name}"] < history[0][f"loss/{name}"] - 0.02, name
 

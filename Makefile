@@ -1,7 +1,8 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.12
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench bench-all bench-gpu lock
+.PHONY: install demo test test-quick test-newest lint bench bench-all bench-gpu lock
 
 install: .venv/installed
 
@@ -21,6 +22,16 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-quick: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+# The tests of which code a run trains with, on the newest versions that pyproject.toml allows.
+# The lock file holds JAX to what Python 3.11 can have.
+test-newest:
+	$(NEWEST_PYTHON) -m venv --clear build/newest
+	build/newest/bin/pip install --quiet --no-compile --editable . pytest pytest-xdist hypothesis
+	build/newest/bin/pytest --numprocesses 2 tests/training/test_loaded_code.py
 
 lint: install
 	$(BIN)/ruff check .

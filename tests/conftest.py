@@ -8,6 +8,48 @@ from hypothesis import settings
 
 ROOT = Path(__file__).resolve().parents[1]
 
+# Folders and files whose tests are all slow: they compile networks, start JAX in other processes, or drive a browser.
+# Elsewhere a test is slow if it is marked so, or if it needs one of the fixtures below.
+SLOW = (
+    "batches/test_feeding.py",
+    "benchmark/",
+    "benchmarks/",
+    "figures/report/",
+    "figures/test_explain.py",
+    "inference/",
+    "losses/test_declarations.py",
+    "models/",
+    "ops/test_platform.py",
+    "records/test_building.py",
+    "records/test_gaze_controls.py",
+    "records/test_incremental.py",
+    "released/",
+    "runtime/",
+    "station/test_assistant.py",
+    "station/test_firefox.py",
+    "station/test_page.py",
+    "station/test_questions.py",
+    "sweeps/",
+    "tasks/test_shipped_methods.py",
+    "test_install.py",
+    "test_public_names.py",
+    "training/",
+    "weights/",
+)
+# The exceptions within those folders.
+QUICK = (
+    "inference/test_confident_cases.py",
+    "models/fundus/test_outputs.py",
+    "runtime/test_checkpoints.py",
+    "sweeps/test_faults.py",
+    "sweeps/test_grids.py",
+    "sweeps/test_search.py",
+    "training/test_optimizers.py",
+    "training/test_samplers.py",
+    "training/test_schedules.py",
+)
+SLOW_FIXTURES = {"tiny_run", "shared"}
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 
@@ -26,6 +68,14 @@ def pytest_configure(config):
             os.environ.setdefault(
                 "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
             )
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` chooses by the marks.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        name = item.nodeid.removeprefix("tests/")
+        if (name.startswith(SLOW) and not name.startswith(QUICK)) or SLOW_FIXTURES & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

@@ -75,7 +75,7 @@ def assert_identical(found, expected):
     ids=["images", "padded bags", "bags with features"],
 )
 def test_all_ways_give_the_same_batches(dataset, workers, monkeypatch, config, overrides):
-    monkeypatch.setattr("vcc_jax.runtime.feature_cache.MEMORY", 0)  # Every example is read anew.
+    monkeypatch.setattr("vcc_jax.runtime.feature_cache._MEMORY", 0)  # Every example is read anew.
     answers, ask = [], workers.workers[0].ask
     monkeypatch.setattr(
         workers.workers[0], "ask", lambda request: answers.append(ask(request)) or answers[-1]

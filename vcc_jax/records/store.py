@@ -4,7 +4,6 @@ The rows of one kind and recipe share a folder of segments, whichever data sets 
 segments for the rows that the folder lacks, so it neither repeats work nor loses much when it is stopped.
 """
 
-import contextlib
 import dataclasses
 import functools
 import logging
@@ -13,7 +12,6 @@ import os
 import shutil
 import time
 import uuid
-import zlib
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -30,6 +28,7 @@ from vcc_jax.cases.metadata_cache import key_of
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import machine_fault
 from vcc_jax.files import Lease, cache_folder, write_atomically
+from vcc_jax.hashing import file_digest
 from vcc_jax.locks import locked
 from vcc_jax.parallel import map_with_progress
 from vcc_jax.records.canvas import Frame, fit_gaze, fit_image, fit_mask
@@ -84,11 +83,11 @@ def write_segment(
 def read_keys(segment: Path) -> list[str] | None:
     """A segment's keys, or None if it is damaged. Checksums are tested only if a file was touched since they held."""
     try:
-        stamps = _stamps(segment)
-        if not _was_verified(segment, stamps):
+        stamps, verified = _stamps(segment), segment / _VERIFIED
+        if not verified.exists() or verified.read_bytes() != stamps:
             if (segment / _CHECKSUMS).read_bytes() != _checksums(segment):
                 return None
-            write_atomically(segment / _VERIFIED, stamps)
+            write_atomically(verified, stamps)
         return (segment / _KEYS).read_text(errors="replace").split("\n")
     except FileNotFoundError:
         return None
@@ -97,12 +96,6 @@ def read_keys(segment: Path) -> list[str] | None:
 def distrust(segment: Path) -> None:
     """Makes the next program that opens the segment test its checksums."""
     (segment / _VERIFIED).unlink(missing_ok=True)
-
-
-def _was_verified(segment: Path, stamps: bytes) -> bool:
-    with contextlib.suppress(FileNotFoundError):
-        return (segment / _VERIFIED).read_bytes() == stamps
-    return False
 
 
 def _contents(segment: Path) -> list[Path]:
@@ -116,14 +109,7 @@ def _stamps(segment: Path) -> bytes:
 
 
 def _checksums(segment: Path) -> bytes:
-    lines = []
-    for path in _contents(segment):
-        checksum = 0
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                checksum = zlib.crc32(block, checksum)
-            lines.append(f"{path.name} {file.tell()} {checksum:08x}\n")
-    return "".join(lines).encode()
+    return "\n".join(map(file_digest, _contents(segment))).encode()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -230,7 +216,7 @@ _GAZE = RowKind("gaze", FeaturesDict({"gaze": _GAZE_MAP}))
 def image_rows(cases: Sequence[Case], settings: DataConfig, bit_depth: int | None) -> StoredRows:
     """The images and masks, by the cases' ids."""
     contents = {case.id: (case.pixels, case.mask_identity()) for case in cases}
-    make = _maker(functools.partial(_image_row, settings, bit_depth), cases, "images")
+    make = functools.partial(_make_rows, functools.partial(_image_row, settings, bit_depth), cases, "images")
     return cached_rows(_IMAGES, (settings.image_size, settings.resize), contents, make)
 
 
@@ -238,17 +224,15 @@ def gaze_rows(cases: Sequence[Case], settings: DataConfig) -> StoredRows:
     """The gaze maps, by the ids of cases that have gaze."""
     recipe = settings.image_size, settings.resize, settings.gaze_sigma, settings.gaze_cutoff
     contents = {case.id: (case.size, case.gaze_identity()) for case in cases}
-    return cached_rows(_GAZE, recipe, contents, _maker(functools.partial(_gaze_row, settings), cases, "gaze"))
-
-
-def _maker(make_row: Callable[[Case], Row], cases: Sequence[Case], what: str) -> Maker:
-    return functools.partial(_make_rows, make_row, {case.id: case for case in cases}, what)
+    make = functools.partial(_make_rows, functools.partial(_gaze_row, settings), cases, "gaze")
+    return cached_rows(_GAZE, recipe, contents, make)
 
 
 def _make_rows(
-    make_row: Callable[[Case], Row], cases: Mapping[str, Case], what: str, ids: Sequence[str]
+    make_row: Callable[[Case], Row], cases: Sequence[Case], what: str, ids: Sequence[str]
 ) -> Generator[Row, None, None]:
-    return map_with_progress(make_row, [cases[name] for name in ids], f"Preparing {what}")
+    by_id = {case.id: case for case in cases}
+    return map_with_progress(make_row, [by_id[name] for name in ids], f"Preparing {what}")
 
 
 def _image_row(settings: DataConfig, bit_depth: int | None, case: Case) -> Row:

@@ -24,7 +24,17 @@ from vcc_jax.gaze.stimuli import is_media, is_video
 from vcc_jax.gaze.trackers.export import Export, is_one_of, likely_seconds, numbers, reader_names, words
 from vcc_jax.gaze.trackers.roles import read_columns
 from vcc_jax.gaze.trackers.rows import LONGEST_SAMPLE, Rows
-from vcc_jax.gaze.tracks import Box, Recording, Series, Size, Track, mean_of_eyes, runs, sample_interval
+from vcc_jax.gaze.tracks import (
+    Box,
+    Recording,
+    Series,
+    Size,
+    Track,
+    mean_of_eyes,
+    runs,
+    sample_interval,
+    usual_value,
+)
 from vcc_jax.tables import Table, read_table
 
 _PIXELS = "(dacspx|rcspx|px)?"
@@ -160,10 +170,9 @@ def _times(table: Table, names: Names, movement: np.ndarray) -> tuple[Series, Se
     """Each row's time and its movement's duration. Older versions do not say if time is in ms or in µs."""
     time, duration = numbers(table, names["time"]), numbers(table, names["duration"])
     first = np.flatnonzero(np.diff(movement, prepend=-1))
-    known = duration[first][duration[first] > 0]
-    if len(known):
-        likely = 1e-6 if np.median(known) > 1e4 else 1e-3
-        duration = duration * (stated_seconds(str(names["duration"])) or likely)
+    duration = duration * (
+        stated_seconds(names["duration"] or "") or (1e-6 if usual_value(duration[first]) > 1e4 else 1e-3)
+    )
     if not names["time"]:
         if not names["duration"]:
             raise UserError(f"{table.path} has neither Recording timestamp nor Gaze event duration.")

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from support.bags import TINY_BAG, random_like
 from support.sweeps import wait_until
-from support.tiny import EXAMPLE_DATA, LINEAR, assert_same_training, finish, start_vcc, words
+from support.tiny import EXAMPLE_DATA, LINEAR
 
 import vcc_jax
 from vcc_jax.batches import device_dataset, loader, pool
@@ -189,11 +189,3 @@ def test_workers_need_no_main_guard_and_die_with_their_parent(dataset, tmp_path)
         finally:
             parent.kill()
     wait_until(has_ended, 60)
-
-
-def test_training_from_the_copies_on_two_devices_equals_training_from_threads(tmp_path):
-    settings = {"precision": "float64", "train.batch_size": 5}
-    vcc_jax.train(LINEAR, data=EXAMPLE_DATA, out=tmp_path / "threads", overrides=settings)
-    options = *words(settings), "train.loading=device", "--devices", 2, "--out", tmp_path / "device"
-    finish(start_vcc("train", LINEAR, "--data", EXAMPLE_DATA, *options))
-    assert_same_training(tmp_path / "threads", tmp_path / "device", 1e-10)

@@ -16,8 +16,9 @@ from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.training.monitor import LOSS
-from vcc_jax.training.packing.packs import Member, make_pack
+from vcc_jax.training.packing.packs import make_pack
 from vcc_jax.training.saving import Saver
+from vcc_jax.training.stage_step import StageStep
 from vcc_jax.training.train_step import State
 from vcc_jax.weights.transfer import fill
 from vcc_jax.weights.vig_names import vcc_net_names
@@ -65,27 +66,28 @@ def reference_values() -> float:
 
 def trained(variants: list[dict[str, object]], steps: range, start: State | None = None) -> list[State]:
     """As one pack, on made-up batches that differ with the step and the seed."""
-    devices, members = select_devices(1), []
+    devices, stage_steps, states = select_devices(1), [], []
     for overrides in variants:
         config = load_config("vcc_net_small", SMALL | overrides)
         method = made_up_method(config)
         step = first_step(config, method, devices)
+        step.steps = steps
+        stage_steps.append(step)
         with method.numerics():
-            members.append(
-                Member(step, start or step.fresh_state(method.initial_variables(config.seed)), steps)
-            )
+            states.append(start or step.fresh_state(method.initial_variables(config.seed)))
 
-    def batch(member: Member, number: int) -> DeviceExamples:
-        examples = made_up_examples(method, member.step.slots)
-        rng = np.random.default_rng([member.step.plan.config.seed, number])
+    def batch(step: StageStep, number: int) -> DeviceExamples:
+        examples = made_up_examples(method, step.slots)
+        rng = np.random.default_rng([step.schedule.config.seed, number])
         return devices.shard(examples | {"image": rng.integers(0, 2**16, examples["image"].shape, np.uint16)})
 
     with method.numerics():
-        has_one_seed = len({member.step.plan.config.seed for member in members}) == 1
-        pack = make_pack(members, batch(members[0], 0), has_one_seed)
+        has_one_seed = len({step.schedule.config.seed for step in stage_steps}) == 1
+        pack = make_pack(stage_steps, states, batch(stage_steps[0], 0), has_one_seed)
+        pack.place(states)
         for offset, number in enumerate(steps):
-            pack.advance({lane: batch(member, number) for lane, member in enumerate(members)}, offset)
-        return [jax.device_get(pack.state(lane)) for lane in range(len(members))]
+            pack.advance({lane: batch(step, number) for lane, step in enumerate(stage_steps)}, offset)
+        return [jax.device_get(pack.state(lane)) for lane in range(len(states))]
 
 
 def resuming() -> float:
@@ -93,7 +95,7 @@ def resuming() -> float:
     (half,), (whole,) = trained([{}], range(2)), trained([{}], range(4))
     with tempfile.TemporaryDirectory() as folder:
         saver = Saver(Run(Path(folder)), LOSS)
-        saver.latest.save(half._asdict(), saver.latest_notes)
+        saver.latest.save(half._asdict(), saver.latest_metadata)
         restored = saver.restore(half)
     return largest_gap(trained([{}], range(2, 4), restored), [whole])
 

@@ -48,7 +48,7 @@ def open_batches(dataset, way, config=LINEAR, overrides=SIZE):
     step = SimpleNamespace(
         slots=np.array([[[0, 1, 2, -1], [3, 4, 5, -1]]]),
         devices=select_devices(1),
-        stage=prepared.plan.stages()[0],
+        stage=prepared.schedule.stages()[0],
         program=SimpleNamespace(augmentations=()),
     )
     frozen = step.stage.freeze and prepared.method.cast(random_like(prepared.method.variable_shapes()))

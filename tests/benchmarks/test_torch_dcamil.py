@@ -8,8 +8,8 @@ from support.bags import assert_same, batch_of, random_like
 
 import vcc_jax
 from vcc_jax.layers.context import Context
-from vcc_jax.losses.registry import bind_term
 from vcc_jax.runtime.method import Method
+from vcc_jax.runtime.terms import bind_term
 from vcc_jax.weights.transfer import fill, naming
 
 torch = pytest.importorskip("torch", reason="the PyTorch baseline needs torch, which is optional")

@@ -9,7 +9,8 @@ from support.tiny import vcc, vcc_json
 
 from vcc_jax import UserError, get_config, list_configs
 from vcc_jax.configuration.keys import flatten, to_plain
-from vcc_jax.losses.registry import TERMS, bind_term, resolve
+from vcc_jax.losses.registry import TERMS, resolve
+from vcc_jax.runtime.terms import bind_term
 from vcc_jax.user_code.bundle import Bundle, run_file
 
 KEYS = sorted(flatten(get_config("vcc_net")))

@@ -6,9 +6,10 @@ import pytest
 
 from vcc_jax import Batch, term
 from vcc_jax.batches.examples import blank_summary
-from vcc_jax.losses.registry import TERMS, bind_term, resolve
+from vcc_jax.losses.registry import TERMS, resolve
 from vcc_jax.losses.term import traits_of
 from vcc_jax.ops.distances import Graph
+from vcc_jax.runtime.terms import bind_term
 
 RNG = np.random.default_rng(0)
 

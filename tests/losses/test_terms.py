@@ -8,7 +8,7 @@ from sklearn.metrics import log_loss
 
 from vcc_jax import Batch, UserError, term
 from vcc_jax.batches.examples import blank_summary
-from vcc_jax.losses.registry import bind_term
+from vcc_jax.runtime.terms import bind_term
 
 RNG = np.random.default_rng(0)
 OUTPUTS = {

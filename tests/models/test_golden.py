@@ -14,9 +14,9 @@ from support.golden import golden_shapes, golden_state_dict, golden_values
 import vcc_jax
 from vcc_jax.batches.examples import blank_summary
 from vcc_jax.layers.context import Context
-from vcc_jax.losses.registry import bind_term
 from vcc_jax.ops.platform import tracing_for
 from vcc_jax.runtime.method import Method
+from vcc_jax.runtime.terms import bind_term
 from vcc_jax.weights.transfer import fill
 from vcc_jax.weights.vig_names import vcc_net_names
 

@@ -7,9 +7,9 @@ import pytest
 
 import vcc_jax
 from vcc_jax.layers.context import Context
-from vcc_jax.losses.registry import bind_term
 from vcc_jax.ops.elementwise import safe_divide
 from vcc_jax.runtime.method import Method
+from vcc_jax.runtime.terms import bind_term
 
 SMALL = {"model.size": "pico", "model.head": (8,), "data.image_size": (32, 64), "precision": "float64"}
 CONFIG = vcc_jax.get_config("vcc_net", SMALL)

@@ -13,7 +13,7 @@ from vcc_jax.records.dataset import open_dataset
 from vcc_jax.records.gaze_controls import control_gaze
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.run_files import read_summary
-from vcc_jax.training import train
+from vcc_jax.training.trainer import Trainer
 
 GAZED, OTHERS = range(8), range(8, 13)  # Case 8 trains without gaze; the rest validate and test.
 
@@ -93,9 +93,9 @@ def test_a_larger_share_holds_the_smaller_and_the_seed_picks_it(dataset):
 
 def test_a_run_trains_on_and_stores_only_the_gaze_that_it_may_see(folder, dataset, tmp_path, monkeypatch):
     trainers = []
-    monkeypatch.setattr(train, "train_together", lambda trainees, on_end: trainers.extend(trainees))
+    monkeypatch.setattr(Trainer, "fit", lambda trainer: trainers.append(trainer))
     vcc_jax.train(smallest("ga_net18", {"train.gaze_share": 0.25}), data=folder, out=tmp_path / "run")
-    seen = [index for index in GAZED if trainers[0].prepared.examples(index)["has_gaze"]]
+    seen = [index for index in GAZED if trainers[0].data.examples(index)["has_gaze"]]
     assert len(seen) == 2
     expected = np.mean([dataset[index]["gaze"] for index in seen], 0)
     np.testing.assert_allclose(read_summary(Run(tmp_path / "run")).mean_map, expected, atol=1e-6)

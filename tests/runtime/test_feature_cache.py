@@ -68,7 +68,7 @@ def test_features_are_shared_until_the_pixels_weights_or_preprocessing_change(en
         variables = prepared.method.cast(random_like(prepared.method.variable_shapes()))
         if part:
             variables["params"][part] = jax.tree.map(lambda array: array + 1, variables["params"][part])
-        prepared.with_features("validation", prepared.plan.stages()[0], variables)
+        prepared.with_features("validation", prepared.schedule.stages()[0], variables)
         return len(encoded) > before
 
     assert is_computed()
@@ -82,7 +82,7 @@ def test_features_are_shared_until_the_pixels_weights_or_preprocessing_change(en
 def test_augmented_images_do_not_use_it(encoded):
     for chance in (0.5, 0.0):
         prepared = prepare(load_config("dense_gaze", DENSE | {"augment.probability": chance}), EXAMPLE_DATA)
-        method, plan = prepared.method, prepared.plan
+        method, plan = prepared.method, prepared.schedule
         step = StageStep(method, plan, plan.stages()[0], select_devices(1), blank_summary((32, 32), 2))
         with prepared.batches(step, range(1), method.cast(random_like(method.variable_shapes()))) as batches:
             assert ("stored" in next(batches)) == (chance == 0)

@@ -29,8 +29,8 @@ def made_up_examples(method, count):
 
 def summed_gradients(step):
     def over_devices(*arguments):
-        gradients, statistics, values = step.program.gradients(*arguments)
-        return jax.lax.psum(gradients, AXIS), statistics, values
+        gradients, statistics, report = step.program.gradients(*arguments)
+        return jax.lax.psum(gradients, AXIS), statistics, report.metrics
 
     return step.devices.pmap(over_devices)
 
@@ -52,11 +52,11 @@ class Gradients:
         slots, state = self.step.slots, State(variables["params"], variables["batch_stats"], ())
         shared_out = jax.tree.map(lambda array: array[slots], self.examples) | {"valid": slots >= 0}
         with self.method.numerics():
-            extras = self.step.extras(0)
+            args = self.step.args(0)
             if only:
-                weights = {name: np.float64(name == only) for name in extras.numbers.weights}
-                extras = extras._replace(numbers=extras.numbers._replace(weights=weights))
-            return jax.device_get(self.function(state, shared_out, extras))
+                weights = {name: np.float64(name == only) for name in args.hyperparams.weights}
+                args = args._replace(hyperparams=args.hyperparams._replace(weights=weights))
+            return jax.device_get(self.function(state, shared_out, args))
 
 
 def largest_gap(first, second):

@@ -10,9 +10,8 @@ from vcc_jax.configuration.keys import flatten
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.runtime.method import Method
-from vcc_jax.training.packing.packs import Member, make_pack
 from vcc_jax.training.schedule import Schedule
-from vcc_jax.training.stage_step import StageStep
+from vcc_jax.training.stage_step import DeviceState, StageStep
 
 CANVAS, CASES = (64, 64), 8
 SMALLEST = {
@@ -78,9 +77,9 @@ def steps_of(config, classes=2):
 def train_on(step, variables, stacked, steps):
     """The last state, and each step's metrics."""
     start, batch = step.stage.start, step.devices.shard(jax.tree.map(lambda x: x[None, None], stacked))
-    pack = make_pack([Member(step, step.fresh_state(variables), range(start, start + steps))], batch, True)
-    history = [pack.advance({0: batch}, offset)[0].metrics for offset in range(steps)]
-    return jax.device_get((pack.state(0), history))
+    state = DeviceState(step, step.fresh_state(variables))
+    history = [state.advance(batch, done).metrics for done in range(start, start + steps)]
+    return jax.device_get((state.get(), history))
 
 
 def trace_training(config, classes=2):
@@ -92,13 +91,13 @@ def trace_training(config, classes=2):
         with method.numerics():
             state = step.fresh_state(shapes)
             microbatches = jax.tree.map(lambda x: x[None], batch)
-            after, _ = jax.eval_shape(
-                step.program.train_step, state, microbatches, step.extras(step.stage.start)
+            after, report = jax.eval_shape(
+                step.program.train_step, state, microbatches, step.args(step.stage.start)
             )
         assert jax.tree.map(lambda x: (x.shape, x.dtype), after.params) == jax.tree.map(
             lambda x: (x.shape, x.dtype), shapes["params"]
         )
-        reached |= step.program.reached
+        reached |= report.training_terms
     return reached
 
 

@@ -12,7 +12,6 @@ from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.run import Run
 from vcc_jax.sweeps.objective import Order, Training
 from vcc_jax.training import stage_step
-from vcc_jax.training.packing import packs
 
 STUDY = """
 from vcc_jax import Study
@@ -30,9 +29,8 @@ def losses(run):
 
 def test_12_trials_trace_the_step_once_and_equal_runs_made_alone(tiny_run, tmp_path, capsys, monkeypatch):
     # Tracing comes before the persistent cache is asked, so this count does not depend on it.
-    traces, gradients = [], stage_step.Program.gradients
-    monkeypatch.setattr(stage_step.Program, "gradients", lambda *args: traces.append(1) or gradients(*args))
-    packs.cut.cache_clear()
+    traces, gradients = [], stage_step.TrainStep.gradients
+    monkeypatch.setattr(stage_step.TrainStep, "gradients", lambda *args: traces.append(1) or gradients(*args))
     out = tmp_path / "sweep"
     result = vcc_json(
         capsys, "sweep", "example", "--data", EXAMPLE_DATA, "--out", out, "--workers", 0, *words(TINY)

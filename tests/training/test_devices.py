@@ -69,14 +69,18 @@ def test_four_devices_equal_one_and_a_killed_run_resumes_on_another_count(data, 
     assert_same_training(killed, on_one_device, 1e-8)
 
 
-def test_two_processes_of_two_devices_equal_one(data, on_one_device, tmp_path):
-    first, second = start_two_processes("train", PRESET, "--data", data, *words(EXACT), "--out", tmp_path)
+def test_two_processes_of_two_devices_equal_one(data, tmp_path):
+    settings = {"precision": "float64"}
+    alone = vcc_jax.train(LINEAR, data=data, out=tmp_path / "alone", overrides=settings)
+    first, second = start_two_processes(
+        "train", LINEAR, "--data", data, *words(settings), "--out", tmp_path / "two"
+    )
     try:
         assert "the best validation AUC" in finish(first)[0]
         assert "validation" not in finish(second)[0]
     finally:
         second.kill()
-    assert_same_training(tmp_path, on_one_device, 1e-8)
+    assert_same_training(tmp_path / "two", alone, 1e-8)
 
 
 def test_when_one_process_dies_the_other_exits_and_the_run_resumes_alone(data, tmp_path):

@@ -12,17 +12,14 @@ from vcc_jax import Term, UserError
 from vcc_jax.losses.attention import gaze_nss
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.method import Method
-from vcc_jax.training.required_inputs import require_gaze_for_terms
+from vcc_jax.training.data import Available
+from vcc_jax.training.required_inputs import require_inputs
 
 
 def switches(config, has_gaze=False, has_masks=False):
     try:
-        require_gaze_for_terms(
-            load_config(config),
-            Method.from_config(config, 2),
-            has_gaze=has_gaze,
-            has_fixations=False,
-            has_masks=has_masks,
+        require_inputs(
+            load_config(config), Method.from_config(config, 2), Available(has_gaze, False, has_masks)
         )
     except UserError as error:
         return re.findall(r"\S+=(?:0|None)", str(error))

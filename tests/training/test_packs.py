@@ -18,7 +18,7 @@ from vcc_jax.runtime.devices import select_devices
 from vcc_jax.training import saving
 from vcc_jax.training.packing import driver, packs
 from vcc_jax.training.packing.keys import PackKey
-from vcc_jax.training.train import Entry, train_pack
+from vcc_jax.training.trainer import RunSpec
 
 GUIDED = Path(__file__).parents[1] / "support" / "guided.py"
 MIXES = [{"model.mix": 0.5}, {"model.mix": 2.0, "loss.sharp.weight": 0.3}, {"loss.sharp.power": 4.0}]
@@ -52,18 +52,13 @@ def pack(tmp_path, caplog):
     caplog.set_level(logging.INFO, "vcc_jax")
 
     def run(variants, watchers=None):
-        folders, endings = [tmp_path / str(number) for number in range(len(variants))], {}
-        entries = [
-            Entry(
-                load_config(GUIDED, overrides),
-                Run(folders[number]),
-                (watchers or {}).get(number),
-                lambda error, number=number: endings.update({number: error}),
-            )
+        folders = [tmp_path / str(number) for number in range(len(variants))]
+        specs = [
+            RunSpec(load_config(GUIDED, overrides), Run(folders[number]), (watchers or {}).get(number))
             for number, overrides in enumerate(variants)
         ]
-        train_pack(entries, EXAMPLE_DATA)
-        return folders, [endings[number] for number in range(len(variants))]
+        endings = dict(driver.train_many(specs, EXAMPLE_DATA))
+        return folders, [endings[spec] for spec in specs]
 
     return run
 
@@ -167,7 +162,7 @@ def test_vcc_nets_generator_is_common_in_a_sweep_over_alpha_and_the_alignment():
         part: sum(array.size for array in jax.tree.leaves(arrays))
         for part, arrays in pack.state(0).params.items()
     }
-    assert pack.common_share == pytest.approx(sizes["generator"] / sum(sizes.values()), abs=0.01)
+    assert pack.shared_fraction == pytest.approx(sizes["generator"] / sum(sizes.values()), abs=0.01)
 
 
 @pytest.mark.parametrize(

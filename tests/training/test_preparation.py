@@ -20,5 +20,5 @@ def test_the_classes_are_unknown_before_the_data_and_the_datas_own_after(tmp_pat
     assert check_config(config).model.classes is None
     prepared = prepare(config, tmp_path)
     assert prepared.method.variable_shapes()["params"]["logits"]["bias"].shape == (3,)
-    assert (prepared.domains, prepared.plan.steps) == (6, 15)
+    assert (prepared.domains, prepared.schedule.steps) == (6, 15)
     assert prepare(config, prepared.dataset).method == prepared.method

@@ -19,12 +19,11 @@ from support.tiny import LINEAR
 import vcc_jax
 from vcc_jax import Batch, Term, augmentation, term
 from vcc_jax.batches.examples import blank_summary
-from vcc_jax.losses.registry import bind_term
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.runtime.eval_step import TERM_SUMS, TermScorer
 from vcc_jax.runtime.method import Method
-from vcc_jax.runtime.terms import Terms
+from vcc_jax.runtime.terms import Terms, bind_term
 
 SMALL = {"precision": "float64", "data.image_size": 8, "augment.flip_vertical": True}
 CASES = 14  # Two batches of 6, and a short one.

@@ -64,7 +64,7 @@ def test_arrays_dicts_and_the_options_of_augmentations_share_one_program_and_kee
         )
 
     first, second = Gradients(config_with(3.0, 1, 1, 0.5)), Gradients(config_with(6.0, 0.5, 0.5, -2.0))
-    assert first.step.program is second.step.program
+    assert first.step.program == second.step.program
     second.function, variables = first.function, first.method.initial_variables(0)
     names = ("loss/priced", "loss/brightness", "loss/branching")
     found = [[gradients(variables)[2][name] for name in names] for gradients in (first, second)]

@@ -16,10 +16,10 @@ from support.steps import summed_gradients
 import vcc_jax
 from vcc_jax import Term
 from vcc_jax.batches.examples import blank_summary
-from vcc_jax.losses.registry import bind_term
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.runtime.method import Method
+from vcc_jax.runtime.terms import bind_term
 from vcc_jax.training.schedule import Schedule
 from vcc_jax.training.stage_step import StageStep
 from vcc_jax.training.train_step import State
@@ -73,7 +73,7 @@ def measure(size, microbatch, count, **terms):
         step = StageStep(method, plan, plan.stages()[0], devices, blank_summary(method.canvas, 2))
         shared_out = jax.tree.map(lambda array: array[step.slots], examples) | {"valid": step.slots >= 0}
         state = State(WEIGHTS, {}, ())
-        gradients, _, values = summed_gradients(step)(state, shared_out, step.extras(0))
+        gradients, _, values = summed_gradients(step)(state, shared_out, step.args(0))
     return jax.tree.map(lambda array: np.asarray(array).tolist(), gradients | values)
 
 

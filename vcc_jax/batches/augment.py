@@ -185,7 +185,8 @@ class BoundAugmentation(Hook):
 
     def __call__(self, batch: Batch, keys: PRNGKeyArray) -> Batch:
         own_keys = keys if self.function is basic_changes else keys_named(keys, self.name)
-        changed = self.call(batch, own_keys)
+        with self.running():
+            changed = self.function(batch, own_keys, **self.options)
         if not isinstance(changed, Batch):
             raise self.mistake(
                 f"must return the batch, as batch.replace(...) does, not {type(changed).__name__}."

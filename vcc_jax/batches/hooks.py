@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping
+import logging
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 import jax
@@ -12,6 +13,8 @@ import numpy as np
 from vcc_jax.configuration.limits import Option, check_options
 from vcc_jax.errors import UserError, suggest
 from vcc_jax.user_code.bundle import blaming, name_of, place_of
+
+log = logging.getLogger(__name__)
 
 # A hook's options, with None in the place of each value that is fixed in the compiled step.
 TracedOptions = dict[str, Any]
@@ -24,14 +27,14 @@ _POSITIONAL = 2  # Every hook starts with two arguments, such as `outputs` and `
 
 
 def parameters_of(function: Callable[..., object]) -> list[inspect.Parameter]:
-    """Those after the first two."""
+    """A hook's parameters after the first two."""
     return list(inspect.signature(function).parameters.values())[_POSITIONAL:]
 
 
 def declared_options(
     function: Callable[..., object], supplied: Collection[str] = ()
 ) -> dict[str, Option] | None:
-    """Its parameters that the config can set, which are not those in `supplied`. None if it takes any option."""
+    """The parameters that a config can set, leaving out `supplied`. None if the function takes any option."""
     parameters = parameters_of(function)
     if any(each.kind is each.VAR_KEYWORD for each in parameters):
         return None
@@ -43,7 +46,7 @@ def declared_options(
 
 
 def _map_values(function: Callable[..., object], *options: Mapping[str, Any]) -> dict[str, Any]:
-    """Over the options and the entries of those that are dicts. A tuple is one value."""
+    """`function` of each option, and of each entry of those that are dicts. A tuple is one value."""
     mapped = {}
     for name, first in options[0].items():
         values = [each[name] for each in options]
@@ -86,7 +89,7 @@ class Hook:
             ) from error
 
     def mistake(self, cause: str) -> UserError:
-        """At the line that defines the function, if it is the user's."""
+        """An error that names the line which defines the function, if that is the user's."""
         return UserError(f"{place_of(self.function)}{self.key} {cause}")
 
     def split_traced(self) -> tuple[Self, TracedOptions]:
@@ -107,17 +110,14 @@ class Hook:
         options = _map_values(lambda taken, value: value if taken is None else taken, traced, self.options)
         return dataclasses.replace(self, options={**self.options, **options})
 
-    def call(
-        self, *arguments: object, supplied: Mapping[str, object] | None = None, known_keys: str = ""
-    ) -> object:
-        """A failure in the user's code becomes a message with their line. `known_keys` explains a KeyError."""
-
-        def advise(error: Exception) -> str:
-            return known_keys if isinstance(error, KeyError) else ""
-
-        with blaming(self.key, self.function, advise):
+    @contextlib.contextmanager
+    def running(self, known_keys: str = "") -> Iterator[None]:
+        """Wraps a call of the function. A user's mistake gets their line, and `known_keys` explains a KeyError."""
+        with blaming(
+            self.key, self.function, lambda error: known_keys if isinstance(error, KeyError) else ""
+        ):
             try:
-                return self.function(*arguments, **(supplied or {}), **self.options)
+                yield
             except (TypeError, ValueError, IndexError) as error:
                 # Python, NumPy and JAX each have errors of their own for a value that is only traced.
                 # If the cause is another, the call with plain values fails too, and reports it.
@@ -125,6 +125,9 @@ class Hook:
                 if self._reads_options() or not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
                     raise
                 _READ_THEIR_OPTIONS.append(self.function)
+                log.info(
+                    f"{self.key} fails on traced options, so it gets plain ones and compiles for each value."
+                )
                 raise NeedsPlainOptions(self.key) from error
 
     def _reads_options(self) -> bool:

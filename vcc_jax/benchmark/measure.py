@@ -5,7 +5,7 @@ import logging
 import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
 import jax
 
@@ -16,11 +16,9 @@ from vcc_jax.files import write_json
 from vcc_jax.resolution.loading import ConfigSource, load_config
 from vcc_jax.runtime.devices import Devices, select_devices
 from vcc_jax.runtime.hosts import is_writer
+from vcc_jax.training.data import TrainData
 from vcc_jax.training.logs import Speedometer
-from vcc_jax.training.preflight import check_config
-
-if TYPE_CHECKING:
-    pass
+from vcc_jax.training.preflight import check_config, preflight
 
 log = logging.getLogger(__name__)
 
@@ -44,22 +42,22 @@ class Measurement(TypedDict):
 
 
 def _median_seconds(action: Callable[[], object], times: int) -> float:
-    """Of warm calls: one more comes first, and does not count."""
+    """The median time of warm calls. One more comes first, and does not count."""
     seconds(action)
     return statistics.median(seconds(action) for _ in range(times))
 
 
 def _queued_step_seconds(workload: Workload, steps: int) -> float:
-    """As training takes them: each is queued while the one before it runs. A warm one comes first."""
+    """A warm step's time when each is queued while the one before it runs, as in training."""
     seconds(workload.train)
     return seconds(lambda: [workload.train() for _ in range(steps)]) / steps
 
 
-def _data_wait_share(workload: Workload, prepared: "TrainData", steps: int) -> float:
+def _data_wait_share(workload: Workload, data: TrainData, steps: int) -> float:
     """The share of training time in which the next real batch was not ready."""
-    with prepared.batches(workload.step, range(steps + 1), workload.pack.state(0).variables) as batches:
+    with data.batches(workload.step, range(steps + 1), workload.pack.state(0).variables) as batches:
         previous = jax.block_until_ready(workload.train(next(batches)))  # Other shapes would compile here.
-        speed = Speedometer(prepared.config.train.batch_size)
+        speed = Speedometer(data.config.train.batch_size)
         for batch in speed.timed(batches):
             previous, _ = workload.train(batch), jax.block_until_ready(previous)
             speed.count_step()
@@ -73,11 +71,7 @@ def measure_training(
     if steps < 1:
         raise UserError("--steps must be at least 1.")
     check_config(config)
-    prepared = None
-    if data is not None:
-        from vcc_jax.training.data import prepare  # It imports the data libraries.
-
-        prepared = prepare(config, Path(data))
+    prepared = None if data is None else preflight(config, Path(data))
     workload = Workload(config, devices, prepared.method if prepared else None)
     log.info(f"Timing {config.name} at batch {config.train.batch_size} for {devices.describe()}.")
     first = seconds(workload.train)

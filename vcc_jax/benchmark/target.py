@@ -19,12 +19,13 @@ from vcc_jax.errors import UserError, choose
 from vcc_jax.files import local_path, write_atomically
 from vcc_jax.ops.platform import tracing_for
 from vcc_jax.resolution.loading import ConfigSource, load_config
+from vcc_jax.runtime.compilation import Signature
 from vcc_jax.runtime.devices import Devices, total_bytes
-from vcc_jax.runtime.executables import Signature
 from vcc_jax.sweeps.worker import check_pack
-from vcc_jax.training.packing import packs
+from vcc_jax.training.packing.packs import VmapPack
 from vcc_jax.training.packing.shared_subgraph import differing_args
 from vcc_jax.training.preflight import check_config
+from vcc_jax.training.stage_step import fused_step
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ def _bytes_of(types: str) -> int:
 
 
 def operations(text: str) -> Iterator[Operation]:
-    """Of the entry computation, and of each loop and call in it."""
+    """The operations of a compiled program's entry computation, and of each loop and call in it."""
     found = _COMPUTATION.findall(text)
     bodies = {name: body for _, name, body in found}
 
@@ -108,7 +109,7 @@ TARGETS = {
 
 
 class Counts(TypedDict):
-    """Of one step on one of the devices. They are no speeds: nothing is run or tuned."""
+    """The counts of one step on one of the devices. They are no speeds: nothing is run or tuned."""
 
     config: str
     target: str
@@ -150,21 +151,20 @@ def _absent_devices(target: Target, count: int) -> Devices:
 def lower_for(config: Config, devices: Devices, pack: int) -> jax.stages.Lowered:
     """The step that training would compile there."""
     method, host = made_up_method(config), Devices(tuple(jax.local_devices()[:1]))
-    steps = [first_step(dataclasses.replace(config, seed=seed), method, host) for seed in range(pack)]
-    program = dataclasses.replace(steps[0].program, devices=devices)
+    steps = [first_step(load_config(config, {"seed": seed}), method, host) for seed in range(pack)]
+    steps[0].program = dataclasses.replace(steps[0].program, devices=devices)
     slots = devices.slots(config.train.batch_size, steps[0].slots.shape[1])
     with method.numerics(), tracing_for("cuda"):
-        state = Signature.of(steps[0].fresh_state(method.variable_shapes()))
-        examples, extras = Signature.of((made_up_examples(method, slots), steps[0].extras(0))).stand_ins()
+        state = steps[0].fresh_state(method.variable_shapes())
+        arguments = Signature.of((state, made_up_examples(method, slots), steps[0].args(0)))
+        state, examples, args = arguments.abstract_values()
         if pack == 1:
-            single = packs.single(program, state, joins=True)
-            return single.step.function.lower(single.stand_ins(state), examples, extras)
-        arguments = Signature.of((state.stand_ins(), examples, extras))
-        differing = differing_args(steps, [range(1)] * pack)
-        form = packs.vectorised(
-            program, arguments, (True,) * (len(arguments.leaves) - len(differing)) + differing
-        )
-        return form.step.function.lower(form.stand_ins(state, pack), [examples] * pack, [extras] * pack)
+            fused, train_step = fused_step(steps[0].program, Signature.of(state))
+            return train_step.function.lower(
+                jax.eval_shape(fused.stack, jax.tree.leaves(state)), examples, args
+            )
+        differs = (True,) * len(jax.tree.leaves((state, examples))) + differing_args(steps)
+        return VmapPack(steps, arguments, differs).lower(examples)
 
 
 def bench_target(

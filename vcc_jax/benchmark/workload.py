@@ -13,12 +13,12 @@ from jaxtyping import Array, Float, Int
 from vcc_jax.batches.examples import DeviceExamples, Example, blank_summary
 from vcc_jax.configuration.schema import Config
 from vcc_jax.ops.platform import tracing_for
+from vcc_jax.runtime.compilation import Signature
 from vcc_jax.runtime.devices import Devices, total_bytes
-from vcc_jax.runtime.executables import Signature
 from vcc_jax.runtime.forward import Forward, with_folded
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.tasks.choice import task_type
-from vcc_jax.training.packing.packs import Member, SequentialPack, make_pack
+from vcc_jax.training.packing.packs import SequentialPack, make_pack
 from vcc_jax.training.preflight import check_stages
 from vcc_jax.training.schedule import Schedule
 from vcc_jax.training.stage_step import StageStep
@@ -56,17 +56,18 @@ def made_up_examples(method: Method, slots: Int[np.ndarray, "*layout"]) -> Examp
 
 
 def first_step(config: Config, method: Method, devices: Devices) -> StageStep:
-    """Of a method with several stages, the first."""
-    plan = Schedule(config, CASES, first_steps=10**6)  # So long that every stage has steps.
-    check_stages(plan, method)
+    """The step of the method's first stage. It has one step left, which a benchmark repeats."""
+    schedule = Schedule(config, CASES, first_steps=10**6)  # So long that every stage has steps.
+    check_stages(schedule, method)
     with method.numerics():
-        return StageStep(
-            method, plan, plan.stages()[0], devices, blank_summary(method.canvas, method.model.classes)
-        )
+        stats = blank_summary(method.canvas, method.model.classes)
+        step = StageStep(method, schedule, schedule.stages()[0], devices, stats)
+    step.steps = range(1)
+    return step
 
 
 class Workload:
-    """`method` is by default for the made-up data. `companions` are the configs of further runs in its pack."""
+    """A run's step and forward pass. `companions` are the configs of further runs in its pack."""
 
     def __init__(
         self,
@@ -81,12 +82,11 @@ class Workload:
         steps = [self.step, *(first_step(other, made_up_method(other), devices) for other in companions)]
         start = functools.cache(self.method.initial_variables)
         with self.method.numerics():
-            members = [
-                Member(step, step.fresh_state(start(step.plan.config.seed)), range(1)) for step in steps
-            ]
+            states = [step.fresh_state(start(step.schedule.config.seed)) for step in steps]
             shares_batches = all(other.seed == config.seed for other in companions)
-            self.pack, self._lanes = make_pack(members, self._batch, shares_batches), range(len(members))
-        self._state_shapes = Signature.of(members[0].state)
+            self.pack, self._lanes = make_pack(steps, states, self._batch, shares_batches), range(len(steps))
+            self.pack.place(states)
+        self._state_shapes = Signature.of(states[0])
         self._forward = Forward(
             self.method, devices, blank_summary(self.method.canvas, self.method.model.classes)
         )
@@ -114,16 +114,18 @@ class Workload:
 
     def lower(self, platform: str) -> jax.stages.Lowered:
         """One run's step as it would be compiled for "cuda" or "tpu", whatever hardware is here."""
-        given = Signature.of((self._batch, self.step.extras(0))).stand_ins()
+        given = Signature.of((self._batch, self.step.args(0))).abstract_values()
         with self.method.numerics(), tracing_for(platform):
             step = jax.jit(self.devices.pmap(self.step.program.train_step))
-            return step.trace(self._state_shapes.stand_ins(), *given).lower(lowering_platforms=(platform,))
+            return step.trace(self._state_shapes.abstract_values(), *given).lower(
+                lowering_platforms=(platform,)
+            )
 
     def flops(self) -> float:
-        """Of one training step with plain convolutions, over all devices, as XLA counts them."""
+        """The operations of one training step with plain convolutions, over all devices, as XLA counts them."""
         with self.method.numerics(), tracing_for("cuda"):
             step = self.devices.pmap(self.step.program.train_step)
-            lowered = step.lower(self._state_shapes.stand_ins(), self._batch, self.step.extras(0))
+            lowered = step.lower(self._state_shapes.abstract_values(), self._batch, self.step.args(0))
         cost = lowered.cost_analysis() or lowered.compile().cost_analysis()
         assert cost is not None, "XLA counts the operations of a compiled program"
         microbatches = self.step.slots.shape[1]  # XLA counts the body of their loop once.
@@ -140,6 +142,6 @@ class Workload:
         return total_bytes(self.compiled()) / 1e9
 
     def peak_memory_gb(self) -> float:
-        """So far: an accelerator's own, or on a CPU the whole process's."""
+        """The peak so far of an accelerator's memory, or on a CPU of the whole process's."""
         statistics = self.devices.all[self.devices.local[0]].memory_stats()
         return statistics["peak_bytes_in_use"] / 1e9 if statistics else process_peak_gb()

@@ -14,11 +14,11 @@ from vcc_jax.inference.ensemble import log_of_mean
 from vcc_jax.inference.map_scores import MapScores, score_explanations
 from vcc_jax.inference.selection import RunOnData, Selection
 from vcc_jax.inference.term_values import TermValues
-from vcc_jax.losses.registry import BoundTerm
 from vcc_jax.runs.case_values import as_columns
 from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions
 from vcc_jax.runtime.feature_cache import with_features
 from vcc_jax.runtime.forward import HostOutputs
+from vcc_jax.runtime.terms import BoundTerm
 from vcc_jax.scoring.metrics import Probabilities
 from vcc_jax.scoring.own_metrics import ATTENTION_CC, TERM_PREFIX, CaseValues
 from vcc_jax.scoring.results import Estimate

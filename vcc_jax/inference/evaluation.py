@@ -19,7 +19,6 @@ from vcc_jax.inference.ensemble import Ensemble
 from vcc_jax.inference.gaze_controls import predict_controls
 from vcc_jax.inference.predictor import Member, Predictor, RunList, load
 from vcc_jax.inference.selection import RunOnData, Selection, is_first_data, is_own_data, select
-from vcc_jax.losses.registry import BoundTerm, bind_term
 from vcc_jax.records.columns import cells, column_names, columns_fingerprint, shortcut_values
 from vcc_jax.records.dataset import Dataset
 from vcc_jax.records.sources import Data
@@ -38,6 +37,7 @@ from vcc_jax.runs.evaluations import (
 from vcc_jax.runs.predictions import Predictions
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.compilation import reusing_traces
+from vcc_jax.runtime.terms import BoundTerm, bind_term
 from vcc_jax.scoring.intervals import Draws, Weights, bootstrap, bootstrap_estimate, patient_units
 from vcc_jax.scoring.metrics import Probabilities, unweighted
 from vcc_jax.scoring.own_metrics import TERM_PREFIX, CaseMeans, OwnMetrics

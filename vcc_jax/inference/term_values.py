@@ -11,10 +11,9 @@ from jaxtyping import Float
 from vcc_jax.batches.examples import Example
 from vcc_jax.batches.hooks import with_readable_options
 from vcc_jax.inference.predictor import Predictor
-from vcc_jax.losses.registry import BoundTerm
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.runtime.eval_step import TERM_SUMS, Scope, TermScorer
-from vcc_jax.runtime.terms import Terms
+from vcc_jax.runtime.terms import BoundTerm, Terms
 from vcc_jax.scoring.metrics import ratio
 from vcc_jax.scoring.own_metrics import TERM_PREFIX, CaseValues
 

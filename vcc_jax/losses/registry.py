@@ -1,17 +1,12 @@
-"""From an entry of `config.loss` to a function of outputs and batch."""
+"""The shipped loss terms by name, and the options that a term takes."""
 
-import dataclasses
-import functools
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-from vcc_jax.batches.batch import Batch, Outputs
-from vcc_jax.batches.hooks import Hook, declared_options, parameters_of
-from vcc_jax.configuration.groups import keys_of, read_group
+from vcc_jax.batches.hooks import declared_options
 from vcc_jax.configuration.limits import Option
-from vcc_jax.configuration.schema import TermConfig
 from vcc_jax.errors import UserError, choose
-from vcc_jax.losses.term import Term, traits_of
+from vcc_jax.losses.term import Term
 
 _FUNCTIONS_OF_MODULE = {
     "classification": ["cross_entropy", "smoothed_cross_entropy", "weighted_cross_entropy", "focal"],
@@ -39,32 +34,6 @@ TERMS = {name: module for module, names in _FUNCTIONS_OF_MODULE.items() for name
 SUPPLIED = ("model", "keys", "params")
 
 
-@dataclasses.dataclass(frozen=True)
-class BoundTerm(Hook):
-    asks_for: tuple[str, ...]  # Of `SUPPLIED`.
-
-    def __call__(self, outputs: Outputs, batch: Batch, supplies: Mapping[str, object] | None = None) -> Term:
-        supplied = {name: value for name, value in (supplies or {}).items() if name in self.asks_for}
-        try:
-            term = self.call(
-                outputs, batch, supplied=supplied, known_keys=_what_there_is(outputs, batch, self.key)
-            )
-        except KeyError as error:
-            raise UserError(
-                f"{self.key} asks for {error}. {_what_there_is(outputs, batch, self.key)}"
-            ) from error
-        if not isinstance(term, Term) or any(getattr(part, "shape", ()) for part in term):
-            raise self.mistake("must return Term(total, count), two scalars: see Term.mean_of.")
-        return term
-
-
-def _what_there_is(outputs: Outputs, batch: Batch, key: str) -> str:
-    return (
-        f"The model's outputs are {', '.join(outputs)}; the batch's columns (input.columns) are "
-        f"{', '.join(batch.columns) or 'none'}. {key}=None removes it."
-    )
-
-
 def resolve(function: object) -> Callable[..., Term]:
     if isinstance(function, str):
         return pkgutil.resolve_name(f"vcc_jax.losses.{choose(TERMS, function, 'loss function')}:{function}")
@@ -76,26 +45,3 @@ def resolve(function: object) -> Callable[..., Term]:
 def options_of(function: str | Callable[..., object]) -> dict[str, Option] | None:
     """A term's parameters that the config can set. None if it takes any option."""
     return declared_options(resolve(function), SUPPLIED)
-
-
-def _is_per_example(function: object) -> bool:
-    traits = traits_of(function)
-    return traits is not None and traits.per_example
-
-
-def bind_term(name: str, entry: TermConfig | Mapping[str, object]) -> BoundTerm:
-    """`entry` is one of a config's terms, or what `vcc_jax.term` returns."""
-    if not isinstance(entry, TermConfig):
-        entry = read_group(TermConfig, dict(entry))
-    function = resolve(entry.function)
-    per_example = entry.per_example
-    if per_example is None:
-        # A shipped term that is handed a function of the user's, as `each_head` can be, cannot vouch for it.
-        per_example = all(map(_is_per_example, [function, *filter(callable, entry.options.values())]))
-    bound_already = function.keywords if isinstance(function, functools.partial) else {}
-    named = {parameter.name for parameter in parameters_of(function)} - {*entry.options, *bound_already}
-    asks_for = tuple(name for name in SUPPLIED if name in named)
-    options = dict(sorted(entry.options.items()))
-    bound = BoundTerm(f"loss.{name}", function, options, entry.static, per_example, asks_for)
-    bound.check("outputs, batch", keys_of(TermConfig), asks_for)
-    return bound

@@ -10,8 +10,6 @@ from vcc_jax.hashing import json_digest
 from vcc_jax.runs.formats import Stored
 from vcc_jax.runs.record import RunRecord, Weights, stored_form
 
-INCIDENTAL_KEYS, LENGTH_KEYS = keys_with(Role.INCIDENTAL), keys_with(Role.LENGTH)
-
 
 def settings_of(config: Mapping[str, object], ignoring: Collection[str] = ()) -> Stored:
     """The flat keys of a config that decide what is learned. Keys newer than it have their defaults."""

@@ -1,6 +1,5 @@
 """Checkpoints of host arrays, so that they open on any number and kind of device. Each has a checksum."""
 
-import concurrent.futures
 import dataclasses
 import errno
 import hashlib
@@ -49,7 +48,7 @@ def _is_no_echo(record: logging.LogRecord) -> bool:
     return not (record.exc_info and is_from_orbax)
 
 
-def _silence_echoes() -> None:
+def _suppress_orbax_tracebacks() -> None:
     """Orbax raises the error of the first array that fails. Each other one under way would print a traceback."""
     for name in ("asyncio", "absl"):
         logging.getLogger(name).addFilter(_is_no_echo)
@@ -58,7 +57,7 @@ def _silence_echoes() -> None:
 
 
 def _checkpointer() -> ocp.Checkpointer:
-    _silence_echoes()
+    _suppress_orbax_tracebacks()
     alone = ocp.options.MultiprocessingOptions(
         primary_host=jax.process_index(),
         active_processes={jax.process_index()},
@@ -107,9 +106,6 @@ def _restore(folder: Path) -> dict[str, np.ndarray]:
 
 
 _UNCHECKED = "unchecked"  # A new checkpoint's name until it has been read back.
-
-_WRITER = concurrent.futures.ThreadPoolExecutor(1, "checkpoints")
-_BEING_WRITTEN: dict[Path, concurrent.futures.Future[None]] = {}  # By the slot's folder.
 
 
 def _named(tree: object) -> dict[str, np.ndarray]:
@@ -176,20 +172,8 @@ class CheckpointDir:
 
     folder: Path
 
-    def in_background(self, write: Callable[[], None]) -> concurrent.futures.Future[None]:
-        """Calls `write`, which saves to this slot, after all earlier ones. This process's reads wait for it."""
-        for folder in [folder for folder, save in _BEING_WRITTEN.items() if save.done()]:
-            del _BEING_WRITTEN[folder]
-        save = _BEING_WRITTEN[self.folder.resolve()] = _WRITER.submit(write)
-        return save
-
-    def _wait(self) -> None:
-        if save := _BEING_WRITTEN.get(self.folder.resolve()):
-            concurrent.futures.wait([save])
-
     def notes(self) -> CheckpointMetadata | None:
-        """The notes alone, which is quick; None if the slot is empty."""
-        self._wait()
+        """The notes alone, which is quick; None if the folder is empty."""
         stored = read_notes(self.folder)
         return None if stored is None else CheckpointMetadata.from_stored(stored)
 
@@ -200,7 +184,6 @@ class CheckpointDir:
 
     def read(self) -> Checkpoint:
         """The notes and arrays of one and the same checkpoint, verified."""
-        self._wait()
         if (checkpoint := read_newest(self.folder, _read_checkpoint)) is None:
             raise UserError(f"{self.folder} holds no checkpoint.")
         return checkpoint

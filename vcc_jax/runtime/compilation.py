@@ -81,11 +81,8 @@ class Executable:
         self._by_signature: dict[Signature, jax.stages.Compiled] = {}
 
     def __call__(self, *arguments: object) -> Any:
-        return self.ready_for(*arguments)(*arguments)
-
-    def ready_for(self, *arguments: object) -> Callable[..., Any]:
         # Across hosts, pmap cannot be compiled ahead.
-        return self.function if jax.process_count() > 1 else self.compiled(*arguments)
+        return (self.function if jax.process_count() > 1 else self.compiled(*arguments))(*arguments)
 
     def compiled(self, *arguments: object) -> jax.stages.Compiled:
         signature = Signature.of(arguments)

@@ -1,10 +1,9 @@
-"""The cache of compiled programs: JAX's entries and ours, its size limit, and the repair of damaged entries."""
+"""JAX's persistent cache of compiled programs: its folder, its size limit, and the repair of damaged entries."""
 
 import contextlib
 import dataclasses
 import functools
 import glob
-import hashlib
 import logging
 import os
 import re
@@ -18,14 +17,12 @@ import jax
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from vcc_jax.errors import UserError
-from vcc_jax.files import cache_folder, cache_root, write_atomically
+from vcc_jax.files import cache_folder, cache_root
 from vcc_jax.runtime import hosts
 
 log = logging.getLogger(__name__)
 
 DEFAULT_LIMIT_GB = 5.0
-_OURS, _JAXS = "-vcc", "-cache"  # How the entries' names end.
-_CHECKSUM_BYTES = 32
 _UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '(?P<program>[^']*)'")
 
 
@@ -35,40 +32,6 @@ def use_compilation_cache() -> None:
         jax.config.update("jax_compilation_cache_dir", os.fspath(cache_folder("compiled")))
     if not isinstance(warnings.showwarning, _Repairer):
         warnings.showwarning = _Repairer(warnings.showwarning)
-    _trim_once()
-
-
-def _folder() -> Path | None:
-    """None if the user has switched the cache off, or keeps it in a bucket."""
-    folder = jax.config.values["jax_compilation_cache_dir"]
-    is_on = jax.config.values["jax_enable_compilation_cache"] and folder and "://" not in folder
-    return Path(folder) if is_on else None
-
-
-def read(name: str) -> bytes | None:
-    """One of our entries. None if it is missing or damaged."""
-    if (folder := _folder()) is None:
-        return None
-    path = folder / (name + _OURS)
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-    if hashlib.sha256(content).digest() != checksum:
-        _say_damaged(folder)
-        return None
-    with contextlib.suppress(OSError):
-        path.touch()  # The time of its last use.
-    return content
-
-
-def write(name: str, content: bytes) -> None:
-    """A cache that is full or read-only costs only the next compilation."""
-    if (folder := _folder()) is not None:
-        with contextlib.suppress(OSError):
-            write_atomically(folder / (name + _OURS), hashlib.sha256(content).digest() + content)
-        trim_cache()
 
 
 def _limit_in_bytes() -> float:
@@ -79,27 +42,16 @@ def _limit_in_bytes() -> float:
 
 
 def trim_cache() -> None:
-    """Removes the entries that were used longest ago. In a folder of the user's, JAX's entries are left alone."""
-    if (folder := _folder()) is None:
-        return
-    endings = (_OURS, _JAXS) if folder == cache_root() / "compiled" else (_OURS,)
+    """Removes the entries that were used longest ago. A folder that the user has chosen is left alone."""
     entries, room = [], _limit_in_bytes()
-    for path in folder.glob("*"):
+    for path in (cache_root() / "compiled").glob("*"):
         with contextlib.suppress(OSError):  # Other processes trim too.
-            if path.name.endswith(endings):
-                status = path.stat()
-                entries.append((max(status.st_atime, status.st_mtime), status.st_size, path))
+            status = path.stat()
+            entries.append((max(status.st_atime, status.st_mtime), status.st_size, path))
     for _, size, path in sorted(entries, reverse=True):
         if (room := room - size) < 0:
             with contextlib.suppress(OSError):
                 path.unlink()
-
-
-_trim_once = functools.cache(trim_cache)
-
-
-def _say_damaged(folder: Path) -> None:
-    log.warning(f"A compiled program in the cache {folder} was damaged. It is being compiled again.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +76,7 @@ def _delete_damaged_entries(program: str) -> bool:
     for path in damaged:
         path.unlink(missing_ok=True)
     if damaged:
-        _say_damaged(folder)
+        log.warning(f"A compiled program in the cache {folder} was damaged. It is being compiled again.")
     return bool(damaged)
 
 
@@ -139,13 +91,13 @@ def _is_damaged(entry: Path) -> bool:
     return False
 
 
-# Only the first process writes to it. Where the others cannot read its entries, it alone would skip a compilation,
-# and on GPUs they would wait for its share of the autotuning, which XLA divides among the processes.
-
-
 @functools.cache
 def drop_unshared_cache() -> None:
-    """All processes must call it, before they compile anything together."""
+    """Switches the cache off unless all hosts see it. All must call it, before they compile anything together.
+
+    Only the first process writes entries. If it alone skipped a compilation, the others' GPUs would wait for its
+    share of the autotuning.
+    """
     settings = jax.config.values
     folder = settings["jax_compilation_cache_dir"] if settings["jax_enable_compilation_cache"] else None
     # The folder's path is part of each entry's key, so another path to the same folder would miss too.

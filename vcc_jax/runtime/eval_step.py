@@ -16,12 +16,11 @@ from vcc_jax.batches.batch import DatasetStats, Outputs
 from vcc_jax.batches.examples import DeviceExamples, Example
 from vcc_jax.batches.hooks import NeedsPlainOptions, TracedOptions
 from vcc_jax.errors import UserError
-from vcc_jax.losses.registry import BoundTerm
 from vcc_jax.runs.fingerprints import compilation_key
 from vcc_jax.runtime.devices import AXIS, Devices
 from vcc_jax.runtime.forward import Forward, HostOutputs
 from vcc_jax.runtime.method import Method, Variables
-from vcc_jax.runtime.terms import LossContext, Terms, prediction_pass
+from vcc_jax.runtime.terms import BoundTerm, LossContext, Terms, prediction_pass
 
 log = logging.getLogger(__name__)
 

@@ -12,12 +12,13 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from vcc_jax.batches.augment import keys_named
 from vcc_jax.batches.batch import Batch, DatasetStats, Outputs
 from vcc_jax.batches.examples import DeviceExamples
-from vcc_jax.batches.hooks import TracedOptions
-from vcc_jax.configuration.schema import Config
+from vcc_jax.batches.hooks import Hook, TracedOptions, parameters_of
+from vcc_jax.configuration.groups import keys_of, read_group
+from vcc_jax.configuration.schema import Config, TermConfig
 from vcc_jax.errors import UserError
 from vcc_jax.layers.context import Context
-from vcc_jax.losses.registry import BoundTerm, bind_term
-from vcc_jax.losses.term import Term
+from vcc_jax.losses.registry import SUPPLIED, resolve
+from vcc_jax.losses.term import Term, traits_of
 from vcc_jax.ops.normalisation import NormGroups
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.whole_batch import (
@@ -28,6 +29,55 @@ from vcc_jax.runtime.whole_batch import (
     shapes_of,
     take_rows,
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class BoundTerm(Hook):
+    """A loss term with its options."""
+
+    asks_for: tuple[str, ...]  # Of `SUPPLIED`.
+
+    def __call__(self, outputs: Outputs, batch: Batch, supplies: Mapping[str, object] | None = None) -> Term:
+        supplied = {name: value for name, value in (supplies or {}).items() if name in self.asks_for}
+        known_keys = _what_there_is(outputs, batch, self.key)
+        try:
+            with self.running(known_keys):
+                term = self.function(outputs, batch, **supplied, **self.options)
+        except KeyError as error:
+            raise UserError(f"{self.key} asks for {error}. {known_keys}") from error
+        if not isinstance(term, Term) or any(getattr(part, "shape", ()) for part in term):
+            raise self.mistake("must return Term(total, count), two scalars: see Term.mean_of.")
+        return term
+
+
+def _what_there_is(outputs: Outputs, batch: Batch, key: str) -> str:
+    return (
+        f"The model's outputs are {', '.join(outputs)}; the batch's columns (input.columns) are "
+        f"{', '.join(batch.columns) or 'none'}. {key}=None removes it."
+    )
+
+
+def _is_per_example(function: object) -> bool:
+    traits = traits_of(function)
+    return traits is not None and traits.per_example
+
+
+def bind_term(name: str, entry: TermConfig | Mapping[str, object]) -> BoundTerm:
+    """`entry` is one of a config's terms, or what `vcc_jax.term` returns."""
+    if not isinstance(entry, TermConfig):
+        entry = read_group(TermConfig, dict(entry))
+    function = resolve(entry.function)
+    per_example = entry.per_example
+    if per_example is None:
+        # A shipped term that is handed a function of the user's, as `each_head` can be, cannot vouch for it.
+        per_example = all(map(_is_per_example, [function, *filter(callable, entry.options.values())]))
+    bound_already = function.keywords if isinstance(function, functools.partial) else {}
+    named = {parameter.name for parameter in parameters_of(function)} - {*entry.options, *bound_already}
+    asks_for = tuple(name for name in SUPPLIED if name in named)
+    options = dict(sorted(entry.options.items()))
+    bound = BoundTerm(f"loss.{name}", function, options, entry.static, per_example, asks_for)
+    bound.check("outputs, batch", keys_of(TermConfig), asks_for)
+    return bound
 
 
 def example_keys(key: PRNGKeyArray, positions: Int[Array, " b"]) -> PRNGKeyArray:
@@ -61,9 +111,8 @@ class LossContext:
         if not isinstance(batch, Batch):
             raise TypeError("model(...) takes a batch, such as batch.replace(image=image).")
         context = self.context
-        if len(batch.image) != len(
-            self.batch.image
-        ):  # Such as two views of each example, one after the other.
+        # The batch may hold two views of each example, one after the other.
+        if len(batch.image) != len(self.batch.image):
             rows = jnp.arange(len(batch.image)) % len(self.batch.image)
             valid, repeated_keys = jax.tree.map(lambda each: each[rows], (context.valid, context.keys))
             context = dataclasses.replace(context, valid=valid, keys=repeated_keys, lone_example=False)
@@ -75,16 +124,16 @@ class LossContext:
         batch = batch.replace(image=batch.image.astype(self.method.precision))
         return self.method.run_in_training(self.variables, batch, context)[0]
 
-    def compute(self, term: BoundTerm) -> Term:
-        supplies = {
+    def supplies(self, term: BoundTerm) -> dict[str, object]:
+        """What a term may ask for besides the outputs and the batch."""
+        return {
             "model": jax.tree_util.Partial(self.model),  # It can be passed to a jitted function.
             "keys": keys_named(self.keys, term.name) if "keys" in term.asks_for else None,
             "params": self.variables["params"],
         }
-        return term(self.outputs, self.batch, supplies)
 
     def whole(self, size: int) -> Self:
-        """As one device would have it, without the padding after `size`. The compiler drops what no term reads."""
+        """The pass as one device would have it, without the padding after `size`. The compiler drops unread parts."""
         shapes: dict[str, Shapes] = {}
 
         def note_shapes() -> None:
@@ -111,7 +160,7 @@ class LossContext:
 def prediction_pass(
     method: Method, variables: Variables, examples: DeviceExamples, summary: DatasetStats | None
 ) -> LossContext:
-    """Without augmentation or dropout. The keys depend only on "position", so that scores can be compared."""
+    """A pass without augmentation or dropout. Its keys depend only on "position", so scores can be compared."""
     context, batch = Context(all_outputs=True), method.batch(examples, summary)
     outputs, _ = method.run_in_training(variables, batch, context, examples.get("stored"))
     return LossContext(
@@ -125,7 +174,7 @@ class Terms:
 
     @classmethod
     def of(cls, config: Config, names: Iterable[str] | None = None) -> Self:
-        """By default, all of the config's."""
+        """The named terms, or all of the config's."""
         return cls(
             tuple(bind_term(name, config.loss[name]) for name in (config.loss if names is None else names))
         )
@@ -150,17 +199,16 @@ class Terms:
         With `on_error`, a term that fails is reported to it and left out.
         """
         whole = functools.cache(lambda: own.whole(size))
-
-        def share_of(term: BoundTerm) -> Term:
-            if term.per_example or devices == 1:
-                return own.compute(term)
-            # Every device computes the same term, and the devices' shares are added up.
-            return Term(*(part / devices for part in whole().compute(term)))
-
         shares = {}
         for term in self.all:
+            is_whole = devices > 1 and not term.per_example
+            context = whole() if is_whole else own
             try:
-                shares[f"loss/{term.name}"] = share_of(term)
+                total, count = term(context.outputs, context.batch, context.supplies(term))
+                # Every device computes the same whole term, and the devices' shares are added up.
+                shares[f"loss/{term.name}"] = (
+                    Term(total / devices, count / devices) if is_whole else Term(total, count)
+                )
             except UserError as error:
                 if on_error is None:
                     raise

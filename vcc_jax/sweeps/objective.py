@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from vcc_jax.records.dataset import Dataset
     from vcc_jax.runtime.method import Method
     from vcc_jax.sweeps.worker import Ties
-    from vcc_jax.training.train import Entry
+    from vcc_jax.training.trainer import RunSpec
 
 # Called with a validation's scores and whether the trial must go on. If not, it may raise to stop it.
 Watcher = Callable[[Scores, bool], None]
@@ -80,9 +80,9 @@ def _blaming(method: str) -> contextlib.AbstractContextManager[None]:
     return naming_method(method, f"--skip {method!r} leaves the method out.")
 
 
-def _entry(order: Order) -> "Entry":
+def _entry(order: Order) -> tuple["RunSpec", Callable[[Exception | None], None]]:
     from vcc_jax.runtime.checkpoints import CheckpointDir
-    from vcc_jax.training.train import Entry
+    from vcc_jax.training.trainer import RunSpec
 
     config, run, watch, end = order
     if run.info_file.exists() and run.record.pruned and not run.best.exists():
@@ -103,7 +103,7 @@ def _entry(order: Order) -> "Entry":
         assert best is not None and best.scores is not None
         end(best.scores.without_thresholds() | {"step": best.step})
 
-    return Entry(config, run, on_validation, on_end)
+    return RunSpec(config, run, on_validation), on_end
 
 
 class Training:
@@ -126,13 +126,12 @@ class Training:
     def prepare(self, configs: Sequence[tuple[str, Config]], data: Path) -> Inputs:
         """Checks the methods, fetches their weights and builds their data, without touching a device."""
         from vcc_jax.training.data import prepare
-        from vcc_jax.training.preflight import check_config, check_options, check_options_on_data
+        from vcc_jax.training.preflight import _check_sampler_and_scores, check_config
 
         inputs = Inputs({}, {name: [] for name, _ in configs})
         fetch = functools.cache(_fetch_and_hash)
         for name, config in configs:
             with _blaming(name):
-                check_options(config)
                 hashes = fetch(check_config(config).split_traced()[0], config.pretrained)
             inputs.weights[name] += [digest for digest in hashes if digest not in inputs.weights[name]]
 
@@ -144,7 +143,7 @@ class Training:
             with _blaming(name):
                 prepared = prepare(config, dataset)
                 if name not in inputs.fingerprints:  # Once for each method.
-                    check_options_on_data(prepared)
+                    _check_sampler_and_scores(prepared)
                 # Test cases too, before any training.
                 prepared.method.require_gaze([case.id for case in dataset.cases if not case.has_gaze])
                 if _test_labels(dataset) != test_labels:
@@ -187,9 +186,12 @@ class Training:
 
     def train_pack(self, orders: Sequence[Order], data: Path, devices: int | None) -> None:
         """Trains or resumes them."""
-        from vcc_jax.training.train import train_pack
+        from vcc_jax.training.packing.driver import train_many
 
-        train_pack(list(map(_entry, orders)), data, devices)
+        endings = dict(map(_entry, orders))
+        with contextlib.closing(train_many(list(endings), data, devices)) as outcomes:
+            for spec, error in outcomes:
+                endings[spec](error)
 
     def score(self, config: Config, data: Path, run: Run, devices: int | None) -> None:
         """Writes the run's predictions.csv and evaluation.json for the test split."""

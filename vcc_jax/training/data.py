@@ -9,6 +9,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import grain
 import numpy as np
@@ -18,12 +19,14 @@ from vcc_jax.batches.examples import DeviceExamples
 from vcc_jax.batches.inputs import CaseExamples, number_domains
 from vcc_jax.batches.loader import DataLoader
 from vcc_jax.batches.sampler import BatchSampler
-from vcc_jax.configuration.schema import Config
+from vcc_jax.configuration.keys import flatten
+from vcc_jax.configuration.schema import Config, Role, has_role
 from vcc_jax.errors import UserError, choose, some
 from vcc_jax.records.columns import columns_fingerprint, find_categories
 from vcc_jax.records.dataset import Dataset, open_dataset
 from vcc_jax.records.gaze_controls import control_gaze
 from vcc_jax.records.sources import Data
+from vcc_jax.runs.fingerprints import fingerprint
 from vcc_jax.runtime.feature_cache import Loader, with_features
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.scoring.metrics import Labels
@@ -132,9 +135,31 @@ def training_subset(dataset: Dataset, size: int | None, seed: int) -> Dataset:
     return subset
 
 
+def settings_without(config: Config, roles: Role) -> Hashable:
+    """The config's keys and values, less those of `roles` and those that change no result."""
+    return tuple(
+        (key, value if isinstance(value, str | int | float | None) else fingerprint(value))
+        for key, value in sorted(flatten(config.written).items())
+        if not has_role(key, roles | Role.INCIDENTAL)
+    )
+
+
+def batches_key(config: Config) -> Hashable:
+    """A key that runs share if they see the same cases of one data folder, in the same order."""
+    return settings_without(config, Role.MODEL | Role.UPDATE)
+
+
+class Available(NamedTuple):
+    """What at least one training case has."""
+
+    gaze: bool
+    fixations: bool
+    masks: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class TrainData:
-    """Its properties are worked out on first use, so that a sweep can prepare many configs quickly."""
+    """A config with its data. Properties are lazy, so that a sweep can prepare many configs quickly."""
 
     config: Config
     dataset: Dataset
@@ -143,14 +168,14 @@ class TrainData:
     domains: int
 
     @property
-    def plan(self) -> Schedule:
-        """Of a run that starts now."""
+    def schedule(self) -> Schedule:
+        """The schedule of a run that starts now."""
         cases = len(self.subset.indices("train"))
         return Schedule(self.config, cases, first_steps=total_steps(self.config, cases))
 
     @functools.cached_property
     def fingerprints(self) -> dict[str, str]:
-        """Of each part of the data that training reads."""
+        """The digest of each part of the data that training reads."""
         return self.dataset.fingerprint | columns_fingerprint(self.dataset, self.config.input.columns)
 
     @functools.cached_property
@@ -159,15 +184,24 @@ class TrainData:
 
     @functools.cached_property
     def examples(self) -> CaseExamples:
-        """With only the gaze that `train.gaze` and `train.gaze_share` let training see."""
+        """The examples, with only the gaze that `train.gaze` and `train.gaze_share` let training see."""
         train = self.config.train
         controlled = control_gaze(self.subset, train.gaze, train.gaze_share, self.config.seed)
         return CaseExamples(controlled, self.method.input, self.categories)
 
     @property
-    def criterion(self) -> Monitor:
-        """What picks the checkpoint."""
+    def monitor(self) -> Monitor:
+        """The score that picks the checkpoint."""
         return Monitor.of(self.config.train.select, self.config)
+
+    @property
+    def available(self) -> Available:
+        cases = [case for case in self.examples.dataset.cases if case.split == "train"]
+        gazed = [case for case in cases if case.has_gaze]
+        has_fixations = self.config.train.gaze in ("own", "other") and any(
+            case.has_fixations for case in gazed
+        )
+        return Available(bool(gazed), has_fixations, any(case.mask is not None for case in cases))
 
     def labels(self, split: str) -> Labels:
         return self.subset.task.encode(
@@ -209,7 +243,7 @@ class TrainData:
 def prepare(config: Config, data: Data) -> TrainData:
     """Builds the method for the data's classes, and refuses data that it cannot train on.
 
-    Call `check_config` first, since opening a folder can take minutes.
+    It starts no device. `preflight` makes all other checks.
     """
     dataset = open_dataset(data, config.data)
     for split in ("train", "validation"):

@@ -1,25 +1,30 @@
-"""From one device's gradients to new parameters. An accelerator does it with few launches and few exchanges."""
+"""Stacks small arrays of one shape, so that an accelerator handles hundreds of them in one launch."""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.tree_util import DictKey, KeyPath
 from jaxtyping import Array, Float
 
 from vcc_jax.layers.context import is_below
 from vcc_jax.ops.platform import materialise, uses_cpu_kernels
+from vcc_jax.runtime.devices import AXIS, Tree
 from vcc_jax.training.optimizers import Params
 
 AnyArray = jax.Array | np.ndarray
 
+_SMALL_ARRAY = 2**14  # Entries.
+# The entries that devices exchange at a time. Later buckets travel while earlier layers' gradients are made.
+_BUCKET = 10**7
 
-def small_kind(array: AnyArray, marks: Iterable[Hashable]) -> Hashable:
-    """What a vector must have in common with others to be stacked with them.
+
+def _kind(array: AnyArray, marks: Iterable[Hashable]) -> Hashable:
+    """What vectors must have in common to be stacked.
 
     It is None for a matrix, whose slice would have to be copied before a product could read it.
     """
@@ -27,51 +32,100 @@ def small_kind(array: AnyArray, marks: Iterable[Hashable]) -> Hashable:
 
 
 class FusedArrays:
-    """Between a list of arrays and a shorter one, in which those of one kind are stacked. None stays alone."""
+    """A list of arrays as a shorter one, in which those of one kind are stacked. The kind None is never stacked."""
 
     def __init__(self, kinds: Sequence[Hashable]) -> None:
         members: dict[Hashable, list[int]] = defaultdict(list)
         for place, kind in enumerate(kinds):
             members[place if kind is None else kind].append(place)
-        self._groups, self._count = list(members.values()), len(kinds)
-        self.firsts = [group[0] for group in self._groups]
+        self.groups, self._count = list(members.values()), len(kinds)
 
     @classmethod
-    def of_state(cls, leaves: Sequence[tuple[KeyPath, AnyArray]]) -> "FusedArrays":
+    def of_state(cls, leaves: Sequence[tuple[KeyPath, AnyArray]]) -> Self:
         """Parameters, statistics and each of the optimiser's moments have stacks of their own."""
         return cls(
-            [small_kind(leaf, (key for key in path if not isinstance(key, DictKey))) for path, leaf in leaves]
+            [_kind(leaf, (key for key in path if not isinstance(key, DictKey))) for path, leaf in leaves]
         )
 
-    def join(self, arrays: Sequence[AnyArray]) -> list[AnyArray]:
+    def stack(self, arrays: Sequence[AnyArray]) -> list[AnyArray]:
         stack = jnp.stack if any(isinstance(array, jax.Array) for array in arrays) else np.stack
         return [
             stack([arrays[place] for place in group]) if len(group) > 1 else arrays[group[0]]
-            for group in self._groups
+            for group in self.groups
         ]
 
-    def part(self, joined: Sequence[AnyArray]) -> list[AnyArray]:
-        """Undoes `join`."""
+    def unstack(self, stacked: Sequence[AnyArray]) -> list[AnyArray]:
         arrays: dict[int, AnyArray] = {}
-        for group, array in zip(self._groups, joined, strict=True):
+        for group, array in zip(self.groups, stacked, strict=True):
             rows = [array[row, ...] for row in range(len(group))] if len(group) > 1 else [array]
             arrays.update(zip(group, rows, strict=True))
         return [arrays[place] for place in range(self._count)]
 
-    def part_outside_jit(self, joined: Sequence[AnyArray]) -> list[AnyArray]:
-        """The stacks are small, and are cut on the host. On a device, each cut would be compiled."""
-        stacks = {place: joined[place] for place, group in enumerate(self._groups) if len(group) > 1}
+    def unstack_on_host(self, stacked: Sequence[AnyArray]) -> list[AnyArray]:
+        """`unstack` outside jit, where a device would compile each slice. Matrices stay where they are."""
+        stacks = {place: stacked[place] for place, group in enumerate(self.groups) if len(group) > 1}
         on_host = jax.device_get(stacks)
-        return self.part([on_host.get(place, array) for place, array in enumerate(joined)])
+        return self.unstack([on_host.get(place, array) for place, array in enumerate(stacked)])
 
 
-_SMALL_ARRAY = 2**14  # Entries.
-# The entries that devices exchange at a time. Later buckets travel while earlier layers' gradients are made.
-_BUCKET = 10**7
+def map_stacked(function: Callable[..., Any], *trees: Tree) -> Tree:
+    """The result of an elementwise `function` of trees of one structure, computed on their stacks."""
+    leaves, structure = jax.tree.flatten_with_path(trees[0])
+    fused = FusedArrays.of_state(leaves)
+    return jax.tree.unflatten(
+        structure, fused.unstack(function(*(fused.stack(jax.tree.leaves(tree)) for tree in trees)))
+    )
 
 
-def global_norm(arrays: Iterable[Array]) -> Float[Array, ""]:
-    """Small arrays are joined first, since each distinct shape would be another kernel to compile."""
+def on_stacked_params(
+    update: Callable[..., Tree], params: Params, parts: Iterable[str]
+) -> Callable[..., Tree]:
+    """`update`, which must treat each entry by itself, run on stacks of the parameters and of all that mirrors them.
+
+    A stack goes by its first member's path. `parts` have rates of their own, and so stacks of their own.
+    """
+    paths, parts = sorted(params), list(parts)
+    fused = FusedArrays([_kind(params[path], [is_below([path], [part]) for part in parts]) for path in paths])
+    stack_paths = [paths[group[0]] for group in fused.groups]
+
+    def stacked_update(*arguments: object) -> Tree:
+        results = update(*_map_dicts(fused.stack, arguments, paths, stack_paths))
+        return _map_dicts(fused.unstack, results, stack_paths, paths)
+
+    return stacked_update
+
+
+def _map_dicts(change: Callable[[list], list], tree: Tree, old: list[str], new: list[str]) -> Tree:
+    """The tree with each dict of the keys `old` changed into one of the keys `new`."""
+
+    def has_all(node: object) -> bool:
+        return isinstance(node, dict) and node.keys() == set(old)
+
+    def changed(node: Params) -> Params:
+        return dict(zip(new, change([node[path] for path in old]), strict=True)) if has_all(node) else node
+
+    return jax.tree.map(changed, tree, is_leaf=has_all)
+
+
+def summed_with_norm(gradients: Params, devices: int, in_buckets: bool) -> tuple[Params, Float[Array, ""]]:
+    """The sum of the devices' gradients, and its norm."""
+    if devices == 1 or not in_buckets:
+        summed = jax.tree.map(_in_own_layout, jax.lax.psum(gradients, AXIS) if devices > 1 else gradients)
+        return summed, _global_norm(summed.values())
+    ends = dict(zip(gradients, itertools.accumulate(array.size for array in gradients.values()), strict=True))
+    summed, buckets = {}, []
+    for _, group in itertools.groupby(gradients, lambda path: ends[path] // _BUCKET):
+        arrays = {path: gradients[path] for path in group}
+        buckets.append(jax.lax.psum(jnp.concatenate([array.ravel() for array in arrays.values()]), AXIS))
+        start = 0
+        for path, array in arrays.items():
+            summed[path] = buckets[-1][start : start + array.size].reshape(array.shape)
+            start += array.size
+    return summed, _global_norm(buckets)
+
+
+def _global_norm(arrays: Iterable[Array]) -> Float[Array, ""]:
+    """The norm of all entries. Small arrays are joined first, since each shape would be a kernel to compile."""
     flat = [array.ravel() for array in arrays]
     joined = jnp.concatenate(
         [jnp.zeros(0, jnp.float32), *(part for part in flat if part.size < _SMALL_ARRAY)]
@@ -82,55 +136,8 @@ def global_norm(arrays: Iterable[Array]) -> Float[Array, ""]:
     return jnp.sqrt(jnp.stack(squares).sum())
 
 
-def in_own_layout(gradient: Array) -> Array:
+def _in_own_layout(gradient: Array) -> Array:
     """A convolution's gradient comes in another layout, to which XLA would turn the parameter and its moments."""
     if uses_cpu_kernels() or gradient.ndim <= 2:
         return materialise(gradient)
     return jax.lax.optimization_barrier(gradient.ravel()).reshape(gradient.shape)
-
-
-def summed_in_buckets(gradients: Params, axis: str) -> tuple[Params, Float[Array, ""]]:
-    """Their sum over the devices, and its norm."""
-    ends = dict(zip(gradients, itertools.accumulate(array.size for array in gradients.values()), strict=True))
-    summed, buckets = {}, []
-    for _, group in itertools.groupby(gradients, lambda path: ends[path] // _BUCKET):
-        arrays = {path: gradients[path] for path in group}
-        buckets.append(jax.lax.psum(jnp.concatenate([array.ravel() for array in arrays.values()]), axis))
-        start = 0
-        for path, array in arrays.items():
-            summed[path] = buckets[-1][start : start + array.size].reshape(array.shape)
-            start += array.size
-    return summed, global_norm(buckets)
-
-
-class Stacks:
-    """Stacks the small parameters of one shape, for an optimiser that treats each entry by itself.
-
-    A stack goes by its first member's path. `parts` have rates of their own, and so stacks of their own.
-    """
-
-    def __init__(self, params: Params, parts: Iterable[str]) -> None:
-        self._paths, parts = sorted(params), list(parts)
-        self._joining = FusedArrays(
-            [small_kind(params[path], [is_below([path], [part]) for part in parts]) for path in self._paths]
-        )
-        self._firsts = [self._paths[place] for place in self._joining.firsts]
-
-    def stacked(self, tree: optax.OptState) -> optax.OptState:
-        """Changes each dict in `tree` that has an array for every parameter."""
-        return _for_dicts(tree, self._paths, self._firsts, self._joining.join)
-
-    def unstacked(self, tree: optax.OptState) -> optax.OptState:
-        return _for_dicts(tree, self._firsts, self._paths, self._joining.part)
-
-
-def _for_dicts(
-    tree: optax.OptState, old: list[str], new: list[str], change: Callable[[list], list]
-) -> optax.OptState:
-    def has_all(node: object) -> bool:
-        return isinstance(node, dict) and node.keys() == set(old)
-
-    def changed(node: Params) -> Params:
-        return dict(zip(new, change([node[path] for path in old]), strict=True)) if has_all(node) else node
-
-    return jax.tree.map(changed, tree, is_leaf=has_all)

@@ -16,8 +16,8 @@ from vcc_jax.runs.run import Run
 from vcc_jax.runtime import hosts
 from vcc_jax.runtime.checkpoint_metadata import RunningMeans
 from vcc_jax.training.loggers.registry import Logger, Settings, make_loggers, numbers_in
-from vcc_jax.training.packing.packs import Result
-from vcc_jax.training.schedule import Schedule
+from vcc_jax.training.stage_step import StageStep
+from vcc_jax.training.train_step import StepReport
 
 log = logging.getLogger(__name__)
 
@@ -25,26 +25,26 @@ Line = Mapping[str, float | None]
 
 
 def _first_non_finite(metrics: dict[str, float]) -> str | None:
-    """A term if one is to blame, else the total or the gradient."""
+    """The name of a metric that is not finite: a term's if one is to blame, else the total's or the gradient's."""
     terms = [name for name in metrics if name.startswith("loss/")]
     return next((name for name in [*terms, "loss", *metrics] if not math.isfinite(metrics[name])), None)
 
 
 class StepMetrics:
-    """They stay on the devices until the loop pauses, so that no step waits for the host."""
+    """The steps' metrics. They stay on the devices until the loop pauses, so that no step waits for the host."""
 
     def __init__(self, unlogged: RunningMeans) -> None:
         self.unlogged = unlogged
-        self._queued: dict[int, Result] = {}
+        self._queued: dict[int, StepReport] = {}
 
-    def queue(self, step: int, result: Result) -> None:
-        self._queued[step] = result
+    def queue(self, step: int, report: StepReport) -> None:
+        self._queued[step] = report
 
     def fetch(self) -> None:
         """Adds the queued steps to `unlogged`. All their metrics must be finite."""
-        fetched = jax.device_get([result.metrics for result in self._queued.values()])
-        for (step, result), found in zip(self._queued.items(), fetched, strict=True):
-            metrics = {name: float(value[result.lane]) for name, value in found.items()}
+        fetched = jax.device_get([report.metrics for report in self._queued.values()])
+        for (step, report), found in zip(self._queued.items(), fetched, strict=True):
+            metrics = {name: float(value[report.lane]) for name, value in found.items()}
             if name := _first_non_finite(metrics):
                 raise TrainingError(f"{name} is not finite ({metrics[name]}) at step {step}.")
             self.unlogged.add(metrics)
@@ -52,7 +52,7 @@ class StepMetrics:
 
 
 class Logs:
-    """Opening them forgets what was logged after the step that the run resumes from."""
+    """metrics.jsonl and the loggers. Opening them forgets what was logged after the step that the run resumes from."""
 
     def __init__(self, run: Run, resumed_at: int, loggers: Sequence[object], settings: Settings) -> None:
         kept = [line for line in run.metrics() if line["step"] <= resumed_at]
@@ -123,14 +123,18 @@ class Speedometer:
 
 
 class Progress:
-    """The first step includes compilation, so speeds and the time left are measured without it."""
+    """A stage's progress bar. The first step includes compilation, so speeds are measured without it."""
 
-    def __init__(self, name: str, steps: range, plan: Schedule, score: str, runs: int = 1) -> None:
-        self._watched = ("loss", f"validation/{score}") if runs == 1 else ()
-        self.speed = Speedometer(plan.config.train.batch_size)
-        self._name, self._steps, self._total = name, steps, max(plan.steps, steps.stop)
+    def __init__(self, step: StageStep, score: str | None = None) -> None:
+        """The bar shows the loss and the validation `score`. A pack, whose runs differ in them, gives none."""
+        self._watched = ("loss", f"validation/{score}") if score else ()
+        self.speed = Speedometer(step.schedule.config.train.batch_size)
+        self._name, self._steps, self._total = step.stage.name, step.steps, step.schedule.steps
         self._bar: tqdm | None = None
         self._previous: jax.Array | None = None
+        self._rates: dict[str, float] | None = (
+            None  # Measured as a pause begins, and kept for all runs of a pack.
+        )
         self._shown: dict[str, str] = {}
         self._started = self._last_line = time.perf_counter()
 
@@ -141,11 +145,11 @@ class Progress:
         if self._bar is not None:
             self._bar.close()
 
-    def advance(self, result: jax.Array) -> None:
+    def advance(self, report: StepReport) -> None:
         """Counts a step that was just queued."""
-        previous, self._previous = self._previous, result
+        previous, self._previous, self._rates = self._previous, report.metrics["loss"], None
         if self._bar is None:
-            result.block_until_ready()
+            self._previous.block_until_ready()
             self._open_bar()
             return
         # A CPU's steps are slow. With only one queued ahead, Ctrl-C need not wait for many.
@@ -155,8 +159,10 @@ class Progress:
         self._bar.update()
 
     def rates(self) -> dict[str, float]:
-        jax.block_until_ready(self._previous)
-        return self.speed.rates()
+        if self._rates is None:
+            jax.block_until_ready(self._previous)
+            self._rates = self.speed.rates()
+        return self._rates
 
     def _open_bar(self) -> None:
         log.info(f"The first step took {time.perf_counter() - self._started:.0f} s.")
@@ -172,14 +178,18 @@ class Progress:
         self.speed.restart()
 
     def show(self, step: int, line: Mapping[str, float | None]) -> None:
+        """Shows the line of a pause that has ended. Its time does not count as training's."""
         assert self._bar is not None, "a step has been taken"
+        self.speed.restart()
         for name in self._watched:
             if line.get(name) is not None:
                 self._shown[name] = f"{line[name]:.3f}"
         self._bar.set_postfix(self._shown, refresh=False)
         now, taken = time.perf_counter(), step - self._steps.start - 1
-        is_time_for_a_line = now - self._last_line > LINE_EVERY_S or step == self._steps.stop
-        if self._bar.disable and taken and is_time_for_a_line:
+        is_time_for_a_line = now - self._last_line > LINE_EVERY_S or (
+            step == self._steps.stop and self._watched
+        )
+        if self._bar.disable and line and taken > 0 and is_time_for_a_line:
             left = tqdm.format_interval((now - self._started) / taken * (self._total - step))
             values = ", ".join(f"{name} {value}" for name, value in self._shown.items())
             log.info(f"Step {step} of {self._total}, {left} left" + (f": {values}" if values else "."))

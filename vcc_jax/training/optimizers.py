@@ -86,9 +86,9 @@ def wanted_numbers(choice: str | MakeOptimizer) -> dict[str, str]:
     return wanted
 
 
-def _make(choice: str | MakeOptimizer, numbers: OptimizerHyperparams) -> optax.GradientTransformation:
-    values = numbers._asdict()
-    if numbers.weight_decay is None:
+def _make(choice: str | MakeOptimizer, hyperparams: OptimizerHyperparams) -> optax.GradientTransformation:
+    values = hyperparams._asdict()
+    if hyperparams.weight_decay is None:
         values["weight_decay"] = 0.0
     arguments = {parameter: values[number] for number, parameter in wanted_numbers(choice).items()}
     made = find_optimizer(choice)(**arguments)
@@ -142,16 +142,16 @@ def check_parts(factors: Iterable[str], paths: Iterable[str]) -> None:
 
 
 def build_optimizer(
-    choice: str | MakeOptimizer, numbers: OptimizerHyperparams
+    choice: str | MakeOptimizer, hyperparams: OptimizerHyperparams
 ) -> optax.GradientTransformation:
     """The chosen optimiser, with the clipping, decay and factors around it, which add nothing to its state."""
-    chosen = _make(choice, numbers)
+    chosen = _make(choice, hyperparams)
     before = []
-    if numbers.clip_norm is not None:
-        before.append(optax.clip_by_global_norm(numbers.clip_norm))
+    if hyperparams.clip_norm is not None:
+        before.append(optax.clip_by_global_norm(hyperparams.clip_norm))
     decays_itself = "weight_decay" in {*wanted_numbers(choice), *fixed_arguments(find_optimizer(choice))}
-    if numbers.weight_decay is not None and not decays_itself:
-        before.append(optax.add_decayed_weights(numbers.weight_decay))
+    if hyperparams.weight_decay is not None and not decays_itself:
+        before.append(optax.add_decayed_weights(hyperparams.weight_decay))
 
     def update(gradients: Params, state: optax.OptState, params: Params) -> tuple[Params, optax.OptState]:
         for link in before:
@@ -159,20 +159,20 @@ def build_optimizer(
         if callable(choice):
             state = _revived(state, chosen.init(params))
         updates, state = chosen.update(gradients, state, params)
-        if numbers.schedule_factor is not None:
-            updates = optax.tree.scale(numbers.schedule_factor, updates)
-        if numbers.rate_factors:
-            updates = _by_part(updates, numbers.rate_factors)
+        if hyperparams.schedule_factor is not None:
+            updates = optax.tree.scale(hyperparams.schedule_factor, updates)
+        if hyperparams.rate_factors:
+            updates = _by_part(updates, hyperparams.rate_factors)
         return updates, _storable(state)
 
     return optax.GradientTransformation(lambda params: _storable(chosen.init(params)), update)
 
 
 def initial_state(
-    choice: str | MakeOptimizer, numbers: OptimizerHyperparams, trained: Params
+    choice: str | MakeOptimizer, hyperparams: OptimizerHyperparams, trained: Params
 ) -> optax.OptState:
     """On the host. Given only the parameters' shapes, it is zeros in the state's shapes."""
-    init = build_optimizer(choice, numbers).init
+    init = build_optimizer(choice, hyperparams).init
     has_values = not any(isinstance(param, jax.ShapeDtypeStruct) for param in trained.values())
     if callable(choice) and has_values:
         return jax.device_get(jax.jit(init)(trained))

@@ -1,4 +1,4 @@
-"""Refuses mistakes in the keys that steer a run from outside its step: scores, sampler and loggers."""
+"""The checks of `train`, `sweep` and `bench`: a mistake in a config or in the user's code stops before training."""
 
 import functools
 import logging
@@ -14,14 +14,16 @@ from vcc_jax.batches.examples import DeviceExamples, blank_summary
 from vcc_jax.batches.hooks import with_readable_options
 from vcc_jax.cases.catalogue import read_catalogue
 from vcc_jax.configuration.keys import holds_code
-from vcc_jax.configuration.schema import Config
+from vcc_jax.configuration.schema import Config, TrainConfig
 from vcc_jax.errors import UserError, suggest
 from vcc_jax.layers.context import Context
-from vcc_jax.losses.registry import bind_term
 from vcc_jax.models.registry import check_fields, fields_of
+from vcc_jax.records.sources import Data, Opened, data_folder
+from vcc_jax.runtime.compilation import Signature, traced_once
 from vcc_jax.runtime.method import Method, Variables
+from vcc_jax.runtime.terms import bind_term
 from vcc_jax.tasks.choice import task_type
-from vcc_jax.training.data import TrainData, find_sampler
+from vcc_jax.training.data import TrainData, find_sampler, prepare
 from vcc_jax.training.loggers.registry import check_loggers
 from vcc_jax.training.monitor import ATTENTION_CC, refuse_taken_names, require_score
 from vcc_jax.training.optimizers import (
@@ -32,15 +34,34 @@ from vcc_jax.training.optimizers import (
     fixed_arguments,
     wanted_numbers,
 )
-from vcc_jax.training.schedule import Schedule, Stage, rate_schedule, term_weight, total_steps
+from vcc_jax.training.required_inputs import require_inputs
+from vcc_jax.training.schedule import (
+    Schedule,
+    Stage,
+    rate_schedule,
+    schedule_without_data,
+    term_weight,
+)
 from vcc_jax.training.stage_step import StageStep
-from vcc_jax.training.train_step import Params, split_params
+from vcc_jax.training.train_step import Params, TrainStep, split_params
 from vcc_jax.training.validation import score_predictions
 from vcc_jax.user_code.bundle import blaming, place_of
 
 log = logging.getLogger(__name__)
 
-_MANY_CASES = 10**6  # Before the data is known: so many that no stage is without steps for want of cases.
+
+def preflight(config: Config, data: Data) -> TrainData:
+    """The config's data, once every check has passed. Those that need no data come first, since it is slow to build."""
+    check_config(config)
+    folder = data_folder(data, config.data)
+    check_own_code(config, folder)
+    prepared = prepare(config, data if isinstance(data, Opened) else folder)
+    _check_sampler_and_scores(prepared)
+    require_attention(prepared, prepared.monitor.name, "train.select")
+    check_stages(prepared.schedule, prepared.method)
+    require_inputs(config, prepared.method, prepared.available)
+    _say_unused_keys(config.train)
+    return prepared
 
 
 def check_config(config: Config) -> Method:
@@ -57,8 +78,14 @@ def check_config(config: Config) -> Method:
         with blaming(f"loss.{name}.schedule", term.schedule):
             term_weight(name, term, progress=0.0)
     bind_augmentations(config.augment)
-    rate_schedule(train.schedule)
+    with blaming("train.schedule", train.schedule):
+        float(rate_schedule(train.schedule)(0.0, 1.0))
     find_optimizer(train.optimizer)
+    find_sampler(train.sampler)
+    check_loggers(train.loggers)
+    refuse_taken_names(config)
+    if train.select is not None:
+        require_score(train.select, config, "train.select")
     outline = Method.from_config(config, classes=None)
     _check_stage_fields(config, type(outline.model))
     if train.gaze_share < 1 and outline.needs_gaze():
@@ -97,24 +124,26 @@ def _check_outputs(outputs: object, method: Method, rows: int) -> None:
         )
 
 
-def _trace(step: StageStep, variables: Variables) -> None:
+@traced_once  # The trials of a sweep share their program.
+def _trace(program: TrainStep, variable_shapes: Signature, arg_shapes: Signature) -> None:
     """Goes through a stage's augmentations, model, terms and optimiser with shapes only."""
-    program, extras = step.program, step.extras(step.stage.start)
+    variables, args = variable_shapes.abstract_values(), arg_shapes.abstract_values()
     size = program.microbatch_size
     one = program.method.blank_examples(1) | {"position": np.zeros(1, np.uint32)}
     examples = jax.tree.map(lambda array: jax.ShapeDtypeStruct((size, *array.shape[1:]), array.dtype), one)
     trained, frozen = split_params(variables["params"], program.freeze)
-    jax.eval_shape(program.forward, trained | frozen, variables["batch_stats"], examples, extras)
+    jax.eval_shape(program.forward, trained | frozen, variables["batch_stats"], examples, args)
 
-    def update(numbers: OptimizerHyperparams, params: Params) -> object:
-        optimizer = build_optimizer(program.optimizer, numbers)
+    def update(hyperparams: OptimizerHyperparams, params: Params) -> object:
+        optimizer = build_optimizer(program.optimizer, hyperparams)
         return optimizer.update(params, optimizer.init(params), params)
 
     if callable(program.optimizer):
         with blaming("train.optimizer", program.optimizer):
-            jax.eval_shape(update, extras.numbers.optimizer, trained)
+            jax.eval_shape(update, args.hyperparams.optimizer, trained)
 
 
+@traced_once
 def _checked_shapes(method: Method) -> Variables:
     """The variables' shapes. It refuses a user's model with outputs that nothing could be predicted from."""
     variables = method.variable_shapes()
@@ -130,54 +159,48 @@ def _checked_shapes(method: Method) -> Variables:
     return variables
 
 
-def _check_stage(plan: Schedule, method: Method, stage: Stage) -> None:
+def _check_stage(schedule: Schedule, method: Method, stage: Stage) -> None:
     if not stage.terms:
         raise UserError("It has no loss term.")
     with method.numerics():
-        step = StageStep.for_tracing(method, plan, stage)
-    # The trials of a sweep share their program, which is traced for the first of them only.
-    if not step.program.checked_paths:
-        variables = _checked_shapes(method)
-        if stage.model:
-            have, need = _shapes(variables), _shapes(method.with_model(**stage.model).variable_shapes())
-            if misfits := [path for path, shape in need.items() if have.get(path) != shape]:
-                raise UserError(
-                    f"Its model fields change the weights, such as {misfits[0]}, which all stages share."
-                )
-        with method.numerics():
-            _trace(step, variables)
-        step.program.checked_paths.extend(flatten_dict(variables["params"], sep="/"))
-    check_parts(plan.config.train.rate_factors, step.program.checked_paths)
+        step = StageStep.for_tracing(method, schedule, stage)
+    variables = _checked_shapes(method)
+    if stage.model:
+        have, need = _shapes(variables), _shapes(method.with_model(**stage.model).variable_shapes())
+        if misfits := [path for path, shape in need.items() if have.get(path) != shape]:
+            raise UserError(
+                f"Its model fields change the weights, such as {misfits[0]}, which all stages share."
+            )
+    with method.numerics():
+        args = Signature.of(step.args(stage.start))
+        _trace(step.program, Signature.of(variables), args)
+    check_parts(schedule.config.train.rate_factors, flatten_dict(variables["params"], sep="/"))
 
 
 def _has_own_parts(config: Config) -> bool:
-    """Whether it holds more than a preset's tested code and names."""
+    """Whether the config holds more than a preset's tested code and names."""
     written = config.written
     own_code = [written["model"], written["loss"], written.get("augment"), config.train.optimizer]
     return bool(holds_code(own_code) or config.augment.further or config.train.rate_factors)
 
 
-def check_stages(plan: Schedule, method: Method) -> None:
+def check_stages(schedule: Schedule, method: Method) -> None:
     """Traces each stage, if the config has several or holds the user's code."""
-    stages = plan.stages()  # It refuses a stage without steps.
-    if not (plan.config.stages or _has_own_parts(plan.config)):
+    stages = schedule.stages()  # It refuses a stage without steps.
+    if not (schedule.config.stages or _has_own_parts(schedule.config)):
         return
     for stage in stages:
         try:
             with blaming("the model", type(method.model)):
-                with_readable_options(functools.partial(_check_stage, plan, method, stage))
+                with_readable_options(functools.partial(_check_stage, schedule, method, stage))
         except UserError as error:
-            if not plan.config.stages:
+            if not schedule.config.stages:
                 raise
             raise UserError(f"Stage {stage.name}: {error}") from error
 
 
-def schedule_without_data(config: Config) -> Schedule:
-    return Schedule(config, _MANY_CASES, total_steps(config, _MANY_CASES))
-
-
 def _count_classes(config: Config, data: Path) -> int | None:
-    """From the labels, without building a record. None if they cannot be read."""
+    """The number of classes in the labels, without building a record. None if they cannot be read."""
     catalogue = read_catalogue(data, config.data)
     return None if catalogue.problems.errors else len(catalogue.task.classes)
 
@@ -186,53 +209,44 @@ def check_own_code(config: Config, data: Path) -> None:
     """`check_stages` before the data is built, and so with a guess at the number of classes."""
     if not _has_own_parts(config):
         return
-    plan, task = schedule_without_data(config), task_type(config.data)
+    schedule, task = schedule_without_data(config), task_type(config.data)
     guess = len(config.data.label_columns if task.is_multi_label else config.data.classes) or 2
     try:
-        check_stages(plan, Method.from_config(config, guess, task=task))
+        check_stages(schedule, Method.from_config(config, guess, task=task))
     except UserError:
         # Code that is written for the data's own classes is no mistake.
         classes = _count_classes(config, data)
         if classes in (None, guess):
             raise
-        check_stages(plan, Method.from_config(config, classes, task=task))
+        check_stages(schedule, Method.from_config(config, classes, task=task))
 
 
-def check_options(config: Config) -> None:
-    """What needs no data."""
-    train = config.train
-    refuse_taken_names(config)
-    if train.select is not None:
-        require_score(train.select, config, "train.select")
-    find_sampler(train.sampler)
-    with blaming("train.schedule", train.schedule):
-        float(rate_schedule(train.schedule)(0.0, 1.0))
-    check_loggers(train.loggers)
+def _say_unused_keys(train: TrainConfig) -> None:
     if "learning_rate" not in wanted_numbers(train.optimizer):
         log.info("train.optimizer brings its own rate, so train.learning_rate is not used.")
     for name in sorted(fixed_arguments(find_optimizer(train.optimizer)) & {"momentum", "weight_decay"}):
         log.info(f"train.optimizer brings its own {name}, so train.{name} is not used.")
 
 
-def check_options_on_data(prepared: TrainData) -> None:
+def _check_sampler_and_scores(data: TrainData) -> None:
     """Tries the sampler and the metrics, so that a mistake in them does not wait for the first validation."""
-    with blaming("train.sampler", prepared.config.train.sampler):
-        prepared.order.epoch(0)
-    shape = len(prepared.dataset.indices("validation")), len(prepared.dataset.classes)
+    with blaming("train.sampler", data.config.train.sampler):
+        data.order.epoch(0)
+    shape = len(data.dataset.indices("validation")), len(data.dataset.classes)
     made_up = np.random.default_rng(0).dirichlet(np.ones(shape[1]), shape[0])
-    scores = score_predictions(prepared, np.log(made_up))
+    scores = score_predictions(data, np.log(made_up))
     if scores["loss"] is None:
         raise UserError("No validation case has a known label.")
-    name = prepared.criterion.name
+    name = data.monitor.name
     if name in scores and scores[name] is None:
         log.info(f"The validation split gives no {name}, as with one class: the latest weights are the best.")
 
 
-def require_attention(prepared: TrainData, name: str, key: str) -> None:
+def require_attention(data: TrainData, name: str, key: str) -> None:
     """Refuses to choose by attention CC where there will be none. `key` is where the user asked for `name`."""
     if name != ATTENTION_CC:
         return
-    dataset, method = prepared.dataset, prepared.method.with_model(**prepared.plan.stages()[-1].model)
+    dataset, method = data.dataset, data.method.with_model(**data.schedule.stages()[-1].model)
     if not any(dataset.cases[index].has_gaze for index in dataset.indices("validation")):
         raise UserError(f"{key} cannot be {name}: no validation case has gaze.")
     summary = method.cast(blank_summary(method.canvas, method.model.classes))

@@ -22,23 +22,16 @@ from vcc_jax.losses.term import Need, Term, traits_of
 from vcc_jax.ops.elementwise import widen
 from vcc_jax.runtime.method import Method
 from vcc_jax.runtime.terms import LossContext
-from vcc_jax.training.preflight import schedule_without_data
+from vcc_jax.training.data import Available
+from vcc_jax.training.schedule import schedule_without_data
 from vcc_jax.training.stage_step import StageStep
 from vcc_jax.training.train_step import StepArgs
 
 T = TypeVar("T")
 
 
-class Available(NamedTuple):
-    """What at least one training case has."""
-
-    gaze: bool
-    fixations: bool
-    masks: bool
-
-
 class _Responses(NamedTuple, Generic[T]):
-    """To a batch with all gaze and with masks if training has them, and to changed copies of it."""
+    """A user's function's values on a made-up batch with all gaze, and on copies with less gaze or with masks."""
 
     full: T
     maps_only: T
@@ -107,7 +100,7 @@ def _made_up_outputs(outputs: Outputs, batch: Batch) -> Outputs:
 
 @dataclasses.dataclass(frozen=True)
 class _MadeUpPass(LossContext):
-    """Only the shapes of the model's outputs are used, so the compiler drops the model."""
+    """A pass that uses only the shapes of the model's outputs, so that the compiler drops the model."""
 
     def model(
         self,
@@ -120,58 +113,59 @@ class _MadeUpPass(LossContext):
         return _made_up_outputs(super().model(batch, train=train, keys=keys, probe=probe), batch)
 
 
-def need_of_term(step: StageStep, name: str, supply: Available) -> Need:
-    """What it needs that training lacks."""
+def _probe_term(step: StageStep, name: str, supply: Available) -> Need:
+    """What a user's term needs that training lacks."""
     program = step.program
     variables = program.method.with_model(**step.model_numbers).variable_shapes()
 
     @jax.jit
-    def responses(examples: DeviceExamples, extras: StepArgs) -> _Responses[Term]:
-        term = next(term for term in program.terms.with_traced(extras.options).all if term.name == name)
+    def responses(examples: DeviceExamples, args: StepArgs) -> _Responses[Term]:
+        term = next(term for term in program.terms.with_traced(args.options).all if term.name == name)
         weights = jax.tree.map(jnp.zeros_like, variables)
         params = flatten_dict(weights["params"], sep="/")
-        real, _ = program.run_model(params, weights["batch_stats"], examples, extras)
+        real, _ = program.run_model(params, weights["batch_stats"], examples, args)
         made_up = replace(_MadeUpPass(**vars(real)), outputs=_made_up_outputs(real.outputs, real.batch))
-        return _respond(lambda batch: replace(made_up, batch=batch).compute(term), real.batch)
+        return _respond(
+            lambda batch: term(made_up.outputs, batch, replace(made_up, batch=batch).supplies(term)),
+            real.batch,
+        )
 
-    return _unmet_need(responses(_made_up_examples(step, supply), step.extras(step.stage.start)), supply)
+    return _unmet_need(responses(_made_up_examples(step, supply), step.args(step.stage.start)), supply)
 
 
-def need_of_augmentation(step: StageStep, name: str, supply: Available) -> Need:
-    """What it needs that training lacks. One that only moves gaze or masks with the image needs neither."""
+def _probe_augmentation(step: StageStep, name: str, supply: Available) -> Need:
+    """What a user's augmentation needs that training lacks. Merely moving gaze or masks needs neither."""
     program = step.program
     in_order = sorted(program.augmentations, key=lambda each: each.normalised)
     place = [each.name for each in in_order].index(name)
     own, earlier = in_order[place], replace(program, augmentations=tuple(in_order[:place]))
 
     @jax.jit
-    def responses(examples: DeviceExamples, extras: StepArgs) -> _Responses[Term]:
+    def responses(examples: DeviceExamples, args: StepArgs) -> _Responses[Term]:
         keys = jax.random.split(jax.random.key(0), program.microbatch_size)
-        batch = earlier.batch(examples, extras, keys)
+        batch = earlier.batch(examples, args, keys)
         # Noise from 0 to 1 suits both kinds of augmentation, and differs between the examples.
         batch = batch.replace(image=jax.random.uniform(keys[0], batch.image.shape, batch.image.dtype))
 
         def change(batch: Batch) -> Term:
-            changed = own.with_traced(extras.options[own.key])(batch, keys)
+            changed = own.with_traced(args.options[own.key])(batch, keys)
             return Term(jnp.abs(widen(changed.image) - widen(batch.image)).sum(), jnp.ones(()))
 
         return _respond(change, batch)
 
-    return _unmet_need(responses(_made_up_examples(step, supply), step.extras(step.stage.start)), supply)
+    return _unmet_need(responses(_made_up_examples(step, supply), step.args(step.stage.start)), supply)
 
 
 _ROWS = 8
 
 
 def _small_step(config: Config, method: Method, term: str | None = None) -> StageStep:
-    """Of the first stage that has the term. One small batch will do, however large training's are."""
+    """The step of the first stage that has the term. One small batch will do, however large training's are."""
     size = min(config.train.microbatch_size or config.train.batch_size, max(_ROWS, method.model.classes))
-    plan = schedule_without_data(
-        replace(config, train=replace(config.train, batch_size=size, microbatch_size=None, norm_group=None))
-    )
-    return StageStep.for_tracing(
-        method, plan, next(one for one in plan.stages() if term in (None, *one.terms))
-    )
+    train = replace(config.train, batch_size=size, microbatch_size=None, norm_group=None)
+    schedule = schedule_without_data(replace(config, train=train))
+    stage = next(stage for stage in schedule.stages() if term in (None, *stage.terms))
+    return StageStep.for_tracing(method, schedule, stage)
 
 
 def _if_unmet(declared: Need, options: Mapping[str, object], supply: Available) -> Need:
@@ -184,7 +178,7 @@ def _need_of_term(name: str, config: Config, method: Method, supply: Available) 
     entry = config.loss[name]
     if traits := traits_of(resolve(entry.function)):
         return _if_unmet(traits.needs, entry.options, supply)
-    return need_of_term(_small_step(config, method, name), name, supply)
+    return _probe_term(_small_step(config, method, name), name, supply)
 
 
 def _need_of_augmentation(name: str, config: Config, method: Method, supply: Available) -> Need:
@@ -194,11 +188,11 @@ def _need_of_augmentation(name: str, config: Config, method: Method, supply: Ava
         return _if_unmet("gaze", entry.options, supply)
     if function in AUGMENTATIONS.values():
         return "nothing"
-    return need_of_augmentation(_small_step(config, method), name, supply)
+    return _probe_augmentation(_small_step(config, method), name, supply)
 
 
 def _unmet_needs(config: Config, method: Method, supply: Available) -> dict[str, Need]:
-    """By the key of each term, augmentation and model field."""
+    """What is missing, by the key of each term, augmentation and model field."""
     with method.numerics():
         terms = [name for name, entry in config.loss.items() if entry.weight]
         needs = {f"loss.{name}": _need_of_term(name, config, method, supply) for name in terms}
@@ -215,12 +209,10 @@ def _subject_and_switches(keys: list[str]) -> tuple[str, str]:
     return subject, " ".join(key + endings[key.partition(".")[0]] for key in keys)
 
 
-def require_gaze_for_terms(
-    config: Config, method: Method, *, has_gaze: bool, has_fixations: bool, has_masks: bool = False
-) -> None:
-    """The last three say whether any training case has them."""
+def require_inputs(config: Config, method: Method, available: Available) -> None:
+    """Refuses the terms, augmentations and model fields that need what no training case has."""
     is_hidden = config.train.gaze_share == 0  # That control takes gaze away on purpose.
-    supply = Available(has_gaze or is_hidden, has_fixations or is_hidden, has_masks)
+    supply = available._replace(gaze=True, fixations=True) if is_hidden else available
     if all(supply):
         return
     needs = _unmet_needs(config, method, supply)
@@ -232,12 +224,12 @@ def require_gaze_for_terms(
     if not (keys := [key for key, need in needs.items() if need != "nothing"]):
         return
     subject, switches = _subject_and_switches(keys)
-    if has_gaze:
+    if available.gaze:
         raise UserError(
             f"{subject} fixations, and training has only heat maps. Give fixations, or train with {switches}"
         )
     cause = " that train.gaze_share keeps" if config.train.gaze_share < 1 else ""
-    masks = " train.gaze=mask puts the masks in its place." if has_masks else ""
+    masks = " train.gaze=mask puts the masks in its place." if available.masks else ""
     raise UserError(
         f"{subject} gaze, but no training case has gaze{cause}.{masks} "
         f"Add gaze to the data, or train without it: {switches}"

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.cases.case import Case
-from vcc_jax.configuration.schema import Config
+from vcc_jax.configuration.schema import Config, Role, keys_with
 from vcc_jax.errors import UserError
 from vcc_jax.records.ood import describe_appearance
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.code import code_changes, keep_code
 from vcc_jax.runs.evaluations import tidy_evaluations
 from vcc_jax.runs.formats import FORMAT_VERSION
-from vcc_jax.runs.identity import LENGTH_KEYS, changed_settings
+from vcc_jax.runs.identity import changed_settings
 from vcc_jax.runs.leakage import record_seen
 from vcc_jax.runs.record import Extension, Weights
 from vcc_jax.runs.run import Run
@@ -25,9 +25,9 @@ from vcc_jax.training.schedule import Schedule
 
 @dataclasses.dataclass(frozen=True)
 class ResumePoint:
-    """A plan, and where a launch takes it up."""
+    """A schedule, and where a launch takes it up."""
 
-    plan: Schedule
+    schedule: Schedule
     saved_step: int
     extensions: tuple[Extension, ...] = ()  # Each change of the run's length, up to this launch.
 
@@ -42,16 +42,16 @@ def _last_logged_step(run: Run) -> int:
 
 
 def _has_lost_its_checkpoint(run: Run) -> bool:
-    """For a run without a latest checkpoint: whether it had one. If not, its few steps are simply repeated."""
+    """Whether a run without a latest checkpoint once had one. If not, its few steps are simply repeated."""
     record, logged = run.record, _last_logged_step(run)
     if record.format_version > 1:
         return record.checkpointed or record.pruned
     return record.pruned or logged > record.config["train"]["checkpoint_every"] or logged >= record.steps
 
 
-def is_finished(run: Run, course: ResumePoint) -> bool:
-    """Refuses a length that the run cannot reach from where it is."""
-    steps, saved_step = course.plan.steps, course.saved_step
+def is_finished(run: Run, point: ResumePoint) -> bool:
+    """Whether the run has taken all its steps. It refuses a length that the run cannot reach."""
+    steps, saved_step = point.schedule.steps, point.saved_step
     fewest = max(saved_step, run.record.first_steps)
     if steps < fewest:
         raise UserError(
@@ -70,24 +70,24 @@ def is_finished(run: Run, course: ResumePoint) -> bool:
     )
 
 
-def continued(run: Run, course: ResumePoint) -> ResumePoint:
-    """Fits the course that a new run would take to the steps that this run has already taken."""
-    record, straight, saved_step = run.record, course.plan, course.saved_step
-    plan = dataclasses.replace(straight, first_steps=record.first_steps)
-    if plan.steps == record.steps:
-        return ResumePoint(plan, saved_step, record.extensions)
-    old = dataclasses.replace(plan, config=load_config(plan.config, {"train.steps": record.steps}))
+def continued(run: Run, point: ResumePoint) -> ResumePoint:
+    """Fits the point that a new run would take to the steps that this run has already taken."""
+    record, straight, saved_step = run.record, point.schedule, point.saved_step
+    schedule = dataclasses.replace(straight, first_steps=record.first_steps)
+    if schedule.steps == record.steps:
+        return ResumePoint(schedule, saved_step, record.extensions)
+    old = dataclasses.replace(schedule, config=load_config(schedule.config, {"train.steps": record.steps}))
     if saved_step < old.stages()[0].stop:
-        plan = straight  # No stage has ended, so all can take their share of the new length.
+        schedule = straight  # No stage has ended, so all can take their share of the new length.
     if not saved_step:
-        return ResumePoint(plan, saved_step)
-    is_as_if_straight = old.takes_same_steps(straight, saved_step) and plan.stages() == straight.stages()
-    extension = Extension(saved_step, record.steps, plan.steps, changed_schedule=not is_as_if_straight)
-    return ResumePoint(plan, saved_step, (*record.extensions, extension))
+        return ResumePoint(schedule, saved_step)
+    is_as_if_straight = old.takes_same_steps(straight, saved_step) and schedule.stages() == straight.stages()
+    extension = Extension(saved_step, record.steps, schedule.steps, changed_schedule=not is_as_if_straight)
+    return ResumePoint(schedule, saved_step, (*record.extensions, extension))
 
 
 def with_stored_defaults(run: Run, config: Config) -> Config:
-    """A run keeps the precision of products that it started with, unless the config names one."""
+    """The config with the precision of products that the run started with, unless it names one."""
     if config.matmul_precision != "auto":
         return config
     return load_config(config, {"matmul_precision": run.record.settings.matmul_precision})
@@ -95,7 +95,7 @@ def with_stored_defaults(run: Run, config: Config) -> Config:
 
 def changes(run: Run, config: Config) -> list[str]:
     """How a config and its code differ from the run's, other than in length."""
-    settings = changed_settings(run.record.config, config.written, ignoring=LENGTH_KEYS)
+    settings = changed_settings(run.record.config, config.written, ignoring=keys_with(Role.LENGTH))
     return settings + code_changes(run, config)
 
 
@@ -110,30 +110,30 @@ def bring_up_to_date(run: Run, cases: Sequence[Case], parent: Run | None = None)
 
 def write_launch(
     run: Run,
-    prepared: TrainData,
-    course: ResumePoint,
+    data: TrainData,
+    point: ResumePoint,
     summary: DatasetStats,
     pretrained: tuple[Weights, ...],
     parent: Run | None,
 ) -> None:
-    """`parent` is the run whose weights this one starts from."""
-    dataset, started = prepared.dataset, run.has_started()
+    """Writes the files that describe the run. `parent` is the run whose weights this one starts from."""
+    dataset, started = data.dataset, run.has_started()
     appearance = run.record.appearance if started else None
     # The words of a patient column are patient ids.
-    categories = {name: words for name, words in prepared.categories.items() if column_key(name) != "patient"}
+    categories = {name: words for name, words in data.categories.items() if column_key(name) != "patient"}
     record = dataclasses.replace(
-        describe(prepared.config, dataset.classes, dataset.positive),
+        describe(data.config, dataset.classes, dataset.positive),
         task_kind=dataset.task.kind,
         pretrained=pretrained,
-        data=prepared.fingerprints,
+        data=data.fingerprints,
         bit_depth=dataset.bit_depth,
         appearance=appearance or describe_appearance(dataset),
-        domains=prepared.domains,
+        domains=data.domains,
         categories=categories,
-        first_steps=course.plan.first_steps,
-        steps=course.plan.steps,
-        extensions=course.extensions,
-        checkpointed=course.saved_step > 0,
+        first_steps=point.schedule.first_steps,
+        steps=point.schedule.steps,
+        extensions=point.extensions,
+        checkpointed=point.saved_step > 0,
     )
     if started:
         bring_up_to_date(run, dataset.cases, parent)
@@ -142,4 +142,4 @@ def write_launch(
         run.write_record(record)
         record_seen(run, dataset.cases, parent)
     write_summary(run, summary)
-    keep_code(run, prepared.config)
+    keep_code(run, data.config)

@@ -3,6 +3,7 @@
 Training waits only for a copy of the arrays on their device. They are written in the background.
 """
 
+import collections
 import concurrent.futures
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -24,10 +25,11 @@ from vcc_jax.training.monitor import Monitor
 from vcc_jax.training.train_step import State
 
 _UNAVERAGED = "unaveraged"
+_MOST_QUEUED = 2  # Saves, so that copies do not pile up behind a slow disk.
 
 
 def _stored(state: State) -> Collection:
-    """An average takes the weights' place, so that whatever reads a checkpoint predicts with it."""
+    """The state as it is saved. An average takes the weights' place, so that whatever reads it predicts with that."""
     stored = {**state.variables, "optimizer": state.optimizer}
     if state.average is None:
         return stored
@@ -40,7 +42,7 @@ def _finite_on_device(arrays: list[jax.Array]) -> jax.Array:
 
 
 def _is_finite(tree: object) -> bool:
-    """Each array is checked where it is. A CPU's arrays are in NumPy's reach, which needs no compilation."""
+    """Whether all arrays are finite. Those of a CPU are in NumPy's reach, which needs no compilation."""
     leaves = jax.tree.leaves(tree)
     on_device = [leaf for leaf in leaves if isinstance(leaf, jax.Array) and not uses_cpu_kernels()]
     on_host = [leaf for leaf in leaves if not isinstance(leaf, jax.Array) or uses_cpu_kernels()]
@@ -49,7 +51,7 @@ def _is_finite(tree: object) -> bool:
 
 
 def _copied(tree: object) -> object:
-    """The next step reuses the memory of the arrays on the devices."""
+    """A copy of the arrays on the devices, whose memory the next step reuses."""
     leaves, structure = jax.tree.flatten(tree)
     live = {
         place: leaf.addressable_data(0) for place, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)
@@ -59,21 +61,22 @@ def _copied(tree: object) -> object:
 
 
 class Saver:
-    """Every process calls it at the same steps, and one of them writes."""
+    """A run's checkpoints. Every process calls it at the same steps, and one of them writes."""
 
-    def __init__(self, run: Run, criterion: Monitor) -> None:
+    def __init__(self, run: Run, monitor: Monitor) -> None:
         self.run, self.latest, self.best = run, CheckpointDir(run.latest), CheckpointDir(run.best)
-        self.criterion = criterion
-        self.latest_notes = self.latest.notes() or CheckpointMetadata(step=0)
-        self.best_notes = self.best.notes() or CheckpointMetadata(step=0)
-        self._writing: dict[CheckpointDir, Future[None]] = {}
+        self.monitor = monitor
+        self.latest_metadata = self.latest.notes() or CheckpointMetadata(step=0)
+        self.best_metadata = self.best.notes() or CheckpointMetadata(step=0)
+        self._writer = concurrent.futures.ThreadPoolExecutor(1, "checkpoints")
+        self._queue: collections.deque[Future[None]] = collections.deque()
 
     @property
     def saved_step(self) -> int:
-        return self.latest_notes.step
+        return self.latest_metadata.step
 
     def restore_variables(self, like: Variables, is_averaged: bool) -> Variables:
-        """The latest ones that were trained, which are not their average."""
+        """The latest checkpoint's trained variables, as opposed to their average."""
         self.wait()
         if is_averaged:
             return self.latest.restore({_UNAVERAGED: like})[_UNAVERAGED]
@@ -88,11 +91,11 @@ class Saver:
         return state._replace(**stored[_UNAVERAGED], average=state.variables)
 
     def save_latest(self, state: State, step: int, unlogged: RunningMeans) -> None:
-        notes = CheckpointMetadata(
+        metadata = CheckpointMetadata(
             step, unlogged=dataclasses.replace(unlogged)
-        )  # A copy, as training goes on adding to it.
-        self._save(self.latest, _stored(state), notes, self._note_checkpoint)
-        self.latest_notes = notes
+        )  # Training adds to the original.
+        self._save(self.latest, _stored(state), metadata, self._note_checkpoint)
+        self.latest_metadata = metadata
 
     def _note_checkpoint(self) -> None:
         if not self.run.record.checkpointed:
@@ -100,47 +103,51 @@ class Saver:
 
     def keep_if_best(self, variables: Variables, step: int, scores: ValidationScores) -> None:
         if self._is_best(scores):
-            self.best_notes = CheckpointMetadata(step, scores)
-            self._save(self.best, variables, self.best_notes, lambda: tidy_evaluations(self.run))
+            self.best_metadata = CheckpointMetadata(step, scores)
+            self._save(self.best, variables, self.best_metadata, lambda: tidy_evaluations(self.run))
 
     def _is_best(self, scores: ValidationScores) -> bool:
         """While the score is undefined, the latest win: with one class, the loss favours leaning to it."""
-        best = self.best_notes.scores.as_dict() if self.best_notes.scores else {}
-        if best.get(self.criterion.name) is None:
+        best = self.best_metadata.scores.as_dict() if self.best_metadata.scores else {}
+        if best.get(self.monitor.name) is None:
             return True
-        return self.criterion.rank(scores.as_dict()) > self.criterion.rank(best)
+        return self.monitor.rank(scores.as_dict()) > self.monitor.rank(best)
 
     def _save(
         self,
-        slot: CheckpointDir,
+        folder: CheckpointDir,
         tree: Mapping[str, object],
-        notes: CheckpointMetadata,
+        metadata: CheckpointMetadata,
         then: Callable[[], None],
     ) -> None:
         if not _is_finite(tree):
-            raise TrainingError(f"The weights or their statistics are not finite at step {notes.step}.")
+            raise TrainingError(f"The weights or their statistics are not finite at step {metadata.step}.")
         if not hosts.is_writer():
             return
-        if slot in self._writing:
-            self._writing[slot].result()  # So that copies do not pile up behind a slow disk.
-        copy, earlier = _copied(tree), list(self._writing.values())
+        while len(self._queue) >= _MOST_QUEUED:
+            self._queue.popleft().result()
+        copy, earlier = _copied(tree), list(self._queue)
 
         def write() -> None:
             # A latest checkpoint must not pass a best one that failed, which resuming would then never redo.
             while earlier:
                 earlier.pop().result()
-            slot.save(jax.device_get(copy), notes)
+            folder.save(jax.device_get(copy), metadata)
             then()
 
-        self._writing[slot] = slot.in_background(write)
+        self._queue.append(self._writer.submit(write))
 
     def raise_failures(self) -> None:
-        """Of the saves that have ended."""
-        for save in self._writing.values():
+        """Raises the error of any save that has ended with one."""
+        for save in self._queue:
             if save.done():
                 save.result()
 
     def wait(self) -> None:
-        """Until all is on the disk. It raises if a save has failed."""
-        concurrent.futures.wait(self._writing.values())
+        """Waits until all is on the disk, and raises if a save has failed."""
+        concurrent.futures.wait(self._queue)
+        self.raise_failures()
+
+    def close(self) -> None:
+        self._writer.shutdown()
         self.raise_failures()

@@ -12,6 +12,7 @@ from vcc_jax.training.optimizers import OptimizerHyperparams, wanted_numbers
 
 FINAL_RATE = 0.01  # Where cosine and linear schedules end, as a share of the rate.
 _ROUNDING = 1e-9  # An epoch that ends exactly on a step must not be rounded into the next one.
+_MANY_CASES = 10**6  # Before the data is known: so many that no stage is without steps for want of cases.
 
 # From the share of a stage that has run, and the product of the decays so far, to a factor on the rate.
 RATE_SCHEDULES: dict[str, Callable[[float, float], float]] = {
@@ -82,10 +83,10 @@ def rate_schedule(choice: str | Callable[[float], float]) -> Callable[[float, fl
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """The stages start where they would in a run of `first_steps`. Further steps lengthen the last stage."""
+    """A run's steps. The stages start where they would in a run of `first_steps`. Further steps lengthen the last."""
 
     config: Config
-    cases: int  # That are trained on.
+    cases: int  # The number of training cases.
     first_steps: int
 
     @property
@@ -97,7 +98,7 @@ class Schedule:
         return self.cases / self.config.train.batch_size
 
     def stages(self) -> list[Stage]:
-        """In the order of their names."""
+        """The stages, in the order of their names."""
         entries = self.config.stages or {"train": StageConfig(share=1, terms=())}
         # A term that no stage names, such as one that the user added, runs in every stage.
         named = {term for entry in entries.values() for term in entry.terms}
@@ -117,18 +118,18 @@ class Schedule:
         return [*stages[:-1], dataclasses.replace(stages[-1], stop=self.steps)]
 
     def takes_same_steps(self, other: "Schedule", steps: int) -> bool:
-        """Whether both plans give the first `steps` steps the same rates and weights."""
+        """Whether both schedules give the first `steps` steps the same rates and weights."""
 
-        def schedule(plan: Schedule) -> Iterator[object]:
-            for stage in plan.stages():
+        def steps_of(schedule: Schedule) -> Iterator[object]:
+            for stage in schedule.stages():
                 for step in range(stage.start, min(stage.stop, steps)):
-                    numbers = plan.numbers(stage, step)
-                    yield stage.name, numbers.optimizer, numbers.weights
+                    hyperparams = schedule.hyperparams(stage, step)
+                    yield stage.name, hyperparams.optimizer, hyperparams.weights
 
-        return all(ours == theirs for ours, theirs in zip(schedule(self), schedule(other), strict=True))
+        return all(ours == theirs for ours, theirs in zip(steps_of(self), steps_of(other), strict=True))
 
     def validates_at(self, step: int) -> bool:
-        """By default, at the step that ends each epoch."""
+        """Whether a validation follows `step`. By default one follows each epoch."""
         every = self.config.train.validate_every or max(1, self.steps_per_epoch)
         ends_a_period = math.floor(step / every + _ROUNDING) > math.floor((step - 1) / every + _ROUNDING)
         return ends_a_period or step == self.steps
@@ -154,11 +155,11 @@ class Schedule:
 
     @functools.cached_property
     def sets_the_rate(self) -> bool:
-        """False if the user's optimiser brings its own."""
+        """Whether the config sets the rate, which a user's optimiser may bring itself."""
         return "learning_rate" in wanted_numbers(self.config.train.optimizer)
 
     def learning_rate(self, stage: Stage, done: int) -> float:
-        """After `done` steps of the stage."""
+        """The rate after `done` steps of the stage."""
         return self._scheduled(self.config.train.learning_rate, stage, done)
 
     def _scheduled(self, rate: float, stage: Stage, done: int) -> float:
@@ -174,8 +175,8 @@ class Schedule:
             )
         return float(rate * warming * factor)
 
-    def numbers(self, stage: Stage, step: int) -> Hyperparams:
-        """After `step` steps of the run."""
+    def hyperparams(self, stage: Stage, step: int) -> Hyperparams:
+        """The values for the step that follows `step` earlier ones."""
         train, done = self.config.train, step - stage.start
         progress = min(1.0, done / stage.length)
         optimizer = OptimizerHyperparams(
@@ -190,3 +191,7 @@ class Schedule:
         # Each step counts `ema` times the next. The starting weights, which would hold a short run back, do not.
         share = None if train.ema is None else (1 - train.ema) / (1 - train.ema ** (done + 1))
         return Hyperparams(optimizer, weights, progress, share)
+
+
+def schedule_without_data(config: Config) -> Schedule:
+    return Schedule(config, _MANY_CASES, total_steps(config, _MANY_CASES))

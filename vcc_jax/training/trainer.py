@@ -1,175 +1,229 @@
-"""One run's side of the training loop: its state at the start of a stage, and its pauses to validate, log and save."""
+"""`Trainer`: the loop of one run, with its pauses to validate, log and save."""
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import Self
 
 import jax
 import numpy as np
 
 from vcc_jax.batches.batch import DatasetStats
-from vcc_jax.errors import TrainingError
+from vcc_jax.batches.examples import DeviceExamples
+from vcc_jax.configuration.schema import Config
+from vcc_jax.errors import Interrupted, TrainingError
 from vcc_jax.runs.run import STOPPED_EARLY, Run
 from vcc_jax.runtime import hosts
 from vcc_jax.runtime.checkpoint_metadata import RunningMeans, ValidationScores
 from vcc_jax.runtime.devices import Devices
-from vcc_jax.runtime.feature_cache import Loader
 from vcc_jax.runtime.method import Variables
 from vcc_jax.training.data import TrainData
 from vcc_jax.training.loggers.redaction import redacted_settings
-from vcc_jax.training.logs import Line, Logs, StepMetrics
-from vcc_jax.training.packing.packs import Member
+from vcc_jax.training.logs import Line, Logs, Progress, StepMetrics
 from vcc_jax.training.saving import Saver
-from vcc_jax.training.schedule import Due, Schedule, Stage
-from vcc_jax.training.stage_step import StageStep
-from vcc_jax.training.train_step import State
+from vcc_jax.training.schedule import Due, Schedule
+from vcc_jax.training.stage_step import DeviceState, StageStep
+from vcc_jax.training.train_step import State, StepReport
 from vcc_jax.training.validation import log_entries, validate
 
 log = logging.getLogger(__name__)
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
-
-@contextlib.contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """A list that receives Ctrl-C and SIGTERM. A second Ctrl-C stops at once."""
-    received: list[int] = []
-
-    def note(number: int, _frame: object) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    is_main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, note) for number in STOP_SIGNALS if is_main}
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
 
 # Called with the step, and the scores and thresholds by name. It may raise to stop the run, as a pruner does.
 OnValidation = Callable[[int, dict[str, float | None]], None]
 
 
-@dataclasses.dataclass(eq=False)
-class Trainer:
-    run: Run
-    prepared: TrainData
-    plan: Schedule
-    summary: DatasetStats
-    devices: Devices
-    variables: (
-        Variables | None
-    )  # That its next stage starts from. None takes them from the latest checkpoint.
-    on_validation: OnValidation | None = None
+@dataclasses.dataclass(frozen=True, eq=False)
+class RunSpec:
+    """A run that is to be trained, alone or in a pack."""
 
-    def __post_init__(self) -> None:
-        self.method, self.config = self.prepared.method, self.plan.config
-        self.saver = Saver(self.run, self.prepared.criterion)
-        self.metrics = StepMetrics(self.saver.latest_notes.unlogged or RunningMeans())
-        self.logs: Logs | None = None  # Only the writing process has them.
+    config: Config
+    run: Run
+    on_validation: OnValidation | None = None
+    saves_before_callback: bool = False  # So that `on_validation` can open the run's checkpoints.
+
+
+class StopSignals:
+    """Holds Ctrl-C and SIGTERM back, so that a run can finish its step and save. A second Ctrl-C stops at once."""
+
+    def __enter__(self) -> Self:
+        self._received: list[int] = []
+        is_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        self._handlers = {number: signal.signal(number, self._note) for number in numbers}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, _frame: object) -> None:
+        if number == signal.SIGINT and number in self._received:
+            raise KeyboardInterrupt
+        self._received.append(number)
+
+    def agreed(self, at_pause: bool = True) -> int:
+        """The signal that any process has received, or 0. Processes ask each other only where all wait anyway."""
+        if at_pause or jax.process_count() == 1:
+            return hosts.largest(max(self._received, default=0))
+        return 0
+
+    def raise_if_received(self, saved_step: int) -> None:
+        if number := self.agreed():
+            raise Interrupted(f"Stopped and saved at step {saved_step}. The same command resumes.", number)
+
+
+class Trainer:
+    """One run. `fit` trains it alone, and a pack calls `start_stage` and `after_step` from a loop of its own."""
+
+    def __init__(
+        self,
+        spec: RunSpec,
+        data: TrainData,
+        schedule: Schedule,
+        stats: DatasetStats,
+        devices: Devices,
+        variables: Variables | None,
+    ) -> None:
+        self.spec, self.data, self.schedule, self.stats, self.devices = spec, data, schedule, stats, devices
+        self.method, self.config = data.method, schedule.config
+        self.saver = Saver(spec.run, data.monitor)
         self.is_finished = False
-        self._validation_examples: Loader = self.prepared.examples  # Each stage adds its cached features.
+        self._variables = variables  # The next stage starts from these, or else from the latest checkpoint.
+        self._metrics = StepMetrics(self.saver.latest_metadata.unlogged or RunningMeans())
+        self._logs: Logs | None = None  # Only the writing process has them.
 
     def open(self, stack: contextlib.ExitStack) -> None:
-        """`stack` closes the logs, and waits for the checkpoints."""
+        """Opens the logs. `stack` closes them, and waits for the checkpoints."""
         hosts.wait_for_all()  # Every process has seen the same checkpoints before any is written.
         if hosts.is_writer():
-            settings = redacted_settings(self.config, self.prepared.dataset.cases)
-            logs = Logs(self.run, self.saver.saved_step, self.config.train.loggers, settings)
-            self.logs = stack.enter_context(contextlib.closing(logs))
-        stack.callback(self.saver.wait)
+            settings = redacted_settings(self.config, self.data.dataset.cases)
+            logs = Logs(self.spec.run, self.saver.saved_step, self.config.train.loggers, settings)
+            self._logs = stack.enter_context(contextlib.closing(logs))
+        stack.callback(self.saver.close)
 
-    @property
-    def stage(self) -> Stage:
-        """The one that its next step belongs to."""
-        return next(stage for stage in self.plan.stages() if self.saver.saved_step < stage.stop)
+    def fit(self) -> None:
+        """Trains stage after stage, to the end or to a signal."""
+        with StopSignals() as signals, self.method.numerics():
+            while not self.is_finished:
+                signals.raise_if_received(self.saver.saved_step)
+                stage_step = self.next_stage()
+                state = DeviceState(stage_step, self.start_stage(stage_step))
+                progress = Progress(stage_step, self.data.monitor.name)
+                with self.batches(stage_step.steps, state.get().variables) as batches, progress:
+                    for step, batch in enumerate(progress.speed.timed(batches), stage_step.steps.start + 1):
+                        report = state.advance(batch, step - 1)
+                        progress.advance(report)
+                        is_stopping = bool(signals.agreed(any(self.due_after(step))))
+                        self.after_step(step, report, state.get, progress, is_stopping)
+                        if is_stopping or self.is_finished:
+                            break
+                del state  # The next stage needs its memory.
 
-    def next_step(self) -> StageStep:
+    def next_stage(self) -> StageStep:
+        """The step of the stage that follows the latest checkpoint."""
+        done = self.saver.saved_step
+        stage = next(stage for stage in self.schedule.stages() if done < stage.stop)
         with self.method.numerics():
-            return StageStep(self.method, self.plan, self.stage, self.devices, self.summary)
+            return StageStep(self.method, self.schedule, stage, self.devices, self.stats, done)
 
-    def as_member(self, step: StageStep) -> Member:
-        state = self._starting_state(step)
-        self._validation_examples = self.prepared.with_features("validation", step.stage, state.variables)
-        return Member(step, state, range(self.saver.saved_step, step.stage.stop))
+    def start_stage(self, stage_step: StageStep) -> State:
+        """The state to go on from, on the host. Each stage has an optimiser and an average of its own."""
+        self._stage_step, self._stage = stage_step, stage_step.stage
+        if self._variables is not None:
+            state = stage_step.fresh_state(self._variables)
+        elif self.saver.saved_step > self._stage.start:
+            state = self.saver.restore(stage_step.fresh_state(self.method.variable_shapes()))
+        else:
+            is_averaged = self.config.train.ema is not None
+            state = stage_step.fresh_state(
+                self.saver.restore_variables(self.method.variable_shapes(), is_averaged)
+            )
+        self._validation_examples = self.data.with_features("validation", self._stage, state.variables)
+        return state
 
-    def _starting_state(self, step: StageStep) -> State:
-        """Each stage has an optimiser and an average of its own."""
-        if self.variables is not None:
-            return step.fresh_state(self.variables)
-        shapes = self.method.variable_shapes()
-        if self.saver.saved_step > step.stage.start:
-            return self.saver.restore(step.fresh_state(shapes))
-        return step.fresh_state(self.saver.restore_variables(shapes, self.config.train.ema is not None))
+    def batches(
+        self, steps: range, variables: Variables
+    ) -> contextlib.AbstractContextManager[Iterator[DeviceExamples]]:
+        return self.data.batches(self._stage_step, steps, variables)
 
-    def pause(
+    def due_after(self, step: int) -> Due:
+        return self.schedule.due_after(self._stage, step)
+
+    def after_step(
         self,
-        state: Callable[[], State],
-        stage: Stage,
         step: int,
-        due: Due,
-        speeds: Line,
+        report: StepReport,
+        get_state: Callable[[], State],
+        progress: Progress,
         is_stopping: bool,
-    ) -> Line:
-        """Does what is due after `step`, and returns what it has logged."""
+    ) -> None:
+        """Takes in the report of the run's `step`th step, and does what is due then."""
+        if step == self._stage_step.steps.start + 1:
+            self._stage_step.warn_of_idle_terms(report)
+        self._metrics.queue(step, report)
+        if not (any(self.due_after(step)) or is_stopping):
+            return
+        try:
+            progress.show(step, self._pause(step, functools.cache(get_state), progress.rates(), is_stopping))
+        except TrainingError as error:
+            if not self.saver.saved_step:
+                raise
+            raise TrainingError(f"{error} The checkpoint of step {self.saver.saved_step} is kept.") from error
+
+    def _pause(self, step: int, state: Callable[[], State], speeds: Line, is_stopping: bool) -> Line:
+        """Validates, logs and saves as far as that is due. Returns the logged line."""
+        due = self.due_after(step)
         self.saver.raise_failures()
-        self.metrics.fetch()
-        scores = self._validate(state(), stage, step) if due.validation else None
-        stops_early = due.validation and self.plan.is_out_of_patience(self.saver.best_notes.step, step)
+        self._metrics.fetch()
+        scores = self._validate(state(), step) if due.validation else None
+        best_step = self.saver.best_metadata.step
+        stops_early = due.validation and self.schedule.is_out_of_patience(best_step, step)
         line: Line = {}
         if due.log:
-            line = {
-                **self.metrics.unlogged.take(),
-                **self._rate(stage, step),
-                **speeds,
-                **log_entries(scores),
-            }
+            line = {**self._metrics.unlogged.take(), **self._rate(step), **speeds, **log_entries(scores)}
             self._log(step, {**line, STOPPED_EARLY: True} if stops_early else line)
         if due.checkpoint or is_stopping or stops_early:
-            self.saver.save_latest(state(), step, self.metrics.unlogged)
+            self.saver.save_latest(state(), step, self._metrics.unlogged)
         if stops_early:
-            best = f"The best validation {self.saver.criterion.name} was at step {self.saver.best_notes.step}"
+            best = f"The best validation {self.data.monitor.name} was at step {best_step}"
             log.info(f"Stopped early at step {step} (train.patience). {best}.")
-        self.is_finished = stops_early or step == self.plan.steps
-        starts_a_stage = step == stage.stop and not self.is_finished
-        self.variables = jax.tree.map(np.array, state().variables) if starts_a_stage else None
-        if scores and self.on_validation and (self.is_finished or not is_stopping):
-            self.on_validation(step, scores.as_dict())
+
+        self.is_finished = stops_early or step == self.schedule.steps
+        starts_a_stage = step == self._stage.stop and not self.is_finished
+        self._variables = jax.tree.map(np.array, state().variables) if starts_a_stage else None
+        if scores and self.spec.on_validation and (self.is_finished or not is_stopping):
+            if self.spec.saves_before_callback:
+                self.saver.wait()
+            self.spec.on_validation(step, scores.as_dict())
         return line
 
-    def explained(self, error: Exception) -> Exception:
-        """Says what is left of a run that has diverged."""
-        if isinstance(error, TrainingError) and self.saver.saved_step:
-            return TrainingError(f"{error} The checkpoint of step {self.saver.saved_step} is kept.")
-        return error
+    def _rate(self, step: int) -> dict[str, float]:
+        """The rate of the step just taken, or only its factor if the optimiser brings its own."""
+        hyperparams = self.schedule.hyperparams(self._stage, step - 1).optimizer
+        if hyperparams.schedule_factor is not None:
+            return {"schedule_factor": hyperparams.schedule_factor}
+        return {"learning_rate": float(hyperparams.learning_rate)}
 
-    def _rate(self, stage: Stage, step: int) -> dict[str, float]:
-        """Of the step just taken. The rate of an optimiser that brings its own is unknown."""
-        numbers = self.plan.numbers(stage, step - 1).optimizer
-        if numbers.schedule_factor is not None:
-            return {"schedule_factor": numbers.schedule_factor}
-        return {"learning_rate": float(numbers.learning_rate)}
-
-    def _validate(self, state: State, stage: Stage, step: int) -> ValidationScores:
+    def _validate(self, state: State, step: int) -> ValidationScores:
         def placed(array: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
             return array if isinstance(array, jax.Array) else self.devices.replicate(array)
 
-        variables = jax.tree.map(placed, state.average or state.variables)
-        examples = self._validation_examples
-        scores = validate(self.prepared, examples, stage, self.devices, self.summary, variables, step)
-        if stage.stop == self.plan.steps:  # Only the last stage's model predicts.
+        variables, examples = (
+            jax.tree.map(placed, state.average or state.variables),
+            self._validation_examples,
+        )
+        scores = validate(self.data, examples, self._stage, self.devices, self.stats, variables, step)
+        if self._stage.stop == self.schedule.steps:  # Only the last stage's model predicts.
             self.saver.keep_if_best(variables, step, scores)
         return scores
 
     def _log(self, step: int, line: Line) -> None:
-        if self.logs:
-            self.logs.write(
-                step, {"epoch": step / self.plan.steps_per_epoch, **line, "time": int(time.time())}
+        if self._logs:
+            self._logs.write(
+                step, {"epoch": step / self.schedule.steps_per_epoch, **line, "time": int(time.time())}
             )

@@ -1,164 +1,164 @@
-"""The training loop, for one run or a pack. It queues steps, and lets each run pause when it is due to."""
+"""`train_many`: the loop for several runs at once. Each takes the steps that `train` would take for it alone."""
 
 import contextlib
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
-import jax
+from flax.traverse_util import flatten_dict
 
-from vcc_jax.batches.examples import DeviceExamples
-from vcc_jax.errors import Interrupted
+from vcc_jax.layers.context import is_below
+from vcc_jax.records.sources import Data
 from vcc_jax.runtime import hosts
-from vcc_jax.runtime.devices import room_on
+from vcc_jax.runtime.compilation import reusing_traces
+from vcc_jax.runtime.devices import room_on, select_devices
+from vcc_jax.training.data import batches_key
 from vcc_jax.training.logs import Progress
-from vcc_jax.training.packing.keys import sees_same_batches
-from vcc_jax.training.packing.packs import Member, Pack, make_pack
+from vcc_jax.training.packing.packs import Batches, make_pack
+from vcc_jax.training.packing.shared_subgraph import differing
 from vcc_jax.training.stage_step import StageStep
-from vcc_jax.training.trainer import Trainer, deferred_signals
+from vcc_jax.training.train import RunInputs, open_run
+from vcc_jax.training.train_step import State
+from vcc_jax.training.trainer import RunSpec, StopSignals, Trainer
 
 log = logging.getLogger(__name__)
 
-# Called once for each run that ends, with None or with the error that is its alone.
-OnEnd = Callable[[Trainer, Exception | None], None]
 
+def train_many(
+    specs: Sequence[RunSpec], data: Data, devices: int | None = None
+) -> Generator[tuple[RunSpec, Exception | None], None, None]:
+    """Trains or resumes runs, in one step where they can share it. Close it if you leave it early.
 
-class _TooLarge(Exception):
-    def __init__(self, fitting: int) -> None:
-        self.fitting = fitting
+    It yields each run once that is saved and unlocked, with any error of its own. An error of all is raised.
+    """
+    chosen, inputs = select_devices(devices), RunInputs(data)
+    with reusing_traces(), contextlib.ExitStack() as everything:
+        stacks = {spec: everything.enter_context(contextlib.ExitStack()) for spec in specs}
 
-
-def train_together(trainees: Sequence[Trainer], on_end: OnEnd) -> None:
-    """Each takes the steps that it would take alone. What goes wrong with all of them is raised."""
-    waiting, most = list(trainees), len(trainees)
-
-    def end(trainee: Trainer, error: Exception | None) -> None:
-        waiting.remove(trainee)
-        on_end(trainee, error)
-
-    with deferred_signals() as signals:
-        while waiting:
-            steps = {trainee: trainee.next_step() for trainee in waiting}
-            alike = [
-                (trainee, step) for trainee, step in steps.items() if step.can_pack_with(steps[waiting[0]])
-            ]
+        def closed(spec: RunSpec, error: Exception | None) -> tuple[RunSpec, Exception | None]:
             try:
-                with waiting[0].method.numerics():
-                    _Stage(dict(alike[:most]), end, signals).train()
-            except _TooLarge as refusal:
-                most = refusal.fitting
-                log.info(f"The memory has room for {most} of these trials at a time.")
-                continue
-            if waiting and (signal := hosts.largest(max(signals, default=0))):
-                step = waiting[0].saver.saved_step
-                raise Interrupted(f"Stopped and saved at step {step}. The same command resumes.", signal)
+                stacks[spec].close()
+            except Exception as failed_save:
+                return spec, failed_save
+            return spec, error
 
-
-class _Stage:
-    """Takes runs that share a compiled step to the ends of their stages, or to a signal."""
-
-    def __init__(self, steps: dict[Trainer, StageStep], end: OnEnd, signals: list[int]) -> None:
-        self._trainees, self._steps = list(steps), list(steps.values())
-        self._end, self._signals = end, signals
-        self._courses = [range(one.saver.saved_step, step.stage.stop) for one, step in steps.items()]
-        self._running = list(range(len(steps)))  # The lanes.
-
-    def train(self) -> None:
-        first = self._trainees[0]
-        name, longest = self._steps[0].stage.name, max(self._courses, key=len)
-        progress = Progress(name, longest, first.plan, first.saver.criterion.name, len(self._trainees))
-        with contextlib.ExitStack() as stack:
-            pack, streams = self._start(stack)
-            stack.enter_context(progress)
-            for offset, batches in enumerate(progress.speed.timed(streams)):
-                results = pack.advance(batches, offset)
-                if offset == 0:
-                    self._steps[0].warn_of_idle_terms()
-                for lane, result in results.items():
-                    self._trainees[lane].metrics.queue(self._courses[lane][offset] + 1, result)
-                progress.advance(result.metrics["loss"])
-                self._pause(pack, offset, progress)
-
-    def _start(self, stack: contextlib.ExitStack) -> tuple[Pack, Iterator[dict[int, DeviceExamples]]]:
-        members = [one.as_member(step) for one, step in zip(self._trainees, self._steps, strict=True)]
-        leaders = self._leaders(members)
-        streams = {}
-        for leader in set(leaders):
-            steps = max(
-                (own.steps for own, to in zip(members, leaders, strict=True) if to == leader), key=len
-            )
-            step, state, _ = members[leader]
-            streams[leader] = stack.enter_context(
-                self._trainees[leader].prepared.batches(step, steps, state.variables)
-            )
-
-        def each_steps_batches() -> Iterator[dict[int, DeviceExamples]]:
-            while self._running:
-                loaded = {
-                    leader: next(streams[leader]) for leader in {leaders[lane] for lane in self._running}
-                }
-                yield {lane: loaded[leaders[lane]] for lane in self._running}
-
-        batches = each_steps_batches()
-        first = next(batches)
-        pack = make_pack(members, first[0], shares_batches=len(streams) == 1)
-        if len(members) > 1:
-            self._require_room(pack, first[0])
-            # A few parameters that no gradient reaches are always common, and not worth a word.
-            shared = (
-                f", and {pack.common_share:.0%} of their parameters are common"
-                if pack.common_share > 0.1
-                else ""
-            )
-            loading = "share their batches" if len(streams) == 1 else "load their own batches"
-            log.info(f"{len(members)} trials train as a pack. They {loading}{shared}.")
-        return pack, itertools.chain([first], batches)
-
-    def _leaders(self, members: Sequence[Member]) -> list[int]:
-        """For each lane, the first one that sees the same batches."""
-        lanes = range(len(members))
-        return [
-            next(
-                other for other in lanes if other == lane or sees_same_batches(members[lane], members[other])
-            )
-            for lane in lanes
-        ]
-
-    def _require_room(self, pack: Pack, examples: DeviceExamples) -> None:
-        room = room_on([pack.devices.all[place] for place in pack.devices.local])
-        if (fitting := pack.runs_that_fit(examples, room)) < len(self._trainees):
-            raise _TooLarge(max(1, fitting))
-
-    def _agreed_signal(self, is_due: bool) -> int:
-        """All processes must stop at the same step, so they ask each other only where all wait anyway."""
-        if is_due or jax.process_count() == 1:
-            return hosts.largest(max(self._signals, default=0))
-        return 0
-
-    def _pause(self, pack: Pack, offset: int, progress: Progress) -> None:
-        taken = {lane: self._courses[lane][offset] + 1 for lane in self._running}
-        dues = {
-            lane: self._trainees[lane].plan.due_after(self._steps[lane].stage, taken[lane]) for lane in taken
-        }
-        is_stopping = bool(self._agreed_signal(any(map(any, dues.values()))))
-        pausing = [lane for lane, due in dues.items() if any(due) or is_stopping]
-        if not pausing:
-            return
-        speeds = progress.rates()  # Before validation, whose time is not training's.
-        for lane in pausing:
-            trainee, stage, step = self._trainees[lane], self._steps[lane].stage, taken[lane]
-            state = functools.cache(functools.partial(pack.state, lane))
+        waiting = []
+        for spec in specs:
             try:
-                line = trainee.pause(state, stage, step, dues[lane], speeds, is_stopping)
+                trainer = open_run(spec, inputs, chosen, stacks[spec])
             except Exception as error:
-                self._running.remove(lane)
-                self._end(trainee, trainee.explained(error))
+                yield closed(spec, error)
                 continue
-            if line and lane == pausing[0]:
-                progress.show(step, line)
-            if trainee.is_finished or step == stage.stop or is_stopping:
-                self._running.remove(lane)
-            if trainee.is_finished:
-                self._end(trainee, None)
-        progress.speed.restart()
+            if trainer:
+                waiting.append(trainer)
+            else:
+                yield closed(spec, None)
+        del inputs  # It holds the starting weights.
+
+        signals, most = everything.enter_context(StopSignals()), len(waiting)
+        while waiting:
+            signals.raise_if_received(waiting[0].saver.saved_step)
+            steps = {trainer: trainer.next_stage() for trainer in waiting}
+            alike = [trainer for trainer in waiting if steps[trainer].can_pack_with(steps[waiting[0]])][:most]
+            with waiting[0].method.numerics(), contextlib.ExitStack() as stack:
+                stage = _PackedStage(alike, [steps[trainer] for trainer in alike], stack)
+                if (fitting := stage.runs_that_fit()) < len(alike):
+                    most = fitting
+                    log.info(f"The memory has room for {most} of these trials at a time.")
+                else:
+                    for trainer, failure in stage.train(signals):
+                        waiting.remove(trainer)
+                        yield closed(trainer.spec, failure)
+            del stage  # The next pack needs its memory.
+    hosts.wait_for_all()  # Until the writer has saved.
+
+
+class _PackedStage:
+    """Runs that share a compiled step, on their way to the ends of their stages. `stack` closes their batches."""
+
+    def __init__(self, trainers: list[Trainer], steps: list[StageStep], stack: contextlib.ExitStack) -> None:
+        self._trainers, self._steps = trainers, steps
+        self._running = list(range(len(trainers)))  # The lanes.
+        self._progress = stack.enter_context(Progress(max(steps, key=lambda step: len(step.steps))))
+        self._states = [trainer.start_stage(step) for trainer, step in zip(trainers, steps, strict=True)]
+        # Each lane reads the batches of the first lane that sees the same ones.
+        self._leaders = [
+            next(other for other in self._running if other == lane or self._see_same_batches(lane, other))
+            for lane in self._running
+        ]
+        self._streams = {}
+        for leader in set(self._leaders):
+            longest = max(
+                (steps[lane].steps for lane in self._running if self._leaders[lane] == leader), key=len
+            )
+            batches = trainers[leader].batches(longest, self._states[leader].variables)
+            self._streams[leader] = stack.enter_context(batches)
+        self._first = next(self._batches())
+        self._pack = make_pack(steps, self._states, self._first[0], shares_batches=len(self._streams) == 1)
+
+    def _see_same_batches(self, *lanes: int) -> bool:
+        first, second = (self._steps[lane] for lane in lanes)
+        if first.steps.start != second.steps.start:
+            return False
+        if batches_key(first.schedule.config) != batches_key(second.schedule.config):
+            return False
+        # Batches may hold the cached features of frozen parts, which must then be the same too.
+        if not first.stage.freeze or first.program.augmentations:
+            return True
+        return not any(differing([_frozen(self._steps[lane], self._states[lane]) for lane in lanes]))
+
+    def _batches(self) -> Iterator[Batches]:
+        while self._running:
+            leaders = {self._leaders[lane] for lane in self._running}
+            loaded = {leader: next(self._streams[leader]) for leader in leaders}
+            yield {lane: loaded[self._leaders[lane]] for lane in self._running}
+
+    def runs_that_fit(self) -> int:
+        """How many runs the memory has room for. One is always tried."""
+        if len(self._trainers) == 1:
+            return 1
+        room = room_on(list(self._pack.devices.local_mesh.devices))
+        return max(1, self._pack.runs_that_fit(self._first[0], room))
+
+    def train(self, signals: StopSignals) -> Iterator[tuple[Trainer, Exception | None]]:
+        """Yields the runs that finish or fail. The others are left at the end of their stage, or at a signal."""
+        self._describe()
+        self._pack.place(self._states)
+        del self._states
+        every_batch = itertools.chain([self._first], self._batches())
+        for offset, batches in enumerate(self._progress.speed.timed(every_batch)):
+            reports = self._pack.advance(batches, offset)
+            self._progress.advance(reports[self._running[-1]])
+            taken = {lane: self._steps[lane].steps[offset] + 1 for lane in self._running}
+            at_pause = any(any(self._trainers[lane].due_after(step)) for lane, step in taken.items())
+            is_stopping = bool(signals.agreed(at_pause))
+            for lane, step in taken.items():
+                trainer, get_state, failure = (
+                    self._trainers[lane],
+                    functools.partial(self._pack.state, lane),
+                    None,
+                )
+                try:
+                    trainer.after_step(step, reports[lane], get_state, self._progress, is_stopping)
+                except Exception as error:
+                    failure = error
+                if failure or trainer.is_finished or is_stopping or step == self._steps[lane].stage.stop:
+                    self._running.remove(lane)
+                if failure or trainer.is_finished:
+                    yield trainer, failure
+
+    def _describe(self) -> None:
+        if len(self._trainers) == 1:
+            return
+        sharing = "share their batches" if len(self._streams) == 1 else "load their own batches"
+        # A few parameters that no gradient reaches are always shared, and not worth a word.
+        if self._pack.shared_fraction > 0.1:
+            sharing += f", and {self._pack.shared_fraction:.0%} of their parameters are common"
+        log.info(f"{len(self._trainers)} trials train as a pack. They {sharing}.")
+
+
+def _frozen(step: StageStep, state: State) -> object:
+    """All that a run's cached features depend on besides the data."""
+    variables = sorted(flatten_dict(state.variables).items())
+    return [array for path, array in variables if is_below(path[1:], step.stage.freeze)], step.model_numbers

@@ -1,14 +1,12 @@
-"""A pack holds the states of one or more runs on the devices, and takes their steps together.
+"""A pack holds the states of several runs on the devices, and takes their steps together.
 
-A CPU is busy with one run, so it does the common work once and then loops over the runs. An accelerator has
-room to spare, and takes all runs in each launch.
+A CPU is busy with one run, so it does the shared work once and then loops over the runs. An accelerator has
+room to spare, and takes all runs in each launch. A run's place in its pack is its *lane*.
 """
 
 import abc
-import dataclasses
-import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -17,289 +15,178 @@ import numpy as np
 
 from vcc_jax.batches.examples import DeviceExamples
 from vcc_jax.ops.platform import uses_cpu_kernels
-from vcc_jax.runtime.devices import AXIS, bytes_in, scratch_bytes
-from vcc_jax.runtime.executables import Executable, Signature
+from vcc_jax.runtime.compilation import Executable, Signature, traced_once
+from vcc_jax.runtime.devices import bytes_in, scratch_bytes
 from vcc_jax.training.fusion import FusedArrays
-from vcc_jax.training.packing.shared_subgraph import Leaves, SharedSubgraph, differing, differing_args
-from vcc_jax.training.stage_step import StageStep
-from vcc_jax.training.train_step import Metrics, State, StepArgs, TrainStep
+from vcc_jax.training.packing.shared_subgraph import SharedSubgraph, differing, differing_args
+from vcc_jax.training.stage_step import DeviceState, Leaves, StageStep, fused_step, pmap_step
+from vcc_jax.training.train_step import State, StepArgs, StepReport, TrainStep
 
-# Each is made from shapes alone, and is kept for later runs of this process.
-
-
-_KEPT = 8
+Batches = Mapping[int, DeviceExamples]  # By lane. A run that has left its pack has none.
 
 
-def _executable(
-    function: Callable[..., object],
-    program: TrainStep,
-    purpose: str,
-    form: object,
-    out_axes: tuple[None, int] | None = None,
-) -> Executable:
-    """`function` takes the state, whose memory it reuses, then what each device has, then what all have."""
-    options = None
-    if program.remat and program.devices.are_cpus:
-        from vcc_jax.runtime.devices import KEEP_REMAT_BARRIERS
-
-        options = KEEP_REMAT_BARRIERS
-    devices = program.devices.all
-    mapped = jax.pmap(
-        function, AXIS, in_axes=(None, 0, None), out_axes=out_axes, devices=devices, donate_argnums=0
-    )
-    return Executable(mapped, devices, purpose, (purpose, program, form), program.reached, options)
+def _split(leaves: Sequence[object], is_per_trial: Sequence[bool]) -> tuple[list, list]:
+    """The per-trial leaves and the shared ones."""
+    is_shared = [not flag for flag in is_per_trial]
+    return list(itertools.compress(leaves, is_per_trial)), list(itertools.compress(leaves, is_shared))
 
 
-class Single(NamedTuple):
-    joining: FusedArrays
-    step: Executable
-
-    def stand_ins(self, state: Signature) -> Leaves:
-        """For the step's first argument."""
-        return jax.eval_shape(self.joining.join, jax.tree.leaves(state.stand_ins()))
-
-
-@functools.lru_cache(maxsize=_KEPT)
-def single(program: TrainStep, state: Signature, joins: bool) -> Single:
-    leaves = jax.tree.leaves_with_path(state.stand_ins())
-    joining = FusedArrays.of_state(leaves) if joins else FusedArrays([None] * len(leaves))
-
-    def train_step(joined: Leaves, examples: DeviceExamples, extras: StepArgs) -> tuple[object, Metrics]:
-        new, metrics = program.train_step(state.structure.unflatten(joining.part(joined)), examples, extras)
-        return joining.join(jax.tree.leaves(new)), metrics
-
-    return Single(joining, _executable(train_step, program, "the training step", (str(state), joins)))
-
-
-class Cut(NamedTuple):
-    is_own: list[bool]  # For each leaf of the state.
-    common: Executable
-    own: Executable
-
-
-@functools.lru_cache(maxsize=_KEPT)
-def cut(program: TrainStep, arguments: Signature, differs: tuple[bool, ...]) -> Cut:
-    sharing, form = SharedSubgraph(program, arguments.stand_ins(), differs), (str(arguments), differs)
-    return Cut(
-        sharing.is_own,
-        _executable(sharing.common_part(), program, "the pack's common work", form, out_axes=(None, 0)),
-        _executable(sharing.own_part(), program, "each trial's own work", form),
-    )
-
-
-class Vectorised(NamedTuple):
-    is_own: list[bool]
-    common: FusedArrays
-    own: FusedArrays  # Its arrays have a first axis for the runs, as have the metrics.
-    step: Executable
-
-    def stand_ins(self, state: Signature, lanes: int) -> tuple[Leaves, Leaves]:
-        """For the step's first argument."""
-        own, common = own_and_common(jax.tree.leaves(state.stand_ins()), self.is_own)
-        own, common = jax.eval_shape(self.own.join, own), jax.eval_shape(self.common.join, common)
-        return [like.update(shape=(lanes, *like.shape)) for like in own], common
-
-
-def own_and_common(leaves: Sequence[object], is_own: Sequence[bool]) -> tuple[list, list]:
-    is_common = [not flag for flag in is_own]
-    return list(itertools.compress(leaves, is_own)), list(itertools.compress(leaves, is_common))
-
-
-def merged(own: Sequence[object], common: Sequence[object], is_own: Sequence[bool]) -> list:
-    """Undoes `own_and_common`."""
-    sources = {True: iter(own), False: iter(common)}
-    return [next(sources[flag]) for flag in is_own]
-
-
-@functools.lru_cache(maxsize=_KEPT)
-def vectorised(program: TrainStep, arguments: Signature, differs: tuple[bool, ...]) -> Vectorised:
-    """vmap leaves alone what depends on no mapped input, so the common work is done once here too."""
-    sharing = SharedSubgraph(program, arguments.stand_ins(), differs)
-    whole, is_own = sharing.whole(), sharing.is_own
-    given_differs = differs[len(is_own) :]
-    state = jax.tree.leaves_with_path(arguments.stand_ins()[0])
-    own_joining, common_joining = map(FusedArrays.of_state, own_and_common(state, is_own))
-
-    def of_one_run(own: Leaves, common: Leaves, given: Leaves) -> tuple[object, Metrics]:
-        new, metrics = whole(merged(own_joining.part(own), common_joining.part(common), is_own), given)
-        new_own, new_common = own_and_common(new, is_own)
-        return (own_joining.join(new_own), common_joining.join(new_common)), metrics
-
-    def train_step(
-        state: tuple[Leaves, Leaves], batches: list[DeviceExamples], extras: list[StepArgs]
-    ) -> tuple[object, Metrics]:
-        by_leaf = zip(*map(jax.tree.leaves, zip(batches, extras, strict=True)), strict=True)
-        given = [
-            jnp.stack(each) if flag else each[0] for each, flag in zip(by_leaf, given_differs, strict=True)
-        ]
-        axes = [0 if flag else None for flag in given_differs]
-        return jax.vmap(of_one_run, (0, None, axes), ((0, None), 0), axis_size=len(extras))(*state, given)
-
-    step = _executable(train_step, program, "the pack's training step", (str(arguments), differs))
-    return Vectorised(is_own, common_joining, own_joining, step)
-
-
-Batches = Mapping[
-    int, DeviceExamples
-]  # By lane, which is a run's place in its pack. One that has left has none.
-
-
-class Member(NamedTuple):
-    step: StageStep
-    state: State  # On the host.
-    steps: range  # That it is to take.
-
-
-@dataclasses.dataclass(frozen=True)
-class Result:
-    """One run's metrics of one step, still on the devices."""
-
-    metrics: Metrics
-    lane: int | tuple[()] = ()  # The index of its own numbers in the arrays.
+def _merge(per_trial: Sequence[object], shared: Sequence[object], is_per_trial: Sequence[bool]) -> list:
+    """The leaves that `_split` was given."""
+    sources = {True: iter(per_trial), False: iter(shared)}
+    return [next(sources[flag]) for flag in is_per_trial]
 
 
 class Pack(abc.ABC):
-    """Call it within `method.numerics()`. Its states go to the devices with the first step."""
+    """Runs that share a compiled step. Call it within `method.numerics()`, and `place` it before its first step."""
 
-    def __init__(self, members: Sequence[Member]) -> None:
-        self._steps = [(member.step, member.steps) for member in members]
-        self._waiting = [jax.tree.leaves(member.state) for member in members]
-        self._layout = Signature.of(members[0].state)
-        self.program, self.devices = members[0].step.program, members[0].step.devices
-        self.common_share = 0.0  # Of the parameters.
+    def __init__(self, steps: Sequence[StageStep], state: Signature) -> None:
+        self.steps, self.program, self.devices = steps, steps[0].program, steps[0].devices
+        self._signature = state
+        self._is_per_trial = [True] * len(state.leaves)
 
-    def advance(self, batches: Batches, offset: int) -> dict[int, Result]:
-        """Queues the step that follows `offset` earlier ones, for each run that is given a batch."""
-        if self._waiting:
-            self._place(self._waiting)
-            self._waiting = []
-        return self._advance(batches, {lane: self._extras(lane, offset) for lane in batches})
+    @abc.abstractmethod
+    def place(self, states: Sequence[State]) -> None:
+        """Sends the runs' states to the devices."""
 
+    @abc.abstractmethod
+    def advance(self, batches: Batches, offset: int) -> dict[int, StepReport]:
+        """Queues the step that follows `offset` earlier ones of this pack, for each run that is given a batch."""
+
+    @abc.abstractmethod
     def state(self, lane: int) -> State:
-        """It is valid until the next step, which reuses its memory."""
-        return self._layout.structure.unflatten(self._waiting[lane] if self._waiting else self._leaves(lane))
-
-    def runs_that_fit(self, examples: DeviceExamples, room: float) -> int:
-        """By the compiler's figures, and with room for a copy of each run's state while it is saved."""
-        fixed, for_each = self._bytes_needed(examples)
-        return int((room - fixed) / (for_each + bytes_in(self._layout.stand_ins())))
-
-    def _extras(self, lane: int, offset: int) -> StepArgs:
-        step, steps = self._steps[lane]
-        return step.extras(steps[offset])
-
-    def _note_sharing(self, is_own: Sequence[bool]) -> None:
-        params = jax.tree.leaves(self._layout.stand_ins().params)  # They are the state's first leaves.
-        self.common_share = bytes_in(own_and_common(params, is_own)[1]) / bytes_in(params)
-
-    @abc.abstractmethod
-    def _place(self, states: list[list]) -> None: ...
-
-    @abc.abstractmethod
-    def _advance(self, batches: Batches, extras: Mapping[int, StepArgs]) -> dict[int, Result]: ...
-
-    @abc.abstractmethod
-    def _leaves(self, lane: int) -> list: ...
+        """One run's state, which is valid until the next step reuses its memory."""
 
     @abc.abstractmethod
     def _bytes_needed(self, examples: DeviceExamples) -> tuple[float, float]:
-        """For the pack as a whole, and for each run."""
+        """The memory that the pack needs as a whole, and for each run."""
+
+    def runs_that_fit(self, examples: DeviceExamples, room: float) -> int:
+        """How many runs have room by the compiler's figures, each with a copy of its state while that is saved."""
+        fixed, for_each = self._bytes_needed(examples)
+        return int((room - fixed) / (for_each + bytes_in(self._signature.abstract_values())))
+
+    @property
+    def shared_fraction(self) -> float:
+        """The fraction of the parameters that all runs share."""
+        params = jax.tree.leaves(
+            self._signature.abstract_values().params
+        )  # They are the state's first leaves.
+        return bytes_in(_split(params, self._is_per_trial)[1]) / bytes_in(params)
+
+    def _args(self, lane: int, offset: int) -> StepArgs:
+        return self.steps[lane].args(self.steps[lane].steps[offset])
+
+    def _abstract_parts(self) -> tuple[list, list]:
+        return _split(jax.tree.leaves(self._signature.abstract_values()), self._is_per_trial)
 
 
 class SequentialPack(Pack):
-    """A single run or, on a CPU, runs that have no work in common."""
+    """A pack of one, or on a CPU one of runs that have no work in common."""
 
-    def __init__(self, members: Sequence[Member]) -> None:
-        super().__init__(members)
-        self._form = single(self.program, self._layout, joins=not uses_cpu_kernels())
+    def place(self, states: Sequence[State]) -> None:
+        self._states = [DeviceState(step, state) for step, state in zip(self.steps, states, strict=True)]
+
+    def advance(self, batches: Batches, offset: int) -> dict[int, StepReport]:
+        return {
+            lane: self._states[lane].advance(examples, self.steps[lane].steps[offset])
+            for lane, examples in batches.items()
+        }
+
+    def state(self, lane: int) -> State:
+        return self._states[lane].get()
 
     def compiled(self, examples: DeviceExamples) -> jax.stages.Compiled:
-        return self._form.step.compiled(self._form.stand_ins(self._layout), examples, self._extras(0, 0))
-
-    def _place(self, states: list[list]) -> None:
-        self._states = [self.devices.replicate(self._form.joining.join(state)) for state in states]
-
-    def _advance(self, batches: Batches, extras: Mapping[int, StepArgs]) -> dict[int, Result]:
-        results = {}
-        for lane, examples in batches.items():
-            self._states[lane], metrics = self._form.step(self._states[lane], examples, extras[lane])
-            results[lane] = Result(metrics)
-        return results
-
-    def _leaves(self, lane: int) -> list:
-        return self._form.joining.part_outside_jit(self._states[lane])
+        fused, train_step = fused_step(self.program, self._signature)
+        return train_step.compiled(
+            jax.eval_shape(fused.stack, self._abstract_parts()[0]), examples, self._args(0, 0)
+        )
 
     def _bytes_needed(self, examples: DeviceExamples) -> tuple[float, float]:
-        return scratch_bytes(self.compiled(examples)), bytes_in(self._layout.stand_ins())
+        return scratch_bytes(self.compiled(examples)), bytes_in(self._signature.abstract_values())
+
+
+@traced_once
+def _split_step(
+    program: TrainStep, arguments: Signature, differs: tuple[bool, ...]
+) -> tuple[list[bool], Executable, Executable]:
+    """Which of the state's leaves are per-trial, the shared part of the step, and its per-trial part."""
+    graph = SharedSubgraph(program, arguments.abstract_values(), differs)
+    shared = pmap_step(graph.shared_part(), program, "the pack's shared work", out_axes=(None, 0))
+    return graph.is_per_trial, shared, pmap_step(graph.per_trial_part(), program, "each trial's own work")
 
 
 class SplitPack(Pack):
-    """Runs on a CPU that see the same batches."""
+    """Runs on a CPU that see the same batches. Their shared work is done once, and the rest run by run."""
 
-    def __init__(self, members: Sequence[Member], arguments: Signature, differs: tuple[bool, ...]) -> None:
-        super().__init__(members)
-        self._cut = cut(self.program, arguments, differs)
-        self._note_sharing(self._cut.is_own)
-
-    def _place(self, states: list[list]) -> None:
-        parts = [own_and_common(state, self._cut.is_own) for state in states]
-        self._own = [self.devices.replicate(own) for own, _ in parts]
-        self._common = self.devices.replicate(parts[0][1])
-
-    def _advance(self, batches: Batches, extras: Mapping[int, StepArgs]) -> dict[int, Result]:
-        first, results = min(batches), {}
-        self._common, handed_on = self._cut.common(self._common, batches[first], extras[first])
-        for lane, examples in batches.items():
-            self._own[lane], metrics = self._cut.own(
-                self._own[lane], (handed_on, examples), (extras[lane], self._common)
-            )
-            results[lane] = Result(metrics)
-        return results
-
-    def _leaves(self, lane: int) -> list:
-        return merged(self._own[lane], self._common, self._cut.is_own)
-
-    def _bytes_needed(self, examples: DeviceExamples) -> tuple[float, float]:
-        own, common = own_and_common(jax.tree.leaves(self._layout.stand_ins()), self._cut.is_own)
-        extras = self._extras(0, 0)
-        first = self._cut.common.compiled(common, examples, extras)
-        handed_on = Signature.of(first.out_info[1]).stand_ins()
-        second = self._cut.own.compiled(own, (handed_on, examples), (extras, common))
-        fixed = bytes_in(common) + max(scratch_bytes(first), scratch_bytes(second) + bytes_in(handed_on))
-        return fixed, bytes_in(own)
-
-
-class VmapPack(Pack):
-    """Runs on an accelerator. One that has left keeps its lane, which computes on another's inputs unread."""
-
-    def __init__(self, members: Sequence[Member], arguments: Signature, differs: tuple[bool, ...]) -> None:
-        super().__init__(members)
-        self._form = vectorised(self.program, arguments, differs)
-        self._note_sharing(self._form.is_own)
-
-    def _place(self, states: list[list]) -> None:
-        parts = [own_and_common(state, self._form.is_own) for state in states]
-        by_array = zip(*(self._form.own.join(own) for own, _ in parts), strict=True)
-        own = [self.devices.replicate(np.stack(lanes)) for lanes in by_array]
-        self._state = own, self.devices.replicate(self._form.common.join(parts[0][1]))
-
-    def _advance(self, batches: Batches, extras: Mapping[int, StepArgs]) -> dict[int, Result]:
-        sources = [lane if lane in batches else min(batches) for lane in range(len(self._steps))]
-        self._state, metrics = self._form.step(
-            self._state, [batches[lane] for lane in sources], [extras[lane] for lane in sources]
+    def __init__(self, steps: Sequence[StageStep], arguments: Signature, differs: tuple[bool, ...]) -> None:
+        super().__init__(steps, Signature.of(arguments.abstract_values()[0]))
+        self._is_per_trial, self._shared_step, self._trial_step = _split_step(
+            self.program, arguments, differs
         )
-        return {lane: Result(metrics, lane) for lane in batches}
 
-    def _leaves(self, lane: int) -> list:
-        own, common = self._state
-        of_lane = self._form.own.part_outside_jit(_rows_at(own, lane))
-        return merged(of_lane, self._form.common.part_outside_jit(common), self._form.is_own)
+    def place(self, states: Sequence[State]) -> None:
+        parts = [_split(jax.tree.leaves(state), self._is_per_trial) for state in states]
+        self._per_trial = [self.devices.replicate(per_trial) for per_trial, _ in parts]
+        self._shared = self.devices.replicate(parts[0][1])
+
+    def advance(self, batches: Batches, offset: int) -> dict[int, StepReport]:
+        first, reports = min(batches), {}
+        self._shared, handed_on = self._shared_step(self._shared, batches[first], self._args(first, offset))
+        for lane, examples in batches.items():
+            self._per_trial[lane], reports[lane] = self._trial_step(
+                self._per_trial[lane], (handed_on, examples), (self._args(lane, offset), self._shared)
+            )
+        return reports
+
+    def state(self, lane: int) -> State:
+        return self._signature.structure.unflatten(
+            _merge(self._per_trial[lane], self._shared, self._is_per_trial)
+        )
 
     def _bytes_needed(self, examples: DeviceExamples) -> tuple[float, float]:
-        lanes = len(self._steps)
-        state = self._form.stand_ins(self._layout, lanes)
-        compiled = self._form.step.compiled(state, [examples] * lanes, [self._extras(0, 0)] * lanes)
-        return bytes_in(state[1]), (bytes_in(state[0]) + scratch_bytes(compiled)) / lanes
+        (per_trial, shared), args = self._abstract_parts(), self._args(0, 0)
+        first = self._shared_step.compiled(shared, examples, args)
+        handed_on = Signature.of(first.out_info[1]).abstract_values()
+        second = self._trial_step.compiled(per_trial, (handed_on, examples), (args, shared))
+        scratch = max(scratch_bytes(first), scratch_bytes(second) + bytes_in(handed_on))
+        return bytes_in(shared) + scratch, bytes_in(per_trial)
+
+
+class _VmapStep(NamedTuple):
+    is_per_trial: list[bool]
+    per_trial: FusedArrays  # Its arrays have a first axis for the lanes, as have the metrics.
+    shared: FusedArrays
+    train_step: Executable
+
+
+@traced_once
+def _vmap_step(program: TrainStep, arguments: Signature, differs: tuple[bool, ...]) -> _VmapStep:
+    """The step for all lanes at once. vmap leaves alone what depends on no mapped input, so that runs once."""
+    graph = SharedSubgraph(program, arguments.abstract_values(), differs)
+    whole, is_per_trial = graph.whole(), graph.is_per_trial
+    given_differs = differs[len(is_per_trial) :]
+    state = jax.tree.leaves_with_path(arguments.abstract_values()[0])
+    fused_per_trial, fused_shared = map(FusedArrays.of_state, _split(state, is_per_trial))
+
+    def one_lane(per_trial: Leaves, shared: Leaves, given: Leaves) -> tuple[object, StepReport]:
+        old = _merge(fused_per_trial.unstack(per_trial), fused_shared.unstack(shared), is_per_trial)
+        new, report = whole(old, given)
+        per_trial, shared = _split(new, is_per_trial)
+        return (fused_per_trial.stack(per_trial), fused_shared.stack(shared)), report
+
+    def train_step(
+        state: tuple[Leaves, Leaves], batches: list[DeviceExamples], args: list[StepArgs]
+    ) -> tuple[object, StepReport]:
+        by_leaf = zip(*map(jax.tree.leaves, zip(batches, args, strict=True)), strict=True)
+        given = [
+            jnp.stack(lanes) if flag else lanes[0] for lanes, flag in zip(by_leaf, given_differs, strict=True)
+        ]
+        axes = [0 if flag else None for flag in given_differs]
+        return jax.vmap(one_lane, (0, None, axes), ((0, None), 0), axis_size=len(args))(*state, given)
+
+    executable = pmap_step(train_step, program, "the pack's training step")
+    return _VmapStep(is_per_trial, fused_per_trial, fused_shared, executable)
 
 
 @jax.jit
@@ -307,15 +194,60 @@ def _rows_at(arrays: list[jax.Array], row: int) -> list[jax.Array]:
     return [array[row] for array in arrays]
 
 
-def make_pack(members: Sequence[Member], examples: DeviceExamples, shares_batches: bool) -> Pack:
-    """`examples` is any of their batches. With `shares_batches`, all runs are always given the same one."""
-    if len(members) == 1 or (uses_cpu_kernels() and not shares_batches):
-        return SequentialPack(members)
-    steps, states, courses = zip(*members, strict=True)
-    differs = (
-        *differing(states),
-        *[not shares_batches] * len(jax.tree.leaves(examples)),
-        *differing_args(steps, courses),
-    )
-    arguments = Signature.of((states[0], examples, steps[0].extras(courses[0].start)))
-    return (SplitPack if uses_cpu_kernels() else VmapPack)(members, arguments, differs)
+class VmapPack(Pack):
+    """Runs on an accelerator. The lane of a run that has left computes on another's inputs, and nobody reads it."""
+
+    def __init__(self, steps: Sequence[StageStep], arguments: Signature, differs: tuple[bool, ...]) -> None:
+        super().__init__(steps, Signature.of(arguments.abstract_values()[0]))
+        self._step = _vmap_step(self.program, arguments, differs)
+        self._is_per_trial = self._step.is_per_trial
+
+    def place(self, states: Sequence[State]) -> None:
+        parts = [_split(jax.tree.leaves(state), self._is_per_trial) for state in states]
+        by_array = zip(*(self._step.per_trial.stack(per_trial) for per_trial, _ in parts), strict=True)
+        per_trial = [self.devices.replicate(np.stack(lanes)) for lanes in by_array]
+        self._state = per_trial, self.devices.replicate(self._step.shared.stack(parts[0][1]))
+
+    def advance(self, batches: Batches, offset: int) -> dict[int, StepReport]:
+        sources = [lane if lane in batches else min(batches) for lane in range(len(self.steps))]
+        self._state, report = self._step.train_step(
+            self._state, [batches[lane] for lane in sources], [self._args(lane, offset) for lane in sources]
+        )
+        return {lane: report.replace(lane=lane) for lane in batches}
+
+    def state(self, lane: int) -> State:
+        per_trial = self._step.per_trial.unstack_on_host(_rows_at(self._state[0], lane))
+        shared = self._step.shared.unstack_on_host(self._state[1])
+        return self._signature.structure.unflatten(_merge(per_trial, shared, self._is_per_trial))
+
+    def _abstract_arguments(self, examples: DeviceExamples) -> tuple[tuple[Leaves, Leaves], list, list]:
+        lanes, (per_trial, shared) = len(self.steps), self._abstract_parts()
+        per_trial = jax.eval_shape(self._step.per_trial.stack, per_trial)
+        state = (
+            [like.update(shape=(lanes, *like.shape)) for like in per_trial],
+            jax.eval_shape(self._step.shared.stack, shared),
+        )
+        return state, [examples] * lanes, [self._args(0, 0)] * lanes
+
+    def lower(self, examples: DeviceExamples) -> jax.stages.Lowered:
+        return self._step.train_step.function.lower(
+            *Signature.of(self._abstract_arguments(examples)).abstract_values()
+        )
+
+    def _bytes_needed(self, examples: DeviceExamples) -> tuple[float, float]:
+        arguments = self._abstract_arguments(examples)
+        per_trial, shared = arguments[0]
+        scratch = scratch_bytes(self._step.train_step.compiled(*arguments))
+        return bytes_in(shared), (bytes_in(per_trial) + scratch) / len(self.steps)
+
+
+def make_pack(
+    steps: Sequence[StageStep], states: Sequence[State], examples: DeviceExamples, shares_batches: bool
+) -> Pack:
+    """The pack that suits the runs and the hardware. `examples` is any of their batches."""
+    if len(steps) == 1 or (uses_cpu_kernels() and not shares_batches):
+        return SequentialPack(steps, Signature.of(states[0]))
+    batch_differs = [not shares_batches] * len(jax.tree.leaves(examples))
+    differs = (*differing(states), *batch_differs, *differing_args(steps))
+    arguments = Signature.of((states[0], examples, steps[0].args(steps[0].steps.start)))
+    return (SplitPack if uses_cpu_kernels() else VmapPack)(steps, arguments, differs)

@@ -1,206 +1,132 @@
-"""Refuses to train as if guided by gaze or masks when training has none."""
+"""Refuses to train as if guided by gaze or masks when training has none.
 
-import dataclasses
-import itertools
+Shipped terms declare what they need. A user's term or augmentation needs the fields of the batch that it reads.
+"""
+
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
-from jaxtyping import Array, PRNGKeyArray
 
 from vcc_jax.batches.augment import AUGMENTATIONS, background_swap, resolve_augmentation
-from vcc_jax.batches.batch import Batch, Outputs
-from vcc_jax.batches.examples import DeviceExamples, Example
+from vcc_jax.batches.batch import Batch
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError
 from vcc_jax.losses.registry import resolve
-from vcc_jax.losses.term import Need, Term, traits_of
-from vcc_jax.ops.elementwise import widen
+from vcc_jax.losses.term import Need, traits_of
+from vcc_jax.runtime.dataflow import part_of, upstream
 from vcc_jax.runtime.method import Method
-from vcc_jax.runtime.terms import LossContext
+from vcc_jax.runtime.terms import example_keys
 from vcc_jax.training.data import Available
 from vcc_jax.training.schedule import schedule_without_data
 from vcc_jax.training.stage_step import StageStep
-from vcc_jax.training.train_step import StepArgs
 
-T = TypeVar("T")
-
-
-class _Responses(NamedTuple, Generic[T]):
-    """A user's function's values on a made-up batch with all gaze, and on copies with less gaze or with masks."""
-
-    full: T
-    maps_only: T
-    empty_maps: T
-    no_gaze: T
-    with_masks: T
+_NEED_OF_FIELD: dict[str, Need] = {
+    "gaze": "gaze",
+    "mean_map": "gaze",
+    "mean_density": "gaze",
+    "fixations": "fixations",
+    "mask": "masks",
+}
+_NEED_OF_FLAG: dict[str, Need] = {"has_gaze": "gaze", "has_mask": "masks"}
 
 
-def _respond(respond: Callable[[Batch], Term], batch: Batch) -> _Responses[Term]:
-    assert batch.summary is not None and batch.mask is not None
-    maps_only = replace(batch, fixations=jax.tree.map(jnp.zeros_like, batch.fixations))
-    nothing = jnp.zeros_like(batch.summary.mean_map)
-    summary = replace(batch.summary, mean_map=nothing, mean_density=nothing)
-    empty_maps = replace(maps_only, gaze=jax.tree.map(jnp.zeros_like, batch.gaze), summary=summary)
-    no_gaze = replace(empty_maps, has_gaze=jnp.zeros_like(batch.has_gaze))
-    with_masks = replace(batch, mask=jnp.asarray(_made_up_masks(batch.mask.shape)), has_mask=batch.valid)
-    return _Responses(*map(respond, (batch, maps_only, empty_maps, no_gaze, with_masks)))
+def _needs_of(function: Callable[[Batch], Any], shapes: Batch) -> set[Need]:
+    """What a function of the batch reads. If it gives a `Term`, also what it counts no example without."""
+    with jax.disable_jit():  # A jitted call would seem to read all that it is given.
+        traced = jax.make_jaxpr(function)(shapes)
+    program, names = (
+        traced.jaxpr,
+        [jax.tree_util.keystr(path[-1:])[1:] for path, _ in jax.tree.leaves_with_path(shapes)],
+    )
+
+    def read_by(results: list, needs: Mapping[str, Need]) -> set[Need]:
+        read = upstream(program, results)
+        return {
+            needs[name]
+            for name, value in zip(names, program.invars, strict=True)
+            if value in read and name in needs
+        }
+
+    count = program.outvars[1:]
+    if (needs := read_by(program.outvars, _NEED_OF_FIELD)) or not read_by(count, _NEED_OF_FLAG):
+        return needs
+    without = [
+        np.full(like.shape, name not in _NEED_OF_FLAG, like.dtype)
+        for name, like in zip(names, jax.tree.leaves(shapes), strict=True)
+    ]
+    return set() if part_of(traced, program.invars, count)(without)[0] else read_by(count, _NEED_OF_FLAG)
 
 
-def _unmet_need(responses: _Responses[Term], supply: Available) -> Need:
-    full, maps_only, empty_maps, no_gaze, with_masks = jax.device_get(responses)
-
-    def differ(first: Term, second: Term) -> bool:
-        return not np.isclose(first.total, second.total, rtol=1e-6, atol=0, equal_nan=True)
-
-    if differ(full, maps_only) and (maps_only.count == 0 or not differ(maps_only, empty_maps)):
-        return "nothing" if supply.fixations else "fixations"
-    if differ(full, empty_maps) or (full.count > 0 and no_gaze.count == 0):
-        return "nothing" if supply.gaze else "gaze"
-    reads_masks = differ(full, with_masks) or (with_masks.count > 0 and full.count == 0)
-    return "masks" if reads_masks and not supply.masks else "nothing"
+def _step_with(term: str | None, config: Config, method: Method) -> StageStep:
+    """The step of the first stage that has the term."""
+    schedule = schedule_without_data(config)
+    return StageStep.for_tracing(
+        method, schedule, next(one for one in schedule.stages() if term in (None, *one.terms))
+    )
 
 
-def _made_up_masks(shape: tuple[int, ...]) -> np.ndarray:
-    return np.random.default_rng(0).random(shape) < 0.5
+def _declared(need: Need, options: Mapping[str, object]) -> set[Need]:
+    """A shipped hook's need. One that takes gaze takes masks instead if its option `target` says so."""
+    return {"masks"} if options.get("target") == "mask" else {need} - {"nothing"}
 
 
-def _made_up_examples(step: StageStep, supply: Available) -> Example:
-    method, size = step.program.method, step.program.microbatch_size
-    examples = method.blank_examples(size) | {"position": np.arange(size, dtype=np.uint32)}
-    if not method.task.is_multi_label:
-        examples["label"] = np.arange(size, dtype=np.int32) % method.model.classes
-    examples["columns"] = {column: np.ones(size, np.float32) for column in examples["columns"]}
-    if supply.masks:
-        examples["mask"], examples["has_mask"] = _made_up_masks(examples["mask"].shape), np.ones(size, bool)
-    return examples
+def _needs_of_term(name: str, config: Config, method: Method) -> set[Need]:
+    if traits := traits_of(resolve(config.loss[name].function)):
+        return _declared(traits.needs, config.loss[name].options)
+    step = _step_with(name, config, method)
+    program, args, examples = step.program, step.args(step.stage.start), step.program.abstract_examples()
+    term = next(term for term in program.terms.with_traced(args.options).all if term.name == name)
 
+    def zeros(shapes: Any) -> Any:
+        return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
 
-def _made_up_outputs(outputs: Outputs, batch: Batch) -> Outputs:
-    """Random outputs of the same shapes, which respond to every pixel of the image."""
-    seeds = itertools.count()
-
-    def random_like(array: Array) -> Array:
-        return jax.random.uniform(jax.random.key(next(seeds)), array.shape, array.dtype, 0.2, 0.8)
-
-    image = widen(batch.image)
-    response = jnp.sin(jnp.sum(image * random_like(image)))
-
-    def made_up(output: object) -> object:
-        if isinstance(output, Array) and jnp.issubdtype(output.dtype, jnp.floating):
-            return random_like(output) + (response * random_like(output) / 8).astype(output.dtype)
-        return jnp.zeros_like(output) if isinstance(output, Array) else output
-
-    return jax.tree.map(made_up, outputs)
-
-
-@dataclasses.dataclass(frozen=True)
-class _MadeUpPass(LossContext):
-    """A pass that uses only the shapes of the model's outputs, so that the compiler drops the model."""
-
-    def model(
-        self,
-        batch: Batch,
-        *,
-        train: bool | None = None,
-        keys: PRNGKeyArray | None = None,
-        probe: Array | None = None,
-    ) -> Outputs:
-        return _made_up_outputs(super().model(batch, train=train, keys=keys, probe=probe), batch)
-
-
-def _probe_term(step: StageStep, name: str, supply: Available) -> Need:
-    """What a user's term needs that training lacks."""
-    program = step.program
-    variables = program.method.with_model(**step.model_numbers).variable_shapes()
-
-    @jax.jit
-    def responses(examples: DeviceExamples, args: StepArgs) -> _Responses[Term]:
-        term = next(term for term in program.terms.with_traced(args.options).all if term.name == name)
-        weights = jax.tree.map(jnp.zeros_like, variables)
-        params = flatten_dict(weights["params"], sep="/")
-        real, _ = program.run_model(params, weights["batch_stats"], examples, args)
-        made_up = replace(_MadeUpPass(**vars(real)), outputs=_made_up_outputs(real.outputs, real.batch))
-        return _respond(
-            lambda batch: term(made_up.outputs, batch, replace(made_up, batch=batch).supplies(term)),
-            real.batch,
+    def of_batch(batch: Batch) -> object:
+        variables = zeros(method.variable_shapes())
+        params = flatten_dict(variables["params"], sep="/")
+        context = replace(
+            program.run_model(params, variables["batch_stats"], zeros(examples), args)[0], batch=batch
         )
+        return term(context.outputs, batch, context.supplies(term))
 
-    return _unmet_need(responses(_made_up_examples(step, supply), step.args(step.stage.start)), supply)
-
-
-def _probe_augmentation(step: StageStep, name: str, supply: Available) -> Need:
-    """What a user's augmentation needs that training lacks. Merely moving gaze or masks needs neither."""
-    program = step.program
-    in_order = sorted(program.augmentations, key=lambda each: each.normalised)
-    place = [each.name for each in in_order].index(name)
-    own, earlier = in_order[place], replace(program, augmentations=tuple(in_order[:place]))
-
-    @jax.jit
-    def responses(examples: DeviceExamples, args: StepArgs) -> _Responses[Term]:
-        keys = jax.random.split(jax.random.key(0), program.microbatch_size)
-        batch = earlier.batch(examples, args, keys)
-        # Noise from 0 to 1 suits both kinds of augmentation, and differs between the examples.
-        batch = batch.replace(image=jax.random.uniform(keys[0], batch.image.shape, batch.image.dtype))
-
-        def change(batch: Batch) -> Term:
-            changed = own.with_traced(args.options[own.key])(batch, keys)
-            return Term(jnp.abs(widen(changed.image) - widen(batch.image)).sum(), jnp.ones(()))
-
-        return _respond(change, batch)
-
-    return _unmet_need(responses(_made_up_examples(step, supply), step.args(step.stage.start)), supply)
+    keys = example_keys(jax.random.key(0), np.arange(program.microbatch_size))
+    return _needs_of(of_batch, jax.eval_shape(program.batch, examples, args, keys))
 
 
-_ROWS = 8
-
-
-def _small_step(config: Config, method: Method, term: str | None = None) -> StageStep:
-    """The step of the first stage that has the term. One small batch will do, however large training's are."""
-    size = min(config.train.microbatch_size or config.train.batch_size, max(_ROWS, method.model.classes))
-    train = replace(config.train, batch_size=size, microbatch_size=None, norm_group=None)
-    schedule = schedule_without_data(replace(config, train=train))
-    stage = next(stage for stage in schedule.stages() if term in (None, *stage.terms))
-    return StageStep.for_tracing(method, schedule, stage)
-
-
-def _if_unmet(declared: Need, options: Mapping[str, object], supply: Available) -> Need:
-    """A shipped hook that takes gaze takes masks instead if its option `target` says so."""
-    need = "masks" if options.get("target") == "mask" else declared
-    return need if need != "nothing" and not getattr(supply, need) else "nothing"
-
-
-def _need_of_term(name: str, config: Config, method: Method, supply: Available) -> Need:
-    entry = config.loss[name]
-    if traits := traits_of(resolve(entry.function)):
-        return _if_unmet(traits.needs, entry.options, supply)
-    return _probe_term(_small_step(config, method, name), name, supply)
-
-
-def _need_of_augmentation(name: str, config: Config, method: Method, supply: Available) -> Need:
+def _needs_of_augmentation(name: str, config: Config, method: Method) -> set[Need]:
+    """What changes the image that it gives. Merely moving gaze or masks with the image needs neither."""
     entry = config.augment.further[name]
     function = resolve_augmentation(entry.function)
     if function is background_swap and entry.options.get("chance") != 0:
-        return _if_unmet("gaze", entry.options, supply)
+        return _declared("gaze", entry.options)
     if function in AUGMENTATIONS.values():
-        return "nothing"
-    return _probe_augmentation(_small_step(config, method), name, supply)
+        return set()
+    step = _step_with(None, config, method)
+    in_order, args = sorted(step.program.augmentations, key=lambda each: each.normalised), step.args(0)
+    place = [each.name for each in in_order].index(name)
+    earlier = replace(step.program, augmentations=tuple(in_order[:place]))
+    augmentation = in_order[place].with_traced(args.options[in_order[place].key])
+    keys = example_keys(jax.random.key(0), np.arange(earlier.microbatch_size))
+    shapes = jax.eval_shape(earlier.batch, earlier.abstract_examples(), args, keys)
+    return _needs_of(lambda batch: augmentation(batch, keys).image, shapes)
 
 
-def _unmet_needs(config: Config, method: Method, supply: Available) -> dict[str, Need]:
-    """What is missing, by the key of each term, augmentation and model field."""
+def _unmet_needs(config: Config, method: Method, available: Available) -> dict[str, set[Need]]:
+    """By its key, the needs of each term, augmentation and model field for which training meets none of them."""
     with method.numerics():
         terms = [name for name, entry in config.loss.items() if entry.weight]
-        needs = {f"loss.{name}": _need_of_term(name, config, method, supply) for name in terms}
-        for name in config.augment.further:
-            needs[f"augment.{name}"] = _need_of_augmentation(name, config, method, supply)
-    if not supply.gaze:
-        needs |= {f"model.{field}": "gaze" for field in method.model.gaze_guided_fields()}
-    return needs
+        needs = {f"loss.{name}": _needs_of_term(name, config, method) for name in terms}
+        needs |= {
+            f"augment.{name}": _needs_of_augmentation(name, config, method) for name in config.augment.further
+        }
+    needs |= {f"model.{field}": {"gaze"} for field in method.model.gaze_guided_fields()}
+    return {
+        key: own for key, own in needs.items() if own and not any(getattr(available, need) for need in own)
+    }
 
 
 def _subject_and_switches(keys: list[str]) -> tuple[str, str]:
@@ -216,14 +142,14 @@ def require_inputs(config: Config, method: Method, available: Available) -> None
     if all(supply):
         return
     needs = _unmet_needs(config, method, supply)
-    if keys := [key for key, need in needs.items() if need == "masks"]:
+    if keys := [key for key, own in needs.items() if own == {"masks"}]:
         subject, switches = _subject_and_switches(keys)
         raise UserError(
             f"{subject} masks, but no training case has one. Add masks to the data, or train with {switches}"
         )
-    if not (keys := [key for key, need in needs.items() if need != "nothing"]):
+    if not needs:
         return
-    subject, switches = _subject_and_switches(keys)
+    subject, switches = _subject_and_switches(list(needs))
     if available.gaze:
         raise UserError(
             f"{subject} fixations, and training has only heat maps. Give fixations, or train with {switches}"

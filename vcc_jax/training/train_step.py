@@ -239,6 +239,13 @@ class TrainStep:
                 batch = self._augmented(augmentation, batch, keys)
         return batch
 
+    def abstract_examples(self) -> DeviceExamples:
+        """The shapes of one microbatch, for tracing on one device."""
+        one = self.method.blank_examples(1) | {"position": np.zeros(1, np.uint32)}
+        return jax.tree.map(
+            lambda row: jax.ShapeDtypeStruct((self.microbatch_size, *row.shape[1:]), row.dtype), one
+        )
+
     def _augmented(self, augmentation: BoundAugmentation, batch: Batch, keys: PRNGKeyArray) -> Batch:
         if augmentation.per_example or len(self.devices.all) == 1:
             return augmentation(batch, keys)

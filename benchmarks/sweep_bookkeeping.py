@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from support.sweeps import Trivial
 
-from vcc_jax import Range, Study, sweep
+from vcc_jax import Range, Study
 
 
 def measure(count: int, searches: bool) -> float:
@@ -21,7 +21,7 @@ def measure(count: int, searches: bool) -> float:
     )
     with tempfile.TemporaryDirectory() as folder:
         start = time.process_time()
-        sweep(study, data=folder, out=Path(folder, "sweep"), workers=0, objective=Trivial())
+        Trivial().sweep(study, data=folder, out=Path(folder, "sweep"), workers=0)
         return time.process_time() - start
 
 

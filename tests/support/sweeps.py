@@ -1,29 +1,34 @@
-"""An objective that trains nothing, for tests and benchmarks of a sweep's bookkeeping."""
+"""A stand-in for training that trains nothing, for tests and benchmarks of a sweep's bookkeeping."""
 
+import contextlib
 import csv
 import dataclasses
 import errno
+import json
 import math
 import os
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from support.notes import note_checkpoint
 
+import vcc_jax
 from vcc_jax.errors import TrainingError
 from vcc_jax.runs.code import code_of
 from vcc_jax.runs.evaluations import EvalSpec, ScoredWeights, save_evaluation
 from vcc_jax.runs.predictions import Predictions
 from vcc_jax.runs.record import RunRecord, stored_form
-from vcc_jax.sweeps.objective import Inputs, Training
+from vcc_jax.sweeps import checks, finalize, launch, worker
+from vcc_jax.training.packing.keys import PackKey
 
 BEST_RATE = 1e-3
 
 
 @dataclasses.dataclass
-class Trivial(Training):
+class Trivial:
     """The validation AUC peaks at BEST_RATE. Each call adds a line to DATA/calls.txt."""
 
     # By (rate, seed): an AUC, "raise", "full disk", an exception, or a signal that ends the process.
@@ -32,36 +37,55 @@ class Trivial(Training):
     fingerprint: str = "same"
     weights: str = "same"
     one_class: bool = False  # In validation.
-    packs: bool = False  # If so, the trials of one seed are kin.
+    packs: bool = False  # If so, the trials of one seed share their batches.
 
-    def trace(self, configs, data, metric):
-        pass
+    def sweep(self, study, **options):
+        """`vcc_jax.sweep` with this in the place of training, also in the workers' processes."""
+        with self.patches():
+            return vcc_jax.sweep(study, **{"pack": None if self.packs else 1} | options)
 
-    def prepare(self, configs, data):
+    def patches(self):
+        stack, labels = contextlib.ExitStack(), {"labels": self.fingerprint}
+        for owner, name, stand_in in [
+            (launch, "Job", lambda bundles, *rest: worker.Job((*bundles, _Patching(self)), *rest)),
+            (checks.Inputs, "preflight", lambda inputs: self.preflight(inputs._data)),
+            (
+                checks.Inputs,
+                "weights",
+                lambda inputs: {key: [self.weights] for key in inputs._plan.methods},
+            ),
+            (checks.Inputs, "fingerprints", lambda inputs: dict.fromkeys(inputs._plan.methods, labels)),
+            (worker, "select_devices", self.select_devices),
+            (worker, "uses_cpu_kernels", lambda: True),
+            (worker, "train_many", self.train_many),
+            (worker, "_best_scores", lambda run: json.loads((run.path / "scores.json").read_text())),
+            (
+                PackKey,
+                "of",
+                lambda config, _: PackKey((config.seed, config.train.learning_rate), config.seed, "step"),
+            ),
+            (finalize, "_evaluate", self.score),
+        ]:
+            stack.enter_context(mock.patch.object(owner, name, stand_in))
+        return stack
+
+    def preflight(self, data):
         data.mkdir(exist_ok=True)
-        fingerprints = {name: {"labels": self.fingerprint} for name, _ in configs}
-        return Inputs(fingerprints, {name: [self.weights] for name, _ in configs})
 
-    def start(self, devices):
+    def select_devices(self, devices):
         pass
 
-    def has_spare_room(self):
-        return False
-
-    def ties(self, config, run):
-        return (config.seed, config.train.learning_rate), config.seed, "step"
-
-    def train_pack(self, orders, data, devices):
-        for order in orders[:1]:
-            _note(data, "pack", order.run, len(orders))
-        for config, run, watch, end in orders:
+    def train_many(self, specs, data, devices):
+        _note(data, "pack", specs[0].run, len(specs))
+        for spec in specs:
             try:
-                outcome = self.train(config, data, run, watch)
+                self.train(spec.config, data, spec.run, spec.on_validation)
             except Exception as error:
-                outcome = error
-            end(outcome)
+                yield spec, error
+            else:
+                yield spec, None
 
-    def train(self, config, data, run, watch):
+    def train(self, config, data, run, on_validation):
         _note(data, "train", run)
         if self.hold_at and len(calls(data)) == self.hold_at:
             try:
@@ -80,13 +104,19 @@ class Trivial(Training):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if auc == "raise":
             raise TrainingError("loss/cls is not finite.")
-        run.write_record(
-            RunRecord(stored_form(config.written), ("normal", "ill"), 1, {}, code_of(config), {})
-        )
+        record = RunRecord(stored_form(config.written), ("normal", "ill"), 1, {}, code_of(config), {})
+        run.write_record(dataclasses.replace(record, steps=4))
         note_checkpoint(run.best, 4)
+        lines = ""
         for step in range(1, 5):
-            watch({"auc": auc - 0.01 * (4 - step), "accuracy": auc, "loss": 1 - auc}, step == 4)
-        return {"auc": None if self.one_class else auc, "accuracy": auc / 2, "loss": 1 - auc, "step": 4}
+            scores = {"auc": auc - 0.01 * (4 - step), "accuracy": auc, "loss": 1 - auc}
+            line = {f"validation/{name}": score for name, score in scores.items()}
+            lines += json.dumps(line | {"step": step, "epoch": step, "time": 0}) + "\n"
+            run.metrics_file.write_text(lines)
+            if on_validation:
+                on_validation(step, scores)
+        best = {"auc": None if self.one_class else auc, "accuracy": auc / 2, "loss": 1 - auc, "step": 4}
+        (run.path / "scores.json").write_text(json.dumps(best))
 
     def score(self, config, data, run, devices):
         _note(data, "score", run)
@@ -97,6 +127,16 @@ class Trivial(Training):
         predictions = Predictions(ids, ["test"] * 20, [None] * 20, labels, probabilities, ["normal", "ill"])
         result = {"metrics": {"accuracy": {"value": 0.6 + config.seed / 10}}}
         save_evaluation(run, result, predictions, EvalSpec(), ScoredWeights(4), "data")
+
+
+@dataclasses.dataclass
+class _Patching:
+    """Part of a job. Unpickling it patches the worker's process."""
+
+    trainer: Trivial
+
+    def __reduce__(self):
+        return Trivial.patches, (self.trainer,)
 
 
 def _note(data, what, run, number=None):

@@ -38,6 +38,7 @@ def test_every_method_must_have_the_score(methods, metric, message):
         vcc_jax.list_trials(Study(methods, metric=metric))
 
 
+@pytest.mark.slow
 def test_an_own_metric_chooses_among_trials_of_grades_that_stop_early(tmp_path, monkeypatch):
     monkeypatch.setattr("vcc_jax.sweeps.plots.draw_plots", lambda *_: {})
     settings = GRADES | ERROR | {"train.patience": 1, "train.validate_every": 1, "train.select": "error"}
@@ -63,7 +64,8 @@ def test_an_own_metric_chooses_among_trials_of_grades_that_stop_early(tmp_path, 
     assert "test_kappa" in chosen and "validation_kappa" in rows[0]
 
 
+@pytest.mark.slow
 def test_a_worker_process_finds_the_code_of_a_config_that_was_loaded_from_a_file(tmp_path):
     study = Study({"mine": vcc_jax.get_config(LINEAR)})
-    vcc_jax.sweep(study, data=tmp_path / "data", out=tmp_path / "out", workers=1, objective=Trivial())
+    Trivial().sweep(study, data=tmp_path / "data", out=tmp_path / "out", workers=1)
     assert states(tmp_path / "out") == ["finished"]

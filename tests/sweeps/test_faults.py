@@ -34,7 +34,7 @@ def system_error(number):
 )
 def test_a_fault_of_the_machine_stops_the_sweep_and_a_rerun_chooses_among_all(sweep, tmp_path, error, words):
     with pytest.raises(UserError, match=f"stopped in net-001-seed0.*{words}.*same command resumes"):
-        sweep(GRID, objective=Trivial({BEST: error}))
+        sweep(GRID, trainer=Trivial({BEST: error}))
     assert states(tmp_path / "out") == ["finished"] * 2 + ["interrupted"] + ["waiting"] * 3
     assert not calls(tmp_path / "data", "score")
     assert sweep(GRID).chosen["net"]["values"] == {"train.learning_rate": 0.001}
@@ -63,7 +63,7 @@ def test_a_disk_too_full_for_a_trials_state_fails_no_trial(sweep, monkeypatch, w
 
     with monkeypatch.context() as full, pytest.raises(UserError, match="disk is full"):
         full.setattr(store, "write_json", write)
-        sweep(GRID, objective=Trivial({BEST: "full disk"}))
+        sweep(GRID, trainer=Trivial({BEST: "full disk"}))
     assert states(sweep(GRID).path) == ["finished"] * 6
 
 
@@ -71,18 +71,18 @@ def test_a_damaged_checkpoint_of_an_interrupted_trial_fails_no_trial(sweep, tmp_
     out = sweep(GRID, keep_checkpoints=True).path
     store.Folder(out).update("net-001-seed0", state="interrupted")
     with pytest.raises(UserError, match=r"stopped in net-001-seed0\. The checkpoint is damaged"):
-        sweep(GRID, objective=Trivial({BEST: UserError("The checkpoint is damaged.")}))
+        sweep(GRID, trainer=Trivial({BEST: UserError("The checkpoint is damaged.")}))
     assert "failed" not in states(out)
 
 
 def test_a_setting_that_never_fits_can_be_given_up(sweep, tmp_path):
-    objective = Trivial({BEST: MemoryError()})
+    trainer = Trivial({BEST: MemoryError()})
     with pytest.raises(UserError, match="--give-up net-001-seed0"):
-        sweep(GRID, objective=objective)
+        sweep(GRID, trainer=trainer)
     with pytest.raises(UserError, match="net-000-seed0 is finished"):
-        sweep(GRID, objective=objective, give_up=["net-000-seed0"])
+        sweep(GRID, trainer=trainer, give_up=["net-000-seed0"])
     for _ in range(2):
-        results = sweep(GRID, objective=objective, give_up=["net-001-seed0"])
+        results = sweep(GRID, trainer=trainer, give_up=["net-001-seed0"])
         assert states(results.path) == ["finished"] * 2 + ["failed", "skipped"] + ["finished"] * 2
     assert (
         results.chosen["net"]["setting"] == 2 and "net-001-seed0 failed: It was given up" in results.format()

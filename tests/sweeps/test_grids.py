@@ -17,7 +17,7 @@ GRID = Study(NET, {RATE: [0.1, 0.2, 0.3]}, seeds=(0, 1))
 def test_the_best_mean_over_seeds_wins_and_alone_is_tested_and_kept(sweep, tmp_path):
     # The first setting has the best single run, and the last the best finished one.
     scores = {(0.1, 0): 0.95, (0.1, 1): 0.55, (0.2, 0): 0.7, (0.2, 1): 0.9, (0.3, 0): "raise", (0.3, 1): 0.94}
-    results = sweep(GRID, objective=Trivial(scores))
+    results = sweep(GRID, trainer=Trivial(scores))
     assert results.chosen["net"]["values"] == {RATE: 0.2}
     assert results.chosen["net"]["validation"]["auc"] == pytest.approx(0.8)
     assert calls(tmp_path / "data", "score") == ["net-001-seed0", "net-001-seed1"]
@@ -31,10 +31,10 @@ def test_the_best_mean_over_seeds_wins_and_alone_is_tested_and_kept(sweep, tmp_p
         == vcc_jax.compare(results.runs["net"])["methods"][0]["metrics"]["auc"]["value"]
     )
 
-    sweep(GRID, objective=Trivial(scores))
+    sweep(GRID, trainer=Trivial(scores))
     assert (len(calls(tmp_path / "data")), len(calls(tmp_path / "data", "score"))) == (6, 2)
 
-    results = sweep(GRID, objective=Trivial(scores | {(0.3, 0): 0.9}), retry_failed=True)
+    results = sweep(GRID, trainer=Trivial(scores | {(0.3, 0): 0.9}), retry_failed=True)
     assert calls(tmp_path / "data")[6:] == ["net-002-seed0"]
     assert results.chosen["net"]["values"] == {RATE: 0.3}
 
@@ -54,8 +54,8 @@ def test_methods_and_plain_seeds_can_be_added_but_nothing_changed(sweep, tmp_pat
     for options, message in [
         ({"seeds": 3}, r"for b, seeds was \(0,1\) and is now \(0,1,2\)"),
         ({"seeds": 2, "overrides": {"model.alpha": "3"}}, "model.alpha was 2.0 and is now 3.0"),
-        ({"seeds": 2, "objective": Trivial(fingerprint="other")}, "the data differs in its labels"),
-        ({"seeds": 2, "objective": Trivial(weights="other")}, "the pretrained weights differ"),
+        ({"seeds": 2, "trainer": Trivial(fingerprint="other")}, "the data differs in its labels"),
+        ({"seeds": 2, "trainer": Trivial(weights="other")}, "the pretrained weights differ"),
     ]:
         with pytest.raises(UserError, match=message):
             sweep(study, **options)
@@ -111,11 +111,7 @@ def test_published_figures_show_only_on_request_and_at_full_size(sweep, in_study
 def test_a_grid_crosses_keys_seeds_and_folds_and_an_override_pins_its_key():
     vary = {RATE: [0.1, 0.2], ("loss.soft.weight", "loss.aux.weight"): [0, 3], "model.alpha": [1, 5]}
     plan = Plan(Request(Study(NET, vary, seeds=(4, 7), folds=2), {"model.alpha": "9"}))
-    configs = [
-        plan.config(trial, plan.methods["net"].grid_point(trial.setting))
-        for own in plan.settings()
-        for trial in own
-    ]
+    configs = [plan.config(trial) for trials in plan.settings() for trial in trials]
     found = [
         (c.train.learning_rate, c.loss["soft"].weight, c.loss["aux"].weight, c.seed, c.data.fold)
         for c in configs

@@ -21,7 +21,7 @@ def sizes(tmp_path):
 
 @pytest.mark.parametrize(("pack", "expected"), [(None, [3, 3]), (1, [1] * 6), (2, [2, 2, 2])])
 def test_trials_of_one_seed_pack_first_and_others_only_on_request(sweep, tmp_path, pack, expected):
-    results = sweep(GRID, objective=Trivial(packs=True), pack=pack)
+    results = sweep(GRID, trainer=Trivial(packs=True), pack=pack)
     assert sizes(tmp_path) == expected
     assert states(tmp_path / "out") == ["finished"] * 6
     assert results.chosen["net"]["values"] == {"train.learning_rate": 0.001}
@@ -37,7 +37,7 @@ def test_default_packs_are_even_and_leave_no_worker_idle(trials, workers, most):
 def test_an_accelerator_fills_its_pack_with_other_seeds_unless_four_share_their_work():
     def companions(settings):
         first, *others = [(setting, seed) for setting in range(settings) for seed in range(3)]
-        return Packing(8).companions(first, others, lambda one: (one[1], one[1], "step"), has_spare_room=True)
+        return Packing(8).pack_with(first, others, lambda one: (one[1], one[1], "step"), on_cpu=False)
 
     assert companions(2) == [(0, 1), (0, 2), (1, 0), (1, 1), (1, 2)]
     assert companions(4) == [(1, 0), (2, 0), (3, 0)]
@@ -45,7 +45,7 @@ def test_an_accelerator_fills_its_pack_with_other_seeds_unless_four_share_their_
 
 def test_default_packs_do_not_change_a_searchs_path(sweep, tmp_path):
     def path(name, **options):
-        sweep(SEARCH, out=tmp_path / name, objective=Trivial(packs=True), **options)
+        sweep(SEARCH, out=tmp_path / name, trainer=Trivial(packs=True), **options)
         return [(row["train.learning_rate"], row["state"]) for row in table(tmp_path / name)]
 
     packed = path("default")
@@ -55,20 +55,21 @@ def test_default_packs_do_not_change_a_searchs_path(sweep, tmp_path):
     assert sizes(tmp_path)[-3:] == [4, 4, 4]
 
 
+@pytest.mark.slow
 def test_the_trials_of_a_pack_whose_process_dies_go_on_alone(sweep, tmp_path):
-    sweep(GRID, objective=Trivial({(0.1, 0): signal.SIGSEGV}, packs=True), workers=1)
+    sweep(GRID, trainer=Trivial({(0.1, 0): signal.SIGSEGV}, packs=True), workers=1)
     assert states(tmp_path / "out") == ["failed"] + ["finished"] * 5
     assert sizes(tmp_path) == [3, 1, 3, 1, 1]
 
 
 def test_an_error_of_a_whole_pack_is_blamed_on_no_trial(sweep, tmp_path):
     class Cramped(Trivial):
-        def train_pack(self, orders, data, devices):
-            if len(orders) > 1:
+        def train_many(self, specs, data, devices):
+            if len(specs) > 1:
                 raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-            super().train_pack(orders, data, devices)
+            return super().train_many(specs, data, devices)
 
-    sweep(GRID, objective=Cramped(packs=True))
+    sweep(GRID, trainer=Cramped(packs=True))
     assert states(tmp_path / "out") == ["finished"] * 6
 
 

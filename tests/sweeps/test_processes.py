@@ -12,9 +12,9 @@ from vcc_jax import Study, UserError
 from vcc_jax.sweeps.local import share_out
 
 LAUNCH = """
-import sys, vcc_jax
+import sys
 from support.sweeps import Trivial
-vcc_jax.sweep("example", data=sys.argv[1], out=sys.argv[2], objective=Trivial(hold_at=7))
+Trivial(hold_at=7).sweep("example", data=sys.argv[1], out=sys.argv[2])
 """
 
 
@@ -24,6 +24,7 @@ def has_ended(process_id):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.slow
 def test_killed_halfway_it_ends_with_12_finished_trials_and_repeats_none(sweep, tmp_path, number):
     data, out = tmp_path / "data", tmp_path / "out"
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
@@ -43,9 +44,10 @@ def test_killed_halfway_it_ends_with_12_finished_trials_and_repeats_none(sweep, 
     assert calls(data) == names[:7] + names[6:]
 
 
+@pytest.mark.slow
 def test_two_workers_share_the_trials_and_a_crash_fails_only_its_own(sweep, tmp_path):
     study = Study({"net": "vcc_net_small"}, {"train.learning_rate": [0.1, 0.2, 0.3]}, seeds=range(4))
-    results = sweep(study, workers=2, objective=Trivial({(0.2, 1): signal.SIGUSR1}))
+    results = sweep(study, workers=2, trainer=Trivial({(0.2, 1): signal.SIGUSR1}))
     counts = Counter(calls(tmp_path / "data"))
     assert counts == {trial["name"]: 1 for trial in results.trials} | {"net-001-seed1": 2}
     assert Counter(states(results.path)) == {"finished": 11, "failed": 1}
@@ -54,28 +56,31 @@ def test_two_workers_share_the_trials_and_a_crash_fails_only_its_own(sweep, tmp_
     assert [path.name for path in results.plots.values()] == ["test.png", "curves.png", "settings.png"]
 
 
+@pytest.mark.slow
 def test_a_trial_that_the_system_kills_twice_stops_the_sweep(sweep, tmp_path):
     study = Study({"net": "vcc_net_small"}, {"train.learning_rate": [0.1, 0.001]})
     with pytest.raises(UserError, match=r"stopped in net-001-seed0.*memory"):
-        sweep(study, workers=1, objective=Trivial({(0.001, 0): signal.SIGKILL}))
+        sweep(study, workers=1, trainer=Trivial({(0.001, 0): signal.SIGKILL}))
     assert states(tmp_path / "out") == ["finished", "interrupted"]
     assert sweep(study).chosen["net"]["setting"] == 1
 
 
+@pytest.mark.slow
 def test_a_worker_without_its_devices_stops_the_sweep_and_fails_no_trial(sweep, tmp_path):
     class NoDevice(Trivial):
-        def start(self, devices):
+        def select_devices(self, devices):
             raise UserError("JAX sees only the CPU.")
 
     with pytest.raises(UserError, match="JAX sees only the CPU"):
-        sweep("example", workers=1, objective=NoDevice())
+        sweep("example", workers=1, trainer=NoDevice())
     assert states(tmp_path / "out") == ["waiting"] * 12
 
 
+@pytest.mark.slow
 def test_a_workers_full_disk_stops_the_sweep_until_it_is_launched_again(sweep, tmp_path):
     study = Study({"net": "vcc_net_small"}, {"train.learning_rate": [0.1, 0.001]})
     with pytest.raises(UserError, match=r"stopped in net-001-seed0\. The disk is full"):
-        sweep(study, workers=1, objective=Trivial({(0.001, 0): "full disk"}))
+        sweep(study, workers=1, trainer=Trivial({(0.001, 0): "full disk"}))
     assert sweep(study).chosen["net"]["setting"] == 1
     assert not list((tmp_path / "out").glob("logs/*.refusal"))
 

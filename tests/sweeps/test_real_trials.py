@@ -4,13 +4,11 @@ import sys
 
 import pytest
 from support.sweeps import states, table
-from support.tiny import EXAMPLE_DATA, PRESET, TINY, vcc, vcc_json, words
+from support.tiny import EXAMPLE_DATA, LINEAR, PRESET, TINY, vcc, vcc_json, words
 
 import vcc_jax
 from vcc_jax import Study, UserError, Variant
-from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.run import Run
-from vcc_jax.sweeps.objective import Order, Training
 from vcc_jax.training import stage_step
 
 STUDY = """
@@ -27,6 +25,7 @@ def losses(run):
     ]
 
 
+@pytest.mark.slow
 def test_12_trials_trace_the_step_once_and_equal_runs_made_alone(tiny_run, tmp_path, capsys, monkeypatch):
     # Tracing comes before the persistent cache is asked, so this count does not depend on it.
     traces, gradients = [], stage_step.TrainStep.gradients
@@ -52,6 +51,7 @@ def test_12_trials_trace_the_step_once_and_equal_runs_made_alone(tiny_run, tmp_p
     assert [path.read_bytes()[:4] for path in vcc_jax.read_sweep(out).plots.values()] == [b"\x89PNG"] * 3
 
 
+@pytest.mark.slow
 def test_a_users_study_finds_its_config_and_survives_a_diverging_trial(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("vcc_jax.sweeps.plots.draw_plots", lambda *_: {})
     (tmp_path / "study.py").write_text(STUDY)
@@ -65,20 +65,25 @@ def test_a_users_study_finds_its_config_and_survives_a_diverging_trial(tmp_path,
     assert "is not finite" in out
 
 
-def test_a_resumed_trial_tells_the_pruner_each_validation_once(tmp_path):
-    config, run, heard = load_config(PRESET, TINY | {"train.checkpoint_every": 3}), Run(tmp_path), []
+@pytest.mark.slow
+def test_a_resumed_trial_tells_the_pruner_each_validation_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("vcc_jax.sweeps.plots.draw_plots", lambda *_: {})
+    keys = {"train.steps": 6, "train.validate_every": 2, "train.checkpoint_every": 3}
+    study = Study({"net": Variant(LINEAR, keys)}, {"train.learning_rate": [0.01]}, budget=1, metric="loss")
+    heard = []
 
-    def stop(scores, must_go_on):
-        raise KeyboardInterrupt
+    def should_prune(_, curve):
+        heard.append(curve)
+        if len(heard) == 2:
+            raise KeyboardInterrupt
 
-    def train(watch):
-        Training().train_pack([Order(config, run, watch, lambda outcome: None)], EXAMPLE_DATA, None)
-
+    monkeypatch.setattr("vcc_jax.sweeps.search.Proposal.should_prune", should_prune)
     with pytest.raises(KeyboardInterrupt):
-        train(stop)
-    train(lambda scores, _: heard.append(scores["loss"]))
-    assert heard == [line["validation/loss"] for line in run.metrics() if "validation/loss" in line]
-    assert len(heard) == 2
+        vcc_jax.sweep(study, data=EXAMPLE_DATA, out=tmp_path, workers=0)
+    (trial,) = vcc_jax.sweep(study, data=EXAMPLE_DATA, out=tmp_path, workers=0).trials
+    logged = [-line["validation/loss"] for line in Run(trial["run"]).metrics() if "validation/loss" in line]
+    assert trial["curve"] == logged and len(logged) == 3
+    assert heard[-1] == logged[:2]
 
 
 @pytest.mark.parametrize(
@@ -92,6 +97,7 @@ def test_missing_weights_or_wrong_data_stop_the_sweep_before_any_trial(tmp_path,
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.slow
 def test_preparing_leaves_the_devices_and_the_callers_logs_alone():
     script = f"""
 import logging, os, pathlib
@@ -100,7 +106,8 @@ from jax._src import xla_bridge
 from vcc_jax.sweeps import launch
 assert own_log.stream is not None
 plan = launch.Plan(launch.Request("vcc_net_gaze", {TINY}))
-launch.Training().prepare(list(plan.known_configs()), pathlib.Path({str(EXAMPLE_DATA)!r}))
+inputs = launch.checks.Inputs(plan, pathlib.Path({str(EXAMPLE_DATA)!r}))
+inputs.weights(), inputs.fingerprints()
 assert not xla_bridge.backends_are_initialized()
 """
     subprocess.run([sys.executable, "-c", script], check=True)

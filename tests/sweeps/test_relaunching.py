@@ -52,8 +52,9 @@ def test_a_rerun_keeps_what_the_first_launch_kept(sweep, keep, format_1):
         as_format_1(out)
     sweep(study, only=["more"])
     sweep(study)
-    settings = (0, 1, 2) if keep else (1,)
-    assert kept(out) == [f"{name}-00{setting}-seed0" for name in ("more", "net") for setting in settings]
+    # Format 1 does not say whether they were to be kept, so nothing more is deleted from it.
+    more, net = ((0, 1, 2) if keeps else (1,) for keeps in (keep or format_1, keep))
+    assert kept(out) == [f"more-00{n}-seed0" for n in more] + [f"net-00{n}-seed0" for n in net]
 
 
 def test_logging_and_remat_may_change_but_not_the_length(sweep, tmp_path):
@@ -93,21 +94,12 @@ def test_a_users_code_may_move_but_not_change(sweep, tmp_path, format_1):
         launch("edited", 2)
 
 
-@pytest.mark.parametrize(
-    ("error", "state"),
-    [
-        ("OSError: [Errno 28] No space left on device: '/home/ann/x'", "finished"),
-        ("XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory", "finished"),
-        ("Its process ended with signal 9. It may have run out of memory.", "finished"),
-        ("KeyError: '/home/ann/x'", "failed"),
-    ],
-)
-def test_a_trial_that_format_1_failed_for_the_machines_fault_runs_again(sweep, error, state):
-    out = sweep(GRID, objective=Trivial({(0.001, 0): "raise"})).path
+def test_a_rerun_drops_the_paths_in_format_1s_states(sweep):
+    out = sweep(GRID, trainer=Trivial({(0.001, 0): "raise"})).path
     as_format_1(out)
-    rewrite(out / "states" / "net-001-seed0.json", error=error)
+    rewrite(out / "states" / "net-001-seed0.json", error="KeyError: '/home/ann/x'")
     sweep(GRID)
-    assert states(out) == ["finished", state, "finished"]
+    assert states(out) == ["finished", "failed", "finished"]
     assert "ann" not in (out / "states" / "net-001-seed0.json").read_text()
 
 
@@ -115,7 +107,7 @@ def test_a_sweep_names_no_folder_of_the_machine_and_can_be_moved(sweep, tmp_path
     files = [str(tmp_path / name / "model.pth") for name in "ab"]
     methods = {"varied": Variant("vig", vary={"pretrained": files}), "plain": Variant("vig", {RATE: 0.1})}
     failure = Trivial({(0.1, 0): ValueError(f"{tmp_path}/a/table.csv is odd")})
-    out = sweep(Study(methods), objective=failure).path
+    out = sweep(Study(methods), trainer=failure).path
     sweep(GRID, out=out / "second", overrides={"pretrained": files[0]})
     assert [row["pretrained"] for row in table(out)] == ["model.pth #1", "model.pth #2", ""]
     assert table(out)[2]["error"] == "ValueError: table.csv is odd"
@@ -127,17 +119,17 @@ def test_a_sweep_names_no_folder_of_the_machine_and_can_be_moved(sweep, tmp_path
 
 
 def test_with_one_class_in_validation_the_results_name_the_loss(sweep):
-    results = sweep(GRID, objective=Trivial(one_class=True))
+    results = sweep(GRID, trainer=Trivial(one_class=True))
     assert [row[1] for row in results.choice_rows()] == ["validation loss", "0.100"]
     assert "its loss chose" in results.format()
 
 
 def test_code_that_is_edited_during_a_sweep_stops_it(sweep, tmp_path):
     class Editing(Trivial):
-        def prepare(self, configs, data):
+        def preflight(self, data):
             (tmp_path / "method.py").write_text(METHOD.format(2))
-            return super().prepare(configs, data)
+            super().preflight(data)
 
     (tmp_path / "method.py").write_text(METHOD.format(1))
     with pytest.raises(UserError, match="edited after the sweep was launched"):
-        sweep(Study({"mine": tmp_path / "method.py"}), objective=Editing())
+        sweep(Study({"mine": tmp_path / "method.py"}), trainer=Editing())

@@ -41,7 +41,7 @@ def test_a_search_closes_in_prunes_and_resumes_on_the_same_path(sweep, tmp_path)
 
 def test_a_failed_setting_skips_its_other_seeds_and_is_retried_with_its_values(sweep):
     study = dataclasses.replace(SEARCH, vary={RATE: [0.1, 0.2]}, budget=5, prune_after=None)
-    results = sweep(study, objective=Trivial({(0.1, 0): "raise"}))
+    results = sweep(study, trainer=Trivial({(0.1, 0): "raise"}))
     found = {(trial["values"][RATE], trial["seed"], trial["state"]) for trial in results.trials}
     assert found == {(0.1, 0, "failed"), (0.1, 1, "skipped"), (0.2, 0, "finished"), (0.2, 1, "finished")}
     again = sweep(study, retry_failed=True)

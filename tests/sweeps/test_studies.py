@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 from support.tiny import vcc, vcc_json
 
@@ -14,7 +16,7 @@ def test_every_trial_has_a_valid_config(name, small):
     for trials in plan.settings():
         method = plan.methods[trials[0].method]
         for point in method.known_points() if method.budget else [method.grid_point(trials[0].setting)]:
-            for config in (plan.config(trial, point) for trial in trials):
+            for config in (plan.config(dataclasses.replace(trial, point=point)) for trial in trials):
                 check_config(config)
                 assert not small or (config.pretrained == "none" and max(config.data.image_size) < 224)
     bases = [method.base for method in plan.methods.values()]

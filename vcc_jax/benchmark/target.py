@@ -21,7 +21,7 @@ from vcc_jax.ops.platform import tracing_for
 from vcc_jax.resolution.loading import ConfigSource, load_config
 from vcc_jax.runtime.compilation import Signature
 from vcc_jax.runtime.devices import Devices, total_bytes
-from vcc_jax.sweeps.worker import check_pack
+from vcc_jax.training.packing.driver import check_pack
 from vcc_jax.training.packing.packs import VmapPack
 from vcc_jax.training.packing.shared_subgraph import differing_args
 from vcc_jax.training.preflight import check_config

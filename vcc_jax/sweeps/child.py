@@ -12,7 +12,7 @@ REFUSED = 2  # The exit code of a worker that stops the whole sweep.
 
 
 def _exit_with_parent() -> None:
-    """The pipe closes when the parent dies. An orphan would race with the next launch."""
+    """Ends this process when the parent's pipe closes. An orphan would race with the next launch."""
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 
@@ -35,9 +35,9 @@ def main() -> int:
     from vcc_jax.sweeps.faults import stopping_on_faults
     from vcc_jax.sweeps.finalize import finalize
     from vcc_jax.sweeps.store import Folder
-    from vcc_jax.sweeps.worker import work
+    from vcc_jax.sweeps.worker import Worker
 
-    job, number, works, concludes = pickle.load(sys.stdin.buffer)
+    job, number, works, finalizes = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     log = logging.getLogger("vcc_jax")
     log.handlers, log.propagate = [logging.StreamHandler()], False
@@ -46,8 +46,8 @@ def main() -> int:
         signal.signal(signal.SIGTERM, _stop)
         with stopping_on_faults():
             if works:
-                work(job, number)
-            if concludes:
+                Worker(job, number).work()
+            if finalizes:
                 finalize(job)
     except UserError as error:
         with contextlib.suppress(OSError):  # On a full disk, the exit code has to do.

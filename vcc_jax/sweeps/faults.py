@@ -1,14 +1,10 @@
 """Faults of the machine. They say nothing about a setting, so they stop the sweep and fail no trial."""
 
 import contextlib
-import signal
 import sys
 from collections.abc import Iterator
 
 from vcc_jax.errors import UserError, device_failure, machine_fault
-
-# The system ends a process with these when memory, the disk or an allowance has run out.
-SIGNALS = (signal.SIGKILL, signal.SIGBUS, signal.SIGABRT, signal.SIGXCPU, signal.SIGXFSZ, signal.SIGHUP)
 
 
 class MachineFault(UserError):
@@ -16,7 +12,7 @@ class MachineFault(UserError):
 
 
 def _has_lost_device(error: BaseException) -> bool:
-    """Libraries word such errors in many ways, so after any error of JAX's runtime the devices are tried."""
+    """Whether a device no longer works. Libraries word that in many ways, so the devices are tried."""
     jax = sys.modules.get("jax")
     if jax is None or not isinstance(error, jax.errors.JaxRuntimeError):
         return False
@@ -60,10 +56,3 @@ def stopping_on_faults() -> Iterator[None]:
         if fault := fault_of(error):
             raise stop_for(fault) from error
         raise
-
-
-def was_machine_fault(message: str) -> bool:
-    """Format 1 recorded such faults as failures, with only the first line of their message."""
-    is_named = message.startswith(("OSError", "MemoryError", "_ArrayMemoryError"))
-    was_killed = any(message.startswith(f"Its process ended with signal {number}.") for number in SIGNALS)
-    return is_named or was_killed or machine_fault(RuntimeError(message)) is not None

@@ -1,14 +1,21 @@
 """The end of a sweep: picks each method's setting, scores only those on test, and writes the results."""
 
+import dataclasses
 import logging
 import math
 import statistics
+from collections.abc import Mapping
+from pathlib import Path
 
+import vcc_jax
+from vcc_jax.configuration.schema import Config
 from vcc_jax.evaluation.comparison.compare import MAX_PAIRS, compare
 from vcc_jax.evaluation.comparison.formats import STYLES
 from vcc_jax.evaluation.comparison.results import Comparison
 from vcc_jax.files import write_atomically, write_csv
 from vcc_jax.runs.evaluations import plain_evaluation, require_plain_evaluation
+from vcc_jax.runs.run import Run
+from vcc_jax.runtime.compilation import reusing_traces
 from vcc_jax.scoring.metrics import METRICS
 from vcc_jax.sweeps.plan import Plan
 from vcc_jax.sweeps.results import (
@@ -22,26 +29,27 @@ from vcc_jax.sweeps.results import (
     write_results,
 )
 from vcc_jax.sweeps.store import ENDED, Folder, Scores
-from vcc_jax.sweeps.study import side_by_side
+from vcc_jax.sweeps.study import arm_name
 from vcc_jax.sweeps.worker import Job
 
 log = logging.getLogger(__name__)
 
 
+@reusing_traces()
 def finalize(job: Job) -> None:
-    """Does nothing while a trial is unfinished, so that no test score is seen before the choice is final."""
+    """Ends a sweep once every trial has ended, so that no test score is seen before the choice is final."""
     from vcc_jax.sweeps.plots import draw_plots
 
     plan, folder = job.open()
     if any(row["state"] not in ENDED for row in folder.write_table()):
         return
-    leaders = BestSettings(folder)
+    best_settings = BestSettings(folder)
     for trials in plan.settings():
-        leaders.consider(trials)
-    evaluations = {name: _score(job, plan, folder, best) for name, best in leaders.best.items()}
+        best_settings.consider(trials)
+    evaluations = {name: _score(job, plan, folder, best) for name, best in best_settings.best.items()}
 
     results = read_sweep(folder.path)
-    results.chosen = {name: best.as_choice() for name, best in leaders.best.items()}
+    results.chosen = {name: best.as_choice() for name, best in best_settings.best.items()}
     if plan.published and not plan.request.small:
         results.published = _published(plan, plan.published, evaluations)
     if results.chosen:
@@ -59,20 +67,29 @@ def _score(job: Job, plan: Plan, folder: Folder, best: Outcome) -> list[Scores]:
         found = plain_evaluation(run) if "test" in state else None
         if found is None or state["test"] != metric_values_of(found):
             log.info(f"Scoring {trial.name} on the test split.")
-            job.objective.score(plan.config(trial, state["point"]), job.data, run, job.devices)
+            _evaluate(
+                plan.config(dataclasses.replace(trial, point=state["point"])), job.data, run, job.devices
+            )
             state = folder.update(trial.name, test=metric_values_of(require_plain_evaluation(run)))
         evaluations.append(state["test"])
     return evaluations
 
 
+def _evaluate(config: Config, data: Path, run: Run, devices: int | None) -> None:
+    """Writes the run's predictions.csv and evaluation.json for the test split."""
+    network = config.model.network
+    predictor = vcc_jax.load(run, devices=devices, network=network if isinstance(network, type) else None)
+    vcc_jax.evaluate(predictor, data=data, config=config, explain=0)
+
+
 def _compare_methods(plan: Plan, results: SweepResults, evaluations: dict[str, list[Scores]]) -> None:
     if not plan.study.conditions:
-        results.comparison = _compare(plan, results, evaluations, plan.criterion.name)
+        results.comparison = _compare(plan, results, evaluations, plan.monitor.name)
         return
     for name, condition in plan.study.conditions.items():
-        if own := {arm: runs for arm, runs in evaluations.items() if plan.arms[arm].condition == name}:
-            results.conditions[name] = _compare(plan, results, own, condition.metric or plan.criterion.name)
-    results.comparison = side_by_side(results.conditions)
+        if arms := {arm: runs for arm, runs in evaluations.items() if plan.arms[arm].condition == name}:
+            results.conditions[name] = _compare(plan, results, arms, condition.metric or plan.monitor.name)
+    results.comparison = _side_by_side(results.conditions)
     if plan.study.verdict:
         results.verdict = list(plan.study.verdict(results.conditions))
 
@@ -80,13 +97,13 @@ def _compare_methods(plan: Plan, results: SweepResults, evaluations: dict[str, l
 def _compare(
     plan: Plan, results: SweepResults, evaluations: dict[str, list[Scores]], metric: str
 ) -> Comparison:
-    """Of the arms that `evaluations` names, under their methods' names."""
+    """The comparison of the arms that `evaluations` names, under their methods' names."""
     runs = {plan.arms[arm].method: results.runs[arm] for arm in evaluations}
     names, baseline = list(runs), plan.study.baseline
     if baseline not in names:
         can_pair_all = 1 <= math.comb(len(names), 2) <= MAX_PAIRS
         baseline = None if can_pair_all else names[0]
-    configs = [config for name, config in dict(plan.known_configs()).items() if name in evaluations]
+    configs = [config for name, config in dict(plan.known_configs).items() if name in evaluations]
     shared = {
         name: entry
         for name, entry in configs[0].metrics.items()
@@ -103,6 +120,18 @@ def _compare(
         split="test",
         baseline=baseline,
     )
+
+
+def _side_by_side(conditions: Mapping[str, Comparison]) -> Comparison:
+    """Every arm's scores in one comparison. It has no pairs, since those stay within a condition."""
+    first, *_ = conditions.values()
+    joined: Comparison = {**first, "methods": [], "runs": [], "pairs": [], "notes": []}
+    for name, comparison in conditions.items():
+        joined["methods"] += [row | {"name": arm_name(row["name"], name)} for row in comparison["methods"]]
+        joined["runs"] += [row | {"method": arm_name(row["method"], name)} for row in comparison["runs"]]
+    if not all(first["metric"] in row["metrics"] for row in joined["methods"]):
+        joined["metric"] = "auc"  # Every task has it.
+    return joined
 
 
 def _published(plan: Plan, data_set: str, evaluations: dict[str, list[Scores]]) -> list[PublishedFigure]:
@@ -190,4 +219,4 @@ def _write(results: SweepResults, folder: Folder) -> None:
         f"![{text(caption)}]({folder.plots.name}/{path.name})" for caption, path in results.plots.items()
     ]
     write_atomically(folder.page_file, "\n\n".join(filter(None, page)) + "\n")
-    write_results(results, folder)  # Last: it marks the end.
+    write_results(results, folder)  # Last, because results.json marks the end.

@@ -23,6 +23,15 @@ from vcc_jax.sweeps.worker import Job
 log = logging.getLogger(__name__)
 
 MAX_WORKERS = 1024
+# The system ends a process with these when memory, the disk or an allowance has run out.
+_OUT_OF_RESOURCES = (
+    signal.SIGKILL,
+    signal.SIGBUS,
+    signal.SIGABRT,
+    signal.SIGXCPU,
+    signal.SIGXFSZ,
+    signal.SIGHUP,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +56,7 @@ def visible_gpus() -> list[str]:
 
 
 def share_out(workers: int | None, devices: int | None) -> list[Place]:
-    """By default a worker for each `devices` GPUs (default: one), or one worker for the whole CPU."""
+    """The workers' places. By default each has `devices` GPUs (default: one), or one has the whole CPU."""
     gpus, size = visible_gpus(), devices or 1
     if 0 < len(gpus) < size:
         raise UserError(f"Each worker is to use {size} GPUs, but there are {len(gpus)}.")
@@ -64,7 +73,7 @@ def share_out(workers: int | None, devices: int | None) -> list[Place]:
 
 
 def _shares_of_cores(count: int) -> list[tuple[int, ...]]:
-    """Workers with GPUs need theirs too, since each starts as many loading processes as it has cores."""
+    """Each worker's cores. GPU workers get a share too, since each starts a loading process for each core."""
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     if count == 1 or len(cores) < count:
         return [()] * count
@@ -90,15 +99,15 @@ class Progress:
             rows = self._folder.rows()
             if (counts := count_states(row["state"] for row in rows)) != self._counts:
                 busy = {row["worker"] for row in rows if row["state"] == "running"}
-                log.info(status_line(rows, self._folder.record.criterion, self._workers or len(busy) or 1))
+                log.info(status_line(rows, self._folder.record.monitor, self._workers or len(busy) or 1))
             self._changed, self._counts = changed, counts
 
 
 class Processes:
-    """Workers by number. One alone writes to our stderr; several write to logs/worker-N.log."""
+    """Worker processes by number. A single one writes to our stderr; several write to logs/worker-N.log."""
 
-    def __init__(self, job: Job, places: Mapping[int, Place], *, works: bool, concludes: bool) -> None:
-        self._job, self._places, self._tasks = job, places, (works, concludes)
+    def __init__(self, job: Job, places: Mapping[int, Place], *, works: bool, finalizes: bool) -> None:
+        self._job, self._places, self._tasks = job, places, (works, finalizes)
         self._folder = Folder(job.out)
         self._running: dict[int, subprocess.Popen[bytes]] = {}
 
@@ -122,7 +131,9 @@ class Processes:
         """Lets the workers save. A second Ctrl-C does not wait."""
         deadline = time.monotonic() + STOP_TIMEOUT_S
         try:
-            while time.monotonic() < deadline and any(one.poll() is None for one in self._running.values()):
+            while time.monotonic() < deadline and any(
+                child.poll() is None for child in self._running.values()
+            ):
                 for process in self._running.values():
                     process.terminate()  # Repeated, because a trial in its last step finishes and ignores it.
                 time.sleep(1)
@@ -182,7 +193,7 @@ class Processes:
         error = f"Its process ended with {cause}."
         if crashes < ATTEMPTS:
             self._folder.update(name, state="interrupted", crashes=crashes)
-        elif -code in faults.SIGNALS:
+        elif -code in _OUT_OF_RESOURCES:
             self._folder.update(name, state="interrupted", crashes=0)
             self._folder.write_table()
             fault = f"Its process ended twice, now with {cause}: memory or disk space may have run out."

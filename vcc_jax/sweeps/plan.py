@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import re
@@ -11,7 +12,7 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from vcc_jax.configuration.keys import flatten, holds_code, to_nested, without_logger_objects
-from vcc_jax.configuration.schema import Config
+from vcc_jax.configuration.schema import Config, Role, has_role
 from vcc_jax.errors import UserError, choose
 from vcc_jax.resolution.loading import get_config, load_config
 from vcc_jax.resolution.small_bags import small_overrides
@@ -31,10 +32,6 @@ from vcc_jax.sweeps.study import (
 from vcc_jax.training.monitor import Monitor, require_score
 
 MAX_TRIALS = 100_000
-# Choosing among these by validation score would pick a lucky seed or an easy split.
-_NOT_SETTINGS = re.compile(
-    r"seed|data\.(folds?|split_seed|\w+_share|label_column|ordinal|columns\..*|\w*classes)"
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,10 +63,10 @@ class SweepMethod:
 
     @property
     def settings(self) -> int:
-        return self.budget or math.prod(len(own) for own in self.space.values() if isinstance(own, list))
+        return self.budget or math.prod(len(axis) for axis in self.space.values() if isinstance(axis, list))
 
     def grid_point(self, setting: int) -> Point:
-        """The last key changes fastest."""
+        """The point of a grid's setting. The last key changes fastest."""
         point: Point = {}
         for keys, options in reversed(self.space.items()):
             assert isinstance(options, list)
@@ -84,7 +81,7 @@ class SweepMethod:
         }
 
     def shown_values(self, point: Point) -> Values:
-        """As records hold them. A file has only its name and, if another option shares that, its place."""
+        """The values as they are stored: a file has only its name, and its place if another has that name."""
         shown = portable(self.values(point))
         for keys, options in self.space.items():
             for key in keys.split("+"):
@@ -94,16 +91,16 @@ class SweepMethod:
         return shown
 
     def known_points(self) -> Iterator[Point]:
-        """Every point of a grid. Of a search, each option and each end of a range once."""
+        """Every point of a grid, or for a search each option and each end of a range once."""
         if not self.budget:
             yield from map(self.grid_point, range(self.settings))
             return
         ends: dict[str, Sequence[float]] = {
-            keys: (own.low, own.high) if isinstance(own, Range) else range(len(own))
-            for keys, own in self.space.items()
+            keys: (axis.low, axis.high) if isinstance(axis, Range) else range(len(axis))
+            for keys, axis in self.space.items()
         }
-        first = {keys: own[0] for keys, own in ends.items()}
-        yield from (first | {keys: end} for keys, own in ends.items() for end in own)
+        first = {keys: axis[0] for keys, axis in ends.items()}
+        yield from (first | {keys: end} for keys, axis in ends.items() for end in axis)
 
 
 class Plan:
@@ -113,11 +110,11 @@ class Plan:
         _check_study(self.study, request)
         self.arms = choose_arms(self.study, request.only, [*request.skip, *request.left_out])
         names = list(self.arms)
-        self.methods = {name: self._enter(name, arm.variant) for name, arm in self.arms.items()}
+        self.methods = {name: self._resolve(name, arm.variant) for name, arm in self.arms.items()}
         self.published = request.published or self.study.published
         _check_published(self.study, self.published)
 
-        self.criterion = self._criterion()
+        self.monitor = self._monitor()
 
         first = self.methods[names[0]].base
         self.seeds = list(self.study.seeds if request.seeds is None else range(request.seeds))
@@ -129,6 +126,8 @@ class Plan:
         one_fold = first.data.fold is not None or not self.folds
         self._fold_numbers = [first.data.fold] if one_fold else range(self.folds)
 
+        self.code = self._code()
+
         settings = sum(method.settings for method in self.methods.values())
         count = settings * len(self.seeds) * len(self._fold_numbers)
         if count > MAX_TRIALS:
@@ -136,29 +135,29 @@ class Plan:
                 f"The study has {count:,} trials; the limit is {MAX_TRIALS:,}. Search with a budget."
             )
 
-    def _criterion(self) -> Monitor:
-        """Every method must have the score, since the methods are compared by it."""
-        criteria = {}
+    def _monitor(self) -> Monitor:
+        """The score that chooses settings. Every method must have it, since they are compared by it."""
+        monitors = {}
         for name, method in self.methods.items():
             with naming_method(name):
                 config = Config.draft(to_nested(method.base))
-                criteria[name] = Monitor.of(self.study.metric, config)
-                require_score(criteria[name].name, config, "metric")
-        (first, criterion), *others = criteria.items()
-        if differing := [name for name, own in others if own != criterion]:
+                monitors[name] = Monitor.of(self.study.metric, config)
+                require_score(monitors[name].name, config, "metric")
+        (first, monitor), *others = monitors.items()
+        if differing := [name for name, other in others if other != monitor]:
             raise UserError(
                 f"The methods {first!r} and {differing[0]!r} disagree on the score that chooses, or on "
                 "whether higher is better. Give them the same task and the same metric."
             )
-        return criterion
+        return monitor
 
     def plain_config(self) -> Config:
-        """Of the first method's first trial, without its condition."""
+        """The config of the first method's first trial, without its condition."""
         name, arm = next(iter(self.arms.items()))
-        base = self._enter(name, variant_of(self.study, arm.method)).base
+        base = self._resolve(name, variant_of(self.study, arm.method)).base
         return load_config(base, {"data.folds": self.folds, "data.fold": self._fold_numbers[0]})
 
-    def _enter(self, name: str, variant: Variant) -> SweepMethod:
+    def _resolve(self, name: str, variant: Variant) -> SweepMethod:
         request, source = self.request, variant.config
         if isinstance(source, str | Path) and Path(source).suffix == ".py":
             source = self._home / source
@@ -181,12 +180,14 @@ class Plan:
                 space["+".join(free)] = options if isinstance(options, Range) else _listed(options)
         return SweepMethod(name, variant, config, space, self.study.budget if space else None)
 
-    def trials_of(self, method: str, setting: int) -> list[Trial]:
-        stem = _slug(method) + (f"-{setting:03}" if self.methods[method].space else "")
+    def trials_of(self, name: str, setting: int) -> list[Trial]:
+        method = self.methods[name]
+        stem = _slug(name) + (f"-{setting:03}" if method.space else "")
+        point = {} if method.budget else method.grid_point(setting)
         trials = []
         for seed, fold in itertools.product(self.seeds, self._fold_numbers):
-            name = f"{stem}-seed{seed}" if fold is None else f"{stem}-seed{seed}-fold{fold}"
-            trials.append(Trial(name, method, setting, seed, fold))
+            suffix = f"-seed{seed}" if fold is None else f"-seed{seed}-fold{fold}"
+            trials.append(Trial(stem + suffix, name, setting, seed, fold, point))
         return trials
 
     def settings(self) -> Iterator[list[Trial]]:
@@ -194,34 +195,38 @@ class Plan:
         for name, method in self.methods.items():
             yield from (self.trials_of(name, setting) for setting in range(method.settings))
 
-    def config(self, trial: Trial, point: Point) -> Config:
+    def config(self, trial: Trial) -> Config:
         method = self.methods[trial.method]
         repeat = {"seed": trial.seed, "data.folds": self.folds, "data.fold": trial.fold}
         with naming_method(trial.method):
-            return load_config(method.base, method.values(point) | repeat)
+            return load_config(method.base, method.values(trial.point) | repeat)
 
-    def known_configs(self) -> Iterator[tuple[str, Config]]:
+    @functools.cached_property
+    def known_configs(self) -> list[tuple[str, Config]]:
         """Configs that stand for all trials, with their methods' names. Making them checks keys and values."""
+        trials = []
         for name, method in self.methods.items():
             first, *others = self.trials_of(name, 0)
-            for point in method.known_points():
-                yield name, self.config(first, point)
-            yield from ((name, self.config(trial, point)) for trial in others if trial.seed == first.seed)
+            points = list(method.known_points())
+            trials += [dataclasses.replace(first, point=point) for point in points]
+            trials += [
+                dataclasses.replace(other, point=points[-1]) for other in others if other.seed == first.seed
+            ]
+        return [(trial.method, self.config(trial)) for trial in trials]
 
     def listing(self) -> list[ListedTrial]:
         """Every trial. A search's values are not known beforehand."""
-        rows: list[ListedTrial] = []
-        for trials in self.settings():
-            name, setting = trials[0].method, trials[0].setting
-            method = self.methods[name]
-            values = {} if method.budget else method.shown_values(method.grid_point(setting))
-            rows += [
-                ListedTrial(
-                    name=one.name, method=name, setting=setting, seed=one.seed, fold=one.fold, values=values
-                )
-                for one in trials
-            ]
-        return rows
+        return [
+            ListedTrial(
+                name=trial.name,
+                method=trial.method,
+                setting=trial.setting,
+                seed=trial.seed,
+                fold=trial.fold,
+                values=self.methods[trial.method].shown_values(trial.point) if trial.point else {},
+            )
+            for trial in itertools.chain.from_iterable(self.settings())
+        ]
 
     def definitions(self) -> dict[str, Definition]:
         result = {}
@@ -231,22 +236,38 @@ class Plan:
             choice: Values = {}
             if method.space:
                 choice |= {f"vary {group}": options for group, options in method.space.items()}
-                choice |= {"the order of vary": list(method.space), "metric": self.criterion.name}
+                choice |= {"the order of vary": list(method.space), "metric": self.monitor.name}
                 choice |= {"seeds": self.seeds, "budget": method.budget}
             result[_slug(name)] = Definition(config, portable(choice))
         return result
 
-    def code(self) -> list[str]:
-        """Fingerprints of the user's code that each worker reads from files anew."""
+    def _code(self) -> list[str]:
+        """The fingerprints of the user's code that each worker reads from files anew."""
         code: list[object] = []
         for method in self.methods.values():
-            options = [option for own in method.space.values() if isinstance(own, list) for option in own]
+            options = [option for axis in method.space.values() if isinstance(axis, list) for option in axis]
             values = flatten(without_logger_objects(to_nested(method.base))).values()
             for value in filter(holds_code, [*values, *options]):
                 # The objects of a Study that was made in Python reach the workers pickled.
                 is_pickled = isinstance(self.request.study, Study)
                 code += Fingerprint(value).modules if is_pickled else [value]
         return list(map(fingerprint, code))
+
+
+def list_trials(
+    study: StudySource,
+    *,
+    overrides: Mapping[str, object] | None = None,
+    small: bool = False,
+    seeds: int | None = None,
+    only: Sequence[str] = (),
+    skip: Sequence[str] = (),
+    published: str | None = None,
+) -> list[ListedTrial]:
+    """The trials that `sweep` would run, once their configs have been checked."""
+    plan = Plan(Request(study, overrides or {}, small, seeds, only, skip, published))
+    _ = plan.known_configs
+    return plan.listing()
 
 
 def _slug(name: str) -> str:
@@ -266,7 +287,7 @@ def naming_method(method: str, advice: str = "") -> Iterator[None]:
 
 
 def _check_options(keys: Sequence[str], options: object, budget: int | None) -> None:
-    if forbidden := [key for key in keys if _NOT_SETTINGS.fullmatch(key)]:
+    if forbidden := [key for key in keys if has_role(key, Role.NOT_TUNABLE)]:
         raise UserError(
             f"{forbidden[0]} cannot be varied: the best score would only find a lucky seed or an easy split. "
             "Use the study's seeds and folds, or one sweep for each value."

@@ -12,57 +12,56 @@ from vcc_jax.charts import plots
 from vcc_jax.charts.style import styled, to_png, wrapped
 from vcc_jax.configuration.keys import show_value
 from vcc_jax.evaluation.comparison.results import Comparison
-from vcc_jax.files import write_atomically
+from vcc_jax.files import without_folders, write_atomically
 from vcc_jax.runs.run import Run
 from vcc_jax.scoring.results import Estimate
 from vcc_jax.sweeps.results import SweepResults
-from vcc_jax.sweeps.store import without_folders
 
+TEST_CAPTION = "Test scores with 95% intervals; each cross is one run"
 CONDITIONS_CAPTION = "Test scores and paired differences, with 95% intervals; each cross is one run"
-_CONDITION_ROW, _MARGINS = 0.24, 0.75  # In inches: for each method, and for a chart's title and labels.
+_DPI = 200
+_ROW, _MARGINS = 0.28, 0.75  # In inches: for each method, and for a chart's title and labels.
 
 
-def _draw_estimate(axes: Axes, found: Estimate, place: int, colour: str) -> None:
-    value, low, high = np.array([found["value"], found["low"], found["high"]], float)  # Undefined is NaN.
-    axes.plot([low, high], [place, place], color=colour)
-    axes.plot(value, place, "o", color=colour, markersize=4)
+def _draw_forest(axes: Axes, methods: Sequence[str], estimates: Mapping[str, Estimate]) -> None:
+    """A forest plot: a row for each method, with its estimate and interval if it has one."""
+    for name, estimate in estimates.items():
+        place = methods.index(name)
+        value, low, high = np.array([estimate["value"], estimate["low"], estimate["high"]], float)
+        axes.plot([low, high], [place, place], color=plots.colour(place))
+        axes.plot(value, place, "o", color=plots.colour(place), markersize=4)
+    axes.set_yticks(range(len(methods)), [wrapped(method, 22, 2) for method in methods])
+    axes.set_ylim(len(methods) - 0.3, -0.7)
+    axes.grid(axis="x", alpha=0.3)
+
+
+def _draw_scores(axes: Axes, methods: Sequence[str], comparison: Comparison, metric: str) -> None:
+    """A forest plot of the methods' test scores, with a cross for each run."""
+    _draw_forest(axes, methods, {row["name"]: row["metrics"][metric] for row in comparison["methods"]})
+    scores = np.array([run["metrics"][metric] for run in comparison["runs"]], float)  # None becomes NaN.
+    places = [methods.index(run["method"]) + 0.3 for run in comparison["runs"]]
+    axes.plot(scores, places, "x", color="0.4", markersize=3)
+    axes.set_xlabel(f"test {plots.metric_name(metric)}")
 
 
 def by_condition(conditions: Mapping[str, Comparison], baseline: str | None) -> Figure:
-    methods = list(dict.fromkeys(row["name"] for own in conditions.values() for row in own["methods"]))
-    height = len(conditions) * (_CONDITION_ROW * len(methods) + _MARGINS)
+    """A row for each condition, with the methods' scores and their differences from the baseline."""
+    methods = list(dict.fromkeys(row["name"] for one in conditions.values() for row in one["methods"]))
+    height = len(conditions) * (_ROW * len(methods) + _MARGINS)
     figure = Figure((2.5 * plots.WIDTH, height), layout="constrained")
     grid = figure.subplots(len(conditions), 2, sharey=True, squeeze=False)
     for (name, comparison), (scores, gaps) in zip(conditions.items(), grid, strict=True):
-        metric, label = comparison["metric"], plots.metric_name(comparison["metric"])
-        for row in comparison["methods"]:
-            place = methods.index(row["name"])
-            _draw_estimate(scores, row["metrics"][metric], place, plots.colour(place))
-        for run in comparison["runs"]:
-            value = np.array(run["metrics"][metric], float)
-            scores.plot(value, methods.index(run["method"]) + 0.3, "x", color="0.4", markersize=3)
+        _draw_scores(scores, methods, comparison, comparison["metric"])
+        scores.set_title(wrapped(name, 50, 1), loc="left", fontweight="bold")
 
         pairs = [pair for pair in comparison["pairs"] if pair["second"] == baseline]
-        for pair in pairs:
-            place = methods.index(pair["first"])
-            _draw_estimate(gaps, pair["difference"], place, plots.colour(place))
+        _draw_forest(gaps, methods, {pair["first"]: pair["difference"] for pair in pairs})
         gaps.axvline(0, color="black", linewidth=0.8)
+        label = plots.metric_name(comparison["metric"])
         gaps.set_xlabel(f"{label} minus that of {wrapped(baseline or '', 30, 1)}")
         gaps.set_visible(bool(pairs))
-
-        scores.set_title(wrapped(name, 50, 1), loc="left", fontweight="bold")
-        scores.set_xlabel(f"test {label}")
-        scores.set_yticks(range(len(methods)), [wrapped(method, 24, 2) for method in methods])
-        scores.set_ylim(len(methods) - 0.3, -0.7)
-        for axes in (scores, gaps):
-            axes.grid(axis="x", alpha=0.3)
     figure.suptitle(CONDITIONS_CAPTION, fontsize=8)
     return figure
-
-
-TEST_CAPTION = "Test scores with 95% intervals; each cross is one run"
-_DPI = 200
-_ROW = 0.28  # In inches, for each method.
 
 
 def draw_plots(results: SweepResults, folder: Path) -> dict[str, Path]:
@@ -94,32 +93,21 @@ def tested_metrics(results: SweepResults) -> list[str]:
 
 
 def scores_on_test(results: SweepResults, metrics: Sequence[str]) -> Figure:
-    """Side by side for each metric: the methods' scores, against the baseline and any published figure."""
+    """A forest plot for each metric, with the baseline's score and any published figure."""
     assert results.comparison is not None
-    methods, runs = results.comparison["methods"], results.comparison["runs"]
-    published = results.published_figures()
+    scores = {row["name"]: row["metrics"] for row in results.comparison["methods"]}
+    methods, published = list(scores), results.published_figures()
     figure = Figure((plots.WIDTH, _ROW * (len(methods) + 1)))
     for column, metric in enumerate(metrics):
+        axes = figure.add_axes((1.12 * column, 0, 1, 1))
+        _draw_scores(axes, methods, results.comparison, metric)
+        axes.tick_params(labelleft=column == 0)
         legend: dict[str, Artist] = {}
-        axes = figure.add_axes((1.12 * column, 0, 1, 1), xlabel=f"test {plots.metric_name(metric)}")
-        for place, method in enumerate(methods):
-            name, found = method["name"], method["metrics"][metric]
-            if found["value"] is not None:
-                interval = np.array([found["low"], found["high"]], float)  # What is undefined becomes NaN.
-                axes.plot(interval, [place, place], color=plots.colour(place))
-                axes.plot(found["value"], place, "o", color=plots.colour(place), markersize=4)
-                if name == results.baseline:
-                    legend["baseline"] = axes.axvline(found["value"], c=plots.colour(place), ls="--", lw=0.8)
-            scores = np.array([run["metrics"][metric] for run in runs if run["method"] == name], float)
-            axes.plot(scores, [place + 0.3] * len(scores), "x", color="0.4", markersize=3)
-            if (name, metric) in published:
-                (legend["published"],) = axes.plot(
-                    published[name, metric], place, "D", mfc="none", mec="black", ms=4
-                )
-        names = [wrapped(method["name"], 22, 2) if column == 0 else "" for method in methods]
-        axes.set_yticks(range(len(methods)), names)
-        axes.set_ylim(len(methods) - 0.3, -0.7)
-        axes.grid(axis="x", alpha=0.3)
+        for place, name in enumerate(methods):
+            if name == results.baseline and (value := scores[name][metric]["value"]) is not None:
+                legend["baseline"] = axes.axvline(value, c=plots.colour(place), ls="--", lw=0.8)
+            if (value := published.get((name, metric))) is not None:
+                (legend["published"],) = axes.plot(value, place, "D", mfc="none", mec="black", ms=4)
         if legend:
             plots.add_legend(axes, list(legend.values()), legend)
     return figure
@@ -143,7 +131,7 @@ def _shown(value: object) -> object:
 
 
 def _baseline(results: SweepResults) -> plots.Baseline | None:
-    """The validation scores of its chosen trials or, until the sweep has ended, of all its finished ones."""
+    """The validation scores of the baseline's chosen trials, or of all its finished ones until the sweep ends."""
     if (method := results.baseline) is None:
         return None
     scores = [
@@ -156,7 +144,7 @@ def _baseline(results: SweepResults) -> plots.Baseline | None:
 
 
 def trials_against(results: SweepResults, keys: Sequence[str]) -> Figure:
-    """For each key, side by side: the validation score that chose the settings."""
+    """A chart for each key, of the validation score that chose the settings against that key."""
     scored, label = results.scored_trials(), f"validation {plots.metric_name(results.deciding_metric)}"
     chosen = {name for choice in results.chosen.values() for name in choice["trials"]}
     # Methods keep the colours that they have in the other charts.
@@ -171,7 +159,7 @@ def trials_against(results: SweepResults, keys: Sequence[str]) -> Figure:
                     plots.Dot(_shown(trial["values"][key]), score, trial["name"] in chosen)
                 )
         # In a search no value recurs, and a line through its trials would be noise.
-        recurs = all(len({repr(dot.value) for dot in own}) < len(own) for own in dots.values() if own)
+        recurs = all(len({repr(dot.value) for dot in row}) < len(row) for row in dots.values() if row)
         axes = figure.add_axes((1.25 * column, 0, 1, 1), ylabel=label)
         plots.draw_against(axes, key, dots, joined=recurs or has_one_key, baseline=_baseline(results))
     return figure

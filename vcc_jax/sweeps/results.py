@@ -14,7 +14,7 @@ from vcc_jax.errors import choose
 from vcc_jax.evaluation.comparison.formats import STYLES, Rows, format_comparison
 from vcc_jax.evaluation.comparison.results import Comparison
 from vcc_jax.evaluation.display import format_number
-from vcc_jax.files import local_path
+from vcc_jax.files import local_path, without_folders
 from vcc_jax.runs.evaluations import Evaluation
 from vcc_jax.runs.formats import read_stored, reading, write_stored
 from vcc_jax.sweeps.store import (
@@ -27,13 +27,13 @@ from vcc_jax.sweeps.store import (
     count_states,
     portable,
     score_names,
-    without_folders,
+    setting_of,
 )
 from vcc_jax.training.monitor import Monitor
 
 
 def metric_values_of(evaluation: Evaluation) -> Scores:
-    """As a chosen trial's state holds them, under "test"."""
+    """An evaluation's metrics, as a chosen trial's state holds them under "test"."""
     return {name: found["value"] for name, found in evaluation.result["metrics"].items()}
 
 
@@ -67,9 +67,9 @@ class Outcome:
             means[name] = statistics.fmean(defined) if defined else None
         return cls(trials, states[0]["values"], means)
 
-    def rank(self, criterion: Monitor) -> tuple[float, ...]:
-        """Of two with the same scores, the earlier setting wins."""
-        return *criterion.rank(self.scores), -self.trials[0].setting
+    def rank(self, monitor: Monitor) -> tuple[float, ...]:
+        """A sort key by which the best setting is last. Of two with the same scores, the earlier wins."""
+        return *monitor.rank(self.scores), -self.trials[0].setting
 
     def as_choice(self) -> Choice:
         names = [trial.name for trial in self.trials]
@@ -82,7 +82,7 @@ class BestSettings:
     """The best setting seen for each method. A beaten one can never be chosen, so its checkpoints go."""
 
     def __init__(self, folder: Folder) -> None:
-        self._folder, self._criterion = folder, folder.record.criterion
+        self._folder, self._monitor = folder, folder.record.monitor
         self._keep = folder.record.keep_checkpoints
         self.best: dict[str, Outcome] = {}
 
@@ -93,7 +93,7 @@ class BestSettings:
         if method not in self.best:
             self.best[method] = outcome
             return
-        loser, winner = sorted([outcome, self.best[method]], key=lambda rival: rival.rank(self._criterion))
+        loser, winner = sorted([outcome, self.best[method]], key=lambda rival: rival.rank(self._monitor))
         self.best[method] = winner
         self.discard(loser.trials)
 
@@ -108,7 +108,7 @@ _ADVICE = "The sweep's command writes it again, and repeats no trial."
 
 
 def show_setting(values: Mapping[str, object]) -> str:
-    """As `key=value` words, rounded for reading. trials.csv has every digit."""
+    """A setting as `key=value` words, rounded for reading. trials.csv has every digit."""
     return " ".join(
         f"{key}={f'{value:.4g}' if isinstance(value, float) else show_value(value)}"
         for key, value in values.items()
@@ -144,11 +144,13 @@ class SweepResults:
     def runs(self) -> dict[str, list[Path]]:
         """Each method's chosen run folders, which have been scored on test."""
         folder = Folder(self.path)
-        return {name: [folder.runs / trial for trial in own["trials"]] for name, own in self.chosen.items()}
+        return {
+            name: [folder.runs / trial for trial in entry["trials"]] for name, entry in self.chosen.items()
+        }
 
     @property
     def deciding_metric(self) -> str:
-        """`metric`, or the loss where that had to stand in for it."""
+        """The score that chose: `metric`, or the loss where that had to stand in for it."""
         scores = [trial["scores"].get(self.metric) for trial in self.trials if trial["state"] == "finished"]
         return "loss" if scores and all(score is None for score in scores) else self.metric
 
@@ -159,7 +161,7 @@ class SweepResults:
         return [(trial, score) for trial in finished if (score := trial["scores"].get(metric)) is not None]
 
     def published_figures(self) -> dict[tuple[str, str], float]:
-        """By method and metric."""
+        """The published figures, by method and metric."""
         return {(row["method"], row["metric"]): row["published"] for row in self.published}
 
     def progress(self) -> str:
@@ -171,10 +173,10 @@ class SweepResults:
         return [["method", f"validation {metric}", "chosen setting"]] + [
             [
                 name,
-                format_number(own["validation"].get(metric)),
-                show_setting(own["values"]) or "(the only one)",
+                format_number(entry["validation"].get(metric)),
+                show_setting(entry["values"]) or "(the only one)",
             ]
-            for name, own in self.chosen.items()
+            for name, entry in self.chosen.items()
         ]
 
     def published_rows(self) -> Rows:
@@ -184,7 +186,7 @@ class SweepResults:
         ]
 
     def format(self, style: str = "table") -> str:
-        """As "table", "markdown" or "latex"."""
+        """The results as text, in the style "table", "markdown" or "latex"."""
         text, table = choose(STYLES, style, "format")
         parts = [text(f"{self.progress()}.")]
         failed = [trial for trial in self.trials if trial["state"] == "failed"]
@@ -225,11 +227,13 @@ def _moved(comparison: Comparison, runs: Path) -> Comparison:
 
 
 def write_results(results: SweepResults, folder: Folder) -> None:
-    """results.json, which marks the sweep's end. Its paths are relative to the sweep's folder."""
+    """Writes results.json, which marks the sweep's end. Its paths are relative to the sweep's folder."""
     ending = {
         "chosen": results.chosen,
         "comparison": results.comparison and _moved(results.comparison, Path(folder.runs.name)),
-        "conditions": {name: _moved(own, Path(folder.runs.name)) for name, own in results.conditions.items()},
+        "conditions": {
+            name: _moved(entry, Path(folder.runs.name)) for name, entry in results.conditions.items()
+        },
         "verdict": results.verdict,
         "published": results.published,
         "notes": results.notes,
@@ -252,10 +256,13 @@ def read_sweep(path: str | Path) -> SweepResults:
         return dataclasses.replace(
             results,
             chosen={
-                name: own | {"values": portable(own["values"])} for name, own in ending["chosen"].items()
+                name: entry | {"values": portable(entry["values"])}
+                for name, entry in ending["chosen"].items()
             },
             comparison=ending["comparison"] and _moved(ending["comparison"], folder.runs),
-            conditions={name: _moved(own, folder.runs) for name, own in ending.get("conditions", {}).items()},
+            conditions={
+                name: _moved(entry, folder.runs) for name, entry in ending.get("conditions", {}).items()
+            },
             verdict=ending.get("verdict", []),
             published=ending["published"],
             notes=list(map(without_folders, ending["notes"])),
@@ -264,7 +271,7 @@ def read_sweep(path: str | Path) -> SweepResults:
 
 
 def _seconds_left(rows: Sequence[TrialRow]) -> float | None:
-    """For one worker. A trial is expected to take as long as its method's did, or else as all did."""
+    """The time that one worker needs. A trial is expected to take as long as its method's did, or else as all did."""
     taken: dict[str, list[float]] = {}
     for row in rows:
         if row["state"] in ("finished", "pruned") and "seconds" in row:
@@ -276,26 +283,26 @@ def _seconds_left(rows: Sequence[TrialRow]) -> float | None:
     return sum(means.get(row["method"], usual) for row in rows if row["state"] not in ENDED)
 
 
-def _best(rows: Sequence[TrialRow], criterion: Monitor) -> str | None:
-    """By the mean over seeds and folds. A setting that lacks some is shown only until one has them all."""
+def _best(rows: Sequence[TrialRow], monitor: Monitor) -> str | None:
+    """The setting with the best mean score. One with unfinished trials counts only until another has none."""
     candidates = []
-    for _, group in itertools.groupby(rows, key=lambda row: (row["method"], row["setting"])):
+    for _, group in itertools.groupby(rows, key=setting_of):
         trials = list(group)
         finished = [row for row in trials if row["state"] == "finished"]
-        if scores := [score for row in finished if (score := row["scores"].get(criterion.name)) is not None]:
+        if scores := [score for row in finished if (score := row["scores"].get(monitor.name)) is not None]:
             mean = statistics.fmean(scores)
             name = f"{finished[0]['method']} {show_setting(finished[0]['values'])}".strip()
             partial = "" if len(finished) == len(trials) else f" in {len(finished)} of {len(trials)} runs"
-            text = f"{name}, with validation {criterion.name} {format_number(mean)}{partial}"
-            candidates.append((not partial, criterion.merit({criterion.name: mean}), text))
+            text = f"{name}, with validation {monitor.name} {format_number(mean)}{partial}"
+            candidates.append((not partial, monitor.merit({monitor.name: mean}), text))
     return max(candidates)[-1] if candidates else None
 
 
-def status_line(rows: Sequence[TrialRow], criterion: Monitor, workers: int) -> str:
+def status_line(rows: Sequence[TrialRow], monitor: Monitor, workers: int) -> str:
     done = sum(row["state"] in ENDED for row in rows)
     sentences = [f"{done:,} of {len(rows):,} trials are done ({count_states(row['state'] for row in rows)})."]
     if left := _seconds_left(rows):
         sentences.append(f"About {tqdm.format_interval(left / min(workers, len(rows) - done))} left.")
-    if best := _best(rows, criterion):
+    if best := _best(rows, monitor):
         sentences.append(f"Best so far: {best}.")
     return " ".join(sentences)

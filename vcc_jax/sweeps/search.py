@@ -28,6 +28,8 @@ def _distribution(options: list[object] | Range) -> distributions.BaseDistributi
 
 
 class Proposal:
+    """A setting's point, and the pruner's view of its first trial."""
+
     def __init__(self, trial: optuna.Trial, may_prune: bool) -> None:
         self.point: Point = trial.params
         self._trial, self._may_prune, self._reported = trial, may_prune, 0
@@ -46,17 +48,19 @@ class Search:
     def __init__(self, plan: Plan, method: str, folder: Folder) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._plan, self._method, self._folder = plan, method, folder
-        self._space = {keys: _distribution(own) for keys, own in plan.methods[method].space.items()}
+        self._space = {keys: _distribution(axis) for keys, axis in plan.methods[method].space.items()}
         self._unread: list[int] = []
         self._listed = 0
-        self._best: list[tuple[float, int, FrozenTrial]] = []  # Merit, then minus the setting's number.
+        self._best: list[
+            tuple[float, int, FrozenTrial]
+        ] = []  # The signed score, then minus the setting's number.
         self._latest: deque[tuple[int, FrozenTrial]] = deque(maxlen=LATEST)
         self._may_prune = plan.study.prune_after is not None
         # So many settings are drawn at random and run to their end, whatever the others score.
-        self.unswayed_settings = FINISHED_BEFORE_PRUNING if self._may_prune else RANDOM_SETTINGS
+        self.startup_settings = FINISHED_BEFORE_PRUNING if self._may_prune else RANDOM_SETTINGS
 
     def propose(self, setting: int) -> Proposal:
-        """With one worker, it depends only on the earlier settings, so a resumed search takes the same path."""
+        """A setting's point. With one worker it depends only on earlier settings, so resuming keeps the path."""
         earlier = [*self._unread, *range(self._listed, setting)]
         self._unread = [old for old in earlier if not self._read_if_ended(old)]
         self._listed = setting
@@ -75,7 +79,7 @@ class Search:
         if self._folder.state(trials[-1].name)["state"] not in ENDED:
             return False
         first, outcome = self._folder.state(trials[0].name), Outcome.read(self._folder, trials)
-        value = self._plan.criterion.merit(outcome.scores) if outcome else None
+        value = self._plan.monitor.merit(outcome.scores) if outcome else None
         # TPE ignores failures, and would keep proposing a rate that diverges. It avoids what was pruned.
         curve = first["curve"] if outcome or first["state"] == "pruned" else []
         told = optuna.trial.create_trial(

@@ -1,4 +1,4 @@
-"""Workers as a Slurm job array, through submitit. A job that depends on the array concludes the sweep."""
+"""Workers as a Slurm job array, through submitit. A job that depends on the array finalizes the sweep."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from vcc_jax.errors import Interrupted, UserError
+from vcc_jax.errors import Interrupted, TrainingError, UserError
 from vcc_jax.sweeps.local import STOP_TIMEOUT_S, Place, Processes, Progress
 from vcc_jax.sweeps.store import Folder
 from vcc_jax.sweeps.worker import Job
@@ -39,15 +39,15 @@ _OF_A_JOB = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "CUDA_VISIBLE_DEVICES", 
 _OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
 
-class Task:
+class SlurmJob:
     """One Slurm job. Its worker is a child process, which can save while submitit's signal handler waits."""
 
-    def __init__(self, job: Job, number: int, concludes: bool) -> None:
-        self._arguments = job, number, concludes
+    def __init__(self, job: Job, number: int, finalizes: bool) -> None:
+        self._arguments = job, number, finalizes
 
     def __call__(self) -> None:
-        job, number, concludes = self._arguments
-        self._processes = Processes(job, {number: Place()}, works=not concludes, concludes=concludes)
+        job, number, finalizes = self._arguments
+        self._processes = Processes(job, {number: Place()}, works=not finalizes, finalizes=finalizes)
         try:
             self._processes.run()
         except Interrupted:
@@ -57,7 +57,7 @@ class Task:
         """submitit calls this at the time limit, then requeues the job."""
         if hasattr(self, "_processes"):
             self._processes.stop()
-        return submitit.helpers.DelayedSubmission(Task(*self._arguments))
+        return submitit.helpers.DelayedSubmission(SlurmJob(*self._arguments))
 
 
 def minutes(text: str) -> int:
@@ -117,7 +117,7 @@ def _take_cluster(flags: dict[str, object]) -> str | None:
 
 @contextlib.contextmanager
 def _outside_any_job() -> Iterator[None]:
-    """New jobs inherit the environment, and their srun would take an interactive job's variables for its own.
+    """Hides an interactive job's variables, which the srun of each new job would take for its own.
 
     submitit's clean_env would also drop SLURM_CONF and the user's SBATCH_* defaults.
     """
@@ -141,10 +141,10 @@ def submit(job: Job, name: str, workers: int, settings: Mapping[str, Any]) -> No
         with _outside_any_job():
             if workers:
                 jobs = executor.submit_array(
-                    [Task(job, number, concludes=False) for number in range(workers)]
+                    [SlurmJob(job, number, finalizes=False) for number in range(workers)]
                 )
                 executor.update_parameters(dependency=f"afterany:{jobs[0].job_id.partition('_')[0]}")
-            executor.submit(Task(job, 0, concludes=True))
+            executor.submit(SlurmJob(job, 0, finalizes=True))
     except submitit.core.utils.FailedJobError as error:
         raise UserError(f"Slurm refused the job: {error}") from None
     log.info(
@@ -153,7 +153,7 @@ def submit(job: Job, name: str, workers: int, settings: Mapping[str, Any]) -> No
 
 
 def is_queued(selector: str) -> bool:
-    """`selector` is the record's `slurm_job`: the jobs' name, and their --clusters if they have one.
+    """Whether jobs are queued or running. `selector` is their name, and their --clusters if they have one.
 
     It asks squeue, because submitit asks sacct, which needs an accounting database.
     """
@@ -168,6 +168,7 @@ def is_queued(selector: str) -> bool:
 
 
 def follow(folder: Folder, name: str) -> None:
+    """Waits for the jobs to end, and raises if the sweep has not."""
     log.info("Waiting for Slurm. Ctrl-C leaves the jobs running, and the same command picks them up.")
     selector = Folder(folder.path).record.slurm_job or name  # Read anew, since `submit` may have added to it.
     progress, pause = Progress(folder), 1.0
@@ -175,3 +176,8 @@ def follow(folder: Folder, name: str) -> None:
         progress.report()
         pause = min(MAX_POLL_S, pause * 1.1)
         time.sleep(pause)
+    if folder.results_file.exists():
+        return
+    if refusals := folder.refusal_files():
+        raise UserError(refusals[0].read_text(encoding="utf-8"))
+    raise TrainingError(f"The jobs ended before the sweep did: see {folder.logs}. The same command resumes.")

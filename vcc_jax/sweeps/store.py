@@ -1,7 +1,4 @@
-"""A sweep's folder: sweep.json, and a small state file for each trial.
-
-Workers share no database and no lock, which network disks do not keep reliably.
-"""
+"""A sweep's folder: sweep.json, and a small state file for each trial."""
 
 import contextlib
 import dataclasses
@@ -15,20 +12,13 @@ from typing import Any, Literal, Self, TypedDict, Unpack, get_args
 
 from vcc_jax.configuration.keys import differences, show_value, to_plain
 from vcc_jax.errors import UserError
-from vcc_jax.files import write_csv, write_json
+from vcc_jax.files import portable_source, without_folders, write_csv, write_json
 from vcc_jax.locks import locked
 from vcc_jax.runs.formats import FORMAT_VERSION, Stored, read_stored, reading, write_stored
 from vcc_jax.runs.identity import changed_settings
-from vcc_jax.runs.record import portable_source, stored_form
+from vcc_jax.runs.record import stored_form
 from vcc_jax.runs.run import Run
 from vcc_jax.training.monitor import Monitor
-
-_FOLDERS = re.compile(r"(?<![^\s=('\",\[])(?:~\w*|\.{1,2}|[A-Za-z]:)?[/\\]+(?:[^/\\=\n]+[/\\]+)+")
-
-
-def without_folders(text: str) -> str:
-    """Cuts each path in the text to its last part."""
-    return _FOLDERS.sub("", text)
 
 
 def portable(value: object) -> Any:
@@ -53,8 +43,8 @@ Point = dict[str, float]
 
 
 def score_names(scores: Iterable[Scores]) -> list[str]:
-    """Of all the validation scores that some trial has."""
-    names = dict.fromkeys([*SCORES, *(name for own in scores for name in own)])
+    """The names of all validation scores that some trial has."""
+    names = dict.fromkeys([*SCORES, *(name for of_trial in scores for name in of_trial)])
     return [name for name in names if name != "step"]
 
 
@@ -67,6 +57,7 @@ class Trial:
     setting: int
     seed: int
     fold: int | None
+    point: Point = dataclasses.field(default_factory=dict, compare=False)  # Empty until a search proposes it.
 
 
 class _Identity(TypedDict):
@@ -82,14 +73,14 @@ class ListedTrial(_Identity):
 
 
 class TrialState(TypedDict, total=False):
-    """A trial's file in states/. It gains its keys as the trial goes on."""
+    """A trial's file in states/. The keys are added as the trial goes on."""
 
     state: State
     worker: int
     point: Point
     values: Values
     seconds: float
-    curve: list[float]  # The merit of each validation.
+    curve: list[float]  # The signed score of each validation, so that higher is better.
     scores: Scores  # Of the best checkpoint on validation, with its "step".
     test: Scores  # Only a chosen trial has them.
     error: str | None
@@ -117,7 +108,7 @@ class Definition:
     choice: Stored
 
     def changes_to(self, new: "Definition") -> list[str]:
-        """As phrases for a message. A search may grow."""
+        """The differences from a new definition, as phrases for a message. A larger budget is none."""
         choices = differences(self.choice, new.choice)
         old_budget, new_budget = self.choice.get("budget"), new.choice.get("budget")
         if old_budget and new_budget and new_budget > old_budget:
@@ -172,12 +163,12 @@ class SweepRecord:
     format_version: int = FORMAT_VERSION  # Of the file that it was read from.
 
     @property
-    def criterion(self) -> Monitor:
+    def monitor(self) -> Monitor:
         return Monitor(self.metric, self.higher_is_better)
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """Any released format. The file stays as it is until the sweep is next launched."""
+        """The record in any released format. The file stays as it is until the sweep is next launched."""
         stored = read_stored(path, "a sweep's record", _ADVICE)
         with reading(path, _ADVICE):
             definitions = {
@@ -191,7 +182,9 @@ class SweepRecord:
             ]
             overrides = portable(stored["overrides"])
             typed: Stored = {"definitions": definitions, "trials": trials, "overrides": overrides}
-            return cls(**{"higher_is_better": stored["metric"] != "loss"} | stored | typed)
+            # Format 1 does not record --keep-checkpoints, so nothing is deleted from it.
+            defaults = {"higher_is_better": stored["metric"] != "loss", "keep_checkpoints": True}
+            return cls(**defaults | stored | typed)
 
     def write(self, path: Path) -> None:
         write_stored(path, dataclasses.asdict(self))
@@ -200,8 +193,13 @@ class SweepRecord:
 _NEEDED_KEYS = {"finished": ("point", "values", "curve", "scores"), "failed": ("error",)}
 
 
+def setting_of(trial: TrialRow) -> tuple[object, ...]:
+    """What the trials of one setting have in common."""
+    return trial["method"], trial["setting"]
+
+
 def _checked(state: TrialState) -> TrialState:
-    """Raises unless a trial's state has what its readers need. It leaves out any folder of this machine."""
+    """A trial's state without this machine's folders. It raises if the state lacks what its readers need."""
     if state["state"] not in STATES:
         raise ValueError(f"{state['state']!r} is no state of a trial")
     if missing := [key for key in _NEEDED_KEYS.get(state["state"], ()) if state.get(key) is None]:
@@ -222,6 +220,8 @@ def count_states(states: Iterable[str]) -> str:
 
 
 class Folder:
+    """A sweep's files. Workers share no database and no lock, which network disks do not keep reliably."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.record_file = self.path / "sweep.json"
@@ -243,7 +243,7 @@ class Folder:
         self.record = record
 
     def earlier_record(self) -> SweepRecord | None:
-        """None for a new sweep, whose folder must hold nothing that the sweep would replace."""
+        """The record of an earlier launch, or None. A new sweep's folder must hold nothing that it would replace."""
         if self.record_file.exists():
             return self.record
         ours = (self.table_file, *self.results_files(), self.runs, self.states, self.claims, self.plots)
@@ -300,7 +300,7 @@ class Folder:
         return rows
 
     def claim(self, name: str, worker: int) -> bool:
-        """Whether this launch's trial is, or now becomes, the worker's. Making a link is atomic, also on NFS."""
+        """Whether the worker has or gets the trial for this launch. Making a link is atomic, also on NFS."""
         link = self.claims / name
         with contextlib.suppress(FileExistsError):
             link.symlink_to(f"worker-{worker}")
@@ -312,12 +312,12 @@ class Folder:
         return not link.is_symlink() or link.readlink().name == f"worker-{worker}"
 
     def refusal_file(self, worker: int) -> Path:
-        """Why a worker of this launch could not go on."""
+        """The file that says why a worker of this launch had to stop."""
         return self.logs / f"worker-{worker}.refusal"
 
     def refusal_files(self) -> list[Path]:
         return sorted(self.logs.glob("worker-*.refusal"))
 
     def launching(self) -> contextlib.AbstractContextManager[None]:
-        """Keeps a second `vcc sweep` out."""
+        """The lock that keeps a second `vcc sweep` out."""
         return locked(self.path / ".lock", f"Another process is running the sweep in {self.path}.")

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vcc_jax.errors import UserError, choose
-from vcc_jax.evaluation.comparison.results import Comparison
 from vcc_jax.resolution.loading import CONFIGS, ConfigSource, find_file, list_configs
 from vcc_jax.user_code.bundle import blame, run_file
 
@@ -17,13 +16,13 @@ if TYPE_CHECKING:
 
 STUDIES = CONFIGS / "studies"
 
-# It says why the data does not allow a method or a condition, and gives None if it does.
+# A function that returns why the data does not allow a method or a condition, or else None.
 SkipIf = Callable[["Dataset"], str | None]
 
 
 @dataclasses.dataclass(frozen=True)
 class Range:
-    """The numbers from `low` to `high`, for a search. They are whole if both ends are."""
+    """The numbers from `low` to `high`, for a search. They are whole numbers if both ends are."""
 
     low: float
     high: float
@@ -78,7 +77,7 @@ class Study:
     description: str = ""
     published: str | None = None  # The data set whose published figures stand beside the results.
     conditions: Mapping[str, Condition] = dataclasses.field(default_factory=dict)
-    # From each condition's comparison, by name, to the sentences that end the results.
+    # A function from each condition's comparison, by name, to the sentences that end the results.
     verdict: Callable[[Mapping[str, "Comparison"]], Sequence[str]] | None = None
 
 
@@ -107,6 +106,8 @@ def load_study(source: StudySource) -> tuple[Study, Path]:
 
 @dataclasses.dataclass(frozen=True)
 class Arm:
+    """A method under one condition. The rest of a sweep treats each arm as a method."""
+
     method: str
     condition: str | None  # None in a study without conditions.
     variant: Variant  # With the condition's overrides.
@@ -134,7 +135,7 @@ def arms_of(study: Study) -> dict[str, Arm]:
 
 
 def choose_arms(study: Study, only: Collection[str], skip: Collection[str]) -> dict[str, Arm]:
-    """`only` and `skip` name methods, conditions or arms. Of `only`, the conditions narrow down the rest."""
+    """The arms to run. `only` and `skip` name methods, conditions or arms; a condition narrows `only` down."""
     arms = arms_of(study)
     for name in (*only, *skip):
         choose({**study.methods, **study.conditions, **arms}, name, "method")
@@ -152,20 +153,8 @@ def choose_arms(study: Study, only: Collection[str], skip: Collection[str]) -> d
     return chosen
 
 
-def obstacles(study: Study, arms: Mapping[str, Arm]) -> dict[str, SkipIf]:
-    """The `unless` of each of these arms' methods and conditions that has one."""
+def skip_rules(study: Study, arms: Mapping[str, Arm]) -> dict[str, SkipIf]:
+    """The `unless` functions of the arms' methods and conditions, by name."""
     found = {arm.method: arm.variant.unless for arm in arms.values()}
     found |= {arm.condition: study.conditions[arm.condition].unless for arm in arms.values() if arm.condition}
-    return {name: obstacle for name, obstacle in found.items() if obstacle}
-
-
-def side_by_side(conditions: Mapping[str, Comparison]) -> Comparison:
-    """Every arm's scores in one comparison. It has no pairs, since those stay within a condition."""
-    first, *_ = conditions.values()
-    joined: Comparison = {**first, "methods": [], "runs": [], "pairs": [], "notes": []}
-    for name, own in conditions.items():
-        joined["methods"] += [row | {"name": arm_name(row["name"], name)} for row in own["methods"]]
-        joined["runs"] += [row | {"method": arm_name(row["method"], name)} for row in own["runs"]]
-    if not all(first["metric"] in row["metrics"] for row in joined["methods"]):
-        joined["metric"] = "auc"  # Every task has it.
-    return joined
+    return {name: rule for name, rule in found.items() if rule}

@@ -17,6 +17,7 @@ from support.untrained import bag_run
 import vcc_jax
 from vcc_jax.figures.report import plots
 from vcc_jax.figures.report.entries import read_sources
+from vcc_jax.files import without_folders
 from vcc_jax.runs.evaluations import EvalSpec, ScoredWeights, save_evaluation
 from vcc_jax.runs.predictions import Predictions, read_predictions
 from vcc_jax.runs.record import Weights
@@ -25,7 +26,6 @@ from vcc_jax.runtime.run_files import describe
 from vcc_jax.scoring.scores import score_predictions
 from vcc_jax.sweeps.plots import trials_against
 from vcc_jax.sweeps.results import SweepResults
-from vcc_jax.sweeps.store import without_folders
 
 PLAIN = EvalSpec()
 HOSTILE = ("<script>document.title='x'</script>", r"_$\oops$ & =1", '"><img src=x>\x07')
@@ -175,10 +175,8 @@ def test_a_sweep_shows_its_trials_and_its_chosen_runs(tmp_path, monkeypatch):
     study = vcc_jax.Study(
         {"<b>net": "dcamil_small"}, {"train.learning_rate": [1e-4, 1e-3, 0.1]}, seeds=(0, 1)
     )
-    objective = Recorded({(0.1, 0): "raise"})
-    sweep = vcc_jax.sweep(
-        study, data=tmp_path / "data", out=tmp_path / "sweep", workers=0, objective=objective
-    )
+    trainer = Recorded({(0.1, 0): "raise"})
+    sweep = trainer.sweep(study, data=tmp_path / "data", out=tmp_path / "sweep", workers=0)
     page = cells_of(vcc_jax.report(sweep.path, out=tmp_path / "sweep.html"))
     assert "5 finished, 1 failed" in page and "<td>0.900</td><td>train.learning_rate=0.001</td>" in page
     assert page.count('<details class="run">') == 2 and "<b>" not in page and tmp_path.name not in page
@@ -202,8 +200,8 @@ def test_a_sweeps_trials_are_drawn_by_the_score_that_chose(
 ):
     monkeypatch.setattr("vcc_jax.sweeps.plots.draw_plots", lambda *_: {})
     study = vcc_jax.Study({"net": "dcamil_small"}, {"train.learning_rate": [1e-4, 1e-3]}, metric=metric)
-    objective = Trivial(one_class=one_class)
-    sweep = vcc_jax.sweep(study, data=tmp_path / "data", out=tmp_path / "out", workers=0, objective=objective)
+    trainer = Trivial(one_class=one_class)
+    sweep = trainer.sweep(study, data=tmp_path / "data", out=tmp_path / "out", workers=0)
     figure = trials_against(sweep, ["train.learning_rate"])
     assert figure.axes[0].get_ylabel() == f"validation {name}"
     np.testing.assert_allclose(figure.axes[0].lines[1].get_data(), [[1e-4, 1e-3], expected])

@@ -101,7 +101,8 @@ def _runs_trials_here(args: argparse.Namespace) -> bool:
 
 def run_sweep(args: argparse.Namespace) -> int:
     from vcc_jax.evaluation.display import format_table
-    from vcc_jax.sweeps.launch import list_trials, sweep
+    from vcc_jax.sweeps.launch import sweep
+    from vcc_jax.sweeps.plan import list_trials
     from vcc_jax.sweeps.results import show_setting
     from vcc_jax.sweeps.study import list_studies
 

@@ -18,11 +18,10 @@ from vcc_jax.evaluation.comparison.runs import label_of
 from vcc_jax.evaluation.display import metric_rows, printable, summary_of
 from vcc_jax.figures.report import plots, tables
 from vcc_jax.figures.report.entries import Entry, kind_of, read_sources
-from vcc_jax.files import local_path, write_atomically
+from vcc_jax.files import local_path, without_folders, write_atomically
 from vcc_jax.runs.run import Run
 from vcc_jax.sweeps import plots as sweep_plots
 from vcc_jax.sweeps.results import SweepResults
-from vcc_jax.sweeps.store import without_folders
 
 _SIGNATURE = "<!-- vcc report "
 _RELEASED_NAME = re.compile(

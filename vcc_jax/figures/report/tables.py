@@ -7,10 +7,11 @@ from vcc_jax.configuration.keys import flatten, show_value
 from vcc_jax.evaluation.comparison.formats import Rows, method_rows, pair_rows
 from vcc_jax.evaluation.display import finding_rows, format_number, group_rows, leading_metrics, with_interval
 from vcc_jax.figures.report.entries import Entry
+from vcc_jax.files import without_folders
 from vcc_jax.runs.evaluations import without_telling_names
 from vcc_jax.scoring.results import ScoredCases
 from vcc_jax.sweeps.results import SweepResults, show_setting
-from vcc_jax.sweeps.store import SCORES, without_folders
+from vcc_jax.sweeps.store import SCORES
 
 
 def _scores(result: ScoredCases, names: Sequence[str]) -> list[str]:

@@ -18,7 +18,7 @@ _OUR_NAMES = re.compile(r"train\.(freeze|select)|stages\.[^.]+\.freeze")
 
 
 def redacted_settings(config: Config, cases: Iterable[Case]) -> Settings:
-    """Numbers, short lists and single words. Any other text could be a path, and a word could be an id."""
+    """The config's numbers, short lists and single words. Other text could be a path, and a word an id."""
     ids = {name for case in cases for name in (case.id, case.patient) if name} | set(config.data.readers)
 
     def is_safe(value: object) -> bool:
@@ -30,7 +30,7 @@ def redacted_settings(config: Config, cases: Iterable[Case]) -> Settings:
         return not isinstance(value, dict) or not value
 
     def names_a_case(key: str, value: object) -> bool:
-        """An option of the user's code may be a dict by case, or list ids that are numbers."""
+        """Whether an option of the user's code lists an id, which may be a number."""
         is_option = key.startswith(("loss.", "augment.", "metrics."))
         items = value if isinstance(value, list) else []
         return is_option and any(str(item) in ids for item in items)

@@ -22,7 +22,7 @@ Settings = Mapping[str, object]  # The config's flat keys, as `redaction.redacte
 
 
 class Logger(Protocol):
-    """A user's logger needs only `log`."""
+    """Where a run's log goes besides metrics.jsonl. A user's logger needs only `log`."""
 
     def start(self, settings: Settings) -> None: ...
 
@@ -32,19 +32,19 @@ class Logger(Protocol):
 
 
 def run_name(settings: Settings) -> str:
-    """A run's folder may be named after anything, so its name comes from the config."""
+    """The run's name on a server. It comes from the config, since a folder may be named after a patient."""
     fold = "" if settings["data.fold"] is None else f"-fold{settings['data.fold']}"
     return f"{settings['name']}-seed{settings['seed']}{fold}"
 
 
 def numbers_in(line: Mapping[str, object]) -> Numbers:
-    """Of a line of metrics.jsonl: all but its step, its time and what is undefined."""
+    """The numbers in a line of metrics.jsonl, without its step, its time and what is undefined."""
     return {name: value for name, value in line.items() if isinstance(value, float)}
 
 
 @contextlib.contextmanager
 def _without_torch() -> Iterator[None]:
-    """tensorboardX imports PyTorch wherever that is installed, which takes seconds, and works without it."""
+    """Hides PyTorch from tensorboardX, which would take seconds to import it and works without it."""
     if "torch" in sys.modules:
         yield
         return
@@ -62,7 +62,7 @@ with _without_torch():
 
 
 class TensorBoard:
-    """A resumed run's file is written anew, so that it holds no step twice."""
+    """An event file in the run's folder. A resumed run writes it anew, so that it holds no step twice."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -94,7 +94,7 @@ PROJECT = "vcc-jax"
 
 
 def _id_file(run: Run, service: str) -> Path:
-    """It holds the service's id of the run, so that a resumed run goes on in the same place."""
+    """The file with the service's id of the run, so that a resumed run goes on in the same place."""
     return run.path / f"{service}_id.txt"
 
 
@@ -104,6 +104,8 @@ def _known_id(run: Run, service: str) -> str | None:
 
 
 class WeightsAndBiases:
+    """A W&B run, with all that the library would gather by itself switched off."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
 
@@ -150,13 +152,13 @@ class WeightsAndBiases:
 
 
 def _mlflow_key(name: str) -> str:
-    """A store in a folder makes each name a file, so it cannot hold both "loss" and "loss/cls"."""
+    """A name without slashes: a store in a folder cannot hold the files "loss" and "loss/cls" together."""
     prefix = "validation/" if name.startswith("validation/") else ""
     return prefix + re.sub(r"[^\w\-. ]", "_", name.removeprefix(prefix).replace("/", "."))
 
 
 class MLflow:
-    """It uses the client, since `mlflow.start_run` tags a run with the user, the script and the git commit."""
+    """An MLflow run, through the client: `mlflow.start_run` would send the user, script and git commit."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -181,7 +183,7 @@ class MLflow:
             experiment = found.experiment_id
         self._id = client.create_run(experiment, run_name=run_name(settings)).info.run_id
         client.log_batch(
-            self._id, params=[Param(_mlflow_key(key), str(own)) for key, own in settings.items()]
+            self._id, params=[Param(_mlflow_key(key), str(value)) for key, value in settings.items()]
         )
         write_atomically(_id_file(self._run, "mlflow"), self._id)
 
@@ -201,10 +203,8 @@ LOGGERS: dict[str, Callable[[Run], Logger]] = {
     "wandb": WeightsAndBiases,
     "mlflow": MLflow,
 }
-_EXTRAS = (
-    "wandb",
-    "mlflow",
-)  # Each is the name of a logger, of its library and of the extra that installs it.
+# Each is the name of a logger, of its library and of the extra that installs it.
+_EXTRAS = ("wandb", "mlflow")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -245,7 +245,7 @@ def check_loggers(entries: Sequence[object]) -> None:
 
 
 def make_loggers(entries: Sequence[object], run: Run) -> list[tuple[str, Logger]]:
-    """Each with a name for messages."""
+    """The loggers, each with a name for messages."""
     return [
         (entry, LOGGERS[entry](run)) if isinstance(entry, str) else (name_of(entry), _UsersLogger(entry))
         for entry in _without_none(entries)

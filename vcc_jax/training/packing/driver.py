@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterator, Sequence
 
 from flax.traverse_util import flatten_dict
 
+from vcc_jax.errors import UserError
 from vcc_jax.layers.context import is_below
 from vcc_jax.records.sources import Data
 from vcc_jax.runtime import hosts
@@ -23,6 +24,13 @@ from vcc_jax.training.train_step import State
 from vcc_jax.training.trainer import RunSpec, StopSignals, Trainer
 
 log = logging.getLogger(__name__)
+
+MAX_PACK = 256
+
+
+def check_pack(asked: int | None) -> None:
+    if asked is not None and not 1 <= asked <= MAX_PACK:
+        raise UserError(f"--pack must be from 1 to {MAX_PACK}.")
 
 
 def train_many(

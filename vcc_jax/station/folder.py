@@ -1,7 +1,6 @@
 """The files of a folder of readings. No answer or trace in it is ever changed or deleted."""
 
 import csv
-import hashlib
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -15,6 +14,7 @@ import numpy as np
 
 from vcc_jax.errors import UserError
 from vcc_jax.files import flush_to_disk, write_atomically, write_csv
+from vcc_jax.hashing import value_digest
 from vcc_jax.locks import locked
 from vcc_jax.runs import formats
 from vcc_jax.station.records import COLUMNS, Reading, Review, Setup, Trace, Withdrawal
@@ -215,5 +215,5 @@ def _read(path: Path, kind: type[Record], advice: str = _MOVE_AWAY) -> Record:
 
 def _file_name(text: str) -> str:
     """A file name that is legible, safe on any file system, and different for different texts."""
-    digest = hashlib.sha256(ascii(text).encode()).hexdigest()[:12]
+    digest = value_digest(text)[:12]
     return f"{re.sub(r'[^A-Za-z0-9]+', '_', text)[-40:]}-{digest}"

@@ -12,7 +12,7 @@ import numpy as np
 
 from vcc_jax.cases.layouts.listing import Entry
 from vcc_jax.errors import UserError
-from vcc_jax.files import sha256_of
+from vcc_jax.hashing import file_digest
 from vcc_jax.imaging.decoded import Levels, MeasuredImage
 from vcc_jax.imaging.reading import decode_image, read_measured
 from vcc_jax.station.study import Study
@@ -128,7 +128,7 @@ class Images:
 
     def _version(self, entry: Entry) -> str:
         with blinded():
-            return self._sign(sha256_of(entry.image))
+            return self._sign(file_digest(entry.image))
 
     def _sign(self, text: str) -> str:
         return hmac.new(self._secret, ascii(text).encode(), "sha256").hexdigest()[:32]

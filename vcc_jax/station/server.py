@@ -1,7 +1,6 @@
 """The reading station's server."""
 
 import contextlib
-import hashlib
 import logging
 import secrets
 import socket
@@ -15,6 +14,7 @@ import vcc_jax
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError
 from vcc_jax.files import cache_folder, local_path, write_atomically
+from vcc_jax.hashing import value_digest
 from vcc_jax.station.app import MAX_REQUEST_BYTES, Guard, create_app, is_loopback
 from vcc_jax.station.assistant import Assistant
 from vcc_jax.station.folder import ReadingsFolder, relative_path
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 def lasting_token(folder: Path, secret: str, renew: bool) -> str:
     """The folder's token. It is kept where only this user can read it, since the readings are handed on."""
-    name = hashlib.sha256(ascii((str(folder.resolve()), secret)).encode()).hexdigest()[:32]
+    name = value_digest((str(folder.resolve()), secret))[:32]
     path = cache_folder("tokens") / name
     token = path.read_text() if path.is_file() and not renew else ""
     if not token:

@@ -1,6 +1,5 @@
 """The images to read, the question that readers are asked, and the labels that the data already has."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +16,7 @@ from vcc_jax.cases.layouts.detect import read_listing
 from vcc_jax.cases.layouts.listing import Entry, Listing
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some, suggest
+from vcc_jax.hashing import value_digest
 from vcc_jax.records.bit_depth import with_bit_depth
 from vcc_jax.tables import column_key
 from vcc_jax.tasks.choice import TASKS
@@ -168,9 +168,7 @@ class Study:
         """Each reader's own lasting order. A folder's order often gives the classes away."""
         if not self.shuffle:
             return list(self.entries)
-        return sorted(
-            self.entries, key=lambda entry: hashlib.sha256(ascii((reader, entry.id)).encode()).digest()
-        )
+        return sorted(self.entries, key=lambda entry: value_digest((reader, entry.id)))
 
 
 def read_study(

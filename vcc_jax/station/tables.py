@@ -1,7 +1,6 @@
 """The tables that make a folder of readings a data folder."""
 
 import csv
-import hashlib
 import io
 import itertools
 import json
@@ -12,8 +11,9 @@ from collections.abc import Iterable, Sequence
 from vcc_jax.cases.layouts.label_roles import ROLE_NAMES
 from vcc_jax.cases.layouts.readings import READER_LABEL, reader_column
 from vcc_jax.errors import UserError
-from vcc_jax.files import escape_cell, sha256_of, write_atomically, write_json
+from vcc_jax.files import escape_cell, write_atomically, write_json
 from vcc_jax.gaze.spellings import IMAGE_FRACTIONS
+from vcc_jax.hashing import file_digest, sha256
 from vcc_jax.runs import formats
 from vcc_jax.station.folder import ReadingsFolder, Roster
 from vcc_jax.station.records import Reading
@@ -95,8 +95,8 @@ class Tables:
             with formats.reading(self._record, "Delete it. The tables are then set aside and written anew."):
                 written.update(json.loads(self._record.read_bytes()))
         for name, content in contents.items():
-            path, ours = self._folder.path / name, [hashlib.sha256(content).hexdigest()]
-            if path.exists() and (digest := sha256_of(path)) in [*ours, *written.get(name, [])]:
+            path, ours = self._folder.path / name, [sha256(content)]
+            if path.exists() and (digest := file_digest(path)) in [*ours, *written.get(name, [])]:
                 ours.append(digest)  # Both count, since the process may die before the table is replaced.
             elif path.exists():
                 names = (path.with_stem(f"{path.stem}.edited-{number}") for number in itertools.count(1))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vcc_jax.errors import UserError, choose
-from vcc_jax.files import sha256_of
+from vcc_jax.hashing import file_digest
 from vcc_jax.layers.backbone import Backbone, Normalisation
 from vcc_jax.models.backbones.vig import ViGBackbone
 from vcc_jax.models.base import Model
@@ -140,7 +140,7 @@ def load_pretrained(
     variables: dict[str, Any], parts: list[Part]
 ) -> tuple[dict[str, Any], list[dict[str, str]]]:
     """The variables with the parts filled, and a record of what went where."""
-    read, digest = functools.cache(read_tensors), functools.cache(sha256_of)
+    read, digest = functools.cache(read_tensors), functools.cache(file_digest)
     for target, kind, source, file in parts:
         if isinstance(kind, Backbone):
             tensors = kind.renamed(dict(read(file)))

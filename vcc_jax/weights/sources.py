@@ -1,7 +1,6 @@
 """Where weights come from (a file, a folder, a URL or a hub name), and the cards that describe them."""
 
 import contextlib
-import hashlib
 import http.client
 import json
 import logging
@@ -15,6 +14,7 @@ from tqdm import tqdm
 
 from vcc_jax.errors import UserError
 from vcc_jax.files import cache_folder, lease_until_exit, local_path
+from vcc_jax.hashing import sha256
 from vcc_jax.locks import locked
 from vcc_jax.weights.tensors import read_tensors
 
@@ -44,7 +44,7 @@ def read_card(path: Path) -> dict[str, Any]:
 
 
 def _download(url: str) -> Path:
-    path = cache_folder("weights") / hashlib.sha256(url.encode()).hexdigest()[:32]
+    path = cache_folder("weights") / sha256(url)[:32]
     lease_until_exit(path)
     partial = path.with_suffix(".partial")
     with locked(path.with_suffix(".lock"), "Waiting for another process to download the weights.", wait=True):

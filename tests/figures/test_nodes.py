@@ -3,7 +3,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from vcc_jax.figures.explanations import view_node
-from vcc_jax.inference.cells import Extent
+from vcc_jax.inference.attribution import Extent
 from vcc_jax.ops.distances import Graph
 
 

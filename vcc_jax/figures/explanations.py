@@ -15,8 +15,7 @@ from vcc_jax.batches.examples import Example
 from vcc_jax.cases.file_facts import File
 from vcc_jax.errors import UserError, choose
 from vcc_jax.figures.subjects import Subject
-from vcc_jax.inference.attribution import GRAD_CAM_OUTPUTS, Map, Occluder, grad_cam
-from vcc_jax.inference.cells import Extent
+from vcc_jax.inference.attribution import GRAD_CAM_OUTPUTS, Extent, Map, Occluder, grad_cam
 from vcc_jax.inference.model_facts import facts_of
 from vcc_jax.inference.predictor import Predictor
 from vcc_jax.ops.distances import Graph, Matrix, attention_distances, feature_distances, map_rows

@@ -22,7 +22,7 @@ from vcc_jax.figures.panels import (
     outline,
 )
 from vcc_jax.figures.subjects import Subject
-from vcc_jax.inference.cells import Extent
+from vcc_jax.inference.attribution import Extent
 from vcc_jax.records.canvas import Frame
 
 Cases = Sequence[Sequence[Explanation]]  # For each image, what each run makes of it.

@@ -14,8 +14,7 @@ from jaxtyping import Array, Float, UInt16
 
 from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.batches.examples import DeviceExamples
-from vcc_jax.inference.attribution import explained_map
-from vcc_jax.inference.cells import Extent
+from vcc_jax.inference.attribution import Extent, explained_map
 from vcc_jax.ops.platform import tracing_for
 from vcc_jax.runtime.method import Method, Variables
 

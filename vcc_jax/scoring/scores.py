@@ -7,7 +7,6 @@ import scipy
 from numpy.typing import ArrayLike
 
 from vcc_jax.errors import UserError
-from vcc_jax.scoring import delong
 from vcc_jax.scoring.intervals import (
     Draws,
     Patients,
@@ -132,13 +131,13 @@ def auc(labels: ArrayLike, scores: ArrayLike) -> float | None:
     if len(present) < 2 or not np.isfinite(scores).all():
         return None
     ranked = [1] if scores.shape[1] == 2 else present
-    return float(np.mean([delong.placements(labels == i, scores[:, i])[labels == i].mean() for i in ranked]))
+    return float(np.mean([placements(labels == i, scores[:, i])[labels == i].mean() for i in ranked]))
 
 
 def auc_estimate(truth: Truth, scores: Scores, units: Units) -> Estimate:
-    placed = delong.placements(truth, scores)
+    placed = placements(truth, scores)
     value = placed[truth].mean()
-    if error := delong.standard_error(truth, placed, units):
+    if error := standard_error(truth, placed, units):
         return estimate(value, logit_interval(value, error), "logit DeLong")
     return wilson_bound(value, rarest_class_size(truth, units))
 
@@ -258,3 +257,36 @@ def _notes(labels: Labels, classes: Sequence[str], units: Units) -> list[str]:
             f"The rarest class has only {rarest} patient(s), so bootstrap intervals may be too narrow."
         )
     return notes
+
+
+def placements(truth: Truth, scores: Scores) -> Scores:
+    """The share of the other class that each case is rightly ordered against; its mean is the AUC."""
+
+    def share_below(ours: Scores, theirs: Scores) -> Scores:
+        theirs = np.sort(theirs)
+        below, not_above = np.searchsorted(theirs, ours, "left"), np.searchsorted(theirs, ours, "right")
+        return (below + not_above) / (2 * len(theirs))  # A tie counts half.
+
+    result = np.empty(len(scores))
+    result[truth] = share_below(scores[truth], scores[~truth])
+    result[~truth] = 1 - share_below(scores[~truth], scores[truth])
+    return result
+
+
+def standard_error(truth: Truth, placed: Scores, units: Units) -> float:
+    """Of the AUC or, given the difference of two models' placements, of their difference.
+
+    It is 0 where the data cannot tell: with one patient in a class, or no spread in the placements.
+    """
+    count = int(units.max()) + 1
+    residuals, variance = [], 0.0
+    for members in (truth, ~truth):
+        patients = len(np.unique(units[members]))
+        if patients < 2:
+            return 0.0
+        deviations = placed[members] - placed[members].mean()
+        residual = np.bincount(units[members], deviations, count) / members.sum()
+        variance += patients / (patients - 1) * residual @ residual
+        residuals.append(residual)
+    variance += 2 * count / (count - 1) * residuals[0] @ residuals[1]
+    return float(np.sqrt(variance)) if variance > 1e-24 else 0.0

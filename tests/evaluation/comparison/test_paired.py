@@ -5,7 +5,7 @@ from statsmodels.stats.contingency_tables import mcnemar
 from statsmodels.stats.multitest import multipletests
 
 from vcc_jax.evaluation.comparison import paired
-from vcc_jax.scoring import delong
+from vcc_jax.scoring import scores as delong
 
 
 def test_delong_agrees_with_the_covariance_matrix_of_its_paper():

@@ -8,7 +8,7 @@ import scipy
 from jaxtyping import Float
 
 from vcc_jax.evaluation.comparison.results import Test
-from vcc_jax.scoring import delong
+from vcc_jax.scoring import scores as delong
 from vcc_jax.scoring.intervals import Draws, Units
 from vcc_jax.scoring.metrics import Scores, Truth
 

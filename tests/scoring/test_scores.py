@@ -9,12 +9,11 @@ from sklearn import calibration
 from sklearn import metrics as sk
 from statsmodels.stats.proportion import proportion_confint
 
-from vcc_jax.errors import UserError
 from vcc_jax.evaluation.display import format_result
 from vcc_jax.figures.report.plots import calibration_curve, roc_curve
 from vcc_jax.scoring import intervals
 from vcc_jax.scoring.metrics import Metrics
-from vcc_jax.scoring.scores import auc, auc_estimate, choose_threshold, score_predictions
+from vcc_jax.scoring.scores import auc_estimate, choose_threshold, score_predictions
 
 TWO = ["normal", "ill"]
 
@@ -59,7 +58,6 @@ def test_metrics_agree_with_sklearn_as_they_are_and_resampled(classes, positive)
     expected = by_sklearn(labels, probabilities, positive)
     assert {name: result["metrics"][name]["value"] for name in expected} == pytest.approx(expected)
     assert result["confusion_matrix"] == sk.confusion_matrix(labels, probabilities.argmax(1)).tolist()
-    assert auc(labels, probabilities) == pytest.approx(expected["auc"])
 
     always = by_sklearn(labels, np.eye(classes)[np.ones(len(labels), int)], positive)
     assert {name: value or 0 for name, value in result["majority"]["metrics"].items()} == pytest.approx(
@@ -160,12 +158,9 @@ def test_undefined_metrics_say_why():
     assert (
         reasons["auc"] == "every case is 'normal'" and reasons["precision"] == "no case is predicted as 'ill'"
     )
-    assert auc([0, 0], two_columns([0.1, 0.2])) is None
     text = format_result(result)
     assert "Positive class: ill" in text and "always normal" in text and "undefined" in text
-    assert score_predictions([], [], TWO, 1)["metrics"]["accuracy"]["value"] is None
-    with pytest.raises(UserError, match="1 of 2 cases are not finite"):
-        score_predictions([0, 1], two_columns([0.1, np.nan]), TWO, 1)
+    assert score_predictions([], np.zeros((0, 2)), TWO, 1)["metrics"]["accuracy"]["value"] is None
 
 
 def test_an_absent_class_is_named_and_left_out_of_the_auc():
@@ -173,7 +168,7 @@ def test_an_absent_class_is_named_and_left_out_of_the_auc():
     labels, probabilities = labels[labels < 2], probabilities[labels < 2]
     result = score_predictions(labels, probabilities, list("abc"), None)
     expected = np.mean([sk.roc_auc_score(labels == i, probabilities[:, i]) for i in (0, 1)])
-    assert result["metrics"]["auc"]["value"] == pytest.approx(expected) == auc(labels, probabilities)
+    assert result["metrics"]["auc"]["value"] == pytest.approx(expected)
     assert "'c'" in result["notes"][0]
 
 
@@ -194,12 +189,12 @@ def test_every_interval_has_width_and_holds_its_value(n, classes, patients, seed
 def test_curves_and_calibration_error_agree_with_sklearn():
     labels, probabilities = sample()
     false, true, _ = sk.roc_curve(labels, probabilities[:, 1], drop_intermediate=False)
-    np.testing.assert_allclose(list(roc_curve(labels, probabilities[:, 1]).values()), [false, true])
+    np.testing.assert_allclose(roc_curve(labels == 1, probabilities[:, 1]), [false, true])
     observed, stated = calibration.calibration_curve(labels, probabilities[:, 1], n_bins=10)
-    curve = calibration_curve(labels, probabilities, 1)
-    np.testing.assert_allclose([curve["observed"], curve["predicted"]], [observed, stated])
+    *curve, counts = calibration_curve(labels, probabilities, 1)
+    np.testing.assert_allclose(curve, [stated, observed])
     error = score_predictions(labels, probabilities, TWO, 1)["metrics"]["calibration_error"]["value"]
-    assert error == pytest.approx(np.average(np.abs(observed - stated), weights=curve["count"]))
+    assert error == pytest.approx(np.average(np.abs(observed - stated), weights=counts))
 
 
 def test_the_threshold_has_the_best_youden_index():

@@ -1,7 +1,7 @@
 """Charts of plain numbers, for reports and sweeps. Draw and save them inside `style.styled()`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -42,7 +42,7 @@ def colour(place: int) -> str:
 
 
 def _dashes(place: int) -> str:
-    """Tells apart the methods that share a colour."""
+    """A line style that tells apart the methods that share a colour."""
     return _DASHES[place // len(COLOURS) % len(_DASHES)]
 
 
@@ -52,7 +52,7 @@ def new_chart(xlabel: str, ylabel: str, width: float = WIDTH, height: float = HE
 
 
 def add_legend(axes: Axes, handles: Sequence[Artist], labels: Iterable[str]) -> None:
-    """Below the chart, which so keeps its width on a narrow screen."""
+    """The legend goes below the chart, so that the chart keeps its width on a narrow screen."""
     labels = list(labels)
     texts = [axes.get_xlabel(), *(tick.get_text() for tick in axes.get_xticklabels())]
     further_lines = texts[0].count("\n") + max((text.count("\n") for text in texts[1:]), default=0)
@@ -108,7 +108,7 @@ def logged_curve(log: Iterable[Mapping[str, float | None]], key: str) -> Curve:
 
 
 def validation(curves: Curves, metric: str) -> Figure:
-    """Of a method's runs, the mean and the standard deviation, at the epochs that they all reached."""
+    """The mean and the standard deviation of each method's runs, at the epochs that they all reached."""
     figure, axes = new_chart("epoch", f"validation {metric_name(metric)}")
     means: dict[str, list[Curve]] = {}
     for place, (method, own) in enumerate(curves.items()):
@@ -157,8 +157,8 @@ def draw_against(
         _draw_spread(axes, np.unique(x), groups, place, joined and is_numeric)
         if chosen := [index for index, dot in enumerate(own) if dot.is_chosen]:
             axes.plot(x[chosen[0]], y[chosen].mean(), "*", c=colour(place), ms=11, mec="black", mew=0.6)
-    if is_numeric:
-        _choose_scale(axes, np.array(values))
+    if is_numeric and not use_log_scale(axes, "x", np.array(values)):
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=all(type(value) is int for value in values)))
     axes.set_xlabel(wrapped(key, 45))
     add_legend(axes, handles, labels)
 
@@ -170,13 +170,14 @@ def _draw_level(axes: Axes, scores: np.ndarray, place: int) -> Artist:
     return axes.axhline(scores.mean(), color=colour(place), linestyle="--", linewidth=1)
 
 
-def _choose_scale(axes: Axes, values: np.ndarray) -> None:
-    if values.min() > 0 and values.max() >= _LOG_SCALE_FROM * values.min():
-        axes.set_xscale("log")
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.xaxis.set_minor_formatter("")
-    else:
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=np.issubdtype(values.dtype, np.integer)))
+def use_log_scale(axes: Axes, axis: Literal["x", "y"], values: np.ndarray) -> bool:
+    """Gives the axis a log scale if the values differ much in size, and says whether they do."""
+    if is_wide := len(values) > 0 and 0 < _LOG_SCALE_FROM * values.min() <= values.max():
+        axes.set(**{f"{axis}scale": "log"})
+        ticks = axes.xaxis if axis == "x" else axes.yaxis
+        ticks.set_major_formatter("{x:g}")
+        ticks.set_minor_formatter("")
+    return is_wide
 
 
 def draw_cells(axes: Axes, shares: np.ndarray, texts: np.ndarray, size: float) -> None:

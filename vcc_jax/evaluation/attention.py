@@ -10,12 +10,10 @@ from numpy.typing import ArrayLike
 from vcc_jax.scoring.intervals import (
     Patients,
     bootstrap,
-    bootstrap_name,
+    bootstrap_estimate,
     estimate,
     patient_units,
-    percentile_interval,
     wilson,
-    wilson_bound,
     without_interval,
 )
 from vcc_jax.scoring.results import Estimate
@@ -95,7 +93,7 @@ def localisation_scores(attention: Map, mask: Region, inside: Region) -> dict[st
 
 
 def mean_with_interval(
-    values: ArrayLike, patients: Patients | None = None, proportion: bool = False, seed: int = 0
+    values: ArrayLike, patients: Patients | None = None, proportion: bool = False
 ) -> Estimate:
     """The mean of the finite values and their number `n`. Set `proportion` for hits and misses."""
     values = np.asarray(values, float)
@@ -107,14 +105,8 @@ def mean_with_interval(
     mean, count = float(values.mean()), int(units.max()) + 1
     if proportion and count == len(values):
         return estimate(mean, wilson(mean, count), "Wilson") | {"n": count}
-    draws = bootstrap(lambda weights: {"mean": weights @ values / weights.sum(1)}, units, seed)
-    if bounds := percentile_interval(draws["mean"], count):
-        result = estimate(mean, bounds, bootstrap_name(units))
-    elif proportion:
-        result = wilson_bound(mean, count)
-    else:
-        result = without_interval("one patient" if count == 1 else "every patient scores the same", mean)
-    return result | {"n": len(values)}
+    draws = bootstrap(lambda weights: {"mean": weights @ values / weights.sum(1)}, units)
+    return bootstrap_estimate(mean, draws["mean"], units, count if proportion else None) | {"n": len(values)}
 
 
 def _pixels(image: Map, inside: Region) -> Pixels | None:

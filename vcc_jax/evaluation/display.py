@@ -1,6 +1,7 @@
 """Results as text for the terminal."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import cast
 
@@ -14,12 +15,20 @@ _LEADING_MAP_SCORES = ("attention_cc", "attention_cc_mean_map", "occlusion_point
 
 
 def printable(text: str) -> str:
-    """Users' names may hold line breaks or escape codes."""
+    """The text without control characters, since users' names may hold line breaks or escape codes."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
 
 
+def told_apart(names: Sequence[str], places: Sequence[object]) -> list[str]:
+    """The names. One that is repeated is followed by its place and, if that does not help, by its number."""
+    for suffixes in ([f"({place})" for place in places], [f"#{row + 1}" for row in range(len(names))]):
+        uses, pairs = Counter(names), zip(names, suffixes, strict=True)
+        names = [f"{name} {suffix}" if uses[name] > 1 else name for name, suffix in pairs]
+    return list(names)
+
+
 def format_table(rows: Sequence[Sequence[str]]) -> str:
-    """Columns flush left; the first row is the header."""
+    """A table whose columns are flush left. The first row is the header."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
@@ -64,7 +73,7 @@ def summary_of(result: ScoredCases) -> str:
 
 
 def format_result(result: ScoredCases, brief: bool = False) -> str:
-    """If `brief`, only the leading metrics."""
+    """A result's tables and notes. If `brief`, they have only the leading metrics."""
     every = applicable_metrics(result)
     shown = leading_metrics(result) if brief else every
     parts = [printable(summary_of(result)), format_table(metric_rows(result, shown))]
@@ -88,7 +97,7 @@ def _own_metrics(result: ScoredCases) -> list[str]:
 
 
 def applicable_metrics(result: ScoredCases) -> list[str]:
-    """A score of maps or a term without a value cannot apply. An undefined score of the classes is news."""
+    """The metrics that have a value, and the undefined metrics of classes, whose reason is worth showing."""
     of_classes = {"kappa", ROBUST_AUC, *METRICS, *_own_metrics(result)}
     return [
         name
@@ -136,19 +145,19 @@ def metric_rows(result: ScoredCases, names: Sequence[str] | None = None) -> list
 def finding_rows(result: ScoredCases) -> list[list[str]]:
     """The header, then a row for each finding of a multi-label result."""
     findings = result["findings"]
-    has_thresholds = any(own["threshold"] is not None for own in findings.values())
+    has_thresholds = any(finding["threshold"] is not None for finding in findings.values())
     at_threshold = ("recall", "specificity") if has_thresholds else ()
     rows = [["finding", "known", "present", "auc", *(["threshold", *at_threshold] if has_thresholds else [])]]
-    for name, own in findings.items():
+    for name, finding in findings.items():
         row = [
             name,
-            str(own["n"]),
-            str(sum(own["confusion_matrix"][1])),
-            with_interval(own["metrics"]["auc"]),
+            str(finding["n"]),
+            str(sum(finding["confusion_matrix"][1])),
+            with_interval(finding["metrics"]["auc"]),
         ]
         if has_thresholds:
-            row.append("none" if own["threshold"] is None else f"{own['threshold']:.4g}")
-        estimates = (own["metrics"].get(f"{metric}_at_threshold") for metric in at_threshold)
+            row.append("none" if finding["threshold"] is None else f"{finding['threshold']:.4g}")
+        estimates = (finding["metrics"].get(f"{metric}_at_threshold") for metric in at_threshold)
         rows.append(row + [with_interval(estimate) if estimate else "" for estimate in estimates])
     return rows
 

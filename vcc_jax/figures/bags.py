@@ -83,9 +83,9 @@ def bag_panels(one: Explanation) -> list[Panel]:
 
 def bag_figure(cases: Cases) -> Figure | None:
     rows = [
-        Row(row_label(one, len(own)), bag_panels(one))
-        for own in cases
-        for one in own
+        Row(row_label(one, len(by_run)), bag_panels(one))
+        for by_run in cases
+        for one in by_run
         if "windows" in one.outputs
     ]
     return grid(rows, BAG_SCALE) if rows else None
@@ -112,10 +112,10 @@ def _draw_band(figure: Figure, top: float, one: Explanation, heads: dict[str, We
     return top - _CELL - height - _ROW
 
 
-def patch_weights_figure(own: Sequence[Explanation]) -> Figure | None:
-    """One image. Methods that see the same windows share a table."""
+def patch_weights_figure(by_run: Sequence[Explanation]) -> Figure | None:
+    """The patches of one image with their weights. Methods that see the same windows share a table."""
     tables: dict[bytes, tuple[Explanation, dict[str, Weights]]] = {}
-    for one in own:
+    for one in by_run:
         if "windows" in one.outputs and (heads := _weights(one)):
             _, table = tables.setdefault(np.round(_boxes(one), 3).tobytes(), (one, {}))
             for head, weights in heads.items():

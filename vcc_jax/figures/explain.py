@@ -24,6 +24,7 @@ from vcc_jax.inference.prediction import expand_images
 from vcc_jax.inference.predictor import Predictor, load
 from vcc_jax.records.bit_depth import with_bit_depth
 from vcc_jax.runs.run import Run
+from vcc_jax.runtime.compilation import reusing_traces
 
 log = logging.getLogger(__name__)
 
@@ -40,15 +41,15 @@ Source = str | Path | Run | Predictor
 
 
 def _figures(cases: Cases) -> Iterator[tuple[str, Figure | None]]:
-    stems = [re.sub(r"[^\w.-]", "_", image_id(own[0].subject.path))[:60] for own in cases]
+    stems = [re.sub(r"[^\w.-]", "_", image_id(explanations[0].subject.path))[:60] for explanations in cases]
     for page, first in enumerate(range(0, len(cases), CASES_PER_GRID), 1):
         for name, draw in GRIDS.items():
             prefix = stems[0] if len(cases) == 1 else f"grid{page}"
             yield f"{prefix}_{name}", draw(cases[first : first + CASES_PER_GRID])
     is_unique = len({stem.casefold() for stem in stems}) == len(stems)
-    for number, (stem, own) in enumerate(zip(stems, cases, strict=True), 1):
+    for number, (stem, explanations) in enumerate(zip(stems, cases, strict=True), 1):
         prefix = stem if is_unique else f"{number}_{stem}"
-        yield f"{prefix}_patch_weights", bags.patch_weights_figure(own)
+        yield f"{prefix}_patch_weights", bags.patch_weights_figure(explanations)
 
 
 def _image_paths(images: str | Path | Sequence[str | Path]) -> list[Path]:
@@ -61,6 +62,7 @@ def _image_paths(images: str | Path | Sequence[str | Path]) -> list[Path]:
     return paths
 
 
+@reusing_traces()
 def explain(
     runs: Source | Sequence[Source],
     images: str | Path | Sequence[str | Path],
@@ -102,7 +104,8 @@ def explain(
         settings = dataclasses.replace(settings, bit_depth=folder.catalogue.bit_depth)
     settings = with_bit_depth(settings, paths)
     subjects = [
-        read_subject(path, settings, own, mask, folder) for path, own in zip(paths, gazes, strict=True)
+        read_subject(path, settings, its_gaze, mask, folder)
+        for path, its_gaze in zip(paths, gazes, strict=True)
     ]
 
     log.info("Explaining, then drawing.")

@@ -28,6 +28,10 @@ from vcc_jax.runtime.method import Method
 
 log = logging.getLogger(__name__)
 
+# The maps that explain a class, with their titles. The first is the default.
+EXPLANATIONS = {"occlusion": "Occlusion", "grad_cam": "Grad-CAM", "local_scores": "Local scores"}
+_BATCH_SIZE = 16
+
 
 class Reach(NamedTuple):
     distances: Float[np.ndarray, "rows columns"]  # Over the candidates' grid.
@@ -44,7 +48,7 @@ class NodeView:
 
 
 def _normalised_row(kind: Callable[[Graph], Matrix], graph: Graph, node: Array) -> Float[Array, " m"]:
-    """Scaled by the range of the whole matrix, which is never in memory at once."""
+    """A node's distances, scaled by the range of the whole matrix, which is never in memory at once."""
     lows, highs = map_rows(lambda block, _: (kind(block).min(-1), kind(block).max(-1)), graph)
     attention = None if graph.node_attention is None else graph.node_attention[:, node, None]
     row = kind(dataclasses.replace(graph, nodes=graph.nodes[:, node, None], node_attention=attention))[0, 0]
@@ -70,7 +74,7 @@ def _reaches(graph: Graph, node: Array, alpha: Array) -> dict[str, tuple[Array, 
 def view_node(
     graphs: Sequence[Graph], extents: Sequence[Extent], block: int | None, x: float, y: float, alpha: float
 ) -> NodeView:
-    """Of one image's graphs. `x` and `y` are in pixels of the canvas.
+    """The node at `x` and `y`, in pixels of the canvas, in one of an image's graphs.
 
     The default block is the first whose candidates are its nodes, unpooled.
     """
@@ -91,14 +95,9 @@ def view_node(
     return NodeView(block, graph.grid, extents[block], node, by_distance)
 
 
-# The maps that explain a class, with their titles. The first is the default.
-EXPLANATIONS = {"occlusion": "Occlusion", "grad_cam": "Grad-CAM", "local_scores": "Local scores"}
-_BATCH_SIZE = 16
-
-
 @dataclasses.dataclass(frozen=True)
 class Choices:
-    """What to explain. The defaults: the predicted class, and the node at the peak of attention."""
+    """The class, node and maps to explain. By default, the predicted class and the peak of attention."""
 
     target: str | None = None
     node: tuple[float, float] | None = None  # x and y in the image's pixels.
@@ -124,7 +123,7 @@ class Explanation:
 def _node_place(
     subject: Subject, frame: Frame, maps: Mapping[str, Map], choices: Choices
 ) -> tuple[float, float]:
-    """x and y in pixels of the canvas."""
+    """The x and y of the node to show, in pixels of the canvas."""
     height, width = subject.size
     rows, columns = frame.box
     if choices.node is not None:
@@ -193,10 +192,10 @@ class Explainer:
         settings = self.predictor.settings.data
         image = File("image", subject.path).decode(settings.bit_depth or subject.bit_depth)
         record, frame = make_record(image, settings, subject.gaze), Frame.of(image.size, settings)
-        oddities = ood_warnings(image, Statistics.of(record, frame), self.predictor.run.record.appearance)
-        if oddities:
-            log.warning(f"Warning: {self.name} flags {subject.path}. {' '.join(oddities)}")
-        return record, frame, bool(oddities)
+        warnings = ood_warnings(image, Statistics.of(record, frame), self.predictor.run.record.appearance)
+        if warnings:
+            log.warning(f"Warning: {self.name} flags {subject.path}. {' '.join(warnings)}")
+        return record, frame, bool(warnings)
 
     def _predict(self, example: Example, choices: Choices) -> tuple[int, HostOutputs]:
         """The class to explain, and the outputs for it."""

@@ -55,7 +55,7 @@ def verdict(one: Explanation) -> list[str]:
 
 
 def map_panel(one: Explanation, name: str, title: str | None = None) -> Panel:
-    """`name` is one of TITLES."""
+    """The panel of the map `name`, which is one of TITLES."""
     values, lines = one.maps[name][one.frame.box], []
     if name in EXPLANATIONS:
         lines += [*verdict(one), f"deletion score: {one.deletion[name]:z.2f}"]
@@ -68,13 +68,15 @@ def map_panel(one: Explanation, name: str, title: str | None = None) -> Panel:
 
 
 def map_figure(cases: Cases, name: str) -> Figure | None:
-    """Attention stands beside the reader's gaze, if there is any."""
-    has_gaze = any(own[0].subject.heat is not None for own in cases)
+    """A row for each image, with each run's map. Attention stands beside the reader's gaze, if there is any."""
+    has_gaze = any(by_run[0].subject.heat is not None for by_run in cases)
     rows = []
-    for own in cases:
-        subject = own[0].subject
+    for by_run in cases:
+        subject = by_run[0].subject
         panels = [
-            map_panel(one, name, one.method if len(own) > 1 else None) for one in own if name in one.maps
+            map_panel(one, name, one.method if len(by_run) > 1 else None)
+            for one in by_run
+            if name in one.maps
         ]
         if not panels:
             return None
@@ -135,9 +137,9 @@ def row_label(one: Explanation, runs: int) -> str:
 
 def _node_figure(cases: Cases, distances: bool) -> Figure | None:
     rows = [
-        Row(row_label(one, len(own)), [node_panel(one, kind, distances) for kind in one.node.by_distance])
-        for own in cases
-        for one in own
+        Row(row_label(one, len(by_run)), [node_panel(one, kind, distances) for kind in one.node.by_distance])
+        for by_run in cases
+        for one in by_run
         if one.node is not None
     ]
     return grid(rows, _DISTANCE_SCALE if distances else None) if rows else None

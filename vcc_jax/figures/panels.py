@@ -28,7 +28,7 @@ Box = tuple[float, float, float, float]  # Left, right, bottom and top, in the i
 
 @dataclasses.dataclass(frozen=True)
 class Panel:
-    """`draw` adds to the image; the lesion's outline goes on top."""
+    """One image in a grid. `draw` adds to it, and the lesion's outline goes on top."""
 
     subject: Subject
     title: str
@@ -48,7 +48,7 @@ class Scale(NamedTuple):
 
 
 def canvas_box(frame: Frame, top: float, left: float, height: float, width: float) -> Box:
-    """From a rectangle in pixels of the canvas."""
+    """The box of a rectangle that is given in pixels of the canvas."""
     x, y = frame.to_image(
         np.array([left, left + width]) / frame.canvas[1], np.array([top + height, top]) / frame.canvas[0]
     )
@@ -116,7 +116,7 @@ def _height_of(texts: Sequence[str]) -> float:
 
 
 def grid(rows: Sequence[Row], scale: Scale | None = None) -> Figure:
-    """A title is not repeated below itself."""
+    """A figure of rows of panels. A row with the titles of the row above shows none."""
     figure = Figure((1, 1))  # One unit is then an inch; saving crops to what was drawn.
     top, first_height = 0.0, 0.0
     above: list[str] = []

@@ -1,7 +1,6 @@
 """The images that figures are about, with their gaze, mask and label, and short names for the runs."""
 
 import dataclasses
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from vcc_jax.cases.catalogue import Catalogue, read_catalogue
 from vcc_jax.cases.file_facts import File
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError
+from vcc_jax.evaluation.display import told_apart
 from vcc_jax.gaze.heatmaps import Gaze, HeatMap, usable_gaze
 from vcc_jax.imaging.decoded import DecodedImage
 from vcc_jax.imaging.overlays import Mask, Size, read_fitting_mask
@@ -26,7 +26,7 @@ SHOWN_SIDE = 640  # More than a panel has pixels.
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Subject:
-    """`pixels`, `heat` and `mask` cover the image, reduced to SHOWN_SIDE."""
+    """An image to draw. `pixels`, `heat` and `mask` cover it, reduced to SHOWN_SIDE."""
 
     name: str
     path: Path
@@ -40,7 +40,7 @@ class Subject:
 
 
 class DataFolder:
-    """Finds an image's case by its pixels, so that a copy elsewhere is found too."""
+    """A data folder, in which an image's case is found by its pixels, so that a copy elsewhere is found too."""
 
     def __init__(self, data: Path, settings: DataConfig, task: Task) -> None:
         self.path = data
@@ -62,7 +62,7 @@ def read_subject(
     mask: Path | None = None,
     data: DataFolder | None = None,
 ) -> Subject:
-    """`gaze` and `mask` win over those of the data folder."""
+    """The image at `path`. `gaze` and `mask` win over those of the data folder."""
     image = File("image", path).decode(settings.bit_depth)
     name, label = image_id(path), None
     lesion = None if mask is None else read_fitting_mask(mask, image)
@@ -81,11 +81,6 @@ def read_subject(
 
 
 def run_names(runs: Sequence[Run]) -> list[str]:
-    """The config's name; where that is shared, the folder's; where that is too, a number."""
-    presets = [str(run.record.config["name"] or run.path.resolve().name) for run in runs]
-    names = [
-        preset if presets.count(preset) == 1 else f"{preset} ({run.path.resolve().name})"
-        for preset, run in zip(presets, runs, strict=True)
-    ]
-    uses = Counter(names)
-    return [f"{name} #{number}" if uses[name] > 1 else name for number, name in enumerate(names, 1)]
+    """Each run's config name, followed by its folder's name or a number where that is needed."""
+    names = [str(run.record.config["name"] or run.path.resolve().name) for run in runs]
+    return told_apart(names, [run.path.resolve().name for run in runs])

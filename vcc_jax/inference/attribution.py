@@ -1,7 +1,7 @@
 """Maps of what a prediction rests on: Grad-CAM (Selvaraju et al., ICCV 2017), and occlusion by blurring.
 
-The changed images go through the ordinary compiled prediction, in batches. So this serves every model,
-and it sees every path through one, also those without a gradient.
+Occlusion sends changed images through the ordinary compiled prediction, in batches. So it serves every model, and
+it sees every path through one, also those without a gradient.
 """
 
 import dataclasses
@@ -25,7 +25,20 @@ from vcc_jax.records.canvas import Record
 from vcc_jax.runtime.forward import BAG_FIELDS, SMALL_OUTPUTS
 from vcc_jax.runtime.method import Method, Variables
 
+Map: TypeAlias = Float[np.ndarray, "h w"]  # On the canvas.
+Cover: TypeAlias = Float[np.ndarray, "h w"]  # From 0, which keeps a pixel, to 1, which blurs it fully.
+
 BILINEAR, BICUBIC = 1, 3
+GRAD_CAM_OUTPUTS = (*SMALL_OUTPUTS, *BAG_FIELDS, "grad_cam")
+# The last map of the usual networks at 224 px. A small image's last map has too few cells to show a place.
+MIN_CELLS = 7 * 7
+
+SPOTS = 10  # That occlusion blurs along the image's longer side.
+MIN_SPACING = 4  # In pixels.
+REACH = 1.25  # From a spot's centre to its rim, in spacings. Its inner half is blurred fully.
+BLUR = 0.1  # The standard deviation, as a share of the image's longer side.
+DELETED_SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4)
+MAX_PASSES = 1 + SPOTS**2  # For one occlusion map.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +54,7 @@ class Extent:
     right: float
 
     def cell(self, grid: tuple[int, ...], index: int) -> "Extent":
-        """Cells are counted row by row."""
+        """The tile of one cell. Cells are counted row by row."""
         height, width = (self.bottom - self.top) / grid[0], (self.right - self.left) / grid[1]
         row, column = divmod(index, grid[1])
         top, left = self.top + row * height, self.left + column * width
@@ -55,17 +68,12 @@ class Extent:
     def enlarge(
         self, cells: Float[np.ndarray, "rows columns"], canvas: Size, order: int = BILINEAR
     ) -> Float[np.ndarray, "h w"]:
-        """Interpolates between the cells' centres. Beyond the outermost ones, the map stays level."""
+        """The map on the canvas, interpolated between the cells' centres and level beyond the outermost ones."""
         rows, columns = cells.shape
         down = (np.arange(canvas[0]) + 0.5 - self.top) * rows / (self.bottom - self.top) - 0.5
         across = (np.arange(canvas[1]) + 0.5 - self.left) * columns / (self.right - self.left) - 0.5
         places = np.meshgrid(down.clip(0, rows - 1), across.clip(0, columns - 1), indexing="ij")
         return ndimage.map_coordinates(cells.astype(np.float32), places, order=order, mode="nearest")
-
-
-GRAD_CAM_OUTPUTS = (*SMALL_OUTPUTS, *BAG_FIELDS, "grad_cam")
-# The last map of the usual networks at 224 px. A small image's last map has too few cells to show a place.
-MIN_CELLS = 7 * 7
 
 
 def explained_map(outputs: Outputs) -> Float[Array, "b h w c"] | None:
@@ -99,17 +107,6 @@ def grad_cam(
     return outputs | {"grad_cam": jax.nn.relu(weighted.sum(-1))}
 
 
-Map: TypeAlias = Float[np.ndarray, "h w"]  # On the canvas.
-Cover: TypeAlias = Float[np.ndarray, "h w"]  # From 0, which keeps a pixel, to 1, which blurs it fully.
-
-SPOTS = 10  # Along the image's longer side.
-MIN_SPACING = 4  # In pixels.
-REACH = 1.25  # From a spot's centre to its rim, in spacings. Its inner half is blurred fully.
-BLUR = 0.1  # The standard deviation, as a share of the image's longer side.
-DELETED_SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4)
-MAX_PASSES = 1 + SPOTS**2  # For one map.
-
-
 @functools.lru_cache(maxsize=8)
 def _blur_matrix(side: int, sigma: float) -> Float[np.ndarray, "side side"]:
     return ndimage.gaussian_filter1d(np.eye(side, dtype=np.float32), sigma, axis=0)
@@ -124,7 +121,7 @@ def _spot_profiles(pixels: int, start: float, stop: float, count: int) -> Float[
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Occluder:
-    """One image, and the class whose evidence is sought. The gaze, and so a bag's windows, never change."""
+    """Blurs parts of one image to find the evidence for a class. The gaze, and so a bag's windows, never change."""
 
     predictor: Predictor
     record: Record
@@ -174,7 +171,7 @@ class Occluder:
         return np.array([output["log_probabilities"] for output in outputs])[:count]
 
     def occlusion(self) -> Map:
-        """By how much the target's log odds fall when a spot around each pixel is blurred; 0 where they rise."""
+        """The fall of the target's log odds when a spot around each pixel is blurred; 0 where they rise."""
         rows, columns = self._box
         sides = np.array([rows.stop - rows.start, columns.stop - columns.start])
         spacing = max(sides.max() / SPOTS, MIN_SPACING)
@@ -189,9 +186,8 @@ class Occluder:
             row, column = spots[place]
             return np.outer(down[row], across[column])
 
-        log_odds = self.predictor.task.log_odds(self._log_probabilities(cover, len(spots) + 1))[
-            :, self.target
-        ]
+        logs = self._log_probabilities(cover, len(spots) + 1)
+        log_odds = self.predictor.task.log_odds(logs)[:, self.target]
         falls = np.zeros(grid)
         falls[*spots.T] = log_odds[-1] - log_odds[:-1]
         extent = Extent(rows.start, columns.start, rows.stop, columns.stop)

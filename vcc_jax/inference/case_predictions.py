@@ -36,7 +36,10 @@ Sums: TypeAlias = Float[np.ndarray, "n 2"]  # A total and a count.
 
 @dataclasses.dataclass(frozen=True)
 class TermValues:
-    """A term that compares cases sees batches of training's size, as it does in validation."""
+    """Each case's share of the loss terms, from which their intervals and paired tests are made.
+
+    A term that compares cases sees batches of training's size, as it does in validation.
+    """
 
     predictor: Predictor
     gaze: bool
@@ -50,7 +53,7 @@ class TermValues:
         return min(self.count, train.microbatch_size or train.batch_size)
 
     def of(self, terms: Sequence[BoundTerm]) -> dict[str, CaseValues]:
-        """By "loss/<term>". Those without finite shares outside training are left out."""
+        """The shares by "loss/<term>". A term without finite shares outside training is left out."""
         sums = with_readable_options(lambda: self._sums(terms, "case"))
         of_batch = self._sums([term for term in terms if not term.per_example], "batch")
         mixing = [name for name, whole in of_batch.items() if not self._adds_up(sums.get(name), whole)]
@@ -180,7 +183,7 @@ def predict_cases(
 
 
 def predict_together(members: Sequence[RunOnData], selection: Selection, gaze: bool) -> CasePredictions:
-    """An ensemble has probabilities only: maps, heads and terms belong to its members."""
+    """The mean probabilities of an ensemble. Maps, heads and terms belong to its members."""
     first, *others = each = [
         _Cases(member, selection, gaze and member.predictor.uses_gaze) for member in members
     ]

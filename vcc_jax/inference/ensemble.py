@@ -17,6 +17,7 @@ from vcc_jax.inference.prediction import (
     expand_images,
     output_names,
 )
+from vcc_jax.runtime.compilation import reusing_traces
 from vcc_jax.scoring.metrics import Probabilities
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ def log_of_mean(log_probabilities: Sequence[Probabilities]) -> Probabilities:
 
 
 class Ensemble(Predicts):
-    """Made by `load`. Each member reads an image in its own way, so presets and image sizes may differ."""
+    """Runs that `load` has opened together. Each reads an image in its own way, so their presets may differ."""
 
     def __init__(self, members: Sequence["Predictor"]) -> None:
         if not members:
@@ -50,6 +51,7 @@ class Ensemble(Predicts):
     def uses_gaze(self) -> bool:
         return any(member.uses_gaze for member in self.members)
 
+    @reusing_traces()
     def predict_each(
         self,
         images: Image | Sequence[Image],
@@ -58,7 +60,7 @@ class Ensemble(Predicts):
         *,
         outputs: str | Sequence[str] = (),
     ) -> Generator[Prediction | Failure, None, None]:
-        """Each of the named `outputs` is a list, with an entry for each member."""
+        """As a run's, but each of the named `outputs` is a list, with an entry for each member."""
         found, names = expand_images(images), output_names(outputs)
         streams = []
         for member in self.members:
@@ -68,9 +70,9 @@ class Ensemble(Predicts):
 
         def joined() -> Generator[Prediction | Failure, None, None]:
             with contextlib.ExitStack() as stack:
-                for results in zip(
-                    *(stack.enter_context(contextlib.closing(own)) for own in streams), strict=True
-                ):
+                for stream in streams:
+                    stack.callback(stream.close)
+                for results in zip(*streams, strict=True):
                     yield self._together(results, names)
 
         return joined()

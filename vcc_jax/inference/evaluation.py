@@ -14,10 +14,11 @@ from ml_collections import ConfigDict
 from vcc_jax.configuration.schema import Config, MetricConfig
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
+from vcc_jax.hashing import value_digest
 from vcc_jax.inference.case_predictions import predict_cases, predict_together
 from vcc_jax.inference.ensemble import Ensemble
 from vcc_jax.inference.gaze_controls import predict_controls
-from vcc_jax.inference.predictor import Member, Predictor, RunList, load
+from vcc_jax.inference.predictor import AnyRun, Predictor, RunList, load
 from vcc_jax.inference.selection import RunOnData, Selection, is_first_data, is_own_data, select
 from vcc_jax.records.columns import cells, column_names, columns_fingerprint, shortcut_values
 from vcc_jax.records.dataset import Dataset
@@ -30,7 +31,6 @@ from vcc_jax.runs.evaluations import (
     check_out_folder,
     remember_data_folder,
     save_evaluation,
-    short_digest,
     tidy_evaluations,
     with_provenance,
 )
@@ -48,9 +48,18 @@ from vcc_jax.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
+MAX_GROUPS = 100
+_HEAD_METRICS = ("accuracy", "auc", "f1", "precision", "recall")
+_NO_SIGNATURES = (
+    "Version 0.1.0 recorded this run's training images, so a copy that was both renamed and saved anew is not "
+    "recognised. Repeat the run's `vcc train` command once to record them fully."
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class ConfigScores:
+    """The scores that a config defines: the user's own metrics, and the loss terms."""
+
     metrics: dict[str, MetricConfig]
     terms: list[BoundTerm]
     notes: list[str]  # On those whose code cannot be run.
@@ -59,7 +68,7 @@ class ConfigScores:
     def of(
         cls, members: Sequence[Predictor], config: Config | None, with_terms: bool, trust_code: bool
     ) -> Self:
-        """From `config`, or else from the runs. Of namesakes among an ensemble's metrics, the first counts."""
+        """The scores of `config`, or else of the runs. If members' metrics share a name, the first counts."""
         if config is not None:
             terms = [bind_term(name, entry) for name, entry in config.loss.items() if with_terms]
             return cls(dict(config.metrics), terms, [])
@@ -78,7 +87,7 @@ class ConfigScores:
         )
 
     def estimates(self, predictions: Predictions) -> dict[str, Estimate]:
-        """Of the own metrics, and of the terms that the predictions hold."""
+        """The estimates of the own metrics, and of the terms that the predictions hold."""
         stored = read_case_values(predictions)
         terms = CaseMeans({name: values for name, values in stored.items() if name.startswith(TERM_PREFIX)})
         own = OwnMetrics(self.metrics, predictions.labels, predictions.probabilities)
@@ -94,19 +103,11 @@ class ConfigScores:
 
 @contextlib.contextmanager
 def _noting(failures: dict[str, list[str]], name: str) -> Iterator[None]:
-    """The other scores need none of the user's code, so they are still given."""
+    """Notes that the code of the score `name` cannot be loaded, so that the other scores are still given."""
     try:
         yield
     except UserError as error:
         failures.setdefault(str(error), []).append(name)
-
-
-MAX_GROUPS = 100
-_HEAD_METRICS = ("accuracy", "auc", "f1", "precision", "recall")
-_NO_SIGNATURES = (
-    "Version 0.1.0 recorded this run's training images, so a copy that was both renamed and saved anew is not "
-    "recognised. Repeat the run's `vcc train` command once to record them fully."
-)
 
 
 def _groups(dataset: Dataset, indices: Sequence[int], column: str) -> dict[str, list[int]]:
@@ -123,7 +124,7 @@ def _groups(dataset: Dataset, indices: Sequence[int], column: str) -> dict[str, 
 
 
 def _score(loaded: Predictor | Ensemble, predictions: Predictions, gaze: bool) -> ScoredCases:
-    """An ensemble has no threshold: its members chose theirs for their own probabilities."""
+    """The task's metrics and robust AUC. An ensemble has no threshold: each member's fits only itself."""
     summary = _members_of(loaded)[0].summary
     scores = loaded.task.score(
         predictions.labels,
@@ -140,7 +141,7 @@ def _score(loaded: Predictor | Ensemble, predictions: Predictions, gaze: bool) -
 
 
 def _usual_shortcut(dataset: Dataset) -> str | None:
-    """The column that the run's config names. Other data than the run's need not have it."""
+    """The shortcut column that the run's config names, if the data has it."""
     column = dataset.settings.shortcut_column
     return column if column and column_key(column) in column_names(dataset) else None
 
@@ -162,8 +163,8 @@ def _head_metrics(
     labels, patients = predictions.labels, predictions.patients
     metrics: dict[str, Estimate] = {}
     for head, probabilities in heads.items():
-        own = task.score(labels, probabilities, patients=patients)["metrics"]
-        metrics |= {f"{metric}_{head}": own[metric] for metric in _HEAD_METRICS}
+        scores = task.score(labels, probabilities, patients=patients)["metrics"]
+        metrics |= {f"{metric}_{head}": scores[metric] for metric in _HEAD_METRICS}
     return metrics
 
 
@@ -177,7 +178,7 @@ def _check_gaze(members: Sequence[RunOnData], selection: Selection, gaze: bool) 
         raise UserError("--gaze would change nothing: these cases have no gaze.")
 
 
-def _kind(
+def _eval_spec(
     members: Sequence[RunOnData], selection: Selection, predictions: Predictions, split: str, gaze: bool
 ) -> EvalSpec:
     predictors = [member.predictor for member in members]
@@ -197,12 +198,12 @@ def _weights(loaded: Predictor | Ensemble) -> ScoredWeights:
     if isinstance(loaded, Predictor):
         return ScoredWeights(loaded.notes.step, loaded.notes.checksum)
     each = [_weights(member) for member in loaded.members]
-    return ScoredWeights(max(own.step for own in each), short_digest(each))
+    return ScoredWeights(max(weights.step for weights in each), value_digest(each)[:16])
 
 
 @reusing_traces()
 def evaluate(
-    run: str | Path | Run | Predictor | Ensemble | RunList[Member],
+    run: str | Path | Run | Predictor | Ensemble | RunList[AnyRun],
     *,
     data: Data,
     split: str = "test",
@@ -269,14 +270,14 @@ def evaluate(
     scores["notes"] += _caveats(members) + selection.notes + further.notes + found.notes + control_notes
     if own_run is not None and out is None:
         tidy_evaluations(own_run)
-    kind = _kind(members, selection, predictions, split, gaze)
+    kind = _eval_spec(members, selection, predictions, split, gaze)
     if not kind.own_data and any(member.seen.has_format_1_source for member in members):
         scores["notes"].append(_NO_SIGNATURES)
 
     columns = list(
         dict.fromkeys(name for member in members for name in member.predictor.settings.input.columns)
     )
-    fingerprint = short_digest(dataset.fingerprint | columns_fingerprint(dataset, columns))
+    fingerprint = value_digest(dataset.fingerprint | columns_fingerprint(dataset, columns))[:16]
     result = {
         **scores,
         "task": loaded.task.kind,

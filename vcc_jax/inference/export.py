@@ -78,14 +78,14 @@ class _Standalone:
     blank: dict[Key, np.ndarray]  # One example.
 
     def predict(self, fields: Mapping[Key, jax.Array], variables: Variables) -> Outputs:
-        """Of one example. Under vmap, the model never sees that the batch size is unknown."""
+        """The outputs for one example. Under vmap, the model never sees that the batch size is unknown."""
         flags = {("valid",): True, ("has_gaze",): self.method.needs_gaze()}
         batch = jax.tree.map(lambda values: jnp.asarray(values)[None], self.blank | dict(fields) | flags)
         outputs = self.method.predict(variables, {"columns": {}} | unflatten_dict(batch), self.summary)
         return jax.tree.map(lambda values: values[0], select_outputs(outputs, SMALL_OUTPUTS))
 
     def used_fields(self, variables: Variables) -> list[Key]:
-        """Pixels first. Lowering drops the arguments that no output depends on."""
+        """The fields that an output depends on, with the pixels first. Lowering drops all others."""
         lowered = jax.export.export(jax.jit(self.predict))(self.blank, variables)
         kept = [key for place, key in enumerate(sorted(self.blank)) if place in lowered.module_kept_var_idx]
         return sorted(kept, key=lambda key: not self.is_pixels(key))
@@ -122,7 +122,7 @@ class _Standalone:
 
 @contextlib.contextmanager
 def _without_source_paths() -> Iterator[None]:
-    """JAX would note in the file where on this machine each operation was written."""
+    """Keeps JAX from noting in the file where on this machine each operation was written."""
     name = "jax_traceback_in_locations_limit"
     before = jax.config.values[name]
     jax.config.update(name, 0)

@@ -17,6 +17,7 @@ from vcc_jax.tasks.task import Task
 
 Features = Float[np.ndarray, "n features"]
 
+MAX_FITTED_CASES = 5000
 _GRID = (4, 4)
 _LEVELS = (0.1, 0.5)  # Of the map's peak.
 
@@ -31,7 +32,7 @@ def describe_gaze(record: Record, frame: Frame) -> Float[np.ndarray, " features"
 
 
 def _fit(features: Features, truth: Float[np.ndarray, " n"]) -> Float[np.ndarray, " features+1"]:
-    """Weights under a standard normal prior, followed by the intercept."""
+    """A logistic regression's weights under a standard normal prior, followed by its intercept."""
     design = np.column_stack([features, np.ones(len(features))])
     is_weight = np.arange(design.shape[1]) < features.shape[1]
 
@@ -46,7 +47,7 @@ def _fit(features: Features, truth: Float[np.ndarray, " n"]) -> Float[np.ndarray
 def gaze_only_probabilities(
     task: Task, training: Features, labels: Labels, scored: Features
 ) -> Probabilities:
-    """Each class is fitted against the rest. Nothing of `scored` enters the fit, not even its scale."""
+    """The probabilities of `scored`, from each class against the rest. Not even their scale enters the fit."""
     mean, spread = training.mean(0), np.where(np.ptp(training, axis=0) > 0, training.std(0), 1)
     training, scored = (training - mean) / spread, (scored - mean) / spread
     truths = labels if task.is_multi_label else np.eye(len(task.classes))[labels]
@@ -56,9 +57,6 @@ def gaze_only_probabilities(
         *weights, intercept = _fit(training[known], truth[known])
         columns.append(scipy.special.expit(scored @ weights + intercept))
     return task.normalise(np.column_stack(columns))
-
-
-MAX_FITTED_CASES = 5000
 
 
 def _features(dataset: Dataset, indices: Sequence[int]) -> Features:

@@ -31,9 +31,14 @@ from vcc_jax.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
+# Unless it is told how many cases to explain, occlusion gets this many multiplications. Unlike a time, that
+# gives the same cases on every machine.
+BUDGET = 10**12
+FEWEST_CASES, MOST_CASES = 10, 100
+
 
 class MapScores:
-    """Only the scores are kept, so memory does not grow with the maps."""
+    """Each case's scores of its maps. The maps are not kept, so memory does not grow with them."""
 
     def __init__(self, dataset: Dataset, summary: DatasetStats | None, count: int) -> None:
         self._dataset = dataset
@@ -47,7 +52,7 @@ class MapScores:
             self.values[pattern.format(name)][row] = value
 
     def add_attention(self, row: int, index: int, attention: Float[np.ndarray, "h w"]) -> None:
-        """`row` counts the evaluated cases; `index` is the case's place in the data set."""
+        """Scores a generated map. `row` counts the evaluated cases, and `index` those of the data set."""
         record = self._dataset[index]
         truth = record["gaze"], record["inside"], record["fixations"]
         self._keep(row, "attention_{}", attention_scores(attention, *truth))
@@ -62,7 +67,7 @@ class MapScores:
     def add_explanations(
         self, row: int, record: Record, maps: Mapping[str, Float[np.ndarray, "h w"]]
     ) -> None:
-        """`maps` lie on the canvas, and are named like "occlusion"."""
+        """Scores maps that lie on the canvas, and are named like "occlusion"."""
         if record["has_mask"]:
             for name, values in maps.items():
                 self._keep(row, name + "_{}", localisation_scores(values, record["mask"], record["inside"]))
@@ -82,14 +87,8 @@ class MapScores:
         return dict(sorted(found.items()))
 
 
-# Unless it is told how many cases to explain, occlusion gets this many multiplications. Unlike a time, that
-# gives the same cases on every machine.
-BUDGET = 10**12
-FEWEST_CASES, MOST_CASES = 10, 100
-
-
 def affordable_cases(multiplications: int, available: int) -> int:
-    """0 if too few are for a mean to say much. `multiplications` are those of one pass."""
+    """The number of cases to occlude, or 0 if that is too few for a mean. `multiplications` are of one pass."""
     count = min(BUDGET // (MAX_PASSES * max(multiplications, 1)), MOST_CASES, available)
     return count if count >= min(FEWEST_CASES, available) else 0
 
@@ -113,7 +112,7 @@ def _targets(task: Task, dataset: Dataset, indices: Sequence[int]) -> dict[int, 
 def _grad_cams(
     predictor: Predictor, examples: Loader, longest: int, cases: Sequence[tuple[int, int]], gaze: bool
 ) -> Iterator[Float[np.ndarray, "rows columns"]]:
-    """`cases` are pairs of an index and a target."""
+    """The Grad-CAM of each of `cases`, which are pairs of an index and a target."""
 
     def load(place: int) -> Example:
         index, target = cases[place]
@@ -135,7 +134,7 @@ def score_explanations(
     maps: MapScores,
     count: int | None = None,
 ) -> list[int] | None:
-    """Adds to `maps`, and returns the shape of the Grad-CAM that it scored.
+    """Adds the scores of occlusion and Grad-CAM to `maps`, and returns the shape of the latter.
 
     Occlusion and deletion take `count` cases, or as many as are cheap. Grad-CAM takes all that have a mask.
     Occlusion changes pixels, so only Grad-CAM reads the examples `with_features`.
@@ -167,13 +166,13 @@ def score_explanations(
         log.info(f"Scoring occlusion on {len(sample):,} cases. --explain N sets their number.")
     batch_size = min(len(indices), predictor.settings.train.batch_size)
     for row in tqdm(sorted({*grad_cams, *sample}), unit="case", disable=None, leave=False, delay=1):
-        record, own = dataset[indices[row]], {}
+        record, explained = dataset[indices[row]], {}
         if facts.grad_cam is not None and row in grad_cams:
-            own["grad_cam"] = facts.grad_cam.enlarge(grad_cams[row], predictor.method.canvas)
+            explained["grad_cam"] = facts.grad_cam.enlarge(grad_cams[row], predictor.method.canvas)
         if row in sample:
             example = examples(indices[row])
             occluder = Occluder(predictor, record, example, targets[row], gaze, batch_size, examples.longest)
-            own["occlusion"] = occluder.occlusion()
-            maps.add_deletion(row, occluder.deletion(own))
-        maps.add_explanations(row, record, own)
+            explained["occlusion"] = occluder.occlusion()
+            maps.add_deletion(row, occluder.deletion(explained))
+        maps.add_explanations(row, record, explained)
     return list(grad_cams[rows[0]].shape) if grad_cams else None

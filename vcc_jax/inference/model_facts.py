@@ -1,7 +1,10 @@
-"""What tracing a model tells without compiling it: where its maps' cells look, and what a pass costs."""
+"""What tracing a model tells without compiling it: where its maps' cells look, and what a pass costs.
+
+Most operations, such as sums, reshapes, pooling over tiles and resizing, leave a map's cells spread evenly over
+the same part of the canvas. Only those that slide a window, slice or pad can move them.
+"""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -16,11 +19,8 @@ from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.batches.examples import DeviceExamples
 from vcc_jax.inference.attribution import Extent, explained_map
 from vcc_jax.ops.platform import tracing_for
+from vcc_jax.runtime.compilation import Signature, traced_once
 from vcc_jax.runtime.method import Method, Variables
-
-# Most operations, such as sums, reshapes, pooling over tiles and resizing, leave a map's cells spread evenly
-# over the same part of the canvas. Only those that slide a window, slice or pad can move them.
-
 
 Pair: TypeAlias = Float[np.ndarray, "2"]  # Down and across.
 Edges: TypeAlias = Float[np.ndarray, "2 2"]  # Top and left, then bottom and right.
@@ -126,11 +126,8 @@ def _result(equation: JaxprEqn, operands: Sequence[_Field | None]) -> _Field | N
         return _Field(window.apply(first.low), window.apply(first.high))
     known = [field for field in operands if field is not None]
     union = _Field.union(known)
-    if (
-        name == "concatenate"
-        and equation.params["dimension"] in (1, 2)
-        and len(_shape(equation.outvars[0])) == 4
-    ):
+    is_grid = len(_shape(equation.outvars[0])) == 4
+    if name == "concatenate" and is_grid and equation.params["dimension"] in (1, 2):
         whole = np.stack([union.low[0], union.high[1]])  # The pieces lie side by side.
         return _Field(whole, whole)
     return union
@@ -157,7 +154,7 @@ def _follow(jaxpr: Jaxpr, inputs: Sequence[_Field | None]) -> list[_Field | None
 
 
 def extents_of(jaxpr: Jaxpr) -> list[Extent]:
-    """For each output of a computation whose first input is a batch of images, with the channels last.
+    """The extent of each output of a computation whose first input is a batch of images, channels last.
 
     An output that is not computed from the images is taken to cover the canvas.
     """
@@ -172,21 +169,6 @@ class ModelFacts:
     grad_cam: Extent | None  # Of the feature map that Grad-CAM explains, if there is one.
     graphs: list[Extent]  # Of each graph block's nodes.
     multiplications: int  # In the convolutions and matrix products for one example.
-
-
-@functools.partial(jax.jit, static_argnums=0)  # For its cache of traces.
-def _maps(
-    method: Method,
-    image: UInt16[Array, "1 h w 3"] | None,
-    examples: DeviceExamples,
-    variables: Variables,
-    summary: DatasetStats | None,
-) -> tuple[Array | None, list[Array]]:
-    if image is None:  # A bag's patches have maps of their own, but the photograph has none.
-        method.predict(variables, examples, summary)
-        return None, []
-    outputs = method.predict(variables, examples | {"image": image}, summary)
-    return explained_map(outputs), [graph.nodes for graph in outputs.get("graphs", ())]
 
 
 def _own_multiplications(equation: JaxprEqn) -> int:
@@ -212,10 +194,28 @@ def count_multiplications(jaxpr: Jaxpr) -> int:
 
 
 def facts_of(method: Method, variables: Variables, summary: DatasetStats | None) -> ModelFacts:
+    return _traced_facts(method, Signature.of((variables, method.cast(summary))))
+
+
+@traced_once
+def _traced_facts(method: Method, weights_and_summary: Signature) -> ModelFacts:
     examples = method.blank_examples(1)
+
+    def maps(
+        image: UInt16[Array, "1 h w 3"] | None,
+        examples: DeviceExamples,
+        variables: Variables,
+        summary: DatasetStats | None,
+    ) -> tuple[Array | None, list[Array]]:
+        if image is None:  # A bag's patches have maps of their own, but the photograph has none.
+            method.predict(variables, examples, summary)
+            return None, []
+        outputs = method.predict(variables, examples | {"image": image}, summary)
+        return explained_map(outputs), [graph.nodes for graph in outputs.get("graphs", ())]
+
     # Accelerators get XLA's own operations, whose windows can be read.
     with method.numerics(), tracing_for("gpu"):
-        traced = _maps.trace(method, examples.get("image"), examples, variables, method.cast(summary))
+        traced = jax.jit(maps).trace(examples.get("image"), examples, *weights_and_summary.abstract_values())
     jaxpr = traced.jaxpr.jaxpr
     extents = extents_of(jaxpr) if jaxpr.outvars else []
     grad_cam, graphs = jax.tree.unflatten(jax.tree.structure(traced.out_info), extents)

@@ -28,24 +28,20 @@ GivenGaze: TypeAlias = str | Path | Sequence[Gaze | None] | None
 
 
 def expand_images(images: Image | Sequence[Image]) -> list[Path | np.ndarray]:
-    """In the order given, with each folder replaced by the images in it. An array of four axes is a stack."""
+    """The images in the order given, with each folder replaced by those in it. An array of four axes is a stack."""
     if isinstance(images, str | Path) or (isinstance(images, np.ndarray) and images.ndim < 4):
         images = [images]
     found: list[Path | np.ndarray] = []
     for image in images:
         if isinstance(image, np.ndarray):
             found.append(image)
+        elif not (path := local_path(str(image))).is_dir():
+            found.append(path)
+        elif files := list_images(path):
+            found += files
         else:
-            found += _files_at(local_path(str(image)))
+            raise UserError(f"{path} holds no images.")
     return found
-
-
-def _files_at(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    if files := list_images(path):
-        return files
-    raise UserError(f"{path} holds no images.")
 
 
 def image_names(images: Sequence[Path | np.ndarray]) -> list[str]:
@@ -84,7 +80,7 @@ class Prediction:
     def attention(self) -> Float[np.ndarray, "h w"] | None:
         """The generated attention over the image, at the image's size. An ensemble's is its members' mean."""
         if self.members:
-            maps = [own for member in self.members if (own := member.attention) is not None]
+            maps = [values for member in self.members if (values := member.attention) is not None]
             return np.mean(maps, axis=0) if maps else None
         return self.frame.map_to_image(self.outputs["attention"]) if "attention" in self.outputs else None
 
@@ -104,12 +100,13 @@ class Prediction:
         if not self.members and (heads := self.outputs.get("heads")):
             classes = list(self.probabilities)
             result["heads"] = {
-                name: dict(zip(classes, own.tolist(), strict=True)) for name, own in heads.items()
+                name: dict(zip(classes, values.tolist(), strict=True)) for name, values in heads.items()
             }
         if outputs:
             arrays = self.arrays(outputs).items()
             result["outputs"] = {
-                name: np.where(np.isfinite(own), own, np.array(None)).tolist() for name, own in arrays
+                name: np.where(np.isfinite(values), values, np.array(None)).tolist()
+                for name, values in arrays
             }
         return result
 
@@ -129,7 +126,7 @@ class Loaded:
     name: str
     frame: Frame
     used_gaze: bool
-    oddities: tuple[str, ...]
+    warnings: tuple[str, ...]
 
 
 def output_names(outputs: str | Sequence[str]) -> tuple[str, ...]:
@@ -173,6 +170,8 @@ class Predicts(abc.ABC):
 
 
 class OutputFile:
+    """The .npz file of `vcc predict --save`."""
+
     def __init__(self, path: Path, outputs: Sequence[str]) -> None:
         if path.suffix != ".npz" or path.is_dir():
             raise UserError(f"--save needs a file whose name ends in .npz, not {path}.")
@@ -183,11 +182,12 @@ class OutputFile:
     def add(self, prediction: Prediction) -> None:
         self._classes = list(prediction.probabilities)
         row: dict[str, ArrayLike] = {
+            **prediction.arrays(self._outputs),
             "images": prediction.image,
             "labels": prediction.label,
             "probabilities": list(prediction.probabilities.values()),
         }
-        for name, value in {**prediction.arrays(self._outputs), **row}.items():
+        for name, value in row.items():
             self._rows[name].append(value)
 
     def write(self) -> None:

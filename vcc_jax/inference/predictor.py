@@ -18,7 +18,7 @@ from vcc_jax.batches.batch import DatasetStats, Outputs
 from vcc_jax.batches.examples import DeviceExamples, Example, blank_record
 from vcc_jax.batches.inputs import load_image
 from vcc_jax.configuration.keys import to_nested
-from vcc_jax.configuration.schema import Config, DataConfig
+from vcc_jax.configuration.schema import Config, DataConfig, Role, has_role
 from vcc_jax.errors import UserError, suggest
 from vcc_jax.files import local_path
 from vcc_jax.gaze.heatmaps import Gaze, usable_gaze
@@ -52,14 +52,11 @@ from vcc_jax.tasks.task import Validation
 
 log = logging.getLogger(__name__)
 
-# Other keys either made the weights, or mean nothing after training.
-_OVERRIDABLE = ("precision", "matmul_precision", "train.batch_size", "data.", "model.", "input.")
-
 
 def stored_config(
     run: Run, overrides: Mapping[str, object], network: type[Model] | None, trust_code: bool
 ) -> ConfigDict:
-    """The record holds only the names of the user's own classes, so the classes themselves are put back."""
+    """The run's config with the overrides, and with the user's own classes, which the record only names."""
     config = to_nested(run.record.config)
     given: dict[str, object] = {key: value for key, value in overrides.items() if callable(value)}
     if network is not None:
@@ -71,7 +68,7 @@ def stored_config(
         put(config, key, given[key])
     resolved = get_config(config, overrides)
     for key in overrides:
-        if not key.startswith(_OVERRIDABLE):
+        if not has_role(key, Role.PREDICTION):
             raise UserError(f"{key} has no effect on a trained run.")
     if resolved.data.bit_depth is None:
         resolved.data.bit_depth = run.record.bit_depth
@@ -95,8 +92,8 @@ def all_outputs(
 def check_output_names(
     method: Method, variables: Variables, summary: DatasetStats | None, names: Sequence[str]
 ) -> None:
-    """Without compiling. Two batch sizes tell an axis of examples from one that is as long by chance."""
-    for count in (2, 3):
+    """Refuses, without compiling, a name that is no output with a row for each image."""
+    for count in (2, 3):  # One size could match the length of another axis by chance.
         examples = method.blank_examples(count)
         with method.numerics():
             shapes = jax.eval_shape(
@@ -111,7 +108,7 @@ def check_output_names(
 
 
 class Predictor(Predicts):
-    """Made by `load`."""
+    """A run with its weights on the devices. `load` makes it."""
 
     def __init__(
         self,
@@ -134,24 +131,22 @@ class Predictor(Predicts):
             self.settings, len(self.classes), run.record.domains, type(self.task)
         )
         self.summary = read_summary(run)
-        slot = CheckpointDir(run.checkpoints / checkpoint)
-        if slot.notes() is None:
+        folder = CheckpointDir(run.checkpoints / checkpoint)
+        if folder.notes() is None:
             raise UserError(
                 f"{run} has no {checkpoint} checkpoint. It is saved at each validation: train for longer."
             )
-        saved = slot.read()
+        saved = folder.read()
         self.notes = saved.notes
         with self.method.numerics():
             self.variables = self.devices.replicate(
                 self.method.cast(saved.shaped_like(self.method.variable_shapes()))
             )
-        self._folded: dict[
-            bool, tuple[Variables, Variables]
-        ] = {}  # With the variables that they were made from.
-        # Each holds a copy of the summary on the devices.
+        # A Forward holds a copy of the summary on the devices.
         self._forward = functools.cache(
             functools.partial(Forward, devices=self.devices, summary=self.summary)
         )
+        self._folded = functools.cache(lambda method: with_folded(method, self.devices, self.variables))
 
     @property
     def settings(self) -> Config:
@@ -179,19 +174,12 @@ class Predictor(Predicts):
 
     @property
     def thresholds(self) -> dict[str, float | None]:
-        """The probability from which the positive class, or each finding, is called. Validation chose them."""
+        """The probability, chosen on validation, from which the positive class or each finding is called."""
         return self.task.thresholds(self.validation_for(gaze=False))
 
     def method_for(self, gaze: bool) -> Method:
         model = self.method.model.with_gaze() if gaze else None
         return self.method if model is None else dataclasses.replace(self.method, model=model)
-
-    def _folded_for(self, gaze: bool) -> Variables:
-        source, folded = self._folded.get(gaze, ({}, {}))
-        if source is not self.variables:
-            folded = with_folded(self.method_for(gaze), self.devices, self.variables)
-            self._folded[gaze] = self.variables, folded
-        return folded
 
     def outputs(
         self,
@@ -205,13 +193,18 @@ class Predictor(Predicts):
     ) -> Iterator[HostOutputs]:
         """The outputs for examples 0 to count - 1. `compute` and `names` are as for `Forward`."""
         size = min(count, batch_size or self.settings.train.batch_size)
-        forward = self._forward(self.method_for(gaze), compute=compute, names=names)
-        variables = self._folded_for(gaze) if compute is Method.predict else self.variables
-        outputs = forward.each(variables, load, count, size, longest)
-        for output in tqdm(outputs, total=count, unit="image", disable=None, leave=False, delay=1):
-            if not np.isfinite(output["probabilities"]).all():
-                raise UserError(f"The weights of {self.run} give probabilities that are not finite.")
-            yield output
+        method = self.method_for(gaze)
+        forward = self._forward(method, compute=compute, names=names)
+        variables = self._folded(method) if compute is Method.predict else self.variables
+        outputs = forward.each(variables, load, count, size, longest) if count else ()
+        return map(
+            self._checked, tqdm(outputs, total=count, unit="image", disable=None, leave=False, delay=1)
+        )
+
+    def _checked(self, outputs: HostOutputs) -> HostOutputs:
+        if not np.isfinite(outputs["probabilities"]).all():
+            raise UserError(f"The weights of {self.run} give probabilities that are not finite.")
+        return outputs
 
     def predict_each(
         self,
@@ -227,7 +220,7 @@ class Predictor(Predicts):
         found = expand_images(images)
         names = image_names(found)
         gazes = gaze_of_each(found, gaze, settings.data)
-        if all(usable_gaze(own) is None for own in gazes):
+        if all(usable_gaze(given) is None for given in gazes):
             self.method.require_gaze(names)
         if gaze is not None and not self.uses_gaze:
             log.warning(
@@ -249,9 +242,7 @@ class Predictor(Predicts):
         each = self.outputs(
             load, len(found), gaze is not None, batch_size, compute=compute, names=USUAL_OUTPUTS + asked
         )
-        return (
-            self._result(waiting.pop(place), own, asked) for place, own in enumerate(each if found else ())
-        )
+        return (self._result(waiting.pop(place), row, asked) for place, row in enumerate(each))
 
     def read(
         self, name: str, image: Path | np.ndarray, gaze: Gaze | None, data: DataConfig
@@ -262,8 +253,8 @@ class Predictor(Predicts):
             self.method.require_gaze([name])
         loaded = load_image(image, self.method.input, data, gaze)
         statistics = Statistics.of(loaded.record, loaded.frame)
-        oddities = ood_warnings(loaded.decoded, statistics, self.run.record.appearance)
-        return loaded.example, Loaded(name, loaded.frame, self.uses_gaze and has_gaze, oddities)
+        warnings = ood_warnings(loaded.decoded, statistics, self.run.record.appearance)
+        return loaded.example, Loaded(name, loaded.frame, self.uses_gaze and has_gaze, warnings)
 
     def _result(
         self, loaded: Loaded | Failure, outputs: HostOutputs, asked: Sequence[str]
@@ -278,12 +269,12 @@ class Predictor(Predicts):
             used_gaze=loaded.used_gaze,
             frame=loaded.frame,
             outputs=outputs,
-            warnings=loaded.oddities,
+            warnings=loaded.warnings,
         )
 
 
-Member = TypeVar("Member", bound=str | Path | Run | Predictor)
-RunList: TypeAlias = list[Member] | tuple[Member, ...]  # Not any sequence, as a text is one too.
+AnyRun = TypeVar("AnyRun", bound=str | Path | Run | Predictor)
+RunList: TypeAlias = list[AnyRun] | tuple[AnyRun, ...]  # Not any sequence, as a text is one too.
 
 
 @overload
@@ -300,7 +291,7 @@ def load(
 
 @overload
 def load(
-    run: RunList[Member],
+    run: RunList[AnyRun],
     overrides: Mapping[str, object] | None = None,
     *,
     checkpoint: str = "best",
@@ -311,7 +302,7 @@ def load(
 
 
 def load(
-    run: str | Path | Run | Predictor | RunList[Member],
+    run: str | Path | Run | Predictor | RunList[AnyRun],
     overrides: Mapping[str, object] | None = None,
     *,
     checkpoint: str = "best",

@@ -62,7 +62,7 @@ class Selection:
 
 
 def select(members: Sequence[RunOnData], split: str, unrelated: bool) -> Selection:
-    """A case that any of the runs trained or validated on keeps that role, whatever the data says."""
+    """The split's cases. One that any of the runs trained or validated on keeps that role, whatever the data says."""
     wanted = choose({"all": SPLITS, **{name: (name,) for name in SPLITS}}, split, "split")
     each = [member.roles("test" in wanted and not unrelated, unrelated) for member in members]
     shared = [case for case in each[0] if all(case in own for own in each)]
@@ -130,7 +130,7 @@ def is_own_data(member: RunOnData, selection: Selection) -> bool:
 
 
 def is_first_data(run: Run, kind: EvalSpec, predictions: Predictions) -> bool:
-    """Imported weights have no data of their own. That of their first plain evaluation takes its place."""
+    """Whether it is the data of the run's first plain evaluation, which imported weights count as their own."""
     if (first := plain_evaluation(run)) is None:
         return kind.is_plain
     return _labelled_images(first.predictions()) == _labelled_images(predictions)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from vcc_jax.cases.labels import positive_index
 from vcc_jax.errors import UserError
-from vcc_jax.files import local_path, sha256_of
+from vcc_jax.files import local_path
+from vcc_jax.hashing import file_digest
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.record import Weights
 from vcc_jax.runs.run import Run
@@ -30,7 +31,7 @@ def import_torch(
     classes: Sequence[str] | None = None,
     overrides: Mapping[str, object] | None = None,
 ) -> Run:
-    """The run has the `vcc_net_released` preset. `classes` name the outputs in order (default: 0, 1, ...)."""
+    """Makes a run with the `vcc_net_released` preset. `classes` name the outputs in order (default: 0, 1, ...)."""
     file = local_path(file)
     run = Run(Path(out))
     config = load_config("vcc_net_released", {"pretrained": str(file), **(overrides or {})})
@@ -56,7 +57,7 @@ def import_torch(
         refuse_foreign_files(run)
         if run.has_started():
             raise UserError(f"{run} already holds a run. Choose another --out.")
-        source = Weights("all", str(file), sha256_of(file))
+        source = Weights("all", str(file), file_digest(file))
         described = describe(config, classes, positive_index(classes, config.data))
         run.write_record(dataclasses.replace(described, task_kind=task.kind, pretrained=(source,)))
         CheckpointDir(run.best).save(variables, CheckpointMetadata(step=0))

@@ -1,7 +1,7 @@
 """Multi-label scores: each finding as two classes on the cases where it is known, and the mean over findings."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -14,12 +14,8 @@ from vcc_jax.scoring.intervals import (
     Units,
     Weights,
     bootstrap,
-    bootstrap_name,
-    estimate,
+    bootstrap_estimate,
     patient_units,
-    percentile_interval,
-    wilson_bound,
-    without_interval,
 )
 from vcc_jax.scoring.metrics import (
     METRICS,
@@ -32,7 +28,7 @@ from vcc_jax.scoring.metrics import (
     ratio,
     unweighted,
 )
-from vcc_jax.scoring.results import Estimate, ScoredCases
+from vcc_jax.scoring.results import ScoredCases
 from vcc_jax.scoring.scores import AT_THRESHOLD, FEW_PATIENTS, rarest_class_size, score_predictions
 
 FindingLabels: TypeAlias = Float[np.ndarray, "n findings"]  # 1 is present, 0 absent and NaN unknown.
@@ -65,10 +61,9 @@ def each_finding(
 
 
 def fewest_patients(findings: Sequence[Finding], units: Units) -> int:
-    """On either side of any finding."""
-    return min(
-        (rarest_class_size(one.labels, units[one.rows]) for one in findings if len(one.rows)), default=1
-    )
+    """The fewest patients on either side of any finding."""
+    known = [finding for finding in findings if len(finding.rows)]
+    return min((rarest_class_size(finding.labels, units[finding.rows]) for finding in known), default=1)
 
 
 class FindingMetrics:
@@ -78,31 +73,30 @@ class FindingMetrics:
     """
 
     def __init__(self, findings: Sequence[Finding], cuts: Mapping[str, float] | None = None) -> None:
-        self.findings = findings
-        self.metrics = [Metrics(one.labels, one.probabilities, PRESENT, one.log_odds) for one in findings]
-        self.at_threshold = {
-            one: Decisions(one.labels, (one.log_odds[:, PRESENT] >= cuts[one.name]).astype(int), 2, PRESENT)
-            for one in findings
-            if cuts and one.name in cuts
-        }
+        self.metrics, self.at_threshold = {}, {}
+        for finding in findings:
+            self.metrics[finding] = Metrics(finding.labels, finding.probabilities, PRESENT, finding.log_odds)
+            if cuts and finding.name in cuts:
+                called = finding.log_odds[:, PRESENT] >= cuts[finding.name]
+                self.at_threshold[finding] = Decisions(finding.labels, called.astype(int), 2, PRESENT)
 
     def __call__(self, weights: Weights) -> dict[str, Draws]:
         # The first row is the cases as they are.
         weights = np.vstack([np.ones(weights.shape[1]), weights])
-        each = [own(weights[:, one.rows]) for one, own in zip(self.findings, self.metrics, strict=True)]
-        values = _means(each, METRICS)
-        support = np.column_stack([weights[:, one.rows] @ one.labels for one in self.findings])
-        f1 = np.column_stack([own["f1"] for own in each])
+        each = {finding: metrics(weights[:, finding.rows]) for finding, metrics in self.metrics.items()}
+        values = _means(each.values(), METRICS)
+        support = np.column_stack([weights[:, finding.rows] @ finding.labels for finding in each])
+        f1 = np.column_stack([draws["f1"] for draws in each.values()])
         values["f1_weighted"] = ratio(np.nansum(f1 * support, axis=1), support.sum(1))
-        if decided := [own(weights[:, one.rows]) for one, own in self.at_threshold.items()]:
+        if decided := [metrics(weights[:, finding.rows]) for finding, metrics in self.at_threshold.items()]:
             values |= {f"{name}_at_threshold": mean for name, mean in _means(decided, AT_THRESHOLD).items()}
-        values |= {f"auc/{one.name}": own["auc"] for one, own in zip(self.findings, each, strict=True)}
+        values |= {f"auc/{finding.name}": draws["auc"] for finding, draws in each.items()}
         return {name: draws[1:] for name, draws in values.items()}
 
 
-def _means(each: Sequence[Mapping[str, Draws]], names: Sequence[str]) -> dict[str, Draws]:
-    """Where a resample misses a rare finding, the first row stands in, so that all average the same findings."""
-    by_finding = {name: np.column_stack([own[name] for own in each]) for name in names}
+def _means(each: Collection[Mapping[str, Draws]], names: Sequence[str]) -> dict[str, Draws]:
+    """Each metric's mean over the findings. The first row stands in where a resample misses a rare finding."""
+    by_finding = {name: np.column_stack([draws[name] for draws in each]) for name in names}
     # Leaving out a finding that is never predicted would reward ignoring it.
     by_finding["precision"][by_finding["recall"] == 0] = 0
     return {
@@ -115,9 +109,12 @@ def score_findings(
     findings: Sequence[Finding], cases: int, patients: Patients | None, cuts: Mapping[str, float]
 ) -> ScoredCases:
     units = patient_units(patients, cases)
-    scored = {one.name: _score_one(one, units, cuts.get(one.name)) for one in findings}
-    metrics = _mean_estimates(findings, units, cuts)
-    metrics |= {f"auc/{name}": own["metrics"]["auc"] for name, own in scored.items()}
+    scored = {finding.name: _score_one(finding, units, cuts.get(finding.name)) for finding in findings}
+    statistics, fewest = FindingMetrics(findings, cuts), fewest_patients(findings, units)
+    draws = bootstrap(statistics, units)  # All findings share each resample, as they share the patients.
+    means = unweighted(statistics, cases)
+    metrics = {name: bootstrap_estimate(mean, draws[name], units, fewest) for name, mean in means.items()}
+    metrics |= {f"auc/{name}": result["metrics"]["auc"] for name, result in scored.items()}
     return {
         "n": cases,
         "patients": len(np.unique(units)),
@@ -145,34 +142,17 @@ def _score_one(finding: Finding, units: Units, cut: float | None) -> ScoredCases
     )
 
 
-def _mean_estimates(
-    findings: Sequence[Finding], units: Units, cuts: Mapping[str, float]
-) -> dict[str, Estimate]:
-    """All findings share each resample, as they share the patients."""
-    statistics = FindingMetrics(findings, cuts)
-    draws = bootstrap(statistics, units)
-    results = {}
-    for name, value in unweighted(statistics, len(units)).items():
-        if value is None:
-            results[name] = without_interval("it is undefined for every finding")
-        elif bounds := percentile_interval(draws[name], int(units.max()) + 1):
-            results[name] = estimate(value, bounds, bootstrap_name(units))
-        else:
-            results[name] = wilson_bound(value, fewest_patients(findings, units))
-    return results
-
-
 def _notes(findings: Sequence[Finding], units: Units, cuts: Mapping[str, float]) -> list[str]:
-    ranked = [one for one in findings if len(np.unique(one.labels)) == 2]
+    ranked = [finding for finding in findings if len(np.unique(finding.labels)) == 2]
     concerned = {
         "The mean AUC leaves out what is not both present and absent in these cases": [
-            one for one in findings if one not in ranked
+            finding.name for finding in findings if finding not in ranked
         ],
         "The means at the thresholds leave out what got no threshold on validation": [
-            one for one in findings if cuts and one.name not in cuts
+            finding.name for finding in findings if cuts and finding.name not in cuts
         ],
         f"Bootstrap intervals may be too narrow, as fewer than {FEW_PATIENTS} patients have or lack": [
-            one for one in ranked if fewest_patients([one], units) < FEW_PATIENTS
+            finding.name for finding in ranked if fewest_patients([finding], units) < FEW_PATIENTS
         ],
     }
-    return [f"{note}: {', '.join(one.name for one in own)}." for note, own in concerned.items() if own]
+    return [f"{note}: {', '.join(names)}." for note, names in concerned.items() if names]

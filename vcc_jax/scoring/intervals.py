@@ -30,13 +30,14 @@ def without_interval(reason: str, value: float | None = None) -> Estimate:
 
 
 def wilson(share: float, n: float) -> tuple[float, float]:
+    """Wilson's interval of a proportion of n trials."""
     centre = share + Z**2 / (2 * n)
     reach = Z * np.sqrt(share * (1 - share) / n + Z**2 / (4 * n**2))
     return max(0.0, (centre - reach) / (1 + Z**2 / n)), min(1.0, (centre + reach) / (1 + Z**2 / n))
 
 
 def wilson_bound(value: float, patients: int, lowest: float = 0.0) -> Estimate:
-    """For a score from `lowest` to 1 whose spread cannot be seen, such as a perfect one.
+    """The interval of a score from `lowest` to 1 whose spread cannot be seen, such as a perfect one.
 
     A mean of n independent numbers in 0..1 varies no more than a proportion of n does; nor does an AUC
     whose smaller class has n members.
@@ -47,30 +48,26 @@ def wilson_bound(value: float, patients: int, lowest: float = 0.0) -> Estimate:
 
 
 def logit_interval(value: float, error: float, quantile: float = Z) -> tuple[float, float]:
-    """Stays inside 0..1 and leans away from the nearer end. `value` must be strictly inside."""
-    reach = quantile * error / (value * (1 - value))
-    return scipy.special.expit(scipy.special.logit(value) - reach), scipy.special.expit(
-        scipy.special.logit(value) + reach
-    )
+    """A normal interval on the logit scale, which stays inside 0..1. `value` must be strictly inside."""
+    centre, reach = scipy.special.logit(value), quantile * error / (value * (1 - value))
+    return scipy.special.expit(centre - reach), scipy.special.expit(centre + reach)
 
 
 def patient_units(patients: Patients | None, n: int) -> Units:
-    """Numbers the patients from 0. A case without a patient is a patient of its own."""
+    """Each case's patient as a number from 0. A case without a patient is a patient of its own."""
     if patients is None:
         return np.arange(n)
-    if len(patients) != n:
-        raise ValueError(f"There are {n} cases but {len(patients)} patients.")
     numbers: dict[Hashable, int] = {}
     keys = (object() if patient in (None, "") else patient for patient in patients)
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], int)
 
 
-def bootstrap(statistics: WeightedMetrics, units: Units, seed: int = 0) -> dict[str, Draws]:
+def bootstrap(statistics: WeightedMetrics, units: Units) -> dict[str, Draws]:
     """Each statistic over resamples of whole patients; a resample is how often it holds each case.
 
-    The same units and seed give the same resamples, which pairs two calls.
+    The same units give the same resamples, which pairs two calls.
     """
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(0)
     count = int(units.max()) + 1
     at_once = max(1, _WEIGHTS_AT_ONCE // len(units))
     blocks = []
@@ -83,26 +80,24 @@ def bootstrap(statistics: WeightedMetrics, units: Units, seed: int = 0) -> dict[
     return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
 
 
-def bootstrap_name(units: Units) -> str:
-    return "bootstrap by patient" if units.max() + 1 < len(units) else "bootstrap"
+def bootstrap_estimate(
+    value: float | None, draws: Draws, units: Units, fewest: int | None = None, lowest: float = 0.0
+) -> Estimate:
+    """A score with Hesterberg's expanded percentile interval, which allows for few patients.
 
-
-def bootstrap_estimate(value: float | None, draws: Draws, units: Units) -> Estimate:
-    """For a score of any range."""
+    Draws that do not vary give no interval, unless the score runs from `lowest` to 1 and is known to rest on
+    the `fewest` patients. It then gets a Wilson bound.
+    """
     if value is None or not np.isfinite(value):
         return without_interval("it is undefined for these cases")
-    if bounds := percentile_interval(draws, int(units.max()) + 1):
-        return estimate(value, bounds, bootstrap_name(units))
-    return without_interval("the resamples do not vary", float(value))
-
-
-def percentile_interval(draws: Draws, patients: int) -> tuple[float, float] | None:
-    """Hesterberg's expanded percentiles, which allow for few patients; None if the draws do not spread."""
-    draws = draws[np.isfinite(draws)]
-    if patients < 2 or not len(draws):
-        return None
-    tail = scipy.special.ndtr(
-        -np.sqrt(patients / (patients - 1)) * scipy.special.stdtrit(patients - 1, 0.975)
-    )
-    low, high = np.quantile(draws, [tail, 1 - tail])
-    return (low, high) if high - low > 1e-12 else None
+    patients, draws = int(units.max()) + 1, draws[np.isfinite(draws)]
+    if patients > 1 and len(draws):
+        reach = np.sqrt(patients / (patients - 1)) * scipy.special.stdtrit(patients - 1, 0.975)
+        low, high = np.quantile(draws, scipy.special.ndtr([-reach, reach]))
+        if high - low > 1e-12:
+            return estimate(
+                value, (low, high), "bootstrap by patient" if patients < len(units) else "bootstrap"
+            )
+    if fewest is None:
+        return without_interval("the resamples do not vary", float(value))
+    return wilson_bound(value, fewest, lowest)

@@ -9,74 +9,10 @@ from numpy.typing import ArrayLike
 
 from vcc_jax.scoring.intervals import Draws, WeightedMetrics, Weights
 
-LogOdds: TypeAlias = Float[np.ndarray, "n classes"]  # Of each class against the rest.
-
-# Stands for the logarithm of 0, so that every score is a number that JSON and CSV can hold.
-_LOWEST = float(np.finfo(np.float32).min)
-_NEARLY_CERTAIN = 1e-4
-
-
-def from_log_probabilities(log_probabilities: ArrayLike) -> LogOdds:
-    logs = np.maximum(np.asarray(log_probabilities, float), _LOWEST)
-    if logs.shape[1] == 2:
-        return logs - logs[:, ::-1]
-    # Only the likeliest class can be too close to 1 for "1 - p", so only its rivals are summed.
-    is_likeliest = np.arange(logs.shape[1]) == logs.argmax(1, keepdims=True)
-    rivals = scipy.special.logsumexp(np.where(is_likeliest, -np.inf, logs), axis=1, keepdims=True)
-    others = np.where(is_likeliest, 0.0, scipy.special.softmax(logs, axis=1))
-    rest = np.log1p(-others) + scipy.special.logsumexp(logs, axis=1, keepdims=True)
-    return logs - np.where(is_likeliest, rivals, rest)
-
-
-def of_each_alone(log_probabilities: ArrayLike) -> LogOdds:
-    """Of probabilities that need not add up to 1, such as those of findings."""
-    logs = np.clip(np.asarray(log_probabilities, float), _LOWEST, -np.finfo(float).smallest_normal)
-    return logs - np.log(-np.expm1(logs))
-
-
-def scores_without_log_odds(probabilities: ArrayLike) -> Float[np.ndarray, "n classes"]:
-    """The probabilities, but next to 1 the log odds, which the other classes' probabilities still hold."""
-    probabilities = np.asarray(probabilities, float)
-    is_certain = probabilities > 1 - _NEARLY_CERTAIN
-    rivals = np.sum(probabilities, axis=1, where=~is_certain, keepdims=True)
-    log_odds = -np.log(np.clip(rivals, np.finfo(float).smallest_subnormal, _NEARLY_CERTAIN))
-    return np.where(is_certain, log_odds, probabilities)
-
-
-def halfway(lower: float, upper: float) -> float:
-    """The log odds of the mean of two probabilities, which are given as log odds."""
-    both = np.array([lower, upper])
-    return float(
-        scipy.special.logsumexp(scipy.special.log_expit(both))
-        - scipy.special.logsumexp(scipy.special.log_expit(-both))
-    )
-
-
-def expected_grade(probabilities: Float[np.ndarray, "*n grades"]) -> Float[np.ndarray, "*n"]:
-    return probabilities @ np.arange(probabilities.shape[-1])
-
-
-def nearest_grade(probabilities: Float[np.ndarray, "*n grades"]) -> Int[np.ndarray, "*n"]:
-    """The grade with the least expected squared error, which is the error that quadratic kappa counts."""
-    return np.rint(expected_grade(probabilities)).astype(int).clip(0, probabilities.shape[-1] - 1)
-
-
-def quadratic_kappa(
-    labels: Int[np.ndarray, " n"], predicted: Int[np.ndarray, " n"], weights: Weights
-) -> Draws:
-    """Cohen's kappa with quadratic weights. NaN if all labels and predictions are one grade."""
-    cases = weights.sum(1)
-    observed = weights @ (labels - predicted) ** 2
-    # Both are sums of whole numbers, so that no disagreement by chance is exactly 0.
-    by_chance = cases * (weights @ (labels**2 + predicted**2)) - 2 * (weights @ labels) * (
-        weights @ predicted
-    )
-    return 1 - cases * observed / np.where(by_chance > 0, by_chance, np.nan)
-
-
-# Of a multi-label task, a column for each finding: 1 is present, 0 absent and NaN unknown.
+# A multi-label task has a column for each finding: 1 is present, 0 absent and NaN unknown.
 Labels: TypeAlias = Int[np.ndarray, " n"] | Float[np.ndarray, "n findings"]
 Probabilities: TypeAlias = Float[np.ndarray, "n classes"]
+LogOdds: TypeAlias = Float[np.ndarray, "n classes"]  # Of each class against the rest.
 Scores: TypeAlias = Float[np.ndarray, " n"]
 Truth: TypeAlias = Bool[np.ndarray, " n"]
 
@@ -95,14 +31,65 @@ METRICS = (
 )
 LOWER_IS_BETTER = ("calibration_error",)
 
+# Stands for the logarithm of 0, so that every score is a number that JSON and CSV can hold.
+_LOWEST = float(np.finfo(np.float32).min)
+_NEARLY_CERTAIN = 1e-4
+
+
+def from_log_probabilities(log_probabilities: ArrayLike) -> LogOdds:
+    """The log odds of classes whose probabilities add up to 1."""
+    logs = np.maximum(np.asarray(log_probabilities, float), _LOWEST)
+    if logs.shape[1] == 2:
+        return logs - logs[:, ::-1]
+    # Only the likeliest class can be too close to 1 for "1 - p", so only its rivals are summed.
+    is_likeliest = np.arange(logs.shape[1]) == logs.argmax(1, keepdims=True)
+    rivals = scipy.special.logsumexp(np.where(is_likeliest, -np.inf, logs), axis=1, keepdims=True)
+    others = np.where(is_likeliest, 0.0, scipy.special.softmax(logs, axis=1))
+    rest = np.log1p(-others) + scipy.special.logsumexp(logs, axis=1, keepdims=True)
+    return logs - np.where(is_likeliest, rivals, rest)
+
+
+def of_each_alone(log_probabilities: ArrayLike) -> LogOdds:
+    """The log odds of probabilities that need not add up to 1, such as those of findings."""
+    logs = np.clip(np.asarray(log_probabilities, float), _LOWEST, -np.finfo(float).smallest_normal)
+    return logs - np.log(-np.expm1(logs))
+
+
+def scores_without_log_odds(probabilities: ArrayLike) -> Float[np.ndarray, "n classes"]:
+    """The probabilities, but next to 1 the log odds, which the other classes' probabilities still hold."""
+    probabilities = np.asarray(probabilities, float)
+    is_certain = probabilities > 1 - _NEARLY_CERTAIN
+    rivals = np.sum(probabilities, axis=1, where=~is_certain, keepdims=True)
+    log_odds = -np.log(np.clip(rivals, np.finfo(float).smallest_subnormal, _NEARLY_CERTAIN))
+    return np.where(is_certain, log_odds, probabilities)
+
+
+def expected_grade(probabilities: Float[np.ndarray, "*n grades"]) -> Float[np.ndarray, "*n"]:
+    return probabilities @ np.arange(probabilities.shape[-1])
+
+
+def quadratic_kappa(
+    labels: Int[np.ndarray, " n"], predicted: Int[np.ndarray, " n"], weights: Weights
+) -> Draws:
+    """Cohen's kappa with quadratic weights. NaN if all labels and predictions are one grade."""
+    cases = weights.sum(1)
+    observed = weights @ (labels - predicted) ** 2
+    # Both are sums of whole numbers, so that no disagreement by chance is exactly 0.
+    products = (weights @ labels) * (weights @ predicted)
+    by_chance = cases * (weights @ (labels**2 + predicted**2)) - 2 * products
+    return 1 - ratio(cases * observed, by_chance)
+
 
 def lowest_value(metric: str) -> float:
-    """Of a built-in metric. The highest is 1."""
+    """The lowest value of a built-in metric. The highest is 1."""
     return -1.0 if metric == "kappa" else 0.0
 
 
 def predicted_classes(probabilities: Probabilities, ordered: bool) -> Labels:
-    return nearest_grade(probabilities) if ordered else probabilities.argmax(-1)
+    """The most probable class, or the grade nearest to the expected one, which has the least squared error."""
+    if not ordered:
+        return probabilities.argmax(-1)
+    return np.rint(expected_grade(probabilities)).astype(int).clip(0, probabilities.shape[-1] - 1)
 
 
 def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +14,14 @@ from vcc_jax.scoring.intervals import Draws, Weights
 from vcc_jax.scoring.metrics import Labels, Probabilities, Scores, ratio
 from vcc_jax.user_code.bundle import blaming
 
+ATTENTION_CC = "attention_cc"
+TERM_PREFIX = "loss/"
+
 
 def own_metric_value(
     name: str, entry: MetricConfig, labels: Labels, probabilities: Probabilities
 ) -> float | None:
-    """None where the function gives None or a number that is not finite."""
+    """The value of a user's metric, or None if it gives None or a number that is not finite."""
     assert callable(entry.function), "a stored config holds only the function's name"
     with blaming(f"metrics.{name}", entry.function):
         value = entry.function(labels.copy(), probabilities.copy(), **entry.options)
@@ -32,7 +35,7 @@ def own_metric_value(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class OwnMetrics:
-    """A weight is how often a function is given that case."""
+    """The user's metrics under many weightings. A case's weight is how often the function is given it."""
 
     entries: Mapping[str, MetricConfig]
     labels: Labels
@@ -43,22 +46,15 @@ class OwnMetrics:
         for resample, times in enumerate(weights if self.entries else ()):
             rows = np.repeat(np.arange(len(times)), times.astype(int))
             # A resample may lack a class, which a function that is sound on the real cases may refuse.
-            guard = contextlib.nullcontext if (times == 1).all() else _undefined_on_failure
+            ignored = () if (times == 1).all() else (Exception,)
             for name, entry in self.entries.items():
-                with guard():
+                with (
+                    warnings.catch_warnings(action="ignore" if ignored else None),
+                    contextlib.suppress(*ignored),
+                ):
                     value = own_metric_value(name, entry, self.labels[rows], self.probabilities[rows])
                     values[name][resample] = value
         return values
-
-
-@contextlib.contextmanager
-def _undefined_on_failure() -> Iterator[None]:
-    with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
-        yield
-
-
-ATTENTION_CC = "attention_cc"
-TERM_PREFIX = "loss/"
 
 
 class CaseValues(NamedTuple):
@@ -68,12 +64,14 @@ class CaseValues(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CaseMeans:
+    """The means of scores that each case has a value of, under many weightings."""
+
     scores: Mapping[str, CaseValues]
 
     def __call__(self, weights: Weights) -> dict[str, Draws]:
         means = {}
         for name, (values, counts) in self.scores.items():
             counted = np.isfinite(values)
-            own = weights[:, counted] * counts[counted]
-            means[name] = ratio(own @ values[counted], own.sum(1))
+            shares = weights[:, counted] * counts[counted]
+            means[name] = ratio(shares @ values[counted], shares.sum(1))
         return means

@@ -12,7 +12,6 @@ from vcc_jax.scoring.intervals import (
     bootstrap,
     bootstrap_estimate,
     patient_units,
-    wilson_bound,
     without_interval,
 )
 from vcc_jax.scoring.metrics import Labels, LogOdds, Ranking, mean_of_defined, unweighted
@@ -36,19 +35,19 @@ class _Contest:
 
 
 class RobustAuc:
-    """The mean over those of the classes `findings` that have cases on both sides, each against the rest."""
+    """The mean robust AUC of the classes `findings`, each against the rest, where it has cases on both sides."""
 
     def __init__(
         self, labels: Labels, log_odds: LogOdds, shortcut: Shortcut, findings: Sequence[int]
     ) -> None:
         contests = (_Contest(labels, log_odds, shortcut, index) for index in findings)
-        self.contests = [one for one in contests if one.truth.any() and not one.truth.all()]
+        self.contests = [contest for contest in contests if contest.truth.any() and not contest.truth.all()]
         self.cases = len(labels)
 
     def __call__(self, weights: Weights) -> dict[str, Draws]:
         each = np.full((len(weights), len(self.contests)), np.nan)
-        for column, one in enumerate(self.contests):
-            each[:, column], _ = one.ranking(np.ascontiguousarray(weights[:, one.rows].T))
+        for column, contest in enumerate(self.contests):
+            each[:, column], _ = contest.ranking(np.ascontiguousarray(weights[:, contest.rows].T))
         return {ROBUST_AUC: mean_of_defined(each)}
 
     @property
@@ -56,14 +55,16 @@ class RobustAuc:
         return unweighted(self, self.cases)[ROBUST_AUC]
 
     def fewest_patients(self, units: Units) -> int:
-        """On either side of any class."""
-        return min(rarest_class_size(one.truth, units[one.rows]) for one in self.contests)
+        """The fewest patients on either side of any class."""
+        return min(rarest_class_size(contest.truth, units[contest.rows]) for contest in self.contests)
 
     def estimate(self, units: Units) -> Estimate:
         if (value := self.value) is None:
             return without_interval("it needs positives without the shortcut and negatives with it")
         if len(self.contests) == 1:
-            (one,) = self.contests
-            return auc_estimate(one.truth, one.scores, patient_units(units[one.rows], len(one.rows)))
-        found = bootstrap_estimate(value, bootstrap(self, units)[ROBUST_AUC], units)
-        return wilson_bound(value, self.fewest_patients(units)) if found["low"] is None else found
+            (contest,) = self.contests
+            return auc_estimate(
+                contest.truth, contest.scores, patient_units(units[contest.rows], len(contest.rows))
+            )
+        draws = bootstrap(self, units)[ROBUST_AUC]
+        return bootstrap_estimate(value, draws, units, self.fewest_patients(units))

@@ -6,18 +6,16 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
-from vcc_jax.errors import UserError
 from vcc_jax.scoring.intervals import (
     Draws,
     Patients,
     Units,
     Weights,
     bootstrap,
-    bootstrap_name,
+    bootstrap_estimate,
     estimate,
     logit_interval,
     patient_units,
-    percentile_interval,
     wilson,
     wilson_bound,
     without_interval,
@@ -28,11 +26,9 @@ from vcc_jax.scoring.metrics import (
     Labels,
     LogOdds,
     Metrics,
-    Probabilities,
     Scores,
     Truth,
     from_log_probabilities,
-    halfway,
     lowest_value,
     predicted_classes,
     scores_without_log_odds,
@@ -53,13 +49,12 @@ def score_predictions(
     patients: Patients | None = None,
     threshold: float | None = None,
     majority: int | None = None,
-    seed: int = 0,
     *,
     log_odds: LogOdds | None = None,
     threshold_log_odds: float | None = None,
     ordered: bool = False,
 ) -> ScoredCases:
-    """What `vcc evaluate --json` prints. `labels`, `positive` and `majority` are indices into `classes`.
+    """Every metric with its interval. `labels`, `positive` and `majority` are indices into `classes`.
 
     The predicted class is the most probable one. With two classes and a `threshold`, the metrics named
     `*_at_threshold` call a case positive where that class's probability reaches it. `majority` is the
@@ -68,7 +63,7 @@ def score_predictions(
     `log_odds` and `threshold_log_odds` are the exact forms of probabilities that may have rounded to 0 or 1.
     If the classes are `ordered`, the one nearest to the expected grade is predicted, and "kappa" is added.
     """
-    labels, probabilities = _checked(labels, probabilities, len(classes))
+    labels, probabilities = np.asarray(labels, int), np.asarray(probabilities, float)
     if len(classes) != 2:
         positive = None
     elif positive is None:
@@ -96,7 +91,7 @@ def score_predictions(
     elif positive is not None and threshold is not None:
         called = probabilities[:, positive] >= threshold
     metrics = Metrics(labels, probabilities, positive, scores, ordered)
-    result["metrics"] = _estimates(metrics, scores, classes, positive, units, called, seed)
+    result["metrics"] = _estimates(metrics, scores, classes, positive, units, called)
     result["notes"] = _notes(labels, classes, units)
     if majority is not None:
         always_majority = np.zeros_like(probabilities)
@@ -110,34 +105,23 @@ def score_predictions(
 def validation_scores(
     labels: Labels, log_probabilities: ArrayLike, positive: int | None, ordered: bool = False
 ) -> dict[str, float | None]:
-    """AUC (None with one class), accuracy, cross-entropy, and the threshold in both of its forms."""
+    """Every metric, the cross-entropy as "loss", and the threshold in both of its forms."""
     logs = np.asarray(log_probabilities, float)
     scores = from_log_probabilities(logs)
+    metrics = Metrics(labels, scipy.special.softmax(logs, axis=1), positive, scores, ordered)
     cut = None if positive is None else choose_threshold(labels == positive, scores[:, positive])
     of_true_class = logs[np.arange(len(labels)), labels]
-    return {
-        "auc": auc(labels, scores),
-        "accuracy": float(np.mean(predicted_classes(np.exp(logs), ordered) == labels)),
+    return unweighted(metrics, len(labels)) | {
         "loss": float(np.minimum(-of_true_class, HIGHEST_LOSS).mean()),
         "threshold": None if cut is None else float(scipy.special.expit(cut)),
         "threshold_log_odds": cut,
     }
 
 
-def auc(labels: ArrayLike, scores: ArrayLike) -> float | None:
-    """The AUC alone; beyond two classes, the mean of each present class against the rest."""
-    labels, scores = np.asarray(labels), np.asarray(scores, float)
-    present = np.unique(labels).astype(int)
-    if len(present) < 2 or not np.isfinite(scores).all():
-        return None
-    ranked = [1] if scores.shape[1] == 2 else present
-    return float(np.mean([placements(labels == i, scores[:, i])[labels == i].mean() for i in ranked]))
-
-
 def auc_estimate(truth: Truth, scores: Scores, units: Units) -> Estimate:
     placed = placements(truth, scores)
     value = placed[truth].mean()
-    if error := standard_error(truth, placed, units):
+    if error := delong_error(truth, placed, units):
         return estimate(value, logit_interval(value, error), "logit DeLong")
     return wilson_bound(value, rarest_class_size(truth, units))
 
@@ -158,29 +142,14 @@ def choose_threshold(labels: ArrayLike, log_odds: ArrayLike) -> float | None:
     youden = (cleared * missed[-1] - missed * cleared[-1])[:-1]  # In whole numbers, so that ties are exact.
     best = np.flatnonzero(youden == youden.max())
     cut = best[len(best) // 2]
-    lower, upper = levels[cut : cut + 2]
-    return float(np.clip(halfway(lower, upper), np.nextafter(lower, np.inf), upper))
+    around = levels[cut : cut + 2]
+    above, below = scipy.special.logsumexp(scipy.special.log_expit([around, -around]), axis=1)
+    return float(np.clip(above - below, np.nextafter(around[0], np.inf), around[1]))
 
 
 def rarest_class_size(labels: np.ndarray, units: Units) -> int:
-    """In patients, among the classes that are present."""
+    """The number of patients in the rarest class that is present."""
     return min(len(np.unique(units[labels == label])) for label in np.unique(labels))
-
-
-def _checked(labels: ArrayLike, probabilities: ArrayLike, classes: int) -> tuple[Labels, Probabilities]:
-    labels, probabilities = np.asarray(labels), np.asarray(probabilities, float)
-    if not labels.size and not probabilities.size:
-        return np.zeros(0, int), np.zeros((0, classes))
-    if labels.ndim != 1 or probabilities.shape != (len(labels), classes):
-        raise ValueError(
-            f"With {classes} classes, labels {labels.shape} need probabilities of shape "
-            f"{(len(labels), classes)}, not {probabilities.shape}."
-        )
-    if not np.isin(labels, np.arange(classes)).all():
-        raise ValueError(f"Labels must be class indices from 0 to {classes - 1}.")
-    if broken := (~np.isfinite(probabilities)).any(1).sum():
-        raise UserError(f"The probabilities of {broken} of {len(labels)} cases are not finite numbers.")
-    return labels.astype(int), probabilities
 
 
 def _estimates(
@@ -190,9 +159,8 @@ def _estimates(
     positive: int | None,
     units: Units,
     called: Truth | None,
-    seed: int,
 ) -> dict[str, Estimate]:
-    """`called` is true for the cases that reach the threshold, if there is one."""
+    """Each metric with the interval that suits it. `called` says which cases reach the threshold, if any."""
     labels = metrics.labels
     denominators = _denominators(labels, metrics.predicted, positive)
     at_threshold = None
@@ -208,9 +176,8 @@ def _estimates(
         extra = at_threshold(weights)
         return metrics(weights) | {f"{name}_at_threshold": extra[name] for name in AT_THRESHOLD}
 
-    draws = bootstrap(statistics, units, seed)
-    patients = int(units.max()) + 1
-    independent = patients == len(labels)
+    draws = bootstrap(statistics, units)
+    independent, rarest = units.max() + 1 == len(labels), rarest_class_size(labels, units)
     results = {}
     for name, value in unweighted(statistics, len(labels)).items():
         among = denominators.get(name)
@@ -220,12 +187,9 @@ def _estimates(
             results[name] = estimate(value, wilson(value, among.sum()), "Wilson")
         elif independent and name == "auc" and positive is not None:
             results[name] = auc_estimate(labels == positive, scores[:, positive], units)
-        elif bounds := percentile_interval(draws[name], patients):
-            results[name] = estimate(value, bounds, bootstrap_name(units))
-        elif among is not None:
-            results[name] = wilson_bound(value, len(np.unique(units[among])))
         else:
-            results[name] = wilson_bound(value, rarest_class_size(labels, units), lowest_value(name))
+            fewest = rarest if among is None else len(np.unique(units[among]))
+            results[name] = bootstrap_estimate(value, draws[name], units, fewest, lowest_value(name))
     return results
 
 
@@ -273,9 +237,10 @@ def placements(truth: Truth, scores: Scores) -> Scores:
     return result
 
 
-def standard_error(truth: Truth, placed: Scores, units: Units) -> float:
-    """Of the AUC or, given the difference of two models' placements, of their difference.
+def delong_error(truth: Truth, placed: Scores, units: Units) -> float:
+    """DeLong's standard error of an AUC or, given the difference of two models' placements, of their difference.
 
+    It takes Obuchowski's form for patients with several images.
     It is 0 where the data cannot tell: with one patient in a class, or no spread in the placements.
     """
     count = int(units.max()) + 1

@@ -11,24 +11,22 @@ from vcc_jax.runtime.eval_step import TERM_SUMS, TermScorer
 from vcc_jax.runtime.feature_cache import Loader
 from vcc_jax.runtime.method import Variables
 from vcc_jax.runtime.terms import Terms
-from vcc_jax.scoring.metrics import Probabilities, unweighted
+from vcc_jax.scoring.metrics import Probabilities
 from vcc_jax.scoring.own_metrics import own_metric_value
 from vcc_jax.training.data import TrainData
 from vcc_jax.training.monitor import ATTENTION_CC, Scores
 from vcc_jax.training.schedule import Stage
-from vcc_jax.user_code.bundle import blaming
 
 
 def score_predictions(prepared: TrainData, log_probabilities: Probabilities) -> Scores:
     """The task's metrics and thresholds, and the config's own metrics."""
     task, labels = prepared.dataset.task, prepared.labels("validation")
     probabilities = task.normalise(np.exp(log_probabilities))
-    built_in = unweighted(task.metrics(labels, probabilities, task.log_odds(log_probabilities)), len(labels))
-    own = {}
-    for name, entry in prepared.config.metrics.items():
-        with blaming(f"metrics.{name}", entry.function):
-            own[name] = own_metric_value(name, entry, labels, probabilities)
-    return built_in | task.validate(labels, log_probabilities) | own
+    own = {
+        name: own_metric_value(name, entry, labels, probabilities)
+        for name, entry in prepared.config.metrics.items()
+    }
+    return task.validate(labels, log_probabilities) | own
 
 
 def validate(

@@ -5,7 +5,7 @@ from statsmodels.stats.contingency_tables import mcnemar
 from statsmodels.stats.multitest import multipletests
 
 from vcc_jax.evaluation.comparison import paired
-from vcc_jax.scoring import scores as delong
+from vcc_jax.scoring.scores import delong_error, placements
 
 
 def test_delong_agrees_with_the_covariance_matrix_of_its_paper():
@@ -30,9 +30,9 @@ def test_delongs_error_by_patient_matches_the_spread_of_simulated_studies():
     areas, errors = [], []
     for _ in range(600):
         truth = rng.random(160) < rng.random(40)[units]  # Most patients have images of both classes.
-        placed = delong.placements(truth, truth + rng.normal(size=160) + 2 * rng.normal(size=40)[units])
+        placed = placements(truth, truth + rng.normal(size=160) + 2 * rng.normal(size=40)[units])
         areas.append(placed[truth].mean())
-        errors.append(delong.standard_error(truth, placed, units))
+        errors.append(delong_error(truth, placed, units))
     assert np.mean(errors) == pytest.approx(np.std(areas), rel=0.08)
 
 

@@ -148,7 +148,7 @@ def test_accuracy_is_drawn_against_a_key_only_where_all_else_is_equal(tmp_path):
         for seed in (0, 1)
     ]
     other = write_run(tmp_path / "other", preset(**{"input.patches": 20, "train.epochs": 1}))
-    ((key, figure),) = plots.of_runs(read_sources([*runs, other])[0])
+    ((key, figure),) = plots.of_runs(read_sources([*runs, other])[0], "accuracy")
     scored = [read_predictions(run / "predictions.csv") for run in runs]
     accuracy = np.reshape([np.mean(one.probabilities.argmax(1) == one.labels) for one in scored], (2, 2))
     assert key == "input.patches"
@@ -226,8 +226,6 @@ def test_writing_again_removes_its_old_plots_and_no_file_of_the_users(tmp_path):
     shutil.copy(folder / "roc.svg", folder / "roc_for_paper.svg")
     (folder / "confusion.svg").write_text((folder / "confusion.svg").read_text().replace("true", "actual"))
     (folder / "mine.svg").write_bytes(b"\xff<svg/>")
-    (folder / "run2_loss.svg").write_text("<svg>of 0.1.0</svg>")
-    out.write_text("<figure><svg>of 0.1.0</svg><figcaption>")
     vcc_jax.report(write_run(tmp_path / "b", preset(), kind=None), out=out)
     kept = {"roc_for_paper", "confusion", "mine"}
     assert {path.stem for path in folder.iterdir()} == kept | {"validation_accuracy", "loss"}

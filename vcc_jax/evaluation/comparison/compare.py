@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tqdm import tqdm
 
@@ -73,27 +73,9 @@ def compare(
     return _compare(methods, ComparedMetrics.of(scored, task, metric, given, trust_code), baseline)
 
 
-def compare_groups(
-    groups: Mapping[str, Paths],
-    *,
-    metric: str | None = None,
-    split: str | None = None,
-    baseline: str | None = None,
-    positive_class: str | None = None,
-    metrics: GivenMetrics | None = None,
-    trust_code: bool = False,
-) -> Comparison:
-    """`compare` for methods given as {name: runs}, whatever their configs."""
-    return compare(
-        [],
-        groups=groups,
-        metric=metric,
-        split=split,
-        baseline=baseline,
-        positive_class=positive_class,
-        metrics=metrics,
-        trust_code=trust_code,
-    )
+def compare_groups(groups: Mapping[str, Paths], **options: Any) -> Comparison:
+    """`compare`, with the same options, for methods given as {name: runs}, whatever their configs."""
+    return compare([], groups=groups, **options)
 
 
 def _listed(paths: Paths) -> list[Path]:
@@ -152,7 +134,7 @@ def _compare(
 
 
 def _caveats(groups: Mapping[str, Sequence[ScoredRun]]) -> list[str]:
-    """What is made up in the methods' data. A caveat that does not hold for all names its methods."""
+    """Notes on what is made up in the methods' data. One that does not hold for all names its methods."""
     methods: dict[str, list[str]] = {}
     for name, group in groups.items():
         settings = [run.source.record.settings.data for run in group if run.source]

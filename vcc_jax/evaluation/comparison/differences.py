@@ -173,7 +173,7 @@ def _t_test(first: MeasuredMethod, second: MeasuredMethod, metric: str, run_valu
 def _tests_of_models(
     first: MeasuredMethod, second: MeasuredMethod, metric: str, cases: Cases
 ) -> tuple[Test, Test]:
-    """DeLong's and McNemar's. Of findings, they test the one that the metric names."""
+    """DeLong's and McNemar's tests. Of several findings, they test the one that the metric names."""
     task = cases.task
     ours, theirs = ([repeat.predictions for repeat in method.repeats] for method in (first, second))
     units = cases.units
@@ -216,7 +216,7 @@ def _mcnemar_test(
 
 
 def _match(first: Pools, second: Pools) -> list[int] | None:
-    """For each pool of runs in `first`, where `second` has the same seeds, folds and cases, if all do."""
+    """The place in `second` of each pool in `first`, by seeds, folds and cases. None if a pool has no match."""
     ours, theirs = _keys(first), _keys(second)
     return [theirs.index(key) for key in ours] if set(ours) == set(theirs) else None
 

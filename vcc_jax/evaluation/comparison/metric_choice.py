@@ -28,7 +28,7 @@ def runs_defining(metric: str | None, runs: Sequence[ScoredRun]) -> list[ScoredR
 
 
 def _definition(run: ScoredRun, group: str, name: str) -> object:
-    """What decides the value of a run's metric or term."""
+    """The function and options that decide the value of a run's metric or term."""
     assert run.source is not None
     record = run.source.record
     entry = record.config[group].get(name, {})
@@ -37,7 +37,7 @@ def _definition(run: ScoredRun, group: str, name: str) -> object:
 
 
 def _own_metric(metric: str, runs: Sequence[ScoredRun], trust_code: bool) -> dict[str, MetricConfig]:
-    """One run's function scores them all, so the others need not have it."""
+    """The user's metric of that name, if a run defines it. That run's function scores the others too."""
     if not (defining := runs_defining(metric, runs)):
         return {}
     first = defining[0]
@@ -52,7 +52,7 @@ def _own_metric(metric: str, runs: Sequence[ScoredRun], trust_code: bool) -> dic
 
 
 def _why_no_robust_auc(runs: Sequence[ScoredRun]) -> str | None:
-    """None if all runs say which cases have the shortcut, and agree."""
+    """The reason, or None if all runs say which cases have the shortcut and agree."""
     known: dict[str, tuple[str, ScoredRun]] = {}
     for run in runs:
         if SHORTCUT_COLUMN not in run.predictions.extra:
@@ -104,7 +104,7 @@ class ComparedMetrics:
         return cls(task, chosen, own, stored, has_shortcut=obstacle is None)
 
     def further(self, predictions: Predictions) -> WeightedMetrics:
-        """All but the task's."""
+        """The metrics that are not the task's."""
         values = read_case_values(predictions)
         means = CaseMeans({name: values[name] for name in self.stored})
         own = OwnMetrics(self.own, predictions.labels, predictions.probabilities)
@@ -119,13 +119,13 @@ class ComparedMetrics:
         return lambda weights: usual(weights) | further(weights)
 
     def lowest(self, metric: str) -> float | None:
-        """Of a metric whose highest value is 1. None if its range is unknown."""
+        """The lowest value of a metric whose highest is 1. None if its range is unknown."""
         if metric in self.own or metric.startswith(TERM_PREFIX):
             return None
         return -1.0 if metric == ATTENTION_CC else lowest_value(metric)
 
     def fewest_patients(self, metric: str, predictions: Predictions, units: Units) -> int:
-        """That the metric rests on."""
+        """The fewest patients that the metric rests on."""
         if metric == ROBUST_AUC:
             return robust_auc_of(predictions, self.task).fewest_patients(units)
         return self.task.rarest_size(predictions.labels, units)

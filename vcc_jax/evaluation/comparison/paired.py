@@ -8,9 +8,9 @@ import scipy
 from jaxtyping import Float
 
 from vcc_jax.evaluation.comparison.results import Test
-from vcc_jax.scoring import scores as delong
 from vcc_jax.scoring.intervals import Draws, Units
 from vcc_jax.scoring.metrics import Scores, Truth
+from vcc_jax.scoring.scores import delong_error, placements
 
 BySeed: TypeAlias = Float[np.ndarray, " seeds"]
 
@@ -29,7 +29,7 @@ class Spread(NamedTuple):
 
 
 def spread(draws: Draws, patients: int, seeds: Sequence[BySeed]) -> Spread | None:
-    """Of a mean over seeds, from its `draws` over patients and each independent set of `seeds`' values.
+    """The spread of a mean over seeds, from its `draws` over patients and each independent set of `seeds`' values.
 
     Resampling k seeds has a known variance, so it is added instead of drawn. Few seeds give few degrees
     of freedom (Satterthwaite's), where plain percentiles would be far too narrow. None if nothing varies.
@@ -64,19 +64,19 @@ def paired_t_test(first: BySeed, second: BySeed) -> Test:
 
 
 def delong_test(truth: Truth, first: Sequence[Scores], second: Sequence[Scores], units: Units) -> Test:
-    """Whether the AUCs differ, each being the mean over a method's trained models."""
+    """DeLong's test of whether the AUCs differ, each being the mean over a method's trained models."""
     if truth.all() or not truth.any():
         return not_tested("only one class is present")
-    ours = np.mean([delong.placements(truth, scores) for scores in first], axis=0)
-    theirs = np.mean([delong.placements(truth, scores) for scores in second], axis=0)
-    if error := delong.standard_error(truth, ours - theirs, units):
+    ours = np.mean([placements(truth, scores) for scores in first], axis=0)
+    theirs = np.mean([placements(truth, scores) for scores in second], axis=0)
+    if error := delong_error(truth, ours - theirs, units):
         z = (ours - theirs)[truth].mean() / error
         return outcome(z, 2 * scipy.stats.norm.sf(abs(z)))
     return outcome(0, 1) if np.allclose(ours, theirs) else not_tested("the variance cannot be estimated")
 
 
 def mcnemar_test(first: Sequence[Truth], second: Sequence[Truth], units: Units) -> Test:
-    """Whether the accuracies differ, given which cases each of a method's trained models gets right.
+    """McNemar's test of whether the accuracies differ, given which cases each trained model gets right.
 
     The test is exact where each patient adds one win or loss, and uses chi-squared otherwise.
     """

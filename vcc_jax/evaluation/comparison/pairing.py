@@ -47,7 +47,7 @@ class Repeat:
 
 
 def with_same_ids(methods: Mapping[str, Sequence[ScoredRun]]) -> dict[str, list[ScoredRun]]:
-    """One run may hold an alias of a case's id, and another the id itself."""
+    """The methods with one id for each case, where one run holds an alias and another the id itself."""
     aligned = iter(align_ids([run.predictions for group in methods.values() for run in group]))
     return {
         name: [replace(run, predictions=next(aligned)) for run in group] for name, group in methods.items()
@@ -55,7 +55,7 @@ def with_same_ids(methods: Mapping[str, Sequence[ScoredRun]]) -> dict[str, list[
 
 
 def common_task(runs: Sequence[ScoredRun], metric: str | None, positive_class: str | None) -> Task:
-    """The classes have the order of a run that knows it. If one run's are ordered, all are scored as grades."""
+    """The task that all runs are scored by. If one run's classes are ordered, all are scored as its grades."""
     graded = [run for run in runs if run.predictions.task.is_ordered]
     reference = [*graded, *runs_defining(metric, runs), *runs][0]
     task = reference.predictions.task
@@ -121,7 +121,7 @@ def names_of(pool: Sequence[ScoredRun]) -> str:
 
 
 def _columns(run: ScoredRun, classes: Sequence[str]) -> list[int]:
-    """Where the run has each of the classes."""
+    """The run's column of each of the classes."""
     return [column for name in classes if (column := find_class(name, run.predictions.classes)) is not None]
 
 

@@ -2,12 +2,12 @@
 
 import dataclasses
 import json
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from vcc_jax.errors import UserError
+from vcc_jax.evaluation.display import told_apart
 from vcc_jax.runs.aliases import align_ids
 from vcc_jax.runs.evaluations import KEPT_APART, RESULT_NAME, EvalSpec, Evaluation, read_evaluation
 from vcc_jax.runs.identity import Experiment
@@ -16,7 +16,7 @@ from vcc_jax.runs.run import Run
 
 
 def kept_evaluations(run: Run) -> list[Evaluation]:
-    """Of every kind and age."""
+    """A run's evaluations of every kind and age."""
     folders = [run.path, *sorted(run.path.glob(f"{KEPT_APART}/*/"))]
     return [found for folder in folders if (found := read_evaluation(folder))]
 
@@ -42,11 +42,6 @@ def evaluation_for(run: Run, split: str | None = None) -> Evaluation | None:
     return covering[0] if covering and not current else None
 
 
-def narrowed(kind: EvalSpec, split: str) -> EvalSpec:
-    """The test rows of an evaluation of all splits are of the same kind as a test evaluation."""
-    return dataclasses.replace(kind, split=split) if split else kind
-
-
 def common_kind(kinds: Mapping[Path, EvalSpec]) -> EvalSpec | None:
     """The one kind that these evaluations share. None if there are none."""
     examples = {kind: path for path, kind in kinds.items()}
@@ -61,7 +56,7 @@ def common_kind(kinds: Mapping[Path, EvalSpec]) -> EvalSpec | None:
 
 
 def label_of(kind: EvalSpec | None) -> str | None:
-    """What has to be said beside the scores of any evaluation but the plain one."""
+    """The sentence that stands beside the scores of any evaluation but the plain one."""
     return None if kind is None or kind.is_plain else f"Not the plain test evaluation: {kind.describe()}."
 
 
@@ -88,7 +83,7 @@ class ScoredRun:
 
 
 def read_run(path: Path, split: str | None) -> ScoredRun:
-    """`path` is a run, a folder with one evaluation, or a predictions file."""
+    """The predictions at `path`, which is a run, a folder with one evaluation, or a predictions file."""
     if not path.exists():
         raise UserError(f"{path}: no such run folder or predictions file.")
     if split is not None:
@@ -104,7 +99,8 @@ def read_run(path: Path, split: str | None) -> ScoredRun:
     kind = None
     if evaluation is not None:
         evaluation.require_current()
-        kind = narrowed(evaluation.kind, predictions.splits[0])
+        # The test rows of an evaluation of all splits are of the same kind as a test evaluation.
+        kind = dataclasses.replace(evaluation.kind, split=predictions.splits[0] or evaluation.kind.split)
         run = evaluation.run if path.is_dir() else None
     if run is None:
         name = file.absolute().parent.name if file.name == FILE_NAME else file.stem
@@ -119,7 +115,7 @@ def read_run(path: Path, split: str | None) -> ScoredRun:
 
 
 def _evaluation_at(path: Path) -> Evaluation | None:
-    """Another tool's folder may have an evaluation.json of its own, which is none of ours."""
+    """The evaluation that `path` belongs to. Another tool's evaluation.json does not count."""
     folder = path if path.is_dir() else path.parent
     record = folder / RESULT_NAME
     if not (path.is_dir() or path.name == FILE_NAME) or not record.is_file():
@@ -129,7 +125,7 @@ def _evaluation_at(path: Path) -> Evaluation | None:
 
 
 def _evaluation_of(run: Run, split: str | None) -> Evaluation | None:
-    """None for predictions that were copied out of a run with only its record."""
+    """The run's evaluation of the split. None if only its record and its predictions were copied."""
     if found := evaluation_for(run, split):
         return found
     if kept := [one for one in kept_evaluations(run) if not one.is_stale]:
@@ -146,7 +142,7 @@ def _evaluation_of(run: Run, split: str | None) -> Evaluation | None:
 
 
 def group_by_method(runs: Sequence[ScoredRun]) -> dict[str, list[ScoredRun]]:
-    """Runs of one experiment, under a name that tells them from the other groups."""
+    """The runs of each experiment, under a name that tells it from the others."""
     groups: list[list[ScoredRun]] = []
     for run in runs:
         group = next((group for group in groups if _belongs(run, group)), None)
@@ -156,17 +152,7 @@ def group_by_method(runs: Sequence[ScoredRun]) -> dict[str, list[ScoredRun]]:
             group.append(run)
     firsts = [group[0] for group in groups]
     names = [_name(run, [other for other in firsts if other.name == run.name]) for run in firsts]
-    names = _told_apart(names, [f"({run.path})" for run in firsts])
-    names = _told_apart(names, [f"#{number}" for number in range(1, len(names) + 1)])
-    return dict(zip(names, groups, strict=True))
-
-
-def _told_apart(names: list[str], suffixes: list[str]) -> list[str]:
-    """Only the names that occur more than once get their suffix."""
-    uses = Counter(names)
-    return [
-        f"{name} {suffix}" if uses[name] > 1 else name for name, suffix in zip(names, suffixes, strict=True)
-    ]
+    return dict(zip(told_apart(names, [run.path for run in firsts]), groups, strict=True))
 
 
 def _of_split(predictions: Predictions, split: str | None, file: Path) -> Predictions:
@@ -190,18 +176,19 @@ def _belongs(run: ScoredRun, group: list[ScoredRun]) -> bool:
 
 
 def _name(run: ScoredRun, namesakes: list[ScoredRun]) -> str:
-    if (own := run.experiment) is None:
+    """The run's name, with the settings or inputs in which it differs from its namesakes."""
+    if (experiment := run.experiment) is None:
         return run.name
     others = [other.experiment for other in namesakes if other.experiment is not None]
     words = [
         f"{key}={value if isinstance(value, str) else json.dumps(value)}"
-        for key, value in own.settings.items()
+        for key, value in experiment.settings.items()
         if any(other.settings.get(key) != value for other in others)
     ]
-    twins = [other for other in others if other.settings == own.settings]
+    twins = [other for other in others if other.settings == experiment.settings]
     words += [
         f"({word} {digest})"
-        for word, digest in own.inputs.items()
+        for word, digest in experiment.inputs.items()
         if any(other.inputs.get(word) != digest for other in twins)
     ]
     return " ".join([run.name, *words])

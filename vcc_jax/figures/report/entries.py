@@ -23,7 +23,7 @@ _STALE = "This run has trained on since it was evaluated, so those scores are le
 
 @dataclasses.dataclass(eq=False)
 class Entry:
-    """A run. Those of one `method` are its seeds or folds."""
+    """A run in a report. The entries of one `method` are its seeds or folds."""
 
     run: Run
     name: str
@@ -62,7 +62,7 @@ def _entry(run: Run, name: str, method: str, found: Evaluation | None) -> Entry:
 
 
 def _entries_of(sweep: SweepResults, prefix: str) -> list[Entry]:
-    """A sweep's tables are of the plain test evaluation, so its runs show no other."""
+    """The runs that a sweep chose. Its tables are of the plain test evaluation, so they show no other."""
     entries, scores = [], {trial["name"]: trial.get("test") for trial in sweep.trials}
     for method, paths in sweep.runs.items():
         for run in map(Run, paths):
@@ -76,7 +76,7 @@ def _entries_of(sweep: SweepResults, prefix: str) -> list[Entry]:
 
 
 def _run_at(path: Path) -> tuple[Run, Evaluation | None]:
-    """`path` is a run, or the folder of one of its evaluations."""
+    """The run and evaluation at `path`, which is a run or the folder of one of its evaluations."""
     named = None if Run(path).info_file.is_file() else read_evaluation(path)
     if named is None or named.run is None:
         return Run(path), evaluation_for(Run(path))
@@ -89,7 +89,7 @@ def kind_of(entries: Sequence[Entry]) -> EvalSpec | None:
 
 
 def read_sources(paths: Sequence[Path]) -> tuple[list[Entry], list[SweepResults]]:
-    """Of a sweep, the runs that it chose. The entries' evaluations are all of one kind."""
+    """The named runs with those that the named sweeps chose, and the sweeps. All evaluations are of one kind."""
     paths = list({path.resolve(): path for path in paths}.values())
     if not paths:
         raise UserError("Name at least one run or sweep.")

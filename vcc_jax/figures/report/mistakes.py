@@ -15,6 +15,7 @@ from vcc_jax.figures.panels import Row, grid
 from vcc_jax.figures.report.entries import Entry
 from vcc_jax.figures.subjects import DataFolder, read_subject
 from vcc_jax.inference.predictor import Predictor, load
+from vcc_jax.runs.predictions import IMAGE_COLUMN
 
 _DPI = 160
 
@@ -30,30 +31,30 @@ class Picture(NamedTuple):
 
 
 def most_confident(entry: Entry, count: int) -> list[Mistake]:
-    own, task = entry.predictions, entry.run.record.task
+    cases, task = entry.predictions, entry.run.record.task
     if task.is_multi_label:
         # How far each finding's log odds lie on the wrong side.
         wrongness = np.where(
-            np.isnan(own.labels), -np.inf, np.where(own.labels == 1, -own.scores, own.scores)
+            np.isnan(cases.labels), -np.inf, np.where(cases.labels == 1, -cases.scores, cases.scores)
         )
         targets, confidence = wrongness.argmax(1), wrongness.max(1)
     else:
-        targets = task.decide(own.probabilities)
-        confidence = own.scores[np.arange(len(own)), targets]
+        targets = task.decide(cases.probabilities)
+        confidence = cases.scores[np.arange(len(cases)), targets]
     order = np.argsort(-confidence, kind="stable")
-    is_wrong = ~task.is_correct(own.labels, own.probabilities)
+    is_wrong = ~task.is_correct(cases.labels, cases.probabilities)
     return [Mistake(int(row), int(targets[row])) for row in order[is_wrong[order]][:count]]
 
 
 def mistake_rows(entry: Entry, mistakes: list[Mistake]) -> list[list[str]]:
-    own, task = entry.predictions, entry.run.record.task
+    cases, task = entry.predictions, entry.run.record.task
     rows = [["id", "label", "predicted", "probability"]]
     for row, target in mistakes:
-        probability = f"{own.probabilities[row, target]:.3f}"
+        probability = f"{cases.probabilities[row, target]:.3f}"
         if task.is_multi_label:
             probability += f" ({task.classes[target]})"
-        predicted = task.decide(own.probabilities[row])
-        rows.append([own.ids[row], task.name_of(own.labels[row]), task.name_of(predicted), probability])
+        predicted = task.decide(cases.probabilities[row])
+        rows.append([cases.ids[row], task.name_of(cases.labels[row]), task.name_of(predicted), probability])
     return rows
 
 
@@ -87,7 +88,7 @@ def _evaluated(entry: Entry, data: Path | None, trust_code: bool) -> tuple[Predi
 def mistake_pictures(
     entry: Entry, mistakes: list[Mistake], data: Path | None, trust_code: bool
 ) -> list[tuple[str, list[Picture]]]:
-    """Each with its case's id. `data` defaults to the folder that the run was evaluated on."""
+    """Each mistake's id and pictures. `data` defaults to the folder that the run was evaluated on."""
     if not mistakes or entry.scored is None:
         return []
     predictor, folder = _evaluated(entry, data, trust_code)
@@ -95,7 +96,7 @@ def mistake_pictures(
     for row, target in mistakes:
         name = entry.predictions.ids[row]
         case = folder.catalogue.find(name)
-        if case is None or case.pixels != entry.predictions.extra["image_sha256"][row]:
+        if case is None or case.pixels != entry.predictions.extra[IMAGE_COLUMN][row]:
             raise UserError(
                 f"{folder.path} does not have the image {name!r} that {entry.run} was evaluated on."
             )

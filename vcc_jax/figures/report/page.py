@@ -1,7 +1,6 @@
 """`report`: gathers tables and plots, and fills the page."""
 
 import dataclasses
-import hashlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,14 +18,15 @@ from vcc_jax.evaluation.display import metric_rows, printable, summary_of
 from vcc_jax.figures.report import plots, tables
 from vcc_jax.figures.report.entries import Entry, kind_of, read_sources
 from vcc_jax.files import local_path, without_folders, write_atomically
+from vcc_jax.hashing import sha256
 from vcc_jax.runs.run import Run
 from vcc_jax.sweeps import plots as sweep_plots
 from vcc_jax.sweeps.results import SweepResults
 
+MAX_MISTAKES = 50
 _SIGNATURE = "<!-- vcc report "
-_RELEASED_NAME = re.compile(
-    r"(run\d+_)?(roc|calibration|confusion|class_roc|loss|test|validation_(auc|accuracy|loss)|\w+_by_[\w.]+)(_\d+)?"
-)
+
+Source = str | Path | Run
 
 
 class Plot(NamedTuple):
@@ -35,19 +35,15 @@ class Plot(NamedTuple):
 
 
 def _signed(name: str, svg: str) -> str:
-    """Ends in a hash of its name and content, so that a copy or an edited plot is known to be the user's."""
-    return f"{svg}{_SIGNATURE}{hashlib.sha256((name + svg).encode()).hexdigest()} -->\n"
+    """The plot with a hash of its name and content, so that a copy or an edited plot is known to be the user's."""
+    return f"{svg}{_SIGNATURE}{sha256(name + svg)} -->\n"
 
 
-def _is_ours(path: Path, old_page: str) -> bool:
+def _is_ours(path: Path) -> bool:
     if path.is_symlink() or not path.is_file():
         return False
     content = path.read_bytes().decode(errors="replace")
-    unsigned, _, _ = content.rpartition(_SIGNATURE)
-    if unsigned:
-        return content == _signed(path.stem, unsigned)
-    # Version 0.1.0 signed nothing. Its plots stand in its page, letter for letter.
-    return bool(_RELEASED_NAME.fullmatch(path.stem)) and f"<figure>{content}<figcaption>" in old_page
+    return content == _signed(path.stem, content.rpartition(_SIGNATURE)[0])
 
 
 @dataclasses.dataclass
@@ -58,7 +54,7 @@ class Gallery:
     files: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def add_scored(self, name: str, caption: str, figure: Figure | None) -> list[Plot]:
-        """A plot of evaluations carries their label, since its file is used without the page."""
+        """Adds a plot of evaluations with their label, since its file is used without the page."""
         if figure is not None and self.label:
             figure.axes[0].set_title(wrapped(self.label, 45, 6), fontsize=7)
         return self.add(name, caption, figure)
@@ -75,17 +71,11 @@ class Gallery:
     def write_beside(self, page: Path) -> None:
         """Removes the plots of the page that is about to be replaced, and no other file."""
         folder = page.with_name(f"{page.stem}_plots")
-        old_page = page.read_bytes().decode(errors="replace") if page.is_file() else ""
         for path in folder.glob("*.svg"):
-            if _is_ours(path, old_page):
+            if _is_ours(path):
                 path.unlink()
         for name, svg in self.files.items():
             write_atomically(folder / f"{name}.svg", svg)
-
-
-MAX_MISTAKES = 50
-
-Source = str | Path | Run
 
 
 def _score_captions(entries: Sequence[Entry]) -> tuple[str, str]:

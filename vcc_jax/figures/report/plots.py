@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from numpy.typing import ArrayLike
 
 from vcc_jax.charts import plots as charts
 from vcc_jax.charts.plots import Curve, Curves, Dot, draw_against, metric_name, new_chart
@@ -14,40 +13,34 @@ from vcc_jax.charts.style import wrapped
 from vcc_jax.evaluation.display import format_number
 from vcc_jax.figures.report.entries import Entry
 from vcc_jax.scoring.findings import PRESENT, Finding
-from vcc_jax.scoring.metrics import Truth, calibration_bins
+from vcc_jax.scoring.metrics import Labels, Probabilities, Scores, Truth, calibration_bins
 from vcc_jax.tasks.multi_label import MultiLabel
 
+MAX_CLASSES = 30  # With more, a confusion matrix has no room for names and counts.
+_LETTERS_PER_INCH = 13
 
-def roc_curve(labels: ArrayLike, scores: ArrayLike) -> dict[str, list[float]] | None:
-    """From (0, 0) to (1, 1), a point for each score; `labels` are true for positives. None with one class."""
-    truth = np.asarray(labels, bool)
-    if truth.all() or not truth.any():
-        return None
-    levels, level_of = np.unique(-np.asarray(scores, float), return_inverse=True)
+
+def roc_curve(truth: Truth, scores: Scores) -> Curve:
+    """The false and true positive rates from (0, 0) to (1, 1), with a point for each score."""
+    levels, level_of = np.unique(-scores, return_inverse=True)
 
     def share_called(members: Truth) -> list[float]:
         counts = np.bincount(level_of[members], minlength=len(levels))
         return [0.0, *(counts.cumsum() / members.sum()).tolist()]
 
-    return {"false_positive_rate": share_called(~truth), "true_positive_rate": share_called(truth)}
+    return share_called(~truth), share_called(truth)
 
 
 def calibration_curve(
-    labels: ArrayLike, probabilities: ArrayLike, positive: int | None
-) -> dict[str, list[float]]:
-    """For each bin with a case: the mean stated probability, the share that came true, and the count."""
-    bins, stated, happened = calibration_bins(np.asarray(labels), np.asarray(probabilities, float), positive)
+    labels: Labels, probabilities: Probabilities, positive: int | None
+) -> list[list[float]]:
+    """The mean stated probability, the share that came true and the count, of each bin that has a case."""
+    bins, stated, happened = calibration_bins(labels, probabilities, positive)
     _, bins, counts = np.unique(bins, return_inverse=True, return_counts=True)
-    return {
-        "predicted": (np.bincount(bins, stated) / counts).tolist(),
-        "observed": (np.bincount(bins, happened) / counts).tolist(),
-        "count": counts.tolist(),
-    }
-
-
-MAX_CLASSES = 30  # With more, a confusion matrix has no room for names and counts.
-_LETTERS_PER_INCH = 13
-_LOG_SCALE_FROM = 30  # The ratio of the largest loss to the smallest.
+    return [
+        *((np.bincount(bins, values) / counts).tolist() for values in (stated, happened)),
+        counts.tolist(),
+    ]
 
 
 def _unit_square(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
@@ -59,7 +52,7 @@ def _unit_square(xlabel: str, ylabel: str) -> tuple[Figure, Axes]:
 
 
 def _by_method(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
-    """With the methods that are not evaluated too, so that each has one colour in every plot."""
+    """Each method's runs. Methods that are not evaluated stay, so that each has one colour in every plot."""
     groups = defaultdict(list)
     for entry in entries:
         groups[entry.method].append(entry)
@@ -67,25 +60,28 @@ def _by_method(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
 
 
 def _findings(entry: Entry) -> list[Finding]:
-    """None but those of a multi-label task."""
-    own, task = entry.predictions, entry.run.record.task
-    return task.findings(own.labels, own.probabilities, own.log_odds) if isinstance(task, MultiLabel) else []
+    """The findings of a multi-label run. Other runs have none."""
+    cases, task = entry.predictions, entry.run.record.task
+    return (
+        task.findings(cases.labels, cases.probabilities, cases.log_odds)
+        if isinstance(task, MultiLabel)
+        else []
+    )
 
 
 def _class_rocs(entry: Entry) -> dict[str, Curve]:
     if entry.evaluation is None:
         return {}
-    own, positive = entry.predictions, entry.evaluation["positive_class"]
-    if findings := _findings(entry):
-        found = {one.name: roc_curve(one.labels == PRESENT, one.log_odds[:, PRESENT]) for one in findings}
-    else:
-        found = {
-            name: roc_curve(own.labels == index, own.scores[:, index])
-            for index, name in enumerate(entry.evaluation["classes"])
-            if positive in (None, name)
-        }
+    cases, positive = entry.predictions, entry.evaluation["positive_class"]
+    ranked = {one.name: (one.labels == PRESENT, one.log_odds[:, PRESENT]) for one in _findings(entry)} or {
+        name: (cases.labels == index, cases.scores[:, index])
+        for index, name in enumerate(entry.evaluation["classes"])
+        if positive in (None, name)
+    }
     return {
-        name: (one["false_positive_rate"], one["true_positive_rate"]) for name, one in found.items() if one
+        name: roc_curve(truth, scores)
+        for name, (truth, scores) in ranked.items()
+        if 0 < truth.sum() < len(truth)
     }
 
 
@@ -124,8 +120,8 @@ def class_roc(entry: Entry) -> Figure | None:
     return _roc_figure({name: [one] for name, one in curves.items()})
 
 
-def _calibration_bins(entry: Entry) -> dict[str, list[float]]:
-    """The known labels of all findings count together."""
+def _calibration_bins(entry: Entry) -> list[list[float]]:
+    """A run's calibration curve. The known labels of all findings count together."""
     if findings := _findings(entry):
         labels = np.concatenate([one.labels for one in findings])
         return calibration_curve(labels, np.concatenate([one.probabilities for one in findings]), PRESENT)
@@ -142,10 +138,10 @@ def calibration(entries: Sequence[Entry]) -> Figure | None:
     for place, (method, own) in enumerate(_by_method(entries).items()):
         curves[method] = []
         for entry in (entry for entry in own if entry.evaluation):
-            bins = _calibration_bins(entry)
-            curves[method].append((bins["predicted"], bins["observed"]))
-            areas = 3 + 120 * np.divide(bins["count"], sum(bins["count"]))
-            axes.scatter(*curves[method][-1], areas, charts.colour(place), linewidths=0, clip_on=False)
+            stated, observed, counts = _calibration_bins(entry)
+            curves[method].append((stated, observed))
+            areas = 3 + 120 * np.divide(counts, sum(counts))
+            axes.scatter(stated, observed, areas, charts.colour(place), linewidths=0, clip_on=False)
     charts.draw_curves(axes, curves)
     return figure
 
@@ -174,11 +170,7 @@ def losses(entry: Entry) -> Figure | None:
         if term and epochs:
             handles += axes.plot(epochs, values, "--o", c=colour, mfc="white", ms=3, lw=1)
             labels.append(wrapped(f"{term}, validation", 36, 2))
-    drawn = np.concatenate([line.get_ydata() for line in axes.lines])
-    if len(drawn) and drawn.min() > 0 and drawn.max() > _LOG_SCALE_FROM * drawn.min():
-        axes.set_yscale("log")  # Terms of different sizes then all show their course.
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter("")
+    charts.use_log_scale(axes, "y", np.concatenate([line.get_ydata() for line in axes.lines]))
     charts.add_legend(axes, handles, labels)
     return figure
 
@@ -210,7 +202,8 @@ def _series(entries: Sequence[Entry], key: str) -> list[list[Entry]]:
     return [own for own in groups.values() if len({entry.experiment.settings[key] for entry in own}) > 1]
 
 
-def of_runs(entries: Sequence[Entry], metric: str = "accuracy") -> Iterator[tuple[str, Figure]]:
+def of_runs(entries: Sequence[Entry], metric: str) -> Iterator[tuple[str, Figure]]:
+    """A chart of the metric against each numeric key in which runs differ, with that key."""
     scored, split = {}, None
     for entry in entries:
         if entry.evaluation is None or metric not in entry.evaluation["metrics"]:

@@ -19,7 +19,7 @@ def _scores(result: ScoredCases, names: Sequence[str]) -> list[str]:
 
 
 def overview(entries: Sequence[Entry]) -> Rows:
-    """A score that picked a checkpoint comes first. A single run gets a row for each score."""
+    """The runs' leading scores, first any that picked a checkpoint. A single run gets a row for each score."""
     results = {entry: entry.evaluation for entry in entries if entry.evaluation}
     picked = [entry.selected_by for entry, own in results.items() if entry.selected_by in own["metrics"]]
     leading = [name for own in results.values() for name in leading_metrics(own)]
@@ -34,7 +34,7 @@ def overview(entries: Sequence[Entry]) -> Rows:
 
 
 def breakdowns(entry: Entry) -> dict[str, Rows]:
-    """By caption: the results for each finding, and for each value of a column of `evaluate --by`."""
+    """The tables of each finding and of each column of `evaluate --by`, by caption."""
     result, tables = entry.evaluation, dict[str, Rows]()
     assert result is not None
     if "findings" in result:
@@ -59,7 +59,7 @@ def config(entry: Entry) -> Rows:
 
 
 def trials(sweep: SweepResults) -> Rows:
-    """Without the errors of failed trials, which may name files and cases."""
+    """A row for each trial, without the errors of failed ones, which may name files and cases."""
     names = list(dict.fromkeys([sweep.deciding_metric, *SCORES]))
     return [["trial", "method", "setting", "seed", "state", *(f"validation {name}" for name in names)]] + [
         [
@@ -72,7 +72,7 @@ def trials(sweep: SweepResults) -> Rows:
 
 
 def conclusions(sweep: SweepResults) -> dict[str, Rows]:
-    """By caption."""
+    """The tables of a sweep that has ended, by caption."""
     if sweep.comparison is None:
         return {}
     choices = [[*row[:-1], without_folders(row[-1])] for row in sweep.choice_rows()]

@@ -64,14 +64,14 @@ def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _reports(error: BaseException, *numbers: int) -> bool:
-    """Whether it is one of these system errors. Libraries written in C++ pass on only the system's words."""
+    """Whether the error is one of these system errors. Libraries written in C++ pass on only the system's words."""
     if isinstance(error, OSError) and error.errno is not None:
         return error.errno in numbers
     return not isinstance(error, UserError) and any(os.strerror(number) in str(error) for number in numbers)
 
 
 def is_full_disk(error: BaseException) -> bool:
-    """A quota, or a limit on the size of files, counts too."""
+    """Whether a full disk caused the error. A quota, or a limit on the size of files, counts too."""
     return any(_reports(cause, errno.ENOSPC, errno.EDQUOT, errno.EFBIG) for cause in _with_causes(error))
 
 
@@ -83,7 +83,7 @@ def _is_lack_of_memory(error: BaseException) -> bool:
 
 
 def device_failure(error: BaseException) -> str:
-    """What to tell the user of an error that has left the accelerator unusable."""
+    """The message for an error that has left the accelerator unusable."""
     first_line = str(error).strip().partition("\n")[0][:300].rstrip(".")
     return (
         f"The accelerator has failed, and this process cannot use it again: {first_line}. "
@@ -92,7 +92,7 @@ def device_failure(error: BaseException) -> str:
 
 
 def machine_fault(error: BaseException) -> str | None:
-    """What happened and what to do, if the disk, the memory or a device ran out or failed. None for other errors.
+    """The message for a disk, memory or device that ran out or failed. It is None for other errors.
 
     Such a fault says nothing about the settings or the data, and the same work may succeed later.
     """

@@ -1,4 +1,4 @@
-"""Where caches live, and writing files so that a crash or a spreadsheet does no harm."""
+"""Users' paths, the cache's folders, and writing files so that a crash or a spreadsheet does no harm."""
 
 import csv
 import fcntl
@@ -67,7 +67,7 @@ def cache_folder(name: str) -> Path:
 
 
 class Lease:
-    """Keeps `vcc cache prune` away from a folder or file of the cache, for as long as this object lives.
+    """A hold on a folder or file of the cache, which keeps `vcc cache prune` away while this object lives.
 
     Any number of processes can have one, and the system drops it when its process dies.
     """
@@ -84,7 +84,7 @@ class Lease:
 
 
 def lease_file(folder: Path) -> Path:
-    """It lies beside the folder, so that it outlasts the folder's removal."""
+    """The file that a lease locks. It lies beside the folder, so that it outlasts the folder's removal."""
     return folder.with_name(f"{folder.name}.lease")
 
 
@@ -99,7 +99,7 @@ def sha256_of(path: Path) -> str:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    """Readers see the old file or the whole new one, never a part."""
+    """Replaces a file so that readers see the old file or the whole new one, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:

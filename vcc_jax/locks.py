@@ -1,4 +1,4 @@
-"""The one lock between processes. The system drops it when its process dies."""
+"""The exclusive lock between processes. The system drops it when its process dies."""
 
 import contextlib
 import logging
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def locked(file: Path, busy: str, *, wait: bool = False) -> Iterator[None]:
-    """Holds `file`. If another process has it, `busy` is the refusal or, with `wait`, logged while waiting."""
+    """A lock on `file`. If another process has it, `busy` is the refusal or, with `wait`, logged while waiting."""
     file.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(file, thread_local=False)
     try:

@@ -55,18 +55,15 @@ def _names(names: str | Iterable[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
-def _unstage(config: Nested, is_gone: Callable[[str], bool]) -> None:
+def unstage(config: Nested, is_gone: Callable[[str], bool]) -> None:
+    """Takes the terms that are gone out of the stages, in place."""
     for entry in config.get("stages", {}).values():
         if isinstance(entry, dict) and isinstance(terms := entry.get("terms"), list | tuple):
             entry["terms"] = type(terms)(name for name in terms if not is_gone(name))
 
 
-def unstage_absent_terms(config: Nested) -> None:
-    """In a config of format 1, stages still name the terms that were removed. This takes them out, in place."""
-    _unstage(config, lambda name: name not in config["loss"])
-
-
 def drop_removed(config: Nested) -> None:
+    """Takes out the terms, metrics, stages and augmentations that were set to None, in place."""
     removed = [name for name, entry in (config["loss"] or {}).items() if entry is None]
     for group in config.keys() & {"loss", "metrics", "stages"}:
         config[group] = {name: entry for name, entry in (config[group] or {}).items() if entry is not None}
@@ -74,4 +71,4 @@ def drop_removed(config: Nested) -> None:
     config["augment"] = {
         name: entry for name, entry in (config["augment"] or {}).items() if entry is not None or name in basic
     }
-    _unstage(config, lambda name: name in removed)
+    unstage(config, lambda name: name in removed)

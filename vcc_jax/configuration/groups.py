@@ -69,7 +69,7 @@ def with_defaults(group: type, values: Nested) -> Nested:
 
 
 def _annotation_at(group: type, path: list[str]) -> object:
-    """None if the schema has no such key."""
+    """The annotation of the key at `path`, or None if the schema has no such key."""
     annotation: object = group
     for name in path:
         if get_origin(annotation) is Mapping:
@@ -106,7 +106,7 @@ def _read(key: str, value: object, annotation: object) -> object:
 
 
 def read_group(group: type[Group], values: Nested, prefix: str = "") -> Group:
-    """Checks and converts each value. A key that is absent takes its default."""
+    """The group's dataclass, with each value checked and converted. A key that is absent takes its default."""
     keys = keys_of(group)
     others = {name: value for name, value in values.items() if name not in keys}
     collectors = [name for name, annotation in group.__annotations__.items() if annotation is OtherKeys]

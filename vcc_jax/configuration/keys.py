@@ -5,7 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from vcc_jax.user_code.bundle import name_of
+from vcc_jax.user_code.blame import name_of
 
 Nested = dict[str, Any]  # A config or one of its groups as it was written, before the schema types it.
 
@@ -30,12 +30,12 @@ def to_nested(value: object) -> Any:
 
 
 def _is_opaque(value: object) -> bool:
-    """Whether printing it shows a place in memory instead of what it holds."""
+    """Whether printing the value shows a place in memory instead of what it holds."""
     return callable(value) or (not isinstance(value, str) and " at 0x" in str(value))
 
 
 def holds_code(value: object) -> bool:
-    """Whether it is, or lists, something that JSON cannot stand for, such as a function or an array."""
+    """Whether the value is, or lists, something that JSON cannot stand for, such as a function or an array."""
     if isinstance(value, Mapping | ConfigDict):
         return any(map(holds_code, value.values()))
     if isinstance(value, list | tuple):
@@ -57,7 +57,7 @@ def to_plain(value: object) -> Any:
 
 
 def without_logger_objects(config: Nested) -> Nested:
-    """The user's loggers by their names alone: what they hold is no part of an experiment, and may be secret."""
+    """The config with only the names of the user's loggers, whose contents decide nothing and may be secret."""
     given = config.get("train", {}).get("loggers")
     if isinstance(given, str | None):
         return config
@@ -71,7 +71,7 @@ def to_config(values: Mapping[str, object] | ConfigDict) -> ConfigDict:
 
 
 def show_value(value: object) -> str:
-    """As one would type it after `key=`."""
+    """The value as one would type it after `key=`."""
     return value if isinstance(value, str) else repr(to_nested(value)).replace(", ", ",")
 
 

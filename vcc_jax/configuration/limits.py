@@ -54,7 +54,7 @@ def checked(key: str, value: object, annotation: object) -> object:
 
 
 def unknown_key(key: str, known: Iterable[str], advice: str = "") -> UserError:
-    """`known` holds whole keys. Without `advice`, the nearest of them is offered."""
+    """The error for an unknown key. Without `advice`, it offers the nearest of the `known` keys."""
     return UserError(f"Unknown key {key!r}. {advice or suggest(key, known)}")
 
 
@@ -105,7 +105,7 @@ def _are_names(value: object) -> bool:
 
 
 def to_labels(value: object) -> tuple[str, ...]:
-    """A list, one label, or labels with commas between them, as a shell leaves them without quotes."""
+    """The labels in a list, or in text with commas between them, as a shell leaves them without quotes."""
     if value is None:
         return ()
     if isinstance(value, list | tuple | set):

@@ -159,7 +159,7 @@ class DataConfig:
 
     @property
     def caveats(self) -> list[str]:
-        """What is made up in the data. Logs and results repeat these sentences."""
+        """Sentences that say what is made up in the data. Logs and results repeat them."""
         sentences = []
         if self.simulate_gaze:
             sentences.append("The gaze is simulated from masks, and is no reader's.")
@@ -176,7 +176,7 @@ class DataConfig:
 
     @classmethod
     def of(cls, source: DataSource = None) -> "DataConfig":
-        """From `config.data`, or from some of its keys."""
+        """The checked settings from `config.data`, or from some of its keys."""
         if isinstance(source, DataConfig):
             return source
         data = read_group(cls, to_nested(source or {}), "data.")
@@ -355,7 +355,7 @@ class Config:
 
     @classmethod
     def draft(cls, written: Nested) -> Self:
-        """As `of`, but `data.fold` may still be open: a config file or a sweep sets it later."""
+        """A checked config whose `data.fold` may still be open, because a config file or a sweep sets it later."""
         _check_entries(written, "loss", {"function", "weight", "schedule"}, "term(function, weight)")
         _check_entries(written, "metrics", {"function"}, "metric(function)")
         _check_augmentations(written.get("augment", {}))

@@ -13,13 +13,13 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax.core.tracers import current_trace
 from flax.linen.module import InterceptorContext
+from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array
 
 from vcc_jax.layers.context import Context
 
-Marked = dict[str, list[Array]]  # By name, each array that one pass marked with it.
+Marked = dict[str, list[Array]]  # The arrays that one pass of the model marked, by their names.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,9 +38,9 @@ def reusable(name: str, value: Array) -> Array:
     It is cached only if it depends on nothing but the pixels and frozen weights.
     """
     active = _PASS.get()
-    if active is None or active.trace != current_trace():
+    if active is None or active.trace != get_opaque_trace_state():
         return value
-    # A copy tells those who read the marked array from the later layers of the module that made it.
+    # The copy sets the readers of the marked array apart from the later layers of the module that made it.
     value = jnp.copy(value)
     active.marked[name].append(value)
     return active.stored[name].astype(value.dtype) if name in active.stored else value
@@ -48,7 +48,7 @@ def reusable(name: str, value: Array) -> Array:
 
 def _is_probed(arguments: Collection[object]) -> bool:
     """Whether Grad-CAM may be taking a gradient inside the module."""
-    return any(isinstance(one, Context) and one.probe is not None for one in arguments)
+    return any(isinstance(argument, Context) and argument.probe is not None for argument in arguments)
 
 
 @contextlib.contextmanager
@@ -69,7 +69,7 @@ def reusing(parts: Collection[str], stored: Mapping[str, Array]) -> Iterator[Mar
         return jax.tree.map_with_path(mark, result)
 
     marked: Marked = collections.defaultdict(list)
-    token = _PASS.set(_Pass(stored, marked, current_trace()))
+    token = _PASS.set(_Pass(stored, marked, get_opaque_trace_state()))
     try:
         with nn.intercept_methods(mark_results):
             yield marked

@@ -16,10 +16,8 @@ from vcc_jax.configuration.limits import Option, checked, options_of_class, unkn
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError, choose
 from vcc_jax.files import local_path
-from vcc_jax.user_code.bundle import blame, run_file
-
-# The imports are inside the functions because they load JAX, which most configs can be read without.
-
+from vcc_jax.user_code.blame import blaming
+from vcc_jax.user_code.bundle import run_file
 
 _HOOK_SWITCHES = {"per_example": Option(False, bool), "static": Option(())}
 
@@ -37,7 +35,10 @@ def _with_switches(
 
 
 def open_keys(config: Nested, path: list[str]) -> dict[str, Option] | None:
-    """The keys that the group at `path` takes besides the schema's. None if it takes any key."""
+    """The keys that the group at `path` takes besides the schema's, or None if it takes any key.
+
+    The imports are inside the function because they load JAX, which most configs can be read without.
+    """
     match path:
         case ["loss", name]:
             from vcc_jax.losses.registry import options_of
@@ -106,7 +107,7 @@ def _parse(text: str, current: object) -> object:
 
 
 def _of_the_same_kind(key: str, value: object, current: object) -> object:
-    """A flag stays a flag, a number a number and a group a group, also where no limit says so."""
+    """The new value, if it is a flag, number or group as the current one is. This holds without a limit too."""
     if isinstance(current, bool):
         if value not in (True, False):
             raise UserError(f"{key} must be true or false, not {value!r}.")
@@ -161,12 +162,12 @@ def _set_function(config: Nested, group: str, name: str, function: object) -> No
 
 
 def _is_whole_entry(key: str, value: object) -> bool:
-    """Such as "loss.mine" with what `vcc_jax.term` returns."""
+    """Whether an override sets a whole entry, such as "loss.mine" to what `vcc_jax.term` returns."""
     return bool(_ENTRY_KEY.fullmatch(key)) and isinstance(value, Mapping | ConfigDict)
 
 
 def apply_overrides(config: Nested, overrides: Mapping[str, object]) -> None:
-    """Changes nested dicts in place. Naming a function adds a term or augmentation, and None removes an entry."""
+    """Changes a config in place. Naming a function adds a term or augmentation, and None removes an entry."""
     entries = {key: value for key, value in overrides.items() if _is_whole_entry(key, value)}
     for key, entry in entries.items():
         group, name = key.split(".")
@@ -210,10 +211,11 @@ def find_file(source: str | Path, folder: Path, what: str) -> Path:
 
 def _read(source: str | Path) -> Nested:
     path = find_file(source, CONFIGS, "preset")
-    module = run_file(path)
+    module = run_file(path, reuse=path.parent == CONFIGS)
     if not hasattr(module, "get_config"):
         raise UserError(f"{path} has no get_config().")
-    config = blame(path, module.get_config)
+    with blaming(path):
+        config = module.get_config()
     if not isinstance(config, Mapping | ConfigDict):
         raise UserError(f"{path}: get_config() must return the config, not {type(config).__name__}.")
     written: Nested = to_nested(config) | {"name": path.stem}
@@ -246,5 +248,5 @@ def get_config(source: ConfigSource, overrides: Mapping[str, object] | None = No
 
 
 def load_config(source: ConfigSource, overrides: Mapping[str, object] | None = None) -> Config:
-    """As `get_config`, but frozen and typed, as the package itself reads it."""
+    """The config that `get_config` gives, but frozen and typed, as the package itself reads it."""
     return Config.of(to_config(_written(source, overrides)))  # A ConfigDict puts the keys in one order.

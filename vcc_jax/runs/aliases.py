@@ -4,7 +4,6 @@ They are made from the images' hashes alone, so nothing in them leads back to an
 """
 
 import dataclasses
-import hashlib
 import json
 import re
 from collections import Counter
@@ -12,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from vcc_jax.files import cache_folder, write_json
+from vcc_jax.hashing import value_digest
 from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions
 
 _CASE_ALIAS = re.compile(r"image-[0-9a-f]{16}(-\d+)?")
@@ -55,7 +55,7 @@ def _case_aliases(predictions: Predictions) -> dict[str, str]:
 
 
 def without_patient_ids(predictions: Predictions) -> Predictions:
-    """The patient column with an alias for each patient."""
+    """The predictions with an alias for each patient."""
     first_image: dict[str, str] = {}
     for patient, image in zip(predictions.patients, _image_hashes(predictions), strict=True):
         if patient:
@@ -68,11 +68,11 @@ def without_patient_ids(predictions: Predictions) -> Predictions:
 
 def _real_ids_file(ids: Sequence[str]) -> Path:
     aliases = sorted(filter(is_case_alias, ids))
-    return cache_folder("case_ids") / f"{hashlib.sha256(ascii(aliases).encode()).hexdigest()}.json"
+    return cache_folder("case_ids") / f"{value_digest(aliases)}.json"
 
 
 def without_telling_case_ids(predictions: Predictions) -> Predictions:
-    """An alias for each case id that gives its patient away. The user's cache remembers the real ones."""
+    """The predictions with an alias for each case id that holds its patient's. The user's cache keeps the real ids."""
     pairs = zip(predictions.ids, predictions.patients, strict=True)
     telling = {case for case, patient in pairs if gives_away(case, patient)}
     if not telling:

@@ -1,43 +1,51 @@
 """The user's code in a run: its fingerprints, the copy that the run keeps, and whether that may be run."""
 
-import ast
+import dataclasses
 import functools
-import hashlib
 import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
 
-from vcc_jax.configuration.groups import Nested, read_group
-from vcc_jax.configuration.keys import flatten, holds_code, to_nested, without_logger_objects
+import psutil
+
+from vcc_jax.configuration.groups import read_group
+from vcc_jax.configuration.keys import Nested, flatten, holds_code, to_nested, without_logger_objects
 from vcc_jax.configuration.schema import Config, MetricConfig, TermConfig
 from vcc_jax.errors import UserError
 from vcc_jax.files import cache_folder, write_atomically
-from vcc_jax.runs.fingerprints import Fingerprint, fingerprint, is_importable, is_library
+from vcc_jax.hashing import json_digest, sha256
+from vcc_jax.runs import legacy
+from vcc_jax.runs.fingerprints import (
+    Fingerprint,
+    LoadedFingerprint,
+    fingerprint,
+    is_importable,
+    is_library,
+    is_made_by,
+)
 from vcc_jax.runs.formats import reading
-from vcc_jax.runs.legacy import held_an_address, released_fingerprint
 from vcc_jax.runs.run import Run
+from vcc_jax.user_code.blame import blaming, name_of
 from vcc_jax.user_code.bundle import (
     CONFIG_MODULE,
     Bundle,
-    blame,
-    name_of,
     run_file,
     source_of,
     sources_behind,
     with_local_imports,
     with_neighbours,
 )
-from vcc_jax.user_code.sources import Source, syntax_of
+from vcc_jax.user_code.sources import Source
 
 Files = dict[Path, bytes]
 
 _PREFIX = "sha256:"  # Format 1's fingerprints have none.
-# For each key of `_REOPENED` that holds code: "module:name", or else that `get_config` makes it.
+# The index has a reference for each key of `_REOPENED` that holds code: "module:name", "get_config" or None.
 _INDEX, _FROM_GET_CONFIG = "model.json", "get_config"
 _SCORING = ("loss.", "metrics.")
-_REOPENED = ("model.", *_SCORING)  # What a trained run may need again.
+_REOPENED = ("model.", *_SCORING)  # The groups whose code a trained run may need again.
+_CLOCK_SLACK = 2  # Seconds. A process's start time is rounded.
 # The terms and metrics that this process has trained with, by fingerprint. A script's own have no copy in the run.
 _LIVE_CODE: dict[str, object] = {}
 _ADVICE = "Open it with vcc_jax.load(run, network=TheClass), and give any other code in `overrides`."
@@ -56,41 +64,6 @@ def code_of(config: Config) -> dict[str, str]:
     return digests
 
 
-def _is_made_by(module: ModuleType, key: str, value: object) -> bool:
-    """Whether a config file's `get_config` gives this value."""
-    made = flatten(blame(Path(module.__file__ or ""), module.get_config))
-    return fingerprint(made.get(key)) == fingerprint(value)
-
-
-def _matches_copy(run: Run, config: Config, key: str, value: object) -> bool | None:
-    """Whether the run's copy of the config file, put in the file's place, gives this value. None if unknown."""
-    if config.file is None or not run.code_file.is_file():
-        return None
-    file, text = Path(config.file).absolute(), run.code_file.read_bytes()
-    if not _is_made_by(run_file(file), key, value):  # A script has set it.
-        return None
-    if ast.dump(syntax_of(text, whole=True)) == ast.dump(syntax_of(file.read_bytes(), whole=True)):
-        return True
-    if not _trust_mark(run, {run.code_file: text}).exists():
-        return None
-    bundle = Bundle.of(with_neighbours(Source(CONFIG_MODULE, file, text)))
-    try:
-        return _is_made_by(blame(run.code_file, lambda: bundle.module(CONFIG_MODULE)), key, value)
-    except UserError:  # What it needed has moved since.
-        return None
-
-
-def _is_as_in_format_1(run: Run, config: Config, key: str, value: object) -> bool:
-    if key not in run.record.code:  # That format knew only of functions and classes.
-        return not callable(value)
-    if (getattr(value, "__module__", None) or "").startswith("vcc_jax."):
-        return True
-    matches_copy = _matches_copy(run, config, key, value)
-    if held_an_address(value) and matches_copy is not None:
-        return matches_copy
-    return matches_copy is not False and run.record.code[key] == released_fingerprint(value)
-
-
 def code_changes(run: Run, config: Config) -> list[str]:
     """How a config's code differs from the run's, as phrases for a message."""
     stored, code = run.record.code, _code_in(config)
@@ -100,24 +73,24 @@ def code_changes(run: Run, config: Config) -> list[str]:
             return False
         if stored.get(key, "").startswith(_PREFIX):
             return stored[key] == _PREFIX + fingerprint(code[key])
-        return _is_as_in_format_1(run, config, key, code[key])
+        return legacy.is_same_code(run, config, key, code[key], functools.partial(_is_trusted, run))
 
     return [f"the code of {key} has changed" for key in sorted(stored.keys() | code) if not is_same(key)]
 
 
 def _trust_mark(run: Run, files: Files) -> Path:
-    """It stands for the names and contents of all files together, wherever the run is."""
-    digests = {
-        path.relative_to(run.path).as_posix(): hashlib.sha256(text).hexdigest()
-        for path, text in files.items()
-    }
-    if files.keys() == {run.code_file}:
-        return cache_folder("trusted") / digests[run.code_file.name]
-    return cache_folder("trusted") / hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
+    """The file in the user's cache that vouches for these names and contents, wherever the run is."""
+    digests = {path.relative_to(run.path).as_posix(): sha256(text) for path, text in files.items()}
+    name = digests[run.code_file.name] if files.keys() == {run.code_file} else json_digest(digests)
+    return cache_folder("trusted") / name
+
+
+def _is_trusted(run: Run, files: Files) -> bool:
+    return _trust_mark(run, files).exists()
 
 
 def _reference(key: str, value: object, file: Path | None) -> str | None:
-    """How the copy can make a value again, if it can."""
+    """The index's entry that makes a key's value again, or None if nothing does."""
     if is_importable(value):
         module = sys.modules[value.__module__]
         if source := source_of(module):
@@ -125,36 +98,69 @@ def _reference(key: str, value: object, file: Path | None) -> str | None:
         if is_library(module):
             return f"{module.__name__}:{name_of(value)}"
     # The config may have been changed since its file made it.
-    if file and _is_made_by(run_file(file), key, value):
+    if file and is_made_by(run_file(file, reuse=True), key, value):
         return _FROM_GET_CONFIG
     return None
 
 
+def _resolve(bundle: Bundle, key: str, reference: str) -> object:
+    if reference == _FROM_GET_CONFIG:
+        return flatten(bundle.module(CONFIG_MODULE).get_config())[key]
+    module, _, name = reference.partition(":")
+    return functools.reduce(getattr, name.split("."), bundle.module(module))
+
+
+def _may_be_edited(source: Source) -> bool:
+    """Whether Python itself has imported a module whose file was written while this process ran."""
+    imported = getattr(sys.modules.get(source.name), "__file__", None)
+    if imported is None or Path(imported).absolute() != source.path:
+        return False
+    return source.path.stat().st_ctime > psutil.Process().create_time() - _CLOCK_SLACK
+
+
+def _is_made_again(key: str, value: object, reference: str, sources: list[Source]) -> bool:
+    """Whether the sources, run anew, make the value. Python keeps no text of an import to compare them with."""
+    with blaming(sources[-1].path):
+        made = _resolve(Bundle(sources), key, reference)
+    return LoadedFingerprint(made).digest == LoadedFingerprint(value).digest
+
+
 def _name_in_copy(source: Source, file: Path | None) -> str:
-    """A config file that the run's own has merely started from is copied under a name of its own."""
+    """A source's module name in the run. A config file that the run's own has only started from gets a new one."""
     if source.name == CONFIG_MODULE and source.path != file:
-        return f"config_{hashlib.sha256(source.text).hexdigest()[:8]}"
+        return f"config_{sha256(source.text)[:8]}"
     return source.name
 
 
 def _files_of(run: Run, config: Config) -> Files:
+    """The copy of a config's code, by each file's path in the run."""
     file = Path(config.file) if config.file else None
     code = _code_in(config)
     sources = with_local_imports(Source.read(CONFIG_MODULE, file), whole=True, loaded={}) if file else []
-    # Later ones replace earlier namesakes. The model's come last, because prediction runs them.
+    references = {}
+    # Later sources replace earlier namesakes. The model's come last, because prediction runs them.
     for key in sorted(code, key=lambda key: key.startswith("model.")):
-        for module in Fingerprint(code[key]).modules:
-            sources += sources_behind(module, whole=True)
-    files: Files = {}
-    for source in sources:
-        name = _name_in_copy(source, file)
-        place = source.relative_path if name == source.name else f"{name}.py"
-        files[run.code_file if name == CONFIG_MODULE else run.code_folder / place] = source.text
-    references = {
-        key: _reference(key, value, file) for key, value in code.items() if key.startswith(_REOPENED)
+        modules = Fingerprint(code[key]).modules
+        behind = [source for module in modules for source in sources_behind(module, whole=True)]
+        sources += [dataclasses.replace(source, name=_name_in_copy(source, file)) for source in behind]
+        if not key.startswith(_REOPENED):
+            continue
+        reference = _reference(key, code[key], file)
+        edited = sorted({str(source.path) for source in behind if _may_be_edited(source)})
+        if reference and edited and not _is_made_again(key, code[key], reference, sources):
+            if key.startswith("model."):
+                raise UserError(
+                    f"{' or '.join(edited)} has changed since it was imported, so the run would store other code "
+                    f"for {key} than it trains. Call importlib.reload on your modules, or restart Python."
+                )
+            reference = None  # The run then gives no score for it, rather than another function's.
+        references[key] = reference
+    files = {
+        run.code_file if source.name == CONFIG_MODULE else run.code_folder / source.relative_path: source.text
+        for source in sources
     }
     if references and (files or any(references.values())):
-        files[run.code_folder / _INDEX] = (json.dumps(references, indent=2) + "\n").encode()
+        files[run.code_folder / _INDEX] = (json.dumps(references, indent=2, sort_keys=True) + "\n").encode()
     return files
 
 
@@ -186,12 +192,12 @@ def _open_copy(run: Run, trust_code: bool) -> tuple[Bundle, dict[str, str | None
     if index is None and run.code_file in files:  # Format 1 finds the neighbours that were put beside it.
         sources = with_neighbours(Source(CONFIG_MODULE, run.code_file.absolute(), files[run.code_file]))
         files = {run.path / source.relative_path: source.text for source in sources}
-    if files and not (trust_code or _trust_mark(run, files).exists()):
+    if files and not (trust_code or _is_trusted(run, files)):
         names = ", ".join(str(path) for path in files)
         raise UserError(
             f"{run} needs to run code that was not trained with here: {names}. Read it, then pass --trust-code."
         )
-    bundle = Bundle.of(sources, closed=True)
+    bundle = Bundle.latest(sources, closed=True)
     with reading(run.code_folder / _INDEX, _ADVICE):
         return bundle, None if index is None else dict(json.loads(index))
 
@@ -208,8 +214,7 @@ def load_code(run: Run, keys: Sequence[str], trust_code: bool) -> dict[str, obje
     live = {
         key: _LIVE_CODE[digest]
         for key, digest in stored.items()
-        if digest in _LIVE_CODE
-        and digest == _PREFIX + fingerprint(_LIVE_CODE[digest])  # It may have been changed.
+        if digest in _LIVE_CODE and digest == _PREFIX + fingerprint(_LIVE_CODE[digest])
     }
     others = [key for key in keys if key not in live]
     return live | (_load_from_copy(run, others, trust_code) if others else {})
@@ -220,16 +225,13 @@ def _load_from_copy(run: Run, keys: Sequence[str], trust_code: bool) -> dict[str
     if index is None:
         index = dict.fromkeys(keys, _FROM_GET_CONFIG) if bundle.sources else {}
     if lost := [key for key in keys if not index.get(key)]:
-        raise UserError(f"{run} has no copy of {', '.join(lost)}, which was defined in Python. {_ADVICE}")
-
-    def load(key: str) -> object:
-        if index[key] == _FROM_GET_CONFIG:
-            return flatten(bundle.module(CONFIG_MODULE).get_config())[key]
-        module, _, name = str(index[key]).partition(":")
-        return functools.reduce(getattr, name.split("."), bundle.module(module))
+        raise UserError(
+            f"{run} has no copy of {', '.join(lost)}, which was defined or changed in Python. {_ADVICE}"
+        )
 
     try:
-        return blame(run.code_file, lambda: {key: load(key) for key in keys})
+        with blaming(run.code_file):
+            return {key: _resolve(bundle, key, str(index[key])) for key in keys}
     except UserError as error:
         raise UserError(f"The code in {run} does not run ({error}). {_ADVICE}") from error
 
@@ -242,10 +244,11 @@ def put(config: Nested, key: str, value: object) -> None:
 
 
 def _entry(run: Run, group: str, name: str, trust_code: bool) -> Nested:
+    """A term's or metric's entry in the run's config, with the user's code put back."""
     config, prefix = to_nested(run.record.config), f"{group}.{name}."
     # No score depends on a term's schedule.
     keys = [key for key in run.record.code if key.startswith(prefix) and key != f"{prefix}schedule"]
-    for key, value in (load_code(run, keys, trust_code) if keys else {}).items():
+    for key, value in load_code(run, keys, trust_code).items():
         put(config, key, value)
     return config[group][name]
 

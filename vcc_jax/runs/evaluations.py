@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,6 +10,8 @@ from typing import Self, cast
 from vcc_jax.cases.case import SPLITS
 from vcc_jax.errors import UserError
 from vcc_jax.files import cache_folder, write_atomically
+from vcc_jax.hashing import value_digest
+from vcc_jax.runs import legacy
 from vcc_jax.runs.aliases import gives_away, without_patient_ids, without_telling_case_ids
 from vcc_jax.runs.formats import FORMAT_VERSION, Stored, read_stored, reading, write_stored
 from vcc_jax.runs.leakage import read_seen
@@ -32,7 +33,7 @@ _AGAIN = "Run `vcc evaluate` again."
 
 
 def short_digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+    return value_digest(value)[:16]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +67,7 @@ class EvalSpec:
         if self.checkpoint != "best":
             parts.append(self.checkpoint)
         if self.overrides:
-            parts.append(f"overrides-{short_digest(self.overrides)[:8]}")
+            parts.append(f"overrides-{value_digest(self.overrides)[:8]}")
         if not self.own_data:
             parts.append(f"data-{data[:8]}")
         return "-".join(parts)
@@ -74,7 +75,7 @@ class EvalSpec:
 
 @dataclasses.dataclass(frozen=True)
 class ScoredWeights:
-    """Which weights were scored. Format 1 has no checksum."""
+    """The weights that were scored. Format 1 has no checksum."""
 
     step: int
     checksum: str | None = None
@@ -101,7 +102,7 @@ class Evaluation:
     kind: EvalSpec
     weights: ScoredWeights
     data: str  # A fingerprint of the data set.
-    result: EvaluationResult  # What `vcc evaluate --json` prints.
+    result: EvaluationResult  # The scores, as `vcc evaluate --json` prints them.
     format_version: int = FORMAT_VERSION
 
     def predictions(self) -> Predictions:
@@ -123,7 +124,7 @@ class Evaluation:
             )
 
     def data_folder(self) -> Path | None:
-        """Where the data was, if this user made the evaluation."""
+        """The folder of the data, if this user made the evaluation."""
         if self.format_version == 1 and "data" in self.result:
             return Path(self.result["data"])
         file = _data_folder_file(self.data)
@@ -131,11 +132,11 @@ class Evaluation:
 
 
 def _data_folder_file(data: str) -> Path:
-    return cache_folder("data_folders") / short_digest(data)
+    return cache_folder("data_folders") / value_digest(data)[:16]
 
 
 def remember_data_folder(data: str, folder: Path) -> None:
-    """In the user's cache, because a run is passed on to others."""
+    """Notes a data set's folder in the user's cache, and not in the run, which may be passed on."""
     write_atomically(_data_folder_file(data), str(folder.absolute()))
 
 
@@ -146,44 +147,30 @@ def _run_holding(folder: Path) -> Run | None:
 
 
 def read_evaluation(folder: str | Path | Run) -> Evaluation | None:
-    """What a run's folder, one of its evaluations/NAME or an `--out` folder holds, of any kind and age."""
+    """The evaluation in a run's folder, in its evaluations/NAME or in an `--out` folder, of any kind and age."""
     folder = Path(folder)
     file, run = folder / RESULT_NAME, _run_holding(folder)
     if not file.is_file():
         return None
     result = read_stored(file, "an evaluation", _AGAIN)
     with reading(file, _AGAIN):
-        if result.pop("format_version") == 1:
-            return _from_format_1(folder, run, result)
-        overrides = tuple(result["overrides"])
-        kind = EvalSpec(result["split"], result["gaze"], result["checkpoint"], overrides, result["own_data"])
+        version, made = result.pop("format_version"), result
+        if version == 1:
+            images = set(read_predictions(folder / FILE_NAME).extra.get(IMAGE_COLUMN, ()))
+            made = result | legacy.evaluation_provenance(
+                result, run, images, _images_of(run, result["split"])
+            )
+        kind = EvalSpec(
+            made["split"], made["gaze"], made["checkpoint"], tuple(made["overrides"]), made["own_data"]
+        )
         return Evaluation(
-            folder, run, kind, ScoredWeights.of(result), result["data"], cast(EvaluationResult, result)
+            folder, run, kind, ScoredWeights.of(made), made["data"], cast(EvaluationResult, result), version
         )
 
 
-def _from_format_1(folder: Path, run: Run | None, result: Stored) -> Evaluation:
-    """It names neither its checkpoint nor its data, so both are worked out. Overrides left no trace."""
-    weights, kind = ScoredWeights(result["step"]), EvalSpec(result["split"], result["gaze"])
-    images = set(read_predictions(folder / FILE_NAME).extra.get(IMAGE_COLUMN, ()))
-    if run is not None:
-        best, latest = (_saved_weights(run, checkpoint) for checkpoint in ("best", "latest"))
-        if best and latest and latest.are(weights) and not best.are(weights):
-            kind = dataclasses.replace(kind, checkpoint="latest")
-        if images and run.record.data is not None:
-            kind = dataclasses.replace(kind, own_data=images == _own_images(run, kind.split))
-    return Evaluation(
-        folder,
-        run,
-        kind,
-        weights,
-        short_digest(sorted(images)),
-        cast(EvaluationResult, result),
-        format_version=1,
-    )
-
-
-def _own_images(run: Run, split: str) -> set[str]:
+def _images_of(run: Run | None, split: str) -> set[str] | None:
+    if run is None or run.record.data is None:
+        return None
     return read_seen(run).sources[0].images(*(SPLITS if split == "all" else [split]))
 
 
@@ -217,7 +204,7 @@ def folder_for(run: Run, kind: EvalSpec, data: str) -> Path:
 
 
 def check_out_folder(run: Run | None, out: Path) -> Path | None:
-    """None if `out` is the run itself, which chooses the place by the evaluation's kind. An ensemble has no `run`."""
+    """The folder to write into, or None if `out` is the run, which then chooses it. An ensemble has no `run`."""
     holder = _run_holding(out)
     if holder is None:
         return out
@@ -302,7 +289,7 @@ def _tidy_top_folder(run: Run) -> None:
 
 
 def _mark_superseded(run: Run) -> None:
-    """So that an evaluation is still known to be stale once the checkpoints are pruned."""
+    """Marks stale evaluations, so that they are still known as such once the checkpoints are pruned."""
     for folder in (run.path / KEPT_APART).glob("*"):
         with contextlib.suppress(UserError):  # A damaged one is reported to whoever reads it.
             found = read_evaluation(folder)

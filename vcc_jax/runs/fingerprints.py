@@ -20,12 +20,13 @@ from ml_collections import ConfigDict
 from vcc_jax.configuration.keys import flatten
 from vcc_jax.configuration.schema import Role, keys_with
 from vcc_jax.hashing import sha256
-from vcc_jax.user_code.bundle import name_of, source_of, sources_behind
+from vcc_jax.user_code.blame import blaming, name_of
+from vcc_jax.user_code.bundle import source_of, sources_behind
 from vcc_jax.user_code.sources import Source, is_installed, syntax_of
 
 
 def is_importable(code: object) -> bool:
-    """Whether its module's name and its own are enough to find it."""
+    """Whether a function or class can be found by its module's name and its own."""
     found: object = sys.modules.get(getattr(code, "__module__", None) or "")
     for name in getattr(code, "__qualname__", "<nameless>").split("."):
         found = getattr(found, name, None)
@@ -39,13 +40,12 @@ def is_library(module: ModuleType | None) -> bool:
     return is_installed(Path(file)) if file else module.__name__ in sys.stdlib_module_names
 
 
-def _global_names(code: CodeType) -> Iterator[str]:
-    yield from (
-        step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
-    )
+def _names_in(code: CodeType, *operations: str) -> Iterator[str]:
+    """The names that a function's bytecode gives to these operations, in its inner functions too."""
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname in operations)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _global_names(constant)
+            yield from _names_in(constant, *operations)
 
 
 def _closure(function: FunctionType) -> Iterator[object]:
@@ -57,12 +57,12 @@ def _closure(function: FunctionType) -> Iterator[object]:
 
 
 def _normal_text(source: Source) -> str:
-    """Without comments and layout."""
+    """A module's text without its comments and layout."""
     return ast.unparse(syntax_of(source.text, whole=False))
 
 
 def _installed_text(value: object) -> str | None:
-    """The file that defines an installed function or class, which may be the user's package. Ours may be upgraded."""
+    """The text of the file that defines an installed function or class. Ours is left out, to allow upgrades."""
     if isinstance(value, partial):
         return _installed_text(value.func)
     name = getattr(value, "__module__", None) or ""
@@ -73,7 +73,7 @@ def _installed_text(value: object) -> str | None:
 
 
 class Fingerprint:
-    """`digest` is the fingerprint, and `modules` are the user's modules that went into it."""
+    """The `digest` of a value, and the user's `modules` that went into it."""
 
     def __init__(self, value: object) -> None:
         self.modules: list[ModuleType] = []
@@ -91,7 +91,7 @@ class Fingerprint:
         return self._known[id(value)][1]
 
     def _parts(self, value: object) -> list[object]:
-        """What it is made of."""
+        """The values that a value is made of."""
         match value:
             case ConfigDict():  # A closure may hold the whole config, whose length may be raised.
                 free = keys_with(Role.INCIDENTAL | Role.LENGTH)
@@ -120,6 +120,9 @@ class Fingerprint:
                 return self._class_parts(value)
         return self._object_parts(value)
 
+    def _counts_by_file(self, module: ModuleType | None) -> bool:
+        return source_of(module) is not None
+
     def _module_parts(self, module: ModuleType) -> list[object]:
         if not (sources := sources_behind(module, whole=False)):
             return [module.__name__]
@@ -134,10 +137,10 @@ class Fingerprint:
         parts = [code.co_qualname, function.__defaults__, function.__kwdefaults__, *_closure(function)]
         if is_library(module):
             return parts
-        if source_of(module):
+        if self._counts_by_file(module):
             # A name does not tell lambdas apart, and the module's digest leaves `get_config` out.
             return [*parts, module, code if "<" in code.co_qualname else None]
-        names = [name for name in _global_names(code) if name in function.__globals__]
+        names = [name for name in _names_in(code, "LOAD_GLOBAL", "LOAD_NAME") if name in function.__globals__]
         return [*parts, code, *(function.__globals__[name] for name in names)]
 
     def _class_parts(self, kind: type) -> list[object]:
@@ -145,7 +148,7 @@ class Fingerprint:
         if is_library(module):
             return [kind.__module__, kind.__qualname__]
         parts: list[object] = [kind.__qualname__]
-        if source_of(module):
+        if self._counts_by_file(module):
             parts.append(module)
             if is_importable(kind):
                 return parts
@@ -180,12 +183,39 @@ class Fingerprint:
         return [list(part) if isinstance(part, Iterator) else part for part in recipe]
 
 
+class LoadedFingerprint(Fingerprint):
+    """A fingerprint that reads no file of the user's: all their code counts as it is in memory, as a script's does."""
+
+    def _counts_by_file(self, module: ModuleType | None) -> bool:
+        return False
+
+    def _module_parts(self, module: ModuleType) -> list[object]:
+        return [module.__name__] if is_library(module) else []
+
+    def _function_parts(self, function: FunctionType) -> list[object]:
+        """A function's parts, with what it reads from the user's modules, as in `helpers.scale`."""
+        parts = super()._function_parts(function)
+        attributes = list(_names_in(function.__code__, "LOAD_ATTR", "LOAD_METHOD"))
+        for part in parts:  # It grows meanwhile, by submodules too.
+            if isinstance(part, ModuleType) and not is_library(part):
+                read = [vars(part)[name] for name in attributes if name in vars(part)]
+                parts += [value for value in read if not any(value is known for known in parts)]
+        return parts
+
+
 def fingerprint(value: object) -> str:
     return Fingerprint(value).digest
 
 
+def is_made_by(module: ModuleType, key: str, value: object) -> bool:
+    """Whether a config file's `get_config` gives a key this value."""
+    with blaming(Path(module.__file__ or "")):
+        made = flatten(module.get_config())
+    return fingerprint(made.get(key)) == fingerprint(value)
+
+
 def compilation_key(value: object, functions: Iterable[object]) -> tuple[int | str, ...]:
-    """Stands for code that may be unhashable in a cache of compilations, which must keep `functions` alive.
+    """A key for code that may be unhashable, in a cache of traces that keeps `functions` alive.
 
     The fingerprint notices a list that was changed in place, and the ids what it leaves out, such as a file.
     """

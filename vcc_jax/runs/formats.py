@@ -36,7 +36,7 @@ def check_version(content: Mapping[str, object], path: Path, what: str) -> None:
 
 
 def read_stored(path: Path, what: str, advice: str = RESTORE) -> Stored:
-    """A file of this or an earlier format. `what` completes "is not ...", as in "a run's record"."""
+    """The content of a file of this or an earlier format. `what` completes "is not ...", as in "a run's record"."""
     with reading(path, advice):
         content = json.loads(path.read_bytes())
     check_version(content if isinstance(content, dict) else {}, path, what)

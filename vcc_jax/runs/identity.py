@@ -19,7 +19,7 @@ def settings_of(config: Mapping[str, object], ignoring: Collection[str] = ()) ->
 
 
 def _content(weights: Weights) -> object:
-    """The same file under another name is the same weights."""
+    """The identity of pretrained weights, which a file keeps under another name."""
     return (
         weights.target,
         weights.sha256 or weights.source,
@@ -30,7 +30,7 @@ def _content(weights: Weights) -> object:
 
 @dataclasses.dataclass(frozen=True)
 class Experiment:
-    """All that decides a run's results, but for its seed and fold. Equal experiments are one method."""
+    """The settings and inputs that decide a run's results, but for seed and fold. Equal experiments are one method."""
 
     settings: Stored
     inputs: dict[str, str]  # Short digests of its "data", "code", "weights" and "schedule".

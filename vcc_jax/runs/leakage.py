@@ -16,13 +16,15 @@ from typing import Literal, Self, TypeAlias
 
 import numpy as np
 
-from vcc_jax.cases.case import SPLITS, Case
+from vcc_jax.cases.case import Case
 from vcc_jax.cases.patients import patient_key
 from vcc_jax.cases.splits import related_groups
 from vcc_jax.errors import UserError
+from vcc_jax.hashing import json_digest
 from vcc_jax.imaging.copies import find_copies
+from vcc_jax.runs import legacy
 from vcc_jax.runs.formats import Stored, check_version, read_stored, reading, write_stored
-from vcc_jax.runs.run import Run, read_notes
+from vcc_jax.runs.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +33,18 @@ _ADVICE = (
     "Restore it from a copy, or repeat the run's `vcc train` command, which writes it again."
 )
 
+Name: TypeAlias = Literal["id", "patient"]
+Matches: TypeAlias = dict[Case, "CaseDigest"]
+
+_NAMES: tuple[Name, ...] = ("id", "patient")
+_UNIQUE_DIGITS = 8  # An id with so many, such as a DICOM UID, does not recur by chance.
+_COMPARED = 200  # Pictures, on each side, whose likeness is measured.
+_ALIKE = 0.85  # The mean share of other pictures that are less like a case than its namesake.
+_STANDARD_ERRORS = 3.5  # The margin by which that share must also exceed chance.
+
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+    return json_digest(value, sort_keys=False)[:16]
 
 
 def _new_salt() -> str:
@@ -42,7 +53,7 @@ def _new_salt() -> str:
 
 @dataclasses.dataclass(frozen=True)
 class CaseDigest:
-    """What is kept of a case. A test case keeps no name, because its diagnosis is in predictions.csv."""
+    """The hashes that a run keeps of a case. A test case keeps no name, because its diagnosis is in predictions.csv."""
 
     split: str
     pixels: str
@@ -53,29 +64,31 @@ class CaseDigest:
 
 @dataclasses.dataclass(frozen=True)
 class SeenDataset:
-    """The data set of one run."""
+    """The cases of one run's data set."""
 
     salt: str
-    traces: tuple[CaseDigest, ...] = ()
+    traces: tuple[CaseDigest, ...] = ()  # splits.json stores these fields under their names.
     labels: str | None = None  # The `hash_of_labels` of the cases that were seen. Format 1 has none.
 
     def hashed(self, name: str | None) -> str | None:
-        """Of a case's or a patient's id, however it is spelled."""
+        """The salted hash of a case's or a patient's id, however it is spelled."""
         if not name:
             return None
         return hashlib.blake2b(patient_key(name).encode(), key=self.salt.encode(), digest_size=12).hexdigest()
 
-    def trace(self, split: str, pixels: str, signature: str, case_id: str, patient: str | None) -> CaseDigest:
-        if split == "test":
-            return CaseDigest(split, pixels, signature)
-        return CaseDigest(split, pixels, signature, self.hashed(case_id), self.hashed(patient))
+    def digest_of(self, case: Case) -> CaseDigest:
+        if case.split == "test":
+            return CaseDigest(case.split, case.pixels, case.signature)
+        return CaseDigest(
+            case.split, case.pixels, case.signature, self.hashed(case.id), self.hashed(case.patient)
+        )
 
     def hash_of_labels(self, cases: Iterable[Case]) -> str:
         """One hash for all cases together, so that it tells no case's label."""
         return _digest(sorted((self.hashed(case.id), case.label) for case in cases))
 
     def images(self, *splits: str) -> set[str]:
-        return {trace.pixels for trace in self.traces if trace.split in splits}
+        return {digest.pixels for digest in self.traces if digest.split in splits}
 
     def covers(self, other: "SeenDataset") -> bool:
         return other.images("train", "validation") <= self.images("train", "validation")
@@ -83,24 +96,15 @@ class SeenDataset:
     @classmethod
     def of(cls, cases: Sequence[Case], salt: str) -> Self:
         salted = cls(salt)
-        traces = [
-            salted.trace(case.split, case.pixels, case.signature, case.id, case.patient) for case in cases
-        ]
-        traces.sort(key=lambda trace: trace.pixels)  # In the order of the ids, they would hint at the ids.
-        return cls(salt, tuple(traces), salted.hash_of_labels(case for case in cases if case.split != "test"))
-
-    @classmethod
-    def from_format_1(cls, rows: list[Stored]) -> Self:
-        splits = {row["split"] for row in rows}
-        if "train" not in splits or not splits <= set(SPLITS):
-            raise ValueError("it has no training case, or an unknown split")
-        salted = cls(_new_salt())
-        traces = [salted.trace(row["split"], row["pixels"], "", row["id"], row["patient"]) for row in rows]
-        return cls(salted.salt, tuple(sorted(traces, key=lambda trace: trace.pixels)))
+        # In the order of the ids, the digests would hint at the ids.
+        digests = sorted(map(salted.digest_of, cases), key=lambda digest: digest.pixels)
+        return cls(
+            salt, tuple(digests), salted.hash_of_labels(case for case in cases if case.split != "test")
+        )
 
     @classmethod
     def from_stored(cls, stored: Stored) -> Self:
-        return cls(stored["salt"], tuple(CaseDigest(**trace) for trace in stored["traces"]), stored["labels"])
+        return cls(stored["salt"], tuple(CaseDigest(**row) for row in stored["traces"]), stored["labels"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,11 +114,11 @@ class Seen:
 
     @property
     def has_format_1_source(self) -> bool:
-        return any(source.labels is None for source in self.sources)
+        return any(dataset.labels is None for dataset in self.sources)
 
 
 def read_seen(run: Run) -> Seen:
-    """Refuses a trained run whose splits.json is missing or damaged."""
+    """The cases that a run has seen. A trained run whose splits.json is missing or damaged is refused."""
     if run.record.data is None:
         return Seen()
     if not run.splits_file.is_file():
@@ -123,9 +127,10 @@ def read_seen(run: Run) -> Seen:
         stored = json.loads(run.splits_file.read_bytes())
         if not isinstance(stored, list):
             return _from_stored(stored, run.splits_file)
-        own = SeenDataset.from_format_1(stored)
+        salted = SeenDataset(_new_salt())
+        digests = tuple(CaseDigest(**row) for row in legacy.upgrade_splits(stored, salted.hashed))
     inherited = _inherited_by(run)
-    return Seen((own, *inherited.sources), inherited.is_complete)
+    return Seen((SeenDataset(salted.salt, digests), *inherited.sources), inherited.is_complete)
 
 
 def _checksum(seen: Stored) -> str:
@@ -148,13 +153,13 @@ def _seen_by_parent(parent: Run) -> Seen:
 
 
 def _inherited_by(run: Run) -> Seen:
-    """For a run that has not recorded it: from the run that it started from, if that can still be found."""
+    """The cases that a run's parent has seen, for a run that has not recorded them, if the parent is still there."""
     start = next((weights for weights in run.record.pretrained if weights.step is not None), None)
     if start is None:
         return Seen()
     path = Path(read_stored(run.info_file, "a run's record")["pretrained"][0]["source"]).expanduser()
     for parent in (Run(path), Run(run.path.parent / path.name)):
-        is_at_that_step = (read_notes(parent.best) or {}).get("step") == start.step
+        is_at_that_step = parent.saved_step("best") == start.step
         if is_at_that_step and parent.record.pretrained == start.earlier:
             return _seen_by_parent(parent)
     return Seen(is_complete=False)
@@ -184,29 +189,19 @@ def record_seen(run: Run, cases: Sequence[Case], parent: Run | None = None) -> N
     write_stored(run.splits_file, stored | {"checksum": _checksum(stored)})
 
 
-Name: TypeAlias = Literal["id", "patient"]
-Matches: TypeAlias = dict[Case, CaseDigest]
-
-_NAMES: tuple[Name, ...] = ("id", "patient")
-_UNIQUE_DIGITS = 8  # An id with so many, such as a DICOM UID, does not recur by chance.
-_COMPARED = 200  # Pictures, on each side, whose likeness is measured.
-_ALIKE = 0.85  # The mean share of other pictures that are less like a case than its namesake.
-_STANDARD_ERRORS = 3.5  # By which that share must also exceed chance.
-
-
 @dataclasses.dataclass(frozen=True)
 class Recognition:
-    splits: list[str]  # Of each case: the role that it had for the run, or else the folder's.
+    splits: list[str]  # Each case's split for the run, or else its split in the folder.
     doubtful: list[Case]  # Test cases that have a seen case's id or patient id, with nothing else to go on.
 
 
 def recognise(seen: Seen, cases: Sequence[Case], unrelated: bool = False) -> Recognition:
-    """With `unrelated`, the user vouches that an equal id alone means nothing."""
+    """Each case's role for the run. With `unrelated`, the user vouches that an equal id alone means nothing."""
     roles: dict[Case, str] = {}
     doubtful: set[Case] = set()
-    for source in seen.sources:
-        matches, unsettled = _match(source, cases, unrelated)
-        roles = {case: trace.split for case, trace in matches.items()} | roles
+    for dataset in seen.sources:
+        matches, unsettled = _match(dataset, cases, unrelated)
+        roles = {case: digest.split for case, digest in matches.items()} | roles
         doubtful |= unsettled
     for group in related_groups(cases):  # The folder may know of patients and copies that the run did not.
         if known := [roles[case] for case in group if case in roles]:
@@ -216,79 +211,81 @@ def recognise(seen: Seen, cases: Sequence[Case], unrelated: bool = False) -> Rec
     return Recognition(splits, [case for case in tested if case in doubtful])
 
 
-def _match(source: SeenDataset, cases: Sequence[Case], unrelated: bool) -> tuple[Matches, set[Case]]:
+def _match(dataset: SeenDataset, cases: Sequence[Case], unrelated: bool) -> tuple[Matches, set[Case]]:
     """The cases that were trained or validated on, and those of which that cannot be known."""
-    used = [trace for trace in source.traces if trace.split != "test"]
+    used = [digest for digest in dataset.traces if digest.split != "test"]
     copies = _by_picture(used, cases)
-    held_out = _by_picture([trace for trace in source.traces if trace.split == "test"], cases)
+    held_out = _by_picture([digest for digest in dataset.traces if digest.split == "test"], cases)
     # Pictures of the run's test cases are known not to be seen ones, whatever they are now called.
     strangers = cases if copies else [case for case in cases if case not in held_out]
-    namesakes = {name: _by_name(source, used, strangers, name) for name in _NAMES}
+    namesakes = {name: _by_name(dataset, used, strangers, name) for name in _NAMES}
 
     is_proof: dict[Name, bool | None]  # Whether an equal name means the same case or patient.
     if copies or held_out:
-        is_proof = {name: _copies_keep(source, copies, name) for name in namesakes}
+        is_proof = {name: _copies_keep(dataset, copies, name) for name in namesakes}
     else:
-        is_proof = _without_shared_pictures(source, namesakes["id"])
+        is_proof = _without_shared_pictures(dataset, namesakes["id"])
     matches, unsettled = dict(copies), set()
     for name, found in namesakes.items():
-        for case, trace in found.items():
+        for case, digest in found.items():
             if is_proof[name] or (not unrelated and _is_unique(getattr(case, name))):
-                matches.setdefault(case, trace)
+                matches.setdefault(case, digest)
             elif is_proof[name] is None and not unrelated:
                 unsettled.add(case)
     return matches, unsettled
 
 
-def _by_picture(traces: Sequence[CaseDigest], cases: Sequence[Case]) -> Matches:
-    identical = {trace.pixels: trace for trace in traces}
+def _by_picture(digests: Sequence[CaseDigest], cases: Sequence[Case]) -> Matches:
+    identical = {digest.pixels: digest for digest in digests}
     found = {case: identical[case.pixels] for case in cases if case.pixels in identical}
     others = [case for case in cases if case not in found]
-    places = find_copies([case.signature for case in others], [trace.signature for trace in traces])
+    places = find_copies([case.signature for case in others], [digest.signature for digest in digests])
     for case, place in zip(others, places, strict=True):
         if place is not None:
-            found[case] = traces[place]
+            found[case] = digests[place]
     return found
 
 
-def _by_name(source: SeenDataset, traces: Sequence[CaseDigest], cases: Sequence[Case], name: Name) -> Matches:
-    known = {getattr(trace, name): trace for trace in traces if getattr(trace, name)}
-    hashes = {case: source.hashed(getattr(case, name)) for case in cases}
+def _by_name(
+    dataset: SeenDataset, digests: Sequence[CaseDigest], cases: Sequence[Case], name: Name
+) -> Matches:
+    known = {getattr(digest, name): digest for digest in digests if getattr(digest, name)}
+    hashes = {case: dataset.hashed(getattr(case, name)) for case in cases}
     return {case: known[hashed] for case, hashed in hashes.items() if hashed in known}
 
 
-def _agreements(source: SeenDataset, matches: Matches, name: Name) -> list[bool]:
+def _agreements(dataset: SeenDataset, matches: Matches, name: Name) -> list[bool]:
     """For each match where both sides have that name, whether it is the same."""
-    pairs = ((source.hashed(getattr(case, name)), getattr(trace, name)) for case, trace in matches.items())
+    pairs = ((dataset.hashed(getattr(case, name)), getattr(digest, name)) for case, digest in matches.items())
     return [ours == theirs for ours, theirs in pairs if ours and theirs]
 
 
-def _copies_keep(source: SeenDataset, copies: Matches, name: Name) -> bool:
+def _copies_keep(dataset: SeenDataset, copies: Matches, name: Name) -> bool:
     """Whether the folder names things as the run's data did. It does, unless most copies were renamed."""
-    agreements = _agreements(source, copies, name)
+    agreements = _agreements(dataset, copies, name)
     return 2 * sum(agreements) >= len(agreements)
 
 
-def _without_shared_pictures(source: SeenDataset, by_id: Matches) -> dict[Name, bool | None]:
+def _without_shared_pictures(dataset: SeenDataset, by_id: Matches) -> dict[Name, bool | None]:
     """Whether an equal id means the same case, and an equal patient id the same patient. None if unknown."""
-    comparable = {case: trace for case, trace in by_id.items() if case.signature and trace.signature}
+    comparable = {case: digest for case, digest in by_id.items() if case.signature and digest.signature}
     if not comparable:
         return {"id": None, "patient": None}
-    if _resemble(source, comparable):
+    if _resemble(dataset, comparable):
         return {"id": True, "patient": True}
-    if source.hash_of_labels(by_id) == source.labels:  # The run's own table, perhaps with altered pictures.
+    if dataset.hash_of_labels(by_id) == dataset.labels:  # The run's own table, perhaps with altered pictures.
         return {"id": None, "patient": None}
     # Other pictures under the same ids: they were numbered anew, and so were patients that follow the numbers.
-    agreements = _agreements(source, comparable, "patient")
+    agreements = _agreements(dataset, comparable, "patient")
     return {"id": False, "patient": False if 2 * sum(agreements) > len(agreements) else None}
 
 
-def _resemble(source: SeenDataset, namesakes: Matches) -> bool:
+def _resemble(dataset: SeenDataset, namesakes: Matches) -> bool:
     """Whether cases look more like their namesakes than like other cases, as retouched ones do."""
-    others = [trace.signature for trace in source.traces if trace.signature][:_COMPARED]
+    others = [digest.signature for digest in dataset.traces if digest.signature][:_COMPARED]
     shares = []
-    for case, trace in list(namesakes.items())[:_COMPARED]:
-        own = _distance(case.signature, trace.signature)
+    for case, digest in list(namesakes.items())[:_COMPARED]:
+        own = _distance(case.signature, digest.signature)
         distances = np.array([_distance(case.signature, other) for other in others])
         shares.append(np.mean(distances > own) + np.mean(distances == own) / 2)
     by_chance = 0.5 + _STANDARD_ERRORS / np.sqrt(12 * len(shares))  # Then each share is uniform in 0..1.

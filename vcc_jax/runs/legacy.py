@@ -1,12 +1,114 @@
-"""The fingerprints of user code that format 1 stored. They miss neighbours and some bound values."""
+"""Format 1, which version 0.1.0 stored: upgrading its files as they are read, and recognising its runs' code."""
 
 import ast
 import functools
-import hashlib
 import inspect
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
+from typing import TYPE_CHECKING
+
+from vcc_jax.cases.case import SPLITS
+from vcc_jax.configuration.defaults import unstage
+from vcc_jax.configuration.schema import Config
+from vcc_jax.errors import UserError
+from vcc_jax.hashing import sha256, value_digest
+from vcc_jax.runs.fingerprints import is_made_by
+from vcc_jax.runs.formats import Stored
+from vcc_jax.user_code.blame import blaming
+from vcc_jax.user_code.bundle import CONFIG_MODULE, Bundle, run_file, with_neighbours
+from vcc_jax.user_code.sources import Source, syntax_of
+
+if TYPE_CHECKING:
+    from vcc_jax.runs.run import Run
+
+IsTrusted = Callable[
+    [dict[Path, bytes]], bool
+]  # Whether a run's files, given with their contents, may be run.
+
+
+def upgrade_record(stored: Stored) -> Stored:
+    """A run's config.json, in which the ancestors of pretrained weights were called "from"."""
+
+    def upgrade(weights: Stored) -> Stored:
+        kept = {name: weights.get(name) for name in ("target", "source", "sha256", "step")}
+        return kept | {"earlier": list(map(upgrade, weights.get("from", ())))}
+
+    return {"extensions": []} | stored | {"pretrained": list(map(upgrade, stored["pretrained"]))}
+
+
+def unstage_removed_terms(config: Stored) -> None:
+    """Takes the terms that a config lacks out of its stages, which still named them. It works in place."""
+    unstage(config, lambda name: name not in config["loss"])
+
+
+def upgrade_splits(rows: list[Stored], hashed: Callable[[str | None], str | None]) -> list[Stored]:
+    """The case digests for splits.json, which was a list of the cases with their real ids and no checksum."""
+    splits = {row["split"] for row in rows}
+    if "train" not in splits or not splits <= set(SPLITS):
+        raise ValueError("it has no training case, or an unknown split")
+    return [
+        {"split": row["split"], "pixels": row["pixels"]}
+        | {name: hashed(row[name]) for name in ("id", "patient") if row["split"] != "test"}
+        for row in sorted(rows, key=lambda row: row["pixels"])
+    ]
+
+
+def evaluation_provenance(
+    result: Stored, run: "Run | None", images: set[str], run_images: set[str] | None
+) -> Stored:
+    """The keys that evaluation.json lacked. Its checkpoint and data are worked out; overrides left no trace.
+
+    `images` are those that were scored, and `run_images` those of that split of the run, if they are known.
+    """
+    is_latest = run is not None and run.saved_step("latest") == result["step"]
+    best_step = run and run.saved_step("best")
+    return {
+        "checkpoint": "latest" if is_latest and best_step not in (None, result["step"]) else "best",
+        "overrides": [],
+        "own_data": not images or run_images is None or images == run_images,
+        "data": value_digest(sorted(images))[:16],
+    }
+
+
+def is_same_code(run: "Run", config: Config, key: str, value: object, is_trusted: IsTrusted) -> bool:
+    """Whether a key holds the code that trained the run.
+
+    The stored fingerprint misses neighbours and some bound values, so the run's copy of the config is asked too.
+    """
+    if key not in run.record.code:  # Only functions and classes had fingerprints.
+        return not callable(value)
+    if (getattr(value, "__module__", None) or "").startswith("vcc_jax."):
+        return True
+    matches_copy = _matches_copy(run, config, key, value, is_trusted)
+    # No other process can match a fingerprint that a place in memory went into.
+    if " at 0x" in _describe(value) and matches_copy is not None:
+        return matches_copy
+    return matches_copy is not False and run.record.code[key] == released_fingerprint(value)
+
+
+def _matches_copy(run: "Run", config: Config, key: str, value: object, is_trusted: IsTrusted) -> bool | None:
+    """Whether the run's copy of the config file, put in the file's place, gives this value. None if unknown."""
+    if config.file is None or not run.code_file.is_file():
+        return None
+    file, text = Path(config.file).absolute(), run.code_file.read_bytes()
+    if not is_made_by(run_file(file, reuse=True), key, value):  # A script has set it.
+        return None
+    if ast.dump(syntax_of(text, whole=True)) == ast.dump(syntax_of(file.read_bytes(), whole=True)):
+        return True
+    if not is_trusted({run.code_file: text}):
+        return None
+    bundle = Bundle.latest(with_neighbours(Source(CONFIG_MODULE, file, text)))
+    try:
+        with blaming(run.code_file):
+            return is_made_by(bundle.module(CONFIG_MODULE), key, value)
+    except UserError:  # A file that the copy needs has moved since.
+        return None
+
+
+def released_fingerprint(code: object) -> str:
+    return sha256(_describe(code))
 
 
 def _describe(code: object) -> str:
@@ -29,7 +131,7 @@ def _describe(code: object) -> str:
 
 
 def _file_of(code: object) -> Path | None:
-    """The module that defines the code. A script or notebook holds much else, so it does not count."""
+    """The file that defines the code. A script or notebook holds much else, so it does not count."""
     name = getattr(sys.modules.get(code.__module__), "__file__", None)
     return Path(name) if name and name.endswith(".py") and code.__module__ != "__main__" else None
 
@@ -39,12 +141,3 @@ def _source(code: FunctionType | type) -> str | None:
         return inspect.getsource(code)
     except (OSError, TypeError):
         return None
-
-
-def released_fingerprint(code: object) -> str:
-    return hashlib.sha256(_describe(code).encode()).hexdigest()
-
-
-def held_an_address(code: object) -> bool:
-    """Whether a place in memory went into its fingerprint, which no other process can then match."""
-    return " at 0x" in _describe(code)

@@ -33,7 +33,7 @@ _ROUNDING = 0.0051  # For each class: other tools may keep two decimals.
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
-    """`labels` are as the task encodes them. An unknown split or patient is empty text."""
+    """The rows of predictions.csv. `labels` are as the task encodes them. An unknown split is empty text."""
 
     ids: Sequence[str]
     splits: Sequence[str]
@@ -47,12 +47,12 @@ class Predictions:
 
     @property
     def task(self) -> Task:
-        """Without a positive class, which the file does not record."""
+        """The task, without a positive class, which the file does not record."""
         return self.task_type(tuple(self.classes))
 
     @property
     def scores(self) -> LogOdds:
-        """What cases are ranked by: the log odds or, for a file without them, numbers in their order."""
+        """The scores that rank the cases: the log odds or, for a file without them, numbers in their order."""
         return self.task.ranking_scores(self.probabilities) if self.log_odds is None else self.log_odds
 
     def __len__(self) -> int:
@@ -60,7 +60,7 @@ class Predictions:
 
     @staticmethod
     def concatenate(parts: Sequence["Predictions"]) -> "Predictions":
-        """Log odds and extra columns stay only if all parts have them."""
+        """The rows of all parts. Log odds and extra columns stay only if all parts have them."""
         log_odds = [part.log_odds for part in parts if part.log_odds is not None]
         return Predictions(
             ids=[case for part in parts for case in part.ids],
@@ -95,7 +95,7 @@ class Predictions:
         )
 
     def of_finding(self, column: int) -> "Predictions":
-        """Of multi-label predictions: one finding as two classes, on the cases where it is known."""
+        """One finding of multi-label predictions as two classes, on the cases where it is known."""
         finding = each_finding(self.classes, self.labels, self.probabilities, self.scores)[column]
         return replace(
             self.take(finding.rows.tolist()),
@@ -111,7 +111,7 @@ class Predictions:
 
 
 def write_predictions(path: Path, predictions: Predictions) -> None:
-    """Probabilities keep every digit, so that the file gives the same metrics again."""
+    """Writes predictions.csv. Probabilities keep every digit, so that the file gives the same metrics again."""
     classes = predictions.classes
     probabilities = np.asarray(predictions.probabilities, float)
     if taken := [name for name in predictions.extra if _is_reserved(name, classes)]:
@@ -152,9 +152,9 @@ def _label_columns(predictions: Predictions) -> list[Column]:
 
 
 def read_predictions(path: Path) -> Predictions:
-    """Needs `id`, `label` and a `p_<class>` column for each class; of two classes, one column will do.
+    """The predictions in a file with `id`, `label` and a `p_<class>` column for each class.
 
-    A file of findings has `label_<finding>` and `p_<finding>` for each, and no `label`.
+    Of two classes, one will do. A file of findings has `label_<finding>` and `p_<finding>` for each, and no `label`.
     """
     table = read_table(path, ("id",))
     if not len(table):
@@ -194,7 +194,7 @@ def _task_type(table: Table) -> type[Task]:
 
 
 def _extra_name(column: str) -> str:
-    """A name such as "loss/myTerm" holds a key of the config, which keeps its spelling."""
+    """An extra column's name. One such as "loss/myTerm" holds a key of the config, which keeps its spelling."""
     return column if "/" in column else column_key(column)
 
 
@@ -211,7 +211,7 @@ def _warn_of_other_decisions(table: Table, predictions: Predictions) -> None:
 
 
 def class_key(name: str) -> str:
-    """Equal for spellings of one class, such as "No finding" and "no_finding", or "1" and "1.0"."""
+    """A key that is equal for all spellings of one class, such as "No finding" and "no_finding", or "1" and "1.0"."""
     key = column_key(name)
     is_whole_number = key.endswith((".0", ",0")) and key[:-2].lstrip("-").isdigit()
     return key[:-2] if is_whole_number else key
@@ -237,7 +237,7 @@ def _is_reserved(column: str, classes: Sequence[str]) -> bool:
 
 
 def _numbers(table: Table, place: int) -> np.ndarray:
-    """The column is read apart from the others, as two classes may differ only in case."""
+    """The numbers of one column. It is read apart from the others, as two classes may differ only in case."""
     name = table.header[place]
     return replace(table, header=(name,), cells=(table.cells[place],)).numbers(name)
 
@@ -290,7 +290,7 @@ def _read_probabilities(table: Table, of_findings: bool) -> tuple[list[str], Pro
 
 
 def _other_class(table: Table, name: str) -> str:
-    """Of a file with one column of probabilities."""
+    """The class that has no column, in a file with one column of probabilities."""
     spellings = {class_key(label): label for label in table.text("label")}
     others = [label for key, label in spellings.items() if key not in ("", class_key(name))]
     if len(others) != 1:

@@ -1,4 +1,4 @@
-"""config.json: what a run stores about itself, and the migration of earlier formats."""
+"""config.json: what a run stores about itself."""
 
 import dataclasses
 import functools
@@ -6,19 +6,19 @@ from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import Self
 
-from vcc_jax.configuration.defaults import unstage_absent_terms
 from vcc_jax.configuration.groups import with_defaults
 from vcc_jax.configuration.keys import to_nested, to_plain, without_logger_objects
 from vcc_jax.configuration.schema import Config
 from vcc_jax.files import portable_source
 from vcc_jax.hashing import sha256
+from vcc_jax.runs import legacy
 from vcc_jax.runs.formats import FORMAT_VERSION, Stored, read_stored, reading, write_stored
 from vcc_jax.tasks.choice import TASKS
 from vcc_jax.tasks.task import Task
 
 
 def _portable_option(value: object) -> object:
-    """A file that a loss term is given keeps its name, and a hash that tells it from its namesakes."""
+    """A term's option, with an absolute path cut to its name and a hash that tells it from its namesakes."""
     if isinstance(value, str) and PurePath(value).is_absolute():
         return f"{PurePath(value).name}#{sha256(value)[:8]}"
     return value
@@ -28,7 +28,7 @@ def stored_form(config: Mapping[str, object]) -> Stored:
     """A config as records hold it: plain JSON, without paths, and with the keys that are newer than it."""
     plain = to_plain(with_defaults(Config, without_logger_objects(to_nested(config))))
     del plain["file"]
-    unstage_absent_terms(plain)
+    legacy.unstage_removed_terms(plain)
     if plain["pretrained"] is not None:
         plain["pretrained"] = portable_source(plain["pretrained"])
     plain["loss"] = {
@@ -53,14 +53,7 @@ class Weights:
 
     @classmethod
     def from_stored(cls, stored: Stored) -> Self:
-        earlier = stored.get("earlier") or stored.get("from", ())  # "from" in format 1.
-        return cls(
-            stored["target"],
-            stored["source"],
-            stored.get("sha256"),
-            stored.get("step"),
-            tuple(map(cls.from_stored, earlier)),
-        )
+        return cls(**stored | {"earlier": tuple(map(cls.from_stored, stored["earlier"]))})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +69,7 @@ class Extension:
 
 @dataclasses.dataclass(frozen=True)
 class RunRecord:
-    config: Stored  # As it was written. `settings` is the same, typed.
+    config: Stored  # As the user wrote it, in `stored_form`.
     classes: tuple[str, ...]
     positive: int | None
     preprocessing: Stored
@@ -94,11 +87,11 @@ class RunRecord:
     extensions: tuple[Extension, ...] = ()
     checkpointed: bool = False  # Whether checkpoints/latest has ever been written.
     pruned: bool = False
-    format_version: int = FORMAT_VERSION  # Of the file that it was read from.
+    format_version: int = FORMAT_VERSION  # The format of the file that it was read from.
 
     @functools.cached_property
     def settings(self) -> Config:
-        """A key that held code now holds "python:" and the code's name."""
+        """The config, typed. A key that held code now holds "python:" and the code's name."""
         return Config.draft(to_nested(self.config))
 
     @property
@@ -111,14 +104,16 @@ class RunRecord:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """Any released format. The file stays as it is until the run is next written."""
+        """The record in a file of any released format. The file stays as it is until the run is next written."""
         stored = read_stored(path, "a run's record")
         with reading(path):
+            if stored["format_version"] == 1:
+                stored = legacy.upgrade_record(stored)
             typed: Stored = {
                 "config": stored_form(stored["config"]),
                 "classes": tuple(stored["classes"]),
                 "pretrained": tuple(map(Weights.from_stored, stored["pretrained"])),
-                "extensions": tuple(Extension(**entry) for entry in stored.get("extensions", ())),
+                "extensions": tuple(Extension(**entry) for entry in stored["extensions"]),
             }
             return cls(**stored | typed)
 

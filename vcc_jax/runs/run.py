@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import json
 import shutil
 from collections.abc import Callable
@@ -12,21 +11,20 @@ from typing import TypeVar
 
 from vcc_jax.errors import UserError, machine_fault
 from vcc_jax.files import local_path
+from vcc_jax.hashing import json_digest
 from vcc_jax.locks import locked
 from vcc_jax.runs.formats import FORMAT_VERSION, Stored, check_version, reading
 from vcc_jax.runs.record import RunRecord
 
 T = TypeVar("T")
 
-
-def _checksum(notes: Stored) -> str:
-    return hashlib.sha256(json.dumps(notes, sort_keys=True).encode()).hexdigest()
+STOPPED_EARLY = "stopped_early"  # True in the last line of the log, if `train.patience` ended the run.
 
 
 def sealed(notes: Stored) -> Stored:
-    """The notes as they are stored: with the format's version and a checksum of their own."""
+    """A checkpoint's metadata as it is stored: with the format's version and a checksum of its own."""
     versioned = notes | {"format_version": FORMAT_VERSION}
-    return versioned | {"notes_checksum": _checksum(versioned)}
+    return versioned | {"notes_checksum": json_digest(versioned)}
 
 
 def notes_of(checkpoint: Path) -> Stored:
@@ -34,19 +32,19 @@ def notes_of(checkpoint: Path) -> Stored:
     check_version(notes, checkpoint, "a checkpoint")
     expected = notes.pop("notes_checksum", None)
     predates_checksums = notes["format_version"] == 1 and expected is None
-    if not predates_checksums and expected != _checksum(notes):
+    if not predates_checksums and expected != json_digest(notes):
         raise ValueError("its notes do not match their checksum")
     return notes
 
 
 def newest_in(slot: Path) -> Path | None:
-    """A checkpoint's folder is given a number as its name only once it is whole."""
+    """The newest checkpoint in a folder such as checkpoints/best. Only a whole one has a number as its name."""
     numbered = (path for path in slot.glob("*") if path.name.isdecimal())
     return max(numbered, key=lambda path: int(path.name), default=None)
 
 
 def read_newest(slot: Path, read: Callable[[Path], T]) -> T | None:
-    """Applies `read` to the slot's checkpoint, again if training replaces it meanwhile. None if it is empty."""
+    """The result of `read` on the folder's checkpoint, or None. It reads again if training replaces it meanwhile."""
     while (path := newest_in(slot)) is not None:
         try:
             return read(path)
@@ -63,16 +61,13 @@ def read_newest(slot: Path, read: Callable[[Path], T]) -> T | None:
 
 
 def read_notes(slot: Path) -> Stored | None:
-    """What was saved beside the weights, such as "step" and, from format 2 on, their "checksum"."""
+    """The metadata of a folder's checkpoint, such as "step" and, from format 2 on, their "checksum"."""
     return read_newest(slot, notes_of)
-
-
-STOPPED_EARLY = "stopped_early"  # True in the last line of the log, if `train.patience` ended the run.
 
 
 @dataclasses.dataclass
 class Run:
-    """It stands for its path wherever a path is expected."""
+    """A run's folder. It can be given wherever a path is expected."""
 
     path: Path
 
@@ -104,6 +99,10 @@ class Run:
         record.write(self.info_file)
         self.__dict__.pop("record", None)
 
+    def saved_step(self, checkpoint: str) -> int | None:
+        """The step of the checkpoint "best" or "latest", if there is one."""
+        return (read_notes(self.checkpoints / checkpoint) or {}).get("step")
+
     def metrics(self) -> list[Stored]:
         """The lines of metrics.jsonl, less a last one that a crash cut short."""
         content = self.metrics_file.read_bytes() if self.metrics_file.exists() else b""
@@ -120,7 +119,7 @@ class Run:
         return lines[-1]["step"] if lines and lines[-1].get(STOPPED_EARLY) else None
 
     def has_started(self) -> bool:
-        """Whether it holds any result."""
+        """Whether the folder holds a checkpoint or a line of the log."""
         return any(self.checkpoints.glob("*/*")) or (
             self.metrics_file.exists() and self.metrics_file.stat().st_size > 0
         )
@@ -131,5 +130,5 @@ class Run:
         shutil.rmtree(self.latest if keep_best else self.checkpoints, ignore_errors=True)
 
     def writing(self) -> contextlib.AbstractContextManager[None]:
-        """Keeps other writers out."""
+        """The lock that keeps other writers out of the folder."""
         return locked(self.path / ".lock", f"Another process is writing {self.path}.")

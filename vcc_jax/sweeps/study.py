@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from vcc_jax.errors import UserError, choose
 from vcc_jax.resolution.loading import CONFIGS, ConfigSource, find_file, list_configs
-from vcc_jax.user_code.bundle import blame, run_file
+from vcc_jax.user_code.blame import blaming
+from vcc_jax.user_code.bundle import run_file
 
 if TYPE_CHECKING:
     from vcc_jax.evaluation.comparison.results import Comparison
@@ -97,7 +98,8 @@ def load_study(source: StudySource) -> tuple[Study, Path]:
     module = run_file(path)
     if not hasattr(module, "get_study"):
         raise UserError(f"{path} has no get_study().")
-    study = blame(path, module.get_study)
+    with blaming(path):
+        study = module.get_study()
     if not isinstance(study, Study):
         raise UserError(f"{path}: get_study() must return a vcc_jax.Study, not {type(study).__name__}.")
     description = study.description or inspect.getdoc(module) or ""

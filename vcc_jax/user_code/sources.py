@@ -32,12 +32,12 @@ class Source:
 
     @property
     def relative_path(self) -> str:
-        """Its place below the folder that it is imported from."""
+        """The file's path below `folder`."""
         return self.name.replace(".", "/") + ("/__init__.py" if self.is_package else ".py")
 
     @property
     def folder(self) -> Path:
-        """The folder that it is imported from."""
+        """The folder from which the module is imported."""
         return self.path.parents[self.relative_path.count("/")]
 
 
@@ -76,7 +76,7 @@ def _only_configures(node: ast.stmt) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def syntax_of(text: bytes, whole: bool) -> ast.Module:
-    """Unless `whole`, without the parts that only make a config: the config itself says what they did."""
+    """A module's syntax tree. Unless `whole`, it lacks the parts that only make a config, such as `get_config`."""
     try:
         nodes = ast.parse(text).body
     except (SyntaxError, ValueError):  # Importing it reports the mistake, with its line.
@@ -85,7 +85,7 @@ def syntax_of(text: bytes, whole: bool) -> ast.Module:
 
 
 def _imported_names(source: Source, whole: bool) -> Iterator[str]:
-    """Every name that may be a module which it needs. Importing a module imports its package first."""
+    """The names that may be modules which the source needs. Importing a module imports its package first."""
     parts = source.name.split(".")
     package = parts if source.is_package else parts[:-1]
     names = [".".join(package)]

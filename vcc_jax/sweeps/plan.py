@@ -110,6 +110,8 @@ class Plan:
         _check_study(self.study, request)
         self.arms = choose_arms(self.study, request.only, [*request.skip, *request.left_out])
         names = list(self.arms)
+        # A config file runs once, so that its methods hold the same functions and share their traces.
+        self._read_config = functools.cache(get_config)
         self.methods = {name: self._resolve(name, arm.variant) for name, arm in self.arms.items()}
         self.published = request.published or self.study.published
         _check_published(self.study, self.published)
@@ -159,9 +161,9 @@ class Plan:
 
     def _resolve(self, name: str, variant: Variant) -> SweepMethod:
         request, source = self.request, variant.config
-        if isinstance(source, str | Path) and Path(source).suffix == ".py":
-            source = self._home / source
         with naming_method(name):
+            if isinstance(source, str | Path) and Path(source).suffix == ".py":
+                source = self._read_config(self._home / source)
             config = get_config(source, variant.overrides)
             if request.small:  # What sets the variant apart stays.
                 small = {

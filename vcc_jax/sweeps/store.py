@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import json
-import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,6 +15,7 @@ from vcc_jax.files import portable_source, without_folders, write_csv, write_jso
 from vcc_jax.locks import locked
 from vcc_jax.runs.formats import FORMAT_VERSION, Stored, read_stored, reading, write_stored
 from vcc_jax.runs.identity import changed_settings
+from vcc_jax.runs.legacy import upgrade_sweep
 from vcc_jax.runs.record import stored_form
 from vcc_jax.runs.run import Run
 from vcc_jax.training.monitor import Monitor
@@ -94,8 +94,6 @@ class TrialRow(_Identity, TrialState):
 _ADVICE = (
     "Restore it from a copy, or run the sweep into another --out. Its trials, in runs/, still open as runs."
 )
-_FORMAT_1_CHOICE = re.compile(r"vary .*|the order of vary|metric|seeds|budget")
-_FORMAT_1_CODE = re.compile(r"(python:.*) \([0-9a-f]{8}\)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,30 +115,6 @@ class Definition:
         return changed_settings(self.config, new.config, ignoring=["seed", *varied]) + [
             f"{key} was {show_value(was)} and is now {show_value(now)}" for key, (was, now) in choices.items()
         ]
-
-    @classmethod
-    def from_format_1(cls, flat: Stored) -> Self:
-        """Format 1 has the config's keys and the choice's side by side."""
-        config: Stored = {"loss": {}}
-        choice: Stored = {}
-        for key, value in flat.items():
-            if _FORMAT_1_CHOICE.fullmatch(key):
-                choice[key] = portable(_without_fingerprints(value))
-                continue
-            *groups, name = key.split(".")
-            place = config
-            for group in groups:
-                place = place.setdefault(group, {})
-            place[name] = _without_fingerprints(value)
-        return cls(stored_form(config), choice)
-
-
-def _without_fingerprints(value: object) -> object:
-    """The trials' own records tell whether the code has changed."""
-    if isinstance(value, list):
-        return [_without_fingerprints(item) for item in value]
-    code = _FORMAT_1_CODE.fullmatch(value) if isinstance(value, str) else None
-    return code[1] if code else value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,9 +145,11 @@ class SweepRecord:
         """The record in any released format. The file stays as it is until the sweep is next launched."""
         stored = read_stored(path, "a sweep's record", _ADVICE)
         with reading(path, _ADVICE):
+            if stored["format_version"] == 1:
+                stored = upgrade_sweep(stored)
             definitions = {
-                name: Definition.from_format_1(own) if stored["format_version"] == 1 else Definition(**own)
-                for name, own in stored["definitions"].items()
+                name: Definition(stored_form(entry["config"]), portable(entry["choice"]))
+                for name, entry in stored["definitions"].items()
             }
             trials = [
                 {key: trial[key] for key in ("name", "method", "setting", "seed", "fold")}
@@ -182,9 +158,7 @@ class SweepRecord:
             ]
             overrides = portable(stored["overrides"])
             typed: Stored = {"definitions": definitions, "trials": trials, "overrides": overrides}
-            # Format 1 does not record --keep-checkpoints, so nothing is deleted from it.
-            defaults = {"higher_is_better": stored["metric"] != "loss", "keep_checkpoints": True}
-            return cls(**defaults | stored | typed)
+            return cls(**stored | typed)
 
     def write(self, path: Path) -> None:
         write_stored(path, dataclasses.asdict(self))

@@ -82,6 +82,8 @@ class RunRecord:
     appearance: Stored | None = None  # Coarse statistics of the training images.
     domains: int = 1
     categories: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    # The digests of what the user's code computed when it was traced, for each setup that the run has trained under.
+    traced: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
     first_steps: int = 0  # The length that the stages' starts were worked out from.
     steps: int = 0
     extensions: tuple[Extension, ...] = ()

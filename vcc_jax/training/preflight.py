@@ -3,6 +3,7 @@
 import functools
 import logging
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -16,12 +17,14 @@ from vcc_jax.cases.catalogue import read_catalogue
 from vcc_jax.configuration.keys import holds_code
 from vcc_jax.configuration.schema import Config, TrainConfig
 from vcc_jax.errors import UserError, suggest
+from vcc_jax.hashing import value_digest
 from vcc_jax.layers.context import Context
 from vcc_jax.models.registry import check_fields, fields_of
 from vcc_jax.records.sources import Data, Opened, data_folder
 from vcc_jax.runtime.compilation import Signature, traced_once
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.terms import bind_term
+from vcc_jax.runtime.trace_digests import trace_digests
 from vcc_jax.tasks.choice import task_type
 from vcc_jax.training.data import TrainData, find_sampler, prepare
 from vcc_jax.training.loggers.registry import check_loggers
@@ -45,7 +48,7 @@ from vcc_jax.training.schedule import (
 from vcc_jax.training.stage_step import StageStep
 from vcc_jax.training.train_step import Params, TrainStep, split_params
 from vcc_jax.training.validation import score_predictions
-from vcc_jax.user_code.bundle import blaming, place_of
+from vcc_jax.user_code.blame import blaming, place_of
 
 log = logging.getLogger(__name__)
 
@@ -124,15 +127,20 @@ def _check_outputs(outputs: object, method: Method, rows: int) -> None:
         )
 
 
+class StageTrace(NamedTuple):
+    digests: dict[str, str]  # Of the terms and a user's optimiser, by their keys.
+    traced_options: str  # Which options of the terms and augmentations were arguments of the step.
+
+
 @traced_once  # The trials of a sweep share their program.
-def _trace(program: TrainStep, variable_shapes: Signature, arg_shapes: Signature) -> None:
+def _trace(program: TrainStep, variable_shapes: Signature, arg_shapes: Signature) -> StageTrace:
     """Goes through a stage's augmentations, model, terms and optimiser with shapes only."""
     variables, args = variable_shapes.abstract_values(), arg_shapes.abstract_values()
-    size = program.microbatch_size
-    one = program.method.blank_examples(1) | {"position": np.zeros(1, np.uint32)}
-    examples = jax.tree.map(lambda array: jax.ShapeDtypeStruct((size, *array.shape[1:]), array.dtype), one)
     trained, frozen = split_params(variables["params"], program.freeze)
-    jax.eval_shape(program.forward, trained | frozen, variables["batch_stats"], examples, args)
+    values, _ = trace_digests(
+        program.forward, trained | frozen, variables["batch_stats"], program.abstract_examples(), args
+    )
+    digests = {term.key: value_digest(values[f"loss/{term.name}"]) for term in program.terms.all}
 
     def update(hyperparams: OptimizerHyperparams, params: Params) -> object:
         optimizer = build_optimizer(program.optimizer, hyperparams)
@@ -140,7 +148,9 @@ def _trace(program: TrainStep, variable_shapes: Signature, arg_shapes: Signature
 
     if callable(program.optimizer):
         with blaming("train.optimizer", program.optimizer):
-            jax.eval_shape(update, args.hyperparams.optimizer, trained)
+            updates = trace_digests(update, args.hyperparams.optimizer, trained)
+        digests["train.optimizer"] = value_digest(jax.tree.leaves(updates))
+    return StageTrace(digests, str(jax.tree.structure(args.options)))
 
 
 @traced_once
@@ -159,7 +169,7 @@ def _checked_shapes(method: Method) -> Variables:
     return variables
 
 
-def _check_stage(schedule: Schedule, method: Method, stage: Stage) -> None:
+def _check_stage(schedule: Schedule, method: Method, stage: Stage) -> StageTrace:
     if not stage.terms:
         raise UserError("It has no loss term.")
     with method.numerics():
@@ -173,8 +183,9 @@ def _check_stage(schedule: Schedule, method: Method, stage: Stage) -> None:
             )
     with method.numerics():
         args = Signature.of(step.args(stage.start))
-        _trace(step.program, Signature.of(variables), args)
+        trace = _trace(step.program, Signature.of(variables), args)
     check_parts(schedule.config.train.rate_factors, flatten_dict(variables["params"], sep="/"))
+    return trace
 
 
 def _has_own_parts(config: Config) -> bool:
@@ -184,19 +195,21 @@ def _has_own_parts(config: Config) -> bool:
     return bool(holds_code(own_code) or config.augment.further or config.train.rate_factors)
 
 
-def check_stages(schedule: Schedule, method: Method) -> None:
-    """Traces each stage, if the config has several or holds the user's code."""
+def check_stages(schedule: Schedule, method: Method) -> list[StageTrace]:
+    """The trace of each stage, if the config has several or holds the user's code."""
     stages = schedule.stages()  # It refuses a stage without steps.
     if not (schedule.config.stages or _has_own_parts(schedule.config)):
-        return
+        return []
+    traces = []
     for stage in stages:
         try:
             with blaming("the model", type(method.model)):
-                with_readable_options(functools.partial(_check_stage, schedule, method, stage))
+                traces.append(with_readable_options(functools.partial(_check_stage, schedule, method, stage)))
         except UserError as error:
             if not schedule.config.stages:
                 raise
             raise UserError(f"Stage {stage.name}: {error}") from error
+    return traces
 
 
 def _count_classes(config: Config, data: Path) -> int | None:

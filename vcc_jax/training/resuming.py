@@ -21,6 +21,7 @@ from vcc_jax.runtime.run_files import describe, write_summary
 from vcc_jax.tables import column_key
 from vcc_jax.training.data import TrainData
 from vcc_jax.training.schedule import Schedule
+from vcc_jax.training.traced_code import TracedCode
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,6 +116,7 @@ def write_launch(
     summary: DatasetStats,
     pretrained: tuple[Weights, ...],
     parent: Run | None,
+    traced: TracedCode | None,
 ) -> None:
     """Writes the files that describe the run. `parent` is the run whose weights this one starts from."""
     dataset, started = data.dataset, run.has_started()
@@ -130,6 +132,7 @@ def write_launch(
         appearance=appearance or describe_appearance(dataset),
         domains=data.domains,
         categories=categories,
+        traced=(run.record.traced if started else {}) | ({traced.setup: traced.digests} if traced else {}),
         first_steps=point.schedule.first_steps,
         steps=point.schedule.steps,
         extensions=point.extensions,

@@ -26,6 +26,7 @@ from vcc_jax.training import resuming
 from vcc_jax.training.data import TrainData, batches_key
 from vcc_jax.training.preflight import check_config, preflight
 from vcc_jax.training.start import fetch_weights, starting_variables
+from vcc_jax.training.traced_code import TracedCode
 from vcc_jax.training.trainer import OnValidation, RunSpec, Trainer
 from vcc_jax.weights.pretrained import Part
 
@@ -116,8 +117,11 @@ def open_run(
         }
     )
     point = resuming.ResumePoint(data.schedule, saved.step)
+    traced = TracedCode.of(data)
     if started:
         resuming.refuse_changes(run, changed_data(run.record.data or {}, data.fingerprints))
+        if traced:
+            resuming.refuse_changes(run, traced.changes(run.record, data.schedule.steps))
         if resuming.is_finished(run, point):
             if hosts.is_writer():
                 resuming.bring_up_to_date(run, data.dataset.cases, parent)
@@ -136,7 +140,7 @@ def open_run(
     # This also makes every process look at the folder before it changes.
     hosts.require_agreement({"the pretrained weights": [part.sha256 for part in loaded]})
     if hosts.is_writer():
-        resuming.write_launch(run, data, point, stats, loaded, parent)
+        resuming.write_launch(run, data, point, stats, loaded, parent, traced)
     schedule = point.schedule
     length = "1 step" if schedule.steps == 1 else f"{schedule.steps:,} steps"
     log.info(

@@ -20,7 +20,7 @@ import json, os, sys, time
 from pathlib import Path
 import jax, numpy as np
 from vcc_jax.errors import TrainingError, UserError
-from vcc_jax.runtime import hosts, shared_cache
+from vcc_jax.runtime import compilation_cache, hosts
 from vcc_jax.runtime.devices import AXIS, select_devices
 
 address, rank, late = sys.argv[1], int(sys.argv[2]), float(sys.argv[3])
@@ -43,7 +43,7 @@ except UserError as error:
 # One path, which leads to another folder in each process.
 os.chdir(sys.argv[4])
 jax.config.update("jax_compilation_cache_dir", "compiled")
-shared_cache.drop_unshared_cache.__wrapped__()
+compilation_cache.drop_unshared_cache.__wrapped__()
 seen["unshared"] = jax.config.jax_enable_compilation_cache
 
 if rank == 0:

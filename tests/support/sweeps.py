@@ -56,7 +56,7 @@ class Trivial:
             ),
             (checks.Inputs, "fingerprints", lambda inputs: dict.fromkeys(inputs._plan.methods, labels)),
             (worker, "select_devices", self.select_devices),
-            (worker, "uses_cpu_kernels", lambda: True),
+            (worker, "on_cpu", lambda: True),
             (worker, "train_many", self.train_many),
             (worker, "_best_scores", lambda run: json.loads((run.path / "scores.json").read_text())),
             (

@@ -69,7 +69,7 @@ def test_a_best_checkpoint_that_fails_stops_the_run_where_resuming_makes_it_agai
 
 @pytest.mark.parametrize("on_cpu", [True, False])
 def test_a_state_that_is_not_finite_is_never_saved(tmp_path, monkeypatch, on_cpu):
-    monkeypatch.setattr(saving, "uses_cpu_kernels", lambda: on_cpu)
+    monkeypatch.setattr(saving, "on_cpu", lambda: on_cpu)
     state = State({"kernel": jax.numpy.array([1.0, np.inf])}, {"mean": np.zeros(2)}, ())
     with pytest.raises(TrainingError, match="not finite at step 3"):
         saving.Saver(Run(tmp_path), LOSS).save_latest(state, 3, RunningMeans())

@@ -43,7 +43,7 @@ def alone(tmp_path_factory):
 def form(request, monkeypatch):
     if request.param == "vmap":
         for module in (packs, saving):
-            monkeypatch.setattr(module, "uses_cpu_kernels", lambda: False)
+            monkeypatch.setattr(module, "on_cpu", lambda: False)
 
 
 @pytest.fixture

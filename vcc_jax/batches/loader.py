@@ -18,6 +18,7 @@ from vcc_jax.batches.examples import DeviceExamples, Example, Loader, stack
 from vcc_jax.batches.inputs import CaseExamples
 from vcc_jax.batches.pool import shared_pool
 from vcc_jax.batches.sampler import BatchIndices, BatchSampler, Slots, load_rows
+from vcc_jax.ops.platform import on_cpu
 from vcc_jax.parallel import usable_cores
 from vcc_jax.records.dataset import Dataset
 
@@ -73,7 +74,7 @@ class Machine(NamedTuple):
     @classmethod
     def of(cls, device: jax.Device) -> "Machine":
         memory = (device.memory_stats() or {}).get("bytes_limit", 0)
-        return cls(device.platform != "cpu", MEMORY_SHARE * memory, usable_cores())
+        return cls(not on_cpu(), MEMORY_SHARE * memory, usable_cores())
 
     @property
     def workers(self) -> int:

@@ -18,6 +18,7 @@ from jaxtyping import Int
 
 from vcc_jax.batches.examples import DeviceExamples, Example
 from vcc_jax.errors import UserError
+from vcc_jax.ops.platform import on_cpu
 from vcc_jax.parallel import usable_cores
 from vcc_jax.runtime import hosts
 from vcc_jax.runtime.compilation_cache import drop_unshared_cache, use_compilation_cache
@@ -57,7 +58,7 @@ def scratch_bytes(compiled: jax.stages.Compiled) -> int:
 
 
 def total_bytes(compiled: jax.stages.Compiled) -> int:
-    """With its arguments."""
+    """What a call needs on one device, with its arguments."""
     found = compiled.memory_analysis()
     assert found is not None, "XLA knows the memory of a compiled program"
     return found.argument_size_in_bytes + scratch_bytes(compiled)
@@ -90,12 +91,8 @@ class Devices:
         return [place for place, device in enumerate(self.all) if device.process_index == jax.process_index()]
 
     @property
-    def are_cpus(self) -> bool:
-        return self.all[0].platform == "cpu"
-
-    @property
     def are_virtual(self) -> bool:
-        return self.are_cpus and len(self.local) > 1
+        return on_cpu() and len(self.local) > 1
 
     def describe(self) -> str:
         count, first = len(self.all), self.all[0]
@@ -171,14 +168,14 @@ def select_devices(count: int | None = None) -> Devices:
     local = jax.local_devices()
     if count is not None and count > len(local):
         message = f"{count} devices were asked for, but there are {len(local)}."
-        if local[0].platform == "cpu":
+        if on_cpu():
             message += " Virtual CPU devices must be asked for before JAX's first computation."
         raise UserError(message)
     use_compilation_cache()
     hosts.require_agreement({"the number of devices": count or len(local)})
     groups = (jax.local_devices(process_index=index)[:count] for index in range(jax.process_count()))
     devices = Devices(tuple(device for group in groups for device in group))
-    if devices.are_cpus:
+    if on_cpu():
         trim_after_compiling()
     if jax.process_count() > 1:
         drop_unshared_cache()

@@ -18,9 +18,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-from jax._src.distributed import global_state  # JAX has no public way to the store. Orbax takes this one too.
 
+from vcc_jax.cli.huge_pages import given_gpus
 from vcc_jax.errors import TrainingError, UserError, some
+from vcc_jax.ops.platform import on_cpu
 
 
 def _count(variable: str) -> int:
@@ -30,10 +31,8 @@ def _count(variable: str) -> int:
 
 
 def _visible_gpus() -> int:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is not None:
-        return len([name for name in visible.split(",") if name not in ("", "-1", "NoDevFiles")])
-    return _count("SLURM_GPUS_ON_NODE")
+    given = given_gpus()
+    return _count("SLURM_GPUS_ON_NODE") if given is None else len(given)
 
 
 def _tasks_on_node() -> int:
@@ -66,7 +65,7 @@ def refuse_idle_gpus(asked: int | None) -> None:
     if not _expects_gpus():
         return
     gpus, local = _visible_gpus(), jax.local_devices()
-    if local[0].platform == "cpu":
+    if on_cpu():
         raise UserError(
             f"This job has {gpus} GPU(s), but JAX sees only the CPU. Install the GPU build with "
             '`pip install ".[cuda]"`, or ".[cuda12]" for a V100, an older card or a driver before 580. '
@@ -140,16 +139,23 @@ def is_writer() -> bool:
     return jax.process_index() == 0
 
 
+def _distributed() -> Any:
+    from jax._src.distributed import (
+        global_state,  # JAX has no public way to its store. Orbax takes this one too.
+    )
+
+    return global_state
+
+
 def _announce_exit() -> None:
-    if global_state.client is not None:
+    if _distributed().client is not None:
         with contextlib.suppress(jax.errors.JaxRuntimeError):
-            global_state.client.key_value_set(f"vcc/ended/{global_state.process_id}", "yes")
+            _distributed().client.key_value_set(f"vcc/ended/{_distributed().process_id}", "yes")
 
 
 def _read(key: str, wait_ms: int) -> str | None:
-    assert global_state.client is not None
     try:
-        return global_state.client.blocking_key_value_get(key, wait_ms)
+        return _distributed().client.blocking_key_value_get(key, wait_ms)
     except jax.errors.JaxRuntimeError as error:
         if "DEADLINE_EXCEEDED" not in str(error):
             raise
@@ -169,8 +175,7 @@ def gather(value: object) -> list[Any]:
     """Each process's value, which JSON must be able to hold. It returns once all have called it."""
     if jax.process_count() == 1:
         return [value]
-    store, turn, own = global_state.client, next(_turns), jax.process_index()
-    assert store is not None, "several processes always have a store"
+    store, turn, own = _distributed().client, next(_turns), jax.process_index()
     store.key_value_set(f"vcc/{turn}/{own}", json.dumps(value))
     values = [json.loads(_value_of(process, turn)) for process in range(jax.process_count())]
     if turn:

@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from vcc_jax.cli.huge_pages import visible_gpus
 from vcc_jax.errors import Interrupted, UserError, choose
 from vcc_jax.files import local_path
 from vcc_jax.records.dataset import open_dataset
@@ -20,7 +21,7 @@ from vcc_jax.sweeps import checks
 from vcc_jax.sweeps import slurm as cluster
 from vcc_jax.sweeps.faults import stopping_on_faults
 from vcc_jax.sweeps.finalize import finalize
-from vcc_jax.sweeps.local import MAX_WORKERS, STOPPED, Processes, share_out, visible_gpus
+from vcc_jax.sweeps.local import MAX_WORKERS, STOPPED, Processes, share_out
 from vcc_jax.sweeps.plan import Plan, Request
 from vcc_jax.sweeps.results import SweepResults, read_sweep
 from vcc_jax.sweeps.store import ENDED, Folder, SweepRecord, count_states, portable, setting_of

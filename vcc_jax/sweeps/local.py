@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import logging
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from collections.abc import Mapping
 
 import cloudpickle
 
+from vcc_jax.cli.huge_pages import visible_gpus
 from vcc_jax.errors import Interrupted, TrainingError, UserError
 from vcc_jax.sweeps import faults
 from vcc_jax.sweeps.child import REFUSED
@@ -40,19 +40,6 @@ class Place:
 
     environment: dict[str, str] = dataclasses.field(default_factory=dict)
     cores: tuple[int, ...] = ()
-
-
-def visible_gpus() -> list[str]:
-    if os.environ.get("JAX_PLATFORMS") == "cpu":
-        return []
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [name for name in visible.split(",") if name not in ("", "-1", "NoDevFiles")]
-    if not shutil.which("nvidia-smi"):
-        return []
-    found = subprocess.run(
-        ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True
-    )
-    return found.stdout.split() if found.returncode == 0 else []
 
 
 def share_out(workers: int | None, devices: int | None) -> list[Place]:

@@ -294,7 +294,7 @@ def _best(rows: Sequence[TrialRow], monitor: Monitor) -> str | None:
             name = f"{finished[0]['method']} {show_setting(finished[0]['values'])}".strip()
             partial = "" if len(finished) == len(trials) else f" in {len(finished)} of {len(trials)} runs"
             text = f"{name}, with validation {monitor.name} {format_number(mean)}{partial}"
-            candidates.append((not partial, monitor.merit({monitor.name: mean}), text))
+            candidates.append((not partial, monitor.signed_score({monitor.name: mean}), text))
     return max(candidates)[-1] if candidates else None
 
 

@@ -79,7 +79,7 @@ class Search:
         if self._folder.state(trials[-1].name)["state"] not in ENDED:
             return False
         first, outcome = self._folder.state(trials[0].name), Outcome.read(self._folder, trials)
-        value = self._plan.monitor.merit(outcome.scores) if outcome else None
+        value = self._plan.monitor.signed_score(outcome.scores) if outcome else None
         # TPE ignores failures, and would keep proposing a rate that diverges. It avoids what was pruned.
         curve = first["curve"] if outcome or first["state"] == "pruned" else []
         told = optuna.trial.create_trial(

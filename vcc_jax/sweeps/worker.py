@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Self, Unpack
 from vcc_jax.errors import TrainingError, UserError
 from vcc_jax.evaluation.display import format_number
 from vcc_jax.files import without_folders, write_atomically
-from vcc_jax.ops.platform import uses_cpu_kernels
+from vcc_jax.ops.platform import on_cpu
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.runtime.compilation import reusing_traces
@@ -183,7 +183,7 @@ class Worker:
         free = [
             trial for trial in filter(self._is_open, later) if self.folder.is_free(trial.name, self.number)
         ]
-        others = packing.pack_with(first, free, self._pack_key, uses_cpu_kernels()) if free else []
+        others = packing.pack_with(first, free, self._pack_key, on_cpu()) if free else []
         return [first, *filter(self._claim, others)]
 
     def _find_pack_key(self, trial: Trial) -> PackKey:
@@ -267,7 +267,7 @@ class Worker:
         prefix, curve = "validation/", []
         for line in run.metrics():
             if scores := {key.removeprefix(prefix): line[key] for key in line if key.startswith(prefix)}:
-                curve.append(self.plan.monitor.merit(scores))
+                curve.append(self.plan.monitor.signed_score(scores))
         return curve
 
     def _end(self, trial: Trial, error: Exception | None, seconds: float, was_resumed: bool) -> None:

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from vcc_jax.errors import TrainingError, UserError, machine_fault
 from vcc_jax.files import write_atomically
+from vcc_jax.ops.platform import on_cpu
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime import hosts
 from vcc_jax.runtime.checkpoint_metadata import RunningMeans
@@ -153,7 +154,7 @@ class Progress:
             self._open_bar()
             return
         # A CPU's steps are slow. With only one queued ahead, Ctrl-C need not wait for many.
-        if jax.default_backend() == "cpu":
+        if on_cpu():
             jax.block_until_ready(previous)
         self.speed.count_step()
         self._bar.update()

@@ -15,7 +15,7 @@ ATTENTION_CC = "attention_cc"
 
 
 def _task_metrics(config: Config) -> tuple[str, ...]:
-    """Only the names of findings go into those of metrics, and the config has them."""
+    """The names of the task's metrics. They need no data, since the config names any findings."""
     return choose_task(config.data, config.data.label_columns).metric_names
 
 
@@ -28,14 +28,14 @@ class Monitor:
 
     @classmethod
     def of(cls, name: str | None, config: Config) -> Self:
-        """Without a name, the task's main score."""
+        """The named score, or else the task's main one."""
         name = name or task_type(config.data).default_metric
         if name in config.metrics:
             return cls(name, config.metrics[name].higher_is_better)
         return cls(name, name.partition("/")[0] not in ("loss", *LOWER_IS_BETTER))
 
-    def merit(self, scores: Scores) -> float:
-        """Higher is better. The loss stands in for a score that is undefined."""
+    def signed_score(self, scores: Scores) -> float:
+        """The score with the sign that makes higher better. The loss stands in for a score that is undefined."""
         if (score := scores.get(self.name)) is not None:
             return score if self.higher_is_better else -score
         loss = scores["loss"]
@@ -43,8 +43,12 @@ class Monitor:
         return -loss
 
     def rank(self, scores: Scores) -> tuple[bool, float, float]:
-        """Any score beats none, and the loss settles ties. Rounding keeps a mean's last bit from doing so."""
-        return scores.get(self.name) is not None, round(self.merit(scores), 12), LOSS.merit(scores)
+        """A key to sort by. Any score beats none, and the loss settles ties. Rounding keeps a last bit from doing so."""
+        return (
+            scores.get(self.name) is not None,
+            round(self.signed_score(scores), 12),
+            LOSS.signed_score(scores),
+        )
 
 
 LOSS = Monitor("loss", higher_is_better=False)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from vcc_jax.errors import TrainingError
-from vcc_jax.ops.platform import uses_cpu_kernels
+from vcc_jax.ops.platform import on_cpu
 from vcc_jax.runs.evaluations import tidy_evaluations
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime import hosts
@@ -44,8 +44,8 @@ def _finite_on_device(arrays: list[jax.Array]) -> jax.Array:
 def _is_finite(tree: object) -> bool:
     """Whether all arrays are finite. Those of a CPU are in NumPy's reach, which needs no compilation."""
     leaves = jax.tree.leaves(tree)
-    on_device = [leaf for leaf in leaves if isinstance(leaf, jax.Array) and not uses_cpu_kernels()]
-    on_host = [leaf for leaf in leaves if not isinstance(leaf, jax.Array) or uses_cpu_kernels()]
+    on_device = [leaf for leaf in leaves if isinstance(leaf, jax.Array) and not on_cpu()]
+    on_host = [leaf for leaf in leaves if not isinstance(leaf, jax.Array) or on_cpu()]
     is_finite = all(np.isfinite(leaf).all() for leaf in on_host)
     return is_finite and (not on_device or bool(_finite_on_device(on_device)))
 

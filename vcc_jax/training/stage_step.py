@@ -13,7 +13,7 @@ from vcc_jax.batches.augment import bind_augmentations
 from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.batches.examples import DeviceExamples, blank_summary
 from vcc_jax.configuration.keys import holds_code
-from vcc_jax.ops.platform import uses_cpu_kernels
+from vcc_jax.ops.platform import on_cpu
 from vcc_jax.runs.fingerprints import compilation_key
 from vcc_jax.runtime.compilation import Executable, Signature, traced_once
 from vcc_jax.runtime.devices import AXIS, KEEP_REMAT_BARRIERS, Devices
@@ -130,16 +130,14 @@ def pmap_step(
         devices=program.devices.all,
         donate_argnums=0,
     )
-    return Executable(
-        mapped, purpose, KEEP_REMAT_BARRIERS if program.remat and program.devices.are_cpus else None
-    )
+    return Executable(mapped, purpose, KEEP_REMAT_BARRIERS if program.remat and on_cpu() else None)
 
 
 @traced_once
 def fused_step(program: TrainStep, state: Signature) -> tuple[FusedArrays, Executable]:
     """`train_step` for a state whose small arrays are stacked, since an accelerator's host pays for each array."""
     leaves = jax.tree.leaves_with_path(state.abstract_values())
-    fused = FusedArrays([None] * len(leaves)) if uses_cpu_kernels() else FusedArrays.of_state(leaves)
+    fused = FusedArrays([None] * len(leaves)) if on_cpu() else FusedArrays.of_state(leaves)
 
     def train_step(stacked: Leaves, examples: DeviceExamples, args: StepArgs) -> tuple[object, StepReport]:
         new, report = program.train_step(state.structure.unflatten(fused.unstack(stacked)), examples, args)

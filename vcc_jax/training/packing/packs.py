@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from vcc_jax.batches.examples import DeviceExamples
-from vcc_jax.ops.platform import uses_cpu_kernels
+from vcc_jax.ops.platform import on_cpu
 from vcc_jax.runtime.compilation import Executable, Signature, traced_once
 from vcc_jax.runtime.devices import bytes_in, scratch_bytes
 from vcc_jax.training.fusion import FusedArrays
@@ -245,9 +245,9 @@ def make_pack(
     steps: Sequence[StageStep], states: Sequence[State], examples: DeviceExamples, shares_batches: bool
 ) -> Pack:
     """The pack that suits the runs and the hardware. `examples` is any of their batches."""
-    if len(steps) == 1 or (uses_cpu_kernels() and not shares_batches):
+    if len(steps) == 1 or (on_cpu() and not shares_batches):
         return SequentialPack(steps, Signature.of(states[0]))
     batch_differs = [not shares_batches] * len(jax.tree.leaves(examples))
     differs = (*differing(states), *batch_differs, *differing_args(steps))
     arguments = Signature.of((states[0], examples, steps[0].args(steps[0].steps.start)))
-    return (SplitPack if uses_cpu_kernels() else VmapPack)(steps, arguments, differs)
+    return (SplitPack if on_cpu() else VmapPack)(steps, arguments, differs)

@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from vcc_jax.cli.huge_pages import with_huge_pages
+from vcc_jax.hardware import with_huge_pages
 
 # Each model's preset, batch size and PyTorch module.
 MODELS = {"vcc_net": ("vcc_net", 8, "torch_vcc_net"), "dcamil": ("dcamil_dr", 4, "torch_dcamil")}

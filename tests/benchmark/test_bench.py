@@ -14,7 +14,7 @@ from support.tiny import EXAMPLE_DATA, LINEAR, PRESET, TINY, finish, start_vcc
 import vcc_jax
 from vcc_jax.benchmark import measure, workload
 from vcc_jax.benchmark.workload import Workload
-from vcc_jax.cli.huge_pages import with_huge_pages
+from vcc_jax.hardware import with_huge_pages
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import select_devices
 

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from vcc_jax.cli import huge_pages, main
+from vcc_jax import hardware
+from vcc_jax.cli import main
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc has the setting")
 
@@ -73,7 +74,7 @@ def test_no_restart_for_an_accelerator(
     if has_driver:
         (tmp_path / "driver").touch()
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(huge_pages, "_ACCELERATORS", {"made_up_plugin": (tmp_path / "driver",)})
+    monkeypatch.setattr(hardware, "_ACCELERATORS", {"made_up_plugin": (tmp_path / "driver",)})
     monkeypatch.setenv("JAX_PLATFORMS", platforms)
     assert restarts("demo") == expected
 

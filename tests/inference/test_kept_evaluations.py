@@ -23,8 +23,7 @@ from vcc_jax.runs.evaluations import (
 )
 from vcc_jax.runs.predictions import write_predictions
 from vcc_jax.runs.run import Run
-from vcc_jax.runtime.checkpoint_metadata import CheckpointMetadata, ValidationScores
-from vcc_jax.runtime.checkpoints import CheckpointDir
+from vcc_jax.runtime.checkpoints import CheckpointDir, CheckpointMetadata, ValidationScores
 
 FILES = ("predictions.csv", "evaluation.json")
 

@@ -12,8 +12,7 @@ import pytest
 
 from vcc_jax.errors import UserError
 from vcc_jax.runtime import checkpoints
-from vcc_jax.runtime.checkpoint_metadata import CheckpointMetadata, RunningMeans, ValidationScores
-from vcc_jax.runtime.checkpoints import CheckpointDir
+from vcc_jax.runtime.checkpoints import CheckpointDir, CheckpointMetadata, RunningMeans, ValidationScores
 
 SCORES = ValidationScores(auc=None, accuracy=0.5, loss=0.7, threshold=0.4375)
 

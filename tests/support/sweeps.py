@@ -22,7 +22,7 @@ from vcc_jax.runs.evaluations import EvalSpec, ScoredWeights, save_evaluation
 from vcc_jax.runs.predictions import Predictions
 from vcc_jax.runs.record import RunRecord, stored_form
 from vcc_jax.sweeps import checks, finalize, launch, worker
-from vcc_jax.training.packing.keys import PackKey
+from vcc_jax.training.packing.driver import PackKey
 
 BEST_RATE = 1e-3
 

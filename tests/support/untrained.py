@@ -7,8 +7,7 @@ import vcc_jax
 from vcc_jax.layers.basic import Linear
 from vcc_jax.ops.resampling import pool
 from vcc_jax.runs.run import Run
-from vcc_jax.runtime.checkpoint_metadata import CheckpointMetadata
-from vcc_jax.runtime.checkpoints import CheckpointDir
+from vcc_jax.runtime.checkpoints import CheckpointDir, CheckpointMetadata
 from vcc_jax.runtime.method import Method
 from vcc_jax.runtime.run_files import describe
 

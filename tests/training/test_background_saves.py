@@ -9,8 +9,7 @@ from support.tiny import EXAMPLE_DATA, LINEAR, assert_same_training
 import vcc_jax
 from vcc_jax.errors import TrainingError
 from vcc_jax.runs.run import Run
-from vcc_jax.runtime.checkpoint_metadata import RunningMeans
-from vcc_jax.runtime.checkpoints import CheckpointDir
+from vcc_jax.runtime.checkpoints import CheckpointDir, RunningMeans
 from vcc_jax.training import saving
 from vcc_jax.training.monitor import LOSS
 from vcc_jax.training.train_step import State

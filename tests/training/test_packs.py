@@ -17,7 +17,7 @@ from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.training import saving
 from vcc_jax.training.packing import driver, packs
-from vcc_jax.training.packing.keys import PackKey
+from vcc_jax.training.packing.driver import PackKey
 from vcc_jax.training.trainer import RunSpec
 
 GUIDED = Path(__file__).parents[1] / "support" / "guided.py"

@@ -13,9 +13,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vcc_jax.cli.commands import bench, data, inference, results, station, training
-from vcc_jax.cli.huge_pages import restart_with_huge_pages, will_run_on_cpu
 from vcc_jax.cli.options import refuse_urls, take_overrides
 from vcc_jax.errors import Interrupted, TrainingError, UserError, machine_fault
+from vcc_jax.hardware import restart_with_huge_pages, will_run_on_cpu
 from vcc_jax.parallel import collect_garbage_rarely
 
 # In the order of a study, which is also that of the help.

@@ -12,8 +12,7 @@ from vcc_jax.hashing import file_digest
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.record import Weights
 from vcc_jax.runs.run import Run
-from vcc_jax.runtime.checkpoint_metadata import CheckpointMetadata
-from vcc_jax.runtime.checkpoints import CheckpointDir
+from vcc_jax.runtime.checkpoints import CheckpointDir, CheckpointMetadata
 from vcc_jax.runtime.method import Method
 from vcc_jax.runtime.run_files import describe, refuse_foreign_files
 from vcc_jax.tasks.choice import task_type

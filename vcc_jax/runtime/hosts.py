@@ -19,8 +19,8 @@ from typing import Any
 
 import jax
 
-from vcc_jax.cli.huge_pages import given_gpus
 from vcc_jax.errors import TrainingError, UserError, some
+from vcc_jax.hardware import given_gpus
 from vcc_jax.ops.platform import on_cpu
 
 

@@ -10,9 +10,9 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from vcc_jax.cli.huge_pages import visible_gpus
 from vcc_jax.errors import Interrupted, UserError, choose
 from vcc_jax.files import local_path
+from vcc_jax.hardware import visible_gpus
 from vcc_jax.records.dataset import open_dataset
 from vcc_jax.records.sources import Data, data_folder
 from vcc_jax.runtime.compilation import reusing_traces

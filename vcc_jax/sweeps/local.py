@@ -12,8 +12,8 @@ from collections.abc import Mapping
 
 import cloudpickle
 
-from vcc_jax.cli.huge_pages import visible_gpus
 from vcc_jax.errors import Interrupted, TrainingError, UserError
+from vcc_jax.hardware import visible_gpus
 from vcc_jax.sweeps import faults
 from vcc_jax.sweeps.child import REFUSED
 from vcc_jax.sweeps.results import status_line

@@ -25,8 +25,7 @@ from vcc_jax.sweeps.faults import MachineFault, fault_of, stop_for
 from vcc_jax.sweeps.plan import Plan, Request
 from vcc_jax.sweeps.results import BestSettings, show_setting, status_line
 from vcc_jax.sweeps.store import ENDED, Folder, Scores, Trial, TrialState
-from vcc_jax.training.packing.driver import train_many
-from vcc_jax.training.packing.keys import PackKey
+from vcc_jax.training.packing.driver import PackKey, train_many
 from vcc_jax.training.trainer import RunSpec
 from vcc_jax.user_code.bundle import Bundle
 

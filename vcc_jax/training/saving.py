@@ -18,8 +18,7 @@ from vcc_jax.ops.platform import on_cpu
 from vcc_jax.runs.evaluations import tidy_evaluations
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime import hosts
-from vcc_jax.runtime.checkpoint_metadata import CheckpointMetadata, RunningMeans, ValidationScores
-from vcc_jax.runtime.checkpoints import CheckpointDir
+from vcc_jax.runtime.checkpoints import CheckpointDir, CheckpointMetadata, RunningMeans, ValidationScores
 from vcc_jax.runtime.method import Collection, Variables
 from vcc_jax.training.monitor import Monitor
 from vcc_jax.training.train_step import State

@@ -16,8 +16,7 @@ from vcc_jax.runs.identity import changed_data, settings_of
 from vcc_jax.runs.record import Weights
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime import hosts
-from vcc_jax.runtime.checkpoint_metadata import CheckpointMetadata
-from vcc_jax.runtime.checkpoints import CheckpointDir
+from vcc_jax.runtime.checkpoints import CheckpointDir, CheckpointMetadata
 from vcc_jax.runtime.compilation import reusing_traces
 from vcc_jax.runtime.devices import Devices, select_devices
 from vcc_jax.runtime.method import Variables

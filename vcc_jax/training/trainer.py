@@ -19,7 +19,7 @@ from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import Interrupted, TrainingError
 from vcc_jax.runs.run import STOPPED_EARLY, Run
 from vcc_jax.runtime import hosts
-from vcc_jax.runtime.checkpoint_metadata import RunningMeans, ValidationScores
+from vcc_jax.runtime.checkpoints import RunningMeans, ValidationScores
 from vcc_jax.runtime.devices import Devices
 from vcc_jax.runtime.method import Variables
 from vcc_jax.training.data import TrainData

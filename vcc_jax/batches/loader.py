@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple, TypeVar
 
-import grain
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -36,6 +35,8 @@ def prefetched(
     make: Callable[[int], Sent], steps: range, threads: int | None = None
 ) -> Iterator[Iterator[Sent]]:
     """A context with `make(step)` for each step, in order. By default, half the cores have a thread."""
+    import grain  # It is slow to import, and `bench` needs no data library.
+
     threads = threads or min(MAX_THREADS, max(1, usable_cores() // 2))
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads + 1)
     batches = iter(grain.MapDataset.range(steps.start, steps.stop).map(make).to_iter_dataset(options))

@@ -11,11 +11,10 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import grain
 import numpy as np
 from jaxtyping import Int
 
-from vcc_jax.batches.examples import DeviceExamples
+from vcc_jax.batches.examples import DeviceExamples, Loader
 from vcc_jax.batches.inputs import CaseExamples, number_domains
 from vcc_jax.batches.loader import DataLoader
 from vcc_jax.batches.sampler import BatchSampler
@@ -27,7 +26,6 @@ from vcc_jax.records.dataset import Dataset, open_dataset
 from vcc_jax.records.gaze_controls import control_gaze
 from vcc_jax.records.sources import Data
 from vcc_jax.runs.fingerprints import fingerprint
-from vcc_jax.runtime.feature_cache import Loader, with_features
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.scoring.metrics import Labels
 from vcc_jax.training.monitor import Monitor
@@ -46,6 +44,8 @@ _EPOCH, _SUBSET = 1, 2
 
 def shuffle(labels: Labels, seed: int, epoch: int) -> list[int]:
     """Every case once."""
+    import grain  # It is slow to import, and `bench` needs no data library.
+
     count = len(labels)
     endless = grain.MapDataset.range(count).shuffle(seed).repeat()
     return [endless[position] for position in range(epoch * count, (epoch + 1) * count)]
@@ -217,6 +217,10 @@ class TrainData:
         self, split: str, stage: Stage, variables: Variables, examples: Loader | None = None
     ) -> Loader:
         """A split's examples, with the cached features of the parts that the stage freezes."""
+        from vcc_jax.runtime.feature_cache import (
+            with_features,  # It imports TFDS, which `bench` does not need.
+        )
+
         method, cases = self.method.with_model(**stage.model), self.subset.indices(split)
         load = examples or self.examples
         return with_features(load, cases, method, variables, stage.freeze, training=split == "train")

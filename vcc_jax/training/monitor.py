@@ -43,7 +43,7 @@ class Monitor:
         return -loss
 
     def rank(self, scores: Scores) -> tuple[bool, float, float]:
-        """A key to sort by. Any score beats none, and the loss settles ties. Rounding keeps a last bit from doing so."""
+        """A key to sort by: any score beats none, and the loss settles ties, which a last bit must not."""
         return (
             scores.get(self.name) is not None,
             round(self.signed_score(scores), 12),

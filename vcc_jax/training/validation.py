@@ -3,12 +3,12 @@
 import numpy as np
 
 from vcc_jax.batches.batch import DatasetStats
+from vcc_jax.batches.examples import Loader
 from vcc_jax.errors import TrainingError
 from vcc_jax.evaluation.attention import attention_cc
 from vcc_jax.runtime.checkpoints import ValidationScores
 from vcc_jax.runtime.devices import Devices
 from vcc_jax.runtime.eval_step import TERM_SUMS, TermScorer
-from vcc_jax.runtime.feature_cache import Loader
 from vcc_jax.runtime.method import Variables
 from vcc_jax.runtime.terms import Terms
 from vcc_jax.scoring.metrics import Probabilities

@@ -161,6 +161,7 @@ def test_only_commands_with_hosts_are_refused_for_idle_nodes(joined, monkeypatch
     monkeypatch.setenv("SLURM_JOB_NUM_NODES", "2")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setattr(hosts, "_expects_gpus", lambda: True)
+    monkeypatch.setattr(hosts, "on_cpu", lambda: False)
     monkeypatch.setattr(jax, "local_devices", lambda: [SimpleNamespace(platform="gpu")])
     hosts.refuse_idle_gpus(None)  # All that evaluate, predict and explain ask.
     options.join_hosts(argparse.Namespace(hosts=None, devices=1))

@@ -3,7 +3,6 @@
 import csv
 import fcntl
 import functools
-import hashlib
 import io
 import json
 import os
@@ -91,11 +90,6 @@ def lease_file(folder: Path) -> Path:
 @functools.cache
 def lease_until_exit(folder: Path) -> Lease:
     return Lease(folder)
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

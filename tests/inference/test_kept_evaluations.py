@@ -13,7 +13,7 @@ from support.untrained import linear_predictor
 
 import vcc_jax
 from vcc_jax.errors import UserError
-from vcc_jax.runs.aliases import align_ids, gives_away
+from vcc_jax.runs.aliases import align_ids, identifies_patient
 from vcc_jax.runs.evaluations import (
     EvalSpec,
     plain_evaluation,
@@ -200,7 +200,7 @@ def test_a_run_holds_no_patient_id_or_path_and_still_tells_patients_apart(tmp_pa
     ],
 )
 def test_which_ids_give_a_patient_away(case, patient, expected):
-    assert gives_away(case, patient) == expected
+    assert identifies_patient(case, patient) == expected
 
 
 def test_a_confident_model_keeps_its_auc(tmp_path):

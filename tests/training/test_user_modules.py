@@ -12,7 +12,8 @@ from support.tiny import EXAMPLE_DATA, LINEAR
 import vcc_jax
 from vcc_jax import Term, UserError
 from vcc_jax.configuration.schema import Config
-from vcc_jax.files import cache_folder, sha256_of
+from vcc_jax.files import cache_folder
+from vcc_jax.hashing import file_digest
 from vcc_jax.inference.predictor import stored_config
 from vcc_jax.runs.code import code_changes, code_of, keep_code
 from vcc_jax.runs.legacy import released_fingerprint
@@ -138,7 +139,7 @@ def test_a_run_of_format_1_opens_and_resumes(run, tmp_path):
     }
     run.write_record(dataclasses.replace(run.record, code=code))
     shutil.rmtree(run.code_folder)
-    (cache_folder("trusted") / sha256_of(run.code_file)).touch()
+    (cache_folder("trusted") / file_digest(run.code_file)).touch()
     for old, new, keys in [
         ("", "", []),
         ("epochs=1", "epochs=2", []),

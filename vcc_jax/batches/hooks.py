@@ -12,7 +12,7 @@ import numpy as np
 
 from vcc_jax.configuration.limits import Option, check_options
 from vcc_jax.errors import UserError, suggest
-from vcc_jax.user_code.bundle import blaming, name_of, place_of
+from vcc_jax.user_code.blame import blaming, name_of, place_of
 
 log = logging.getLogger(__name__)
 

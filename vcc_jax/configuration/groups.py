@@ -20,11 +20,6 @@ NOT_A_KEY = {"is_key": False}  # Metadata of a field.
 OTHER_GROUPS = NOT_A_KEY | {"collects_groups": True}
 
 
-def written_as(value: object) -> dict[str, object]:
-    """Metadata of a field whose default is written in another form than it is held, such as 224 for (224, 224)."""
-    return {"written": value}
-
-
 def is_group(annotation: object) -> TypeGuard[type]:
     return dataclasses.is_dataclass(annotation)
 

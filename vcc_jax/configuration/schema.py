@@ -12,15 +12,7 @@ from typing import Annotated, Self, TypeAlias
 
 from ml_collections import ConfigDict
 
-from vcc_jax.configuration.groups import (
-    NOT_A_KEY,
-    OTHER_GROUPS,
-    OtherKeys,
-    fields_below,
-    keys_of,
-    read_group,
-    written_as,
-)
+from vcc_jax.configuration.groups import NOT_A_KEY, OTHER_GROUPS, OtherKeys, fields_below, keys_of, read_group
 from vcc_jax.configuration.keys import Nested, to_nested
 from vcc_jax.configuration.limits import (
     BELOW_ONE,
@@ -57,9 +49,7 @@ class Role(enum.Flag):
     No role is the safe default: such a key is taken to change both the batches and the results.
     """
 
-    INCIDENTAL = (
-        enum.auto()
-    )  # It changes what is named, logged, saved or kept in memory, but not what is learned.
+    INCIDENTAL = enum.auto()  # It changes names, logs or the use of memory, but not what is learned.
     REPEAT = enum.auto()  # Runs that differ only in such keys are repeats of one method.
     LENGTH = enum.auto()  # A run may be launched again with a higher value.
     MODEL = enum.auto()  # It describes the model, the loss or the validation, and leaves the batches alone.
@@ -68,17 +58,14 @@ class Role(enum.Flag):
     PREDICTION = enum.auto()  # It may be overridden when a trained run is opened.
 
 
-def _with_role(role: Role) -> dict[str, object]:
-    return {"role": role}
-
-
-_INCIDENTAL = _with_role(Role.INCIDENTAL)
-_REPEAT = _with_role(Role.REPEAT | Role.NOT_TUNABLE)
-_LENGTH = _with_role(Role.LENGTH | Role.UPDATE)
-_MODEL = _with_role(Role.MODEL)
-_UPDATE = _with_role(Role.UPDATE)
-_NOT_TUNABLE = _with_role(Role.NOT_TUNABLE)
-_PREDICTION = _with_role(Role.PREDICTION)
+# The metadata of fields.
+_INCIDENTAL = {"role": Role.INCIDENTAL}
+_REPEAT = {"role": Role.REPEAT | Role.NOT_TUNABLE}
+_LENGTH = {"role": Role.LENGTH | Role.UPDATE}
+_MODEL = {"role": Role.MODEL}
+_UPDATE = {"role": Role.UPDATE}
+_NOT_TUNABLE = {"role": Role.NOT_TUNABLE}
+_PREDICTION = {"role": Role.PREDICTION}
 
 
 def _to_loggers(loggers: object) -> tuple[object, ...]:
@@ -117,7 +104,8 @@ DataSource: TypeAlias = "DataConfig | ConfigDict | Mapping[str, object] | None"
 class DataConfig:
     """`data.*`: how a folder becomes cases, splits and records."""
 
-    image_size: Size = field(default=(224, 224), metadata=written_as(224))  # Height and width.
+    # "written" is a default as a config holds it, where that differs from its checked form.
+    image_size: Size = field(default=(224, 224), metadata={"written": 224})  # Height and width.
     resize: Annotated[str, one_of("pad", "stretch")] = "pad"
     # The bits in use in 16-bit files. None decides it once for the data set.
     bit_depth: Annotated[int | None, whole(8, 16).or_none()] = None
@@ -127,12 +115,12 @@ class DataConfig:
     # The column of each role.
     columns: Mapping[str, Annotated[str, TEXT]] = field(default_factory=dict, metadata=_NOT_TUNABLE)
     # In order; no other label may occur.
-    classes: Labels = field(default=(), metadata=written_as(None) | _NOT_TUNABLE)
+    classes: Labels = field(default=(), metadata={"written": None} | _NOT_TUNABLE)
     merge_classes: Annotated[Mapping[str, tuple[str, ...]], _MERGES] = field(
-        default_factory=dict, metadata=written_as(None) | _NOT_TUNABLE
+        default_factory=dict, metadata={"written": None} | _NOT_TUNABLE
     )
     # Their cases are left out.
-    drop_classes: Labels = field(default=(), metadata=written_as(None) | _NOT_TUNABLE)
+    drop_classes: Labels = field(default=(), metadata={"written": None} | _NOT_TUNABLE)
     positive_class: Annotated[str | None, TEXT.or_none()] = None
     split_seed: Annotated[int, _SEED] = field(default=0, metadata=_NOT_TUNABLE)
     validation_share: BelowOne = field(default=0.15, metadata=_NOT_TUNABLE)
@@ -141,7 +129,7 @@ class DataConfig:
     folds: Annotated[int | None, whole(2, MAX_FOLDS).or_none()] = field(default=None, metadata=_NOT_TUNABLE)
     fold: Annotated[int | None, whole(0, MAX_FOLDS - 1).or_none()] = field(default=None, metadata=_REPEAT)
     extra_cases: Flag = False  # SIIM-ACR: also train on images outside the published split.
-    readers: Labels = field(default=(), metadata=written_as(None))  # Whose gaze; empty pools everyone's.
+    readers: Labels = field(default=(), metadata={"written": None})  # Whose gaze; empty pools everyone's.
     gaze_units: Annotated[str, one_of("auto", "fractions", "pixels")] = "auto"
     gaze_sigma: Annotated[float, _SIGMA] = 25 / 1024
     gaze_cutoff: Annotated[float, _CUTOFF] = 6.0  # In sigmas.
@@ -337,7 +325,7 @@ class Config:
     data: DataConfig = field(default=DataConfig(), metadata=_PREDICTION)
     input: InputConfig = field(default=InputConfig(), metadata=_PREDICTION)
     augment: AugmentConfig = field(default=AugmentConfig(), metadata=_UPDATE)
-    model: ModelConfig = field(default=ModelConfig(), metadata=_with_role(Role.MODEL | Role.PREDICTION))
+    model: ModelConfig = field(default=ModelConfig(), metadata={"role": Role.MODEL | Role.PREDICTION})
     loss: Mapping[str, TermConfig] = field(default_factory=dict, metadata=_MODEL)
     metrics: Mapping[str, MetricConfig] = field(default_factory=dict, metadata=_MODEL)
     train: TrainConfig = TrainConfig()

@@ -188,14 +188,14 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 ConfigSource: TypeAlias = str | Path | ConfigDict | Config | Mapping[str, object]
 
 
-def files_in(folder: Path) -> dict[str, Path]:
+def _files_in(folder: Path) -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
 
 
 def list_configs(folder: Path = CONFIGS) -> dict[str, str]:
     """Each preset's name and what it is."""
     docstrings = {
-        name: ast.get_docstring(ast.parse(path.read_bytes())) for name, path in files_in(folder).items()
+        name: ast.get_docstring(ast.parse(path.read_bytes())) for name, path in _files_in(folder).items()
     }
     return {name: (text or "").partition("\n")[0] for name, text in docstrings.items()}
 
@@ -203,7 +203,7 @@ def list_configs(folder: Path = CONFIGS) -> dict[str, str]:
 def find_file(source: str | Path, folder: Path, what: str) -> Path:
     """A user's Python file, or the shipped file of that name."""
     if Path(source).suffix != ".py":
-        return choose(files_in(folder), str(source), what)
+        return choose(_files_in(folder), str(source), what)
     if not local_path(source).is_file():
         raise UserError(f"{source}: no such file.")
     return Path(source)

@@ -26,7 +26,7 @@ def _words(text: str) -> list[str]:
     return [word.lstrip("0") or "0" for word in re.findall(r"\d+|[^\W\d_]+", text.casefold())]
 
 
-def gives_away(text: str, patient: str | None) -> bool:
+def identifies_patient(text: str, patient: str | None) -> bool:
     """Whether `text` is an absolute path or holds the patient's id, in any case, punctuation or padding."""
     if PurePath(text).is_absolute():
         return True
@@ -54,7 +54,7 @@ def _case_aliases(predictions: Predictions) -> dict[str, str]:
     return _aliases("image", dict(zip(predictions.ids, _image_hashes(predictions), strict=True)))
 
 
-def without_patient_ids(predictions: Predictions) -> Predictions:
+def redact_patient_ids(predictions: Predictions) -> Predictions:
     """The predictions with an alias for each patient."""
     first_image: dict[str, str] = {}
     for patient, image in zip(predictions.patients, _image_hashes(predictions), strict=True):
@@ -71,15 +71,15 @@ def _real_ids_file(ids: Sequence[str]) -> Path:
     return cache_folder("case_ids") / f"{value_digest(aliases)}.json"
 
 
-def without_telling_case_ids(predictions: Predictions) -> Predictions:
+def redact_case_ids(predictions: Predictions) -> Predictions:
     """The predictions with an alias for each case id that holds its patient's. The user's cache keeps the real ids."""
     pairs = zip(predictions.ids, predictions.patients, strict=True)
-    telling = {case for case, patient in pairs if gives_away(case, patient)}
-    if not telling:
+    identifying = {case for case, patient in pairs if identifies_patient(case, patient)}
+    if not identifying:
         return predictions
     aliases = _case_aliases(predictions)
-    ids = [aliases[case] if case in telling else case for case in predictions.ids]
-    write_json(_real_ids_file(ids), {aliases[case]: case for case in sorted(telling)})
+    ids = [aliases[case] if case in identifying else case for case in predictions.ids]
+    write_json(_real_ids_file(ids), {aliases[case]: case for case in sorted(identifying)})
     return dataclasses.replace(predictions, ids=ids)
 
 

@@ -7,12 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self, cast
 
-from vcc_jax.cases.case import SPLITS
 from vcc_jax.errors import UserError
 from vcc_jax.files import cache_folder, write_atomically
 from vcc_jax.hashing import value_digest
 from vcc_jax.runs import legacy
-from vcc_jax.runs.aliases import gives_away, without_patient_ids, without_telling_case_ids
+from vcc_jax.runs.aliases import identifies_patient, redact_case_ids, redact_patient_ids
 from vcc_jax.runs.formats import FORMAT_VERSION, Stored, read_stored, reading, write_stored
 from vcc_jax.runs.leakage import read_seen
 from vcc_jax.runs.predictions import (
@@ -30,10 +29,6 @@ log = logging.getLogger(__name__)
 RESULT_NAME = "evaluation.json"
 KEPT_APART = "evaluations"  # The run's folder for every evaluation but the plain one.
 _AGAIN = "Run `vcc evaluate` again."
-
-
-def short_digest(value: object) -> str:
-    return value_digest(value)[:16]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,11 +85,6 @@ class ScoredWeights:
         return self == other
 
 
-def _saved_weights(run: Run, checkpoint: str) -> ScoredWeights | None:
-    notes = read_notes(run.checkpoints / checkpoint)
-    return None if notes is None else ScoredWeights.of(notes)
-
-
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
     folder: Path
@@ -111,10 +101,10 @@ class Evaluation:
     @property
     def is_stale(self) -> bool:
         """Whether the run has replaced the weights that were scored. Pruning replaces none."""
-        saved = None if self.run is None else _saved_weights(self.run, self.kind.checkpoint)
+        saved = None if self.run is None else read_notes(self.run.checkpoints / self.kind.checkpoint)
         if saved is None:
             return "superseded" in self.result
-        return not saved.are(self.weights)
+        return not ScoredWeights.of(saved).are(self.weights)
 
     def require_current(self) -> None:
         if self.is_stale:
@@ -152,33 +142,23 @@ def read_evaluation(folder: str | Path | Run) -> Evaluation | None:
     file, run = folder / RESULT_NAME, _run_holding(folder)
     if not file.is_file():
         return None
-    result = read_stored(file, "an evaluation", _AGAIN)
+    stored = read_stored(file, "an evaluation", _AGAIN)
     with reading(file, _AGAIN):
-        version, made = result.pop("format_version"), result
+        version, result = stored.pop("format_version"), cast(EvaluationResult, stored)
         if version == 1:
             images = set(read_predictions(folder / FILE_NAME).extra.get(IMAGE_COLUMN, ()))
-            made = result | legacy.evaluation_provenance(
-                result, run, images, _images_of(run, result["split"])
-            )
-        kind = EvalSpec(
-            made["split"], made["gaze"], made["checkpoint"], tuple(made["overrides"]), made["own_data"]
-        )
-        return Evaluation(
-            folder, run, kind, ScoredWeights.of(made), made["data"], cast(EvaluationResult, result), version
-        )
-
-
-def _images_of(run: Run | None, split: str) -> set[str] | None:
-    if run is None or run.record.data is None:
-        return None
-    return read_seen(run).sources[0].images(*(SPLITS if split == "all" else [split]))
+            seen = read_seen(run).sources[0] if run and run.record.data else None
+            stored = legacy.upgrade_evaluation(stored, images, run, seen)
+        overrides = tuple(stored["overrides"])
+        kind = EvalSpec(stored["split"], stored["gaze"], stored["checkpoint"], overrides, stored["own_data"])
+        return Evaluation(folder, run, kind, ScoredWeights.of(stored), stored["data"], result, version)
 
 
 def evaluation_of_split(run: Run, split: str) -> Evaluation | None:
     """The run's evaluation that is plain in all but its split. It may be stale."""
     kind = EvalSpec(split=split)
     found = (read_evaluation(folder) for folder in (folder_for(run, kind, data=""), run.path))
-    return next((one for one in found if one and one.kind == kind), None)
+    return next((evaluation for evaluation in found if evaluation and evaluation.kind == kind), None)
 
 
 def plain_evaluation(run: Run) -> Evaluation | None:
@@ -213,15 +193,15 @@ def check_out_folder(run: Run | None, out: Path) -> Path | None:
     return None if out.resolve() == run.path.resolve() else out
 
 
-def without_telling_names(
+def redact_groups(
     groups: Mapping[str, ScoredCases], patients: Sequence[str | None]
 ) -> dict[str, ScoredCases]:
     """The results for each value of a column, with a number for a value that is a patient's id or a path."""
     stored = {}
     for number, (value, group) in enumerate(groups.items(), 1):
         suspects = patients if group["patients"] == 1 else [None]
-        is_telling = any(gives_away(value, patient) for patient in suspects)
-        stored[f"group {number}" if is_telling else value] = group
+        is_identifying = any(identifies_patient(value, patient) for patient in suspects)
+        stored[f"group {number}" if is_identifying else value] = group
     return stored
 
 
@@ -248,9 +228,9 @@ def save_evaluation(
     stored: Stored = dict(result)
     if run is not None and folder.resolve().is_relative_to(run.path.resolve()):
         by = result.get("by", {})
-        stored["by"] = {name: without_telling_names(by[name], predictions.patients) for name in by}
-        predictions = without_telling_case_ids(predictions)
-    write_predictions(folder / FILE_NAME, without_patient_ids(predictions))
+        stored["by"] = {name: redact_groups(by[name], predictions.patients) for name in by}
+        predictions = redact_case_ids(predictions)
+    write_predictions(folder / FILE_NAME, redact_patient_ids(predictions))
     write_stored(folder / RESULT_NAME, stored)
     return Evaluation(folder, _run_holding(folder), kind, weights, data, result)
 

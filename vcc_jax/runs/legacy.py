@@ -22,6 +22,7 @@ from vcc_jax.user_code.bundle import CONFIG_MODULE, Bundle, run_file, with_neigh
 from vcc_jax.user_code.sources import Source, syntax_of
 
 if TYPE_CHECKING:
+    from vcc_jax.runs.leakage import SeenDataset
     from vcc_jax.runs.run import Run
 
 IsTrusted = Callable[
@@ -87,19 +88,16 @@ def _without_fingerprints(value: object) -> object:
     return code[1] if code else value
 
 
-def evaluation_provenance(
-    result: Stored, run: "Run | None", images: set[str], run_images: set[str] | None
+def upgrade_evaluation(
+    stored: Stored, images: set[str], run: "Run | None", seen: "SeenDataset | None"
 ) -> Stored:
-    """The keys that evaluation.json lacked. Its checkpoint and data are worked out; overrides left no trace.
-
-    `images` are those that were scored, and `run_images` those of that split of the run, if they are known.
-    """
-    is_latest = run is not None and run.saved_step("latest") == result["step"]
-    best_step = run and run.saved_step("best")
-    return {
-        "checkpoint": "latest" if is_latest and best_step not in (None, result["step"]) else "best",
+    """evaluation.json, with its checkpoint and data worked out from the run. Overrides left no trace."""
+    step, splits = stored["step"], SPLITS if stored["split"] == "all" else [stored["split"]]
+    is_latest = run and run.saved_step("latest") == step and run.saved_step("best") not in (None, step)
+    return stored | {
+        "checkpoint": "latest" if is_latest else "best",
         "overrides": [],
-        "own_data": not images or run_images is None or images == run_images,
+        "own_data": not images or seen is None or images == seen.images(*splits),
         "data": value_digest(sorted(images))[:16],
     }
 

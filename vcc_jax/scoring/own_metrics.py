@@ -12,7 +12,7 @@ from vcc_jax.configuration.schema import MetricConfig
 from vcc_jax.errors import UserError
 from vcc_jax.scoring.intervals import Draws, Weights
 from vcc_jax.scoring.metrics import Labels, Probabilities, Scores, ratio
-from vcc_jax.user_code.bundle import blaming
+from vcc_jax.user_code.blame import blaming
 
 ATTENTION_CC = "attention_cc"
 TERM_PREFIX = "loss/"

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Self
 
-from vcc_jax.user_code.blame import blaming, name_of, place_of  # noqa: F401
+from vcc_jax.user_code.blame import blaming
 from vcc_jax.user_code.sources import Source, find_source, is_installed, with_imports
 
 # The module name of a config file. The file's own name could be that of a library which it imports.

@@ -8,7 +8,7 @@ from vcc_jax.evaluation.comparison.formats import Rows, method_rows, pair_rows
 from vcc_jax.evaluation.display import finding_rows, format_number, group_rows, leading_metrics, with_interval
 from vcc_jax.figures.report.entries import Entry
 from vcc_jax.files import without_folders
-from vcc_jax.runs.evaluations import without_telling_names
+from vcc_jax.runs.evaluations import redact_groups
 from vcc_jax.scoring.results import ScoredCases
 from vcc_jax.sweeps.results import SweepResults, show_setting
 from vcc_jax.sweeps.store import SCORES
@@ -41,7 +41,7 @@ def breakdowns(entry: Entry) -> dict[str, Rows]:
         tables["Each finding"] = finding_rows(result)
     for column, groups in result["by"].items():
         if entry.scored and entry.scored.format_version == 1:  # It may have patients' ids for values.
-            groups = without_telling_names(groups, entry.predictions.patients)
+            groups = redact_groups(groups, entry.predictions.patients)
         tables[f"By {column}"] = group_rows(result | {"by": {column: groups}}, column)
     return tables
 

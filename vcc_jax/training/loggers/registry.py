@@ -15,7 +15,7 @@ from typing import Protocol
 from vcc_jax.errors import UserError, choose
 from vcc_jax.files import write_atomically
 from vcc_jax.runs.run import Run
-from vcc_jax.user_code.bundle import name_of
+from vcc_jax.user_code.blame import name_of
 
 Numbers = Mapping[str, float]
 Settings = Mapping[str, object]  # The config's flat keys, as `redaction.redacted_settings` gives them.

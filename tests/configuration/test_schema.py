@@ -16,7 +16,7 @@ from vcc_jax.configuration.limits import Count, NotNegative
 from vcc_jax.configuration.schema import Config, DataConfig, Role, has_role, keys_with
 from vcc_jax.models.registry import build_model
 from vcc_jax.resolution.loading import load_config
-from vcc_jax.runs.identity import changed_settings
+from vcc_jax.runs.record import changed_settings
 from vcc_jax.runtime.terms import bind_term
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -15,8 +15,7 @@ import vcc_jax
 from vcc_jax import UserError
 from vcc_jax.errors import Interrupted
 from vcc_jax.files import portable_source
-from vcc_jax.runs.identity import Experiment
-from vcc_jax.runs.record import Extension
+from vcc_jax.runs.record import Experiment, Extension
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import CheckpointDir
 

@@ -1,16 +1,23 @@
-"""config.json: what a run stores about itself."""
+"""config.json: what a run stores about itself, and the one definition of "the same experiment"."""
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePath
 from typing import Self
 
 from vcc_jax.configuration.groups import with_defaults
-from vcc_jax.configuration.keys import to_nested, to_plain, without_logger_objects
-from vcc_jax.configuration.schema import Config
+from vcc_jax.configuration.keys import (
+    differences,
+    flatten,
+    show_value,
+    to_nested,
+    to_plain,
+    without_logger_objects,
+)
+from vcc_jax.configuration.schema import Config, Role, keys_with
 from vcc_jax.files import portable_source
-from vcc_jax.hashing import sha256
+from vcc_jax.hashing import json_digest, sha256
 from vcc_jax.runs import legacy
 from vcc_jax.runs.formats import FORMAT_VERSION, Stored, read_stored, reading, write_stored
 from vcc_jax.tasks.choice import TASKS
@@ -121,3 +128,63 @@ class RunRecord:
 
     def write(self, path: Path) -> None:
         write_stored(path, dataclasses.asdict(self))
+
+
+def settings_of(config: Mapping[str, object], ignoring: Collection[str] = ()) -> Stored:
+    """The flat keys of a config that decide what is learned. Keys newer than it have their defaults."""
+    flat = flatten(stored_form(config))
+    ignored = {*keys_with(Role.INCIDENTAL), *ignoring}
+    return {key: value for key, value in flat.items() if key not in ignored}
+
+
+def _content(weights: Weights) -> object:
+    """The identity of pretrained weights, which a file keeps under another name."""
+    return (
+        weights.target,
+        weights.sha256 or weights.source,
+        weights.step,
+        list(map(_content, weights.earlier)),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    """The settings and inputs that decide a run's results, but for seed and fold. Equal experiments are one method."""
+
+    settings: Stored
+    inputs: dict[str, str]  # Short digests of its "data", "code", "weights" and "schedule".
+    seed: int = dataclasses.field(compare=False)
+    fold: int | None = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(cls, record: RunRecord) -> Self:
+        fold = record.settings.data.fold
+        # Each fold has splits of its own, and with them its own numbering of domains.
+        data = {
+            part: digest
+            for part, digest in (record.data or {}).items()
+            if fold is None or part not in ("splits", "domains")
+        }
+        inputs = {
+            "data": data,
+            "code": record.code,
+            "weights": list(map(_content, record.pretrained)),
+            "schedule": [
+                (entry.at_step, entry.old_steps) for entry in record.extensions if entry.changed_schedule
+            ],
+        }
+        digests = {name: json_digest(value)[:8] for name, value in inputs.items()}
+        return cls(settings_of(record.config, keys_with(Role.REPEAT)), digests, record.settings.seed, fold)
+
+
+def changed_settings(
+    old: Mapping[str, object], new: Mapping[str, object], ignoring: Collection[str] = ()
+) -> list[str]:
+    """How two configs differ in what they learn, as phrases for a message."""
+    pairs = differences(settings_of(old, ignoring), settings_of(new, ignoring))
+    return [f"{key} was {show_value(was)} and is now {show_value(now)}" for key, (was, now) in pairs.items()]
+
+
+def changed_data(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """How two sets of data fingerprints differ, as phrases for a message."""
+    return [f"the data differs in its {part}" for part in differences(old, new)]

@@ -12,7 +12,7 @@ from vcc_jax.errors import UserError
 from vcc_jax.hashing import file_digest
 from vcc_jax.records.dataset import Dataset, open_dataset
 from vcc_jax.runs.formats import FORMAT_VERSION
-from vcc_jax.runs.identity import changed_data
+from vcc_jax.runs.record import changed_data
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.runtime.method import Method

@@ -22,9 +22,9 @@ from vcc_jax.layers.context import Context
 from vcc_jax.models.registry import check_fields, fields_of
 from vcc_jax.records.sources import Data, Opened, data_folder
 from vcc_jax.runtime.compilation import Signature, traced_once
+from vcc_jax.runtime.dataflow import trace_digests
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.terms import bind_term
-from vcc_jax.runtime.trace_digests import trace_digests
 from vcc_jax.tasks.choice import task_type
 from vcc_jax.training.data import TrainData, find_sampler, prepare
 from vcc_jax.training.loggers.registry import check_loggers

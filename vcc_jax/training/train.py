@@ -12,8 +12,7 @@ from vcc_jax.records.dataset import Dataset
 from vcc_jax.records.sources import Data
 from vcc_jax.resolution.loading import ConfigSource, load_config
 from vcc_jax.runs.code import code_of
-from vcc_jax.runs.identity import changed_data, settings_of
-from vcc_jax.runs.record import Weights
+from vcc_jax.runs.record import Weights, changed_data, settings_of
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime import hosts
 from vcc_jax.runtime.checkpoints import CheckpointDir, CheckpointMetadata
@@ -24,8 +23,8 @@ from vcc_jax.runtime.run_files import read_summary, refuse_foreign_files
 from vcc_jax.training import resuming
 from vcc_jax.training.data import TrainData, batches_key
 from vcc_jax.training.preflight import check_config, preflight
+from vcc_jax.training.resuming import TracedCode
 from vcc_jax.training.start import fetch_weights, starting_variables
-from vcc_jax.training.traced_code import TracedCode
 from vcc_jax.training.trainer import OnValidation, RunSpec, Trainer
 from vcc_jax.weights.pretrained import Part
 

@@ -10,8 +10,8 @@ from vcc_jax.errors import UserError
 from vcc_jax.evaluation.display import told_apart
 from vcc_jax.runs.aliases import align_ids
 from vcc_jax.runs.evaluations import KEPT_APART, RESULT_NAME, EvalSpec, Evaluation, read_evaluation
-from vcc_jax.runs.identity import Experiment
 from vcc_jax.runs.predictions import FILE_NAME, Predictions, read_predictions
+from vcc_jax.runs.record import Experiment
 from vcc_jax.runs.run import Run
 
 

@@ -10,8 +10,8 @@ from vcc_jax.evaluation.comparison.runs import common_kind, evaluation_for
 from vcc_jax.figures.subjects import run_names
 from vcc_jax.runs.aliases import align_ids
 from vcc_jax.runs.evaluations import EvalSpec, Evaluation, evaluation_of_split, read_evaluation
-from vcc_jax.runs.identity import Experiment
 from vcc_jax.runs.predictions import Predictions
+from vcc_jax.runs.record import Experiment
 from vcc_jax.runs.run import Run
 from vcc_jax.scoring.results import EvaluationResult
 from vcc_jax.sweeps.results import SweepResults, is_sweep, metric_values_of, read_sweep

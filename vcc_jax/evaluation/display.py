@@ -146,20 +146,19 @@ def finding_rows(result: ScoredCases) -> list[list[str]]:
     """The header, then a row for each finding of a multi-label result."""
     findings = result["findings"]
     has_thresholds = any(finding["threshold"] is not None for finding in findings.values())
-    at_threshold = ("recall", "specificity") if has_thresholds else ()
-    rows = [["finding", "known", "present", "auc", *(["threshold", *at_threshold] if has_thresholds else [])]]
+    rows = [["finding", "known", "present", "auc", "threshold", "recall", "specificity"]]
     for name, finding in findings.items():
+        metrics, threshold = finding["metrics"], finding["threshold"]
         row = [
             name,
             str(finding["n"]),
             str(sum(finding["confusion_matrix"][1])),
-            with_interval(finding["metrics"]["auc"]),
+            with_interval(metrics["auc"]),
         ]
-        if has_thresholds:
-            row.append("none" if finding["threshold"] is None else f"{finding['threshold']:.4g}")
-        estimates = (finding["metrics"].get(f"{metric}_at_threshold") for metric in at_threshold)
-        rows.append(row + [with_interval(estimate) if estimate else "" for estimate in estimates])
-    return rows
+        row.append("none" if threshold is None else f"{threshold:.4g}")
+        at_threshold = (metrics.get(f"{metric}_at_threshold") for metric in ("recall", "specificity"))
+        rows.append(row + [with_interval(estimate) if estimate else "" for estimate in at_threshold])
+    return rows if has_thresholds else [row[:4] for row in rows]
 
 
 def group_rows(result: EvaluationResult, column: str) -> list[list[str]]:

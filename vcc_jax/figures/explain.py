@@ -15,7 +15,7 @@ from vcc_jax.charts.style import save, styled
 from vcc_jax.errors import UserError, choose
 from vcc_jax.figures import bags
 from vcc_jax.figures.explanations import EXPLANATIONS, Choices, Explainer
-from vcc_jax.figures.maps import Cases, distances_figure, map_figure, neighbours_figure
+from vcc_jax.figures.maps import Cases, map_figure, node_figure
 from vcc_jax.figures.subjects import DataFolder, read_subject, run_names
 from vcc_jax.files import local_path
 from vcc_jax.imaging.reading import image_id
@@ -32,8 +32,8 @@ MAX_IMAGES, MAX_RUNS = 300, 32
 CASES_PER_GRID = 6
 GRIDS: dict[str, Callable[[Cases], Figure | None]] = {
     **{name: functools.partial(map_figure, name=name) for name in (*EXPLANATIONS, "attention")},
-    "neighbours": neighbours_figure,
-    "distances": distances_figure,
+    "neighbours": functools.partial(node_figure, distances=False),
+    "distances": functools.partial(node_figure, distances=True),
     "bag": bags.bag_figure,
 }
 
@@ -96,7 +96,7 @@ def explain(
     maps = (maps,) if isinstance(maps, str) else tuple(maps)
     for name in maps:
         choose(EXPLANATIONS, name, "map")
-    predictors = [one if isinstance(one, Predictor) else load(one, overrides) for one in sources]
+    predictors = [load(source, None if isinstance(source, Predictor) else overrides) for source in sources]
     settings = predictors[0].settings.data
     gazes = [None] * len(paths) if gaze is None else read_gaze(gaze, paths, settings)
     folder = None if data is None else DataFolder(data, settings, predictors[0].task)

@@ -12,7 +12,6 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from vcc_jax.batches.examples import Example
-from vcc_jax.cases.file_facts import File
 from vcc_jax.errors import UserError, choose
 from vcc_jax.figures.subjects import Subject
 from vcc_jax.inference.attribution import GRAD_CAM_OUTPUTS, Extent, Map, Occluder, grad_cam
@@ -21,8 +20,7 @@ from vcc_jax.inference.predictor import Predictor
 from vcc_jax.ops.distances import Graph, Matrix, attention_distances, feature_distances, map_rows
 from vcc_jax.ops.elementwise import safe_divide
 from vcc_jax.ops.neighbours import nearest
-from vcc_jax.records.canvas import Frame, Record, make_record, resize
-from vcc_jax.records.ood import Statistics, ood_warnings
+from vcc_jax.records.canvas import Frame, resize
 from vcc_jax.runtime.forward import HostOutputs
 from vcc_jax.runtime.method import Method
 
@@ -149,8 +147,12 @@ class Explainer:
 
     def __call__(self, subject: Subject, choices: Choices) -> Explanation:
         predictor = self.predictor
-        record, frame, is_flagged = self._read(subject)
-        example = self.method.input.unlabelled_example(record)
+        data = predictor.settings.data
+        data = dataclasses.replace(data, bit_depth=data.bit_depth or subject.bit_depth)
+        example, loaded = predictor.read(subject.name, subject.path, subject.gaze, data)
+        record, frame = loaded.record, loaded.frame
+        if loaded.warnings:
+            log.warning(f"Warning: {self.name} flags {subject.path}. {' '.join(loaded.warnings)}")
         target, outputs = self._predict(example, choices)
 
         maps = {}
@@ -183,19 +185,8 @@ class Explainer:
             deletion=deletion,
             outputs=outputs,
             node=node,
-            is_flagged=is_flagged,
+            is_flagged=bool(loaded.warnings),
         )
-
-    def _read(self, subject: Subject) -> tuple[Record, Frame, bool]:
-        if subject.gaze is None:
-            self.predictor.method.require_gaze([subject.name])
-        settings = self.predictor.settings.data
-        image = File("image", subject.path).decode(settings.bit_depth or subject.bit_depth)
-        record, frame = make_record(image, settings, subject.gaze), Frame.of(image.size, settings)
-        warnings = ood_warnings(image, Statistics.of(record, frame), self.predictor.run.record.appearance)
-        if warnings:
-            log.warning(f"Warning: {self.name} flags {subject.path}. {' '.join(warnings)}")
-        return record, frame, bool(warnings)
 
     def _predict(self, example: Example, choices: Choices) -> tuple[int, HostOutputs]:
         """The class to explain, and the outputs for it."""
@@ -213,7 +204,6 @@ class Explainer:
             probabilities = outputs_for(0)["probabilities"]
             target = int(task.class_to_explain(task.decide(probabilities), probabilities))
         else:
-            target = choose(
-                {name: number for number, name in enumerate(task.classes)}, choices.target, "class"
-            )
+            numbers = {name: number for number, name in enumerate(task.classes)}
+            target = choose(numbers, choices.target, "class")
         return target, outputs_for(target)

@@ -90,40 +90,32 @@ def _box(frame: Frame, extent: Extent) -> Box:
     return canvas_box(frame, extent.top, extent.left, extent.bottom - extent.top, extent.right - extent.left)
 
 
-def _node_box(frame: Frame, view: NodeView) -> Box:
-    return _box(frame, view.extent.cell(view.grid, view.node))
-
-
 def _centre(box: Box) -> tuple[float, float]:
     return (box[0] + box[1]) / 2, (box[2] + box[3]) / 2
 
 
 def _draw_neighbours(axes: Axes, frame: Frame, view: NodeView, kind: str) -> None:
-    reach, node = view.by_distance[kind], _node_box(frame, view)
+    reach, node = view.by_distance[kind], _box(frame, view.extent.cell(view.grid, view.node))
     for index in reach.neighbours:
         box = _box(frame, view.extent.cell(reach.distances.shape, index))
         outline(axes, box, fill=True, color=_NEIGHBOUR_COLOUR, alpha=0.18, linewidth=0)
         axes.plot(*zip(_centre(node), _centre(box), strict=True), "-o", color=_NEIGHBOUR_COLOUR, lw=0.7, ms=2)
-    outline(axes, node, edgecolor=_NODE_COLOUR, linewidth=1.3, zorder=3)
 
 
 def _draw_distances(axes: Axes, frame: Frame, view: NodeView, kind: str) -> None:
-    axes.imshow(
-        view.by_distance[kind].distances,
-        _DISTANCE_SCALE.colours,
-        extent=_box(frame, view.extent),
-        interpolation="nearest",
-        alpha=0.8,
-    )
-    outline(axes, _node_box(frame, view), edgecolor=_NODE_COLOUR, linewidth=1.3, zorder=3)
+    distances, extent = view.by_distance[kind].distances, _box(frame, view.extent)
+    axes.imshow(distances, _DISTANCE_SCALE.colours, extent=extent, interpolation="nearest", alpha=0.8)
 
 
 def node_panel(one: Explanation, kind: str, distances: bool) -> Panel:
     assert one.node is not None
-    reach = one.node.by_distance[kind]
-    draw = functools.partial(
-        _draw_distances if distances else _draw_neighbours, frame=one.frame, view=one.node, kind=kind
-    )
+    view, reach = one.node, one.node.by_distance[kind]
+
+    def draw(axes: Axes) -> None:
+        (_draw_distances if distances else _draw_neighbours)(axes, one.frame, view, kind)
+        node = _box(one.frame, view.extent.cell(view.grid, view.node))
+        outline(axes, node, edgecolor=_NODE_COLOUR, linewidth=1.3, zorder=3)
+
     text = f"{len(reach.neighbours)} neighbours, block {one.node.block}"
     if distances:
         text = f"{reach.distances.min():z.2f} to {reach.distances.max():z.2f}, block {one.node.block}"
@@ -135,7 +127,8 @@ def row_label(one: Explanation, runs: int) -> str:
     return f"{image}\n{printable(one.method)}" if runs > 1 else image
 
 
-def _node_figure(cases: Cases, distances: bool) -> Figure | None:
+def node_figure(cases: Cases, distances: bool) -> Figure | None:
+    """One node of each graph model, with its neighbours or else its distances."""
     rows = [
         Row(row_label(one, len(by_run)), [node_panel(one, kind, distances) for kind in one.node.by_distance])
         for by_run in cases
@@ -143,11 +136,3 @@ def _node_figure(cases: Cases, distances: bool) -> Figure | None:
         if one.node is not None
     ]
     return grid(rows, _DISTANCE_SCALE if distances else None) if rows else None
-
-
-def neighbours_figure(cases: Cases) -> Figure | None:
-    return _node_figure(cases, distances=False)
-
-
-def distances_figure(cases: Cases) -> Figure | None:
-    return _node_figure(cases, distances=True)

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import jax
@@ -16,7 +16,6 @@ from vcc_jax.batches.inputs import CaseExamples
 from vcc_jax.errors import UserError
 from vcc_jax.inference.ensemble import log_of_mean
 from vcc_jax.inference.map_scores import MapScores, score_explanations
-from vcc_jax.inference.predictor import Predictor
 from vcc_jax.inference.selection import RunOnData, Selection
 from vcc_jax.runs.case_values import as_columns
 from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions
@@ -34,23 +33,16 @@ log = logging.getLogger(__name__)
 Sums: TypeAlias = Float[np.ndarray, "n 2"]  # A total and a count.
 
 
-@dataclasses.dataclass(frozen=True)
 class TermValues:
     """Each case's share of the loss terms, from which their intervals and paired tests are made.
 
     A term that compares cases sees batches of training's size, as it does in validation.
     """
 
-    predictor: Predictor
-    gaze: bool
-    load: Callable[[int], Example]
-    count: int
-    longest: int
-
-    @property
-    def batch_size(self) -> int:
+    def __init__(self, cases: "_Cases") -> None:
+        self.cases, self.predictor, self.count = cases, cases.predictor, len(cases.indices)
         train = self.predictor.settings.train
-        return min(self.count, train.microbatch_size or train.batch_size)
+        self.batch_size = min(self.count, train.microbatch_size or train.batch_size)
 
     def of(self, terms: Sequence[BoundTerm]) -> dict[str, CaseValues]:
         """The shares by "loss/<term>". A term without finite shares outside training is left out."""
@@ -68,13 +60,14 @@ class TermValues:
     def _sums(self, terms: Sequence[BoundTerm], scope: Scope) -> dict[str, Sums]:
         if not terms:
             return {}
-        predictor, method = self.predictor, self.predictor.method_for(self.gaze)
+        predictor, method = self.predictor, self.predictor.method_for(self.cases.gaze)
         # Not every output can be joined across devices.
         devices = predictor.devices if scope == "case" else select_devices(1)
         scorer = TermScorer(method, Terms(tuple(terms)), devices, predictor.summary, self.batch_size, scope)
         with method.numerics():
             variables = devices.replicate(jax.device_get(predictor.variables))
-        rows = [outputs[TERM_SUMS] for outputs in scorer.each(variables, self.load, self.count, self.longest)]
+        each = scorer.each(variables, self.cases.load, self.count, self.cases.examples.longest)
+        rows = [outputs[TERM_SUMS] for outputs in each]
         names = [name for name in rows[0] if name.startswith(TERM_PREFIX)]
         return {name: np.array([row[name] for row in rows], float) for name in names}
 
@@ -169,7 +162,7 @@ def predict_cases(
 
     if terms:
         log.info("Scoring the loss terms. --no-terms leaves them out.")
-    values = TermValues(predictor, gaze, own.load, count, own.examples.longest).of(terms)
+    values = TermValues(own).of(terms)
     notes = []
     if lost := [name for term in terms if (name := TERM_PREFIX + term.name) not in values]:
         notes.append(

@@ -1,10 +1,9 @@
 """`evaluate`: scores a run on one split of a data set."""
 
-import contextlib
 import dataclasses
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -73,18 +72,19 @@ class ConfigScores:
             terms = [bind_term(name, entry) for name, entry in config.loss.items() if with_terms]
             return cls(dict(config.metrics), terms, [])
         metrics: dict[str, MetricConfig] = {}
-        terms, failures = [], dict[str, list[str]]()
+        terms, failures = [], defaultdict(list)
         for member in members:
-            run, is_trusted = member.run, trust_code or member.trust_code
-            for name in [name for name in member.settings.metrics if name not in metrics]:
-                with _noting(failures, name):
-                    metrics |= metrics_of(run, [name], is_trusted)
-            for name in member.settings.loss if with_terms else ():
-                with _noting(failures, TERM_PREFIX + name):
-                    terms.append(bind_term(name, term_of(run, name, is_trusted)))
-        return cls(
-            metrics, terms, [f"No score for {', '.join(names)}: {cause}" for cause, names in failures.items()]
-        )
+            run, is_trusted, settings = member.run, trust_code or member.trust_code, member.settings
+            for name in [*settings.metrics, *(TERM_PREFIX + term for term in settings.loss if with_terms)]:
+                try:
+                    if (term := name.removeprefix(TERM_PREFIX)) != name:
+                        terms.append(bind_term(term, term_of(run, term, is_trusted)))
+                    elif name not in metrics:
+                        metrics |= metrics_of(run, [name], is_trusted)
+                except UserError as error:  # The other scores are still given.
+                    failures[str(error)].append(name)
+        notes = [f"No score for {', '.join(names)}: {cause}" for cause, names in failures.items()]
+        return cls(metrics, terms, notes)
 
     def estimates(self, predictions: Predictions) -> dict[str, Estimate]:
         """The estimates of the own metrics, and of the terms that the predictions hold."""
@@ -99,15 +99,6 @@ class ConfigScores:
         units = patient_units(predictions.patients, len(predictions))
         draws = bootstrap(statistics, units) if values else {}
         return {name: bootstrap_estimate(value, draws[name], units) for name, value in values.items()}
-
-
-@contextlib.contextmanager
-def _noting(failures: dict[str, list[str]], name: str) -> Iterator[None]:
-    """Notes that the code of the score `name` cannot be loaded, so that the other scores are still given."""
-    try:
-        yield
-    except UserError as error:
-        failures.setdefault(str(error), []).append(name)
 
 
 def _groups(dataset: Dataset, indices: Sequence[int], column: str) -> dict[str, list[int]]:
@@ -138,12 +129,6 @@ def _score(loaded: Predictor | Ensemble, predictions: Predictions, gaze: bool) -
         units = patient_units(predictions.patients, len(predictions))
         scores["metrics"][ROBUST_AUC] = robust_auc_of(predictions, loaded.task).estimate(units)
     return scores
-
-
-def _usual_shortcut(dataset: Dataset) -> str | None:
-    """The shortcut column that the run's config names, if the data has it."""
-    column = dataset.settings.shortcut_column
-    return column if column and column_key(column) in column_names(dataset) else None
 
 
 def _caveats(members: Sequence[RunOnData]) -> list[str]:
@@ -231,11 +216,8 @@ def evaluate(
     this user trained the run; a `config` gives metrics and terms in their place. `explain` is the number of
     cases on which occlusion maps are scored.
     """
-    loaded: Predictor | Ensemble
-    if isinstance(run, Ensemble):
-        loaded = load(run.members, overrides)
-    else:
-        loaded = load(run, overrides, devices=devices, trust_code=trust_code)
+    source = run.members if isinstance(run, Ensemble) else run
+    loaded: Predictor | Ensemble = load(source, overrides, devices=devices, trust_code=trust_code)
     own_run = loaded.run if isinstance(loaded, Predictor) else None
     out = None if out is None else check_out_folder(own_run, local_path(out))
     members = [RunOnData.of(predictor, data, unrelated) for predictor in _members_of(loaded)]
@@ -243,7 +225,8 @@ def evaluate(
     selection = select(members, split, unrelated)
     indices = members[0].indices(selection.ids)
     groups = {column: _groups(dataset, indices, column) for column in by}
-    shortcut = shortcut or _usual_shortcut(dataset)
+    if not shortcut and column_key(dataset.settings.shortcut_column or "") in column_names(dataset):
+        shortcut = dataset.settings.shortcut_column or None  # Other data than the run's need not have it.
     stored = (
         {SHORTCUT_COLUMN: shortcut_cells(shortcut_values(dataset, shortcut)[indices])} if shortcut else {}
     )

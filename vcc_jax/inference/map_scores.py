@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from jaxtyping import Float
@@ -22,7 +22,7 @@ from vcc_jax.evaluation.attention import (
 from vcc_jax.inference.attribution import GRAD_CAM_OUTPUTS, MAX_PASSES, Occluder, grad_cam
 from vcc_jax.inference.model_facts import facts_of
 from vcc_jax.inference.predictor import Predictor
-from vcc_jax.records.canvas import Record, resize
+from vcc_jax.records.canvas import resize
 from vcc_jax.records.dataset import Dataset
 from vcc_jax.runtime.feature_cache import Loader
 from vcc_jax.scoring.intervals import without_interval
@@ -47,7 +47,8 @@ class MapScores:
             self._mean_map = resize(np.asarray(summary.mean_map), dataset.frame(0).canvas)
         self.values: dict[str, np.ndarray] = defaultdict(lambda: np.full(count, np.nan))
 
-    def _keep(self, row: int, pattern: str, scores: dict[str, float]) -> None:
+    def add(self, row: int, pattern: str, scores: dict[str, float]) -> None:
+        """Keeps a case's scores. Each one's name fills the `pattern`."""
         for name, value in scores.items():
             self.values[pattern.format(name)][row] = value
 
@@ -55,25 +56,14 @@ class MapScores:
         """Scores a generated map. `row` counts the evaluated cases, and `index` those of the data set."""
         record = self._dataset[index]
         truth = record["gaze"], record["inside"], record["fixations"]
-        self._keep(row, "attention_{}", attention_scores(attention, *truth))
+        self.add(row, "attention_{}", attention_scores(attention, *truth))
         if self._mean_map is not None:
-            self._keep(row, "attention_{}_mean_map", attention_scores(self._mean_map, *truth))
+            self.add(row, "attention_{}_mean_map", attention_scores(self._mean_map, *truth))
         maps = self._dataset.reader_maps(index)
         if len(maps) > 1:
-            self._keep(row, "attention_{}_between_readers", reader_agreement(maps, record["inside"]))
+            self.add(row, "attention_{}_between_readers", reader_agreement(maps, record["inside"]))
         if record["has_mask"]:
-            self._keep(row, "attention_{}", localisation_scores(attention, record["mask"], record["inside"]))
-
-    def add_explanations(
-        self, row: int, record: Record, maps: Mapping[str, Float[np.ndarray, "h w"]]
-    ) -> None:
-        """Scores maps that lie on the canvas, and are named like "occlusion"."""
-        if record["has_mask"]:
-            for name, values in maps.items():
-                self._keep(row, name + "_{}", localisation_scores(values, record["mask"], record["inside"]))
-
-    def add_deletion(self, row: int, scores: dict[str, float]) -> None:
-        self._keep(row, "{}_deletion", scores)
+            self.add(row, "attention_{}", localisation_scores(attention, record["mask"], record["inside"]))
 
     def metrics(self, patients: Sequence[str | None]) -> dict[str, Estimate]:
         found = {
@@ -173,6 +163,7 @@ def score_explanations(
             example = examples(indices[row])
             occluder = Occluder(predictor, record, example, targets[row], gaze, batch_size, examples.longest)
             explained["occlusion"] = occluder.occlusion()
-            maps.add_deletion(row, occluder.deletion(explained))
-        maps.add_explanations(row, record, explained)
+            maps.add(row, "{}_deletion", occluder.deletion(explained))
+        for name, values in explained.items() if record["has_mask"] else ():
+            maps.add(row, name + "_{}", localisation_scores(values, record["mask"], record["inside"]))
     return list(grad_cams[rows[0]].shape) if grad_cams else None

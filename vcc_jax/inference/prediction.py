@@ -20,7 +20,7 @@ from vcc_jax.errors import UserError
 from vcc_jax.files import local_path, write_atomically
 from vcc_jax.gaze.heatmaps import Gaze
 from vcc_jax.imaging.reading import list_images
-from vcc_jax.records.canvas import Frame
+from vcc_jax.records.canvas import Frame, Record
 from vcc_jax.runtime.forward import HostOutputs
 
 Image: TypeAlias = str | Path | np.ndarray
@@ -124,6 +124,7 @@ class Loaded:
     """What is known of an image before the model has seen it."""
 
     name: str
+    record: Record
     frame: Frame
     used_gaze: bool
     warnings: tuple[str, ...]

@@ -254,7 +254,9 @@ class Predictor(Predicts):
         loaded = load_image(image, self.method.input, data, gaze)
         statistics = Statistics.of(loaded.record, loaded.frame)
         warnings = ood_warnings(loaded.decoded, statistics, self.run.record.appearance)
-        return loaded.example, Loaded(name, loaded.frame, self.uses_gaze and has_gaze, warnings)
+        return loaded.example, Loaded(
+            name, loaded.record, loaded.frame, self.uses_gaze and has_gaze, warnings
+        )
 
     def _result(
         self, loaded: Loaded | Failure, outputs: HostOutputs, asked: Sequence[str]

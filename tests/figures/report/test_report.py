@@ -133,7 +133,7 @@ def test_a_browser_shows_it_offline(hostile):
 
 
 def test_beyond_two_classes_the_roc_has_the_macro_area(hostile):
-    (entry,), _ = read_sources([hostile.parent / "run"])
+    (entry,), *_ = read_sources([hostile.parent / "run"])
     x, y = plots.roc([entry]).axes[0].lines[1].get_data()
     own = entry.predictions
     assert np.trapezoid(y, x) == pytest.approx(

@@ -12,20 +12,13 @@ from tqdm import tqdm
 from vcc_jax.configuration.groups import read_group
 from vcc_jax.configuration.schema import MetricConfig
 from vcc_jax.errors import UserError, choose
-from vcc_jax.evaluation.comparison.differences import MeasuredMethod, RunValues, compare_pair
+from vcc_jax.evaluation.comparison.differences import MeasuredMethod, compare_pair
 from vcc_jax.evaluation.comparison.metric_choice import ComparedMetrics
 from vcc_jax.evaluation.comparison.paired import holm
-from vcc_jax.evaluation.comparison.pairing import (
-    common_task,
-    in_class_order,
-    names_of,
-    pair_up,
-    with_same_ids,
-)
+from vcc_jax.evaluation.comparison.pairing import common_task, names_of, pair_up, with_same_ids
 from vcc_jax.evaluation.comparison.results import TEST_TITLES, Comparison, Pair, RunScores
 from vcc_jax.evaluation.comparison.runs import ScoredRun, common_kind, group_by_method, label_of, read_run
 from vcc_jax.files import local_path
-from vcc_jax.scoring.metrics import unweighted
 
 MAX_PAIRS = 5000
 
@@ -108,25 +101,20 @@ def _compare(
     measured = {
         name: MeasuredMethod.of(name, group, cases, metrics) for name, group in own_runs.items()
     } or methods
-    run_values = {run: _metric_values(run, metrics) for run in runs}
     pairs = [
-        compare_pair(measured[first], measured[second], metrics, cases, run_values)
-        for first, second in paired_names
+        compare_pair(measured[first], measured[second], metrics, cases) for first, second in paired_names
     ]
     _correct_p_values(pairs)
-    evaluation = None
-    if kind is not None:
-        evaluation = dataclasses.asdict(kind) | {"overrides": list(kind.overrides)}
     return {
         "n": len(cases.ids),
         "patients": cases.patients,
         "split": cases.split,
-        "evaluation": evaluation,
+        "evaluation": dataclasses.asdict(kind) | {"overrides": list(kind.overrides)} if kind else None,
         "label": label_of(kind),
         "classes": list(cases.task.classes),
         "positive_class": cases.task.positive_class,
         "metric": metrics.chosen,
-        "runs": [_run_scores(run, name, run_values) for name, group in groups.items() for run in group],
+        "runs": [_run_scores(run, methods[name]) for name, group in groups.items() for run in group],
         "methods": [method.scores(cases, metrics) for method in methods.values()],
         "pairs": pairs,
         "notes": notes,
@@ -159,21 +147,16 @@ def _correct_p_values(pairs: Sequence[Pair]) -> None:
     for test in TEST_TITLES:
         corrected = holm([pair[test]["p"] for pair in pairs])
         for pair, p in zip(pairs, corrected, strict=True):
-            pair[test]["p_holm"] = p
+            pair[test] = pair[test] | {"p_holm": p}
 
 
-def _metric_values(run: ScoredRun, metrics: ComparedMetrics) -> dict[str, float | None]:
-    own = in_class_order(run, metrics.task)
-    return unweighted(metrics.all(own), len(own))
-
-
-def _run_scores(run: ScoredRun, method: str, run_values: RunValues) -> RunScores:
+def _run_scores(run: ScoredRun, method: MeasuredMethod) -> RunScores:
     return {
         "run": str(run.path),
-        "method": method,
+        "method": method.name,
         "seed": run.seed,
         "fold": run.fold,
         "pretraining": run.pretraining,
         "n": len(run.predictions),
-        "metrics": run_values[run],
+        "metrics": method.of_runs[run],
     }

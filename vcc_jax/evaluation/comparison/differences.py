@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -10,15 +10,13 @@ import scipy
 
 from vcc_jax.evaluation.comparison import paired
 from vcc_jax.evaluation.comparison.metric_choice import ComparedMetrics
-from vcc_jax.evaluation.comparison.pairing import Cases, Repeat
+from vcc_jax.evaluation.comparison.pairing import Cases, Repeat, in_class_order
 from vcc_jax.evaluation.comparison.results import MethodScores, Pair, Test
 from vcc_jax.evaluation.comparison.runs import ScoredRun
 from vcc_jax.runs.case_values import robust_auc_of
-from vcc_jax.runs.predictions import Predictions
 from vcc_jax.scoring.findings import PRESENT, SIDES
 from vcc_jax.scoring.intervals import (
     Draws,
-    Units,
     bootstrap,
     bootstrap_estimate,
     estimate,
@@ -28,11 +26,12 @@ from vcc_jax.scoring.intervals import (
     wilson_bound,
     without_interval,
 )
+from vcc_jax.scoring.metrics import unweighted
 from vcc_jax.scoring.results import Estimate
 from vcc_jax.scoring.robust import ROBUST_AUC
-from vcc_jax.tasks.multi_label import MultiLabel
 from vcc_jax.tasks.single_label import SingleLabel
-from vcc_jax.tasks.task import Task
+
+Pools: TypeAlias = Sequence[Sequence[ScoredRun]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,6 +40,7 @@ class MeasuredMethod:
     repeats: list[Repeat]
     values: dict[str, paired.BySeed]  # Of each metric.
     draws: dict[str, Draws]  # Of each metric's mean over the repeats.
+    of_runs: dict[ScoredRun, dict[str, float | None]]  # Each run's metrics on its own cases.
 
     @classmethod
     def of(cls, name: str, repeats: list[Repeat], cases: Cases, metrics: ComparedMetrics) -> Self:
@@ -49,11 +49,12 @@ class MeasuredMethod:
         resampled = [bootstrap(scorer, cases.units) for scorer in scorers]
         values = {metric: np.concatenate([one[metric] for one in plain]) for metric in plain[0]}
         draws = {metric: np.mean([one[metric] for one in resampled], axis=0) for metric in plain[0]}
-        return cls(name, repeats, values, draws)
-
-    @property
-    def runs(self) -> list[ScoredRun]:
-        return [run for repeat in self.repeats for run in repeat.runs]
+        of_runs = {
+            run: unweighted(metrics.all(in_class_order(run, cases.task)), len(run.predictions))
+            for repeat in repeats
+            for run in repeat.runs
+        }
+        return cls(name, repeats, values, draws, of_runs)
 
     def scores(self, cases: Cases, compared: ComparedMetrics) -> MethodScores:
         if len(self.repeats) == 1:
@@ -62,9 +63,9 @@ class MeasuredMethod:
             metrics = {name: self._over_seeds(name, cases, compared) for name in self.values}
         return {
             "name": self.name,
-            "runs": [str(run.path) for run in self.runs],
+            "runs": [str(run.path) for run in self.of_runs],
             "seeds": len(self.repeats),
-            "pretraining": "; ".join(dict.fromkeys(run.pretraining for run in self.runs)),
+            "pretraining": "; ".join(dict.fromkeys(run.pretraining for run in self.of_runs)),
             "metrics": metrics,
         }
 
@@ -101,16 +102,8 @@ class MeasuredMethod:
         return result | {"sd": float(values.std(ddof=1))}
 
 
-RunValues: TypeAlias = Mapping[ScoredRun, dict[str, float | None]]  # Each run's metrics on its own cases.
-Pools: TypeAlias = Sequence[Sequence[ScoredRun]]
-
-
 def compare_pair(
-    first: MeasuredMethod,
-    second: MeasuredMethod,
-    metrics: ComparedMetrics,
-    cases: Cases,
-    run_values: RunValues,
+    first: MeasuredMethod, second: MeasuredMethod, metrics: ComparedMetrics, cases: Cases
 ) -> Pair:
     metric = metrics.chosen
     difference, bootstrap_test = _difference(first, second, metrics, cases)
@@ -121,7 +114,7 @@ def compare_pair(
         "metric": metric,
         "difference": difference,
         "bootstrap": bootstrap_test,
-        "t_test": _t_test(first, second, metric, run_values),
+        "t_test": _t_test(first, second, metric),
         "delong": delong_test,
         "mcnemar": mcnemar_test,
     }
@@ -160,12 +153,13 @@ def _difference(
     return estimate(value, (max(-span, value - reach), min(span, value + reach)), method), test
 
 
-def _t_test(first: MeasuredMethod, second: MeasuredMethod, metric: str, run_values: RunValues) -> Test:
-    if matched := _match([[run] for run in first.runs], [[run] for run in second.runs]):
-        ours = np.array([run_values[run][metric] for run in first.runs], float)
-        theirs = np.array([run_values[run][metric] for run in second.runs], float)
+def _t_test(first: MeasuredMethod, second: MeasuredMethod, metric: str) -> Test:
+    if matched := _match([[run] for run in first.of_runs], [[run] for run in second.of_runs]):
+        ours, theirs = (
+            np.array([run[metric] for run in side.of_runs.values()], float) for side in (first, second)
+        )
         return paired.paired_t_test(ours, theirs[matched])
-    if len(first.runs) == len(second.runs) == 1:
+    if len(first.of_runs) == len(second.of_runs) == 1:
         return paired.not_tested("it needs two seeds or folds")
     return paired.not_tested("the methods do not have the same seeds and folds")
 
@@ -174,45 +168,28 @@ def _tests_of_models(
     first: MeasuredMethod, second: MeasuredMethod, metric: str, cases: Cases
 ) -> tuple[Test, Test]:
     """DeLong's and McNemar's tests. Of several findings, they test the one that the metric names."""
-    task = cases.task
-    ours, theirs = ([repeat.predictions for repeat in method.repeats] for method in (first, second))
-    units = cases.units
+    task, units = cases.task, cases.units
+    sides = [[repeat.predictions for repeat in method.repeats] for method in (first, second)]
+    rows = np.arange(len(units))
     if metric == ROBUST_AUC:
-        contests = robust_auc_of(ours[0], task).contests
+        contests = robust_auc_of(sides[0][0], task).contests
         if task.positive is None or not contests:
-            reason = "it needs two classes, each with cases whose shortcut misleads"
-            return paired.not_tested(reason), paired.not_tested(reason)
-        misleading = contests[0].rows.tolist()
-        ours, theirs = ([own.take(misleading) for own in repeats] for repeats in (ours, theirs))
-        units = patient_units(units[misleading], len(misleading))
-    if not isinstance(task, MultiLabel):
-        return _delong_test(task, ours, theirs, units), _mcnemar_test(task, ours, theirs, units)
-    if (name := metric.removeprefix("auc/")) == metric:
-        untested = f"it needs one finding, as with the metric auc/{task.classes[0]}"
-        return paired.not_tested(untested), paired.not_tested(untested)
-    column = task.classes.index(name)
-    rows = np.flatnonzero(~np.isnan(cases.labels[:, column]))
-    ours, theirs = ([own.of_finding(column) for own in repeats] for repeats in (ours, theirs))
-    task, units = SingleLabel(SIDES, PRESENT), patient_units(cases.units[rows], len(rows))
-    return _delong_test(task, ours, theirs, units), _mcnemar_test(task, ours, theirs, units)
-
-
-def _delong_test(
-    task: Task, first: Sequence[Predictions], second: Sequence[Predictions], units: Units
-) -> Test:
+            return (paired.not_tested("it needs two classes, each with cases whose shortcut misleads"),) * 2
+        rows = contests[0].rows
+        sides = [[seed.take(rows.tolist()) for seed in side] for side in sides]
+    elif task.is_multi_label:
+        if not metric.startswith("auc/"):
+            return (paired.not_tested(f"it needs one finding, as with the metric auc/{task.classes[0]}"),) * 2
+        column = task.classes.index(metric.removeprefix("auc/"))
+        rows, task = np.flatnonzero(~np.isnan(cases.labels[:, column])), SingleLabel(SIDES, PRESENT)
+        sides = [[seed.of_finding(column) for seed in side] for side in sides]
+    labels, units = sides[0][0].labels, patient_units(units[rows], len(rows))
+    ours, theirs = ([task.is_correct(labels, seed.probabilities) for seed in side] for side in sides)
+    mcnemar = paired.mcnemar_test(ours, theirs, units)
     if task.positive is None:
-        return paired.not_tested("it needs two classes")
-    ours, theirs = ([own.scores[:, task.positive] for own in repeats] for repeats in (first, second))
-    return paired.delong_test(first[0].labels == task.positive, ours, theirs, units)
-
-
-def _mcnemar_test(
-    task: Task, first: Sequence[Predictions], second: Sequence[Predictions], units: Units
-) -> Test:
-    ours, theirs = (
-        [task.is_correct(own.labels, own.probabilities) for own in repeats] for repeats in (first, second)
-    )
-    return paired.mcnemar_test(ours, theirs, units)
+        return paired.not_tested("it needs two classes"), mcnemar
+    ours, theirs = ([seed.scores[:, task.positive] for seed in side] for side in sides)
+    return paired.delong_test(labels == task.positive, ours, theirs, units), mcnemar
 
 
 def _match(first: Pools, second: Pools) -> list[int] | None:

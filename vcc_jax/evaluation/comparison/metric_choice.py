@@ -60,9 +60,8 @@ def _why_no_robust_auc(runs: Sequence[ScoredRun]) -> str | None:
                 f"{run.path} does not say which cases have the shortcut. Run `vcc evaluate --shortcut COLUMN` "
                 f"on it, or give a predictions file a column {SHORTCUT_COLUMN!r} of 1 and 0."
             )
-        for case, cell in zip(
-            run.predictions.ids, shortcut_cells(read_shortcut(run.predictions)), strict=True
-        ):
+        cells = shortcut_cells(read_shortcut(run.predictions))
+        for case, cell in zip(run.predictions.ids, cells, strict=True):
             earlier, source = known.setdefault(case, (cell, run))
             if cell != earlier:
                 return f"{source.path} and {run.path} disagree on whether the case {case!r} has the shortcut."
@@ -103,20 +102,16 @@ class ComparedMetrics:
             raise UserError(obstacle)
         return cls(task, chosen, own, stored, has_shortcut=obstacle is None)
 
-    def further(self, predictions: Predictions) -> WeightedMetrics:
-        """The metrics that are not the task's."""
-        values = read_case_values(predictions)
-        means = CaseMeans({name: values[name] for name in self.stored})
-        own = OwnMetrics(self.own, predictions.labels, predictions.probabilities)
-        if not self.has_shortcut:
-            return lambda weights: means(weights) | own(weights)
-        robust = robust_auc_of(predictions, self.task)
-        return lambda weights: means(weights) | own(weights) | robust(weights)
-
     def all(self, predictions: Predictions) -> WeightedMetrics:
-        usual = self.task.metrics(predictions.labels, predictions.probabilities, predictions.scores)
-        further = self.further(predictions)
-        return lambda weights: usual(weights) | further(weights)
+        values = read_case_values(predictions)
+        parts: list[WeightedMetrics] = [
+            self.task.metrics(predictions.labels, predictions.probabilities, predictions.scores),
+            CaseMeans({name: values[name] for name in self.stored}),
+            OwnMetrics(self.own, predictions.labels, predictions.probabilities),
+        ]
+        if self.has_shortcut:
+            parts.append(robust_auc_of(predictions, self.task))
+        return lambda weights: {name: draws for part in parts for name, draws in part(weights).items()}
 
     def lowest(self, metric: str) -> float | None:
         """The lowest value of a metric whose highest is 1. None if its range is unknown."""

@@ -17,8 +17,6 @@ from vcc_jax.scoring.results import EvaluationResult
 from vcc_jax.sweeps.results import SweepResults, is_sweep, metric_values_of, read_sweep
 
 MAX_RUNS = 300
-_NOT_EVALUATED = "This run has not been evaluated on its test split."
-_STALE = "This run has trained on since it was evaluated, so those scores are left out."
 
 
 @dataclasses.dataclass(eq=False)
@@ -28,8 +26,15 @@ class Entry:
     run: Run
     name: str
     method: str
-    scored: Evaluation | None  # A current one, of the report's kind.
-    why_unscored: str = _NOT_EVALUATED
+    scored: Evaluation | None  # Of the report's kind. A stale one is dropped.
+
+    def __post_init__(self) -> None:
+        self.why_unscored = "This run has not been evaluated on its test split."
+        if self.scored and self.scored.is_stale:
+            self.scored = None
+            self.why_unscored = (
+                "This run has trained on since it was evaluated, so those scores are left out."
+            )
 
     @property
     def evaluation(self) -> EvaluationResult | None:
@@ -55,12 +60,6 @@ class Entry:
         return Experiment.of(self.run.record)
 
 
-def _entry(run: Run, name: str, method: str, found: Evaluation | None) -> Entry:
-    if found is not None and found.is_stale:
-        return Entry(run, name, method, None, _STALE)
-    return Entry(run, name, method, found)
-
-
 def _entries_of(sweep: SweepResults, prefix: str) -> list[Entry]:
     """The runs that a sweep chose. Its tables are of the plain test evaluation, so they show no other."""
     entries, scores = [], {trial["name"]: trial.get("test") for trial in sweep.trials}
@@ -71,7 +70,7 @@ def _entries_of(sweep: SweepResults, prefix: str) -> list[Entry]:
             # Format 1 let an evaluation with overrides replace the sweep's, and did not say so.
             if found and found.format_version == 1 and metric_values_of(found) != scores[run.path.name]:
                 found = None
-            entries.append(_entry(run, name, prefix + method, found))
+            entries.append(Entry(run, name, prefix + method, found))
     return entries
 
 
@@ -84,23 +83,19 @@ def _run_at(path: Path) -> tuple[Run, Evaluation | None]:
     return named.run, named
 
 
-def kind_of(entries: Sequence[Entry]) -> EvalSpec | None:
-    return common_kind({entry.scored.folder: entry.scored.kind for entry in entries if entry.scored})
-
-
-def read_sources(paths: Sequence[Path]) -> tuple[list[Entry], list[SweepResults]]:
-    """The named runs with those that the named sweeps chose, and the sweeps. All evaluations are of one kind."""
+def read_sources(paths: Sequence[Path]) -> tuple[list[Entry], list[SweepResults], EvalSpec | None]:
+    """The named runs with those that the named sweeps chose, the sweeps, and the one kind of all evaluations."""
     paths = list({path.resolve(): path for path in paths}.values())
     if not paths:
         raise UserError("Name at least one run or sweep.")
     sweeps = [read_sweep(path) for path in paths if is_sweep(path)]
     found = [_run_at(path) for path in paths if not is_sweep(path)]
     names = run_names([run for run, _ in found])
-    entries = [_entry(run, name, name, scored) for (run, scored), name in zip(found, names, strict=True)]
+    entries = [Entry(run, name, name, scored) for (run, scored), name in zip(found, names, strict=True)]
     for sweep in sweeps:
         entries += _entries_of(sweep, f"{sweep.path.resolve().name}: " if len(paths) > 1 else "")
     if len(entries) > MAX_RUNS:
         raise UserError(f"These are {len(entries):,} runs; the limit for one report is {MAX_RUNS}.")
     kinds = {sweep.path: EvalSpec() for sweep in sweeps if sweep.comparison}
-    common_kind(kinds | {entry.scored.folder: entry.scored.kind for entry in entries if entry.scored})
-    return entries, sweeps
+    kinds |= {entry.scored.folder: entry.scored.kind for entry in entries if entry.scored}
+    return entries, sweeps, common_kind(kinds)

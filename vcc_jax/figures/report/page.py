@@ -16,7 +16,7 @@ from vcc_jax.errors import UserError
 from vcc_jax.evaluation.comparison.runs import label_of
 from vcc_jax.evaluation.display import metric_rows, printable, summary_of
 from vcc_jax.figures.report import plots, tables
-from vcc_jax.figures.report.entries import Entry, kind_of, read_sources
+from vcc_jax.figures.report.entries import Entry, read_sources
 from vcc_jax.files import local_path, without_folders, write_atomically
 from vcc_jax.hashing import sha256
 from vcc_jax.runs.run import Run
@@ -27,6 +27,15 @@ MAX_MISTAKES = 50
 _SIGNATURE = "<!-- vcc report "
 
 Source = str | Path | Run
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters["printable"] = printable
 
 
 class Plot(NamedTuple):
@@ -161,18 +170,6 @@ def _mistakes(entry: Entry, count: int, data: Path | None, trust_code: bool) -> 
     return {"table": mistakes.mistake_rows(entry, found), "pictures": pictures}
 
 
-def _render(**content: object) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["printable"] = printable
-    return environment.get_template("report.html").render(content)
-
-
 def report(
     runs: Source | Sequence[Source],
     *,
@@ -191,10 +188,9 @@ def report(
         raise UserError(f"{out}: the report is an HTML page, so its name must end in .html.")
     if not 0 <= mistakes <= MAX_MISTAKES:
         raise UserError(f"--mistakes must be from 0 to {MAX_MISTAKES}.")
-    entries, sweeps = read_sources(
-        [local_path(one) for one in ([runs] if isinstance(runs, Source) else runs)]
-    )
-    label = label_of(kind_of(entries))
+    sources = [runs] if isinstance(runs, Source) else runs
+    entries, sweeps, kind = read_sources(list(map(local_path, sources)))
+    label = label_of(kind)
     gallery = Gallery(label and without_folders(label))
     scored = [entry for entry in entries if entry.evaluation]
     sections, has_images = [], False
@@ -204,14 +200,13 @@ def report(
         for number, entry in enumerate(tqdm(entries, unit="run", disable=None, leave=False, delay=2), 1):
             section = _run_section(entry, f"run{number}_" if len(entries) > 1 else "", gallery)
             found = _mistakes(entry, mistakes, data, trust_code) if mistakes and entry.evaluation else None
-            if found and found["pictures"]:
-                has_images = True
+            has_images |= bool(found and found["pictures"])
             sections.append(section | {"mistakes": found})
     cases = {
         frozenset(entry.predictions.extra.get("image_sha256", entry.predictions.ids)) for entry in scored
     }
     names = [str(section["name"]) for section in sweep_sections or sections]
-    page = _render(
+    page = _TEMPLATES.get_template("report.html").render(
         title=", ".join(names) if len(names) <= 3 else f"{len(names)} {'sweeps' if sweeps else 'runs'}",
         overview=tables.overview(scored) if scored else None,
         label=gallery.label,

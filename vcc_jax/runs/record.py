@@ -60,7 +60,8 @@ class Weights:
 
     @classmethod
     def from_stored(cls, stored: Stored) -> Self:
-        return cls(**stored | {"earlier": tuple(map(cls.from_stored, stored["earlier"]))})
+        typed: Stored = {"earlier": tuple(map(cls.from_stored, stored["earlier"]))}
+        return cls(**stored | typed)
 
 
 @dataclasses.dataclass(frozen=True)

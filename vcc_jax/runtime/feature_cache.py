@@ -6,6 +6,7 @@ digests of those and of the traced operations, so all runs that would compute th
 
 import functools
 from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -93,7 +94,7 @@ class FrozenPart:
         return once, [leaf for leaf in main if isinstance(leaf, Array)]
 
     def _worth_caching(
-        self, program: Jaxpr, pixels: Var, frozen: set[Var], marks: dict[str, Var], outputs: list[Var]
+        self, program: Jaxpr, pixels: Var, frozen: set[Var], marks: dict[str, Any], outputs: list[Var]
     ) -> dict[str, Var]:
         """The marked arrays that come from pixels and frozen weights alone, and whose reuse saves work."""
         changing = downstream(program, set(program.invars) - frozen - {pixels})
@@ -101,7 +102,7 @@ class FrozenPart:
         usable = {
             name: var
             for name, var in marks.items()
-            if isinstance(var, Var) and var in steady
+            if variables_among([var]) & steady
             if var.aval.shape[:1] == (self.rows,) and jnp.issubdtype(var.aval.dtype, jnp.floating)
         }
         needed = upstream(program, outputs, given=set(usable.values()))
@@ -114,8 +115,9 @@ class FrozenPart:
         """Whether training computes the same arrays. With dropout or `context.progress` before them, it does not."""
         with self._method.numerics():
             keys = jax.random.split(jax.random.key(0), self.rows)
-            varying = {"valid": np.ones(self.rows, bool), "keys": keys, "step_key": keys[0], "progress": 0.0}
-            context = Context(train=True, frozen=self._freeze, **varying)
+            valid = jnp.ones(self.rows, bool)
+            context = Context(train=True, valid=valid, keys=keys, step_key=keys[0], frozen=self._freeze)
+            # As an argument, the context has its progress traced too.
             digests, _ = trace_digests(self._run, *self._inputs, context)
         return self.digests.items() <= digests.items()
 

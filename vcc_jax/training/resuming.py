@@ -70,18 +70,13 @@ class TracedCode:
     def changes(self, record: RunRecord, steps: int) -> list[str]:
         """How the digests differ from a run's, as phrases for a message. `steps` is the run's new length."""
         if (stored := record.traced.get(self.setup)) is None:
-            log.info(
-                "The run was trained with other software, so the values that your code reads go unchecked."
-            )
+            log.info("The run has no trace from this software, so values that your code reads go unchecked.")
             return []
         changed = [key for key, digest in self.digests.items() if stored.get(key) != digest]
         if steps != record.steps:  # A schedule may depend on the run's length.
             changed = [key for key in changed if not key.endswith(".schedule")]
-        if not changed:
-            return []
-        return [
-            f"your code computes {', '.join(changed)} differently, as it does when a value that it reads changes"
-        ]
+        cause = "as it does when a value that it reads changes"
+        return [f"your code computes {', '.join(changed)} differently, {cause}"] if changed else []
 
 
 def _schedule_digests(config: Config) -> dict[str, str]:

@@ -13,9 +13,11 @@ from support.tiny import EXAMPLE_DATA, LINEAR, PRESET, TINY, finish, start_vcc
 
 import vcc_jax
 from vcc_jax.benchmark import measure, workload
-from vcc_jax.benchmark.workload import Workload
+from vcc_jax.benchmark.workload import Workload, first_step, made_up_examples, made_up_method
 from vcc_jax.hardware import with_huge_pages
+from vcc_jax.ops.platform import tracing_for
 from vcc_jax.resolution.loading import load_config
+from vcc_jax.runtime.compilation import Signature
 from vcc_jax.runtime.devices import select_devices
 
 
@@ -57,7 +59,15 @@ def test_scaling_on_virtual_devices(tmp_path):
     ],
 )
 def test_the_training_step_lowers_for_accelerators(preset, overrides, platform):
-    text = Workload(load_config(preset, overrides), select_devices(1)).lower(platform).as_text()
+    config = load_config(preset, overrides)
+    method = made_up_method(config)
+    step = first_step(config, method, select_devices(1))
+    arguments = step.fresh_state(method.variable_shapes()), made_up_examples(method, step.slots), step.args(0)
+    with method.numerics(), tracing_for(platform):
+        traced = jax.jit(step.devices.pmap(step.program.train_step)).trace(
+            *Signature.of(arguments).abstract_values()
+        )
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert "stablehlo.convolution" in text
     assert not any(sign in text for sign in ("LayoutConstraint", "_kernel_gradient", "callback"))
 

@@ -98,9 +98,8 @@ class DataLoader:
 
     dataset: Dataset  # The runs that have the same one share its workers.
     examples: CaseExamples  # Of that data set, or of this run's view of it.
-    with_features: Callable[
-        [Loader], Loader
-    ]  # It adds cached features, or returns the loader that it is given.
+    # It adds cached features, or returns the loader that it is given.
+    with_features: Callable[[Loader], Loader]
     draws: BatchSampler
     mesh: Mesh  # This process's devices.
 

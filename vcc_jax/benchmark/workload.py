@@ -112,15 +112,6 @@ class Workload:
     def predict(self, size: int) -> Float[np.ndarray, "b classes"]:
         return np.asarray(self._forward(self._variables, self._prediction_batch(size))["probabilities"])
 
-    def lower(self, platform: str) -> jax.stages.Lowered:
-        """One run's step as it would be compiled for "cuda" or "tpu", whatever hardware is here."""
-        given = Signature.of((self._batch, self.step.args(0))).abstract_values()
-        with self.method.numerics(), tracing_for(platform):
-            step = jax.jit(self.devices.pmap(self.step.program.train_step))
-            return step.trace(self._state_shapes.abstract_values(), *given).lower(
-                lowering_platforms=(platform,)
-            )
-
     def flops(self) -> float:
         """The operations of one training step with plain convolutions, over all devices, as XLA counts them."""
         with self.method.numerics(), tracing_for("cuda"):

@@ -97,6 +97,5 @@ def gather_outputs(outputs: Outputs, with_one_more: dict[str, Shapes], size: int
         growth = [list(axes.values()) for axes in _example_axes(output, with_one_more[name])]
         is_joinable = all(rows in ([], [1]) for rows in growth)
         whole[name] = _gather(output, with_one_more[name], size) if is_joinable else _Unjoinable()
-    return cast(
-        Outputs, whole
-    )  # It has the same keys and values, which a TypedDict cannot say of a subclass.
+    # It has the same keys and values, which a TypedDict cannot say of a subclass.
+    return cast(Outputs, whole)

@@ -90,9 +90,8 @@ class Saver:
         return state._replace(**stored[_UNAVERAGED], average=state.variables)
 
     def save_latest(self, state: State, step: int, unlogged: RunningMeans) -> None:
-        metadata = CheckpointMetadata(
-            step, unlogged=dataclasses.replace(unlogged)
-        )  # Training adds to the original.
+        # Training adds to the original.
+        metadata = CheckpointMetadata(step, unlogged=dataclasses.replace(unlogged))
         self._save(self.latest, _stored(state), metadata, self._note_checkpoint)
         self.latest_metadata = metadata
 

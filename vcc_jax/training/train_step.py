@@ -125,9 +125,8 @@ class TrainStep:
 
         trained, frozen = split_params(state.params, self.freeze)
         update: Callable[..., Any] = functools.partial(self._update, args.hyperparams.optimizer)
-        if self._stacks_arrays and isinstance(
-            self.optimizer, str
-        ):  # A user's optimiser may go by names or shapes.
+        # A user's optimiser may go by names or shapes.
+        if self._stacks_arrays and isinstance(self.optimizer, str):
             update = on_stacked_params(update, trained, args.hyperparams.optimizer.rate_factors or ())
         trained, optimizer_state, gradient_norm = update(trained, state.optimizer, gradients)
 

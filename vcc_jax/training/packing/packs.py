@@ -69,9 +69,8 @@ class Pack(abc.ABC):
     @property
     def shared_fraction(self) -> float:
         """The fraction of the parameters that all runs share."""
-        params = jax.tree.leaves(
-            self._signature.abstract_values().params
-        )  # They are the state's first leaves.
+        # They are the state's first leaves.
+        params = jax.tree.leaves(self._signature.abstract_values().params)
         return bytes_in(_split(params, self._is_per_trial)[1]) / bytes_in(params)
 
     def _args(self, lane: int, offset: int) -> StepArgs:

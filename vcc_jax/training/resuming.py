@@ -80,10 +80,10 @@ class TracedCode:
 
 
 def _schedule_digests(config: Config) -> dict[str, str]:
-    """The digests of the user's schedules, which are not traced, by their values."""
+    """The digests of the user's schedules, which are not traced, by their values in the middle of each percent."""
     schedules = {f"loss.{name}.schedule": term.schedule for name, term in config.loss.items()}
     return {
-        key: value_digest([float(schedule(percent / 100)) for percent in range(100)])
+        key: value_digest([float(schedule((percent + 0.5) / 100)) for percent in range(100)])
         for key, schedule in (schedules | {"train.schedule": config.train.schedule}).items()
         if callable(schedule)
     }

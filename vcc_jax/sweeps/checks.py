@@ -102,7 +102,7 @@ def refuse_changed_methods(plan: Plan, folder: Folder, earlier: SweepRecord) -> 
     for name, definition in plan.definitions().items():
         if name in earlier.definitions and folder.states.exists():
             _refuse(folder, name, earlier.definitions[name].changes_to(definition))
-    for trial in _trials_covering_code(plan, folder):
+    for trial in _started_trials(plan, folder):
         _refuse(folder, trial.name, resuming.changes(folder.run(trial.name), plan.config(trial)))
 
 
@@ -119,20 +119,6 @@ def _started_trials(plan: Plan, folder: Folder) -> Iterator[Trial]:
         state = folder.state(trial.name)
         if "point" in state and folder.run(trial.name).has_started():
             yield dataclasses.replace(trial, point=state["point"])
-
-
-def _trials_covering_code(plan: Plan, folder: Folder) -> Iterator[Trial]:
-    """Trials whose runs, between them, know all the code that has been trained with."""
-    covered: set[tuple[str, str]] = set()
-    for trial in _started_trials(plan, folder):
-        values = plan.methods[trial.method].values(trial.point)
-        options = {(trial.method, "")}
-        for keys, place in trial.point.items():
-            if not isinstance(values[keys.split("+")[0]], int | float):  # A number holds no code.
-                options.add((trial.method, f"{keys}={place}"))
-        if not options <= covered:
-            covered |= options
-            yield trial
 
 
 def upgrade_trials(plan: Plan, folder: Folder, inputs: Inputs) -> None:

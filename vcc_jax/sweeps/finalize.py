@@ -20,7 +20,7 @@ from vcc_jax.scoring.metrics import METRICS
 from vcc_jax.sweeps.plan import Plan
 from vcc_jax.sweeps.results import (
     BestSettings,
-    Outcome,
+    Choice,
     PublishedFigure,
     SweepResults,
     metric_values_of,
@@ -46,10 +46,11 @@ def finalize(job: Job) -> None:
     best_settings = BestSettings(folder)
     for trials in plan.settings():
         best_settings.consider(trials)
-    evaluations = {name: _score(job, plan, folder, best) for name, best in best_settings.best.items()}
+    evaluations = {
+        name: _score(job, plan, folder, name, choice) for name, choice in best_settings.best.items()
+    }
 
-    results = read_sweep(folder.path)
-    results.chosen = {name: best.as_choice() for name, best in best_settings.best.items()}
+    results = dataclasses.replace(read_sweep(folder.path), chosen=best_settings.best)
     if plan.published and not plan.request.small:
         results.published = _published(plan, plan.published, evaluations)
     if results.chosen:
@@ -59,10 +60,10 @@ def finalize(job: Job) -> None:
     _write(results, folder)
 
 
-def _score(job: Job, plan: Plan, folder: Folder, best: Outcome) -> list[Scores]:
+def _score(job: Job, plan: Plan, folder: Folder, method: str, choice: Choice) -> list[Scores]:
     """Each run's test metrics. A run is scored again unless it holds, still current, what the sweep scored."""
     evaluations = []
-    for trial in best.trials:
+    for trial in plan.trials_of(method, choice["setting"]):
         run, state = folder.run(trial.name), folder.state(trial.name)
         found = plain_evaluation(run) if "test" in state else None
         if found is None or state["test"] != metric_values_of(found):

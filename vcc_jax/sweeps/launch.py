@@ -187,7 +187,7 @@ def _reopen(folder: Folder, retry_failed: bool, give_up: Iterable[str]) -> int:
             folder.update(row["name"], state="waiting", error=None, crashes=0)
     for name in give_up:
         _give_up(folder, name)
-    for path in folder.results_files():  # They may be of fewer trials.
+    for path in folder.results_files:  # They may be of fewer trials.
         path.unlink(missing_ok=True)
     rows = folder.write_table()
     counts = count_states(row["state"] for row in rows)

@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
 from ml_collections import ConfigDict
 
@@ -218,17 +219,12 @@ class Plan:
 
     def listing(self) -> list[ListedTrial]:
         """Every trial. A search's values are not known beforehand."""
-        return [
-            ListedTrial(
-                name=trial.name,
-                method=trial.method,
-                setting=trial.setting,
-                seed=trial.seed,
-                fold=trial.fold,
-                values=self.methods[trial.method].shown_values(trial.point) if trial.point else {},
-            )
-            for trial in itertools.chain.from_iterable(self.settings())
-        ]
+        listed = []
+        for trial in itertools.chain.from_iterable(self.settings()):
+            fields = vars(trial).copy()
+            point = fields.pop("point")
+            listed.append(fields | {"values": point and self.methods[trial.method].shown_values(point)})
+        return cast(list[ListedTrial], listed)
 
     def definitions(self) -> dict[str, Definition]:
         result = {}

@@ -2,10 +2,11 @@
 
 import dataclasses
 import itertools
+import json
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
-from typing import Self, TypedDict
+from typing import TypedDict
 
 from tqdm import tqdm
 
@@ -16,7 +17,7 @@ from vcc_jax.evaluation.comparison.results import Comparison
 from vcc_jax.evaluation.display import format_number
 from vcc_jax.files import local_path, without_folders
 from vcc_jax.runs.evaluations import Evaluation
-from vcc_jax.runs.formats import read_stored, reading, write_stored
+from vcc_jax.runs.formats import Stored, read_stored, reading, write_stored
 from vcc_jax.sweeps.store import (
     ENDED,
     Folder,
@@ -38,7 +39,7 @@ def metric_values_of(evaluation: Evaluation) -> Scores:
 
 
 class Choice(TypedDict):
-    """A method's best setting."""
+    """A setting whose trials have all finished, such as a method's best."""
 
     setting: int
     values: Values
@@ -46,64 +47,42 @@ class Choice(TypedDict):
     trials: list[str]
 
 
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """A setting whose trials have all finished. One with fewer seeds is never ranked: it could win by luck."""
-
-    trials: Sequence[Trial]
-    values: Values
-    scores: Scores
-
-    @classmethod
-    def read(cls, folder: Folder, trials: Sequence[Trial]) -> Self | None:
-        states = []
-        for trial in reversed(trials):  # The last is the likeliest to be unfinished.
-            states.append(folder.state(trial.name))
-            if states[-1]["state"] != "finished":
-                return None
-        means: Scores = {}
-        for name in score_names(state["scores"] for state in states):
-            defined = [score for state in states if (score := state["scores"].get(name)) is not None]
-            means[name] = statistics.fmean(defined) if defined else None
-        return cls(trials, states[0]["values"], means)
-
-    def rank(self, monitor: Monitor) -> tuple[float, ...]:
-        """A sort key by which the best setting is last. Of two with the same scores, the earlier wins."""
-        return *monitor.rank(self.scores), -self.trials[0].setting
-
-    def as_choice(self) -> Choice:
-        names = [trial.name for trial in self.trials]
-        return Choice(
-            setting=self.trials[0].setting, values=self.values, validation=self.scores, trials=names
-        )
+def read_setting(folder: Folder, trials: Sequence[Trial]) -> Choice | None:
+    """A setting's scores, or None unless all its trials have finished: with fewer seeds it could win by luck."""
+    states = []
+    for trial in reversed(trials):  # The last is the likeliest to be unfinished.
+        states.append(folder.state(trial.name))
+        if states[-1]["state"] != "finished":
+            return None
+    means: Scores = {}
+    for name in score_names(state["scores"] for state in states):
+        defined = [score for state in states if (score := state["scores"].get(name)) is not None]
+        means[name] = statistics.fmean(defined) if defined else None
+    names = [trial.name for trial in trials]
+    return Choice(setting=trials[0].setting, values=states[0]["values"], validation=means, trials=names)
 
 
 class BestSettings:
     """The best setting seen for each method. A beaten one can never be chosen, so its checkpoints go."""
 
     def __init__(self, folder: Folder) -> None:
-        self._folder, self._monitor = folder, folder.record.monitor
-        self._keep = folder.record.keep_checkpoints
-        self.best: dict[str, Outcome] = {}
+        self._folder = folder
+        self.best: dict[str, Choice] = {}
 
     def consider(self, trials: Sequence[Trial]) -> None:
-        if (outcome := Outcome.read(self._folder, trials)) is None:
+        """Of two settings with the same scores, the earlier wins."""
+        if (new := read_setting(self._folder, trials)) is None:
             return
-        method = trials[0].method
-        if method not in self.best:
-            self.best[method] = outcome
-            return
-        loser, winner = sorted([outcome, self.best[method]], key=lambda rival: rival.rank(self._monitor))
-        self.best[method] = winner
-        self.discard(loser.trials)
-
-    def discard(self, trials: Sequence[Trial]) -> None:
-        for run in (self._folder.run(trial.name) for trial in trials):
-            if not self._keep and run.checkpoints.exists():
-                run.prune(keep_best=False)
+        method, rank = trials[0].method, self._folder.record.monitor.rank
+        rivals = [new, self.best[method]] if method in self.best else [new]
+        rivals.sort(key=lambda rival: (rank(rival["validation"]), -rival["setting"]))
+        self.best[method] = rivals.pop()
+        for beaten in rivals:
+            self._folder.drop_checkpoints(beaten["trials"])
 
 
 MAX_FAILURES_SHOWN = 5
+_ENDING = ("chosen", "comparison", "conditions", "verdict", "published", "notes")  # What results.json holds.
 _ADVICE = "The sweep's command writes it again, and repeats no trial."
 
 
@@ -143,10 +122,8 @@ class SweepResults:
     @property
     def runs(self) -> dict[str, list[Path]]:
         """Each method's chosen run folders, which have been scored on test."""
-        folder = Folder(self.path)
-        return {
-            name: [folder.runs / trial for trial in entry["trials"]] for name, entry in self.chosen.items()
-        }
+        runs = Folder(self.path).runs
+        return {name: [runs / trial for trial in entry["trials"]] for name, entry in self.chosen.items()}
 
     @property
     def deciding_metric(self) -> str:
@@ -213,33 +190,22 @@ def is_sweep(path: str | Path) -> bool:
     return Folder(path).record_file.is_file()
 
 
-def _moved(comparison: Comparison, runs: Path) -> Comparison:
-    """The comparison, with its runs' folders below `runs`."""
-
-    def move(run: str) -> str:
-        return str(runs / PurePath(run).name)
-
-    return {
-        **comparison,
-        "runs": [{**row, "run": move(row["run"])} for row in comparison["runs"]],
-        "methods": [{**row, "runs": list(map(move, row["runs"]))} for row in comparison["methods"]],
-    }
+def _moved(ending: Stored, sweep: Path) -> Stored:
+    """A copy of the results, with the runs of their comparisons in the folder `sweep`."""
+    ending, runs = json.loads(json.dumps(ending)), Folder(sweep).runs
+    for comparison in filter(None, [ending["comparison"], *ending.get("conditions", {}).values()]):
+        for row in comparison["runs"]:
+            row["run"] = str(runs / PurePath(row["run"]).name)
+        for row in comparison["methods"]:
+            row["runs"] = [str(runs / PurePath(run).name) for run in row["runs"]]
+    return ending
 
 
 def write_results(results: SweepResults, folder: Folder) -> None:
     """Writes results.json, which marks the sweep's end. Its paths are relative to the sweep's folder."""
-    ending = {
-        "chosen": results.chosen,
-        "comparison": results.comparison and _moved(results.comparison, Path(folder.runs.name)),
-        "conditions": {
-            name: _moved(entry, Path(folder.runs.name)) for name, entry in results.conditions.items()
-        },
-        "verdict": results.verdict,
-        "published": results.published,
-        "notes": results.notes,
-        "plots": {caption: path.name for caption, path in results.plots.items()},
-    }
-    write_stored(folder.results_file, ending)
+    ending = {name: getattr(results, name) for name in _ENDING}
+    plots = {caption: path.name for caption, path in results.plots.items()}
+    write_stored(folder.results_file, _moved(ending, Path()) | {"plots": plots})
 
 
 def read_sweep(path: str | Path) -> SweepResults:
@@ -251,23 +217,16 @@ def read_sweep(path: str | Path) -> SweepResults:
     )
     if not folder.results_file.exists():
         return results
-    ending = read_stored(folder.results_file, "a sweep's results", _ADVICE)
+    stored = read_stored(folder.results_file, "a sweep's results", _ADVICE)
     with reading(folder.results_file, _ADVICE):
-        return dataclasses.replace(
-            results,
-            chosen={
-                name: entry | {"values": portable(entry["values"])}
-                for name, entry in ending["chosen"].items()
-            },
-            comparison=ending["comparison"] and _moved(ending["comparison"], folder.runs),
-            conditions={
-                name: _moved(entry, folder.runs) for name, entry in ending.get("conditions", {}).items()
-            },
-            verdict=ending.get("verdict", []),
-            published=ending["published"],
-            notes=list(map(without_folders, ending["notes"])),
-            plots={caption: folder.plots / Path(name).name for caption, name in ending["plots"].items()},
-        )
+        ending = _moved({name: stored[name] for name in _ENDING if name in stored}, folder.path)
+        for choice in ending["chosen"].values():
+            choice["values"] = portable(choice["values"])
+        ending["notes"] = list(map(without_folders, ending["notes"]))
+        ending["plots"] = {
+            caption: folder.plots / Path(name).name for caption, name in stored["plots"].items()
+        }
+        return dataclasses.replace(results, **ending)
 
 
 def _seconds_left(rows: Sequence[TrialRow]) -> float | None:

@@ -9,7 +9,7 @@ from optuna import distributions
 from optuna.trial import FrozenTrial, TrialState
 
 from vcc_jax.sweeps.plan import Plan
-from vcc_jax.sweeps.results import Outcome
+from vcc_jax.sweeps.results import read_setting
 from vcc_jax.sweeps.store import ENDED, Folder, Point
 from vcc_jax.sweeps.study import Range
 
@@ -78,8 +78,8 @@ class Search:
         trials = self._plan.trials_of(self._method, setting)
         if self._folder.state(trials[-1].name)["state"] not in ENDED:
             return False
-        first, outcome = self._folder.state(trials[0].name), Outcome.read(self._folder, trials)
-        value = self._plan.monitor.signed_score(outcome.scores) if outcome else None
+        first, outcome = self._folder.state(trials[0].name), read_setting(self._folder, trials)
+        value = self._plan.monitor.signed_score(outcome["validation"]) if outcome else None
         # TPE ignores failures, and would keep proposing a rate that diverges. It avoids what was pruned.
         curve = first["curve"] if outcome or first["state"] == "pruned" else []
         told = optuna.trial.create_trial(

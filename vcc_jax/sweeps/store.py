@@ -90,9 +90,7 @@ class TrialRow(_Identity, TrialState):
     run: Path  # Its run folder.
 
 
-_ADVICE = (
-    "Restore it from a copy, or run the sweep into another --out. Its trials, in runs/, still open as runs."
-)
+_ADVICE = "Restore it from a copy, or run the sweep into another --out. The trials in runs/ still open."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,17 +148,10 @@ class SweepRecord:
                 name: Definition(stored_form(entry["config"]), portable(entry["choice"]))
                 for name, entry in stored["definitions"].items()
             }
-            trials = [
-                {key: trial[key] for key in ("name", "method", "setting", "seed", "fold")}
-                | {"values": portable(trial["values"])}
-                for trial in stored["trials"]
-            ]
+            trials = [trial | {"values": portable(trial["values"])} for trial in stored["trials"]]
             overrides = portable(stored["overrides"])
             typed: Stored = {"definitions": definitions, "trials": trials, "overrides": overrides}
             return cls(**stored | typed)
-
-    def write(self, path: Path) -> None:
-        write_stored(path, dataclasses.asdict(self))
 
 
 _NEEDED_KEYS = {"finished": ("point", "values", "curve", "scores"), "failed": ("error",)}
@@ -202,6 +193,7 @@ class Folder:
         self.results_file = self.path / "results.json"
         self.results_table_file = self.path / "results.csv"
         self.page_file = self.path / "results.md"
+        self.results_files = self.results_file, self.results_table_file, self.page_file
         self.runs, self.states, self.claims = self.path / "runs", self.path / "states", self.path / "claims"
         self.plots, self.logs = self.path / "plots", self.path / "logs"
 
@@ -212,23 +204,25 @@ class Folder:
         return SweepRecord.read(self.record_file)
 
     def write_record(self, record: SweepRecord) -> None:
-        record.write(self.record_file)
+        write_stored(self.record_file, dataclasses.asdict(record))
         self.record = record
 
     def earlier_record(self) -> SweepRecord | None:
         """The record of an earlier launch, or None. A new sweep's folder must hold nothing that it would replace."""
         if self.record_file.exists():
             return self.record
-        ours = (self.table_file, *self.results_files(), self.runs, self.states, self.claims, self.plots)
+        ours = (self.table_file, *self.results_files, self.runs, self.states, self.claims, self.plots)
         if taken := [path.name for path in ours if path.exists()]:
             raise UserError(f"{self.path} is not a sweep, but has {', '.join(taken)}. Choose another --out.")
         return None
 
-    def results_files(self) -> list[Path]:
-        return [self.results_file, self.results_table_file, self.page_file]
-
     def run(self, name: str) -> Run:
         return Run(self.runs / name)
+
+    def drop_checkpoints(self, trials: Iterable[str]) -> None:
+        for run in map(self.run, trials):
+            if not self.record.keep_checkpoints and run.checkpoints.exists():
+                run.prune(keep_best=False)
 
     def state(self, name: str) -> TrialState:
         file = self.states / f"{name}.json"

@@ -280,7 +280,7 @@ class Worker:
         elif isinstance(error, _Pruned):
             curve = self._curve(run)
             self._update(trial, seconds, state="pruned", curve=curve)
-            self._best.discard([trial])
+            self.folder.drop_checkpoints([trial.name])
             log.info(f"{trial.name} was pruned after {len(curve)} validations.")
         # Its settings were accepted once, so a refusal to resume is about its files.
         elif fault := str(error) if was_resumed and isinstance(error, UserError) else fault_of(error):

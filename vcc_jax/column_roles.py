@@ -116,15 +116,11 @@ def _chosen_column(table: Table, role: str, wanted: str | None, option: str) -> 
         alike = [column for column in table.header if wanted and simplified(column) == simplified(wanted)]
         if len(set(map(column_key, alike))) == 1:
             return alike[0]
-    if _leaves_unfilled(wanted):
+    if not wanted or wanted.casefold() == "none":
         return None
-    setting = option.format(role=role).replace("NAME", str(wanted))
-    hint = suggest(str(wanted), table.header)
+    setting = option.format(role=role).replace("NAME", wanted)
+    hint = suggest(wanted, table.header)
     raise UnmetChoiceError(f"{setting}: {table.path} has no such column. {hint}", role)
-
-
-def _leaves_unfilled(wanted: str | None) -> bool:
-    return not wanted or wanted.casefold() == "none"
 
 
 def _usual_column(table: Table, role: Role, free: Sequence[str], option: str) -> str | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypedDict
 
@@ -14,24 +14,14 @@ from vcc_jax.cases.splits import likeness
 from vcc_jax.configuration.schema import DataConfig, DataSource
 from vcc_jax.errors import some
 from vcc_jax.files import local_path
-from vcc_jax.tasks.multi_label import MultiLabel
 from vcc_jax.tasks.single_label import Ordinal
-from vcc_jax.tasks.task import Task
 
 # Of the range from black to white. An image counts if 99% of its pixels lie this close to one end.
 _FAINT = 0.1
 
 
 def find_data_warnings(catalogue: Catalogue) -> list[str]:
-    checks = (
-        _empty_splits,
-        _copies,
-        _blank_images,
-        _faint_images,
-        _mixed_views,
-        _gaze_coverage,
-        _gaze_positions,
-    )
+    checks = (_empty_splits, _copies, _faint_images, _mixed_views, _gaze_coverage, _gaze_positions)
     return [warning for check in checks for warning in check(catalogue)] if catalogue.listed else []
 
 
@@ -61,12 +51,9 @@ def _copies(catalogue: Catalogue) -> Iterator[str]:
         yield f"{kind.capitalize()} within a split: {some(groups)}."
 
 
-def _blank_images(catalogue: Catalogue) -> Iterator[str]:
+def _faint_images(catalogue: Catalogue) -> Iterator[str]:
     if blank := [case.id for case in catalogue.listed if case.facts.is_flat]:
         yield f"Blank images, with every pixel alike: {some(blank)}."
-
-
-def _faint_images(catalogue: Catalogue) -> Iterator[str]:
     images = {case.id: case.facts for case in catalogue.listed if not case.facts.is_flat}
     advice = "Look at one with `vcc data preview`: its bit depth or its window may be wrong."
     if black := [name for name, facts in images.items() if facts.brightest < _FAINT]:
@@ -148,10 +135,14 @@ def check_data(data: Path | str, settings: DataSource = None) -> CheckReport:
     catalogue = read_catalogue(local_path(data), DataConfig.of(settings))
     task, listed, problems = catalogue.task, catalogue.listed, catalogue.problems
 
-    def by_class(cases: Iterable[Case]) -> dict[str, int]:
-        counts = task.class_counts([case.label for case in cases])
+    def by_name(counts: np.ndarray) -> dict[str, int]:
         return dict(zip(task.classes, map(int, counts), strict=True))
 
+    def by_class(cases: Iterable[Case]) -> dict[str, int]:
+        return by_name(task.class_counts([case.label for case in cases]))
+
+    labels = [case.label for case in listed]
+    unknown = len(labels) - task.class_counts(labels) - task.absent_counts(labels)
     used_split = {case.id: case.split for case in catalogue.cases}
     splits = Counter(case.split or used_split.get(case.id) for case in listed)
     gaze = [case.fixations for case in listed if case.fixations]
@@ -166,7 +157,7 @@ def check_data(data: Path | str, settings: DataSource = None) -> CheckReport:
         "bit_depth": catalogue.bit_depth,
         "task": task.kind,
         "classes": by_class(listed),
-        "unknown": _unknown_counts(task, listed),
+        "unknown": by_name(unknown) if task.is_multi_label else {},
         "positive_class": task.positive_class,
         "gaze_by_class": by_class(case for case in listed if case.has_gaze),
         "splits": {split: splits[split] for split in SPLITS if splits[split]},
@@ -180,14 +171,6 @@ def check_data(data: Path | str, settings: DataSource = None) -> CheckReport:
         "errors": problems.errors,
         "problems": problems.errors + problems.warnings + find_data_warnings(catalogue),
     }
-
-
-def _unknown_counts(task: Task, cases: Sequence[Case]) -> dict[str, int]:
-    if not isinstance(task, MultiLabel):
-        return {}
-    labels = [case.label for case in cases]
-    counts = len(labels) - task.class_counts(labels) - task.absent_counts(labels)
-    return dict(zip(task.classes, map(int, counts), strict=True))
 
 
 def format_check(report: CheckReport) -> str:

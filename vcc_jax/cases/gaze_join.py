@@ -29,10 +29,7 @@ _BESIDE_GAZEGNN = ("mimic_part_jpg/gaze/fixations.csv", "../gaze/fixations.csv")
 def attach_gaze_file(listing: Listing, folder: Path, settings: DataConfig, problems: Problems) -> None:
     columns = chosen_columns(settings)[1]
     path = find_file(folder, *_NAMES)
-    if path is None and "mimic_part_jpg" in (
-        folder.resolve().name,
-        *(child.name for child in folder.iterdir()),
-    ):
+    if path is None and (folder.resolve().name == "mimic_part_jpg" or (folder / "mimic_part_jpg").exists()):
         path = find_file(folder, *_BESIDE_GAZEGNN)
     try:
         if path is None:

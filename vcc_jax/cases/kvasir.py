@@ -12,7 +12,6 @@ from PIL import Image
 from vcc_jax.errors import UserError, some
 from vcc_jax.files import local_path, require_empty_folder, write_csv
 from vcc_jax.hashing import value_digest
-from vcc_jax.imaging.decoded import DecodedImage
 from vcc_jax.imaging.overlays import read_fitting_mask
 from vcc_jax.imaging.reading import decode_image, image_id, list_images
 from vcc_jax.parallel import map_with_progress
@@ -85,17 +84,14 @@ def _reduce(folder: Path, case: tuple[str, Path, Path]) -> float:
     mask = read_fitting_mask(mask_file, image)
     scale = min(1, _LONGEST_SIDE / max(image.size))
     height, width = (round(side * scale) for side in image.size)
-    smaller = _picture(image).resize((width, height), Image.Resampling.LANCZOS)
+    levels = image.levels // (np.iinfo(image.levels.dtype).max // 255)
+    picture = Image.fromarray(np.broadcast_to(levels, (*image.size, 3)).astype(np.uint8))
+    smaller = picture.resize((width, height), Image.Resampling.LANCZOS)
     smaller.save(folder / "images" / f"{name}.jpg", quality=_JPEG_QUALITY)
     Image.fromarray(np.uint8(255) * mask).resize(smaller.size, Image.Resampling.NEAREST).save(
         folder / "masks" / f"{name}.png"
     )
     return float(mask.mean())
-
-
-def _picture(image: DecodedImage) -> Image.Image:
-    levels = image.levels // (np.iinfo(image.levels.dtype).max // 255)
-    return Image.fromarray(np.broadcast_to(levels, (*image.size, 3)).astype(np.uint8))
 
 
 def _write_labels(

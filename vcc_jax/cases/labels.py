@@ -51,7 +51,8 @@ def choose_findings(
     source = key if key in columns else "label"
     rows = [row for entry in listing.entries for row in entry.rows]
     is_joined = any(_JOINER.search(row.columns.get(source, "")) for row in rows)
-    is_joined |= listing.joins_findings and _is_copy_of_label(source, rows)
+    if listing.joins_findings:
+        is_joined |= all(row.columns.get(source) == row.columns.get("label") for row in rows)
 
     if has_findings and trained:
         wanted = trained
@@ -81,10 +82,6 @@ def choose_findings(
     return () if is_one_column and not has_findings else wanted
 
 
-def _is_copy_of_label(column: str, rows: Sequence[Entry]) -> bool:
-    return all(row.columns.get(column) == row.columns.get("label") for row in rows)
-
-
 def _named_findings(rows: Sequence[Entry], column: str, problems: Problems) -> list[str]:
     names = (spelling(name) for row in rows for name in _JOINER.split(row.columns.get(column, "")))
     return sorted(
@@ -94,9 +91,8 @@ def _named_findings(rows: Sequence[Entry], column: str, problems: Problems) -> l
 
 def _add_columns(entry: Entry, source: str, findings: Sequence[str]) -> None:
     """Adds a column for each finding. An image has what any of its rows names; if none names any, all is unknown."""
-    named = {label_key(name) for row in entry.rows for name in _JOINER.split(row.columns.get(source, ""))} - {
-        ""
-    }
+    lists = (_JOINER.split(row.columns.get(source, "")) for row in entry.rows)
+    named = {label_key(name) for names in lists for name in names} - {""}
     cells = {column_key(name): str(int(label_key(name) in named)) if named else "" for name in findings}
     for row in entry.rows:
         row.columns |= cells

@@ -42,10 +42,6 @@ def decode_original(path: Path) -> DecodedImage:
         return DecodedImage(parts["levels"], lossy=bool(parts["lossy"]))
 
 
-def write_facts(file: Path, facts: list[dict[str, Any]]) -> None:
-    file.with_suffix(".json").write_text(json.dumps(facts))
-
-
 def read_facts(file: Path) -> list[dict[str, Any]]:
     if not file.is_file():
         raise _damaged(file)

@@ -22,6 +22,9 @@ from vcc_jax.tables import read_table
 
 logger = logging.getLogger(__name__)
 
+# An id's width and height, if they are known: as it is shown, or with `True` as its file stores it.
+SizeOf = Callable[[str, bool], Size | None]
+
 
 class Format(NamedTuple):
     recognises: Callable[[Export], bool]
@@ -63,7 +66,9 @@ def read_export(export: Export) -> tuple[str, Recording]:
     reader = choose(FORMATS, name, "format")
     if export.path.suffix.lower() == ".gz" and name != "bids":
         raise UserError(f"{export.path} is packed with gzip, and is no BIDS recording. Unpack it.")
-    if refused := [option for option in _given(export.hints) if option not in reader.options]:
+    # The origin top-left is every format's default.
+    given = [option for option in _FLAGS if getattr(export.hints, option) not in (None, "", {}, "top-left")]
+    if refused := [option for option in given if option not in reader.options]:
         other_way = ", or add --format table" if set(refused) <= set(FORMATS["table"].options) else ""
         raise UserError(
             f"{export.path} is read as {name}, which cannot honour "
@@ -74,13 +79,8 @@ def read_export(export: Export) -> tuple[str, Recording]:
         raise UserError(
             f"{export.path} has no message that --stimulus-message {export.hints.stimulus_message.pattern!r} fits."
         )
-    recording.notes = list(dict.fromkeys(export.notes + recording.notes))
+    recording.notes = export.notes + recording.notes
     return name, recording
-
-
-def _given(hints: Hints) -> list[str]:
-    """The options that the user gave. The origin top-left is every format's default, and so is none."""
-    return [option for option in _FLAGS if getattr(hints, option) and getattr(hints, option) != "top-left"]
 
 
 def _recognise(export: Export) -> str:
@@ -94,10 +94,6 @@ def _recognise(export: Export) -> str:
         f"columns x and y. It begins {first[:100]!r}. Name its columns, as in --column x=GazeX "
         "--column y=GazeY, with --column time=NAME for samples or --column duration=NAME for fixations."
     )
-
-
-# An id's width and height, if they are known: as it is shown, or with `True` as its file stores it.
-SizeOf = Callable[[str, bool], Size | None]
 
 
 class Fixation(NamedTuple):
@@ -194,7 +190,7 @@ def convert(
         for row in _rows(placed, case):
             # A tracker's sample file and its fixation file list the same fixations.
             if row.start is not None and row in listed:
-                _note(summary, "Fixations that were listed twice are counted once.")
+                summary.notes.append("Fixations that were listed twice are counted once.")
             else:
                 listed.add(row)
                 rows.append(row)
@@ -247,21 +243,18 @@ def _read_trials(trials: Path, export: Path, file_count: int) -> list[Showing]:
     return list(map(Showing, start, end, table.text("id")))
 
 
-def _note(summary: FileSummary, note: str) -> None:
-    if note not in summary.notes:
-        summary.notes.append(note)
-
-
 def _on_image(track: Track, geometry: Geometry, case: str, size_of: SizeOf, summary: FileSummary) -> Track:
     box = geometry.own_box(track)
     needs_size = box or geometry.shown in ("fit", "actual") or track.units == IMAGE_PIXELS
     size = size_of(case, track.units == IMAGE_PIXELS) if needs_size else None
     if box and geometry.is_given:
-        _note(summary, "The export's own image position was used; --ignore-file-position uses yours.")
+        summary.notes.append("The export's own image position was used; --ignore-file-position uses yours.")
     elif track.units.startswith("image") and geometry.is_given:
-        _note(summary, "Positions that the export gives on the image are kept, whatever the geometry.")
+        summary.notes.append("Positions that the export gives on the image are kept, whatever the geometry.")
     if box and size and abs(np.log(box.width / box.height * size[1] / size[0])) > 0.03:
-        _note(summary, f"{case!r} was shown in another shape than its file has, and is taken as stretched.")
+        summary.notes.append(
+            f"{case!r} was shown in another shape than its file has, and is taken as stretched."
+        )
 
     found = np.isfinite(track.x + track.y)
     if track.duration is None:
@@ -307,6 +300,7 @@ def _report(result: Conversion) -> None:
             f"{outside:,} off the image. Check the geometry, --eye and --trials, if you gave them."
         )
     for file in result.files:
+        file.notes = list(dict.fromkeys(file.notes))
         for note in file.notes:
             logger.warning("%s: %s", file.file, note.removeprefix(f"{Path(file.file).name}: "))
         if not file.fixations and not file.is_spare:

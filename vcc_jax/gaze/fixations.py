@@ -121,10 +121,6 @@ def group_rows(keys: Shaped[np.ndarray, " n"]) -> dict[str, np.ndarray]:
     return {key: groups[numbers[key]] for key in sorted(numbers)}
 
 
-def group_by_id(ids: Shaped[np.ndarray, " n"], fixations: Fixations) -> dict[str, Fixations]:
-    return {name: fixations.take(rows) for name, rows in group_rows(ids).items()}
-
-
 def read_fixations(
     path: Path, units: str = "auto", *, need_id: bool = True, columns: Chosen | None = None
 ) -> FixationTable:
@@ -157,7 +153,8 @@ def read_fixations(
         f"{table.path.name}: x and y are read as {'pixels' if pixels else 'fractions'} of the image ({how})."
     )
     reader = in_one_spelling(table.array(names["reader"])) if "reader" in names else ""
-    by_id = group_by_id(ids, Fixations.of(x, y, _weights(table, names, notes), reader))
+    fixations = Fixations.of(x, y, _weights(table, names, notes), reader)
+    by_id = {name: fixations.take(rows) for name, rows in group_rows(ids).items()}
     return FixationTable(table.path, by_id, set(by_id) if pixels else (), notes)
 
 

@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 from tensorflow_datasets.core.features import ClassLabel, FeaturesDict, Tensor, Text
@@ -32,8 +31,6 @@ from vcc_jax.tasks.task import Task
 logger = logging.getLogger(__name__)
 
 _FILE_COLUMNS = ("image", "mask", "gaze_map")
-
-Originals: TypeAlias = dict[File, FileFacts]
 
 
 def patient_names(cases: Sequence[Case], dicom_patient_ids: bool) -> dict[str, str]:
@@ -64,9 +61,8 @@ def make_manifest(
 
     def columns(case: Case) -> dict[str, str]:
         kept = {name: cell for name, cell in case.columns.items() if name not in left_out}
-        return (
-            kept | _label_cells(case, task) | ({"patient": patients[case.id]} if case.id in patients else {})
-        )
+        patient = {"patient": patients[case.id]} if case.id in patients else {}
+        return kept | _label_cells(case, task) | patient
 
     return {
         "format": built.FORMAT,
@@ -109,12 +105,7 @@ def _stored(case: Case, columns: dict[str, str], numbers: Mapping[File, int]) ->
     if case.gaze_map is not None:
         stored["gaze_map"] = numbers[File("gaze_map", case.gaze_map.path)]
     if own := case.fixations:
-        stored["fixations"] = {
-            "x": own.x.tolist(),
-            "y": own.y.tolist(),
-            "weight": own.weight.tolist(),
-            "reader": own.reader.tolist(),
-        }
+        stored["fixations"] = {name: getattr(own, name).tolist() for name in ("x", "y", "weight", "reader")}
     return stored
 
 
@@ -207,7 +198,7 @@ def _write_splits(folder: Path, dataset: Dataset, patients: Mapping[str, str]) -
     describe(folder, features, splits, "Medical images with labels and gaze, built by `vcc data build`.")
 
 
-def _files_of(cases: Sequence[Case]) -> Originals:
+def _files_of(cases: Sequence[Case]) -> dict[File, FileFacts]:
     files = {}
     for case in cases:
         files[File("image", case.image)] = case.facts
@@ -228,7 +219,6 @@ def _write_originals(folder: Path, dataset: Dataset) -> dict[File, int]:
     with closing(map_with_progress(encode, list(files), "Writing the originals")) as records:
         write_records(path, records, compress=True)
     # The levels are scaled already, and the manifest says who the patient is.
-    originals.write_facts(
-        path, [facts._replace(patient="", inferred_bits=0)._asdict() for facts in files.values()]
-    )
+    stored = [facts._replace(patient="", inferred_bits=0)._asdict() for facts in files.values()]
+    path.with_suffix(".json").write_text(json.dumps(stored))
     return {file: number for number, file in enumerate(files)}

@@ -93,11 +93,6 @@ def read_keys(segment: Path) -> list[str] | None:
         return None
 
 
-def distrust(segment: Path) -> None:
-    """Makes the next program that opens the segment test its checksums."""
-    (segment / _VERIFIED).unlink(missing_ok=True)
-
-
 def _contents(segment: Path) -> list[Path]:
     return sorted(segment.glob("[!.]*.*"))
 
@@ -148,7 +143,7 @@ class StoredRows:
         return source
 
     def _make_again(self, name: str, segment: Path) -> Row:
-        distrust(segment)
+        (segment / _VERIFIED).unlink(missing_ok=True)  # Whoever opens it next tests its checksums.
         self._sources.pop(segment, None)  # A reader that has failed fails for every row.
         if not self._has_warned:
             self._has_warned = True

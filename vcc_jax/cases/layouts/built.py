@@ -4,7 +4,7 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from vcc_jax.cases import originals
 from vcc_jax.cases.case import Problems
@@ -24,13 +24,6 @@ _READING_KEYS = ("columns", "gaze_units", "extra_cases")
 APPLIED_KEYS = (*_LABEL_KEYS, *_READING_KEYS, "readers")
 
 
-class StoredFixations(TypedDict):
-    x: list[float]  # Fractions of the image.
-    y: list[float]
-    weight: list[float]
-    reader: list[str]
-
-
 class StoredRunLengths(TypedDict):
     ranges: list[tuple[int, int]]
     side: int
@@ -44,7 +37,7 @@ class StoredCase(TypedDict):
     mask: NotRequired[int]
     gaze_map: NotRequired[int]
     run_lengths: NotRequired[StoredRunLengths]
-    fixations: NotRequired[StoredFixations]
+    fixations: NotRequired[dict[str, list[Any]]]  # The fields of `Fixations`, by name.
 
 
 class Manifest(TypedDict):

@@ -154,13 +154,10 @@ def _read(data: Path, settings: DataConfig, problems: Problems) -> Listing:
         return label_table.read(data, paths, settings, problems)
     # Data sets side by side would otherwise pass for classes.
     children = (child for child in sorted(data.iterdir()) if child.is_dir())
-    if inner := [str(child) for child in children if _is_data_folder(child)]:
+    inner = [str(one) for one in children if find_file(one, *_LABEL_FILES) or public_tables.find_tables(one)]
+    if inner:
         raise UserError(f"{data} is not a data folder itself. Give one of: {some(inner)}.")
     return _read_unnamed(data, settings, problems)
-
-
-def _is_data_folder(folder: Path) -> bool:
-    return bool(find_file(folder, *_LABEL_FILES) or public_tables.find_tables(folder))
 
 
 def _read_gaze_set(data: Path, settings: DataConfig, problems: Problems) -> Listing | None:

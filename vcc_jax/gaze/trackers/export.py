@@ -12,7 +12,7 @@ import numpy as np
 
 from vcc_jax.column_roles import bare_name
 from vcc_jax.errors import UserError
-from vcc_jax.gaze.spellings import SECONDS, TOTALS, in_one_spelling, on_axis, word_keys
+from vcc_jax.gaze.spellings import SECONDS, TOTALS, on_axis, word_keys
 from vcc_jax.gaze.stimuli import media_in
 from vcc_jax.gaze.tracks import Series, Showing
 from vcc_jax.tables import MAX_BYTES, Table, encoding_notes, read_table, read_text
@@ -127,10 +127,6 @@ def words(table: Table, name: str | None) -> np.ndarray:
         return np.full(len(table), "", np.dtypes.StringDType())
     cells = table.array(name)
     return np.where(cells == "-", "", cells)
-
-
-def reader_names(table: Table, name: str | None) -> np.ndarray:
-    return in_one_spelling(words(table, name))
 
 
 def is_one_of(table: Table, name: str | None, *values: str) -> np.ndarray:

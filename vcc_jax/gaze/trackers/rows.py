@@ -134,29 +134,23 @@ class Rows:
         self._export, self._names, hints = export, names, export.hints
         self.recording = Recording([], columns=dict(names.filled), notes=replace(names, filled={}).notes())
         self.table = _by_reader_and_eye(table, names)
-        time, duration = read_times(self.table, names, hints.time_unit or time_unit, self.recording.notes)
+        time_unit, notes = hints.time_unit or time_unit, self.recording.notes
+        time, duration = read_times(self.table, names, time_unit, notes)
         self._is_fixation, self._is_blink = np.ones(len(table), bool), np.zeros(len(table), bool)
         if "event" in names:
-            self._is_fixation, self._is_blink = read_movements(
-                self.table, names["event"], self.recording.notes
-            )
+            self._is_fixation, self._is_blink = read_movements(self.table, names["event"], notes)
         # Such columns repeat a fixation's position over its samples, and are empty between fixations.
         self._has_fixation_points = "fix" in bare_name(names.get("x") or "")
 
         if duration is not None and self._describes_no_fixations(time, duration):
-            self.recording.notes.append("The durations are not those of fixations, so the rows are samples.")
-            time, duration = read_times(
-                self.table, _without_durations(names), hints.time_unit or time_unit, []
-            )
+            notes.append("The durations are not those of fixations, so the rows are samples.")
+            untimed = {role: name for role, name in names.filled.items() if role not in ("duration", "end")}
+            time, duration = read_times(self.table, replace(names, filled=untimed), time_unit, [])
         # Also where each sample repeats the position and duration of its fixation.
         self._are_samples = duration is None or 2 * _goes_on(time, duration).sum() > len(time)
         is_mouse = is_mouse and duration is None
         x, y = read_positions(
-            self.table,
-            names,
-            hints,
-            are_samples=self._are_samples and not is_mouse,
-            notes=self.recording.notes,
+            self.table, names, hints, are_samples=self._are_samples and not is_mouse, notes=notes
         )
         x = np.where(self._is_blink, np.nan, x)
         units = hints.units or units or _likely_units(x, y)
@@ -313,12 +307,6 @@ def _by_reader_and_eye(table: Table, names: Columns) -> Table:
     )
     places: dict[tuple[str, str], int] = {}
     return table.take(np.argsort([places.setdefault(key, len(places)) for key in keys], kind="stable"))
-
-
-def _without_durations(names: Columns) -> Columns:
-    return replace(
-        names, filled={role: name for role, name in names.filled.items() if role not in ("duration", "end")}
-    )
 
 
 def _goes_on(time: Series, duration: Series) -> Flags:

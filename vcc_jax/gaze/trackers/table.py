@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from vcc_jax.errors import UserError
-from vcc_jax.gaze import spellings
 from vcc_jax.gaze.spellings import CURSOR, FIXATION, GAZE, UNITS
 from vcc_jax.gaze.trackers.export import Export, words
 from vcc_jax.gaze.trackers.roles import EYES, has_eye, read_columns
@@ -21,9 +20,8 @@ def is_table(export: Export) -> bool:
 
 def read_any_table(export: Export, is_mouse: bool = False) -> Recording:
     table, names = read_columns(export, (CURSOR, GAZE, FIXATION) if is_mouse else (GAZE, FIXATION, CURSOR))
-    is_own = (
-        len(table) > 0 and np.isin(np.strings.lower(words(table, "units")), UNITS).all()
-    )  # From `vcc gaze`.
+    # The tables of `vcc gaze` itself state their units.
+    is_own = len(table) > 0 and np.isin(np.strings.lower(words(table, "units")), UNITS).all()
     rows = Rows(export, table, names, time_unit="s" if is_own else None, is_mouse=is_mouse)
     cursor = export.pair(CURSOR)
     if cursor and not is_mouse and cursor[0] not in names.filled.values():
@@ -57,7 +55,7 @@ _CURSOR = "mouse|cursor|pointer"
 def is_mouse(export: Export) -> bool:
     x = export.hints.columns.get("x")
     if not x:
-        position = export.pair(spellings.GAZE, spellings.FIXATION, spellings.CURSOR)
+        position = export.pair(GAZE, FIXATION, CURSOR)
         if not position or any(has_eye(export, eye) for eye in EYES):
             return False
         x = position[0]

@@ -17,11 +17,12 @@ from vcc_jax.gaze.spellings import (
     SCREEN_PIXELS,
     SURFACE_FRACTIONS,
     SURFACE_PIXELS,
+    in_one_spelling,
     stated_seconds,
     word_keys,
 )
 from vcc_jax.gaze.stimuli import is_media, is_video
-from vcc_jax.gaze.trackers.export import Export, is_one_of, likely_seconds, numbers, reader_names, words
+from vcc_jax.gaze.trackers.export import Export, is_one_of, likely_seconds, numbers, words
 from vcc_jax.gaze.trackers.roles import read_columns
 from vcc_jax.gaze.trackers.rows import LONGEST_SAMPLE, Rows
 from vcc_jax.gaze.tracks import (
@@ -89,7 +90,7 @@ def read_tobii(export: Export) -> Recording:
     is_fixation = is_one_of(table, names["type"], "fixation") if names["type"] else np.isfinite(x)
     media = words(table, names["media"])
     media = np.where(media != "", media, words(table, names["stimulus"]))
-    reader, session = reader_names(table, names["reader"]), words(table, names["recording"])
+    reader, session = in_one_spelling(words(table, names["reader"])), words(table, names["recording"])
     layout = np.stack([numbers(table, names[r]) for r in (*Box._fields, "screen_width", "screen_height")], 1)
     was_raw = is_one_of(table, names["filter"], "raw", "raw gaze filter")
     is_lost = is_one_of(table, names["type"], "eyesnotfound")
@@ -179,9 +180,8 @@ def _times(table: Table, names: Names, movement: np.ndarray) -> tuple[Series, Se
         return time, duration
     with np.errstate(all="ignore"):
         per_second = np.diff(time[first]) / duration[first[:-1]]
-    per_second = per_second[np.isfinite(per_second) & (per_second > 0)]
-    if len(per_second):
-        likely = 1e-6 if np.median(per_second) > 3e4 else 1e-3
+    if np.isfinite(ratio := usual_value(per_second[np.isfinite(per_second)])):
+        likely = 1e-6 if ratio > 3e4 else 1e-3
     else:
         likely = likely_seconds(sample_interval(time), 4e-4)
     time = time * (stated_seconds(names["time"]) or likely)
@@ -220,10 +220,8 @@ def read_tobii_glasses(export: Export) -> Recording:
         export.path, [clock], optional=lambda name: name in shared.values() or bool(_part(name))
     )
     table = export.without_totals(table)
-    is_gaze = is_one_of(table, shared.get("sensor"), "", "eye tracker") & (
-        words(table, shared.get("mark")) == ""
-    )
-    table = table.take(is_gaze)
+    is_gaze = is_one_of(table, shared.get("sensor"), "", "eye tracker")
+    table = table.take(is_gaze & (words(table, shared.get("mark")) == ""))
     snapshots = _snapshots(table)
     shows_images = any(
         is_media(name) and not is_video(name) for name in set(words(table, shared.get("media")))
@@ -244,7 +242,7 @@ def read_tobii_glasses(export: Export) -> Recording:
         rows = Rows(export, seen, Columns(seen, own | common, option=COMMAND_OPTION), units=units)
         size = _size(table, parts)
         recording.tracks += [replace(track, stimulus=name, screen=size) for _, track in rows.tracks()]
-        recording.notes = list(dict.fromkeys(recording.notes + rows.recording.notes))
+        recording.notes += rows.recording.notes
     return recording
 
 
@@ -336,9 +334,8 @@ def _carried_on(boxes: Float[np.ndarray, "rows 4"]) -> Float[np.ndarray, "rows 4
 
 def _placed(track: Track, box: Box, on_media: bool) -> Track:
     has_size, has_corner = box.width > 0 and box.height > 0, np.isfinite(box.left + box.top)
-    is_recording_of_screen = is_video(track.stimulus or "") or bare_name(track.stimulus or "").startswith(
-        "screenrec"
-    )
+    name = track.stimulus or ""
+    is_recording_of_screen = is_video(name) or bare_name(name).startswith("screenrec")
     if on_media and has_corner and (has_size or is_recording_of_screen):
         track, on_media = replace(track, x=track.x + box.left, y=track.y + box.top), False
     if is_recording_of_screen:

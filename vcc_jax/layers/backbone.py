@@ -50,11 +50,6 @@ class Pyramid(Backbone):
     side_multiple: ClassVar[int] = 32
 
 
-def traits_of(module: nn.Module) -> Backbone:
-    """The module itself or, for a plain Linen module, the defaults."""
-    return module if isinstance(module, Backbone) else Backbone(parent=None)
-
-
 def _further_arguments(module: nn.Module, context: Context) -> dict[str, Context | bool]:
     offered: dict[str, Context | bool] = {"context": context, "train": context.train}
     _image, *further = inspect.signature(module.__call__).parameters.values()

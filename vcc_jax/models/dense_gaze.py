@@ -55,9 +55,8 @@ class DenseGaze(Model):
     """Each cell gives each finding a probability. A finding's logit is linear in the log of their mean."""
 
     backbone: BackboneKind = "dinov2_small"
-    stride: Stride = (
-        16  # The coarsest map that may be read. A backbone without so fine a map gives its finest.
-    )
+    # The coarsest map that may be read. A backbone without so fine a map gives its finest.
+    stride: Stride = 16
     width: Width = 32
     # Every cell's first log odds. Near 0, cells saturate, so area counts. Far below, one cell can decide.
     start: Number = -1.25

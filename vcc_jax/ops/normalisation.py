@@ -98,12 +98,6 @@ def _forward(
     return (_scaled(x, mean, scale * inverse, bias), found), Saved(x, scale, valid, found, inverse)
 
 
-def _normalised(
-    x: Activations, scale: Channels, bias: Channels, valid: Valid, axes: tuple[str, ...], epsilon: float
-) -> tuple[Activations, Moments]:
-    return _forward(x, scale, bias, valid, axes, epsilon)[0]
-
-
 def _backward(
     axes: tuple[str, ...], epsilon: float, saved: Saved, gradients: tuple[Activations, Moments]
 ) -> tuple[Activations, Channels, Channels, None]:
@@ -122,7 +116,7 @@ def _backward(
     return to_x, to_scale.astype(scale.dtype), to_bias.astype(scale.dtype), None
 
 
-_batch_norm = jax.custom_vjp(_normalised, nondiff_argnums=(4, 5))
+_batch_norm = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(4, 5))
 _batch_norm.defvjp(_forward, _backward)
 
 

@@ -121,20 +121,13 @@ def _of_the_same_kind(key: str, value: object, current: object) -> object:
     return value
 
 
-def _group_at(config: Nested, path: list[str]) -> Nested | None:
-    group = config
-    for name in path:
-        if not isinstance(group.get(name), dict):
-            return None
-        group = group[name]
-    return group
-
-
 def _override(config: Nested, key: str, given: object) -> None:
     *path, name = key.split(".")
-    group = _group_at(config, path)
-    if group is None:
-        raise unknown_key(key, flatten(config))
+    group = config
+    for step in path:
+        if not isinstance(group.get(step), dict):
+            raise unknown_key(key, flatten(config))
+        group = group[step]
     is_present = name in group or takes_any_name(Config, path)
     options = {} if is_present and not is_left_open(Config, [*path, name]) else open_keys(config, path)
     if not is_present and options is not None and name not in options:
@@ -161,18 +154,15 @@ def _set_function(config: Nested, group: str, name: str, function: object) -> No
     config[group][name] = entry | {"function": function}
 
 
-def _is_whole_entry(key: str, value: object) -> bool:
-    """Whether an override sets a whole entry, such as "loss.mine" to what `vcc_jax.term` returns."""
-    return bool(_ENTRY_KEY.fullmatch(key)) and isinstance(value, Mapping | ConfigDict)
-
-
 def apply_overrides(config: Nested, overrides: Mapping[str, object]) -> None:
     """Changes a config in place. Naming a function adds a term or augmentation, and None removes an entry."""
-    entries = {key: value for key, value in overrides.items() if _is_whole_entry(key, value)}
-    for key, entry in entries.items():
-        group, name = key.split(".")
-        config[group][name] = to_nested(entry)
-    overrides = {key: value for key, value in overrides.items() if key not in entries}
+    overrides = dict(overrides)
+    for key in list(
+        overrides
+    ):  # First whole entries, such as "loss.mine" set to what `vcc_jax.term` returns.
+        if _ENTRY_KEY.fullmatch(key) and isinstance(overrides[key], Mapping | ConfigDict):
+            group, name = key.split(".")
+            config[group][name] = to_nested(overrides.pop(key))
     for key, value in overrides.items():
         if match := _FUNCTION_KEY.fullmatch(key):
             _set_function(config, match[1], match[2], value)

@@ -31,21 +31,20 @@ COLUMNS = {
 
 def add_bench(commands: Commands) -> None:
     parser = commands.add_parser("bench", help="speed, memory and scaling on this machine")
-    parser.add_argument("config", metavar="CONFIG", help="a preset, or a Python file")
-    parser.add_argument("--steps", type=int, default=5, metavar="N", help="timed steps (default: 5)")
-    parser.add_argument("--data", type=Path, help="also measure the wait for this folder's batches")
-    parser.add_argument(
-        "--scaling", action="store_true", help="weak and strong scaling on 1, 2, 4, ... devices"
-    )
-    parser.add_argument("--target", metavar="GPU", help="h100: compile for GPUs that are not here, and count")
-    parser.add_argument("--pack", type=int, metavar="N", help="with --target: N seeds in one step")
-    parser.add_argument(
+    add = parser.add_argument
+    add("config", metavar="CONFIG", help="a preset, or a Python file")
+    add("--steps", type=int, default=5, metavar="N", help="timed steps (default: 5)")
+    add("--data", type=Path, help="also measure the wait for this folder's batches")
+    add("--scaling", action="store_true", help="weak and strong scaling on 1, 2, 4, ... devices")
+    add("--target", metavar="GPU", help="h100: compile for GPUs that are not here, and count")
+    add("--pack", type=int, metavar="N", help="with --target: N seeds in one step")
+    add(
         "--out",
         type=Path,
         metavar="DIR",
         help="for --scaling's JSON and plot (default: build), or --target's step.hlo",
     )
-    parser.add_argument(
+    add(
         "--profile",
         type=Path,
         nargs="?",

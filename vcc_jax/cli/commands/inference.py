@@ -21,15 +21,16 @@ log = logging.getLogger(__name__)
 
 def add_predict(commands: Commands) -> None:
     parser = commands.add_parser("predict", help="class probabilities for images")
+    add = parser.add_argument
     add_run(parser)
-    parser.add_argument(
+    add(
         "images",
         nargs="+",
         metavar="IMAGE",
         help="an image, or a folder of them; further runs before them make an ensemble",
     )
-    parser.add_argument("--gaze", type=Path, metavar="FILE", help="a fixation table, or one image's heat map")
-    parser.add_argument(
+    add("--gaze", type=Path, metavar="FILE", help="a fixation table, or one image's heat map")
+    add(
         "--outputs",
         type=lambda names: [name.strip() for name in names.split(",")],
         action="extend",
@@ -37,9 +38,7 @@ def add_predict(commands: Commands) -> None:
         metavar="NAME,...",
         help="more of the model's outputs, such as features, for --json or --save",
     )
-    parser.add_argument(
-        "--save", type=Path, metavar="FILE", help="write probabilities and --outputs as an .npz file"
-    )
+    add("--save", type=Path, metavar="FILE", help="write probabilities and --outputs as an .npz file")
     add_json(parser)
     parser.set_defaults(run=run_predict, runs_model=lambda args: True)
 
@@ -133,27 +132,22 @@ def _table_lines(predictions: Iterable["Prediction"], names: Sequence[str], task
 
 def add_explain(commands: Commands) -> None:
     parser = commands.add_parser("explain", help="occlusion, Grad-CAM, attention, graph and bag figures")
+    add = parser.add_argument
     add_run(parser)
-    parser.add_argument(
+    add(
         "paths",
         nargs="+",
         metavar="IMAGE",
         help="an image or a folder of them; further runs come before these",
     )
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
-    parser.add_argument(
-        "--gaze", type=Path, metavar="FILE", help="fixations or a heat map: drawn, and given to the model"
-    )
-    parser.add_argument("--mask", type=Path, metavar="FILE", help="one image's lesion mask, to outline")
-    parser.add_argument("--data", type=Path, help="the images' data folder, for their labels, masks and gaze")
-    parser.add_argument("--class", dest="target", metavar="NAME", help="default: the predicted class")
-    parser.add_argument(
-        "--node", type=float, nargs=2, metavar=("X", "Y"), help="in pixels (default: the peak of attention)"
-    )
-    parser.add_argument("--block", type=int, metavar="N", help="the graph block, from 0")
-    parser.add_argument(
-        "--map", metavar="NAME", help="make only this explanation: occlusion, grad_cam or local_scores"
-    )
+    add("--out", type=Path, required=True, metavar="DIR")
+    add("--gaze", type=Path, metavar="FILE", help="fixations or a heat map: drawn, and given to the model")
+    add("--mask", type=Path, metavar="FILE", help="one image's lesion mask, to outline")
+    add("--data", type=Path, help="the images' data folder, for their labels, masks and gaze")
+    add("--class", dest="target", metavar="NAME", help="default: the predicted class")
+    add("--node", type=float, nargs=2, metavar=("X", "Y"), help="in pixels (default: the peak of attention)")
+    add("--block", type=int, metavar="N", help="the graph block, from 0")
+    add("--map", metavar="NAME", help="make only this explanation: occlusion, grad_cam or local_scores")
     parser.set_defaults(run=run_explain, runs_model=lambda args: True)
 
 

@@ -18,35 +18,32 @@ from vcc_jax.scoring.results import EvaluationResult
 
 def add_evaluate(commands: Commands) -> None:
     parser = commands.add_parser("evaluate", help="metrics with 95%% intervals; writes predictions.csv")
+    add = parser.add_argument
     add_run(parser)
-    parser.add_argument("members", nargs="*", metavar="RUN", help="further runs, which make it an ensemble")
-    parser.add_argument("--data", type=Path, required=True, help="the run's data folder, or another")
-    parser.add_argument("--split", choices=("train", "validation", "test", "all"), default="test")
-    parser.add_argument("--gaze", action="store_true", help="also give the model the readers' gaze")
-    parser.add_argument(
-        "--by", action="append", default=[], metavar="COLUMN", help="results for each value of a column"
-    )
-    parser.add_argument(
+    add("members", nargs="*", metavar="RUN", help="further runs, which make it an ensemble")
+    add("--data", type=Path, required=True, help="the run's data folder, or another")
+    add("--split", choices=("train", "validation", "test", "all"), default="test")
+    add("--gaze", action="store_true", help="also give the model the readers' gaze")
+    add("--by", action="append", default=[], metavar="COLUMN", help="results for each value of a column")
+    add(
         "--shortcut",
         metavar="COLUMN",
         help="add robust AUC: the column is 1 where a case has the shortcut (default: a planted marker's)",
     )
-    parser.add_argument(
+    add(
         "--out",
         type=Path,
         metavar="DIR",
         help="where to write the results (default: RUN if plain, else RUN/evaluations/NAME)",
     )
-    parser.add_argument(
+    add(
         "--unrelated",
         action="store_true",
         help="ids shared with the run's data name other cases and patients",
     )
-    parser.add_argument("--all", action="store_true", help="show every score, not only the leading ones")
-    parser.add_argument(
-        "--no-terms", action="store_true", help="do not score the loss terms, which takes a second pass"
-    )
-    parser.add_argument(
+    add("--all", action="store_true", help="show every score, not only the leading ones")
+    add("--no-terms", action="store_true", help="do not score the loss terms, which takes a second pass")
+    add(
         "--explain",
         type=int,
         metavar="N",
@@ -84,14 +81,15 @@ def run_evaluate(args: argparse.Namespace) -> None:
 
 def add_compare(commands: Commands) -> None:
     parser = commands.add_parser("compare", help="a table of methods with paired tests")
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "runs",
         nargs="*",
         type=Path,
         metavar="RUN",
         help="an evaluated run, one of its evaluations/NAME, or another tool's predictions.csv",
     )
-    parser.add_argument(
+    add(
         "--group",
         nargs="+",
         action="append",
@@ -99,15 +97,15 @@ def add_compare(commands: Commands) -> None:
         metavar=("NAME", "RUN"),
         help="take these runs as the seeds or folds of one method",
     )
-    parser.add_argument(
+    add(
         "--metric",
         help="whose differences are shown: a metric, robust_auc, attention_cc or loss/TERM (default: auc or kappa)",
     )
-    parser.add_argument("--trust-code", action="store_true", help="run the code of someone else's own metric")
-    parser.add_argument("--split", help="default: test, or the only split that was evaluated")
-    parser.add_argument("--baseline", metavar="NAME", help="pair each method with this one only")
-    parser.add_argument("--positive-class", metavar="CLASS", help="default: the runs' own")
-    parser.add_argument("--format", choices=["table", "markdown", "latex"], default="table")
+    add("--trust-code", action="store_true", help="run the code of someone else's own metric")
+    add("--split", help="default: test, or the only split that was evaluated")
+    add("--baseline", metavar="NAME", help="pair each method with this one only")
+    add("--positive-class", metavar="CLASS", help="default: the runs' own")
+    add("--format", choices=["table", "markdown", "latex"], default="table")
     add_json(parser)
     parser.set_defaults(run=run_compare)
 
@@ -133,11 +131,10 @@ def run_compare(args: argparse.Namespace) -> None:
 
 def add_report(commands: Commands) -> None:
     parser = commands.add_parser("report", help="one self-contained HTML page about runs or a sweep")
-    parser.add_argument(
-        "runs", nargs="+", type=Path, metavar="RUN", help="a run, one of its evaluations/NAME, or a sweep"
-    )
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="ends in .html")
-    parser.add_argument(
+    add = parser.add_argument
+    add("runs", nargs="+", type=Path, metavar="RUN", help="a run, one of its evaluations/NAME, or a sweep")
+    add("--out", type=Path, required=True, metavar="FILE", help="ends in .html")
+    add(
         "--mistakes",
         type=int,
         nargs="?",
@@ -146,8 +143,8 @@ def add_report(commands: Commands) -> None:
         metavar="N",
         help="show the images and ids of each run's N (6) most confident mistakes",
     )
-    parser.add_argument("--data", type=Path, help="for --mistakes, if the evaluated data has moved")
-    parser.add_argument(
+    add("--data", type=Path, help="for --mistakes, if the evaluated data has moved")
+    add(
         "--trust-code",
         action="store_true",
         help="for --mistakes: run the config file of someone else's model",

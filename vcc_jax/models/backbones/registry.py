@@ -6,7 +6,7 @@ from functools import partial
 import flax.linen as nn
 
 from vcc_jax.errors import UserError, choose
-from vcc_jax.layers.backbone import Backbone, traits_of
+from vcc_jax.layers.backbone import Backbone
 from vcc_jax.models.backbones import swin, vig, vit
 from vcc_jax.models.backbones.convnext import ConvNeXt
 from vcc_jax.models.backbones.densenet import DenseNet
@@ -52,4 +52,7 @@ def build_backbone(kind: BackboneKind, name: str = "backbone") -> nn.Module:
 
 def weights_kind(kind: BackboneKind) -> Backbone:
     """The backbone outside any model. It says how its weights load, as `Model.pretrained_parts` needs."""
-    return traits_of(_maker(kind)(parent=None))
+    module = _maker(kind)(parent=None)
+    return (
+        module if isinstance(module, Backbone) else Backbone(parent=None)
+    )  # A plain module has the defaults.

@@ -47,9 +47,8 @@ class MaskedTransformer(ClassTokenTransformer):
 
 
 class EGViT(ViT):
-    kept_patches: Annotated[int, whole(1, PATCHES_AT_224)] = (
-        64  # Of the 196 at 224 px; the same share at other sizes.
-    )
+    # Of the 196 at 224 px; the same share at other sizes.
+    kept_patches: Annotated[int, whole(1, PATCHES_AT_224)] = 64
     mask_probability: Share = 0.5
 
     @nn.nowrap

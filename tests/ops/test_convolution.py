@@ -7,8 +7,7 @@ import pytest
 
 from vcc_jax.ops.convolution import by_group, conv, paired_linear, upsample
 from vcc_jax.ops.cpu import winograd
-from vcc_jax.ops.plain import plain_conv
-from vcc_jax.ops.platform import tracing_for
+from vcc_jax.ops.platform import plain_conv, tracing_for
 
 
 def normal(*shape, seed=0):

@@ -3,8 +3,7 @@ import numpy as np
 import pytest
 
 from vcc_jax.ops.neighbours import smallest
-from vcc_jax.ops.plain import plain_smallest
-from vcc_jax.ops.platform import tracing_for
+from vcc_jax.ops.platform import plain_smallest, tracing_for
 
 
 @pytest.mark.parametrize(("m", "count"), [(196, 25), (50, 50), (3, 2)])

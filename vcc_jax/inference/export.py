@@ -26,7 +26,7 @@ from vcc_jax.files import local_path, write_atomically
 from vcc_jax.imaging.decoded import WHITE
 from vcc_jax.inference.ensemble import Ensemble
 from vcc_jax.inference.predictor import Predictor, load
-from vcc_jax.layers.folding import FOLDED
+from vcc_jax.layers.basic import FOLDED
 from vcc_jax.ops.platform import tracing_for
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.forward import SMALL_OUTPUTS, select_outputs

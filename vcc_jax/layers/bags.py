@@ -10,9 +10,8 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from vcc_jax.layers.backbone import feature_maps
-from vcc_jax.layers.basic import Dropout, Linear
+from vcc_jax.layers.basic import FOLDED, Dropout, Linear
 from vcc_jax.layers.context import Context
-from vcc_jax.layers.folding import FOLDED
 from vcc_jax.layers.reuse import reusable
 from vcc_jax.ops.elementwise import widen
 from vcc_jax.ops.platform import materialise

@@ -1,5 +1,6 @@
-"""Linear maps, convolutions, batch norm, dropout and a head of them. Each computes in its input's dtype."""
+"""Linear maps, convolutions, batch norm and dropout, with their initialisers. Each computes in its input's dtype."""
 
+import math
 import zlib
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -12,13 +13,74 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from vcc_jax.errors import UserError
 from vcc_jax.layers.context import Context
-from vcc_jax.layers.folding import folded, is_folding
-from vcc_jax.layers.initialisers import Initialiser, constant, fan_in_uniform
 from vcc_jax.ops import convolution, normalisation
 from vcc_jax.ops.elementwise import gelu, widen
 
+Values = Array | np.ndarray
+# The initialisers give PyTorch's distributions, for kernels whose last axis is the output.
+Initialiser = Callable[[PRNGKeyArray, Sequence[int]], Values]
 ModuleType = TypeVar("ModuleType", bound=type[nn.Module])
 Gain = Float[Array, " d"] | None  # A factor on each output, which `normed` folds into the kernel.
+
+
+# The collection of weights that prediction works out once, such as a kernel with its batch norm multiplied in.
+# `Method.folded` fills it. Layers that find no entry there compute as they do in training.
+FOLDED = "folded"
+
+Arrays = TypeVar("Arrays")  # An array, or a tuple of them.
+
+
+def _draw(sample: Callable[..., np.ndarray], key: PRNGKeyArray, shape: Sequence[int]) -> Values:
+    """Random numbers from NumPy, because JAX would compile its generator again for every shape."""
+
+    def on_host(seed: np.ndarray) -> np.ndarray:
+        return sample(np.random.default_rng(np.asarray(seed)), tuple(shape), np.float32)
+
+    seed = jax.random.key_data(key)
+    if isinstance(seed, jax.core.Tracer):
+        result = jax.ShapeDtypeStruct(shape, np.float32)
+        return jax.pure_callback(on_host, result, seed, vmap_method="sequential")
+    return on_host(np.asarray(seed))
+
+
+def he_normal(key: PRNGKeyArray, shape: Sequence[int]) -> Values:
+    return _draw(np.random.Generator.standard_normal, key, shape) * math.sqrt(2 / math.prod(shape[:-1]))
+
+
+def fan_in_uniform(key: PRNGKeyArray, shape: Sequence[int]) -> Values:
+    """The default of PyTorch's convolutions and linear layers."""
+    return (2 * _draw(np.random.Generator.random, key, shape) - 1) / math.sqrt(math.prod(shape[:-1]))
+
+
+def small_normal(key: PRNGKeyArray, shape: Sequence[int]) -> Values:
+    """What timm gives a transformer."""
+    return _draw(np.random.Generator.standard_normal, key, shape) * 0.02
+
+
+def constant(value: float) -> Initialiser:
+    return lambda _, shape: np.full(shape, value, np.float32)
+
+
+# `Method.folded` fills the collection. Layers that find no entry there compute as they do in training.
+
+
+def _is_making(module: nn.Module) -> bool:
+    return module.is_mutable_collection(FOLDED) and not module.is_initializing()
+
+
+def is_folding(module: nn.Module) -> bool:
+    """Whether the module is making its folded weights, or has them."""
+    return _is_making(module) or (module.scope is not None and not module.scope.is_collection_empty(FOLDED))
+
+
+def folded(module: nn.Module, name: str, make: Callable[[], Arrays]) -> Arrays:
+    """`make` must read nothing but the model's variables. It is called each time unless the module is folding."""
+    if module.has_variable(FOLDED, name):
+        return module.get_variable(FOLDED, name)
+    arrays = make()
+    if _is_making(module):
+        module.put_variable(FOLDED, name, arrays)
+    return arrays
 
 
 def checkpointed(module: ModuleType, context: Context) -> ModuleType:

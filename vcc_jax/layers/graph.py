@@ -8,10 +8,21 @@ import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, Float
 
-from vcc_jax.layers.basic import BatchNorm, Conv, ConvNorm, Gain, Upsample, checkpointed, normed, parameter
+from vcc_jax.layers.basic import (
+    BatchNorm,
+    Conv,
+    ConvNorm,
+    Gain,
+    Upsample,
+    checkpointed,
+    constant,
+    fan_in_uniform,
+    folded,
+    he_normal,
+    normed,
+    parameter,
+)
 from vcc_jax.layers.context import Context, notice
-from vcc_jax.layers.folding import folded
-from vcc_jax.layers.initialisers import constant, fan_in_uniform, he_normal
 from vcc_jax.ops.convolution import by_group, paired_linear, upsample
 from vcc_jax.ops.distances import Graph
 from vcc_jax.ops.elementwise import gelu

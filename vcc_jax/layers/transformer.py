@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, Float
 
-from vcc_jax.layers.basic import Dropout, Linear, parameter
+from vcc_jax.layers.basic import Dropout, Linear, constant, fan_in_uniform, parameter, small_normal
 from vcc_jax.layers.context import Context
-from vcc_jax.layers.initialisers import constant, fan_in_uniform, small_normal
 from vcc_jax.ops.convolution import linear
 from vcc_jax.ops.elementwise import gelu, widen
 from vcc_jax.ops.resampling import whole_cells

@@ -14,9 +14,8 @@ from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.batches.regions import classes_with_a_place
 from vcc_jax.configuration.limits import Number, Width, number
 from vcc_jax.layers.backbone import Tensors, feature_maps
-from vcc_jax.layers.basic import BatchNorm, Linear, parameter
+from vcc_jax.layers.basic import BatchNorm, Linear, constant, parameter
 from vcc_jax.layers.context import Context
-from vcc_jax.layers.initialisers import constant
 from vcc_jax.models.backbones.registry import BackboneKind, build_backbone, weights_kind
 from vcc_jax.models.backbones.resnet import ResNet
 from vcc_jax.models.base import Model, PretrainedParts

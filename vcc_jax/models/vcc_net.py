@@ -1,4 +1,4 @@
-"""VCC-Net: a Vision GNN whose graph follows predicted visual attention."""
+"""VCC-Net: a generator of visual attention, and a Vision GNN whose graph follows that attention."""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,13 +12,12 @@ from jaxtyping import Array, Float
 from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.configuration.limits import BelowOne, NotNegative
 from vcc_jax.errors import UserError, choose
-from vcc_jax.layers.basic import NormedHead, keys_for
+from vcc_jax.layers.basic import ConvNorm, NormedHead, checkpointed, he_normal, keys_for
 from vcc_jax.layers.context import Context
-from vcc_jax.layers.initialisers import he_normal
+from vcc_jax.layers.graph import Decoder, ResidualConv
 from vcc_jax.models.backbones.registry import BackboneKind, weights_kind
-from vcc_jax.models.backbones.vig import Neighbours, PyramidViG
+from vcc_jax.models.backbones.vig import Neighbours, PyramidViG, Stem, size_named
 from vcc_jax.models.base import Model, PretrainedParts
-from vcc_jax.models.generator import Generator
 from vcc_jax.models.xray.base import checked_image, known_gaze
 from vcc_jax.models.xray.deepgaze import DeepGaze
 from vcc_jax.models.xray.eml_net import EMLNet
@@ -26,6 +25,10 @@ from vcc_jax.models.xray.m_sen import MSEN
 from vcc_jax.models.xray.saliency import SaliencyClassifier
 from vcc_jax.ops.elementwise import widen
 
+# The soft decoder is trained towards this multiple of y_soft, as in the authors' code.
+SOFT_SCALE = 10.0
+# Its ReLU could otherwise be dead from the first step.
+SOFT_INITIAL_BIAS = 0.5
 SALIENCY_NETWORKS: dict[str, type[SaliencyClassifier]] = {
     "m_sen": MSEN,
     "eml_net": EMLNet,
@@ -34,6 +37,53 @@ SALIENCY_NETWORKS: dict[str, type[SaliencyClassifier]] = {
 GENERATORS = dict.fromkeys(["gnn_cnn", "gnn", "cnn", "none", *SALIENCY_NETWORKS])
 # Beside a small ViG, a saliency network gets a small backbone instead of its own.
 _SMALL_BACKBONES = {"pico": "resnet_pico", "nano": "resnet10"}
+
+
+class ConvEncoder(nn.Module):
+    """ViG's stem and widths, with a residual block for each stage's graph blocks."""
+
+    size: str
+
+    @nn.compact
+    def __call__(self, image: Float[Array, "b h w 3"], context: Context) -> list[Float[Array, "b _ _ _"]]:
+        widths = size_named(self.size).widths
+        x = Stem(widths[0], name="stem")(image, context)
+        stages = []
+        for stage, width in enumerate(widths):
+            if stage:
+                x = ConvNorm(width, 3, 2, name=f"down{stage}")(x, context)
+            x = checkpointed(ResidualConv, context)(width, name=f"block{stage}")(x, context)
+            stages.append(x)
+        return stages
+
+
+class Generator(nn.Module):
+    """Predicts where a reader would look. `kind` is "gnn_cnn" (encoder, then decoders), "gnn" or "cnn"."""
+
+    classes: int
+    kind: str = "gnn_cnn"
+    size: str = "s"
+    neighbours: int = 9
+    distance: str = "squared"
+    dropout: Float[Array, ""] | float = 0.5
+
+    @nn.compact
+    def __call__(self, image: Float[Array, "b h w 3"], context: Context) -> Outputs:
+        if self.kind == "cnn":
+            stages = ConvEncoder(self.size, name="encoder")(image, context)
+        else:
+            stages, _ = PyramidViG(self.size, self.neighbours, self.distance, name="encoder")(image, context)
+        graph = self.kind == "gnn"
+        soft = nn.relu(widen(Decoder(1, SOFT_INITIAL_BIAS, graph, name="soft")(stages, context)[..., 0]))
+        outputs: Outputs = {"soft": soft, "attention": soft / SOFT_SCALE}
+        if context.train or context.all_outputs:
+            outputs["hard"] = nn.softmax(widen(Decoder(2, graph=graph, name="hard")(stages, context)))
+            widths = size_named(self.size).widths
+            x = nn.relu(ConvNorm(widths[2], name="aux0")(stages[-1], context))
+            x = nn.relu(ConvNorm(widths[1], name="aux1")(x, context))
+            head = NormedHead(widths[:1], self.classes, self.dropout, name="aux_head")
+            outputs["aux_logits"] = head(x, context)
+        return outputs
 
 
 class VCCNet(Model):

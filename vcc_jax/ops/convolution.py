@@ -3,8 +3,7 @@
 from einops import rearrange
 from jaxtyping import Array, Float
 
-from vcc_jax.ops.plain import plain_conv
-from vcc_jax.ops.platform import uses_cpu_kernels
+from vcc_jax.ops.platform import plain_conv, uses_cpu_kernels
 
 
 def conv(

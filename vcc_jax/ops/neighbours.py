@@ -9,8 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from vcc_jax.ops.distances import Graph, Matrix, feature_distances, map_normalised, map_rows
 from vcc_jax.ops.elementwise import widen
-from vcc_jax.ops.plain import plain_smallest, plain_winners, take_rows
-from vcc_jax.ops.platform import materialise, uses_cpu_kernels
+from vcc_jax.ops.platform import materialise, plain_smallest, plain_winners, take_rows, uses_cpu_kernels
 
 
 def smallest(values: Float[Array, "*rows m"], count: int) -> Int[Array, "*rows count"]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from vcc_jax.batches.batch import DatasetStats, Outputs
 from vcc_jax.batches.examples import DeviceExamples, Example
-from vcc_jax.layers.folding import FOLDED
+from vcc_jax.layers.basic import FOLDED
 from vcc_jax.runtime.compilation import Executable, traced_once
 from vcc_jax.runtime.devices import AXIS, Devices
 from vcc_jax.runtime.method import Collection, Method, Variables

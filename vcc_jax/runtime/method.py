@@ -18,8 +18,8 @@ from vcc_jax.batches.examples import DeviceExamples, Example, blank_record, blan
 from vcc_jax.batches.inputs import Input, build_input
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError, some
+from vcc_jax.layers.basic import FOLDED
 from vcc_jax.layers.context import Context
-from vcc_jax.layers.folding import FOLDED
 from vcc_jax.layers.reuse import Marked, reusing
 from vcc_jax.models.base import Model
 from vcc_jax.models.registry import build_model

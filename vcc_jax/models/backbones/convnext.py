@@ -4,9 +4,8 @@ import flax.linen as nn
 from jaxtyping import Array, Float
 
 from vcc_jax.layers.backbone import FeatureMaps, Pyramid
-from vcc_jax.layers.basic import Conv, checkpointed, parameter
+from vcc_jax.layers.basic import Conv, checkpointed, constant, parameter, small_normal
 from vcc_jax.layers.context import Context
-from vcc_jax.layers.initialisers import constant, small_normal
 from vcc_jax.layers.transformer import MLP, LayerNorm, Patches
 
 DEPTHS, WIDTHS = (3, 3, 9, 3), (96, 192, 384, 768)

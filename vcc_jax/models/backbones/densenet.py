@@ -5,9 +5,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from vcc_jax.layers.backbone import FeatureMaps, Pyramid
-from vcc_jax.layers.basic import BatchNorm, Conv, checkpointed
+from vcc_jax.layers.basic import BatchNorm, Conv, checkpointed, he_normal
 from vcc_jax.layers.context import Context
-from vcc_jax.layers.initialisers import he_normal
 from vcc_jax.ops.resampling import overlapping_max_pool, pool, whole_cells
 
 DEPTHS = (6, 12, 24, 16)

@@ -6,9 +6,8 @@ import flax.linen as nn
 from jaxtyping import Array, Float
 
 from vcc_jax.layers.backbone import FeatureMaps, Pyramid
-from vcc_jax.layers.basic import BatchNorm, Conv, Linear, checkpointed
+from vcc_jax.layers.basic import BatchNorm, Conv, Linear, checkpointed, he_normal
 from vcc_jax.layers.context import Context
-from vcc_jax.layers.initialisers import he_normal
 from vcc_jax.ops.elementwise import widen
 
 

@@ -4,9 +4,8 @@ import flax.linen as nn
 from jaxtyping import Array, Float
 
 from vcc_jax.layers.backbone import FeatureMaps, Pyramid
-from vcc_jax.layers.basic import BatchNorm, Conv, checkpointed, normed
+from vcc_jax.layers.basic import BatchNorm, Conv, checkpointed, he_normal, normed
 from vcc_jax.layers.context import Context
-from vcc_jax.layers.initialisers import he_normal
 from vcc_jax.ops.resampling import overlapping_max_pool
 
 

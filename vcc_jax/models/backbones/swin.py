@@ -10,9 +10,8 @@ from jaxtyping import Array, Float, Int
 
 from vcc_jax.errors import UserError, choose
 from vcc_jax.layers.backbone import FeatureMaps, Pyramid
-from vcc_jax.layers.basic import checkpointed, parameter
+from vcc_jax.layers.basic import checkpointed, parameter, small_normal
 from vcc_jax.layers.context import Context
-from vcc_jax.layers.initialisers import small_normal
 from vcc_jax.layers.transformer import Attention, Block, Dense, LayerNorm, PatchEmbedding
 
 APART = -100.0  # Added to the score of two tokens that only the roll or the padding brought together.

@@ -9,10 +9,9 @@ from jaxtyping import Array, Float
 from vcc_jax.configuration.limits import whole
 from vcc_jax.errors import UserError, choose
 from vcc_jax.layers.backbone import FeatureMaps, Pyramid
-from vcc_jax.layers.basic import ConvNorm, checkpointed, parameter
+from vcc_jax.layers.basic import ConvNorm, checkpointed, constant, he_normal, parameter
 from vcc_jax.layers.context import Context, notice_resized_table
 from vcc_jax.layers.graph import GraphBlock, PositionOffset
-from vcc_jax.layers.initialisers import constant, he_normal
 from vcc_jax.ops.distances import Graph
 from vcc_jax.ops.elementwise import gelu
 from vcc_jax.ops.resampling import pool

@@ -13,9 +13,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from vcc_jax.layers.backbone import Backbone, FeatureMaps, Tensors
-from vcc_jax.layers.basic import checkpointed, parameter
+from vcc_jax.layers.basic import checkpointed, constant, parameter, small_normal
 from vcc_jax.layers.context import Context, notice, notice_resized_table
-from vcc_jax.layers.initialisers import constant, small_normal
 from vcc_jax.layers.transformer import Block, LayerNorm, PatchEmbedding
 
 EPSILON = 1e-6

@@ -10,9 +10,8 @@ from vcc_jax.batches.batch import Outputs
 from vcc_jax.configuration.limits import BelowOne, Width
 from vcc_jax.errors import UserError
 from vcc_jax.layers.bags import Bag, PatchDropout, masked_softmax, weighted_sum
-from vcc_jax.layers.basic import Linear, parameter
+from vcc_jax.layers.basic import Linear, parameter, small_normal
 from vcc_jax.layers.context import Context
-from vcc_jax.layers.initialisers import small_normal
 from vcc_jax.layers.transformer import Block, LayerNorm
 from vcc_jax.models.fundus.base import BagModel
 

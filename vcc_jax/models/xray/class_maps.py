@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from vcc_jax.batches.batch import Batch, Outputs
-from vcc_jax.layers.basic import Linear, parameter
+from vcc_jax.layers.basic import Linear, constant, parameter
 from vcc_jax.layers.context import Context
-from vcc_jax.layers.initialisers import constant
 from vcc_jax.models.backbones.registry import BackboneKind
 from vcc_jax.models.xray.base import ConvClassifier
 from vcc_jax.ops.convolution import linear

@@ -10,9 +10,8 @@ from jaxtyping import Array, Float
 
 from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.configuration.limits import Positive, whole
-from vcc_jax.layers.basic import Linear, parameter
+from vcc_jax.layers.basic import Linear, constant, parameter
 from vcc_jax.layers.context import Context
-from vcc_jax.layers.initialisers import constant
 from vcc_jax.layers.transformer import LayerNorm
 from vcc_jax.models.backbones.registry import BackboneKind
 from vcc_jax.models.xray.saliency import SaliencyClassifier, grid_at, map_at

@@ -7,9 +7,8 @@ from jaxtyping import Array
 
 from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.configuration.limits import BelowOne
-from vcc_jax.layers.basic import NormedHead
+from vcc_jax.layers.basic import NormedHead, he_normal
 from vcc_jax.layers.context import Context
-from vcc_jax.layers.initialisers import he_normal
 from vcc_jax.models.backbones.vig import Neighbours, PyramidViG
 from vcc_jax.models.base import Model, PretrainedParts
 from vcc_jax.models.xray.base import checked_image

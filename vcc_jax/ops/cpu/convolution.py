@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from vcc_jax.ops.cpu import winograd
 from vcc_jax.ops.cpu.winograd import map_parts, sum_parts, windows
-from vcc_jax.ops.plain import plain_conv
+from vcc_jax.ops.platform import plain_conv
 
 Maps = Float[Array, "b h w c"]
 Kernel = Float[Array, "k k c d"]

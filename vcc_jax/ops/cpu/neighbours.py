@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from vcc_jax.ops.cpu.fusion import unfused
-from vcc_jax.ops.plain import plain_smallest, take_rows
+from vcc_jax.ops.platform import plain_smallest, take_rows
 
 _FEWEST_ENTRIES = 2**15  # Below this, the tournament is not worth compiling.
 

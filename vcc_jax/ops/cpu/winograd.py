@@ -17,7 +17,7 @@ from einops import rearrange
 from jaxtyping import Array, Float
 
 from vcc_jax.ops.cpu.fusion import unfused
-from vcc_jax.ops.plain import take_rows
+from vcc_jax.ops.platform import take_rows
 
 TILE, PATCH = 4, 6
 # With infinity, the interpolation points. These round several times less than the usual 0, +-1, +-2.

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax.traverse_util import flatten_dict
 
 from vcc_jax.batches.augment import AUGMENTATIONS, background_swap, resolve_augmentation
@@ -56,7 +55,7 @@ def _needs_of(function: Callable[[Batch], Any], shapes: Batch) -> set[Need]:
     if (needs := read_by(program.outvars, _NEED_OF_FIELD)) or not read_by(count, _NEED_OF_FLAG):
         return needs
     without = [
-        np.full(like.shape, name not in _NEED_OF_FLAG, like.dtype)
+        jnp.full(like.shape, name not in _NEED_OF_FLAG, like.dtype)
         for name, like in zip(names, jax.tree.leaves(shapes), strict=True)
     ]
     return set() if part_of(traced, program.invars, count)(without)[0] else read_by(count, _NEED_OF_FLAG)
@@ -93,7 +92,7 @@ def _needs_of_term(name: str, config: Config, method: Method) -> set[Need]:
         )
         return term(context.outputs, batch, context.supplies(term))
 
-    keys = example_keys(jax.random.key(0), np.arange(program.microbatch_size))
+    keys = example_keys(jax.random.key(0), jnp.arange(program.microbatch_size))
     return _needs_of(of_batch, jax.eval_shape(program.batch, examples, args, keys))
 
 
@@ -110,7 +109,7 @@ def _needs_of_augmentation(name: str, config: Config, method: Method) -> set[Nee
     place = [each.name for each in in_order].index(name)
     earlier = replace(step.program, augmentations=tuple(in_order[:place]))
     augmentation = in_order[place].with_traced(args.options[in_order[place].key])
-    keys = example_keys(jax.random.key(0), np.arange(earlier.microbatch_size))
+    keys = example_keys(jax.random.key(0), jnp.arange(earlier.microbatch_size))
     shapes = jax.eval_shape(earlier.batch, earlier.abstract_examples(), args, keys)
     return _needs_of(lambda batch: augmentation(batch, keys).image, shapes)
 

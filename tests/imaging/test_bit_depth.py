@@ -5,8 +5,7 @@ from support.folders import save, save_dicom, write_table
 from vcc_jax import check_data, open_dataset, read_image
 from vcc_jax.errors import UserError
 from vcc_jax.imaging.overlays import read_fitting_heat_map
-from vcc_jax.imaging.reading import as_decoded
-from vcc_jax.records.bit_depth import with_bit_depth
+from vcc_jax.imaging.reading import as_decoded, with_bit_depth
 from vcc_jax.records.canvas import make_record
 
 SIDE = 24

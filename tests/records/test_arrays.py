@@ -8,7 +8,7 @@ from support.folders import make_folder, noise, save
 from vcc_jax import open_dataset
 from vcc_jax.errors import UserError
 from vcc_jax.records.canvas import make_record
-from vcc_jax.records.sources import data_folder
+from vcc_jax.records.dataset import data_folder
 
 SMALL = {"image_size": 16}
 IMAGES = np.stack([noise(number) for number in range(8)])

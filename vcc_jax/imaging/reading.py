@@ -1,16 +1,19 @@
 """Finds and decodes image files. Training and prediction both come through here."""
 
 import contextlib
+import dataclasses
+import logging
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import Float
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
+from vcc_jax.configuration.schema import DataConfig, DataSource
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
 from vcc_jax.imaging.decoded import (
@@ -21,9 +24,14 @@ from vcc_jax.imaging.decoded import (
     MeasuredImage,
     Scaling,
     check_size,
+    common_depth,
+    describe_depth,
     quantise,
     without_equal_channels,
 )
+from vcc_jax.parallel import map_with_progress
+
+logger = logging.getLogger(__name__)
 
 DICOM_SUFFIXES = frozenset({".dcm", ".dicom", ".dic", ".ima"})
 _PILLOW_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".jp2", ".gif", ".pgm", ".ppm"}
@@ -211,3 +219,23 @@ def _opaque(image: Image.Image) -> Image.Image:
         return image if image.mode == mode else image.convert(mode)
     layered = image.convert("RGBA")
     return Image.composite(layered.convert(mode), Image.new(mode, image.size), layered.getchannel("A"))
+
+
+def with_bit_depth(settings: DataSource, images: Sequence[Path | str | np.ndarray]) -> DataConfig:
+    """`config.data` with the depth that these images would get as a data set, unless it has one."""
+    settings = DataConfig.of(settings)
+    if settings.bit_depth:
+        return settings
+    bit_depth = common_depth(map_with_progress(_own_depth, images, "Finding the bit depth"))
+    if bit_depth:
+        logger.info(describe_depth(bit_depth))
+    return dataclasses.replace(settings, bit_depth=bit_depth)
+
+
+def _own_depth(image: Path | str | np.ndarray) -> int:
+    if isinstance(image, str | Path) and not may_need_depth(Path(image)):
+        return 0
+    try:
+        return as_decoded(image).inferred_bits
+    except UserError:
+        return 0  # Whoever goes on to read the image reports it.

@@ -22,6 +22,7 @@ from vcc_jax.configuration.schema import Config, DataConfig, Role, has_role
 from vcc_jax.errors import UserError, suggest
 from vcc_jax.files import local_path
 from vcc_jax.gaze.heatmaps import Gaze, usable_gaze
+from vcc_jax.imaging.reading import with_bit_depth
 from vcc_jax.inference.ensemble import Ensemble
 from vcc_jax.inference.prediction import (
     Failure,
@@ -38,7 +39,6 @@ from vcc_jax.inference.prediction import (
 from vcc_jax.layers.context import Context
 from vcc_jax.models.base import Model
 from vcc_jax.ops.elementwise import widen
-from vcc_jax.records.bit_depth import with_bit_depth
 from vcc_jax.records.ood import Statistics, ood_warnings
 from vcc_jax.resolution.loading import get_config
 from vcc_jax.runs.code import load_code, put

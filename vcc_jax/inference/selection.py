@@ -10,8 +10,7 @@ from vcc_jax.cases.case import SPLITS
 from vcc_jax.errors import UserError, choose
 from vcc_jax.inference.predictor import Predictor
 from vcc_jax.records.columns import columns_fingerprint
-from vcc_jax.records.dataset import Dataset, open_dataset
-from vcc_jax.records.sources import Data
+from vcc_jax.records.dataset import Data, Dataset, open_dataset
 from vcc_jax.runs.evaluations import EvalSpec, plain_evaluation
 from vcc_jax.runs.leakage import Recognition, Seen, read_seen, recognise
 from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions

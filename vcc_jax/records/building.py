@@ -21,8 +21,7 @@ from vcc_jax.errors import UserError
 from vcc_jax.files import cache_folder, flush_to_disk, local_path, require_empty_folder
 from vcc_jax.locks import locked
 from vcc_jax.parallel import map_with_progress
-from vcc_jax.records.dataset import Dataset, open_dataset
-from vcc_jax.records.sources import Data
+from vcc_jax.records.dataset import Data, Dataset, open_dataset
 from vcc_jax.records.tfds_files import describe, write_records, write_split
 from vcc_jax.tables import column_key
 from vcc_jax.tasks.multi_label import UNKNOWN

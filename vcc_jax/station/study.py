@@ -17,7 +17,7 @@ from vcc_jax.cases.layouts.listing import Entry, Listing
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some, suggest
 from vcc_jax.hashing import value_digest
-from vcc_jax.records.bit_depth import with_bit_depth
+from vcc_jax.imaging.reading import with_bit_depth
 from vcc_jax.tables import column_key
 from vcc_jax.tasks.choice import TASKS
 from vcc_jax.tasks.multi_label import NO_FINDING, MultiLabel

@@ -13,8 +13,7 @@ from pathlib import Path
 from vcc_jax.errors import Interrupted, UserError, choose
 from vcc_jax.files import local_path
 from vcc_jax.hardware import visible_gpus
-from vcc_jax.records.dataset import open_dataset
-from vcc_jax.records.sources import Data, data_folder
+from vcc_jax.records.dataset import Data, data_folder, open_dataset
 from vcc_jax.runtime.compilation import reusing_traces
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.sweeps import checks

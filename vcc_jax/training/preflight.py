@@ -20,7 +20,7 @@ from vcc_jax.errors import UserError, suggest
 from vcc_jax.hashing import value_digest
 from vcc_jax.layers.context import Context
 from vcc_jax.models.registry import check_fields, fields_of
-from vcc_jax.records.sources import Data, Opened, data_folder
+from vcc_jax.records.dataset import Data, Opened, data_folder
 from vcc_jax.runtime.compilation import Signature, traced_once
 from vcc_jax.runtime.dataflow import trace_digests
 from vcc_jax.runtime.method import Method, Variables

@@ -14,7 +14,7 @@ from flax.traverse_util import flatten_dict
 from vcc_jax.configuration.schema import Config, Role
 from vcc_jax.errors import UserError
 from vcc_jax.layers.context import is_below
-from vcc_jax.records.sources import Data
+from vcc_jax.records.dataset import Data
 from vcc_jax.runtime import hosts
 from vcc_jax.runtime.compilation import reusing_traces
 from vcc_jax.runtime.devices import room_on, select_devices

@@ -20,7 +20,7 @@ from vcc_jax.errors import UserError, suggest
 from vcc_jax.hashing import value_digest
 from vcc_jax.layers.context import Context
 from vcc_jax.models.registry import check_fields, fields_of
-from vcc_jax.records.dataset import Data, Opened, data_folder
+from vcc_jax.records.dataset import Data, Dataset, data_folder
 from vcc_jax.runtime.compilation import Signature, traced_once
 from vcc_jax.runtime.dataflow import trace_digests
 from vcc_jax.runtime.method import Method, Variables
@@ -58,7 +58,7 @@ def preflight(config: Config, data: Data) -> TrainData:
     check_config(config)
     folder = data_folder(data, config.data)
     check_own_code(config, folder)
-    prepared = prepare(config, data if isinstance(data, Opened) else folder)
+    prepared = prepare(config, data if isinstance(data, Dataset) else folder)
     _check_sampler_and_scores(prepared)
     require_attention(prepared, prepared.monitor.name, "train.select")
     check_stages(prepared.schedule, prepared.method)

@@ -39,13 +39,9 @@ def read_pupil_core(export: Export) -> Recording:
     is_on = ~is_false(table, on_surface)
     duration = numbers(table, length) / 1e3
     fixations = runs(words(table, identity), time)
-    kept = []
-    for run in fixations:
-        if is_on[run].mean() >= 0.5:
-            rows = np.arange(run.start, run.stop)[is_on[run]]
-            kept.append((time[rows[0]], x[rows].mean(), 1 - y[rows].mean(), duration[rows[0]]))
-    time, x, y, duration = np.array(kept).reshape(-1, 4).T
-    track = replace(samples, time=time, x=x, y=y, duration=duration)
+    kept = [run for run in fixations if is_on[run].mean() >= 0.5]
+    track = as_fixations(replace(samples, x=np.where(is_on, x, np.nan)), kept)
+    track = replace(track, duration=duration[[run.start for run in kept]])
     return Recording([track], outside=len(fixations) - len(kept))
 
 

@@ -11,7 +11,6 @@ from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError
 from vcc_jax.hashing import file_digest
 from vcc_jax.records.dataset import Dataset, open_dataset
-from vcc_jax.runs.formats import FORMAT_VERSION
 from vcc_jax.runs.record import changed_data
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import CheckpointDir
@@ -124,9 +123,9 @@ def _started_trials(plan: Plan, folder: Folder) -> Iterator[Trial]:
 def upgrade_trials(plan: Plan, folder: Folder, inputs: Inputs) -> None:
     """Rewrites the runs and states of an earlier format, which drops their patient ids and paths."""
     for trial in _started_trials(plan, folder):
-        if (run := folder.run(trial.name)).record.format_version < FORMAT_VERSION:
+        if (run := folder.run(trial.name)).record.format_version == 1:
             with run.writing():
                 resuming.bring_up_to_date(run, inputs.dataset(plan.config(trial)).cases)
-    if folder.record.format_version < FORMAT_VERSION:
+    if folder.record.format_version == 1:
         for path in folder.states.glob("*.json"):
             folder.update(path.stem)

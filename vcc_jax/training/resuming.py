@@ -20,7 +20,6 @@ from vcc_jax.records.ood import describe_appearance
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.code import code_changes, code_of, keep_code
 from vcc_jax.runs.evaluations import tidy_evaluations
-from vcc_jax.runs.formats import FORMAT_VERSION
 from vcc_jax.runs.leakage import record_seen
 from vcc_jax.runs.record import Extension, RunRecord, Weights, changed_settings
 from vcc_jax.runs.run import Run
@@ -167,7 +166,7 @@ def bring_up_to_date(run: Run, cases: Sequence[Case], parent: Run | None = None)
     """Rewrites a started run's files in today's format, which drops format 1's patient ids and paths."""
     tidy_evaluations(run)
     record_seen(run, cases, parent)
-    if run.record.format_version < FORMAT_VERSION:
+    if run.record.format_version == 1:
         erase_paths(run.checkpoints)
         run.write_record(dataclasses.replace(run.record, checkpointed=True))
 

@@ -1,7 +1,9 @@
+import shutil
 import xml.etree.ElementTree as ET
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from PIL import Image
 from support.folders import save
 from support.tiny import EXAMPLE_DATA, vcc
@@ -44,7 +46,7 @@ def test_vcc_net_gives_every_figure_of_its_paper(tiny_run, tmp_path, capsys):
     ]
     assert all(np.asarray(Image.open(path)).std() > 20 for path in tmp_path.glob("*.png"))
     assert {"label: nodule", "8 x 8 cells"} <= set(texts(tmp_path / "case0002_grad_cam.svg"))
-    assert {"Reader's gaze", "Generated attention"} <= set(texts(tmp_path / "case0002_attention.svg"))
+    assert {"Synthetic gaze", "Generated attention"} <= set(texts(tmp_path / "case0002_attention.svg"))
     for name in names[3:]:
         titles = {f"{kind} distance" for kind in ("Feature", "Attention", "Fused")}
         assert titles <= set(texts(tmp_path / f"case0002_{name}.svg"))
@@ -135,3 +137,26 @@ def test_refusals(tmp_path):
         with pytest.raises(vcc_jax.UserError, match=message):
             vcc_jax.explain(run, images, out=tmp_path, **options)
     assert mask.read_bytes() == before
+
+
+def test_only_a_readers_gaze_is_called_so(tmp_path):
+    real = shutil.copytree(EXAMPLE_DATA, tmp_path / "data", ignore=shutil.ignore_patterns("SYNTHETIC.md"))
+    for data, simulate, title in [
+        (real, False, "Reader's gaze"),
+        (real, True, "Simulated gaze"),
+        (EXAMPLE_DATA, False, "Synthetic gaze"),
+    ]:
+        settings = DataConfig(simulate_gaze=simulate)
+        folder = DataFolder(data, settings, SingleLabel(("normal", "nodule")))
+        subject = read_subject(data / "images" / IMAGE.name, settings, data=folder)
+        assert maps.reader_panel(subject).title == title
+
+
+def test_a_png_with_letters_that_no_font_has_says_so(caplog):
+    with style.styled():
+        figure = Figure((1, 1))
+        figure.text(0, 0, "\U00013000")  # A hieroglyph.
+        style.to_svg(figure)
+        assert not caplog.text
+        style.to_png(figure, 20)
+    assert "no font" in caplog.text

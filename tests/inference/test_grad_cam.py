@@ -70,13 +70,14 @@ def test_devices_do_not_share_their_gradients(tmp_path):
 
 def test_evaluation_scores_the_true_class_on_the_cases_with_a_lesion(tmp_path):
     rows = ["image,label,mask"]
-    for number, (lesion, red) in enumerate([(4, 4), (20, 20), (4, 20), (None, 4)]):
+    for number, (lesion, red) in enumerate([(4, 4), (20, 20), (4, 20), (None, 4), (24, 8)]):
         image, mask = np.zeros((32, 32, 3), np.uint8), np.zeros((32, 32), np.uint8)
         image[red : red + 4, 8:12, 0], image[12:20, 20:, 1] = 255, 250 - number
         mask[lesion : (lesion or 0) + 4, 8:12] = 255 * (lesion is not None)
         save(tmp_path / "data" / f"{number}.png", image), save(tmp_path / "data" / f"m{number}.png", mask)
-        rows.append(f"{number}.png,{'nodule' if lesion else 'normal'},m{number}.png")
+        rows.append(f"{number}.png,{'nodule' if number < 3 else 'normal'},m{number}.png")
     (tmp_path / "data" / "labels.csv").write_text("\n".join(rows))
+    # The last case has a mask, but its class is no finding, so nothing should point there.
     # Red speaks for a nodule, but the larger green patch makes every prediction "normal".
     result = vcc_jax.evaluate(
         linear_predictor(tmp_path / "run", [[0, 1], [1, 0], [0, 0]]), data=tmp_path / "data"

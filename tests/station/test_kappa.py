@@ -3,6 +3,7 @@ import pytest
 from sklearn.metrics import cohen_kappa_score
 from statsmodels.stats import inter_rater
 
+from vcc_jax.scoring import intervals
 from vcc_jax.station.kappa import UNREAD, Ratings
 
 
@@ -56,3 +57,16 @@ def test_perfect_agreement_is_not_certain_and_one_answer_has_no_kappa():
     few, many = (kappa([[0, 0], [1, 1]] * count, 2) for count in (3, 50))
     assert few["value"] == many["value"] == 1 and few["low"] < 0.5 < 0.9 < many["low"] < 1
     assert kappa([[1, 1, 1]] * 7, 2)["value"] is None
+
+
+@pytest.mark.parametrize(("readers", "prevalence", "truth"), [(2, 0.03, 0.4), (2, 0.05, 0.1), (4, 0.05, 0.7)])
+def test_the_interval_covers_the_kappa_of_a_rare_finding(readers, prevalence, truth, monkeypatch):
+    monkeypatch.setattr(intervals, "RESAMPLES", 300)
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(300):
+        # Two readers both see the image's state with the probability kappa, and otherwise one guesses.
+        state, guess = rng.random((100, 1)) < prevalence, rng.random((100, readers)) < prevalence
+        found = kappa(np.where(rng.random((100, readers)) < truth**0.5, state, guess).astype(int), 2)
+        if found["value"] is not None:
+            covered.append(found["low"] <= truth <= found["high"])
+    assert len(covered) > 280 and np.mean(covered) >= 0.93

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import re
 import textwrap
 import warnings
@@ -9,14 +10,23 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import matplotlib.style
+from matplotlib import font_manager
 from matplotlib.figure import Figure
 
 from vcc_jax.evaluation.display import printable
 from vcc_jax.files import write_atomically
 
+log = logging.getLogger(__name__)
+
 DPI = 300
 # Okabe and Ito's colours, which readers with a colour deficiency can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+
+# Fonts with Chinese, Japanese or Korean letters, as Linux, macOS and Windows have them.
+_FALLBACKS = re.compile(
+    r"Noto Sans CJK|Source Han|WenQuanYi|Droid Sans F|PingFang|Hiragino|YaHei|Yu Gothic|Malgun"
+)
+_NO_GLYPH = "Glyph .* missing from font"
 
 _STYLE = {
     "text.parse_math": False,  # A $ in a user's name is a dollar sign.
@@ -38,8 +48,9 @@ _STYLE = {
 @contextlib.contextmanager
 def styled() -> Iterator[None]:
     """Wraps both drawing and saving. The user's own matplotlib settings neither apply nor change."""
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from font")  # An SVG's viewer has more fonts.
+    families = ["sans-serif", *filter(_FALLBACKS.search, sorted(font_manager.get_font_names()))]
+    with matplotlib.style.context(["default", _STYLE, {"font.family": families}]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", _NO_GLYPH)  # An SVG's viewer has more fonts.
         yield
 
 
@@ -57,7 +68,13 @@ def to_svg(figure: Figure) -> str:
 
 def to_png(figure: Figure, dpi: int) -> bytes:
     content = io.BytesIO()
-    figure.savefig(content, format="png", dpi=dpi, pil_kwargs={"compress_level": 4})
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        figure.savefig(content, format="png", dpi=dpi, pil_kwargs={"compress_level": 4})
+    if any(re.match(_NO_GLYPH, str(warning.message)) for warning in caught):
+        log.warning(
+            "Warning: a PNG has boxes for letters that no font here has. SVG files and reports show them. "
+            f"Or install a font such as Noto Sans CJK, and delete {matplotlib.get_cachedir()}."
+        )
     return content.getvalue()
 
 

@@ -22,6 +22,7 @@ from vcc_jax.figures.panels import (
     outline,
 )
 from vcc_jax.figures.subjects import Subject
+from vcc_jax.gaze.simulation import is_simulated
 from vcc_jax.inference.attribution import Extent
 from vcc_jax.records.canvas import Frame
 
@@ -45,7 +46,12 @@ def reader_panel(subject: Subject) -> Panel:
             draw_heat(axes, subject, subject.heat)
             draw_fixations(axes, subject)
 
-    return Panel(subject, "Reader's gaze", draw, "no gaze" if subject.heat is None else "")
+    title = "Reader's gaze"
+    if is_simulated(subject.gaze):
+        title = "Simulated gaze"
+    elif subject.path.resolve().parent.parent.joinpath("SYNTHETIC.md").exists():  # `make_synthetic` wrote it.
+        title = "Synthetic gaze"
+    return Panel(subject, title, draw, "no gaze" if subject.heat is None else "")
 
 
 def verdict(one: Explanation) -> list[str]:

@@ -84,19 +84,16 @@ def affordable_cases(multiplications: int, available: int) -> int:
 
 
 def _targets(task: Task, dataset: Dataset, indices: Sequence[int]) -> dict[int, int]:
-    """By row, the class to explain: of the cases with a mask or, if there are none, of those with a finding."""
+    """By row, the class to explain: of the cases with a finding and, if any has one, a mask."""
     is_negative = negative_classes(task.classes, task.positive)
-    masked, with_finding = {}, {}
+    targets = {}
     for row, index in enumerate(indices):
         label = task.encode(dataset.cases[index].label)
         target = int(task.class_to_explain(label))
-        if task.is_multi_label and label[target] != 1:
-            continue
-        if dataset.has_mask(index):
-            masked[row] = target
-        if task.is_multi_label or not (is_negative[target] or (task.is_ordered and target == 0)):
-            with_finding[row] = target
-    return masked or with_finding
+        is_lowest_grade = task.is_ordered and target == 0
+        if label[target] == 1 if task.is_multi_label else not (is_negative[target] or is_lowest_grade):
+            targets[row] = target
+    return {row: target for row, target in targets.items() if dataset.has_mask(indices[row])} or targets
 
 
 def _grad_cams(

@@ -3,16 +3,8 @@
 import numpy as np
 from jaxtyping import Float, Int
 
-from vcc_jax.scoring.intervals import (
-    Draws,
-    Units,
-    Weights,
-    bootstrap,
-    bootstrap_estimate,
-    estimate,
-    wilson,
-    without_interval,
-)
+from vcc_jax.scoring.intervals import Draws, Units, Weights, bootstrap, estimate, without_interval
+from vcc_jax.scoring.metrics import ratio
 from vcc_jax.scoring.results import Estimate
 
 UNREAD = -1
@@ -31,34 +23,51 @@ class Ratings:
         grades = np.arange(classes)
         distances = np.subtract.outer(grades, grades)
         self._costs = (distances / (classes - 1)) ** 2 if is_ordered else (distances != 0).astype(float)
-        votes = chosen[..., None] == grades
-        counts = votes.sum(1)
+        counts = (chosen[..., None] == grades).sum(1)
         readers = counts.sum(1)
-        pairs = readers * (readers - 1)
-        self.observed = float(np.mean((counts * (counts - 1)).sum(1) / pairs))  # The share of equal answers.
-        self._disagreement = ((counts @ self._costs) * counts).sum(1) / pairs
-        pooled = counts / readers[:, None]
-        self._shares = (votes[:, 0], votes[:, 1]) if self._is_pair else (pooled, pooled)
+        # The share of equal answers.
+        self.observed = float(np.mean((counts * (counts - 1)).sum(1) / (readers * (readers - 1))))
+        self._images = self._features(chosen)
+
+        usual = counts.sum(0).argmax()
+        rare = np.where(grades == usual, -1, self._costs @ counts.sum(0)).argmax()
+        # Made-up images that would lower kappa most and raise it most: a split vote, and a unanimous rare class.
+        self._split, self._unanimous = self._features(
+            np.array([np.resize([usual, rare], chosen.shape[1]), np.full(chosen.shape[1], rare)])
+        )
 
     def kappa(self, units: Units) -> Estimate:
-        """With an interval from resampling the patients."""
-        once = np.ones((1, len(units)))
-        value = float(self._kappas(once)[0])
+        """Kappa, with an interval from resampling the patients.
+
+        With a rare class, the kind of image that decides kappa is often missing from the data, and so from every
+        resample. Each end therefore adds about half of such an image, as Jeffreys' interval does for a share.
+        """
+        (value,) = self._kappas(self._images.sum(0, keepdims=True))
         if np.isnan(value):
             return without_interval("every answer is the same")
-        if not self._disagreement.any():  # No resample would differ.
-            patients = int(units.max()) + 1
-            most_disagreement = 1 - wilson(1.0, patients)[0]
-            lowest = max(-1.0, 1 - most_disagreement / float(self._by_chance(once)[0]))
-            return estimate(value, (lowest, 1.0), f"Wilson bound, n = {patients}")
-        draws = bootstrap(lambda weights: {"kappa": self._kappas(weights)}, units)["kappa"]
-        return bootstrap_estimate(value, draws, units)
+        rng = np.random.default_rng(0)
 
-    def _by_chance(self, weights: Weights) -> Float[np.ndarray, " resamples"]:
-        first, second = (weights @ shares / weights.sum(1, keepdims=True) for shares in self._shares)
-        return ((first @ self._costs) * second).sum(1)
+        def ends(weights: Weights) -> dict[str, Draws]:
+            sums, added = weights @ self._images, rng.gamma(0.5, size=(len(weights), 1))
+            return {
+                "low": self._kappas(sums + added * self._split),
+                "high": self._kappas(sums + added * self._unanimous),
+            }
 
-    def _kappas(self, weights: Weights) -> Draws:
-        by_chance = self._by_chance(weights)
-        observed = weights @ self._disagreement / weights.sum(1)
-        return 1 - observed / np.where(by_chance > 0, by_chance, np.nan)
+        draws = bootstrap(ends, units)
+        bounds = np.nanquantile(draws["low"], 0.025), np.nanquantile(draws["high"], 0.975)
+        return estimate(value, bounds, "bootstrap with half an image added")
+
+    def _features(self, chosen: Int[np.ndarray, "images readers"]) -> Float[np.ndarray, "images features"]:
+        """For each image: 1, its readers' disagreement, and the classes' shares for each side of a pair."""
+        votes = chosen[..., None] == np.arange(len(self._costs))
+        counts = votes.sum(1)
+        readers = counts.sum(1)
+        disagreement = ((counts @ self._costs) * counts).sum(1) / (readers * (readers - 1))
+        shares = (votes[:, 0], votes[:, 1]) if self._is_pair else (counts / readers[:, None],) * 2
+        return np.column_stack([np.ones(len(chosen)), disagreement, *shares])
+
+    def _kappas(self, sums: Float[np.ndarray, "resamples features"]) -> Draws:
+        means = sums / sums[:, :1]
+        first, second = np.split(means[:, 2:], 2, axis=1)
+        return 1 - ratio(means[:, 1], ((first @ self._costs) * second).sum(1))

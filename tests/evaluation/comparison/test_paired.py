@@ -61,11 +61,27 @@ def test_the_t_test_gives_students_sleep_result():
     assert paired.paired_t_test(first, first + 1)["p"] is None
 
 
-def test_without_patient_noise_the_spread_is_welchs():
+def test_without_patient_noise_the_spread_is_cochran_and_coxs():
     first, second = np.array([0.8, 0.85, 0.83]), np.array([0.7, 0.81, 0.75, 0.9])
-    welch = stats.ttest_ind(first, second, equal_var=False)
-    expected = ((first.mean() - second.mean()) / welch.statistic, welch.df)
-    assert paired.spread(np.zeros(10), 100, [first, second]) == pytest.approx(expected)
+    spread = paired.spread(np.zeros(10), 100, [first, second])
+    variances = stats.sem(first) ** 2, stats.sem(second) ** 2
+    assert spread.error == pytest.approx(np.sqrt(sum(variances)))
+    assert spread.quantile() == pytest.approx(np.average([4.3027, 3.1824], weights=variances), rel=1e-4)
+    assert spread.p_value(-spread.quantile(0.01)) == pytest.approx(0.01)
+    alone = paired.spread(np.zeros(10), 100, [first])
+    assert alone.p_value(first.mean() / alone.error) == pytest.approx(stats.ttest_1samp(first, 0).pvalue)
+
+
+@pytest.mark.parametrize("seeds", [2, 3])
+@pytest.mark.parametrize("luck", [0.3, 3, 10])
+def test_the_interval_covers_the_truth_however_much_seeds_dominate(seeds, luck):
+    rng, covered = np.random.default_rng(0), []
+    draws = stats.zscore(rng.normal(size=50))  # The choice of patients has a standard error of 1.
+    for _ in range(3000):
+        values = rng.normal() + luck * np.sqrt(seeds) * rng.normal(size=seeds)
+        spread = paired.spread(draws, 200, [values])
+        covered.append(abs(values.mean()) < spread.quantile() * spread.error)
+    assert 0.93 <= np.mean(covered) <= 0.985
 
 
 @pytest.mark.parametrize("p_values", [[0.04], [0.03, 0.001, 0.03, 0.9, 0.6, 0.012]])

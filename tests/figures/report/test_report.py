@@ -8,11 +8,12 @@ import xml.etree.ElementTree as ET
 import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
+from support.bags import TINY_BAG
 from support.browser import chromium
 from support.notes import note_checkpoint
 from support.sweeps import Trivial
 from support.tiny import EXAMPLE_DATA, vcc
-from support.untrained import bag_run
+from support.untrained import bag_run, untrained_run
 
 import vcc_jax
 from vcc_jax.figures.report import plots
@@ -302,3 +303,38 @@ def test_refusals(tmp_path):
     ]:
         with pytest.raises(vcc_jax.UserError, match=message):
             vcc_jax.report(runs, out=tmp_path / out)
+
+
+def test_runs_that_label_the_same_cases_differently_are_refused(tmp_path):
+    first = write_run(tmp_path / "a", preset())
+    swapped = write_run(tmp_path / "b", preset(seed=1), classes=("ill", "normal"))
+    with pytest.raises(vcc_jax.UserError, match=r"label of case 'secret0' is 'normal' in .*a, but 'ill' in"):
+        vcc_jax.report([first, swapped], out=tmp_path / "r.html")
+    respelled = write_run(tmp_path / "c", preset(seed=2), classes=("Normal", "ILL"))
+    assert vcc_jax.report([first, respelled], out=tmp_path / "r.html").exists()
+
+
+def test_no_column_head_breaks_inside_a_word(tmp_path):
+    runs = [write_run(tmp_path / str(seed), preset(seed=seed)) for seed in range(2)]
+    for file in (run / "evaluation.json" for run in runs):
+        result = json.loads(file.read_text())
+        names = [f"specificity_of_part_{part}" for part in range(8)]
+        result["metrics"] |= dict.fromkeys(names, result["metrics"]["auc"])
+        file.write_text(json.dumps(result | {"own_metrics": names}))
+    lines = """heads => heads.filter(head => !head.textContent.includes(" ")).map(head => {
+        const text = document.createRange(); text.selectNodeContents(head); return text.getClientRects().length })"""
+    with chromium() as browser, browser.new_context(viewport={"width": 1000, "height": 800}) as context:
+        page = context.new_page()
+        page.goto(vcc_jax.report(runs, out=tmp_path / "r.html").as_uri())
+        assert page.locator("section th").evaluate_all(lines) == [1] * 14
+        assert page.evaluate("document.documentElement.scrollWidth") <= 1000
+
+
+def test_the_pictures_of_mistakes_leave_names_to_the_browsers_fonts(tmp_path):
+    data = shutil.copytree(EXAMPLE_DATA, tmp_path / "data")
+    labels = data / "labels.csv"
+    labels.write_text(labels.read_text().replace(",nodule,", ",結節,").replace(",normal,", ",正常,"))
+    run = untrained_run(tmp_path / "run", vcc_jax.get_config("dcamil_dr", TINY_BAG), classes=("正常", "結節"))
+    vcc_jax.evaluate(run, data=data, terms=False, explain=0)
+    page = vcc_jax.report(run, out=tmp_path / "r.html", mistakes=1).read_text()
+    assert re.search("<figcaption><b>Image</b>\nlabel: (正常|結節)</figcaption>", page)

@@ -6,7 +6,6 @@ from collections.abc import Hashable, Sequence
 from typing import Self, TypeAlias
 
 import numpy as np
-import scipy
 
 from vcc_jax.evaluation.comparison import paired
 from vcc_jax.evaluation.comparison.metric_choice import ComparedMetrics
@@ -88,13 +87,13 @@ class MeasuredMethod:
         spread = paired.spread(self.draws[metric], cases.patients, [values])
         method = "bootstrap over patients and seeds"
         if lowest is None and spread:
-            reach = spread.quantile * spread.error
+            reach = spread.quantile() * spread.error
             result = estimate(mean, (mean - reach, mean + reach), method)
         elif lowest is None:
             result = without_interval("the resamples do not vary", float(mean))
         elif spread and lowest < mean < 1:
             span = 1 - lowest
-            low, high = logit_interval((mean - lowest) / span, spread.error / span, spread.quantile)
+            low, high = logit_interval((mean - lowest) / span, spread.error / span, spread.quantile())
             result = estimate(mean, (lowest + span * low, lowest + span * high), method)
         else:
             patients = compared.fewest_patients(metric, self.repeats[0].predictions, cases.units)
@@ -134,12 +133,12 @@ def _difference(
     matched = _match([repeat.runs for repeat in first.repeats], [repeat.runs for repeat in second.repeats])
     seeds = [ours - theirs[matched]] if matched else [ours, theirs]
     if spread := paired.spread(first.draws[metric] - second.draws[metric], cases.patients, seeds):
-        reach = spread.quantile * spread.error
+        reach = spread.quantile() * spread.error
         method = "paired bootstrap over patients"
         if len(ours) > 1 or len(theirs) > 1:
             method += " and seeds"
         t = value / spread.error
-        test = paired.outcome(t, 2 * scipy.stats.t.sf(abs(t), spread.freedom))
+        test = paired.outcome(t, spread.p_value(t))
     else:
         # The methods may still differ on a share of patients too small to have shown among these.
         patients = metrics.fewest_patients(metric, first.repeats[0].predictions, cases.units)

@@ -15,32 +15,42 @@ from vcc_jax.scoring.scores import delong_error, placements
 BySeed: TypeAlias = Float[np.ndarray, " seeds"]
 
 _ROUNDING = 1e-12
+_SMALLEST_P = 1e-30
 
 
 class Spread(NamedTuple):
-    """A standard error, and its degrees of freedom."""
+    """Independent variances that add up, and the degrees of freedom of each."""
 
-    error: float
-    freedom: float
+    variances: Float[np.ndarray, " parts"]
+    freedoms: Float[np.ndarray, " parts"]
 
     @property
-    def quantile(self) -> float:
-        return float(scipy.stats.t.ppf(0.975, self.freedom))
+    def error(self) -> float:
+        return float(np.sqrt(self.variances.sum()))
+
+    def quantile(self, p: float = 0.05) -> float:
+        """Cochran and Cox's two-sided quantile. Satterthwaite's is too small where two seeds agree by luck."""
+        return -float(np.average(scipy.special.stdtrit(self.freedoms, p / 2), weights=self.variances))
+
+    def p_value(self, t: float) -> float:
+        """The p whose quantile is `t`, so that the test and the interval agree."""
+        if abs(t) >= self.quantile(_SMALLEST_P):
+            return _SMALLEST_P
+        # The bracket reaches past p = 1, which is the answer for t = 0.
+        log_p = scipy.optimize.brentq(lambda at: self.quantile(np.exp(at)) - abs(t), np.log(_SMALLEST_P), 0.1)
+        return min(1.0, float(np.exp(log_p)))
 
 
 def spread(draws: Draws, patients: int, seeds: Sequence[BySeed]) -> Spread | None:
     """The spread of a mean over seeds, from its `draws` over patients and each independent set of `seeds`' values.
 
-    Resampling k seeds has a known variance, so it is added instead of drawn. Few seeds give few degrees
-    of freedom (Satterthwaite's), where plain percentiles would be far too narrow. None if nothing varies.
+    Resampling k seeds has a known variance, so it is added instead of drawn. None if nothing varies.
     """
     parts = [(values.var(ddof=1) / len(values), len(values) - 1) for values in seeds if len(values) > 1]
     if patients > 1 and np.isfinite(draws).any():
         parts.append((np.nanvar(draws) * patients / (patients - 1), patients - 1))
-    variance = sum(part for part, _ in parts)
-    if np.sqrt(variance) < _ROUNDING:
-        return None
-    return Spread(float(np.sqrt(variance)), variance**2 / sum(part**2 / freedom for part, freedom in parts))
+    parts = [(variance, freedom) for variance, freedom in parts if variance > _ROUNDING**2]
+    return Spread(*np.array(parts).T) if parts else None
 
 
 def outcome(statistic: float, p: float) -> Test:

@@ -10,7 +10,7 @@ from vcc_jax.evaluation.comparison.runs import common_kind, evaluation_for
 from vcc_jax.figures.subjects import run_names
 from vcc_jax.runs.aliases import align_ids
 from vcc_jax.runs.evaluations import EvalSpec, Evaluation, evaluation_of_split, read_evaluation
-from vcc_jax.runs.predictions import Predictions
+from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions, class_key
 from vcc_jax.runs.record import Experiment
 from vcc_jax.runs.run import Run
 from vcc_jax.scoring.results import EvaluationResult
@@ -83,6 +83,27 @@ def _run_at(path: Path) -> tuple[Run, Evaluation | None]:
     return named.run, named
 
 
+def _refuse_other_labels(sources: Sequence[Sequence[Entry]]) -> None:
+    """Refuses runs that give one image different labels. Only the conditions of one sweep may."""
+    known: dict[tuple[str, str], tuple[str, Entry]] = {}
+    for entries in sources:
+        found = {}
+        for entry in (entry for entry in entries if entry.scored):
+            cases = entry.predictions
+            images = cases.extra.get(IMAGE_COLUMN, cases.ids)
+            for case, image, label in zip(
+                cases.ids, images, map(cases.task.name_of, cases.labels), strict=True
+            ):
+                found[case, image] = label, entry
+                earlier, other = known.get((case, image), (label, entry))
+                if set(map(class_key, label.split("; "))) != set(map(class_key, earlier.split("; "))):
+                    raise UserError(
+                        f"The label of case {case!r} is {earlier!r} in {other.run}, but {label!r} in {entry.run}. "
+                        "Their scores cannot stand side by side. Make a report for each."
+                    )
+        known |= found
+
+
 def read_sources(paths: Sequence[Path]) -> tuple[list[Entry], list[SweepResults], EvalSpec | None]:
     """The named runs with those that the named sweeps chose, the sweeps, and the one kind of all evaluations."""
     paths = list({path.resolve(): path for path in paths}.values())
@@ -91,11 +112,14 @@ def read_sources(paths: Sequence[Path]) -> tuple[list[Entry], list[SweepResults]
     sweeps = [read_sweep(path) for path in paths if is_sweep(path)]
     found = [_run_at(path) for path in paths if not is_sweep(path)]
     names = run_names([run for run, _ in found])
-    entries = [Entry(run, name, name, scored) for (run, scored), name in zip(found, names, strict=True)]
-    for sweep in sweeps:
-        entries += _entries_of(sweep, f"{sweep.path.resolve().name}: " if len(paths) > 1 else "")
+    sources = [[Entry(run, name, name, scored)] for (run, scored), name in zip(found, names, strict=True)]
+    sources += [
+        _entries_of(sweep, f"{sweep.path.resolve().name}: " if len(paths) > 1 else "") for sweep in sweeps
+    ]
+    entries = [entry for source in sources for entry in source]
     if len(entries) > MAX_RUNS:
         raise UserError(f"These are {len(entries):,} runs; the limit for one report is {MAX_RUNS}.")
+    _refuse_other_labels(sources)
     kinds = {sweep.path: EvalSpec() for sweep in sweeps if sweep.comparison}
     kinds |= {entry.scored.folder: entry.scored.kind for entry in entries if entry.scored}
     return entries, sweeps, common_kind(kinds)

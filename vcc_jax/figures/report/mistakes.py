@@ -1,6 +1,7 @@
 """A run's most confident mistakes, with overlays. This is the only part of a report that shows images."""
 
 import base64
+import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ class Mistake(NamedTuple):
 
 class Picture(NamedTuple):
     title: str
+    caption: str
     png: str  # In base 64.
 
 
@@ -66,10 +68,12 @@ def _pictures(one: Explanation) -> list[Picture]:
     panels += [map_panel(one, name) for name in TITLES if name in one.maps]
     if "windows" in one.outputs:
         panels += bag_panels(one)
-    return [
-        Picture(panel.title, base64.b64encode(to_png(grid([Row("", [panel])]), _DPI)).decode())
-        for panel in panels
-    ]
+    pictures = []
+    for panel in panels:
+        # The page sets the words, since a browser has fonts for every script.
+        bare = grid([Row("", [dataclasses.replace(panel, title="", caption="")])])
+        pictures.append(Picture(panel.title, panel.caption, base64.b64encode(to_png(bare, _DPI)).decode()))
+    return pictures
 
 
 def _evaluated(entry: Entry, data: Path | None, trust_code: bool) -> tuple[Predictor, DataFolder]:

@@ -5,16 +5,22 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
+from flax.traverse_util import flatten_dict
 from PIL import Image
 from scipy.special import expit
 from support.tiny import EXAMPLE_DATA, vcc_json
-from support.untrained import LinearHead, bag_run, linear_predictor
+from support.untrained import LinearHead, bag_run, linear_predictor, untrained_run
+from support.xray import smallest
 
 import vcc_jax
+from vcc_jax.batches.examples import blank_summary, stack
 from vcc_jax.cases.gaze_join import read_gaze
 from vcc_jax.records.canvas import make_record
 
@@ -36,6 +42,15 @@ def records(predictor):
     return [make_record(path, predictor.config.data, gaze) for path, gaze in zip(IMAGES, gazes, strict=True)]
 
 
+def documented_script(file, images):
+    (script,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "export.md").read_text(), re.DOTALL)
+    absent = "vcc_jax=None, flax=None" + (", jax=None" if file.suffix == ".onnx" else "")
+    script = f"import sys; sys.modules.update({absent})\n{script}"
+    done = subprocess.run([sys.executable, "-c", script, file, *images], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
 def test_the_documented_script_gives_the_same_probabilities_without_this_package(tiny_run, tmp_path, capsys):
     wide = tmp_path / "wide.png"
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (37, 90, 3), np.uint8)).save(wide)
@@ -47,11 +62,7 @@ def test_the_documented_script_gives_the_same_probabilities_without_this_package
     assert opened(file).platforms == ("cpu", "cuda", "tpu")
     assert all(str(path).encode() not in file.read_bytes() for path in (ROOT, tiny_run, "case00"))
 
-    (script,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "export.md").read_text(), re.DOTALL)
-    script = f"import sys; sys.modules.update(vcc_jax=None, flax=None)\n{script}"
-    done = subprocess.run([sys.executable, "-c", script, file, *images], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    found = [json.loads(line) for line in done.stdout.splitlines()]
+    found = documented_script(file, images)
     assert found == [pytest.approx(one.probabilities, abs=1e-5) for one in expected]
     assert np.ptp(probabilities(expected), axis=0).max() > 1e-3
 
@@ -127,3 +138,66 @@ def test_refusals(tmp_path):
         vcc_jax.export(predictor, out=tmp_path / "model.jax", gaze=True)
     with pytest.raises(vcc_jax.UserError, match="is not an exported model"):
         vcc_jax.export(predictor, out=predictor.run.info_file)
+
+
+def untrained(folder, preset, **overrides):
+    run = untrained_run(folder / "run", smallest(preset, {"data.image_size": 32} | overrides))
+    with mock.patch("vcc_jax.inference.predictor.read_summary", return_value=blank_summary((32, 32), 2)):
+        return vcc_jax.load(run)
+
+
+def assert_onnx_agrees(predictor, file, gaze=False):
+    about = vcc_jax.export(predictor, out=file, gaze=gaze)
+    onnx.checker.check_model(file, full_check=True)
+    session = onnxruntime.InferenceSession(file)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["model.json"]) == about
+    assert all(str(path).encode() not in file.read_bytes() for path in (ROOT, file.parent))
+    examples = stack([predictor.method.input.example(record) for record in records(predictor)])
+    inputs = {one.name: examples[one.name] for one in session.get_inputs()}
+    inputs = {name: np.float32(x / 65535) if x.dtype == np.uint16 else x for name, x in inputs.items()}
+    expected = predictor.predict(IMAGES, GAZE if gaze or predictor.needs_gaze else None)
+    found = session.run(None, inputs)
+    np.testing.assert_allclose(found[0], probabilities(expected), atol=1e-4)
+    assert np.ptp(found[0], axis=0).max() > 2e-4
+    for output, values in zip(session.get_outputs()[1:], found[1:], strict=True):
+        theirs = [flatten_dict(one.outputs, sep=".")[output.name] for one in expected]
+        np.testing.assert_allclose(values, theirs, atol=1e-4, err_msg=output.name)
+    (alone,) = session.run(["probabilities"], {name: x[1:] for name, x in inputs.items()})
+    np.testing.assert_allclose(alone, found[0][1:], atol=1e-6)
+
+
+def test_onnx_of_a_trained_vcc_net(tiny_run, tmp_path):
+    assert_onnx_agrees(vcc_jax.load(tiny_run), tmp_path / "model.onnx")
+
+
+def test_onnx_of_a_bag_method(tmp_path):
+    assert_onnx_agrees(vcc_jax.load(bag_run(tmp_path / "run")), tmp_path / "model.onnx")
+
+
+def test_onnx_of_resnet18(tmp_path):
+    predictor = untrained(tmp_path, "resnet18", **{"model.backbone": "resnet18"})
+    assert_onnx_agrees(predictor, tmp_path / "model.onnx")
+
+
+def test_the_documented_script_gives_a_model_its_padding(tmp_path):
+    Image.open(IMAGES[0]).resize((64, 30)).save(wide := tmp_path / "wide.png")
+    predictor = untrained(tmp_path, "dense_gaze")
+    about = vcc_jax.export(predictor, out=tmp_path / "model.onnx")
+    assert [one["name"] for one in about["inputs"]] == ["image", "inside"]
+    expected = [pytest.approx(one.probabilities, abs=1e-4) for one in predictor.predict([wide, IMAGES[1]])]
+    assert documented_script(tmp_path / "model.onnx", [wide, IMAGES[1]]) == expected
+
+
+def test_onnx_gives_nan_for_wrong_inputs_and_replaces_only_an_export(tmp_path):
+    predictor = linear_predictor(tmp_path / "run", np.eye(3, 2))
+    for _ in range(2):
+        vcc_jax.export(predictor, out=(file := tmp_path / "model.onnx"))
+    red = np.zeros((3, 32, 32, 3), np.float32) + np.float32([1, 0, 0])
+    red[1, 0, 0, 0], red[2, 0, 0, 0] = 255, np.nan
+    (found,) = onnxruntime.InferenceSession(file).run(["probabilities"], {"image": red})
+    np.testing.assert_allclose(found[:, 0], [expit(1), np.nan, np.nan], atol=1e-6)
+    theirs = onnx.load(file)
+    theirs.producer_name = "pytorch"
+    onnx.save(theirs, file)
+    with pytest.raises(vcc_jax.UserError, match="is not an exported model"):
+        vcc_jax.export(predictor, out=file)

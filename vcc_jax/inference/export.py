@@ -1,12 +1,13 @@
-"""`export`: a run as one file that needs only JAX.
+"""`export`: a run as one file that needs only JAX, or only an ONNX runtime.
 
-The file is a serialised `jax.export.Exported`, followed by a zip archive that holds model.json. JAX reads
-from the front and zip readers from the back, so both open it as it is.
+The first is a serialised `jax.export.Exported`, followed by a zip archive that holds model.json. JAX reads
+from the front and zip readers from the back, so both open it as it is. The second has model.json as metadata.
 """
 
 import contextlib
 import dataclasses
 import importlib.metadata
+import importlib.util
 import io
 import json
 import zipfile
@@ -35,6 +36,8 @@ from vcc_jax.runtime.method import Method, Variables
 FORMAT_VERSION = 1
 DESCRIPTION_NAME = "model.json"
 PLATFORMS = ("cpu", "cuda", "tpu")
+PRODUCER = "vcc-jax"
+_LARGEST_ONNX = 2_100_000_000  # Bytes of weights. Protocol Buffers end at 2**31.
 
 Key: TypeAlias = tuple[str, ...]  # An example's field, such as ("image",) or ("columns", "age").
 
@@ -132,26 +135,13 @@ def _without_source_paths() -> Iterator[None]:
         jax.config.update(name, before)
 
 
-def _trace(predictor: Predictor, gaze: bool) -> tuple[jax.export.Exported, list[Key]]:
-    method = predictor.method_for(gaze)
-    variables = jax.device_get(predictor.variables)
-    blank = {key: values[0] for key, values in flatten_dict(method.blank_examples(1)).items()}
-    model = _Standalone(method, method.cast(predictor.summary), predictor.needs_gaze, blank)
-    # Kernels tuned for a CPU may be slow or missing elsewhere; a TPU's are plain XLA.
-    with method.numerics(), tracing_for("tpu"), _without_source_paths():
-        variables |= {FOLDED: jax.device_get(jax.jit(method.folded)(variables))}
-        keys = model.used_fields(variables)
-        exporter = jax.export.export(jax.jit(model.function(variables, keys)), platforms=PLATFORMS)
-        return exporter(*model.arguments(keys)), keys
-
-
-def _spec(like: jax.core.ShapedArray) -> ArraySpec:
+def _spec(like: jax.ShapeDtypeStruct) -> ArraySpec:
     shape = [side if isinstance(side, int) else str(side) for side in like.shape]
     return {"shape": shape, "dtype": like.dtype.name}
 
 
 def _describe(
-    predictor: Predictor, exported: jax.export.Exported, keys: Sequence[Key], gaze: bool
+    predictor: Predictor, traced: jax.stages.Traced, keys: Sequence[Key], gaze: bool
 ) -> ModelDescription:
     config, record = predictor.settings, predictor.run.record
     data = {
@@ -170,17 +160,37 @@ def _describe(
         "preprocessing": to_plain({"image_size": predictor.method.canvas, **data, **config.written["input"]}),
         "categories": {name: words for name, words in record.categories.items() if ("columns", name) in keys},
         "inputs": [
-            {"name": ".".join(key), **_spec(like)} for key, like in zip(keys, exported.in_avals, strict=True)
+            {"name": ".".join(key), **_spec(like)}
+            for key, like in zip(keys, traced.args_info[0], strict=True)
         ],
-        "outputs": jax.tree.unflatten(exported.out_tree, map(_spec, exported.out_avals)),
-        "platforms": list(exported.platforms),
-        "versions": {name: importlib.metadata.version(name) for name in ("vcc-jax", "jax")},
+        "outputs": jax.tree.map(_spec, traced.out_info),
+        "platforms": list(PLATFORMS),
+        "versions": {name: importlib.metadata.version(name) for name in (PRODUCER, "jax")},
     }
+
+
+def _jax_file(exported: jax.export.Exported, description: ModelDescription) -> bytes:
+    content = io.BytesIO(exported.serialize())
+    with zipfile.ZipFile(content, "a") as archive:
+        archive.writestr(zipfile.ZipInfo(DESCRIPTION_NAME), json.dumps(description, indent=2))
+    return content.getvalue()
+
+
+def _onnx_file(traced: jax.stages.Traced, description: ModelDescription) -> bytes:
+    from vcc_jax.inference.onnx_graph import to_onnx
+
+    outputs = [".".join(key) for key in sorted(flatten_dict(traced.out_info))]
+    model = to_onnx(traced.jaxpr, [one["name"] for one in description["inputs"]], outputs)
+    model.graph.output.sort(key=lambda output: output.name != "probabilities")
+    model.producer_name, model.producer_version = PRODUCER, description["versions"][PRODUCER]
+    model.metadata_props.add(key=DESCRIPTION_NAME, value=json.dumps(description, indent=2))
+    return model.SerializeToString()
 
 
 def _is_export(path: Path) -> bool:
     if not zipfile.is_zipfile(path):
-        return False
+        with path.open("rb") as file:
+            return file.read(16)[2:].startswith(b"\x12\x07" + PRODUCER.encode())  # ONNX's second field.
     with zipfile.ZipFile(path) as archive:
         return archive.namelist() == [DESCRIPTION_NAME]
 
@@ -194,7 +204,7 @@ def export(
 ) -> ModelDescription:
     """Writes the model with its weights, for any batch size. Returns its model.json.
 
-    With `gaze`, a model that can do without a reader's gaze takes it too.
+    The file is ONNX if `out` ends in .onnx. With `gaze`, a model that can do without a reader's gaze takes it too.
     """
     out = local_path(out)
     holds_something = out.exists() and out.stat().st_size > 0
@@ -202,13 +212,31 @@ def export(
         raise UserError(f"{out} exists and is not an exported model. Choose another --out.")
     if isinstance(run, Ensemble | list | tuple):
         raise UserError("An ensemble cannot be one file. Export each run, and average their probabilities.")
+    is_onnx = out.suffix.lower() == ".onnx"
+    if is_onnx and not importlib.util.find_spec("onnx"):
+        raise UserError('An ONNX file needs the package onnx. Install it with `pip install ".[onnx]"`.')
     predictor = load(run, overrides)
     if gaze:
         predictor.require_use_for_gaze()
-    exported, keys = _trace(predictor, gaze)
-    description = _describe(predictor, exported, keys, gaze)
-    content = io.BytesIO(exported.serialize())
-    with zipfile.ZipFile(content, "a") as archive:
-        archive.writestr(zipfile.ZipInfo(DESCRIPTION_NAME), json.dumps(description, indent=2))
-    write_atomically(out, content.getvalue())
+    method = predictor.method_for(gaze)
+    if is_onnx:  # ONNX Runtime has no convolution in bfloat16 or float64.
+        method = dataclasses.replace(method, precision="float32")
+    variables = method.cast(jax.device_get(predictor.variables))
+    blank = {key: values[0] for key, values in flatten_dict(method.blank_examples(1)).items()}
+    if is_onnx and sum(leaf.nbytes for leaf in jax.tree.leaves(variables)) > _LARGEST_ONNX:
+        raise UserError("This model's weights exceed the 2 GB that an ONNX file holds. Export a .jax file.")
+    model = _Standalone(method, method.cast(predictor.summary), predictor.needs_gaze, blank)
+    # Kernels tuned for a CPU may be slow or missing elsewhere; a TPU's are plain XLA.
+    with method.numerics(), tracing_for("tpu"), _without_source_paths():
+        variables |= {FOLDED: jax.device_get(jax.jit(method.folded)(variables))}
+        keys = model.used_fields(variables)
+        function, arguments = jax.jit(model.function(variables, keys)), model.arguments(keys)
+        traced = function.trace(*arguments)
+        description = _describe(predictor, traced, keys, gaze)
+        if is_onnx:
+            description |= {"precision": method.precision, "platforms": ["onnx"]}
+            content = _onnx_file(traced, description)
+        else:
+            content = _jax_file(jax.export.export(function, platforms=PLATFORMS)(*arguments), description)
+    write_atomically(out, content)
     return description

@@ -165,9 +165,9 @@ def run_explain(args: argparse.Namespace) -> None:
 
 
 def add_export(commands: Commands) -> None:
-    parser = commands.add_parser("export", help="one file that runs the model with JAX alone")
+    parser = commands.add_parser("export", help="one file that runs the model with JAX alone, or as ONNX")
     add_run(parser)
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="model.jax or model.onnx")
     parser.add_argument("--gaze", action="store_true", help="the model also takes a reader's gaze")
     add_json(parser)
     parser.set_defaults(run=run_export)

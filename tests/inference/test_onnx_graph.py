@@ -1,0 +1,74 @@
+"""Single operations in ONNX Runtime against JAX, mapped over a batch of unknown size as an export maps them."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from vcc_jax.errors import UserError
+from vcc_jax.inference.onnx_graph import to_onnx
+
+SHAPE = (4, 6, 3)
+KERNEL = np.random.default_rng(1).normal(size=(3, 2, 1, 6)).astype(np.float32)
+
+
+def places(x, size):
+    return (abs(x) * 100).astype(jnp.int32) % size
+
+
+FUNCTIONS = {
+    "activations": lambda x: nn.gelu(x, False) + nn.softplus(x) + nn.elu(x) + nn.silu(x) + nn.relu6(9 * x),
+    "confident": lambda x: jnp.log(-nn.log_sigmoid(20 + x)),
+    "logic": lambda x: jnp.where(x > 0, x != x[0], jnp.isfinite(1 / jnp.round(x))) | (x > 2).any(),
+    "whole_numbers": lambda x: (5 * x).astype(int) // 3 + (5 * x).astype(int) % 4,
+    "layout": lambda x: jnp.concatenate([jnp.roll(x, 2, 1), x[::-1], jnp.tile(x[1::2], (2, 1, 1))]).T,
+    "split": lambda x: jnp.stack([*jnp.unstack(x, axis=2), jnp.split(x, [1], 2)[0][..., 0]], 1),
+    "pools": lambda x: nn.max_pool(x, (3, 2), (2, 1), "SAME") + nn.avg_pool(x, (2, 3), (2, 1), "SAME"),
+    "convolution": lambda x: jax.lax.conv_general_dilated(
+        x[None], KERNEL, (2, 1), ((0, 2), (1, 0)), None, (1, 2), ("NHWC", "HWIO", "NHWC"), 3
+    ),
+    "resize": lambda x: jax.image.resize(x, (7, 4, 3), "bicubic"),
+    "products": lambda x: jnp.einsum("ijc,kjc->cki", x, x[:2]) @ KERNEL.reshape(4, 9),
+    "ranks": lambda x: jax.lax.top_k(jnp.round(abs(x[..., 0])), 4)[1] + x.argmax(1)[:, :1] + x.argmin(),
+    "sorted": lambda x: jnp.sort(x, 1).cumsum(0),
+    "rows": lambda x: x[:, places(x[:2, :, 0], 6)],
+    "entries": lambda x: x[places(x[0], 4), :, places(x[1], 3)],
+    "along_an_axis": lambda x: jnp.take_along_axis(x, places(x[:, :2], 6), 1),
+    "past_the_end": lambda x: x[places(x[0, 0], 9)],
+    "table": lambda x: jnp.asarray(KERNEL)[places(x, 3)],
+    "added_at": lambda x: x[0].at[places(x[1], 8), places(x[2], 3)].add(x[3]),
+    "scan": lambda x: jax.lax.scan(lambda total, row: (total + row, total * row), x[0], x, reverse=True)[1],
+}
+
+
+def converted(function):
+    like = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *SHAPE), np.float32)
+    return to_onnx(jax.make_jaxpr(jax.vmap(function))(like), ["x"], ["y"])
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_onnx_runtime_gives_what_jax_gives(name):
+    model = converted(FUNCTIONS[name])
+    onnx.checker.check_model(model, full_check=True)
+    x = np.random.default_rng(0).normal(size=(5, *SHAPE)).astype(np.float32)
+    expected = np.asarray(jax.jit(jax.vmap(FUNCTIONS[name]))(x))
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    for size in (1, 5):
+        (found,) = session.run(None, {"x": x[:size]})
+        np.testing.assert_allclose(found, expected[:size], rtol=1e-5, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "named"),
+    [
+        (lambda x: jax.lax.while_loop(lambda y: y.sum() < 9, lambda y: y + 1, x), "while"),
+        (lambda x: jax.lax.dynamic_slice_in_dim(x, places(x.sum(), 2), 2), "slices at computed places"),
+        (lambda x: places(x, 8) & 3, "and"),
+    ],
+)
+def test_an_operation_without_a_translation_is_named(function, named):
+    with pytest.raises(UserError, match=f"uses {named}"):
+        converted(function)

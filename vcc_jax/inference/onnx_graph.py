@@ -1,0 +1,326 @@
+"""A traced JAX function as an ONNX model.
+
+Whatever depends on no input is computed here and stored. Every other operation becomes standard ONNX nodes.
+"""
+
+import functools
+import itertools
+import operator
+import string
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from onnx.helper import make_node, make_tensor_value_info, np_dtype_to_tensor_dtype
+
+from vcc_jax.errors import UserError
+from vcc_jax.runtime.dataflow import upstream
+
+OPSET = 18
+Value = str | np.ndarray  # The name of a node's result, or a constant.
+Shape = Sequence[Any]  # Each side is a number, or a symbolic size such as 10*batch.
+
+_SAME_NAME = "abs add ceil cos div erf exp floor log max min mul neg pow round sign sin sqrt sub tanh"
+_ELEMENTWISE = {name: name.capitalize() for name in _SAME_NAME.split()} | {
+    "eq": "Equal",
+    "ge": "GreaterOrEqual",
+    "gt": "Greater",
+    "le": "LessOrEqual",
+    "logistic": "Sigmoid",
+    "lt": "Less",
+}
+_REDUCTIONS = {"sum": "ReduceSum", "add": "ReduceSum", "max": "ReduceMax", "min": "ReduceMin"}
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
+
+
+def _pooled(combine: Callable[..., jax.Array], fill: float, x: jax.Array, **params: Any) -> jax.Array:
+    x = jnp.pad(x, params["padding"], constant_values=fill)
+    window, steps = params["window_dimensions"], params["window_strides"]
+    ends = [side - size + 1 for side, size in zip(x.shape, window, strict=True)]
+    shifted = [jax.lax.slice(x, at, tuple(map(operator.add, at, ends)), steps) for at in np.ndindex(window)]
+    return functools.reduce(combine, shifted)
+
+
+def _unrolled(*arrays: jax.Array, jaxpr: ClosedJaxpr, length: int, reverse: bool, **params: Any) -> list[Any]:
+    first, last = params["num_consts"], params["num_consts"] + params["num_carry"]
+    carry, rows = arrays[first:last], {}
+    for step in reversed(range(length)) if reverse else range(length):
+        given = *arrays[:first], *carry, *(array[step] for array in arrays[last:])
+        results = jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *given)
+        carry, rows[step] = results[: len(carry)], results[len(carry) :]
+    return [*carry, *map(jnp.stack, zip(*(rows[step] for step in range(length)), strict=True))]
+
+
+def _added_at(x: jax.Array, places: jax.Array, values: jax.Array, **params: Any) -> jax.Array:
+    """`x.at[places].add(values)` for single entries, as a product with one-hot rows."""
+    numbers = params["dimension_numbers"]
+    if numbers.update_window_dims:
+        raise NotImplementedError("sums of slices at computed places")
+    rows, axes = list(range(values.ndim)), [values.ndim + axis for axis in range(x.ndim)]
+    for axis, row in zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True):
+        axes[axis] = row
+    factors: list[Any] = [values, rows]
+    for column, axis in enumerate(numbers.scatter_dims_to_operand_dims):
+        factors += [jax.nn.one_hot(places[..., column], x.shape[axis]), [*rows, axes[axis]]]
+    return x + jnp.einsum(*factors, axes).astype(x.dtype)
+
+
+def _reversed(x: jax.Array, axis: int) -> jax.Array:
+    return x.take(np.arange(x.shape[axis])[::-1], axis)
+
+
+def _split(x: jax.Array, sizes: Sequence[int], axis: int) -> list[jax.Array]:
+    edges = itertools.pairwise(np.cumsum([0, *sizes]).tolist())
+    return [jax.lax.slice_in_dim(x, start, stop, axis=axis) for start, stop in edges]
+
+
+# The operations that ONNX lacks, in terms of those that it has.
+_REWRITES: dict[str, Callable[..., Any]] = {
+    "erfc": lambda x: 1 - jax.lax.erf(x),
+    "expm1": lambda x, **_: jnp.where(abs(x) < 1e-4, x, jnp.exp(x) - 1),
+    "integer_pow": lambda x, y: x * x if y == 2 else (x ** float(y)).astype(x.dtype),
+    "is_finite": lambda x: abs(x) < jnp.inf,
+    "log1p": lambda x, **_: jnp.where(abs(x) < 1e-4, x, jnp.log(1 + x)),
+    "ne": lambda x, y: ~(x == y),
+    "reduce_and": lambda x, axes, **_: (~x).sum(axes) == 0,
+    "reduce_or": lambda x, axes, **_: x.sum(axes) > 0,
+    "reduce_window_max": functools.partial(_pooled, jnp.maximum, -np.inf),
+    "reduce_window_sum": functools.partial(_pooled, jnp.add, 0),
+    "rev": lambda x, dimensions: functools.reduce(_reversed, dimensions, x),
+    "rsqrt": lambda x, **_: 1 / jnp.sqrt(x),
+    "scan": _unrolled,
+    "scatter-add": _added_at,
+    "split": _split,
+    "square": lambda x: x * x,
+    "stack": lambda *arrays, axis: jnp.concatenate([jnp.expand_dims(one, axis) for one in arrays], axis),
+    "unstack": lambda x, axis: [one.squeeze(axis) for one in _split(x, [1] * x.shape[axis], axis)],
+}
+
+
+def _integers(*values: int) -> np.ndarray:
+    return np.array(values, np.int64)
+
+
+class _Graph:
+    """The nodes and constants so far. `sizes` has the node that gives each symbolic size."""
+
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
+        self.sizes: dict[str, str] = {}
+
+    def name_of(self, value: Value) -> str:
+        if isinstance(value, str):
+            return value
+        self.constants.append(onnx.numpy_helper.from_array(value, f"constant_{len(self.constants)}"))
+        return self.constants[-1].name
+
+    def node(self, kind: str, *inputs: Value, **attributes: Any) -> str:
+        name = f"{kind}_{len(self.nodes)}"
+        results = [name, f"{name}_places"] if kind == "TopK" else [name]
+        self.nodes.append(make_node(kind, list(map(self.name_of, inputs)), results, name, **attributes))
+        return name
+
+    def cast(self, x: Value, dtype: Any) -> str:
+        return self.node("Cast", x, to=np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def transposed(self, x: Value, order: Sequence[int]) -> Value:
+        if list(order) == sorted(order):
+            return x
+        return self.node("Transpose", x, perm=list(order)) if isinstance(x, str) else x.transpose(order)
+
+    def shape(self, sides: Shape) -> str:
+        def size(side: object) -> Value:
+            factors = [self.sizes.get(word) or _integers(int(word)) for word in str(side).split("*")]
+            return functools.reduce(functools.partial(self.node, "Mul"), factors)
+
+        return self.node("Concat", *map(size, sides), axis=0)
+
+    def reshaped(self, x: Value, sides: Shape) -> str:
+        known = [-1 if jax.export.is_symbolic_dim(side) else side for side in sides]
+        return self.node("Reshape", x, _integers(*known) if known.count(-1) < 2 else self.shape(sides))
+
+    def broadcast(self, x: Value, old: Shape, new: Shape, axes: Sequence[int]) -> str:
+        aligned = [dict(zip(axes, old, strict=True)).get(axis, 1) for axis in range(len(new))]
+        x = self.reshaped(x, aligned)
+        return x if aligned == list(new) else self.node("Expand", x, self.shape(new))
+
+    def program(self, traced: ClosedJaxpr | Jaxpr, inputs: Sequence[Value]) -> list[Value]:
+        program, constants = (
+            (traced.jaxpr, traced.consts) if isinstance(traced, ClosedJaxpr) else (traced, ())
+        )
+        values = dict(zip([*program.constvars, *program.invars], [*constants, *inputs], strict=True))
+
+        def read(atom: Any) -> Value:
+            value = atom.val if isinstance(atom, Literal) else values[atom]
+            return value if isinstance(value, str) else np.asarray(value, atom.aval.dtype)
+
+        needed = upstream(program, program.outvars)
+        for equation in program.eqns:
+            if not needed.isdisjoint(equation.outvars):
+                results = self.equation(equation, *map(read, equation.invars))
+                values.update(zip(equation.outvars, results, strict=True))
+        return list(map(read, program.outvars))
+
+    def equation(self, equation: JaxprEqn, *inputs: Value) -> list[Value]:
+        name, params = equation.primitive.name, equation.params
+        given: list[Any] = [atom.aval for atom in equation.invars]
+        made: Any = equation.outvars[0].aval
+        if name in _CALLS:
+            return self.program(params.get("jaxpr") or params["call_jaxpr"], inputs)
+        if not any(isinstance(x, str) for x in inputs) and not any(
+            map(jax.export.is_symbolic_dim, made.shape)
+        ):
+            return jax.tree.leaves(equation.primitive.bind(*inputs, **params))
+        if name in _REWRITES:
+            return self.program(jax.make_jaxpr(functools.partial(_REWRITES[name], **params))(*given), inputs)
+        return jax.tree.leaves(self.translated(name, params, inputs, [like.shape for like in given], made))
+
+    def translated(
+        self, name: str, params: Mapping[str, Any], inputs: Sequence[Value], shapes: list[Shape], made: Any
+    ) -> Value | list[Value]:
+        """The results of one operation. `made` has the shape and dtype of the first."""
+        x = inputs[0] if inputs else ""
+        match name:
+            case "max" if made.dtype.kind == "f" and np.array_equal(inputs[1], 0):
+                return self.node("Relu", x)
+            case "and" | "or" | "not" if made.dtype == bool:
+                return self.node(name.capitalize(), *inputs)
+            case "rem":
+                return self.node("Mod", *inputs, fmod=1)
+            case _ if name in _ELEMENTWISE:
+                return self.node(_ELEMENTWISE[name], *inputs)
+            case "copy" | "stop_gradient" | "optimization_barrier":
+                return list(inputs)
+            case "convert_element_type":
+                return self.cast(x, made.dtype)
+            case "select_n" if len(inputs) == 3:
+                if made.dtype != bool:
+                    return self.node("Where", x, inputs[2], inputs[1])
+                return self.cast(
+                    self.node("Where", x, *(self.cast(inputs[i], "int32") for i in (2, 1))), bool
+                )
+            case "reshape" | "squeeze":
+                return self.reshaped(self.transposed(x, params.get("dimensions") or ()), made.shape)
+            case "broadcast_in_dim":
+                return self.broadcast(x, shapes[0], made.shape, params["broadcast_dimensions"])
+            case "iota":
+                side = made.shape[params["dimension"]]
+                count = self.node("Range", np.array(0), self.reshaped(self.shape([side]), ()), np.array(1))
+                return self.broadcast(self.cast(count, made.dtype), [side], made.shape, [params["dimension"]])
+            case "tile":
+                return self.node("Tile", x, _integers(*params["reps"]))
+            case "transpose":
+                return self.transposed(x, params["permutation"])
+            case "concatenate":
+                return self.node("Concat", *inputs, axis=params["dimension"])
+            case "slice":
+                axes = [axis for axis, side in enumerate(shapes[0]) if side != made.shape[axis]] or [0]
+                steps = params["strides"] or [1] * made.ndim
+                limits = params["start_indices"], params["limit_indices"], range(made.ndim), steps
+                return self.node("Slice", x, *(self.shape([one[axis] for axis in axes]) for one in limits))
+            case "pad" if not any(between for _, _, between in params["padding_config"]):
+                before, after, _ = zip(*params["padding_config"], strict=True)
+                return self.node("Pad", x, _integers(*before, *after), inputs[1])
+            case "reduce_sum" | "reduce_max" | "reduce_min":
+                return self.reduced(name.removeprefix("reduce_"), x, params["axes"])
+            case "reduce":  # Several of the above in one pass.
+                steps = zip(params["jaxpr"].eqns, inputs, strict=False)
+                return [self.reduced(step.primitive.name, one, params["dimensions"]) for step, one in steps]
+            case "argmax" | "argmin":
+                kind = "ArgMax" if name == "argmax" else "ArgMin"
+                return self.cast(self.node(kind, x, axis=params["axes"][0], keepdims=0), made.dtype)
+            case "top_k":
+                values = self.node("TopK", x, _integers(params["k"]), axis=params["axis"])
+                return [values, self.cast(f"{values}_places", "int32")]
+            case "sort" if len(inputs) == 1:
+                count = self.shape([made.shape[params["dimension"]]])
+                return self.node("TopK", x, count, axis=params["dimension"], largest=0)
+            case "cumsum":
+                return self.node("CumSum", x, np.array(params["axis"]), reverse=int(params["reverse"]))
+            case "dot_general":
+                return self.product(inputs, shapes, params["dimension_numbers"])
+            case "conv_general_dilated" if set(params["lhs_dilation"]) == {1}:
+                return self.convolution(x, inputs[1], params)
+            case "gather":
+                return self.gathered(x, inputs[1], shapes, params, made.shape)
+        raise NotImplementedError(name)
+
+    def reduced(self, how: str, x: Value, axes: Sequence[int]) -> str:
+        return self.node(_REDUCTIONS[how], x, _integers(*axes), keepdims=0, noop_with_empty_axes=1)
+
+    def product(self, inputs: Sequence[Value], shapes: list[Shape], numbers: Any) -> str:
+        summed, shared = numbers
+        if len(shapes[1]) == 2 and summed == ((len(shapes[0]) - 1,), (0,)) and not shared[0]:
+            return self.node("MatMul", *inputs)
+        left, right = (
+            string.ascii_lowercase[: len(shapes[0])],
+            list(string.ascii_lowercase[-len(shapes[1]) :]),
+        )
+        for ours, theirs in zip(summed[0] + shared[0], summed[1] + shared[1], strict=True):
+            right[theirs] = left[ours]
+        free = [letter for letter in [*left, *right] if (letter in left) != (letter in right)]
+        result = "".join([*(left[axis] for axis in shared[0]), *free])
+        return self.node("Einsum", *inputs, equation=f"{left},{''.join(right)}->{result}")
+
+    def convolution(self, x: Value, kernel: Value, params: Mapping[str, Any]) -> Value:
+        x_order, kernel_order, result_order = params["dimension_numbers"]
+        y = self.node(
+            "Conv",
+            self.transposed(x, x_order),
+            self.transposed(kernel, kernel_order),
+            strides=params["window_strides"],
+            pads=np.transpose(params["padding"]).ravel().tolist(),
+            dilations=params["rhs_dilation"],
+            group=params["feature_group_count"],
+        )
+        return self.transposed(y, np.argsort(result_order).tolist())
+
+    def gathered(self, x: Value, places: Value, shapes: list[Shape], params: Any, made: Shape) -> Value:
+        """Indexing that takes single entries along some axes, and all of the others."""
+        numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
+        shared, indexed = numbers.operand_batching_dims, numbers.start_index_map
+        whole = [axis for axis in range(len(sizes)) if axis not in shared + indexed]
+        if any(sizes[axis] != 1 for axis in indexed) or any(sizes[axis] != shapes[0][axis] for axis in whole):
+            raise NotImplementedError("slices at computed places")
+        leading = numbers.start_indices_batching_dims
+        order = [*leading, *(axis for axis in range(len(shapes[1]) - 1) if axis not in leading)]
+        places = self.cast(self.transposed(places, [*order, len(order)]), "int64")
+        last = self.node("Sub", self.shape([shapes[0][axis] for axis in indexed]), _integers(1))
+        places = self.node("Min", self.node("Max", places, _integers(0)), last)
+        y = self.node(
+            "GatherND", self.transposed(x, [*shared, *indexed, *whole]), places, batch_dims=len(shared)
+        )
+        # The axes of `places` now come first. JAX puts the slices' axes at `offset_dims`.
+        of_places = [axis for axis in range(len(made)) if axis not in numbers.offset_dims]
+        now = [*(of_places[axis] for axis in order), *numbers.offset_dims]
+        return self.transposed(self.reshaped(y, [made[axis] for axis in now]), np.argsort(now).tolist())
+
+
+def _declared(name: str, like: Any) -> onnx.ValueInfoProto:
+    sides = [side if isinstance(side, int) else str(side) for side in like.shape]
+    return make_tensor_value_info(name, np_dtype_to_tensor_dtype(like.dtype), sides)
+
+
+def to_onnx(traced: ClosedJaxpr, inputs: Sequence[str], outputs: Sequence[str]) -> onnx.ModelProto:
+    """The model, whose inputs and outputs get the given names. Its inputs may have symbolic sizes."""
+    graph = _Graph()
+    for name, like in zip(inputs, traced.in_avals, strict=True):
+        for axis, side in enumerate(like.shape):
+            if jax.export.is_symbolic_dim(side) and str(side) not in graph.sizes:
+                graph.sizes[str(side)] = graph.node("Shape", name, start=axis, end=axis + 1)
+    try:
+        results = graph.program(traced, inputs)
+    except NotImplementedError as error:
+        raise UserError(
+            f"The model uses {error}, which cannot be written as ONNX. Export a .jax file."
+        ) from None
+    for name, result in zip(outputs, results, strict=True):
+        graph.nodes.append(make_node("Identity", [graph.name_of(result)], [name]))
+    ends = list(map(_declared, inputs, traced.in_avals)), list(map(_declared, outputs, traced.out_avals))
+    whole = onnx.helper.make_graph(graph.nodes, "model", *ends, graph.constants)
+    return onnx.helper.make_model_gen_version(whole, opset_imports=[onnx.helper.make_opsetid("", OPSET)])

@@ -13,7 +13,8 @@ from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, choose
 from vcc_jax.files import local_path
 from vcc_jax.gaze.conversion import Conversion, Fixation, convert
-from vcc_jax.gaze.spellings import SECONDS, UNITS
+from vcc_jax.gaze.spellings import CENTRED_UNITS, SECONDS, UNITS
+from vcc_jax.gaze.stimuli import name_key
 from vcc_jax.gaze.trackers.export import Hints
 from vcc_jax.gaze.tracks import ORIGINS, Box, Geometry, Size, check_size
 from vcc_jax.imaging.reading import decode_image, image_id, list_images
@@ -52,24 +53,31 @@ def convert_gaze(
         raise UserError("--id puts all gaze on one image, so --trials and --stimulus-message cannot apply.")
     check_size(image_size, "--image-size")
     geometry = Geometry(screen, Box(*image_box) if image_box else None, shown, ignore_file_position)
-    spelt_units = {name.replace(" ", "-"): name for name in UNITS}
+    spelt_units = {name.replace(" ", "-"): name for name in (*UNITS, *CENTRED_UNITS)}
     origins = {name: name for name in ORIGINS} | {"center": "centre"}
     if time_unit:
         choose(SECONDS, time_unit, "time unit")
     if eye:
         choose(dict.fromkeys(["left", "right"]), eye, "eye")
+    if units := units and choose(spelt_units, units.replace(" ", "-"), "units"):
+        if units in CENTRED_UNITS and origins.get(origin or "centre") != "centre":
+            raise UserError(f"--units {units.replace(' ', '-')} counts from the centre. Leave out --origin.")
+        origin = "centre" if units in CENTRED_UNITS else origin
+    images = {entry.id: entry.image for entry in find_images(local_path(data))} if data else None
     hints = Hints(
         format=format,
         columns=columns or {},
-        units=choose(spelt_units, units.replace(" ", "-"), "units") if units else None,
+        units=units or None,
         origin=choose(origins, origin, "origin") if origin else None,
         time_unit=time_unit,
         eye=eye,
         stimulus_message=_compiled(stimulus_message),
         screen=screen,
         files=tuple(paths),
+        images=frozenset(
+            name_key(name) for case, path in (images or {}).items() for name in (case, path.name)
+        ),
     )
-    images = {entry.id: entry.image for entry in find_images(local_path(data))} if data else None
 
     @functools.cache
     def size_of(case: str, as_stored: bool) -> Size | None:

@@ -17,7 +17,17 @@ from vcc_jax.gaze.spellings import IMAGE_FRACTIONS, IMAGE_PIXELS
 from vcc_jax.gaze.stimuli import match_ids, plain_ids
 from vcc_jax.gaze.trackers import bids, eyelink, gazepoint, pupil, smi, table, tobii
 from vcc_jax.gaze.trackers.export import Export, Hints
-from vcc_jax.gaze.tracks import Geometry, Recording, Showing, Size, Track, check_one_clock, split, to_image
+from vcc_jax.gaze.tracks import (
+    Geometry,
+    Recording,
+    Showing,
+    Size,
+    Track,
+    check_one_clock,
+    is_found,
+    split,
+    to_image,
+)
 from vcc_jax.tables import read_table
 
 logger = logging.getLogger(__name__)
@@ -66,7 +76,7 @@ def read_export(export: Export) -> tuple[str, Recording]:
     reader = choose(FORMATS, name, "format")
     if export.path.suffix.lower() == ".gz" and name != "bids":
         raise UserError(f"{export.path} is packed with gzip, and is no BIDS recording. Unpack it.")
-    # The origin top-left is every format's default.
+    # Every format can honour the origin top-left, which is its default.
     given = [option for option in _FLAGS if getattr(export.hints, option) not in (None, "", {}, "top-left")]
     if refused := [option for option in given if option not in reader.options]:
         other_way = ", or add --format table" if set(refused) <= set(FORMATS["table"].options) else ""
@@ -256,11 +266,11 @@ def _on_image(track: Track, geometry: Geometry, case: str, size_of: SizeOf, summ
             f"{case!r} was shown in another shape than its file has, and is taken as stretched."
         )
 
-    found = np.isfinite(track.x + track.y)
+    found = is_found(track.x, track.y)
     if track.duration is None:
         summary.lost += int((~found).sum())
         summary.found_by = "I2MC"
-        track = detect_fixations(track)
+        track = detect_fixations(replace(track, x=np.where(found, track.x, np.nan)))
     else:
         found &= track.duration > 0
         summary.lost += int((~found).sum())

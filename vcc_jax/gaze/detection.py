@@ -35,7 +35,7 @@ def detect_fixations(track: Track) -> Track:
 
 
 def pixels_per_unit(track: Track) -> Float[np.ndarray, " 2"]:
-    return np.array(track.screen or _NOMINAL_SCREEN) if track.units.endswith("fractions") else np.ones(2)
+    return np.array(track.screen or _NOMINAL_SCREEN) if not track.units.endswith("pixels") else np.ones(2)
 
 
 def gaze_fixations(time: Series, x: Series, y: Series) -> Float[np.ndarray, "fixations 4"]:

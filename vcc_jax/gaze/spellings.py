@@ -17,6 +17,8 @@ SCREEN_FRACTIONS, SCREEN_PIXELS = "screen fractions", "screen pixels"
 # A region that a head-worn tracker follows: a marked monitor, or a reference photograph.
 SURFACE_FRACTIONS, SURFACE_PIXELS = "surface fractions", "surface pixels"
 CAMERA_FRACTIONS, CAMERA_PIXELS = "camera fractions", "camera pixels"
+# PsychoPy's "height" and "norm": from the centre, in heights of the screen or from -1 to 1.
+SCREEN_HEIGHTS, SCREEN_NORM = CENTRED_UNITS = ("screen heights", "screen norm")
 
 UNITS = tuple(
     f"{frame} {scale}"
@@ -86,6 +88,7 @@ TIME = (
     f"(client|asc|date|recording)?time(stamp)?{_TIME_UNIT}",
     f"ts?{_TIME_UNIT}",
     f"(system|tet|gaze|sample|(eye)?tracker)time(stamp)?{_TIME_UNIT}",
+    f"(device|rt)time(stamp)?{_TIME_UNIT}",
 )
 END = f"{_OF_FIXATION}(end|stop)(time(stamp)?)?{_TIME_UNIT}"
 DURATION = f"{_OF_FIXATION}(dur|duration|dwell)(time)?{_TIME_UNIT}"

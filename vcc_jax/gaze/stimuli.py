@@ -3,14 +3,28 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+
+from vcc_jax.errors import UserError
 
 _IMAGE_TYPES = "png|jpe?g|jp2|bmp|gif|tiff?|webp|dcm|dicom|pcx"
 _VIDEO_TYPES = "avi|mp4|mkv|wmv|mov|xvd"
 _SUFFIX = re.compile(rf"(\.({_IMAGE_TYPES}|{_VIDEO_TYPES}))+$", re.IGNORECASE)
+_SUFFIX_IN_TEXT = re.compile(rf"\.({_IMAGE_TYPES}|{_VIDEO_TYPES})(?![^\s=,;:\"'])", re.IGNORECASE)
 _TAIL = 40  # Characters in which a suffix is looked for, so that a long name takes no longer.
 _VIDEO = re.compile(rf"\.({_VIDEO_TYPES})$", re.IGNORECASE)
 _QUOTED = re.compile(r'"([^"]+)"')
+# The words with which messages announce a stimulus, alone or joined as in IMAGE_ONSET, and a trial's number.
+_KEYWORD = (
+    "show(n|ing)?|hide|display(ed|ing)?|present(ed|ing|ation)?|load(ed|ing)?|draw(n|ing)?|view(ing)?|play(ing)?"
+    "|on(set)?|off(set)?|start(ed)?|begin|end|stop|new|next|current|name|id|var|msg|message|sync|time|screen"
+    "|target|image|img|picture|pic|stim(ulus|uli)?|file|media|video|trial|block"
+)
+_ANNOUNCEMENT = re.compile(
+    rf"((trial|block)\w* \d+ |!V |[^\w\s] |(\w+_)?({_KEYWORD})([_-]?({_KEYWORD}|\d+)){{0,3}}(_\w+)? )*+",
+    re.IGNORECASE,
+)
+_LONGEST_MESSAGE = 1000  # Characters before a suffix.
 
 
 def is_media(name: str) -> bool:
@@ -21,8 +35,13 @@ def is_video(name: str) -> bool:
     return bool(_VIDEO.search(name))
 
 
-def media_in(message: str, pattern: re.Pattern[str] | None, *, has_spaces: bool = False) -> str | None:
-    """The stimulus that a tracker's message names: what `pattern` captures, else a media file's name."""
+def media_in(
+    message: str, pattern: re.Pattern[str] | None, images: Collection[str] = (), *, has_spaces: bool = False
+) -> str | None:
+    """The stimulus that a tracker's message names: what `pattern` captures, else a media file's name.
+
+    `images` has the `name_key` of a data folder's images. With `has_spaces`, the message is nothing but a name.
+    """
     if pattern:
         if not (match := pattern.search(message)):
             return None
@@ -32,21 +51,32 @@ def media_in(message: str, pattern: re.Pattern[str] | None, *, has_spaces: bool 
         return message.strip() if is_media(message.strip()) else None
     if quoted := next(filter(is_media, _QUOTED.findall(message)), None):
         return quoted
-    for field in re.split(r"[=,;\"']|: ", message):
-        words = field.split()
-        for last in (place for place, word in enumerate(words) if is_media(word)):
-            # No name begins with a bracket: `benign (3).png` is a whole name.
-            first = last
-            while first and words[first][0] in "([":
-                first -= 1
-            return " ".join(words[first : last + 1])
-    return None
+    suffix = _SUFFIX_IN_TEXT.search(message)
+    return suffix and _name_ending(" ".join(message[: suffix.end()][-_LONGEST_MESSAGE:].split()), images)
 
 
-def word_before(name: str, message: str) -> str:
-    """The word that only a space parts from `name`, and that could thus belong to it."""
-    before = message.partition(f" {name}")[0].split()[-1:] if f" {name}" in message else []
-    return "".join(before)
+def _name_ending(text: str, images: Collection[str]) -> str:
+    """The file name that ends a free message, where only the words or the data folder show its start."""
+    field = re.split(r"[=,;\"]|: |(?<!\w)'", text)[-1].strip()
+    name = _ANNOUNCEMENT.sub("", field, count=1)
+    # The longest ending that is an image wins, but no part of what looks like the name is cut off.
+    starts = (word.start() for word in re.finditer(r"(?<![^\s=,;:\"'])\S", text[: len(text) - len(name) + 1]))
+    if known := next((text[start:] for start in starts if name_key(text[start:]) in images), None):
+        return known
+    first, _, rest = name.partition(" ")
+    if not rest or name != text or rest[0] in "([" or re.search(r"[/\\]", name):
+        return name
+    if rest[0].isalpha() and name_key(rest) in images:
+        return rest
+    raise UserError(
+        f"the message {text!r} may name {name!r} or {rest!r}. Give the images' folder with --data, or say which "
+        f"part is the name, as in --stimulus-message '{re.escape(first)} (.+)' or --stimulus-message '(.+)'."
+    )
+
+
+def name_key(name: str) -> str:
+    """A key by which a stimulus matches an image, whatever the folder, suffix, letter case and runs of spaces."""
+    return " ".join(_endings(name)[-1][0].split())
 
 
 def without_suffix(name: str) -> str:

@@ -9,11 +9,19 @@ import numpy as np
 from jaxtyping import Float
 
 from vcc_jax.errors import UserError, choose
-from vcc_jax.gaze.spellings import IMAGE_FRACTIONS, IMAGE_PIXELS, SCREEN_PIXELS
+from vcc_jax.gaze.spellings import (
+    CENTRED_UNITS,
+    IMAGE_FRACTIONS,
+    IMAGE_PIXELS,
+    SCREEN_FRACTIONS,
+    SCREEN_NORM,
+    SCREEN_PIXELS,
+)
 
 Series: TypeAlias = Float[np.ndarray, " n"]
 Size: TypeAlias = tuple[float, float]  # Width, height.
 
+_BEYOND_ANY_SCREEN = 32767  # Trackers write this, 65535, 1e8 and the like for lost gaze.
 _JITTER = 0.1  # Seconds by which rows may be out of order.
 _SHORTEST_STRETCH = 5  # Rows.
 
@@ -81,6 +89,11 @@ class Recording:
     notes: list[str] = field(default_factory=list)
 
 
+def is_found(*coordinates: np.ndarray) -> np.ndarray:
+    """Whether the coordinates are positions, and not NaN or a tracker's code for lost gaze."""
+    return (np.abs(coordinates) < _BEYOND_ANY_SCREEN).all(0)
+
+
 def runs(*keys: np.ndarray) -> list[slice]:
     """The stretches of rows over which no key changes."""
     if not len(keys[0]):
@@ -102,7 +115,7 @@ def sample_interval(time: Series) -> float:
 
 def as_fixations(samples: Track, spans: Iterable[slice]) -> Track:
     """A fixation for each span of samples, at the mean of those in which gaze was found."""
-    time, step, found = samples.time, sample_interval(samples.time), np.isfinite(samples.x + samples.y)
+    time, step, found = samples.time, sample_interval(samples.time), is_found(samples.x, samples.y)
     rows = []
     for span in spans:
         place = [
@@ -163,15 +176,15 @@ def one_eye(eyes: Mapping[str, Track], wanted: str | None) -> list[Track]:
     def amount(eye: str) -> float:
         track = eyes[eye]
         if track.duration is None:
-            return float(np.isfinite(track.x).sum())
-        return round(float(np.nansum(track.duration[np.isfinite(track.x)])), 6)
+            return float(is_found(track.x).sum())
+        return round(float(np.nansum(track.duration[is_found(track.x)])), 6)
 
     return [eyes[max(sorted(eyes), key=amount)]] if eyes else []
 
 
 def mean_of_eyes(values: Float[np.ndarray, "eyes n"]) -> Series:
     """The mean over the eyes that were found in each sample."""
-    found = np.isfinite(values)
+    found = is_found(values)
     return np.where(found.any(0), values.sum(0, where=found) / found.sum(0).clip(1), np.nan)
 
 
@@ -210,6 +223,10 @@ def from_top_left(track: Track, origin: str | None) -> Track:
     """The track with its origin at the top left. The other origins have y pointing up."""
     if origin in (None, "top-left"):
         return track
+    if track.units in CENTRED_UNITS:
+        scale = 0.5 if track.units == SCREEN_NORM else 1
+        across = scale if track.units == SCREEN_NORM else _screen(track)[1] / _screen(track)[0]
+        track = replace(track, x=track.x * across, y=track.y * scale, units=SCREEN_FRACTIONS)
     size = (1.0, 1.0) if track.units.endswith("fractions") else track.screen
     if size is None:
         raise UserError(f"Pixels from the origin {origin} need --screen, the size of their frame.")

@@ -93,13 +93,6 @@ def test_eyelink_names_keep_their_spaces(tmp_path, message):
     assert looks(convert_text(tmp_path, text, shown="stretch")) == expected
 
 
-def test_eyelink_names_that_may_be_cut_are_refused(tmp_path):
-    text = (FILES / "eyelink-name-cut.asc").read_text().replace("(3)", "3")
-    assert [row.id for row in convert_text(tmp_path, text).fixations] == ["benign 3", "malignant 3"]
-    with pytest.raises(UserError, match="may name one image or two"):
-        convert_text(tmp_path, text.replace("!V TRIAL_VAR image", "show"))
-
-
 def test_gazepoint_messages_name_the_stimulus():
     result = convert_gaze(FILES / "option-ignored.tsv", stimulus_message="show (.+)")
     assert looks(result) == [("a", 0.3, 0.3, 0.3), ("b", 0.7, 0.6, 0.4)]

@@ -132,7 +132,7 @@ def add_gaze(commands: Commands) -> None:
         metavar="ROLE=NAME",
         help="x, y, time, duration, end, id, reader, trial, eye, valid, event or fixation; repeat for each",
     )
-    add("--units", help="screen-pixels, screen-fractions, image-pixels or image-fractions")
+    add("--units", help="screen- or image-, then pixels or fractions; or screen-heights, screen-norm")
     add("--origin", help="top-left (default), or with y upwards bottom-left or centre")
     add("--time-unit", help="s, ms, us or ns")
     parser.set_defaults(run=run_gaze)

@@ -158,7 +158,8 @@ def read_bids(export: Export) -> Recording:
     x, y = read_positions(
         table, names, replace(hints, origin=origin), are_samples=True, notes=recording.notes
     )
-    clock = _Clock(table, names.get("time"), sidecar)
+    listed = [] if hints.stimulus_message else _showings(export)
+    clock = _Clock(table, names.get("time"), sidecar, listed)
     track = Track(
         clock.time,
         x,
@@ -178,8 +179,7 @@ def read_bids(export: Export) -> Recording:
         if (is_fixation := is_one_of(events, "trial_type", "fixation")).any():
             recording.lost = int(np.isnan(x).sum())
             track = _fixations(track, onset[is_fixation], _durations(events.take(is_fixation), about))
-    showings = [] if hints.stimulus_message else _showings(export)
-    showings = showings or showings_in(export, messages, path.name.partition(".")[0], has_spaces=False)
+    showings = listed or showings_in(export, messages, path.name.partition(".")[0], has_spaces=False)
     recording.tracks = list(split(track, showings))
     return recording
 
@@ -222,7 +222,7 @@ def _samples_found(table: Table) -> int:
 class _Clock:
     """A recording's clock. `time` is in seconds since the start of the run, as the onsets in `*_events.tsv` are."""
 
-    def __init__(self, table: Table, column: str | None, sidecar: Sidecar) -> None:
+    def __init__(self, table: Table, column: str | None, sidecar: Sidecar, showings: list[Showing]) -> None:
         rate, start = sidecar.get("SamplingFrequency"), sidecar.get("StartTime")
         self._start = float(start) if isinstance(start, int | float) else 0.0
         if not math.isfinite(self._start):
@@ -235,6 +235,20 @@ class _Clock:
         self._unit = self._step
         if column:
             self._unit = _stated_unit(sidecar, column) or likely_seconds(sample_interval(stamps), 4e-4)
+        length = (np.nanmax(stamps) - self._first) * self._unit
+
+        def showings_within(first: float) -> int:
+            return sum(one.start <= first + length and one.end >= first for one in showings)
+
+        # Converters also write the first timestamp there. The run then began with it, or is on the same clock.
+        if column and self._start == self._first:
+            in_seconds = self._first * self._unit
+            self._start = max([in_seconds, 0] if self._unit == 1 else [0, in_seconds], key=showings_within)
+        if showings and not showings_within(self._start):
+            raise UserError(
+                f"{table.path}: its StartTime of {start} puts its {length:g} s outside all stimuli of *_events.tsv. "
+                "StartTime must be the seconds from the start of the run to the first sample."
+            )
         self.time = self._of_stamps(stamps)
 
     def _of_stamps(self, stamps: Series) -> Series:

@@ -1,11 +1,12 @@
 """A file to be read, with its columns found however a program or its version spells them."""
 
+import contextlib
 import gzip
 import math
 import re
 import zlib
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,9 @@ LARGEST_VALUE = 1e20  # Above any clock in nanoseconds, and far from overflow.
 FALSE_WORDS = ("false", "no", "invalid", "falsch", "faux", "falso", "onwaar")
 
 _HEAD_CHARACTERS = 200_000
+_COORDINATE = r"\s*([+-]?[\d.]+(?:e[+-]?\d+)?|nan)\s*"
+_POINT = re.compile(rf"[(\[]{_COORDINATE}[,\s]{_COORDINATE}[)\]]", re.IGNORECASE)
+_POINT_IN_CELL = re.compile(rf'(^|[\t;,|])\s*"?{_POINT.pattern}"?\s*([\t;,|]|$)', re.IGNORECASE)
 _TOTALS = re.compile(rf'[\s",;]*{TOTALS}\b:?"?[\t,;]', re.IGNORECASE)
 
 
@@ -37,6 +41,7 @@ class Hints:
     stimulus_message: re.Pattern[str] | None = None
     screen: tuple[float, float] | None = None
     files: tuple[Path, ...] = ()  # All that are read together.
+    images: Collection[str] = ()  # The `name_key` of each image of the data folder.
 
 
 class Export:
@@ -52,8 +57,18 @@ class Export:
         last_line = text[-_HEAD_CHARACTERS:].rstrip("\r\n\t,; ").splitlines()[-1:]
         self._ends_in_totals = any(map(_TOTALS.match, last_line))
         cells = (cell.strip(' "') for line in self.head for cell in re.split(r"[\t;,|]", line))
+        # The whole table with an x and a y for each column of points, such as (0.2, 0.7), if it has any.
+        self.with_points: Table | None = None
+        if any(map(_POINT_IN_CELL.search, self.head)):
+            with contextlib.suppress(UserError):  # A vendor's log can hold points, and is no table.
+                self.with_points = table = _split_points(read_table(path))
+                by_axis = {role: f"{name}_{role[-1]}" for role, name in hints.columns.items()}
+                columns = {
+                    role: name if name in table else hints.columns[role] for role, name in by_axis.items()
+                }
+                self.hints = replace(hints, columns=columns)
         self._names: dict[str, str] = {}
-        for cell in cells:
+        for cell in (*cells, *(self.with_points.header if self.with_points else ())):
             if cell[:1].isalpha() and len(cell) < 100:
                 self._names.setdefault(bare_name(cell), cell)
 
@@ -85,7 +100,10 @@ class Export:
 
     def media_in(self, message: str, *, has_spaces: bool = False) -> str | None:
         """The stimulus that one of the tracker's messages names."""
-        name = media_in(message, self.hints.stimulus_message, has_spaces=has_spaces)
+        try:
+            name = media_in(message, self.hints.stimulus_message, self.hints.images, has_spaces=has_spaces)
+        except UserError as error:
+            raise UserError(f"{self.path}: {error}") from None
         self.has_found_message |= name is not None
         return name
 
@@ -95,6 +113,22 @@ class Export:
             if match := re.match(rf'[#\s"]*{name}:(.*)', line, re.IGNORECASE):
                 return [word for cell in re.split(r"[\t;,]", match[1]) if (word := cell.strip(' "'))]
         return []
+
+
+def _split_points(table: Table) -> Table:
+    header, columns = list(table.header), list(table.cells)
+    for name, cells in zip(table.header, table.cells, strict=True):
+        if any(map(_POINT.fullmatch, cells[:200].tolist())):
+            # Any other cell stays whole, so that it counts as empty or is refused as no number.
+            pairs = [
+                point.groups() if (point := _POINT.fullmatch(cell)) else (cell, cell)
+                for cell in cells.tolist()
+            ]
+            header += [f"{name}_x", f"{name}_y"]
+            columns += list(np.array(pairs, cells.dtype).T)
+    return replace(
+        table, header=tuple(header), cells=tuple(columns), decimal_marks="." + table.decimal_marks.strip(".")
+    )
 
 
 def read_unpacked(path: Path) -> str:

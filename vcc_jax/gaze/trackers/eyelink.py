@@ -12,7 +12,7 @@ import numpy as np
 from vcc_jax.column_roles import Role
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.spellings import SCREEN_PIXELS
-from vcc_jax.gaze.stimuli import plain_ids, word_before
+from vcc_jax.gaze.stimuli import plain_ids
 from vcc_jax.gaze.trackers.export import LARGEST_VALUE, Export
 from vcc_jax.gaze.trackers.roles import read_columns
 from vcc_jax.gaze.trackers.rows import Rows
@@ -56,7 +56,6 @@ class _Parser:
         self.samples = array("d")
         self.eyes = ["left"]
         self.lost = 0
-        self.first_mentions: dict[str, str] = {}  # By name, the first message that opened a trial with it.
         self.corner = (0.0, 0.0)
         self.screen: Size | None = None
 
@@ -128,19 +127,7 @@ class _Parser:
             earlier = trial.loaded or trial.mentioned
             if trial.has_result or (earlier and (is_load or earlier[-1].stimulus != name)):
                 self.trials.append(trial := _Trial(time))
-        if not (pattern or is_load or is_variable or trial.loaded or trial.mentioned):
-            self._check_whole(name, text)
         (trial.loaded if is_load else trial.mentioned).append(Showing(time, math.inf, name, place))
-
-    def _check_whole(self, name: str, message: str) -> None:
-        """A free message does not show where a name with spaces begins, which matters if two end alike."""
-        earlier = self.first_mentions.setdefault(name, message)
-        before = {word_before(name, text) for text in (earlier, message)}
-        if len(before) > 1 and all(word.isalpha() for word in before):
-            raise UserError(
-                f"{self.export.path}: the messages {earlier!r} and {message!r} may name one image or two. "
-                "Say which part is the name, as in --stimulus-message 'show (.+)'."
-            )
 
     def _loaded(self, mode: str, words: list[str]) -> tuple[str, Box | Anchor | None]:
         """The path, which may hold spaces, and the place of `IMGLOAD mode path [x y [width height]]`."""

@@ -12,7 +12,7 @@ from vcc_jax.gaze import spellings
 from vcc_jax.gaze.spellings import Flags, event_role, word_keys
 from vcc_jax.gaze.stimuli import is_media
 from vcc_jax.gaze.trackers.export import FALSE_WORDS, Export, Hints, numbers, words
-from vcc_jax.gaze.tracks import Series, mean_of_eyes, runs
+from vcc_jax.gaze.tracks import Series, is_found, mean_of_eyes, runs
 from vcc_jax.tables import Table
 
 EYES = ("left", "right")
@@ -30,7 +30,6 @@ ROLES = (
     Role("fixation", ("(current)?fix(ation)?(id|index|idx|nr|no|num|number)",)),
 )
 
-_BEYOND_ANY_SCREEN = 32767  # Trackers write this, 65535, 1e8 and the like for lost gaze.
 _LOST_WORDS = {*FALSE_WORDS, "lost", "bad", "missing", "blink", "n", "f"}
 _FOUND_WORDS = {"true", "yes", "valid", "ok", "good", "whole", "partial", "y", "t", ""}
 _FOUND_WORDS |= {"wahr", "vrai", "vero", "verdadero", "waar"}
@@ -49,17 +48,24 @@ def read_columns(
     roles = {role.name: role for role in (*_position_roles(export, positions), *ROLES, *others)}
     required = [role for role in roles.values() if role.required]
     known = {role.name: chosen[role.name] for role in required if role.name in chosen}
-    table = export.without_totals(read_with_roles(export.path, required, known, COMMAND_OPTION)[0])
+    table = export.without_totals(
+        export.with_points or read_with_roles(export.path, required, known, COMMAND_OPTION)[0]
+    )
 
     roles["id"] = replace(roles["id"], spellings=(*roles["id"].spellings, *_naming_images(table)))
     roles["event"] = event_role(table)
     names = assign_roles(table, list(roles.values()), chosen, COMMAND_OPTION)
+
+    def without(role: str) -> Columns:
+        """The columns as they are if the present one may not fill this role."""
+        others = (f"(?!{re.escape(bare_name(names[role]))}$)(?:{own})" for own in roles[role].spellings)
+        roles[role] = replace(roles[role], spellings=tuple(others))
+        return assign_roles(table, list(roles.values()), chosen, COMMAND_OPTION)
+
     if "id" not in chosen and _numbers_rows(table, names):
-        rest = tuple(
-            pattern for pattern in roles["id"].spellings if not re.fullmatch(pattern, bare_name(names["id"]))
-        )
-        roles["id"] = replace(roles["id"], spellings=rest)
-        names = assign_roles(table, list(roles.values()), chosen, COMMAND_OPTION)
+        names = without("id")
+    while "time" not in chosen and _is_too_coarse(table, names) and "time" in (finer := without("time")):
+        names = finer
     if not ("time" in names or "duration" in names):
         raise UserError(
             f"{export.path} has no column of times or durations among {', '.join(table.header)[:300]}. "
@@ -117,6 +123,14 @@ def _numbers_rows(table: Table, names: Columns) -> bool:
     return "id" in names and is_samples and len(runs(table.array(names["id"]))) == len(table)
 
 
+def _is_too_coarse(table: Table, names: Columns) -> bool:
+    """Whether most samples repeat the time of the one before, as with whole seconds or a trial's onset."""
+    if "time" not in names or "duration" in names or "end" in names or len(table) < 20:
+        return False
+    keys = (words(table, names.get(role)) for role in ("time", "reader", "eye"))
+    return len(runs(*keys)) < len(table) / 4
+
+
 def read_positions(
     table: Table, names: Columns, hints: Hints, *, are_samples: bool, notes: list[str]
 ) -> tuple[Series, Series]:
@@ -127,7 +141,7 @@ def read_positions(
         if f"{prefix}x" not in names:
             continue
         x, y = (numbers(table, names[prefix + axis]) for axis in "xy")
-        is_lost = ~(np.maximum(abs(x), abs(y)) < _BEYOND_ANY_SCREEN)
+        is_lost = ~is_found(x, y)
         if are_samples:
             is_lost |= _is_lost_code(x, y, hints.origin)
         for role in dict.fromkeys(["valid", f"{prefix}valid"]):

@@ -14,6 +14,8 @@ from vcc_jax.column_roles import Columns, bare_name
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.detection import pixels_per_unit
 from vcc_jax.gaze.spellings import (
+    IMAGE_FRACTIONS,
+    IMAGE_PIXELS,
     SCREEN_FRACTIONS,
     SCREEN_PIXELS,
     SECONDS,
@@ -47,6 +49,7 @@ Indices: TypeAlias = Int[np.ndarray, " n"]
 LONGEST_SAMPLE = 0.035  # Seconds. Tobii's Raw filter calls every sample a fixation.
 _SLOWEST_STEP = 0.08  # Seconds between samples, and
 _WIDEST_STEP = 40  # pixels between them, beyond which rows look like fixations.
+_MOST_DEGREES = 60  # Positions that stay this near the centre are no pixels.
 _PAUSE = 0.1  # Seconds without a row that end a fixation of unstated duration.
 
 
@@ -132,6 +135,9 @@ class Rows:
     ) -> None:
         """`time_unit` and `units` are the format's own, if it has any."""
         self._export, self._names, hints = export, names, export.hints
+        if not hints.origin and export.column("loggedtime") and export.column("confidenceinterval"):
+            hints = replace(hints, origin="centre")  # These are the columns of PsychoPy's ioHub.
+        self._origin = hints.origin
         self.recording = Recording([], columns=dict(names.filled), notes=replace(names, filled={}).notes())
         self.table = _by_reader_and_eye(table, names)
         time_unit, notes = hints.time_unit or time_unit, self.recording.notes
@@ -153,7 +159,10 @@ class Rows:
             self.table, names, hints, are_samples=self._are_samples and not is_mouse, notes=notes
         )
         x = np.where(self._is_blink, np.nan, x)
-        units = hints.units or units or _likely_units(x, y)
+        if not (hints.origin or units or hints.units in (IMAGE_FRACTIONS, IMAGE_PIXELS) or "units" in table):
+            # A cursor's x is negative on a monitor left of the main one.
+            _refuse_centred(table, y if is_mouse else np.minimum(x, y))
+        units = hints.units or units or _likely_units(table, x, y, hints.origin)
         self._all = Track(time, x, y, duration, units, is_mouse, screen=hints.screen)
         if duration is None and not is_mouse and hints.format != "table":
             self._check_are_samples()
@@ -172,7 +181,7 @@ class Rows:
         for run in runs(*(key[rows] for key in (reader, case, trial, self.text("eye"), *apart))):
             part = rows[run]
             track = self._all.take(part) if movement is None else self._fixations(part, movement, rows_in)
-            track = from_top_left(track, self._export.hints.origin)
+            track = from_top_left(track, self._origin)
             yield int(part[0]), replace(track, stimulus=case[part[0]] or None, reader=reader[part[0]] or None)
 
     def text(self, role: str) -> Cells:
@@ -203,7 +212,8 @@ class Rows:
             len(jumps) and np.median(jumps) > _WIDEST_STEP
         ):
             raise UserError(
-                f"{self.table.path}: its rows lie too far apart for gaze samples. If they are fixations, add "
+                f"{self.table.path}: its rows lie too far apart for gaze samples, by their positions or by "
+                f"{self._names['time']!r} (--column time=NAME takes another time). If they are fixations, add "
                 "--column duration=NAME or --column end=NAME. If they are samples, sort them by time, or "
                 "add --format table (or --format mouse for a cursor)."
             )
@@ -324,6 +334,23 @@ def _without_filler(number: Cells) -> Cells:
     return np.where(np.isin(number, ["0", "0.0"]), "", number) if is_filler else number
 
 
-def _likely_units(x: Series, y: Series) -> str:
-    reach = np.maximum(abs(x), abs(y))[np.isfinite(x + y)]
-    return SCREEN_FRACTIONS if len(reach) and np.quantile(reach, 0.9) <= 2 else SCREEN_PIXELS
+def _refuse_centred(table: Table, lowest: Series) -> None:
+    """Refuses positions whose `lowest` coordinate is often negative, as it is if they count from the centre."""
+    lowest = lowest[np.isfinite(lowest)]
+    if (negative := np.count_nonzero(lowest < 0)) > max(1, len(lowest) / 4):
+        raise UserError(
+            f"{table.path}: {negative / len(lowest):.0%} of the positions are negative. Add --origin centre if they "
+            "count from the centre with y upwards, as in PsychoPy, or --origin top-left if they lie off the screen."
+        )
+
+
+def _likely_units(table: Table, x: Series, y: Series, origin: str | None) -> str:
+    reaches = np.maximum(abs(x), abs(y))[np.isfinite(x + y)]
+    reach = np.quantile(reaches, 0.9) if len(reaches) else np.inf
+    if origin == "centre" and reach <= _MOST_DEGREES:
+        raise UserError(
+            f"{table.path}: positions within {reach:.2g} of the centre can be in several units. Add --units "
+            "screen-heights or screen-norm (PsychoPy's height and norm), screen-fractions or screen-pixels. "
+            "Degrees and centimetres are not read."
+        )
+    return SCREEN_FRACTIONS if reach <= 2 else SCREEN_PIXELS

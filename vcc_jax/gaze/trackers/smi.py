@@ -15,6 +15,7 @@ from vcc_jax.gaze.tracks import (
     Size,
     Track,
     as_fixations,
+    is_found,
     mean_of_eyes,
     one_eye,
     runs,
@@ -202,7 +203,7 @@ def _message_column(export: Export) -> str | None:
 
 def _labelled(samples: Track, place: np.ndarray, is_fixation: np.ndarray, numbering: np.ndarray) -> Track:
     """Each run of samples that the tracker called a fixation, at their mean position."""
-    usable = is_fixation & np.isfinite(place).all(0)
+    usable = is_fixation & is_found(*place)
     pauses = np.cumsum(np.abs(np.diff(samples.time, prepend=samples.time[0])) > 0.1)
     spans = [run for run in runs(is_fixation, numbering, pauses) if usable[run].any()]
     return as_fixations(replace(samples, x=place[0], y=place[1]), spans)

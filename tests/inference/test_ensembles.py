@@ -52,7 +52,9 @@ def test_a_case_that_any_member_saw_is_no_test_case(order, runs, tmp_path, capsy
     assert [row["id"] for row in rows] == [row["id"] for row in TEST[1:]]
     expected = probabilities(vcc_jax.load(runs).predict(IMAGES))[1:, 1]
     assert [float(row["p_nodule"]) for row in rows] == pytest.approx(expected, abs=1e-6)
-    assert result["threshold"] is None and result["members"] == ["first", "second"][::order]
+    thresholds = [vcc_jax.load(run).thresholds["nodule"] for run in runs]
+    assert result["threshold"] == pytest.approx(np.mean(thresholds))
+    assert result["members"] == ["first", "second"][::order]
     assert (
         vcc_jax.compare([tmp_path])["methods"][0]["metrics"]["auc"]["value"]
         == result["metrics"]["auc"]["value"]

@@ -104,7 +104,7 @@ def test_gaze_is_an_input_and_wrong_inputs_give_nan(tmp_path):
 
 def test_vcc_net_takes_gaze_when_asked(tiny_run, tmp_path):
     about = vcc_jax.export(tiny_run, out=tmp_path / "model.jax", gaze=True)
-    assert [one["name"] for one in about["inputs"]] == ["image", "gaze"] and about["threshold"] is None
+    assert [one["name"] for one in about["inputs"]] == ["image", "gaze"] and 0 < about["threshold"] < 1
 
 
 class Looping(LinearHead):

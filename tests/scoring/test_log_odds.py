@@ -7,8 +7,15 @@ from vcc_jax.errors import UserError
 from vcc_jax.runs.predictions import Predictions, read_predictions, write_predictions
 from vcc_jax.scoring.metrics import from_log_probabilities
 from vcc_jax.scoring.scores import score_predictions, validation_scores
+from vcc_jax.tasks.answers import fit_answers
+from vcc_jax.tasks.single_label import SingleLabel
 
 CLASSES = ["well", "ill"]
+
+
+def thresholds_of(labels, logs):
+    fitted = fit_answers(SingleLabel(CLASSES, 1), labels, logs.astype(float), calibrate=False, rule="youden")
+    return {name: fitted[name] for name in ("threshold", "threshold_log_odds")}
 
 
 def confident(offset):
@@ -34,7 +41,7 @@ def test_order_survives_validation_the_file_and_scoring(offset, tmp_path):
 
     write_predictions(tmp_path / "p.csv", predictions_of(labels, logs))
     read = read_predictions(tmp_path / "p.csv")
-    thresholds = {name: validation[name] for name in ("threshold", "threshold_log_odds")}
+    thresholds = thresholds_of(labels, logs)
     result = score_predictions(
         read.labels, read.probabilities, CLASSES, 1, log_odds=read.scores, **thresholds
     )
@@ -48,7 +55,7 @@ def test_order_survives_validation_the_file_and_scoring(offset, tmp_path):
 
 def test_the_threshold_lies_halfway_between_two_probabilities():
     logs = np.log([[0.9, 0.1], [0.8, 0.2], [0.4, 0.6]])
-    assert validation_scores(np.array([0, 0, 1]), logs, 1)["threshold"] == pytest.approx(0.4)
+    assert thresholds_of(np.array([0, 0, 1]), logs)["threshold"] == pytest.approx(0.4)
 
 
 def test_a_probability_of_one_is_ranked_by_the_other_class():

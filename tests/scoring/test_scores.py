@@ -13,7 +13,8 @@ from vcc_jax.evaluation.display import format_result
 from vcc_jax.figures.report.plots import calibration_curve, roc_curve
 from vcc_jax.scoring import intervals
 from vcc_jax.scoring.metrics import Metrics
-from vcc_jax.scoring.scores import auc_estimate, choose_threshold, score_predictions
+from vcc_jax.scoring.scores import auc_estimate, score_predictions
+from vcc_jax.tasks.answers import choose_threshold
 
 TWO = ["normal", "ill"]
 

@@ -17,6 +17,8 @@ from vcc_jax.records.canvas import Frame, make_record
 from vcc_jax.station.assistant import Assistant, TraceLength
 from vcc_jax.station.study import Question
 from vcc_jax.tables import read_table
+from vcc_jax.tasks.answers import OperatingPoint
+from vcc_jax.tasks.single_label import SingleLabel
 
 
 def opened(run, out):
@@ -144,11 +146,15 @@ def test_readers_choose_among_the_runs_classes(tiny_run, tmp_path):
 def test_a_bags_windows_are_drawn_on_the_image_by_their_weights():
     outputs = {
         "windows": np.array([[32, 0, 32], [64, 96, 32], [32, 32, 32]]),
+        "log_probabilities": np.log([0.6, 0.4]),
         "patch_valid": np.array([True, True, False]),
         "patch_weights": {"one": np.array([0.9, 0.1, 0]), "two": np.array([0.7, 0.3, 0])},
     }
     prediction = SimpleNamespace(
-        label="a", probabilities={}, outputs=outputs, frame=Frame((500, 1000), (128, 128), (64, 128))
+        operating_point=OperatingPoint(SingleLabel(("a", "b"), 1), "youden", {"b": -1.0}),
+        probabilities={},
+        outputs=outputs,
+        frame=Frame((500, 1000), (128, 128), (64, 128)),
     )
     predictor = SimpleNamespace(
         needs_gaze=True,
@@ -161,5 +167,7 @@ def test_a_bags_windows_are_drawn_on_the_image_by_their_weights():
         opinions = assistant.advise("a.png", SimpleNamespace(stays=spread_stays(5))).opinions
         assert not assistant.advise("a.png", SimpleNamespace(stays=[[0.1, 0.2, 1, 0]])).opinions
     assert list(opinions) == ["with_trace"]
+    assert opinions["with_trace"].answer == "b"
+    assert opinions["with_trace"].operating_point == "p(b) >= 0.2689 (youden)"
     expected = np.kron([[255, 0, 0, 0], [0, 0, 0, 64]], np.ones((32, 32)))
     assert_allclose(opinions["with_trace"].attention, expected, atol=1)

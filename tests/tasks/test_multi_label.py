@@ -6,6 +6,7 @@ from sklearn import metrics as sk
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError
 from vcc_jax.scoring.metrics import unweighted
+from vcc_jax.tasks.answers import OperatingPoint, fit_answers
 from vcc_jax.tasks.choice import choose_task
 from vcc_jax.tasks.multi_label import MultiLabel
 
@@ -53,15 +54,17 @@ def test_the_means_are_scikit_learns_macro_averages(seed):
 def test_each_finding_is_scored_where_it_is_known_at_its_own_threshold():
     chosen_on, logits = cases(0)
     validation = TASK.validate(chosen_on, special.log_expit(logits))
+    fitted = fit_answers(TASK, chosen_on, special.log_expit(logits), calibrate=False, rule="youden")
+    point = OperatingPoint.stored(TASK, fitted, "youden")
     pooled = [np.concatenate(part) for part in zip(*known(chosen_on, special.expit(logits)), strict=True)]
     assert validation["loss"] == pytest.approx(sk.log_loss(*pooled))
     for name, (truth, stated) in zip(TASK.classes, known(chosen_on, special.expit(logits)), strict=True):
         false, true, _ = sk.roc_curve(truth, stated)
-        called = stated >= TASK.thresholds(validation)[name]
+        called = stated >= point.thresholds[name]
         assert sk.balanced_accuracy_score(truth, called, adjusted=True) == pytest.approx(max(true - false))
 
     labels, logits = cases(1)
-    result = TASK.score(labels, special.expit(logits), validation=validation)
+    result = TASK.score(labels, special.expit(logits), cuts=point.cuts)
     aucs, recalls = [], []
     for name, (truth, stated) in zip(TASK.classes, known(labels, special.expit(logits)), strict=True):
         own, auc = result["findings"][name], result["metrics"][f"auc/{name}"]
@@ -80,7 +83,8 @@ def test_each_finding_is_scored_where_it_is_known_at_its_own_threshold():
 def test_a_finding_that_cannot_be_ranked_is_named_and_left_out_of_the_mean(state):
     labels, logits = cases(2)
     labels[:, 1] = state
-    assert TASK.validate(labels, special.log_expit(logits))["threshold/mass"] is None
+    fitted = fit_answers(TASK, labels, special.log_expit(logits), calibrate=True, rule="youden")
+    assert fitted["threshold/mass"] is None and fitted["calibration_scale/mass"] == 1
     result = TASK.score(labels, special.expit(logits))
     value = {name: found["value"] for name, found in result["metrics"].items()}
     assert value["auc/mass"] is None

@@ -8,6 +8,7 @@ from typing import cast
 from vcc_jax.scoring.metrics import METRICS
 from vcc_jax.scoring.results import Estimate, EvaluationResult, ScoredCases
 from vcc_jax.scoring.robust import ROBUST_AUC
+from vcc_jax.tasks.answers import MOST_PROBABLE, NEAREST_GRADE, describe_point
 
 _MATRIX_UP_TO = 20  # Classes; more do not fit on a line.
 _GAZE_CONTROLS = ("auc_gaze_only", "auc_other_gaze")
@@ -69,7 +70,16 @@ def summary_of(result: ScoredCases) -> str:
         summary += f". Positive class: {result['positive_class']}."
     if result["threshold"] is not None:
         summary += f" Threshold: {result['threshold']:.4g}."
+    if any(name.endswith("_at_threshold") for name in result["metrics"]):
+        summary += f" Operating point: {result.get('operating_point', 'youden')}."
     return summary
+
+
+def answers_of(result: ScoredCases) -> str:
+    """The operating point that the confusion matrix uses."""
+    rule = result.get("operating_point", NEAREST_GRADE if "kappa" in result["metrics"] else MOST_PROBABLE)
+    has_threshold = result["threshold"] is not None and "operating_point" in result
+    return describe_point(rule, {str(result["positive_class"]): result["threshold"]} if has_threshold else {})
 
 
 def format_result(result: ScoredCases, brief: bool = False) -> str:
@@ -83,7 +93,8 @@ def format_result(result: ScoredCases, brief: bool = False) -> str:
         counts = [
             [name, *map(str, row)] for name, row in zip(classes, result["confusion_matrix"], strict=True)
         ]
-        parts.append(format_table([["true \\ predicted", *classes], *counts]))
+        table = format_table([["true \\ predicted", *classes], *counts])
+        parts.append(f"{table}\nPredicted: {printable(answers_of(result))}.")
     notes = list(result["notes"])
     if len(shown) < len(every):
         notes.append(f"`vcc evaluate --all` shows {len(every) - len(shown)} more scores.")

@@ -201,8 +201,8 @@ class Explainer:
 
         task = self.predictor.task
         if choices.target is None:
-            probabilities = outputs_for(0)["probabilities"]
-            target = int(task.class_to_explain(task.decide(probabilities), probabilities))
+            logs = outputs_for(0)["log_probabilities"]
+            target = int(task.class_to_explain(self.predictor.operating_point.decide(logs), np.exp(logs)))
         else:
             numbers = {name: number for number, name in enumerate(task.classes)}
             target = choose(numbers, choices.target, "class")

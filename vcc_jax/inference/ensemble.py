@@ -19,6 +19,7 @@ from vcc_jax.inference.prediction import (
 )
 from vcc_jax.runtime.compilation import reusing_traces
 from vcc_jax.scoring.metrics import Probabilities
+from vcc_jax.tasks.answers import OperatingPoint
 
 if TYPE_CHECKING:
     from vcc_jax.inference.predictor import Predictor
@@ -42,6 +43,7 @@ class Ensemble(Predicts):
                 raise UserError(f"The ensemble names {member.run} twice.")
             if member.task != self.task:
                 raise UserError(f"An ensemble needs one task, but {_task_of(first)}, and {_task_of(member)}.")
+        self.operating_point = OperatingPoint.mean_of([member.operating_point for member in members])
 
     @property
     def needs_gaze(self) -> bool:
@@ -90,8 +92,9 @@ class Ensemble(Predicts):
         named = {name: [member.outputs[name] for member in members] for name in names}
         return Prediction(
             image=members[0].image,
-            label=self.task.name_of(self.task.decide(values)),
+            label=self.task.name_of(self.operating_point.decide(logs)),
             probabilities=dict(zip(self.classes, values.tolist(), strict=True)),
+            operating_point=self.operating_point,
             used_gaze=any(member.used_gaze for member in members),
             frame=members[0].frame,
             outputs=named | {"log_probabilities": logs, "probabilities": values},

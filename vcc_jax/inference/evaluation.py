@@ -113,17 +113,18 @@ def _groups(dataset: Dataset, indices: Sequence[int], column: str) -> dict[str, 
     return dict(sorted(rows.items()))
 
 
-def _score(loaded: Predictor | Ensemble, predictions: Predictions, gaze: bool) -> ScoredCases:
-    """The task's metrics and robust AUC. An ensemble has no threshold: each member's fits only itself."""
+def _score(loaded: Predictor | Ensemble, predictions: Predictions) -> ScoredCases:
+    """The task's metrics and robust AUC."""
     summary = _members_of(loaded)[0].summary
     scores = loaded.task.score(
         predictions.labels,
         predictions.probabilities,
         patients=predictions.patients,
         log_odds=predictions.log_odds,
-        validation=loaded.validation_for(gaze) if isinstance(loaded, Predictor) else None,
+        cuts=loaded.operating_point.cuts,
         class_counts=None if summary is None else np.asarray(summary.class_counts),
     )
+    scores["operating_point"] = loaded.operating_point.rule
     if SHORTCUT_COLUMN in predictions.extra:
         units = patient_units(predictions.patients, len(predictions))
         scores["metrics"][ROBUST_AUC] = robust_auc_of(predictions, loaded.task).estimate(units)
@@ -240,9 +241,10 @@ def evaluate(
     else:
         found = predict_cases(members[0], selection, gaze, further.terms, explain)
     predictions = dataclasses.replace(found.predictions, extra={**found.predictions.extra, **stored})
+    predictions = predictions.at(loaded.operating_point)
 
     def score(cases: Predictions) -> ScoredCases:
-        scores = _score(loaded, cases, gaze)
+        scores = _score(loaded, cases)
         scores["metrics"] |= further.estimates(cases)
         return scores
 

@@ -32,6 +32,7 @@ from vcc_jax.ops.platform import tracing_for
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.forward import SMALL_OUTPUTS, select_outputs
 from vcc_jax.runtime.method import Method, Variables
+from vcc_jax.tasks.answers import Calibration
 
 FORMAT_VERSION = 1
 DESCRIPTION_NAME = "model.json"
@@ -59,6 +60,7 @@ class ModelDescription(TypedDict):
     task: str
     classes: list[str]
     positive_class: str | None
+    operating_point: str  # The rule that chose the thresholds.
     threshold: float | None
     thresholds: dict[str, float | None]  # Of the positive class, or of each finding.
     step: int
@@ -76,6 +78,7 @@ class _Standalone:
     """A method as a function of only those fields of an example that it reads."""
 
     method: Method
+    calibration: Calibration
     summary: DatasetStats | None
     needs_gaze: bool  # Whether it is an error to give none.
     blank: dict[Key, np.ndarray]  # One example.
@@ -85,6 +88,8 @@ class _Standalone:
         flags = {("valid",): True, ("has_gaze",): self.method.needs_gaze()}
         batch = jax.tree.map(lambda values: jnp.asarray(values)[None], self.blank | dict(fields) | flags)
         outputs = self.method.predict(variables, {"columns": {}} | unflatten_dict(batch), self.summary)
+        logs = self.calibration(outputs["log_probabilities"])
+        outputs |= {"log_probabilities": logs, "probabilities": jnp.exp(logs)}
         return jax.tree.map(lambda values: values[0], select_outputs(outputs, SMALL_OUTPUTS))
 
     def used_fields(self, variables: Variables) -> list[Key]:
@@ -140,9 +145,7 @@ def _spec(like: jax.ShapeDtypeStruct) -> ArraySpec:
     return {"shape": shape, "dtype": like.dtype.name}
 
 
-def _describe(
-    predictor: Predictor, traced: jax.stages.Traced, keys: Sequence[Key], gaze: bool
-) -> ModelDescription:
+def _describe(predictor: Predictor, traced: jax.stages.Traced, keys: Sequence[Key]) -> ModelDescription:
     config, record = predictor.settings, predictor.run.record
     data = {
         name: config.written["data"][name] for name in ("resize", "bit_depth", "gaze_sigma", "gaze_cutoff")
@@ -153,8 +156,9 @@ def _describe(
         "task": predictor.task.kind,
         "classes": list(predictor.classes),
         "positive_class": predictor.task.positive_class,
-        "threshold": predictor.validation_for(gaze).get("threshold"),
-        "thresholds": predictor.task.thresholds(predictor.validation_for(gaze)),
+        "operating_point": predictor.operating_point.rule,
+        "threshold": predictor.thresholds.get(predictor.task.positive_class or ""),
+        "thresholds": predictor.thresholds,
         "step": predictor.notes.step,
         "precision": config.precision,
         "preprocessing": to_plain({"image_size": predictor.method.canvas, **data, **config.written["input"]}),
@@ -225,14 +229,16 @@ def export(
     blank = {key: values[0] for key, values in flatten_dict(method.blank_examples(1)).items()}
     if is_onnx and sum(leaf.nbytes for leaf in jax.tree.leaves(variables)) > _LARGEST_ONNX:
         raise UserError("This model's weights exceed the 2 GB that an ONNX file holds. Export a .jax file.")
-    model = _Standalone(method, method.cast(predictor.summary), predictor.needs_gaze, blank)
+    model = _Standalone(
+        method, predictor.calibration, method.cast(predictor.summary), predictor.needs_gaze, blank
+    )
     # Kernels tuned for a CPU may be slow or missing elsewhere; a TPU's are plain XLA.
     with method.numerics(), tracing_for("tpu"), _without_source_paths():
         variables |= {FOLDED: jax.device_get(jax.jit(method.folded)(variables))}
         keys = model.used_fields(variables)
         function, arguments = jax.jit(model.function(variables, keys)), model.arguments(keys)
         traced = function.trace(*arguments)
-        description = _describe(predictor, traced, keys, gaze)
+        description = _describe(predictor, traced, keys)
         if is_onnx:
             description |= {"precision": method.precision, "platforms": ["onnx"]}
             content = _onnx_file(traced, description)

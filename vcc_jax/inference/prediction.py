@@ -22,6 +22,7 @@ from vcc_jax.gaze.heatmaps import Gaze
 from vcc_jax.imaging.reading import list_images
 from vcc_jax.records.canvas import Frame, Record
 from vcc_jax.runtime.forward import HostOutputs
+from vcc_jax.tasks.answers import OperatingPoint
 
 Image: TypeAlias = str | Path | np.ndarray
 GivenGaze: TypeAlias = str | Path | Sequence[Gaze | None] | None
@@ -66,8 +67,9 @@ def gaze_of_each(
 @dataclasses.dataclass(frozen=True)
 class Prediction:
     image: str  # Its path, or its place among the arrays.
-    label: str  # Of a multi-label run, the findings above 0.5, as in "edema; mass", or "none".
+    label: str  # Of a multi-label run, the findings that are called, as in "edema; mass", or "none".
     probabilities: dict[str, float]
+    operating_point: OperatingPoint = dataclasses.field(repr=False)  # It made the label.
     used_gaze: bool
     frame: Frame = dataclasses.field(repr=False)
     # "log_probabilities" and, on the canvas, any of "attention", "graph_attention", "heads", "patch_weights",
@@ -94,6 +96,8 @@ class Prediction:
             "image": self.image,
             "label": self.label,
             "probabilities": self.probabilities,
+            "operating_point": self.operating_point.rule,
+            "thresholds": self.operating_point.thresholds,
             "used_gaze": self.used_gaze,
             "warnings": list(self.warnings),
         }
@@ -136,6 +140,12 @@ def output_names(outputs: str | Sequence[str]) -> tuple[str, ...]:
 
 class Predicts(abc.ABC):
     """A loaded run, or an ensemble of them."""
+
+    operating_point: OperatingPoint
+
+    @property
+    def thresholds(self) -> dict[str, float | None]:
+        return self.operating_point.thresholds
 
     @abc.abstractmethod
     def predict_each(

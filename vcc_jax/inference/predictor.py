@@ -48,7 +48,7 @@ from vcc_jax.runtime.devices import select_devices
 from vcc_jax.runtime.forward import BAG_FIELDS, USUAL_OUTPUTS, Compute, Forward, HostOutputs, with_folded
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.run_files import read_summary
-from vcc_jax.tasks.task import Validation
+from vcc_jax.tasks.answers import Calibration, OperatingPoint
 
 log = logging.getLogger(__name__)
 
@@ -138,6 +138,9 @@ class Predictor(Predicts):
             )
         saved = folder.read()
         self.notes = saved.notes
+        fitted = saved.notes.scores.as_dict() if saved.notes.scores else {}
+        self.calibration = Calibration.stored(self.task, fitted)
+        self.operating_point = OperatingPoint.stored(self.task, fitted, "youden")
         with self.method.numerics():
             self.variables = self.devices.replicate(
                 self.method.cast(saved.shaped_like(self.method.variable_shapes()))
@@ -166,17 +169,6 @@ class Predictor(Predicts):
         if not self.uses_gaze:
             raise UserError("--gaze would change nothing: this model takes no gaze.")
 
-    def validation_for(self, gaze: bool) -> Validation:
-        """The checkpoint's scores and thresholds; none for predictions with gaze if validation had no gaze."""
-        if self.notes.scores is None or (gaze and not self.needs_gaze):
-            return {}
-        return self.notes.scores.as_dict()
-
-    @property
-    def thresholds(self) -> dict[str, float | None]:
-        """The probability, chosen on validation, from which the positive class or each finding is called."""
-        return self.task.thresholds(self.validation_for(gaze=False))
-
     def method_for(self, gaze: bool) -> Method:
         model = self.method.model.with_gaze() if gaze else None
         return self.method if model is None else dataclasses.replace(self.method, model=model)
@@ -198,13 +190,14 @@ class Predictor(Predicts):
         variables = self._folded(method) if compute is Method.predict else self.variables
         outputs = forward.each(variables, load, count, size, longest) if count else ()
         return map(
-            self._checked, tqdm(outputs, total=count, unit="image", disable=None, leave=False, delay=1)
+            self._calibrated, tqdm(outputs, total=count, unit="image", disable=None, leave=False, delay=1)
         )
 
-    def _checked(self, outputs: HostOutputs) -> HostOutputs:
+    def _calibrated(self, outputs: HostOutputs) -> HostOutputs:
         if not np.isfinite(outputs["probabilities"]).all():
             raise UserError(f"The weights of {self.run} give probabilities that are not finite.")
-        return outputs
+        logs = self.calibration(outputs["log_probabilities"])
+        return outputs | {"log_probabilities": logs, "probabilities": self.task.normalise(np.exp(logs))}
 
     def predict_each(
         self,
@@ -266,8 +259,9 @@ class Predictor(Predicts):
         values = outputs["probabilities"] if "probabilities" in asked else outputs.pop("probabilities")
         return Prediction(
             image=loaded.name,
-            label=self.task.name_of(self.task.decide(values)),
+            label=self.task.name_of(self.operating_point.decide(outputs["log_probabilities"])),
             probabilities=dict(zip(self.classes, values.tolist(), strict=True)),
+            operating_point=self.operating_point,
             used_gaze=loaded.used_gaze,
             frame=loaded.frame,
             outputs=outputs,

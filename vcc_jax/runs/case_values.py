@@ -5,7 +5,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from vcc_jax.cases.shortcuts import finding_classes, shortcut_state
-from vcc_jax.errors import UserError
 from vcc_jax.runs.predictions import Predictions
 from vcc_jax.scoring.metrics import Scores
 from vcc_jax.scoring.own_metrics import ATTENTION_CC, TERM_PREFIX, CaseValues
@@ -32,14 +31,7 @@ def stored_names(predictions: Predictions) -> list[str]:
 
 
 def read_case_values(predictions: Predictions) -> dict[str, CaseValues]:
-    def numbers(column: str) -> Scores:
-        try:
-            return np.array([cell or "nan" for cell in predictions.extra[column]], float)
-        except ValueError as error:
-            raise UserError(
-                f"The column {column!r} of the predictions must hold numbers: {error}."
-            ) from error
-
+    numbers = predictions.numbers
     return {
         name: CaseValues(
             numbers(name),

@@ -40,6 +40,11 @@ def upgrade_record(stored: Stored) -> Stored:
     return {"extensions": []} | stored | {"pretrained": list(map(upgrade, stored["pretrained"]))}
 
 
+def with_earlier_defaults(config: Stored) -> Stored:
+    """A stored config. One from before `train.calibrate` was not calibrated."""
+    return config | {"train": {"calibrate": False} | config["train"]}
+
+
 def unstage_removed_terms(config: Stored) -> None:
     """Takes the terms that a config lacks out of its stages, which still named them. It works in place."""
     unstage(config, lambda name: name not in config["loss"])

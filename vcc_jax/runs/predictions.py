@@ -12,8 +12,9 @@ import scipy
 from vcc_jax.errors import UserError, some
 from vcc_jax.files import write_csv
 from vcc_jax.scoring.findings import SIDES, each_finding
-from vcc_jax.scoring.metrics import Labels, LogOdds, Probabilities, expected_grade
+from vcc_jax.scoring.metrics import Labels, LogOdds, Probabilities, Scores, expected_grade
 from vcc_jax.tables import Table, column_key, read_table
+from vcc_jax.tasks.answers import CUT, THRESHOLD, OperatingPoint, decide_at
 from vcc_jax.tasks.multi_label import MultiLabel
 from vcc_jax.tasks.single_label import Ordinal, SingleLabel
 from vcc_jax.tasks.task import Task
@@ -54,6 +55,37 @@ class Predictions:
     def scores(self) -> LogOdds:
         """The scores that rank the cases: the log odds or, for a file without them, numbers in their order."""
         return self.task.ranking_scores(self.probabilities) if self.log_odds is None else self.log_odds
+
+    def at(self, point: OperatingPoint) -> "Predictions":
+        """The predictions with the columns of an operating point. Rows keep theirs when folds are pooled."""
+        cells: dict[str, object] = {"operating_point": point.rule}
+        for name, threshold in point.thresholds.items():
+            cells |= {f"{THRESHOLD}/{name}": threshold, f"{CUT}/{name}": point.cuts.get(name)}
+        columns = {name: ["" if cell is None else str(cell)] * len(self) for name, cell in cells.items()}
+        return replace(self, extra={**self.extra, **columns})
+
+    @property
+    def decided(self) -> Labels:
+        """Each case's answer: at the thresholds of its row or, without any, as the task decides."""
+        is_exact = self.log_odds is not None and any(name.startswith(f"{CUT}/") for name in self.extra)
+        cuts = np.full(self.probabilities.shape, np.nan)
+        for column in self.extra:
+            entry, _, name = column.partition("/")
+            if (
+                entry == (CUT if is_exact else THRESHOLD)
+                and (place := find_class(name, self.classes)) is not None
+            ):
+                cuts[:, place] = self.numbers(column)
+        return decide_at(self.task, self.probabilities, self.scores if is_exact else self.probabilities, cuts)
+
+    def numbers(self, column: str) -> Scores:
+        """An extra column, with NaN for an empty cell."""
+        try:
+            return np.array([cell or "nan" for cell in self.extra[column]], float)
+        except ValueError as error:
+            raise UserError(
+                f"The column {column!r} of the predictions must hold numbers: {error}."
+            ) from error
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -135,8 +167,7 @@ def _for_each_class(prefix: str, classes: Sequence[str], values: np.ndarray) -> 
 
 
 def _label_columns(predictions: Predictions) -> list[Column]:
-    task, labels = predictions.task, predictions.labels
-    decided = task.decide(np.asarray(predictions.probabilities, float))
+    task, labels, decided = predictions.task, predictions.labels, predictions.decided
     if task.is_multi_label:
         written = np.select([labels == 1, labels == 0], ["1", "0"], "")
         return _for_each_class(_LABEL, task.classes, written) + _for_each_class(
@@ -204,7 +235,7 @@ def _optional_text(table: Table, column: str) -> Sequence[str]:
 
 def _warn_of_other_decisions(table: Table, predictions: Predictions) -> None:
     task = predictions.task
-    pairs = zip(table.text("predicted"), task.decide(predictions.probabilities), strict=True)
+    pairs = zip(table.text("predicted"), predictions.decided, strict=True)
     if differing := sum(class_key(written) != class_key(task.name_of(label)) for written, label in pairs):
         rule = "grade nearest to the expected one" if task.is_ordered else "most probable class"
         log.warning(f"{table.path}: `predicted` is not the {rule} in {differing} rows; using that.")

@@ -23,6 +23,7 @@ from vcc_jax.files import flush_to_disk
 from vcc_jax.runs.formats import Stored
 from vcc_jax.runs.run import newest_in, notes_of, read_newest, read_notes, sealed
 from vcc_jax.runtime.devices import Tree
+from vcc_jax.tasks.answers import FITTED
 
 _FIELDS = ("auc", "accuracy", "loss", "threshold", "threshold_log_odds")
 
@@ -34,7 +35,7 @@ class ValidationScores:
     loss: float  # The prediction's cross-entropy.
     threshold: float | None = None  # On the positive class's probability, if there is such a class.
     threshold_log_odds: float | None = None  # The same threshold, which does not round to 0 or 1.
-    # The other metrics, the terms as "loss/<term>", and the thresholds of a task that has several.
+    # The other metrics, the terms as "loss/<term>", the calibration, and the thresholds of findings.
     others: dict[str, float | None] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -51,7 +52,7 @@ class ValidationScores:
 
 
 def is_threshold(name: str) -> bool:
-    return name.partition("/")[0] in ("threshold", "threshold_log_odds")
+    return name.partition("/")[0] in FITTED
 
 
 @dataclasses.dataclass

@@ -25,6 +25,8 @@ class ScoredCases(TypedDict):
     classes: list[str]
     positive_class: str | None
     threshold: float | None
+    # The rule that chose the thresholds. Where formats 1 and 2 lack it, the confusion matrix uses none.
+    operating_point: NotRequired[str]
     metrics: dict[str, Estimate]
     confusion_matrix: list[list[int]]  # A row for each true class.
     majority: Majority | None

@@ -56,9 +56,9 @@ def score_predictions(
 ) -> ScoredCases:
     """Every metric with its interval. `labels`, `positive` and `majority` are indices into `classes`.
 
-    The predicted class is the most probable one. With two classes and a `threshold`, the metrics named
-    `*_at_threshold` call a case positive where that class's probability reaches it. `majority` is the
-    training set's commonest class: the result holds the scores of always answering it.
+    The metrics are of the most probable class. With two classes and a `threshold`, the confusion matrix and
+    the metrics named `*_at_threshold` call a case positive where that class's probability reaches it.
+    `majority` is the training set's commonest class: the result holds the scores of always answering it.
 
     `log_odds` and `threshold_log_odds` are the exact forms of probabilities that may have rounded to 0 or 1.
     If the classes are `ordered`, the one nearest to the expected grade is predicted, and "kappa" is added.
@@ -69,8 +69,16 @@ def score_predictions(
     elif positive is None:
         positive = 1
     units = patient_units(patients, len(labels))
+    called = None
+    if positive is not None and log_odds is not None and threshold_log_odds is not None:
+        called = log_odds[:, positive] >= threshold_log_odds
+    elif positive is not None and threshold is not None:
+        called = probabilities[:, positive] >= threshold
+    answers = predicted_classes(probabilities, ordered)
+    if positive is not None and called is not None:
+        answers = np.where(called, positive, 1 - positive)
     confusion = np.zeros((len(classes), len(classes)), int)
-    np.add.at(confusion, (labels, predicted_classes(probabilities, ordered)), 1)
+    np.add.at(confusion, (labels, answers), 1)
     result: ScoredCases = {
         "n": len(labels),
         "patients": len(np.unique(units)),
@@ -85,11 +93,6 @@ def score_predictions(
     if not len(labels):
         return result
     scores = scores_without_log_odds(probabilities) if log_odds is None else log_odds
-    called = None
-    if positive is not None and log_odds is not None and threshold_log_odds is not None:
-        called = log_odds[:, positive] >= threshold_log_odds
-    elif positive is not None and threshold is not None:
-        called = probabilities[:, positive] >= threshold
     metrics = Metrics(labels, probabilities, positive, scores, ordered)
     result["metrics"] = _estimates(metrics, scores, classes, positive, units, called)
     result["notes"] = _notes(labels, classes, units)
@@ -105,17 +108,13 @@ def score_predictions(
 def validation_scores(
     labels: Labels, log_probabilities: ArrayLike, positive: int | None, ordered: bool = False
 ) -> dict[str, float | None]:
-    """Every metric, the cross-entropy as "loss", and the threshold in both of its forms."""
+    """Every metric, and the cross-entropy as "loss"."""
     logs = np.asarray(log_probabilities, float)
     scores = from_log_probabilities(logs)
     metrics = Metrics(labels, scipy.special.softmax(logs, axis=1), positive, scores, ordered)
-    cut = None if positive is None else choose_threshold(labels == positive, scores[:, positive])
     of_true_class = logs[np.arange(len(labels)), labels]
-    return unweighted(metrics, len(labels)) | {
-        "loss": float(np.minimum(-of_true_class, HIGHEST_LOSS).mean()),
-        "threshold": None if cut is None else float(scipy.special.expit(cut)),
-        "threshold_log_odds": cut,
-    }
+    loss = float(np.minimum(-of_true_class, HIGHEST_LOSS).mean())
+    return unweighted(metrics, len(labels)) | {"loss": loss}
 
 
 def auc_estimate(truth: Truth, scores: Scores, units: Units) -> Estimate:
@@ -124,27 +123,6 @@ def auc_estimate(truth: Truth, scores: Scores, units: Units) -> Estimate:
     if error := delong_error(truth, placed, units):
         return estimate(value, logit_interval(value, error), "logit DeLong")
     return wilson_bound(value, rarest_class_size(truth, units))
-
-
-def choose_threshold(labels: ArrayLike, log_odds: ArrayLike) -> float | None:
-    """The log odds of the cut with the highest recall + specificity; `labels` are true for positive cases.
-
-    It lies halfway between two cases' probabilities, and of equally good cuts the middle one wins. None if
-    there is one class or one score.
-    """
-    truth = np.asarray(labels, bool)
-    levels, level_of = np.unique(np.asarray(log_odds, float), return_inverse=True)
-    if truth.all() or not truth.any() or len(levels) < 2:
-        return None
-    # The positive and the negative cases at or below each level.
-    missed = np.bincount(level_of[truth], minlength=len(levels)).cumsum()
-    cleared = np.bincount(level_of[~truth], minlength=len(levels)).cumsum()
-    youden = (cleared * missed[-1] - missed * cleared[-1])[:-1]  # In whole numbers, so that ties are exact.
-    best = np.flatnonzero(youden == youden.max())
-    cut = best[len(best) // 2]
-    around = levels[cut : cut + 2]
-    above, below = scipy.special.logsumexp(scipy.special.log_expit([around, -around]), axis=1)
-    return float(np.clip(above - below, np.nextafter(around[0], np.inf), around[1]))
 
 
 def rarest_class_size(labels: np.ndarray, units: Units) -> int:

@@ -87,6 +87,7 @@ class Opinion(NamedTuple):
     answer: str
     probabilities: dict[str, float]
     attention: list[list[int]] | None  # Rows over the whole image, from 0 to 255.
+    operating_point: str  # Without it, an answer that is not the likeliest would look like a mistake.
 
 
 class Advice(NamedTuple):
@@ -142,8 +143,11 @@ class Assistant:
     def _predict(self, image: Path | np.ndarray, stays: Stays) -> Opinion:
         gaze = [Fixations.of(*np.array(stays).T[:3])] if stays else None
         (prediction,) = self._predictor.predict([image], gaze=gaze)
-        answer = self._question.model_answer(prediction.label, prediction.probabilities)
-        return Opinion(answer, prediction.probabilities, _attention(prediction))
+        point = prediction.operating_point
+        answer = self._question.model_answer(
+            point.task, point.decide(prediction.outputs["log_probabilities"])
+        )
+        return Opinion(answer, prediction.probabilities, _attention(prediction), point.describe())
 
 
 def _attention(prediction: "Prediction") -> list[list[int]] | None:

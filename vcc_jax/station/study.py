@@ -116,12 +116,11 @@ class Question:
     def is_right(self, answer: str, known: Cells) -> bool:
         return all(truth in ("", cell) for cell, truth in zip(self.cells_of(answer), known, strict=True))
 
-    def model_answer(self, label: str, probabilities: Mapping[str, float]) -> str:
-        """A prediction, written as a reader's answer is."""
+    def model_answer(self, task: Task, decided: np.ndarray) -> str:
+        """A model's label, written as a reader's answer is. Its findings may be in another order."""
         if not self.is_multi_label:
-            return label
-        decided = self.task.decide(np.array([probabilities[name] for name in self.classes]))
-        return self.answer_of(list(map(str, decided)))
+            return task.name_of(decided)
+        return self.answer_of([str(decided[task.classes.index(name)]) for name in self.classes])
 
 
 def _commonest(votes: Sequence[str]) -> str:

@@ -1,14 +1,12 @@
 """Each case has any number of findings, and each finding is present, absent or unknown."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import scipy
 from jaxtyping import Float
 
 from vcc_jax.scoring.findings import (
-    PRESENT,
     Finding,
     FindingLabels,
     FindingMetrics,
@@ -19,11 +17,8 @@ from vcc_jax.scoring.findings import (
 from vcc_jax.scoring.intervals import Patients, Units, WeightedMetrics
 from vcc_jax.scoring.metrics import METRICS, Labels, LogOdds, Probabilities, Truth, of_each_alone, unweighted
 from vcc_jax.scoring.results import ScoredCases
-from vcc_jax.scoring.scores import HIGHEST_LOSS, choose_threshold
-from vcc_jax.tasks.task import Label, Task, Validation
-
-if TYPE_CHECKING:
-    from jax import Array
+from vcc_jax.scoring.scores import HIGHEST_LOSS
+from vcc_jax.tasks.task import AnyArray, Label, Task
 
 UNKNOWN = -1  # In a case's label, beside 1 and 0.
 NO_FINDING = "none"
@@ -78,10 +73,14 @@ class MultiLabel(Task):
         return fewest_patients(self.findings(labels, np.full(labels.shape, 0.5)), units)
 
     @staticmethod
-    def activate(logits: "Float[Array, 'b classes']") -> "Float[Array, 'b classes']":
-        import jax
+    def activate(logits: AnyArray) -> AnyArray:
+        return -logits.__array_namespace__().logaddexp(-logits, 0)
 
-        return jax.nn.log_sigmoid(logits)
+    @staticmethod
+    def logits(log_probabilities: AnyArray) -> AnyArray:
+        xp = log_probabilities.__array_namespace__()
+        logs = xp.minimum(log_probabilities, -np.finfo(log_probabilities.dtype).smallest_normal)
+        return logs - xp.log(-xp.expm1(logs))
 
     @staticmethod
     def normalise(probabilities: Probabilities) -> Probabilities:
@@ -118,14 +117,11 @@ class MultiLabel(Task):
         of_truth = np.concatenate([np.choose(one.labels, one.log_odds.T) for one in findings])
         losses = np.minimum(-scipy.special.log_expit(of_truth), HIGHEST_LOSS)
         scores["loss"] = float(losses.mean()) if len(losses) else None
-        for one in findings:
-            cut = choose_threshold(one.labels, one.log_odds[:, PRESENT])
-            scores[f"threshold/{one.name}"] = None if cut is None else float(scipy.special.expit(cut))
-            scores[f"threshold_log_odds/{one.name}"] = cut
         return scores
 
-    def thresholds(self, validation: Validation) -> dict[str, float | None]:
-        return {name: validation.get(f"threshold/{name}") for name in self.classes}
+    @property
+    def thresholded(self) -> tuple[str, ...]:
+        return self.classes
 
     def metrics(self, labels: Labels, probabilities: Probabilities, log_odds: LogOdds) -> WeightedMetrics:
         return FindingMetrics(self.findings(labels, probabilities, log_odds))
@@ -137,9 +133,9 @@ class MultiLabel(Task):
         *,
         patients: Patients | None = None,
         log_odds: LogOdds | None = None,
-        validation: Validation | None = None,
+        cuts: Mapping[str, float] | None = None,
         class_counts: Float[np.ndarray, " classes"] | None = None,
     ) -> ScoredCases:
-        stored = {name: (validation or {}).get(f"threshold_log_odds/{name}") for name in self.classes}
-        cuts = {name: cut for name, cut in stored.items() if cut is not None}
-        return score_findings(self.findings(labels, probabilities, log_odds), len(labels), patients, cuts)
+        return score_findings(
+            self.findings(labels, probabilities, log_odds), len(labels), patients, cuts or {}
+        )

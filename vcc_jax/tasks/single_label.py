@@ -1,9 +1,10 @@
 """Each case has exactly one class. The classes have no order, or are grades."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import numpy as np
+import scipy
 from jaxtyping import Float
 
 from vcc_jax.scoring.intervals import Patients, Units, WeightedMetrics
@@ -20,10 +21,7 @@ from vcc_jax.scoring.metrics import (
 )
 from vcc_jax.scoring.results import ScoredCases
 from vcc_jax.scoring.scores import rarest_class_size, score_predictions, validation_scores
-from vcc_jax.tasks.task import Label, Task, Validation
-
-if TYPE_CHECKING:
-    from jax import Array
+from vcc_jax.tasks.task import AnyArray, Label, Task
 
 
 class SingleLabel(Task):
@@ -58,14 +56,16 @@ class SingleLabel(Task):
         return rarest_class_size(labels, units)
 
     @staticmethod
-    def activate(logits: "Float[Array, 'b classes']") -> "Float[Array, 'b classes']":
+    def activate(logits: AnyArray) -> AnyArray:
         """The log probabilities. `log_softmax` would round a confident class's to 0."""
-        import jax
-        import jax.numpy as jnp
-
+        xp = logits.__array_namespace__()
         shifted = logits - logits.max(-1, keepdims=True)
-        is_top = jax.nn.one_hot(logits.argmax(-1), logits.shape[-1], dtype=bool)
-        return shifted - jnp.log1p(jnp.sum(jnp.exp(shifted), -1, keepdims=True, where=~is_top))
+        is_top = xp.arange(logits.shape[-1]) == logits.argmax(-1, keepdims=True)
+        return shifted - xp.log1p(xp.sum(xp.exp(shifted), -1, keepdims=True, where=~is_top))
+
+    @staticmethod
+    def logits(log_probabilities: AnyArray) -> AnyArray:
+        return log_probabilities
 
     @staticmethod
     def normalise(probabilities: Probabilities) -> Probabilities:
@@ -89,9 +89,6 @@ class SingleLabel(Task):
     def validate(self, labels: Labels, log_probabilities: Probabilities) -> dict[str, float | None]:
         return validation_scores(labels, log_probabilities, self.positive, self.is_ordered)
 
-    def thresholds(self, validation: Validation) -> dict[str, float | None]:
-        return {} if self.positive_class is None else {self.positive_class: validation.get("threshold")}
-
     def metrics(self, labels: Labels, probabilities: Probabilities, log_odds: LogOdds) -> WeightedMetrics:
         return Metrics(labels, probabilities, self.positive, log_odds, self.is_ordered)
 
@@ -102,20 +99,20 @@ class SingleLabel(Task):
         *,
         patients: Patients | None = None,
         log_odds: LogOdds | None = None,
-        validation: Validation | None = None,
+        cuts: Mapping[str, float] | None = None,
         class_counts: Float[np.ndarray, " classes"] | None = None,
     ) -> ScoredCases:
-        validation = validation or {}
+        cut = cuts[self.thresholded[0]] if cuts else None
         return score_predictions(
             labels,
             probabilities,
             self.classes,
             self.positive,
             patients,
-            threshold=validation.get("threshold"),
+            threshold=None if cut is None else scipy.special.expit(cut),
             majority=None if class_counts is None else int(np.argmax(class_counts)),
             log_odds=log_odds,
-            threshold_log_odds=validation.get("threshold_log_odds"),
+            threshold_log_odds=cut,
             ordered=self.is_ordered,
         )
 

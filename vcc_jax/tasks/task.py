@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 from jaxtyping import Float
@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 
 # Of one case: a class's number or, for each finding, 1 (present), 0 (absent) or -1 (unknown).
 Label: TypeAlias = int | tuple[int, ...]
-# The scores of a validation, and the thresholds chosen on it. A checkpoint stores them.
+# The scores of a validation, and what was fitted on it. A checkpoint stores them.
 Validation: TypeAlias = Mapping[str, float | None]
+AnyArray = TypeVar("AnyArray", bound="np.ndarray | Array")  # With the classes in its last axis.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,8 +77,13 @@ class Task(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def activate(logits: "Float[Array, 'b classes']") -> "Float[Array, 'b classes']":
-        """The log probabilities, in compiled code."""
+    def activate(logits: AnyArray) -> AnyArray:
+        """The log probabilities, on the host or in compiled code."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def logits(log_probabilities: AnyArray) -> AnyArray:
+        """Logits that `activate` turns into these."""
 
     @staticmethod
     @abc.abstractmethod
@@ -96,7 +102,7 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def decide(self, probabilities: Probabilities) -> Labels:
-        """The predicted label of one case, or of each of several."""
+        """The label that accuracy scores, of one case or of several. A run's answer is its operating point's."""
 
     @abc.abstractmethod
     def is_correct(self, labels: Labels, probabilities: Probabilities) -> Truth:
@@ -104,11 +110,12 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def validate(self, labels: Labels, log_probabilities: Probabilities) -> dict[str, float | None]:
-        """The scores that pick a checkpoint ("auc", "accuracy" and "loss"), and the thresholds to keep with it."""
+        """The scores that pick a checkpoint ("auc", "accuracy" and "loss"), and the other metrics."""
 
-    @abc.abstractmethod
-    def thresholds(self, validation: Validation) -> dict[str, float | None]:
-        """For each class that may have one, the threshold on its probability."""
+    @property
+    def thresholded(self) -> tuple[str, ...]:
+        """The classes that may have a threshold."""
+        return () if self.positive_class is None else (self.positive_class,)
 
     @abc.abstractmethod
     def metrics(self, labels: Labels, probabilities: Probabilities, log_odds: LogOdds) -> WeightedMetrics:
@@ -122,10 +129,11 @@ class Task(abc.ABC):
         *,
         patients: Patients | None = None,
         log_odds: LogOdds | None = None,
-        validation: Validation | None = None,
+        cuts: Mapping[str, float] | None = None,
         class_counts: Float[np.ndarray, " classes"] | None = None,
     ) -> ScoredCases:
         """Every metric with its interval.
 
-        `validation` adds the metrics at its thresholds. The training set's `class_counts` add a baseline.
+        `cuts` are the log odds of thresholds: they add metrics, and set the confusion matrix.
+        The training set's `class_counts` add a baseline.
         """

@@ -7,6 +7,7 @@ from typing import Self
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError, suggest
 from vcc_jax.scoring.metrics import LOWER_IS_BETTER
+from vcc_jax.tasks.answers import FITTED
 from vcc_jax.tasks.choice import choose_task, task_type
 
 Scores = Mapping[str, float | None]  # By name. One that is undefined for the cases is None.
@@ -71,7 +72,7 @@ def require_score(name: str, config: Config, key: str) -> None:
 
 
 def refuse_taken_names(config: Config) -> None:
-    taken = {"loss", "step", "threshold", "threshold_log_odds", ATTENTION_CC, *_task_metrics(config)}
+    taken = {"loss", "step", *FITTED, ATTENTION_CC, *_task_metrics(config)}
     for name in config.metrics:
         if name.partition("/")[0] in taken:
             raise UserError(f"metrics.{name} has the name of a built-in score. Give yours another name.")

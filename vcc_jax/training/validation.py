@@ -13,20 +13,22 @@ from vcc_jax.runtime.method import Variables
 from vcc_jax.runtime.terms import Terms
 from vcc_jax.scoring.metrics import Probabilities
 from vcc_jax.scoring.own_metrics import own_metric_value
+from vcc_jax.tasks.answers import fit_answers
 from vcc_jax.training.data import TrainData
 from vcc_jax.training.monitor import ATTENTION_CC, Scores
 from vcc_jax.training.schedule import Stage
 
 
 def score_predictions(prepared: TrainData, log_probabilities: Probabilities) -> Scores:
-    """The task's metrics and thresholds, and the config's own metrics."""
+    """The task's and the config's metrics, before calibration. Also the calibration and the thresholds."""
     task, labels = prepared.dataset.task, prepared.labels("validation")
     probabilities = task.normalise(np.exp(log_probabilities))
     own = {
         name: own_metric_value(name, entry, labels, probabilities)
         for name, entry in prepared.config.metrics.items()
     }
-    return task.validate(labels, log_probabilities) | own
+    fitted = fit_answers(task, labels, log_probabilities, calibrate=False, rule="youden")
+    return task.validate(labels, log_probabilities) | fitted | own
 
 
 def validate(

@@ -60,6 +60,7 @@ def run_predict(args: argparse.Namespace) -> None:
     loaded = [load_run(args, folder) for folder in (args.folder, *members)]
     predictor = Ensemble(loaded) if members else loaded[0]
     results = predictor.predict_each(images, args.gaze, outputs=args.outputs)
+    log.info(printable(f"Label: {predictor.operating_point.describe()}."))
     errors: list[str] = []
     flagged = 0
 
@@ -176,12 +177,14 @@ def add_export(commands: Commands) -> None:
 def run_export(args: argparse.Namespace) -> None:
     from vcc_jax.evaluation.display import format_table, printable
     from vcc_jax.inference.export import export
+    from vcc_jax.tasks.answers import describe_point
 
     description = export(load_run(args), out=args.out, gaze=args.gaze)
     if args.json:
         print_json(description)
         return
     print(printable(f"Wrote {args.out}, with the classes {', '.join(description['classes'])}."))
+    print(printable(f"Label: {describe_point(description['operating_point'], description['thresholds'])}."))
     rows = [[one["name"], " x ".join(map(str, one["shape"])), one["dtype"]] for one in description["inputs"]]
     print(format_table([["input", "shape", "type"], *rows]))
 

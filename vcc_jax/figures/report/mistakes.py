@@ -34,29 +34,28 @@ class Picture(NamedTuple):
 
 def most_confident(entry: Entry, count: int) -> list[Mistake]:
     cases, task = entry.predictions, entry.run.record.task
+    wrong = (cases.decided != cases.labels) & ~np.isnan(cases.labels)
     if task.is_multi_label:
-        # How far each finding's log odds lie on the wrong side.
-        wrongness = np.where(
-            np.isnan(cases.labels), -np.inf, np.where(cases.labels == 1, -cases.scores, cases.scores)
-        )
-        targets, confidence = wrongness.argmax(1), wrongness.max(1)
+        # How far each wrong finding's log odds lean away from its label.
+        wrongness = np.where(wrong, np.where(cases.labels == 1, -cases.scores, cases.scores), -np.inf)
+        targets, confidence, wrong = wrongness.argmax(1), wrongness.max(1), wrong.any(1)
     else:
-        targets = task.decide(cases.probabilities)
+        targets = cases.decided
         confidence = cases.scores[np.arange(len(cases)), targets]
     order = np.argsort(-confidence, kind="stable")
-    is_wrong = ~task.is_correct(cases.labels, cases.probabilities)
-    return [Mistake(int(row), int(targets[row])) for row in order[is_wrong[order]][:count]]
+    return [Mistake(int(row), int(targets[row])) for row in order[wrong[order]][:count]]
 
 
 def mistake_rows(entry: Entry, mistakes: list[Mistake]) -> list[list[str]]:
     cases, task = entry.predictions, entry.run.record.task
-    rows = [["id", "label", "predicted", "probability"]]
+    rows, decided = [["id", "label", "predicted", "probability"]], cases.decided
     for row, target in mistakes:
         probability = f"{cases.probabilities[row, target]:.3f}"
         if task.is_multi_label:
             probability += f" ({task.classes[target]})"
-        predicted = task.decide(cases.probabilities[row])
-        rows.append([cases.ids[row], task.name_of(cases.labels[row]), task.name_of(predicted), probability])
+        rows.append(
+            [cases.ids[row], task.name_of(cases.labels[row]), task.name_of(decided[row]), probability]
+        )
     return rows
 
 

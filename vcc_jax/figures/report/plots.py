@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from vcc_jax.charts import plots as charts
 from vcc_jax.charts.plots import Curve, Curves, Dot, draw_against, metric_name, new_chart
 from vcc_jax.charts.style import wrapped
-from vcc_jax.evaluation.display import format_number
+from vcc_jax.evaluation.display import answers_of, format_number
 from vcc_jax.figures.report.entries import Entry
 from vcc_jax.scoring.findings import PRESENT, Finding
 from vcc_jax.scoring.metrics import Labels, Probabilities, Scores, Truth, calibration_bins
@@ -181,7 +181,9 @@ def confusion(entry: Entry) -> Figure | None:
     if not (counts := np.array(entry.evaluation["confusion_matrix"])).size:
         return None
     side = max(1.8, 0.36 * len(classes))
-    figure, axes = charts.new_chart("predicted", "true", side, side)
+    figure, axes = charts.new_chart(
+        wrapped(f"predicted: {answers_of(entry.evaluation)}", 32, 4), "true", side, side
+    )
     charts.draw_cells(axes, counts / np.maximum(counts.sum(1, keepdims=True), 1), counts, size=8)
     centres, names = np.arange(len(classes)) + 0.5, [wrapped(name, 20, 2) for name in classes]
     is_crowded = max(map(len, names)) * len(classes) > _LETTERS_PER_INCH * side

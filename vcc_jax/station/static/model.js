@@ -41,7 +41,7 @@ export class ModelPanel {
   }
 
   #card(kind) {
-    const { probabilities, answer } = this.opinions[kind];
+    const { probabilities, answer, operating_point } = this.opinions[kind];
     const { classes } = this.answers;
     const chosen = this.answers.namesIn(answer);
     const likeliest = classes.toSorted((a, b) => probabilities[b] - probabilities[a]).slice(0, LIKELIEST);
@@ -56,6 +56,7 @@ export class ModelPanel {
         ),
         element("progress", { value: probabilities[name] }),
       ]);
-    return element("div", { className: "opinion" }, element("h3", {}, TITLES[kind]), ...rows);
+    const rule = element("p", { className: "hint" }, `Answer: ${answer}. It follows ${operating_point}.`);
+    return element("div", { className: "opinion" }, element("h3", {}, TITLES[kind]), ...rows, rule);
   }
 }

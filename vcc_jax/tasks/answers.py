@@ -1,0 +1,243 @@
+"""From a model's outputs to a run's answers: the calibration of its probabilities, and its operating point.
+
+Both are fitted on held-out cases, and stored among the scores of the best checkpoint.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Self, TypeAlias
+
+import numpy as np
+import scipy
+from jaxtyping import Float
+
+from vcc_jax.errors import UserError
+from vcc_jax.scoring.metrics import Decisions, Labels, LogOdds, Probabilities, Truth, unweighted
+from vcc_jax.scoring.scores import AT_THRESHOLD
+from vcc_jax.tasks.task import AnyArray, Task, Validation
+
+MOST_PROBABLE, NEAREST_GRADE = "most_probable", "nearest_grade"
+# The stored entries that are no scores. Each may be followed by a slash and a class.
+FITTED = THRESHOLD, CUT, SCALE, BIAS = (
+    "threshold",
+    "threshold_log_odds",
+    "calibration_scale",
+    "calibration_bias",
+)
+
+# The standard deviations of the priors, whose centre leaves the logits as they are.
+_LOG_SCALE_SPREAD = 0.7
+_BIAS_SPREAD = 2.0  # Of the difference of two classes' biases.
+_LARGEST_LOGIT = 1e4  # A model may state a probability of 0.
+_ABOVE_EVEN = float(np.finfo(np.float32).tiny)  # Log odds. A tie is no call, as for the most probable class.
+
+ByClass: TypeAlias = Float[np.ndarray, " classes"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Calibration:
+    """A positive scale and a bias for each logit. Classes that exclude each other share their scale."""
+
+    task: Task
+    scale: ByClass
+    bias: ByClass
+
+    @classmethod
+    def stored(cls, task: Task, validation: Validation) -> Self:
+        scale = [validation.get(f"{SCALE}/{name}", 1.0) for name in task.classes]
+        bias = [validation.get(f"{BIAS}/{name}", 0.0) for name in task.classes]
+        return cls(task, np.array(scale), np.array(bias))
+
+    @classmethod
+    def fit(cls, task: Task, labels: Labels, log_probabilities: Probabilities) -> Self:
+        logits = task.logits(log_probabilities).clip(-_LARGEST_LOGIT, _LARGEST_LOGIT)
+        if not task.is_multi_label:
+            shared, bias = _fit_scale_and_bias(logits, labels)
+            return cls(task, np.full(len(bias), shared), bias)
+        scale, bias = np.empty((2, len(task.classes)))
+        for column, name in enumerate(task.classes):
+            known, truth = _known(task, labels, name)
+            sides = np.column_stack([np.zeros(len(truth)), logits[known, column]])
+            scale[column], (absent, present) = _fit_scale_and_bias(sides, truth.astype(int))
+            bias[column] = present - absent
+        return cls(task, scale, bias)
+
+    def __call__(self, log_probabilities: AnyArray) -> AnyArray:
+        """The calibrated log probabilities, on the host or in compiled code."""
+        if (self.scale == 1).all() and not self.bias.any():
+            return log_probabilities
+        return self.task.activate(self.task.logits(log_probabilities) * self.scale + self.bias)
+
+    def of_log_odds(self, column: int, log_odds: float) -> float:
+        """The calibrated log odds of a finding, or of one of two classes."""
+        rival = 0.0 if self.task.is_multi_label else self.bias[1 - column]
+        return float(self.scale[column] * log_odds + self.bias[column] - rival)
+
+
+def _fit_scale_and_bias(logits: LogOdds, labels: Labels) -> tuple[float, ByClass]:
+    """The scale and biases of a softmax's logits: the likeliest under the priors, shrunk by how little they gain."""
+    cases, classes = logits.shape
+    if len(np.unique(labels)) < 2:
+        return 1.0, np.zeros(classes)
+    logs, truth = scipy.special.log_softmax(logits, axis=1), np.eye(classes)[labels]
+    # The scale turns about the mean prediction, so that it does not have to drag the biases along.
+    pivot = scipy.special.logsumexp(logs, axis=0) - np.log(cases)
+    spreads = np.array([_LOG_SCALE_SPREAD, *[_BIAS_SPREAD / np.sqrt(2)] * classes])
+
+    def loss_and_slope(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        scaled = np.exp(weights[0]) * (logs - pivot)
+        fitted = scipy.special.log_softmax(pivot + scaled + weights[1:], axis=1)
+        errors = np.exp(fitted) - truth
+        loss = np.sum((weights / spreads) ** 2) / 2 - np.sum(truth * fitted)
+        return loss, np.append(np.sum(errors * scaled), errors.sum(0)) + weights / spreads**2
+
+    unchanged, bounds = np.zeros(1 + classes), [(-10, 10), *[(None, None)] * classes]
+    best = scipy.optimize.minimize(loss_and_slope, unchanged, jac=True, method="L-BFGS-B", bounds=bounds)
+    # Each free number gains 1/2 by chance alone, and only the rest of the gain is trusted (James and Stein).
+    gain, by_chance = loss_and_slope(unchanged)[0] - best.fun, classes / 2
+    trust = 1 - by_chance / max(gain, by_chance)
+    growth = trust * np.expm1(best.x[0])
+    return 1 + growth, trust * best.x[1:] - growth * pivot
+
+
+def _known(task: Task, labels: Labels, name: str) -> tuple[Truth, Truth]:
+    """The cases that are known to have a class or to lack it, and which of those have it."""
+    column = task.classes.index(name)
+    states = labels[:, column] if task.is_multi_label else labels == column
+    known = ~np.isnan(states)
+    return known, states[known] == 1
+
+
+def choose_threshold(labels: Truth, log_odds: Float[np.ndarray, " n"], rule: str = "youden") -> float | None:
+    """The log odds of the cut that meets the rule; `labels` are true for positive cases.
+
+    It lies halfway between two cases' probabilities, and of equally good cuts the middle one wins. None if
+    there is one class or one score.
+    """
+    truth = np.asarray(labels, bool)
+    levels, level_of = np.unique(np.asarray(log_odds, float), return_inverse=True)
+    if truth.all() or not truth.any() or len(levels) < 2:
+        return None
+    # The positive and the negative cases below each cut, from the one that calls all to the one that calls none.
+    missed, cleared = (
+        np.bincount(level_of[side] + 1, minlength=len(levels) + 1).cumsum() for side in (truth, ~truth)
+    )
+    found = missed[-1] - missed
+    name, _, target = rule.partition(":")
+    if name == "youden":
+        merit = cleared * missed[-1] - missed * cleared[-1]  # In whole numbers, so that ties are exact.
+        merit[[0, -1]] = merit.min() - 1
+    else:
+        held, free = (found, cleared) if name == "sensitivity" else (cleared, found)
+        merit = np.where(held / held.max() >= float(target), free * (len(truth) + 1) + held, -1)
+    best = np.flatnonzero(merit == merit.max())
+    cut = best[len(best) // 2]
+    around = np.concatenate([[-np.inf], levels, [np.inf]])[cut : cut + 2]
+    above, below = scipy.special.logsumexp(scipy.special.log_expit([around, -around]), axis=1)
+    return float(np.clip(above - below, np.nextafter(around[0], np.inf), around[1]))
+
+
+def check_rule(task: Task, rule: str) -> None:
+    if ":" in rule and not task.thresholded:
+        raise UserError(
+            f"train.operating_point={rule} needs two classes or findings, but there are {len(task.classes)} "
+            "classes. data.merge_classes can make two of them."
+        )
+
+
+def _key(task: Task, entry: str, name: str) -> str:
+    return f"{entry}/{name}" if task.is_multi_label else entry
+
+
+def fit_answers(
+    task: Task, labels: Labels, log_probabilities: Probabilities, *, calibrate: bool, rule: str
+) -> dict[str, float | None]:
+    """The entries that a checkpoint stores: the calibration, the thresholds, and these cases' scores at them."""
+    entries: dict[str, float | None] = {}
+    calibration = Calibration.stored(task, {})
+    if calibrate:
+        calibration = Calibration.fit(task, labels, log_probabilities)
+        for entry, values in ((SCALE, calibration.scale), (BIAS, calibration.bias)):
+            entries |= zip([f"{entry}/{name}" for name in task.classes], values.tolist(), strict=True)
+    raw, calibrated = task.log_odds(log_probabilities), task.log_odds(calibration(log_probabilities))
+    scores = []
+    for name in task.thresholded:
+        column, (known, truth) = task.classes.index(name), _known(task, labels, name)
+        if rule == MOST_PROBABLE:
+            cut: float | None = _ABOVE_EVEN
+        elif (cut := choose_threshold(truth, raw[known, column], rule)) is not None:
+            cut = calibration.of_log_odds(column, cut)  # So that calibration changes no answer.
+        entries[_key(task, CUT, name)] = cut
+        entries[_key(task, THRESHOLD, name)] = None if cut is None else float(scipy.special.expit(cut))
+        if cut is not None:
+            called = calibrated[known, column] >= cut
+            scores.append(unweighted(Decisions(truth.astype(int), called.astype(int), 2, 1), len(truth)))
+    for metric in AT_THRESHOLD if task.thresholded else ():
+        defined = [value for own in scores if (value := own[metric]) is not None]
+        entries[f"{metric}_at_threshold"] = float(np.mean(defined)) if defined else None
+    return entries
+
+
+def decide_at(task: Task, probabilities: Probabilities, scores: LogOdds, cuts: LogOdds | ByClass) -> Labels:
+    """The answers: a class is called where its score reaches its cut. Without a cut (NaN), the task decides."""
+    usual, has_cut, called = task.decide(probabilities), ~np.isnan(cuts), scores >= cuts
+    if task.is_multi_label:
+        return np.where(has_cut, called, usual)
+    positive = has_cut.argmax(-1)
+    return np.where(has_cut.any(-1), np.where(called.any(-1), positive, 1 - positive), usual)
+
+
+def describe_point(rule: str, thresholds: Mapping[str, float | None]) -> str:
+    """An operating point in a few words, such as "p(ill) >= 0.21 (youden)"."""
+    if all(value is None for value in thresholds.values()) and len(thresholds) < 2:
+        return "the grade nearest to the expected one" if rule == NEAREST_GRADE else "the most probable class"
+    calls = (f"p({name}) " + ("> 0.5" if at is None else f">= {at:.4g}") for name, at in thresholds.items())
+    return f"{', '.join(calls)} ({rule})"
+
+
+@dataclasses.dataclass(frozen=True)
+class OperatingPoint:
+    """How a run, or an ensemble, turns its probabilities into a label."""
+
+    task: Task = dataclasses.field(repr=False)
+    rule: str  # The one that chose the thresholds or, without any, the task's own.
+    cuts: dict[str, float]  # The thresholds' log odds, which do not round to 0 or 1.
+
+    @classmethod
+    def stored(cls, task: Task, validation: Validation, rule: str) -> Self:
+        cuts = {}
+        for name in task.thresholded:
+            if rule == MOST_PROBABLE:
+                cuts[name] = _ABOVE_EVEN
+            elif (cut := validation.get(_key(task, CUT, name))) is not None:
+                cuts[name] = cut
+            elif (threshold := validation.get(_key(task, THRESHOLD, name))) is not None:  # Format 1.
+                cuts[name] = float(scipy.special.logit(threshold))
+        return cls(task, rule if cuts else NEAREST_GRADE if task.is_ordered else MOST_PROBABLE, cuts)
+
+    @classmethod
+    def mean_of(cls, points: Sequence[Self]) -> Self:
+        """The point for the mean of the members' probabilities. It keeps any answer that they all give."""
+        task, cuts = points[0].task, {}
+        for name in task.thresholded:
+            if any(name in point.cuts for point in points):
+                each = np.array([point.cuts.get(name, _ABOVE_EVEN) for point in points])
+                above, below = scipy.special.logsumexp(scipy.special.log_expit([each, -each]), axis=1)
+                cuts[name] = float(above - below)
+        rules = " and ".join(sorted({point.rule for point in points}))
+        return cls(task, f"mean of {rules}" if cuts else rules, cuts)
+
+    @property
+    def thresholds(self) -> dict[str, float | None]:
+        """The probability from which the positive class, or each finding, is called."""
+        chosen = {name: float(scipy.special.expit(cut)) for name, cut in self.cuts.items()}
+        return dict.fromkeys(self.task.thresholded) | chosen
+
+    def decide(self, log_probabilities: Float[np.ndarray, " classes"]) -> Labels:
+        """The label of one case."""
+        probabilities = self.task.normalise(np.exp(log_probabilities))
+        cuts = np.array([self.cuts.get(name, np.nan) for name in self.task.classes])
+        return decide_at(self.task, probabilities, self.task.log_odds(log_probabilities[None])[0], cuts)
+
+    def describe(self) -> str:
+        return describe_point(self.rule, self.thresholds)

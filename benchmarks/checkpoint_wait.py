@@ -9,11 +9,12 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from vcc_jax.batches.examples import bytes_in
 from vcc_jax.benchmark.workload import first_step, made_up_method
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import RunningMeans
-from vcc_jax.runtime.devices import bytes_in, select_devices
+from vcc_jax.runtime.devices import select_devices
 from vcc_jax.runtime.run_files import describe
 from vcc_jax.training.monitor import LOSS
 from vcc_jax.training.saving import Saver

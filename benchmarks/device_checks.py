@@ -16,7 +16,7 @@ from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.training.monitor import LOSS
-from vcc_jax.training.packing.packs import make_pack
+from vcc_jax.training.packing.driver import make_pack
 from vcc_jax.training.saving import Saver
 from vcc_jax.training.stage_step import StageStep
 from vcc_jax.training.train_step import State
@@ -86,7 +86,10 @@ def trained(variants: list[dict[str, object]], steps: range, start: State | None
         pack = make_pack(stage_steps, states, batch(stage_steps[0], 0), has_one_seed)
         pack.place(states)
         for offset, number in enumerate(steps):
-            pack.advance({lane: batch(step, number) for lane, step in enumerate(stage_steps)}, offset)
+            pack.advance(
+                {lane: batch(step, number) for lane, step in enumerate(stage_steps)},
+                range(offset, offset + 1),
+            )
         return [jax.device_get(pack.state(lane)) for lane in range(len(states))]
 
 

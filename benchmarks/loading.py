@@ -22,10 +22,10 @@ def measure(feed: DataLoader, way: str, steps: int) -> tuple[float, float]:
             workers = Machine.of(jax.local_devices()[0]).workers
             stack.enter_context(shared_pool(feed.dataset, workers)).wait_until_started()
         batches = stack.enter_context(feed.batches(range(steps + 1), way))
-        jax.block_until_ready(next(batches))
+        jax.block_until_ready(batches.take(range(1), 1))
         started, used = time.perf_counter(), time.process_time()
-        for batch in batches:
-            jax.block_until_ready(batch)
+        for step in range(1, steps + 1):
+            jax.block_until_ready(batches.take(range(step, step + 1), 1))
         examples = steps * feed.draws.batch_size
         return examples / (time.perf_counter() - started), 1000 * (time.process_time() - used) / examples
 

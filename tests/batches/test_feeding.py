@@ -42,6 +42,7 @@ def workers(dataset):
         yield started
 
 
+@contextlib.contextmanager
 def open_batches(dataset, way, config=LINEAR, overrides=SIZE):
     prepared = prepare(load_config(config, overrides | {"train.loading": way}), dataset)
     assert prepared.dataset is dataset
@@ -52,7 +53,8 @@ def open_batches(dataset, way, config=LINEAR, overrides=SIZE):
         program=SimpleNamespace(augmentations=()),
     )
     frozen = step.stage.freeze and prepared.method.cast(random_like(prepared.method.variable_shapes()))
-    return prepared.batches(step, STEPS, frozen)
+    with prepared.loader(step, frozen or None).batches(STEPS, way) as batches:
+        yield (batches.take(range(done, done + 1), 1) for done in STEPS)
 
 
 def read(*arguments):

@@ -84,8 +84,10 @@ def test_augmented_images_do_not_use_it(encoded):
         prepared = prepare(load_config("dense_gaze", DENSE | {"augment.probability": chance}), EXAMPLE_DATA)
         method, plan = prepared.method, prepared.schedule
         step = StageStep(method, plan, plan.stages()[0], select_devices(1), blank_summary((32, 32), 2))
-        with prepared.batches(step, range(1), method.cast(random_like(method.variable_shapes()))) as batches:
-            assert ("stored" in next(batches)) == (chance == 0)
+        with prepared.loader(step, method.cast(random_like(method.variable_shapes()))).batches(
+            range(1)
+        ) as batches:
+            assert ("stored" in batches.take(range(1), 1)) == (chance == 0)
 
 
 @pytest.mark.parametrize(

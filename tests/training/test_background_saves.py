@@ -1,3 +1,4 @@
+import dataclasses
 import errno
 import threading
 
@@ -18,10 +19,10 @@ from vcc_jax.training.train_step import State
 def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(tmp_path, monkeypatch):
     stepped_on, saved, save = threading.Event(), {}, CheckpointDir.save
 
-    def slow_save(slot, tree, notes):
+    def slow_save(slot, tree, notes, frozen):
         assert stepped_on.wait(120), "training waited for the disk"
         saved[slot.folder.name, notes.step] = tree
-        save(slot, tree, notes)
+        save(slot, tree, notes, frozen)
 
     keys = {"train.validate_every": 100, "train.checkpoint_every": 4}
     logger = {"train.loggers": lambda step, numbers: step == 5 and stepped_on.set()}
@@ -50,10 +51,10 @@ def test_a_callback_reads_the_checkpoint_of_its_own_validation(tmp_path):
 def test_a_best_checkpoint_that_fails_stops_the_run_where_resuming_makes_it_again(tmp_path, monkeypatch):
     keys, save = {"train.validate_every": 2}, CheckpointDir.save
 
-    def full_for_best(slot, tree, notes):
+    def full_for_best(slot, tree, notes, frozen):
         if slot.folder.name == "best":
             raise OSError(errno.ENOSPC, "No space left on device")
-        save(slot, tree, notes)
+        save(slot, tree, notes, frozen)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr(CheckpointDir, "save", full_for_best)
@@ -66,10 +67,54 @@ def test_a_best_checkpoint_that_fails_stops_the_run_where_resuming_makes_it_agai
     assert_same_training(*runs, 0)
 
 
-@pytest.mark.parametrize("on_cpu", [True, False])
-def test_a_state_that_is_not_finite_is_never_saved(tmp_path, monkeypatch, on_cpu):
-    monkeypatch.setattr(saving, "on_cpu", lambda: on_cpu)
+def test_a_state_that_is_not_finite_is_never_saved(tmp_path):
     state = State({"kernel": jax.numpy.array([1.0, np.inf])}, {"mean": np.zeros(2)}, ())
     with pytest.raises(TrainingError, match="not finite at step 3"):
         saving.Saver(Run(tmp_path), LOSS).save_latest(state, 3, RunningMeans())
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("minutes", "latest"), [(10, [6]), (1e-9, [1, 2, 3, 4, 5, 6])])
+def test_the_clock_decides_when_to_save_and_the_best_is_written_just_before(
+    tmp_path, monkeypatch, minutes, latest
+):
+    saves, save = [], CheckpointDir.save
+
+    def noting(folder, tree, notes, frozen):
+        saves.append((folder.folder.name, notes.step))
+        save(folder, tree, notes, frozen)
+
+    monkeypatch.setattr(CheckpointDir, "save", noting)
+    keys = {"train.checkpoint_every": None, "train.checkpoint_minutes": minutes, "train.validate_every": 1}
+    run = vcc_jax.train(LINEAR, data=EXAMPLE_DATA, out=tmp_path, overrides=keys | {"train.select": "loss"})
+    losses = [line["validation/loss"] for line in run.metrics()]
+    expected = []
+    for step in latest:
+        best = "best", 1 + int(np.argmin(losses[:step]))
+        expected += [("latest", step)] if best in expected else [best, ("latest", step)]
+    assert saves == expected
+
+
+def test_a_run_that_starts_again_keeps_no_best_of_its_first_start(tmp_path):
+    def stop(step, scores):
+        raise InterruptedError
+
+    keys = {"train.checkpoint_every": 100, "train.validate_every": 2, "train.select": "loss"}
+    whole = vcc_jax.train(LINEAR, data=EXAMPLE_DATA, out=tmp_path / "whole", overrides=keys)
+    with pytest.raises(InterruptedError):
+        vcc_jax.train(LINEAR, data=EXAMPLE_DATA, out=tmp_path / "run", overrides=keys, on_validation=stop)
+    # As if other pretrained weights had scored better than any that follow.
+    best = CheckpointDir(Run(tmp_path / "run").best)
+    old = best.read()
+    unbeaten = dataclasses.replace(old.notes, scores=dataclasses.replace(old.notes.scores, loss=0.0))
+    best.save(jax.tree.map(np.zeros_like, old.arrays), unbeaten)
+    vcc_jax.train(LINEAR, data=EXAMPLE_DATA, out=tmp_path / "run", overrides=keys)
+    assert best.read().notes.checksum == CheckpointDir(whole.best).read().notes.checksum
+
+
+def test_with_patience_the_loss_stands_in_for_an_undefined_score(tmp_path):
+    keys = {"metrics.never": vcc_jax.metric(lambda *_: np.nan), "train.select": "never", "train.patience": 1}
+    keys |= {"train.validate_every": 1, "train.learning_rate": 3.0, "train.steps": 20}
+    run = vcc_jax.train(LINEAR, data=EXAMPLE_DATA, out=tmp_path, overrides=keys)
+    losses = [line["validation/loss"] for line in run.metrics()]
+    assert run.early_stop() == len(losses) < 20 and CheckpointDir(run.best).step() == 1 + np.argmin(losses)

@@ -19,6 +19,6 @@ def test_a_term_is_at_most_12_frames_and_6_files_from_train(tmp_path):
 
     overrides = {"loss.probe": vcc_jax.term(probe), "train.steps": 1}
     vcc_jax.train(LINEAR, data=EXAMPLE_DATA, out=tmp_path, overrides=overrides)
-    (frames,) = paths
+    frames = max(paths, key=len)
     assert frames[0].name == "train" and len(frames) <= 12
     assert len({frame.filename for frame in frames}) <= 6

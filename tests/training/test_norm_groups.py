@@ -16,7 +16,7 @@ from vcc_jax.ops.normalisation import NormGroups, normalise
 from vcc_jax.ops.platform import tracing_for
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import select_devices
-from vcc_jax.training.packing.packs import make_pack
+from vcc_jax.training.packing.driver import make_pack
 
 GUIDED = Path(__file__).parents[1] / "support" / "guided.py"
 
@@ -62,7 +62,10 @@ def state_after_two_steps(config, devices, platform="cpu"):
             step.steps = range(2)
             pack = make_pack([step], [state], examples, True)
             pack.place([state])
-            results = [pack.advance({0: chosen.shard(examples)}, offset)[0].metrics for offset in range(2)]
+            results = [
+                pack.advance({0: chosen.shard(examples)}, range(offset, offset + 1))[0].metrics
+                for offset in range(2)
+            ]
             return jax.device_get((pack.state(0), results)), pack.compiled(examples).as_text()
 
 

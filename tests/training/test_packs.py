@@ -1,11 +1,14 @@
+import contextlib
 import logging
 import os
+import shutil
 import signal
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+from support.accelerator import as_accelerator
 from support.tiny import EXAMPLE_DATA, PRESET, TINY, assert_same_training, finish, start_vcc
 
 import vcc_jax
@@ -14,13 +17,14 @@ from vcc_jax.errors import TrainingError
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import CheckpointDir
+from vcc_jax.runtime.compilation import reusing_traces
 from vcc_jax.runtime.devices import select_devices
-from vcc_jax.training import saving
 from vcc_jax.training.packing import driver, packs
 from vcc_jax.training.packing.driver import PackKey
 from vcc_jax.training.trainer import RunSpec
 
 GUIDED = Path(__file__).parents[1] / "support" / "guided.py"
+BASE = load_config(GUIDED)  # Loaded once, since runs share a step only if they share the very same code.
 MIXES = [{"model.mix": 0.5}, {"model.mix": 2.0, "loss.sharp.weight": 0.3}, {"loss.sharp.power": 4.0}]
 # Of 56 parameters: the guide's 18, its map's 4, and the 4 biases that the hidden batch norm cancels.
 GUIDE = "46% of their parameters are common"
@@ -40,10 +44,8 @@ def alone(tmp_path_factory):
 
 
 @pytest.fixture(params=["loop", "vmap"])
-def form(request, monkeypatch):
-    if request.param == "vmap":
-        for module in (packs, saving):
-            monkeypatch.setattr(module, "on_cpu", lambda: False)
+def form(request):
+    return as_accelerator if request.param == "vmap" else contextlib.nullcontext
 
 
 @pytest.fixture
@@ -54,7 +56,7 @@ def pack(tmp_path, caplog):
     def run(variants, watchers=None):
         folders = [tmp_path / str(number) for number in range(len(variants))]
         specs = [
-            RunSpec(load_config(GUIDED, overrides), Run(folders[number]), (watchers or {}).get(number))
+            RunSpec(load_config(BASE, overrides), Run(folders[number]), (watchers or {}).get(number))
             for number, overrides in enumerate(variants)
         ]
         endings = dict(driver.train_many(specs, EXAMPLE_DATA))
@@ -81,7 +83,8 @@ def assert_as_alone(folder, lone):
     ids=["numbers", "seeds", "clipping", "schedules"],
 )
 def test_each_run_of_a_pack_equals_the_run_made_alone(form, pack, alone, caplog, variants, said):
-    folders, endings = pack(variants)
+    with form():
+        folders, endings = pack(variants)
     assert f"{len(variants)} trials train as a pack. They {said}" in caplog.text
     assert endings == [None] * len(variants)
     for folder, overrides in zip(folders, variants, strict=True):
@@ -93,7 +96,8 @@ def test_runs_that_diverge_or_are_stopped_harm_no_other_and_resume_alone(form, p
         raise InterruptedError
 
     variants = [{"loss.sharp.power": -1.0}, *MIXES[:2]]
-    folders, (diverged, stopped, finished) = pack(variants, {1: stop})
+    with form():
+        folders, (diverged, stopped, finished) = pack(variants, {1: stop})
     assert isinstance(diverged, TrainingError) and "loss/sharp is not finite" in str(diverged)
     assert isinstance(stopped, InterruptedError) and CheckpointDir(Run(folders[1]).latest).step() == 2
     assert finished is None
@@ -105,7 +109,7 @@ def test_runs_that_diverge_or_are_stopped_harm_no_other_and_resume_alone(form, p
 def test_a_pack_that_does_not_fit_is_cut_down(pack, alone, caplog, monkeypatch):
     needs, fit = [], packs.Pack.runs_that_fit
 
-    def with_room_for_two(self, examples, room):
+    def with_room_for_two(self, examples, room, data_bytes):
         needs.append(next(size for size in range(0, 10**8, 500) if fit(self, examples, size) >= 2))
         return fit(self, examples, needs[0])
 
@@ -184,3 +188,34 @@ def test_what_two_configs_have_in_common(overrides, shared):
     assert [ours == theirs for ours, theirs in zip(first, second, strict=True)] == [False] * (3 - shared) + [
         True
     ] * shared
+
+
+def test_a_smaller_pack_takes_the_program_of_a_larger_one(tmp_path, alone, caplog):
+    caplog.set_level(logging.INFO, "vcc_jax")
+    variants = [{"model.mix": mix} for mix in (0.5, 1.0, 2.0, 3.0, 4.0)]
+    specs = [RunSpec(load_config(BASE, one), Run(tmp_path / str(one["model.mix"]))) for one in variants]
+    with as_accelerator(), reusing_traces():
+        endings = [
+            error for group in (specs[:3], specs[3:]) for _, error in driver.train_many(group, EXAMPLE_DATA)
+        ]
+    assert endings == [None] * 5 and caplog.text.count("Compiling") == 2  # One step and one forward pass.
+    assert_as_alone(specs[4].run.path, alone(variants[4]))
+
+
+def test_runs_that_share_a_frozen_part_write_it_once_and_each_opens_alone(tmp_path, alone):
+    variants = [one | {"train.freeze": "net/guide"} for one in MIXES[:2]]
+    specs = [
+        RunSpec(load_config(BASE, one), Run(tmp_path / str(number)), frozen_store=tmp_path / "store")
+        for number, one in enumerate(variants)
+    ]
+    assert [error for _, error in driver.train_many(specs, EXAMPLE_DATA)] == [None, None]
+    files = [path for path in tmp_path.glob("*/checkpoints/*/*/frozen/**/*") if path.is_file()]
+    assert len(files) == 4 * len({path.stat().st_ino for path in files}) > 0
+    moved = shutil.copytree(specs[1].run, tmp_path / "elsewhere")
+    for folder in (tmp_path / "store", *(spec.run for spec in specs)):
+        shutil.rmtree(folder)
+    assert_as_alone(moved, alone(variants[1]))
+    for path in moved.glob("checkpoints/best/*/frozen/arrays/**/d/*"):
+        path.write_bytes(bytes(path.stat().st_size))
+    with pytest.raises(vcc_jax.UserError, match="damaged"):
+        CheckpointDir(Run(moved).best).read()

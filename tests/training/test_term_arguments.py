@@ -86,7 +86,10 @@ def validate(config, variables, count):
     with method.numerics():
         on_devices = devices.replicate(variables)
     outputs = list(scorer.each(on_devices, lambda row: jax.tree.map(lambda x: x[row], examples), CASES, 8))
-    means = scorer.means([output[TERM_SUMS] for output in outputs])
+    sums = jax.tree.map(
+        lambda *pairs: np.sum(pairs[:: scorer.size], 0), *(output[TERM_SUMS] for output in outputs)
+    )
+    means = {name: float(total / count) if count else None for name, (total, count) in sums.items()}
     return {"means": means, "logs": [output["log_probabilities"].tolist() for output in outputs]}
 
 

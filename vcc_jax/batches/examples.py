@@ -54,6 +54,10 @@ DeviceExamples: TypeAlias = ExampleOf[jax.Array]  # Stacked, on a device or unde
 Loader: TypeAlias = Callable[[int], Example]  # From a case's index in its data set to its example.
 
 
+def bytes_in(arrays: object) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
+
+
 def fixation_rows(longest: int) -> int:
     """The padded length of fixation lists. There are few such lengths, since each is a compilation."""
     next_power_of_two = 1 << (longest - 1).bit_length()

@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vcc_jax.batches.device_dataset import keep_on_devices
-from vcc_jax.batches.examples import DeviceExamples, Example, Loader, stack
+from vcc_jax.batches.examples import DeviceExamples, Example, Loader, bytes_in, stack
 from vcc_jax.batches.inputs import CaseExamples
 from vcc_jax.batches.pool import shared_pool
 from vcc_jax.batches.sampler import BatchIndices, BatchSampler, Slots, load_rows
@@ -27,6 +27,7 @@ MAX_THREADS = 16
 
 MAX_WORKERS = 32
 MEMORY_SHARE = 0.25  # Of a device's memory, for the examples that stay on it.
+MOST_STEPS, CALL_BYTES = 128, 2**29  # The limits on one call's steps, and on their batches on a device.
 AHEAD = 2**29  # The bytes of batches that the workers may send to a device before they are used.
 
 
@@ -92,6 +93,30 @@ def ways_to_try(machine: Machine, cases: int, draws: int, example_bytes: int) ->
     return ["device", on_host] if stays else [on_host]
 
 
+def takes_many_steps() -> bool:
+    """Whether a call may take several steps. A CPU gains nothing, and hosts would have to agree on each length."""
+    return not on_cpu() and jax.process_count() == 1
+
+
+def shapes_on_device(example: Example, layout: tuple[int, ...]) -> DeviceExamples:
+    """The shapes that a batch in `layout` has once it is sent, from one stacked example."""
+    with jax.enable_x64(False):
+        return jax.tree.map(
+            lambda row: jax.ShapeDtypeStruct(
+                (*layout, *row.shape[1:]), jax.dtypes.canonicalize_dtype(row.dtype)
+            ),
+            example,
+        )
+
+
+class Batches(NamedTuple):
+    """A run's training batches. They must be taken in order."""
+
+    # From a call's steps and its most steps to its batches. A most above 1 is the length of their second axis.
+    take: Callable[[range, int], DeviceExamples]
+    most_steps: int  # That one call may take.
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class DataLoader:
     """One run's training batches."""
@@ -103,25 +128,47 @@ class DataLoader:
     draws: BatchSampler
     mesh: Mesh  # This process's devices.
 
-    @contextlib.contextmanager
-    def batches(self, steps: range, way: str = "auto") -> Iterator[Iterator[DeviceExamples]]:
-        """A context with the batch of each step, on the devices. `way` is `train.loading`."""
+    def _plan(self, load: Loader, steps: range, way: str) -> tuple[Machine, Example, list[str]]:
+        """The machine, one stacked example, and the ways of loading to try."""
         machine, cases = Machine.of(self.mesh.devices.flat[0]), self.examples.dataset.indices("train")
+        example = stack([load(int(cases[0]))], self.examples.longest)
+        # Earlier steps count too, so that a resumed run takes the same way and the same program.
+        ways = ways_to_try(machine, len(cases), steps.stop * self.draws.batch_size, bytes_in(example))
+        return machine, example, ways if way == "auto" else [way]
+
+    def _steps_per_call(self, example: Example) -> int:
+        """The most steps of a call, for cases that stay on the devices."""
+        if not takes_many_steps():
+            return 1
+        return max(1, min(MOST_STEPS, CALL_BYTES // (bytes_in(example) * self.draws.slots[0].size)))
+
+    def expected(self, steps: range, way: str) -> tuple[DeviceExamples, int]:
+        """The shapes of a call's batches and its most steps, known before any case is sent. It ignores features."""
+        _, example, ways = self._plan(self.examples, steps, way)
+        most = self._steps_per_call(example) if "device" in ways else 1
+        devices, *layout = self.draws.slots.shape
+        example |= {"position": np.zeros(1, np.uint32), "valid": np.ones(1, bool)}
+        return shapes_on_device(example, (devices, most, *layout) if most > 1 else (devices, *layout)), most
+
+    @contextlib.contextmanager
+    def batches(self, steps: range, way: str = "auto") -> Iterator[Batches]:
+        """A context with the batches of `steps`, on the devices. `way` is `train.loading`."""
         relay = _Relay(self.examples)
         load = self.with_features(relay)
         if load is relay:
             load = self.examples
-        example = stack([load(int(cases[0]))], self.examples.longest)
-        size = sum(leaf.nbytes for leaf in jax.tree.leaves(example))
-        ways = (
-            ways_to_try(machine, len(cases), len(steps) * self.draws.batch_size, size)
-            if way == "auto"
-            else [way]
-        )
+        machine, example, ways = self._plan(load, steps, way)
+        size, cases = bytes_in(example), self.examples.dataset.indices("train")
 
         spare = machine.room - len(cases) * size if way == "auto" else math.inf
         if "device" in ways and (on_devices := keep_on_devices(self.examples, load, self.mesh, spare)):
-            yield (on_devices.gather(self.draws.at(step)) for step in steps)
+
+            def gather(steps: range, most: int) -> DeviceExamples:
+                return on_devices.gather(
+                    self.draws.at_each(steps, most) if most > 1 else self.draws.at(steps[0])
+                )
+
+            yield Batches(gather, self._steps_per_call(example))
             return
         with contextlib.ExitStack() as resources:
             read = functools.partial(
@@ -137,9 +184,9 @@ class DataLoader:
                     make = pool.remote(read)
                 else:  # Features are made by this process's devices, so the workers give only the examples.
                     relay.load = pool.remote(self.examples)
-            yield resources.enter_context(
-                prefetched(lambda step: self._send(make(self.draws.at(step))), steps, threads)
-            )
+            sent = prefetched(lambda step: self._send(make(self.draws.at(step))), steps, threads)
+            in_order = resources.enter_context(sent)
+            yield Batches(lambda _steps, _most: next(in_order), most_steps=1)
 
     def _send(self, examples: Example) -> DeviceExamples:
         with jax.enable_x64(False):  # As for the examples that stay on the devices.

@@ -38,6 +38,13 @@ class BatchSampler:
     batch_size: int
     seed: int
 
+    def at_each(self, steps: range, length: int) -> BatchIndices:
+        """The batches of `steps` along a second axis, which the last of them fills up to `length`."""
+        batches = [self.at(step) for step in steps]
+        batches += batches[-1:] * (length - len(steps))
+        cases, positions, valid, _ = zip(*batches, strict=True)
+        return BatchIndices(np.stack(cases, 1), np.stack(positions, 1), np.stack(valid, 1), self.seed)
+
     def at(self, step: int) -> BatchIndices:
         """The step's batch. Padding repeats its first example, so that it is finite wherever real ones are."""
         positions = step * self.batch_size + np.maximum(self.slots, 0).astype(np.int64)

@@ -9,6 +9,7 @@ from typing import NotRequired, TypedDict
 
 import jax
 
+from vcc_jax.batches.loader import MOST_STEPS
 from vcc_jax.benchmark.workload import Workload, seconds
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError
@@ -50,17 +51,26 @@ def _median_seconds(action: Callable[[], object], times: int) -> float:
 def _queued_step_seconds(workload: Workload, steps: int) -> float:
     """A warm step's time when each is queued while the one before it runs, as in training."""
     seconds(workload.train)
-    return seconds(lambda: [workload.train() for _ in range(steps)]) / steps
+    return seconds(lambda: [workload.train() for _ in range(steps)]) / (steps * workload.steps_per_call)
 
 
-def _data_wait_share(workload: Workload, data: TrainData, steps: int) -> float:
-    """The share of training time in which the next real batch was not ready."""
-    with data.batches(workload.step, range(steps + 1), workload.pack.state(0).variables) as batches:
-        previous = jax.block_until_ready(workload.train(next(batches)))  # Other shapes would compile here.
+def _data_wait_share(workload: Workload, data: TrainData, calls: int) -> float:
+    """The share of training time in which the next real batches were not ready."""
+    loader = data.loader(workload.step, workload.pack.state(0).variables)
+    with loader.batches(range(data.schedule.steps + (calls + 1) * MOST_STEPS), data.config.train.loading) as (
+        take,
+        most,
+    ):
+        if (most := min(most, workload.steps_per_call)) != workload.steps_per_call:
+            workload = Workload(data.config, workload.devices, data.method, steps_per_call=most)
+        previous = jax.block_until_ready(
+            workload.train(take(range(most), most))
+        )  # Other shapes would compile here.
         speed = Speedometer(data.config.train.batch_size)
-        for batch in speed.timed(batches):
-            previous, _ = workload.train(batch), jax.block_until_ready(previous)
-            speed.count_step()
+        for first in range(most, (calls + 1) * most, most):
+            batches = speed.wait_for(take, range(first, first + most), most)
+            previous, _ = workload.train(batches), jax.block_until_ready(previous)
+            speed.count(most)
         jax.block_until_ready(previous)
         return speed.rates()["data_wait_share"]
 
@@ -85,7 +95,7 @@ def measure_training(
         batch_size=config.train.batch_size,
         train_step_s=step,
         images_per_second=config.train.batch_size / step,
-        compile_s=max(0.0, first - step),
+        compile_s=max(0.0, first - step * workload.steps_per_call),
         peak_memory_gb=workload.peak_memory_gb(),
         data_wait_share=_data_wait_share(workload, prepared, steps) if prepared else None,
         flops_per_second=workload.flops() / step,
@@ -106,7 +116,7 @@ def bench(
     data: Path | None = None,
     profile: Path | None = None,
 ) -> Measurement:
-    """Times `steps` warm steps and predictions. With `data`, also the wait for real batches; `profile` gets a trace."""
+    """Times `steps` warm calls. With `data`, also the wait for real batches. `profile` gets a trace."""
     config = load_config(config, overrides)
     workload, result = measure_training(config, select_devices(devices), steps, data, profile)
     result["predict_s"] = _median_seconds(functools.partial(workload.predict, config.train.batch_size), steps)

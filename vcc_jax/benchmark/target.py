@@ -19,13 +19,13 @@ from vcc_jax.errors import UserError, choose
 from vcc_jax.files import local_path, write_atomically
 from vcc_jax.ops.platform import tracing_for
 from vcc_jax.resolution.loading import ConfigSource, load_config
-from vcc_jax.runtime.compilation import Signature
+from vcc_jax.runtime.compilation import Signature, compiler_options
 from vcc_jax.runtime.devices import Devices, total_bytes
 from vcc_jax.training.packing.driver import check_pack
-from vcc_jax.training.packing.packs import VmapPack
 from vcc_jax.training.packing.shared_subgraph import differing_args
+from vcc_jax.training.packing.vmap_pack import VmapPack
 from vcc_jax.training.preflight import check_config
-from vcc_jax.training.stage_step import fused_step
+from vcc_jax.training.stage_step import DeviceState
 
 log = logging.getLogger(__name__)
 
@@ -157,14 +157,14 @@ def lower_for(config: Config, devices: Devices, pack: int) -> jax.stages.Lowered
     with method.numerics(), tracing_for("cuda"):
         state = steps[0].fresh_state(method.variable_shapes())
         arguments = Signature.of((state, made_up_examples(method, slots), steps[0].args(0)))
-        state, examples, args = arguments.abstract_values()
+        state, examples, _ = arguments.abstract_values()
         if pack == 1:
-            fused, train_step = fused_step(steps[0].program, Signature.of(state))
-            return train_step.function.lower(
-                jax.eval_shape(fused.stack, jax.tree.leaves(state)), examples, args
+            alone = DeviceState(steps[0], Signature.of(state))
+            return alone.train_step.function.lower(
+                *Signature.of(alone.abstract_arguments(examples)).abstract_values()
             )
         differs = (True,) * len(jax.tree.leaves((state, examples))) + differing_args(steps)
-        return VmapPack(steps, arguments, differs).lower(examples)
+        return VmapPack(steps, arguments, differs, most=1).lower(examples)
 
 
 def bench_target(
@@ -185,7 +185,7 @@ def bench_target(
         f"Compiling {config.name} at batch {config.train.batch_size} for {len(absent.all)} x {gpu.name}."
     )
     started = time.perf_counter()
-    compiled = lower_for(config, absent, pack).compile()
+    compiled = lower_for(config, absent, pack).compile(compiler_options(absent.all, config.deterministic))
     seconds, text, memory = time.perf_counter() - started, compiled.as_text() or "", total_bytes(compiled)
     if out is not None:
         write_atomically(local_path(out) / "step.hlo", text)

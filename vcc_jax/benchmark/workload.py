@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from vcc_jax.batches.examples import DeviceExamples, Example, blank_summary
+from vcc_jax.batches.loader import takes_many_steps
 from vcc_jax.configuration.schema import Config
 from vcc_jax.ops.platform import tracing_for
 from vcc_jax.runtime.compilation import Signature
@@ -18,13 +19,15 @@ from vcc_jax.runtime.devices import Devices, total_bytes
 from vcc_jax.runtime.forward import Forward, with_folded
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.tasks.choice import task_type
-from vcc_jax.training.packing.packs import SequentialPack, make_pack
+from vcc_jax.training.packing.driver import make_pack
+from vcc_jax.training.packing.packs import SequentialPack
 from vcc_jax.training.preflight import check_stages
 from vcc_jax.training.schedule import Schedule
 from vcc_jax.training.stage_step import StageStep
 
 # Of the made-up data. Each case is a domain of its own, which sets the width of a domain network.
 CLASSES, CASES = 2, 1000
+_STEPS_PER_CALL = 32  # On an accelerator. Training takes up to 128.
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -55,14 +58,14 @@ def made_up_examples(method: Method, slots: Int[np.ndarray, "*layout"]) -> Examp
     return examples | {"valid": slots >= 0, "label": labels, "position": places.astype(np.uint32)}
 
 
-def first_step(config: Config, method: Method, devices: Devices) -> StageStep:
-    """The step of the method's first stage. It has one step left, which a benchmark repeats."""
+def first_step(config: Config, method: Method, devices: Devices, steps: int = 1) -> StageStep:
+    """The step of the method's first stage. It has the steps of one call left, which a benchmark repeats."""
     schedule = Schedule(config, CASES, first_steps=10**6)  # So long that every stage has steps.
     check_stages(schedule, method)
     with method.numerics():
         stats = blank_summary(method.canvas, method.model.classes)
         step = StageStep(method, schedule, schedule.stages()[0], devices, stats)
-    step.steps = range(1)
+    step.steps = range(steps)
     return step
 
 
@@ -75,16 +78,25 @@ class Workload:
         devices: Devices,
         method: Method | None = None,
         companions: Sequence[Config] = (),
+        steps_per_call: int | None = None,
     ) -> None:
         self.devices, self.method = devices, method or made_up_method(config)
-        self.step = first_step(config, self.method, devices)
-        self._batch = devices.shard(made_up_examples(self.method, self.step.slots))
-        steps = [self.step, *(first_step(other, made_up_method(other), devices) for other in companions)]
+        self.steps_per_call = most = steps_per_call or (_STEPS_PER_CALL if takes_many_steps() else 1)
+        self.step = first_step(config, self.method, devices, most)
+        slots = self.step.slots if most == 1 else np.stack([self.step.slots] * most, 1)
+        self._batch = devices.shard(made_up_examples(self.method, slots))
+        steps = [
+            self.step,
+            *(first_step(other, made_up_method(other), devices, most) for other in companions),
+        ]
         start = functools.cache(self.method.initial_variables)
         with self.method.numerics():
             states = [step.fresh_state(start(step.schedule.config.seed)) for step in steps]
             shares_batches = all(other.seed == config.seed for other in companions)
-            self.pack, self._lanes = make_pack(steps, states, self._batch, shares_batches), range(len(steps))
+            self.pack, self._lanes = (
+                make_pack(steps, states, self._batch, shares_batches, most),
+                range(len(steps)),
+            )
             self.pack.place(states)
         self._state_shapes = Signature.of(states[0])
         self._forward = Forward(
@@ -95,10 +107,10 @@ class Workload:
         )
 
     def train(self, batch: DeviceExamples | None = None) -> list[Float[Array, "..."]]:
-        """Queues one step of every run, and returns the losses."""
+        """Queues one call's steps of every run, and returns the losses."""
         with self.method.numerics():
             results = self.pack.advance(
-                dict.fromkeys(self._lanes, self._batch if batch is None else batch), 0
+                dict.fromkeys(self._lanes, self._batch if batch is None else batch), self.step.steps
             )
         return [result.metrics["loss"] for result in results.values()]
 
@@ -116,7 +128,8 @@ class Workload:
         """The operations of one training step with plain convolutions, over all devices, as XLA counts them."""
         with self.method.numerics(), tracing_for("cuda"):
             step = self.devices.pmap(self.step.program.train_step)
-            lowered = step.lower(self._state_shapes.abstract_values(), self._batch, self.step.args(0))
+            examples = made_up_examples(self.method, self.step.slots)
+            lowered = step.lower(self._state_shapes.abstract_values(), examples, self.step.args(0))
         cost = lowered.cost_analysis() or lowered.compile().cost_analysis()
         assert cost is not None, "XLA counts the operations of a compiled program"
         microbatches = self.step.slots.shape[1]  # XLA counts the body of their loop once.

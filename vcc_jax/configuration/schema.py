@@ -303,8 +303,9 @@ class TrainConfig:
         default="auto", metadata=_INCIDENTAL
     )
     log_every: Count = field(default=10, metadata=_INCIDENTAL)  # In steps, as are the next two.
-    checkpoint_every: Count = field(default=200, metadata=_INCIDENTAL)
+    checkpoint_every: OptionalCount = field(default=None, metadata=_INCIDENTAL)  # None goes by the clock.
     validate_every: OptionalCount = field(default=None, metadata=_MODEL)  # None is each epoch.
+    checkpoint_minutes: Positive = field(default=10, metadata=_INCIDENTAL)
 
 
 @dataclass(frozen=True)
@@ -320,6 +321,7 @@ class Config:
     matmul_precision: Annotated[str, one_of("auto", "highest", "high", "default")] = field(
         default="auto", metadata=_PREDICTION
     )
+    deterministic: bool = field(default=False, metadata={"role": Role.INCIDENTAL | Role.PREDICTION})
     remat: bool = field(default=False, metadata=_INCIDENTAL)
     pretrained: str | None = "imagenet"
     data: DataConfig = field(default=DataConfig(), metadata=_PREDICTION)

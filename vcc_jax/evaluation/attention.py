@@ -23,7 +23,7 @@ Region: TypeAlias = Bool[np.ndarray, "h w"]
 Pixels: TypeAlias = Float[np.ndarray, " pixels"]
 
 _EPSILON = np.finfo(float).eps
-_ROUNDING = 1e-6  # A flat float32 map varies by about this share of its level after resizing.
+FLAT = 1e-6  # A flat float32 map varies by about this share of its level after resizing.
 
 
 def attention_scores(
@@ -48,13 +48,6 @@ def attention_scores(
         scores["sim"] = float(np.minimum(p, q).sum())
         scores["cc"] = _correlation(ours, theirs)
     return scores
-
-
-def attention_cc(predicted: Map, gaze: Map, inside: Region) -> float:
-    """The CC of `attention_scores` alone."""
-    inside = np.asarray(inside, bool)
-    ours, theirs = _pixels(predicted, inside), _pixels(gaze, inside)
-    return np.nan if ours is None or theirs is None else _correlation(ours, theirs)
 
 
 def _correlation(ours: Pixels, theirs: Pixels) -> float:
@@ -115,7 +108,7 @@ def _pixels(image: Map, inside: Region) -> Pixels | None:
 
 
 def _is_flat(values: Pixels) -> bool:
-    return bool(np.ptp(values) <= _ROUNDING * np.abs(values).max())
+    return bool(np.ptp(values) <= FLAT * np.abs(values).max())
 
 
 def _standardised(values: Pixels) -> Pixels:

@@ -1,5 +1,6 @@
 """Checkpoints of host arrays, so that they open on any number and kind of device. Each has a checksum."""
 
+import contextlib
 import dataclasses
 import errno
 import hashlib
@@ -20,6 +21,7 @@ from etils.epath import gpath
 
 from vcc_jax.errors import UserError, is_full_disk, machine_fault
 from vcc_jax.files import flush_to_disk
+from vcc_jax.hashing import sha256
 from vcc_jax.runs.formats import Stored
 from vcc_jax.runs.run import newest_in, notes_of, read_newest, read_notes, sealed
 from vcc_jax.runtime.devices import Tree
@@ -146,7 +148,7 @@ def _checkpointer() -> ocp.Checkpointer:
         active_processes={jax.process_index()},
         barrier_sync_key_prefix="vcc",
     )
-    arrays = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    arrays = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, use_compression=False)
     notes = ocp.JsonCheckpointHandler(multiprocessing_options=alone)
     handler = ocp.CompositeCheckpointHandler(
         arrays=arrays,
@@ -188,10 +190,12 @@ def _restore(folder: Path) -> dict[str, np.ndarray]:
     return {name: np.asarray(array) for name, array in arrays.items()}
 
 
+_FROZEN = "frozen"  # In a sweep's checkpoint, the folder of the parameters that do not train.
 _UNCHECKED = "unchecked"  # A new checkpoint's name until it has been read back.
 
 
-def _named(tree: object) -> dict[str, np.ndarray]:
+def named_arrays(tree: object) -> dict[str, np.ndarray]:
+    """The leaves by their dotted paths. A dict of that form stays as it is."""
     leaves = jax.tree.leaves_with_path(tree)
     return {
         jax.tree_util.keystr(path, simple=True, separator=".").replace("/", "."): leaf
@@ -215,7 +219,7 @@ class Checkpoint:
 
     def shaped_like(self, like: Tree) -> Tree:
         """A tree shaped like `like`, in the dtypes that were saved."""
-        wanted = _named(like)
+        wanted = named_arrays(like)
         for name, leaf in wanted.items():
             found = self.arrays[name].shape if name in self.arrays else "nothing"
             if found != leaf.shape:
@@ -228,22 +232,62 @@ class Checkpoint:
 def _read_checkpoint(path: Path) -> Checkpoint:
     notes, arrays = CheckpointMetadata.from_stored(notes_of(path)), read_arrays(path)
     checksum = _checksum(arrays)
+    if (path / _FROZEN).is_dir():
+        frozen = read_arrays(path / _FROZEN)
+        arrays, checksum = arrays | frozen, sha256(checksum, _checksum(frozen))
     if notes.checksum not in (None, checksum):
         raise ValueError("its weights do not match their checksum")
     return Checkpoint(path, dataclasses.replace(notes, checksum=checksum), arrays)
 
 
-def _write_and_check(path: Path, arrays: dict[str, np.ndarray], notes: CheckpointMetadata) -> None:
-    stored = dataclasses.replace(notes, checksum=_checksum(arrays)).to_stored()
-    write(path, arrays, sealed(stored))
+def _write_and_check(path: Path, arrays: dict[str, np.ndarray], notes: Stored) -> None:
+    write(path, arrays, sealed(notes))
     flush_to_disk(*path.rglob("*"), path)
     try:
-        _read_checkpoint(path)
+        notes_of(path)
+        _require_equal(read_arrays(path), arrays)
     except Exception as error:
         if machine_fault(error):
             raise
         message = "The new checkpoint did not read back as it was written, so any earlier one is kept"
         raise OSError(errno.EIO, message, str(path.parent)) from error
+
+
+def _require_equal(found: Mapping[str, np.ndarray], written: Mapping[str, np.ndarray]) -> None:
+    if found.keys() != written.keys() or not all(
+        np.array_equal(found[name], written[name], equal_nan=True) for name in found
+    ):
+        raise ValueError("other arrays were read")
+
+
+class FrozenArrays:
+    """Parameters that do not train. A sweep writes them once below `store`, and its checkpoints get hard links."""
+
+    def __init__(self, arrays: dict[str, np.ndarray], store: Path) -> None:
+        self.arrays, self.store, self.checksum = arrays, store, _checksum(arrays)
+        self._folder, self._is_written, self._lock = store / self.checksum, False, threading.Lock()
+
+    def link_into(self, checkpoint: Path) -> None:
+        with self._lock:
+            if not self._is_written:
+                self._write()
+                self._is_written = True
+        try:
+            shutil.copytree(self._folder, checkpoint / _FROZEN, copy_function=os.link)
+        except OSError:  # Some disks have no hard links.
+            shutil.rmtree(checkpoint / _FROZEN, ignore_errors=True)
+            _write_and_check(checkpoint / _FROZEN, self.arrays, {})
+
+    def _write(self) -> None:
+        with contextlib.suppress(Exception):  # Orbax wraps its storage errors in plain Exceptions.
+            return _require_equal(read_arrays(self._folder), self.arrays)
+        self._folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._folder.parent) as scratch:
+            _write_and_check(Path(scratch, "new"), self.arrays, {})
+            with contextlib.suppress(OSError):
+                self._folder.rename(Path(scratch, "damaged"))
+            with contextlib.suppress(OSError):  # Another worker may have been quicker.
+                Path(scratch, "new").rename(self._folder)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -277,14 +321,20 @@ class CheckpointDir:
     def restore(self, like: Tree) -> Tree:
         return self.read().shaped_like(like)
 
-    def save(self, tree: object, notes: CheckpointMetadata) -> None:
-        arrays = {name: np.asarray(leaf) for name, leaf in _named(tree).items()}
+    def save(self, tree: object, notes: CheckpointMetadata, frozen: FrozenArrays | None = None) -> None:
+        """Replaces the checkpoint by the arrays of `tree` and those of `frozen`."""
+        arrays = {name: np.asarray(leaf) for name, leaf in named_arrays(tree).items()}
+        checksum = sha256(_checksum(arrays), frozen.checksum) if frozen else _checksum(arrays)
         old = newest_in(self.folder)
         new = self.folder / str(int(old.name) + 1 if old else 1)
         self.folder.mkdir(parents=True, exist_ok=True)
         self._delete_all_but(old)  # A killed process may have left a half-written one.
         try:
-            _write_and_check(self.folder / _UNCHECKED, arrays, notes)
+            _write_and_check(
+                self.folder / _UNCHECKED, arrays, dataclasses.replace(notes, checksum=checksum).to_stored()
+            )
+            if frozen:
+                frozen.link_into(self.folder / _UNCHECKED)
             (self.folder / _UNCHECKED).rename(new)
             flush_to_disk(self.folder)
         except Exception as error:

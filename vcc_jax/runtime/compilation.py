@@ -9,18 +9,33 @@ import contextvars
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Hashable, Iterator
+import os
+import re
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 
 import jax
 import numpy as np
 
+from vcc_jax.errors import UserError
 from vcc_jax.runtime.compilation_cache import trim_cache
 
 log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_GPU_OPTIONS = {
+    # Triton's matmuls add two thirds to the compiling, gain 5% at most, and crash the compiler on some packs.
+    "xla_gpu_enable_triton_gemm": False,
+    # With the convolutions in it, a whole step is one CUDA graph.
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION",
+    "xla_gpu_graph_min_graph_size": 1,
+}
+_DETERMINISTIC = "xla_gpu_exclude_nondeterministic_ops"
+_COMPILERS = threading.Semaphore(4)  # More would disturb each other's tuning on a GPU.
 
 _MOST_TRACES = 64  # A sweep over many shapes must not hold all their programs.
 _TRACES: contextvars.ContextVar[dict[Hashable, Any] | None] = contextvars.ContextVar("traces", default=None)
@@ -69,25 +84,54 @@ class Signature(NamedTuple):
         return self.structure.unflatten(jax.ShapeDtypeStruct(*leaf) for leaf in self.leaves)
 
 
+def compiler_options(devices: Sequence[jax.Device], deterministic: bool) -> dict[str, Any]:
+    """XLA's options for our own programs on these devices, less any that the user has set in XLA_FLAGS."""
+    if devices[0].platform != "gpu":
+        return {}
+    options = _GPU_OPTIONS | ({_DETERMINISTIC: True} if deterministic else {})
+    flags = re.findall(r"--(?:no)?(\w+)", os.environ.get("XLA_FLAGS", ""))
+    if jax.process_count() > 1 and deterministic and _DETERMINISTIC not in flags:
+        raise UserError(f"On several hosts, deterministic=true also needs XLA_FLAGS=--{_DETERMINISTIC}=true.")
+    return {name: value for name, value in options.items() if name not in flags}
+
+
 @dataclasses.dataclass
 class Executable:
-    """A pmapped function that is compiled ahead of its call, because pmap itself takes no compiler options."""
+    """A pmapped function that is compiled ahead of its call: with options, and beside other work."""
 
     function: jax.stages.Wrapped
     purpose: str  # For the log, such as "the training step".
-    compiler_options: dict[str, str | bool] | None = None
+    compiler_options: dict[str, Any]
 
     def __post_init__(self) -> None:
-        self._by_signature: dict[Signature, jax.stages.Compiled] = {}
+        self._by_signature: dict[Signature, Future[Any]] = {}
 
     def __call__(self, *arguments: object) -> Any:
-        # Across hosts, pmap cannot be compiled ahead.
-        return (self.function if jax.process_count() > 1 else self.compiled(*arguments))(*arguments)
+        return self.compile_ahead(*arguments).result()(*arguments)
 
     def compiled(self, *arguments: object) -> jax.stages.Compiled:
+        return self.compile_ahead(*arguments).result()
+
+    def compile_ahead(self, *arguments: object) -> Future[Any]:
+        """Traces for arguments of these shapes, and leaves the compiling to a thread."""
         signature = Signature.of(arguments)
         if signature not in self._by_signature:
-            log.info(f"Compiling {self.purpose}, or loading it from the cache.")
-            self._by_signature[signature] = self.function.lower(*arguments).compile(self.compiler_options)
-            trim_cache()
+            compiling: Future[Any] = Future()
+            if jax.process_count() > 1:  # There pmap cannot be compiled ahead, and does it at its first call.
+                compiling.set_result(self.function)
+            else:
+                log.info(f"Compiling {self.purpose}, or loading it from the cache.")
+                lowered = self.function.lower(*arguments)
+                # Unlike a pool's threads, a daemon does not make Ctrl-C wait for the compiler.
+                threading.Thread(target=self._compile, args=(lowered, compiling), daemon=True).start()
+            self._by_signature[signature] = compiling
         return self._by_signature[signature]
+
+    def _compile(self, lowered: jax.stages.Lowered, compiling: Future[Any]) -> None:
+        try:
+            with _COMPILERS:
+                compiled = lowered.compile(self.compiler_options or None)
+            trim_cache()
+            compiling.set_result(compiled)
+        except Exception as error:
+            compiling.set_exception(error)

@@ -46,10 +46,6 @@ def trim_after_compiling() -> None:
 _USABLE_SHARE = 0.8  # The rest is for batches, validation and the allocator's gaps.
 
 
-def bytes_in(arrays: object) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
-
-
 def scratch_bytes(compiled: jax.stages.Compiled) -> int:
     """What a call needs on one device beyond its arguments."""
     found = compiled.memory_analysis()
@@ -122,6 +118,14 @@ class Devices:
     def replicate(self, tree: Tree) -> Tree:
         """A copy on every local device. It never aliases its source, so it may be donated."""
         return jax.device_put(tree, self._sharding(PartitionSpec()), may_alias=False)
+
+    def placed(self, tree: Tree) -> Tree:
+        """The arrays on every local device. Only those that are still on the host are sent, in one call."""
+        leaves, structure = jax.tree.flatten(tree)
+        sent = self.replicate(
+            {place: leaf for place, leaf in enumerate(leaves) if not isinstance(leaf, jax.Array)}
+        )
+        return jax.tree.unflatten(structure, [sent.get(place, leaf) for place, leaf in enumerate(leaves)])
 
     def shard(self, examples: Example) -> DeviceExamples:
         """Sends row i of each array to local device i."""

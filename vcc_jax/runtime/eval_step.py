@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, TypeAlias, cast
+from typing import Literal, Self, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,15 @@ class EvalStep:
     scope: Scope
     devices: int
     size: int  # Of a batch over all devices, without the padding that lets them share it evenly.
+
+    @classmethod
+    def of(
+        cls, terms: Terms, scope: Scope, devices: Devices, size: int
+    ) -> tuple[Self, dict[str, TracedOptions]]:
+        """The step, and the options that a call takes."""
+        fixed, options = terms.split_traced()
+        key = compilation_key(fixed, [term.function for term in fixed.all])
+        return cls(fixed, key, scope, len(devices.all), size), options
 
     def __call__(
         self,
@@ -88,6 +97,11 @@ class EvalStep:
             _warn_left_out(term.key, str(error))
 
 
+def held_out(example: Example, position: int) -> Example:
+    """An example as `EvalStep` takes it. Domains are those of the training split, so no other case has one."""
+    return example | {"position": np.array(position, np.uint32), "domain": np.array(-1, np.int32)}
+
+
 class TermScorer:
     """Runs `EvalStep` over examples. Batches have `size` examples on any devices, since a term may compare them."""
 
@@ -101,9 +115,7 @@ class TermScorer:
         scope: Scope = "batch",
         names: Sequence[str] = (),
     ) -> None:
-        fixed, options = terms.split_traced()
-        key = compilation_key(fixed, [term.function for term in fixed.all])
-        step = EvalStep(fixed, key, scope, len(devices.all), size)
+        step, options = EvalStep.of(terms, scope, devices, size)
         self.size, self._padded_size = size, math.ceil(size / step.devices) * step.devices
         self._forward = Forward(method, devices, summary, step, (*names, TERM_SUMS), (options,))
 
@@ -115,18 +127,9 @@ class TermScorer:
         def load_slot(slot: int) -> Example:
             batch, place = divmod(slot, self._padded_size)
             row = batch * self.size + (place if place < self.size else 0)
-            # Domains are those of the training split, so no other case has one.
-            return load(row) | {"position": np.array(row, np.uint32), "domain": np.array(-1, np.int32)}
+            return held_out(load(row), row)
 
         full_batches, rest = divmod(count, self.size)
         slots = full_batches * self._padded_size + rest
         padded = self._forward.each(variables, load_slot, slots, self._padded_size, longest)
         return (outputs for slot, outputs in enumerate(padded) if slot % self._padded_size < self.size)
-
-    def means(self, sums: Sequence[dict[str, Float[np.ndarray, " 2"]]]) -> dict[str, float | None]:
-        """Each term's mean over the batches whose examples have these `TERM_SUMS`. None if it is undefined."""
-        means = {}
-        for name in sums[0]:
-            total, count = np.sum([batch[name] for batch in sums[:: self.size]], axis=0, dtype=float)
-            means[name] = float(total / count) if count and np.isfinite([total, count]).all() else None
-        return means

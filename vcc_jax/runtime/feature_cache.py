@@ -159,7 +159,9 @@ class _WithFeatures:
             column: Tensor(shape=part.shapes[name], dtype=dtype.type, encoding="bytes")
             for name, column in self._columns.items()
         }
+        # Runs whose loaders have the same recipe share one copy of the features on a device.
         recipe = part.digests, sha256(*self._weights)
+        self.recipe = repr(recipe)
         contents = {str(index): sha256(self._pixels(index)) for index in indices}
         rows = cached_rows(RowKind("features", FeaturesDict(tensors)), recipe, contents, self._encode)
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from vcc_jax.batches.batch import DatasetStats, Outputs
 from vcc_jax.batches.examples import DeviceExamples, Example
+from vcc_jax.batches.loader import ordered_batches
 from vcc_jax.layers.basic import FOLDED
-from vcc_jax.runtime.compilation import Executable, traced_once
+from vcc_jax.runtime.compilation import Executable, compiler_options, traced_once
 from vcc_jax.runtime.devices import AXIS, Devices
 from vcc_jax.runtime.method import Collection, Method, Variables
 from vcc_jax.tasks.task import Task
@@ -25,7 +26,7 @@ HostOutputs = dict[str, Any]  # Arrays, but for "heads" and "patch_weights", whi
 Compute = Callable[..., Outputs]
 
 
-class _ForwardArgs(NamedTuple):
+class ForwardArgs(NamedTuple):
     model: dict[str, float]  # The model's traced fields.
     summary: DatasetStats | None
     further: tuple[object, ...]  # For `compute`.
@@ -37,13 +38,18 @@ def select_outputs(outputs: Mapping[str, object], names: Sequence[str]) -> dict[
 
 
 @traced_once
-def _compiled(method: Method, devices: Devices, compute: Compute, names: tuple[str, ...]) -> Executable:
-    def forward(variables: Variables, examples: DeviceExamples, args: _ForwardArgs) -> dict[str, object]:
+def _compiled(
+    method: Method, devices: Devices, compute: Compute, names: tuple[str, ...]
+) -> tuple[Callable[..., object], Executable]:
+    """The forward pass as one device runs it, and compiled for all."""
+
+    def forward(variables: Variables, examples: DeviceExamples, args: ForwardArgs) -> dict[str, object]:
         outputs = compute(method.with_model(**args.model), variables, examples, args.summary, *args.further)
         kept = select_outputs({**outputs, **select_outputs(examples, BAG_FIELDS)}, names)
         return jax.lax.all_gather(kept, AXIS, tiled=True) if len(devices.all) > 1 else kept
 
-    return Executable(devices.pmap(forward), "the forward pass")
+    options = compiler_options(devices.all, method.deterministic)
+    return forward, Executable(devices.pmap(forward), "the forward pass", options)
 
 
 @traced_once
@@ -54,7 +60,7 @@ def _folding(method: Method, devices: Devices) -> Executable:
 
     # Not `devices.pmap`: JAX mixes up its `in_axes` if the three arguments hold three arrays in all.
     mapped = jax.pmap(fold, in_axes=(0, None), out_axes=None, devices=devices.all)
-    return Executable(mapped, "the folding of weights")
+    return Executable(mapped, "the folding of weights", compiler_options(devices.all, method.deterministic))
 
 
 def with_folded(method: Method, devices: Devices, variables: Variables) -> Variables:
@@ -107,9 +113,9 @@ class Forward:
     ) -> None:
         self.method, self.devices = method, devices
         static, numbers = method.split_traced()
-        self.function = _compiled(static, devices, compute, tuple(names))
+        self.on_one_device, self.function = _compiled(static, devices, compute, tuple(names))
         with method.numerics():
-            self.args = devices.replicate(method.cast(_ForwardArgs(numbers, summary, arguments)))
+            self.args = devices.replicate(method.cast(ForwardArgs(numbers, summary, arguments)))
 
     def __call__(self, variables: Variables, examples: DeviceExamples) -> Outputs:
         """One sharded batch."""
@@ -125,8 +131,6 @@ class Forward:
         longest: int | None = None,
     ) -> Iterator[HostOutputs]:
         """The outputs of `load(0)` to `load(count - 1)`, one by one, on the host. Probabilities are float64."""
-        from vcc_jax.batches.loader import ordered_batches  # Benchmarks use this class without Grain.
-
         size = math.ceil(batch_size / len(self.devices.all)) * len(self.devices.all)
         slots = self.devices.slots(size)[:, 0]
         stream = ordered_batches(load, count, slots, self.devices.shard, batch_size=size, longest=longest)

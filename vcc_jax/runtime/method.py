@@ -43,6 +43,7 @@ class Method:
     precision: str
     matmul_precision: str
     task: type[Task] = SingleLabel
+    deterministic: bool = False
 
     @classmethod
     def from_config(
@@ -61,6 +62,7 @@ class Method:
             precision=config.precision,
             matmul_precision="high" if config.matmul_precision == "auto" else config.matmul_precision,
             task=task,
+            deterministic=config.deterministic,
         )
 
     @property

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+import shutil
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
@@ -43,6 +44,7 @@ def finalize(job: Job) -> None:
     plan, folder = job.open()
     if any(row["state"] not in ENDED for row in folder.write_table()):
         return
+    shutil.rmtree(folder.frozen_store, ignore_errors=True)
     best_settings = BestSettings(folder)
     for trials in plan.settings():
         best_settings.consider(trials)

@@ -196,6 +196,7 @@ class Folder:
         self.results_files = self.results_file, self.results_table_file, self.page_file
         self.runs, self.states, self.claims = self.path / "runs", self.path / "states", self.path / "claims"
         self.plots, self.logs = self.path / "plots", self.path / "logs"
+        self.frozen_store = self.path / ".frozen"  # Checkpoints hold hard links to its files.
 
     @functools.cached_property
     def record(self) -> SweepRecord:

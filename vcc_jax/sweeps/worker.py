@@ -259,7 +259,13 @@ class Worker:
             if proposal and not is_last and proposal.should_prune(self._curve(run)):
                 raise _Pruned
 
-        return RunSpec(self.plan.config(trial), run, prune if proposal else None)
+        return RunSpec(
+            self.plan.config(trial),
+            run,
+            prune if proposal else None,
+            can_be_lengthened=False,
+            frozen_store=self.folder.frozen_store,
+        )
 
     def _curve(self, run: Run) -> list[float]:
         """The signed score of each validation in a run's log."""

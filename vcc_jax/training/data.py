@@ -1,20 +1,19 @@
 """`TrainData`: a config together with its data, and the order in which training draws the cases."""
 
-import contextlib
 import copy
 import dataclasses
 import functools
 import inspect
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
-from vcc_jax.batches.examples import DeviceExamples, Loader
+from vcc_jax.batches.examples import Loader
 from vcc_jax.batches.inputs import CaseExamples, number_domains
 from vcc_jax.batches.loader import DataLoader
 from vcc_jax.batches.sampler import BatchSampler
@@ -43,11 +42,12 @@ _EPOCH, _SUBSET = 1, 2
 
 def shuffle(labels: Labels, seed: int, epoch: int) -> list[int]:
     """Every case once."""
-    import grain  # It is slow to import, and `bench` needs no data library.
+    from grain.experimental import (
+        index_shuffle,  # Grain is slow to import, and `bench` needs no data library.
+    )
 
-    count = len(labels)
-    endless = grain.MapDataset.range(count).shuffle(seed).repeat()
-    return [endless[position] for position in range(epoch * count, (epoch + 1) * count)]
+    last = len(labels) - 1
+    return [index_shuffle(place, last, (seed + epoch) % 2**32, rounds=4) for place in range(last + 1)]
 
 
 def _classes_of(labels: Labels) -> list[Places]:
@@ -224,23 +224,16 @@ class TrainData:
         load = examples or self.examples
         return with_features(load, cases, method, variables, stage.freeze, training=split == "train")
 
-    def batches(
-        self, step: StageStep, steps: range, variables: Variables
-    ) -> contextlib.AbstractContextManager[Iterator[DeviceExamples]]:
-        """The training batches of `steps`, on the devices and laid out as `step` takes them.
-
-        Runs whose batches are open at the same time share the devices' copy of the data, and the worker processes
-        if they have the same `dataset` object.
-        """
+    def loader(self, step: StageStep, variables: Variables | None = None) -> DataLoader:
+        """The loader of a stage's training batches. With the `variables` of frozen parts, it adds their features."""
 
         def add_features(examples: Loader) -> Loader:
-            is_augmented = bool(step.program.augmentations)
-            return examples if is_augmented else self.with_features("train", step.stage, variables, examples)
+            if variables is None or step.program.augmentations:
+                return examples
+            return self.with_features("train", step.stage, variables, examples)
 
-        train = self.config.train
-        draws = BatchSampler(self.order, step.slots, train.batch_size, self.config.seed)
-        feed = DataLoader(self.dataset, self.examples, add_features, draws, step.devices.local_mesh)
-        return feed.batches(steps, train.loading)
+        draws = BatchSampler(self.order, step.slots, self.config.train.batch_size, self.config.seed)
+        return DataLoader(self.dataset, self.examples, add_features, draws, step.devices.local_mesh)
 
 
 def prepare(config: Config, data: Data) -> TrainData:

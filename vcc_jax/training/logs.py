@@ -1,10 +1,11 @@
 """What a run reports: its steps' metrics in metrics.jsonl and the loggers, and the progress bar."""
 
+import collections
 import json
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self, TypeVar
 
 import jax
@@ -36,20 +37,27 @@ class StepMetrics:
 
     def __init__(self, unlogged: RunningMeans) -> None:
         self.unlogged = unlogged
-        self._queued: dict[int, StepReport] = {}
+        self._queued: list[tuple[range, StepReport]] = []
+        self._fetched: collections.deque[tuple[int, dict[str, float]]] = collections.deque()
 
-    def queue(self, step: int, report: StepReport) -> None:
-        self._queued[step] = report
+    def queue(self, steps: range, report: StepReport) -> None:
+        self._queued.append((steps, report))
 
-    def fetch(self) -> None:
-        """Adds the queued steps to `unlogged`. All their metrics must be finite."""
-        fetched = jax.device_get([report.metrics for report in self._queued.values()])
-        for (step, report), found in zip(self._queued.items(), fetched, strict=True):
-            metrics = {name: float(value[report.lane]) for name, value in found.items()}
+    def fetch(self, until: int) -> None:
+        """Adds the steps up to the run's `until`th to `unlogged`. All their metrics must be finite."""
+        for steps, report in jax.device_get(self._queued):
+            columns = {
+                name: values[..., *report.lane].reshape(-1).tolist()
+                for name, values in report.metrics.items()
+            }
+            for row, done in enumerate(steps):
+                self._fetched.append((done + 1, {name: column[row] for name, column in columns.items()}))
+        self._queued.clear()
+        while self._fetched and self._fetched[0][0] <= until:
+            step, metrics = self._fetched.popleft()
             if name := _first_non_finite(metrics):
                 raise TrainingError(f"{name} is not finite ({metrics[name]}) at step {step}.")
             self.unlogged.add(metrics)
-        self._queued.clear()
 
 
 class Logs:
@@ -92,6 +100,7 @@ class Logs:
 
 Loaded = TypeVar("Loaded")
 
+CALL_S = 2  # The time that one call of the step may take, since signals wait for its end.
 LINE_EVERY_S = 20  # Where stderr is a file, a line now and then stands in for the bar.
 
 
@@ -99,27 +108,26 @@ class Speedometer:
     """Counts the steps, and the time spent waiting for batches, since it was last restarted."""
 
     def __init__(self, batch_size: int) -> None:
-        self._batch_size = batch_size
+        self.batch_size = batch_size
         self.restart()
 
     def restart(self) -> None:
         self._since, self._waited, self._steps = time.perf_counter(), 0.0, 0
 
-    def count_step(self) -> None:
-        self._steps += 1
+    def count(self, steps: int) -> None:
+        self._steps += steps
 
-    def timed(self, batches: Iterator[Loaded]) -> Iterator[Loaded]:
+    def wait_for(self, load: Callable[..., Loaded], *arguments: object) -> Loaded:
         asked = time.perf_counter()
-        for batch in batches:
-            self._waited += time.perf_counter() - asked
-            yield batch
-            asked = time.perf_counter()
+        batches = load(*arguments)
+        self._waited += time.perf_counter() - asked
+        return batches
 
     def rates(self) -> dict[str, float]:
         """Call it once the queued steps have finished."""
         if not self._steps:
             return {}
-        seconds, images = time.perf_counter() - self._since, self._steps * self._batch_size
+        seconds, images = time.perf_counter() - self._since, self._steps * self.batch_size
         return {"images_per_second": images / seconds, "data_wait_share": self._waited / seconds}
 
 
@@ -136,6 +144,7 @@ class Progress:
         self._rates: dict[str, float] | None = (
             None  # Measured as a pause begins, and kept for all runs of a pack.
         )
+        self._steps_per_second = 0.0
         self._shown: dict[str, str] = {}
         self._started = self._last_line = time.perf_counter()
 
@@ -146,8 +155,14 @@ class Progress:
         if self._bar is not None:
             self._bar.close()
 
-    def advance(self, report: StepReport) -> None:
-        """Counts a step that was just queued."""
+    def steps_for_call(self, most: int) -> int:
+        """How many steps the next call may take, up to `most`. Until a step has been timed, that is one."""
+        if most > 1 and (rates := self.rates()):
+            self._steps_per_second = rates["images_per_second"] / self.speed.batch_size
+        return max(1, min(most, int(CALL_S * self._steps_per_second)))
+
+    def advance(self, report: StepReport, steps: int) -> None:
+        """Counts the steps of a call that was just queued."""
         previous, self._previous, self._rates = self._previous, report.metrics["loss"], None
         if self._bar is None:
             self._previous.block_until_ready()
@@ -156,8 +171,8 @@ class Progress:
         # A CPU's steps are slow. With only one queued ahead, Ctrl-C need not wait for many.
         if on_cpu():
             jax.block_until_ready(previous)
-        self.speed.count_step()
-        self._bar.update()
+        self.speed.count(steps)
+        self._bar.update(steps)
 
     def rates(self) -> dict[str, float]:
         if self._rates is None:

@@ -252,7 +252,10 @@ def _check_sampler_and_scores(data: TrainData) -> None:
         raise UserError("No validation case has a known label.")
     name = data.monitor.name
     if name in scores and scores[name] is None:
-        log.info(f"The validation split gives no {name}, as with one class: the latest weights are the best.")
+        rule = (
+            "the loss stands in for it" if data.config.train.patience else "the latest weights are the best"
+        )
+        log.info(f"The validation split gives no {name}, as with one class: {rule}.")
 
 
 def require_attention(data: TrainData, name: str, key: str) -> None:

@@ -1,30 +1,43 @@
 """A run's two checkpoints while it trains: the latest, to resume from, and the best, to predict with.
 
-Training waits only for a copy of the arrays on their device. They are written in the background.
+The best weights wait in memory, and are written just before the next latest checkpoint. A crash therefore costs
+only what resuming makes again. Training waits for a copy of the arrays, which a thread then writes.
 """
 
 import collections
 import concurrent.futures
 import dataclasses
-from collections.abc import Callable, Mapping
+import time
+import weakref
+from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from vcc_jax.errors import TrainingError
-from vcc_jax.ops.platform import on_cpu
 from vcc_jax.runs.evaluations import tidy_evaluations
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime import hosts
-from vcc_jax.runtime.checkpoints import CheckpointDir, CheckpointMetadata, RunningMeans, ValidationScores
+from vcc_jax.runtime.checkpoints import (
+    CheckpointDir,
+    CheckpointMetadata,
+    FrozenArrays,
+    RunningMeans,
+    ValidationScores,
+    named_arrays,
+)
 from vcc_jax.runtime.method import Collection, Variables
 from vcc_jax.training.monitor import Monitor
+from vcc_jax.training.optimizers import Params
 from vcc_jax.training.train_step import State
+
+Arrays = dict[str, np.ndarray]  # By their names in a checkpoint.
 
 _UNAVERAGED = "unaveraged"
 _MOST_QUEUED = 2  # Saves, so that copies do not pile up behind a slow disk.
+_FROZEN_IN_USE: weakref.WeakSet[FrozenArrays] = weakref.WeakSet()  # So that a pack holds a backbone once.
 
 
 def _stored(state: State) -> Collection:
@@ -35,44 +48,33 @@ def _stored(state: State) -> Collection:
     return stored | state.average | {_UNAVERAGED: state.variables}
 
 
-@jax.jit
-def _finite_on_device(arrays: list[jax.Array]) -> jax.Array:
-    return jnp.array([jnp.isfinite(array).all() for array in arrays], bool).all()
-
-
-def _is_finite(tree: object) -> bool:
-    """Whether all arrays are finite. Those of a CPU are in NumPy's reach, which needs no compilation."""
-    leaves = jax.tree.leaves(tree)
-    on_device = [leaf for leaf in leaves if isinstance(leaf, jax.Array) and not on_cpu()]
-    on_host = [leaf for leaf in leaves if not isinstance(leaf, jax.Array) or on_cpu()]
-    is_finite = all(np.isfinite(leaf).all() for leaf in on_host)
-    return is_finite and (not on_device or bool(_finite_on_device(on_device)))
-
-
-def _copied(tree: object) -> object:
-    """A copy of the arrays on the devices, whose memory the next step reuses."""
-    leaves, structure = jax.tree.flatten(tree)
-    live = {
-        place: leaf.addressable_data(0) for place, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)
-    }
-    copies = jax.device_put(live, may_alias=False)
-    return jax.tree.unflatten(structure, [copies.get(place, leaf) for place, leaf in enumerate(leaves)])
+def _require_finite(arrays: Arrays, step: int) -> None:
+    if not all(np.isfinite(array).all() for array in arrays.values()):
+        raise TrainingError(f"The weights or their statistics are not finite at step {step}.")
 
 
 class Saver:
     """A run's checkpoints. Every process calls it at the same steps, and one of them writes."""
 
-    def __init__(self, run: Run, monitor: Monitor) -> None:
+    def __init__(self, run: Run, monitor: Monitor, loss_stands_in: bool = False) -> None:
         self.run, self.latest, self.best = run, CheckpointDir(run.latest), CheckpointDir(run.best)
-        self.monitor = monitor
+        self.monitor, self._loss_stands_in = monitor, loss_stands_in
         self.latest_metadata = self.latest.notes() or CheckpointMetadata(step=0)
-        self.best_metadata = self.best.notes() or CheckpointMetadata(step=0)
+        # A run that starts again may start from other weights, so an earlier start's best does not count.
+        self.best_metadata = (self.best.notes() if self.saved_step else None) or CheckpointMetadata(step=0)
+        self._unwritten_best: Arrays | None = None
+        self._frozen: FrozenArrays | None = None
+        self._saved_at = time.monotonic()
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "checkpoints")
         self._queue: collections.deque[Future[None]] = collections.deque()
 
     @property
     def saved_step(self) -> int:
         return self.latest_metadata.step
+
+    @property
+    def minutes_since_save(self) -> float:
+        return (time.monotonic() - self._saved_at) / 60
 
     def restore_variables(self, like: Variables, is_averaged: bool) -> Variables:
         """The latest checkpoint's trained variables, as opposed to their average."""
@@ -89,48 +91,80 @@ class Saver:
             return state
         return state._replace(**stored[_UNAVERAGED], average=state.variables)
 
+    def share_frozen(self, params: Params, store: Path) -> None:
+        """Has later checkpoints link to the stage's frozen parameters in `store`, instead of writing them."""
+        arrays = named_arrays({"params": params})
+
+        def is_same(known: FrozenArrays) -> bool:
+            if known.store != store or known.arrays.keys() != arrays.keys():
+                return False
+            return all(np.array_equal(known.arrays[name], array) for name, array in arrays.items())
+
+        self._frozen = next(filter(is_same, _FROZEN_IN_USE), None)
+        if arrays and not self._frozen:
+            self._frozen = FrozenArrays(arrays, store)
+            _FROZEN_IN_USE.add(self._frozen)
+
+    def keep_if_best(self, variables: Callable[[], Variables], step: int, scores: ValidationScores) -> None:
+        if not self._is_best(scores):
+            return
+        self.best_metadata = CheckpointMetadata(step, scores)
+        if hosts.is_writer():
+            # The copy stays on its device, since most are soon replaced by a better one.
+            arrays = self._unshared(variables())
+            live = {
+                name: array.addressable_data(0)
+                for name, array in arrays.items()
+                if isinstance(array, jax.Array)
+            }
+            self._unwritten_best = arrays | jax.device_put(live, may_alias=False)
+
+    def _is_best(self, scores: ValidationScores) -> bool:
+        """While the score is undefined, the latest win by default: with one class, the loss favours leaning to it."""
+        best = self.best_metadata.scores.as_dict() if self.best_metadata.scores else {}
+        if not best or (best.get(self.monitor.name) is None and not self._loss_stands_in):
+            return True
+        return self.monitor.rank(scores.as_dict()) > self.monitor.rank(best)
+
+    def save_best(self) -> None:
+        """Writes the best weights if they are still only in memory."""
+        arrays, self._unwritten_best = self._unwritten_best, None
+        if arrays is not None:
+            self._save(self.best, arrays, self.best_metadata, lambda: tidy_evaluations(self.run))
+
     def save_latest(self, state: State, step: int, unlogged: RunningMeans) -> None:
-        # Training adds to the original.
+        self.save_best()
+        # Copies, since the next step reuses the arrays' memory and training adds to the means.
+        arrays = jax.tree.map(np.array, jax.copy_to_host_async(self._unshared(_stored(state))))
         metadata = CheckpointMetadata(step, unlogged=dataclasses.replace(unlogged))
-        self._save(self.latest, _stored(state), metadata, self._note_checkpoint)
-        self.latest_metadata = metadata
+        _require_finite(arrays, step)
+        if hosts.is_writer():
+            self._save(self.latest, arrays, metadata, self._note_checkpoint)
+        self.latest_metadata, self._saved_at = metadata, time.monotonic()
 
     def _note_checkpoint(self) -> None:
         if not self.run.record.checkpointed:
             self.run.write_record(dataclasses.replace(self.run.record, checkpointed=True))
 
-    def keep_if_best(self, variables: Variables, step: int, scores: ValidationScores) -> None:
-        if self._is_best(scores):
-            self.best_metadata = CheckpointMetadata(step, scores)
-            self._save(self.best, variables, self.best_metadata, lambda: tidy_evaluations(self.run))
-
-    def _is_best(self, scores: ValidationScores) -> bool:
-        """While the score is undefined, the latest win: with one class, the loss favours leaning to it."""
-        best = self.best_metadata.scores.as_dict() if self.best_metadata.scores else {}
-        if best.get(self.monitor.name) is None:
-            return True
-        return self.monitor.rank(scores.as_dict()) > self.monitor.rank(best)
+    def _unshared(self, tree: object) -> Arrays:
+        shared = self._frozen.arrays if self._frozen else {}
+        return {name: array for name, array in named_arrays(tree).items() if name not in shared}
 
     def _save(
-        self,
-        folder: CheckpointDir,
-        tree: Mapping[str, object],
-        metadata: CheckpointMetadata,
-        then: Callable[[], None],
+        self, folder: CheckpointDir, arrays: Arrays, metadata: CheckpointMetadata, then: Callable[[], None]
     ) -> None:
-        if not _is_finite(tree):
-            raise TrainingError(f"The weights or their statistics are not finite at step {metadata.step}.")
-        if not hosts.is_writer():
-            return
         while len(self._queue) >= _MOST_QUEUED:
             self._queue.popleft().result()
-        copy, earlier = _copied(tree), list(self._queue)
+        earlier, frozen = list(self._queue), self._frozen
 
         def write() -> None:
             # A latest checkpoint must not pass a best one that failed, which resuming would then never redo.
             while earlier:
                 earlier.pop().result()
-            folder.save(jax.device_get(copy), metadata)
+            on_host = jax.device_get(arrays)
+            if folder is self.best:
+                _require_finite(on_host, metadata.step)
+            folder.save(on_host, metadata, frozen)
             then()
 
         self._queue.append(self._writer.submit(write))
@@ -147,5 +181,7 @@ class Saver:
         self.raise_failures()
 
     def close(self) -> None:
-        self._writer.shutdown()
+        """Writes what is left. A run that has failed thus keeps its best weights too."""
+        with self._writer:
+            self.save_best()
         self.raise_failures()

@@ -89,7 +89,7 @@ class Schedule:
     cases: int  # The number of training cases.
     first_steps: int
 
-    @property
+    @functools.cached_property
     def steps(self) -> int:
         return total_steps(self.config, self.cases)
 
@@ -150,8 +150,13 @@ class Schedule:
         return Due(
             validation=validation,
             log=validation or step % train.log_every == 0,
-            checkpoint=ends_stage or step % train.checkpoint_every == 0,
+            checkpoint=ends_stage or bool(train.checkpoint_every and step % train.checkpoint_every == 0),
         )
+
+    def steps_without_pause(self, stage: Stage, done: int, most: int) -> int:
+        """How many steps, up to `most`, can follow `done` before the state is needed to validate or to save."""
+        dues = (self.due_after(stage, done + count) for count in range(1, most))
+        return next((count for count, due in enumerate(dues, 1) if due.validation or due.checkpoint), most)
 
     @functools.cached_property
     def sets_the_rate(self) -> bool:

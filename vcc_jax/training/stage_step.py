@@ -3,11 +3,12 @@
 import functools
 import logging
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from vcc_jax.batches.augment import bind_augmentations
 from vcc_jax.batches.batch import DatasetStats
@@ -15,8 +16,8 @@ from vcc_jax.batches.examples import DeviceExamples, blank_summary
 from vcc_jax.configuration.keys import holds_code
 from vcc_jax.ops.platform import on_cpu
 from vcc_jax.runs.fingerprints import compilation_key
-from vcc_jax.runtime.compilation import Executable, Signature, traced_once
-from vcc_jax.runtime.devices import AXIS, KEEP_REMAT_BARRIERS, Devices
+from vcc_jax.runtime.compilation import Executable, Signature, compiler_options, traced_once
+from vcc_jax.runtime.devices import AXIS, KEEP_REMAT_BARRIERS, Devices, Tree
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.terms import Terms
 from vcc_jax.training.fusion import FusedArrays
@@ -98,6 +99,15 @@ class StageStep:
             stats=self._stats,
         )
 
+    def call_args(self, steps: range, most: int) -> StepArgs:
+        """The arguments of a call that takes `steps`. With a `most` above 1, the hyperparams have that many rows."""
+        first = self.args(steps.start)
+        if most == 1:
+            return first
+        table = np.zeros((most, len(jax.tree.leaves(first.hyperparams))), self.program.method.wide_dtype)
+        table[: len(steps)] = [jax.tree.leaves(self.schedule.hyperparams(self.stage, step)) for step in steps]
+        return first._replace(hyperparams=jax.tree.unflatten(jax.tree.structure(first.hyperparams), table.T))
+
     def can_pack_with(self, other: "StageStep") -> bool:
         """Whether one compiled step serves both."""
         is_alike = self.program == other.program and self.slots.shape == other.slots.shape
@@ -122,19 +132,50 @@ def pmap_step(
     out_axes: tuple[None, int] | None = None,
 ) -> Executable:
     """`function` on all devices. It takes the state, whose memory it reuses, each device's batch, and the rest."""
+    devices = program.devices.all
     mapped = jax.pmap(
-        function,
-        AXIS,
-        in_axes=(None, 0, None),
-        out_axes=out_axes,
-        devices=program.devices.all,
-        donate_argnums=0,
+        function, AXIS, in_axes=(None, 0, None), out_axes=out_axes, devices=devices, donate_argnums=0
     )
-    return Executable(mapped, purpose, KEEP_REMAT_BARRIERS if program.remat and on_cpu() else None)
+    options = compiler_options(devices, program.method.deterministic)
+    return Executable(mapped, purpose, options | (KEEP_REMAT_BARRIERS if program.remat and on_cpu() else {}))
+
+
+def looped(train_step: Callable[..., Any], most: int) -> Callable[..., Any]:
+    """A function that takes up to `most` steps in one call, since a host needs longer for a call than a GPU for a step.
+
+    Its last argument is the steps' `call_args` with their number. Its metrics have a row for each step.
+    """
+    if most == 1:
+        return train_step
+    train_step = jax.jit(train_step)  # The shapes of the report and the loop then need only one trace.
+
+    def train_steps(state: Tree, batches: Tree, call: tuple[Tree, Int[Array, ""]]) -> tuple[Tree, StepReport]:
+        def inputs(row: Int[Array, ""]) -> tuple[Tree, Tree]:
+            def of_row(args: StepArgs) -> StepArgs:
+                hyperparams = jax.tree.map(lambda column: column[row], args.hyperparams)
+                return args._replace(hyperparams=hyperparams, step=args.step + row.astype(jnp.uint32))
+
+            args = jax.tree.map(of_row, call[0], is_leaf=lambda node: isinstance(node, StepArgs))
+            return jax.tree.map(lambda array: array[row], batches), args
+
+        def step(row: Int[Array, ""], carry: tuple[Tree, StepReport]) -> tuple[Tree, StepReport]:
+            state, report = train_step(carry[0], *inputs(row))
+            return state, jax.tree.map(lambda rows, value: rows.at[row].set(value), carry[1], report)
+
+        _, report = train_step.eval_shape(state, *inputs(jnp.int32(0)))
+        rows = jax.tree.map(lambda like: jnp.zeros((most, *like.shape), like.dtype), report)
+        return jax.lax.fori_loop(jnp.int32(0), call[1], step, (state, rows))
+
+    return train_steps
+
+
+def with_count(args: object, steps: range, most: int) -> object:
+    """The last argument of a `looped` step."""
+    return args if most == 1 else (args, np.int32(len(steps)))
 
 
 @traced_once
-def fused_step(program: TrainStep, state: Signature) -> tuple[FusedArrays, Executable]:
+def fused_step(program: TrainStep, state: Signature, most: int) -> tuple[FusedArrays, Executable]:
     """`train_step` for a state whose small arrays are stacked, since an accelerator's host pays for each array."""
     leaves = jax.tree.leaves_with_path(state.abstract_values())
     fused = FusedArrays([None] * len(leaves)) if on_cpu() else FusedArrays.of_state(leaves)
@@ -143,22 +184,31 @@ def fused_step(program: TrainStep, state: Signature) -> tuple[FusedArrays, Execu
         new, report = program.train_step(state.structure.unflatten(fused.unstack(stacked)), examples, args)
         return fused.stack(jax.tree.leaves(new)), report
 
-    return fused, pmap_step(train_step, program, "the training step")
+    return fused, pmap_step(looped(train_step, most), program, "the training step")
 
 
 class DeviceState:
-    """One run's state on the devices, with the compiled step that advances it."""
+    """One run's state on the devices, with the compiled step that advances it by up to `most` steps a call."""
 
-    def __init__(self, step: StageStep, state: State) -> None:
-        self._step, self._signature = step, Signature.of(state)
-        self._fused, self._train_step = fused_step(step.program, self._signature)
-        self._arrays = step.devices.replicate(self._fused.stack(jax.tree.leaves(state)))
+    def __init__(self, step: StageStep, state: Signature, most: int = 1) -> None:
+        self._step, self._signature, self._most = step, state, most
+        self._fused, self.train_step = fused_step(step.program, state, most)
 
-    def advance(self, examples: DeviceExamples, done: int) -> StepReport:
-        """Queues the step that follows `done` earlier ones."""
-        self._arrays, report = self._train_step(self._arrays, examples, self._step.args(done))
+    def abstract_arguments(self, batches: DeviceExamples) -> tuple[object, ...]:
+        state = jax.eval_shape(self._fused.stack, jax.tree.leaves(self._signature.abstract_values()))
+        return state, batches, self._args(self._step.steps[:1])
+
+    def place(self, state: State) -> None:
+        self._arrays = self._step.devices.replicate(self._fused.stack(jax.tree.leaves(state)))
+
+    def advance(self, batches: DeviceExamples, steps: range) -> StepReport:
+        """Queues the steps, each of which goes by the number of those before it."""
+        self._arrays, report = self.train_step(self._arrays, batches, self._args(steps))
         return report
 
     def get(self) -> State:
         """The state, which is valid until the next step reuses its memory."""
         return self._signature.structure.unflatten(self._fused.unstack_on_host(self._arrays))
+
+    def _args(self, steps: range) -> object:
+        return with_count(self._step.call_args(steps, self._most), steps, self._most)

@@ -48,7 +48,7 @@ def train(
     spec = RunSpec(load_config(config, overrides), Run(Path(out)), on_validation, saves_before_callback=True)
     hosts.refuse_idle_nodes(devices)
     with reusing_traces(), contextlib.ExitStack() as stack:
-        if trainer := open_run(spec, RunInputs(data), select_devices(devices), stack):
+        if trainer := open_run(spec, RunInputs(data), select_devices(devices), stack, is_alone=True):
             trainer.fit()
     hosts.wait_for_all()  # Until the writer has saved.
     return spec.run
@@ -86,7 +86,7 @@ class RunInputs:
 
 
 def open_run(
-    spec: RunSpec, inputs: RunInputs, devices: Devices, stack: contextlib.ExitStack
+    spec: RunSpec, inputs: RunInputs, devices: Devices, stack: contextlib.ExitStack, is_alone: bool = False
 ) -> Trainer | None:
     """The trainer that starts or resumes a run, or None if it has finished. `stack` closes what it opens."""
     # What needs no data comes first, since building the data can take minutes.
@@ -127,6 +127,9 @@ def open_run(
         point = resuming.continued(run, point)
 
     stats = (read_summary(run) if started else None) or inputs.stats(data)
+    trainer = Trainer(spec, data, point.schedule, stats, devices)
+    if is_alone:
+        trainer.compile_ahead()
     if saved.step:
         variables, loaded = None, run.record.pretrained
         origin = f"resuming at step {saved.step}"
@@ -143,6 +146,5 @@ def open_run(
     log.info(
         f"Training {config.name} on {schedule.cases:,} cases for {length} on {devices.describe()}, {origin}."
     )
-    trainer = Trainer(spec, data, schedule, stats, devices, variables)
-    trainer.open(stack)
+    trainer.open(variables, stack)
     return trainer

@@ -68,8 +68,8 @@ class StepReport(struct.PyTreeNode):
     metrics: Metrics
     # The terms whose gradient reaches a trained parameter.
     training_terms: frozenset[str] = struct.field(pytree_node=False)
-    # The run's place in the metrics' arrays, where they hold those of a whole pack.
-    lane: int | tuple[()] = struct.field(pytree_node=False, default=())
+    # The run's index on the metrics' last axis, where they hold those of a whole pack.
+    lane: tuple[int, ...] = struct.field(pytree_node=False, default=())
 
 
 def split_params(params: Collection, freeze: tuple[str, ...]) -> tuple[Params, Params]:

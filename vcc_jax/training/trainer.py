@@ -4,23 +4,27 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import shutil
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from pathlib import Path
 from typing import Self
 
 import jax
 import numpy as np
 
 from vcc_jax.batches.batch import DatasetStats
-from vcc_jax.batches.examples import DeviceExamples
+from vcc_jax.batches.loader import Batches
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import Interrupted, TrainingError
 from vcc_jax.runs.run import STOPPED_EARLY, Run
 from vcc_jax.runtime import hosts
 from vcc_jax.runtime.checkpoints import RunningMeans, ValidationScores
+from vcc_jax.runtime.compilation import Signature
 from vcc_jax.runtime.devices import Devices
+from vcc_jax.runtime.forward import HostOutputs
 from vcc_jax.runtime.method import Variables
 from vcc_jax.training.data import TrainData
 from vcc_jax.training.loggers.redaction import redacted_settings
@@ -28,8 +32,8 @@ from vcc_jax.training.logs import Line, Logs, Progress, StepMetrics
 from vcc_jax.training.saving import Saver
 from vcc_jax.training.schedule import Due, Schedule
 from vcc_jax.training.stage_step import DeviceState, StageStep
-from vcc_jax.training.train_step import State, StepReport
-from vcc_jax.training.validation import log_entries, validate
+from vcc_jax.training.train_step import State, StepReport, split_params
+from vcc_jax.training.validation import ValidationSet, Validator, log_entries
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +49,8 @@ class RunSpec:
     run: Run
     on_validation: OnValidation | None = None
     saves_before_callback: bool = False  # So that `on_validation` can open the run's checkpoints.
+    can_be_lengthened: bool = True  # If not, its last step needs no checkpoint to resume from.
+    frozen_store: Path | None = None  # Where runs keep the frozen parameters that they share.
 
 
 class StopSignals:
@@ -78,29 +84,37 @@ class StopSignals:
 
 
 class Trainer:
-    """One run. `fit` trains it alone, and a pack calls `start_stage` and `after_step` from a loop of its own."""
+    """One run. `fit` trains it alone, and a pack calls `start_stage` and `after_steps` from a loop of its own."""
 
     def __init__(
-        self,
-        spec: RunSpec,
-        data: TrainData,
-        schedule: Schedule,
-        stats: DatasetStats,
-        devices: Devices,
-        variables: Variables | None,
+        self, spec: RunSpec, data: TrainData, schedule: Schedule, stats: DatasetStats, devices: Devices
     ) -> None:
         self.spec, self.data, self.schedule, self.stats, self.devices = spec, data, schedule, stats, devices
         self.method, self.config = data.method, schedule.config
-        self.saver = Saver(spec.run, data.monitor)
+        self.saver = Saver(spec.run, data.monitor, loss_stands_in=self.config.train.patience is not None)
         self.is_finished = False
-        self._variables = variables  # The next stage starts from these, or else from the latest checkpoint.
         self._metrics = StepMetrics(self.saver.latest_metadata.unlogged or RunningMeans())
         self._logs: Logs | None = None  # Only the writing process has them.
 
-    def open(self, stack: contextlib.ExitStack) -> None:
-        """Opens the logs. `stack` closes them, and waits for the checkpoints."""
+    def compile_ahead(self) -> None:
+        """Starts to compile the step and the forward pass, so that the weights and the cases load meanwhile."""
+        step = self.next_stage()
+        if step.stage.freeze:  # The batches may hold features, whose shapes are not known yet.
+            return
+        with self.method.numerics():
+            shapes = self.method.variable_shapes()
+            batches, most = self.data.loader(step).expected(step.steps, self.config.train.loading)
+            state = DeviceState(step, Signature.of(step.fresh_state(shapes)), most)
+            state.train_step.compile_ahead(*state.abstract_arguments(batches))
+            Validator(self.data, step, self.stats).compile_ahead(ValidationSet(self.data, step, shapes))
+
+    def open(self, variables: Variables | None, stack: contextlib.ExitStack) -> None:
+        """Opens the logs, which `stack` closes. The run starts from `variables`, or else from its latest checkpoint."""
+        self._variables = variables
         hosts.wait_for_all()  # Every process has seen the same checkpoints before any is written.
         if hosts.is_writer():
+            if not self.saver.saved_step:
+                shutil.rmtree(self.spec.run.best, ignore_errors=True)
             settings = redacted_settings(self.config, self.data.dataset.cases)
             logs = Logs(self.spec.run, self.saver.saved_step, self.config.train.loggers, settings)
             self._logs = stack.enter_context(contextlib.closing(logs))
@@ -112,16 +126,20 @@ class Trainer:
             while not self.is_finished:
                 signals.raise_if_received(self.saver.saved_step)
                 stage_step = self.next_stage()
-                state = DeviceState(stage_step, self.start_stage(stage_step))
+                start = self.start_stage(stage_step)
+                self.validation_set = ValidationSet(self.data, stage_step, start.variables)
                 progress = Progress(stage_step, self.data.monitor.name)
-                with self.batches(stage_step.steps, state.get().variables) as batches, progress:
-                    for step, batch in enumerate(progress.speed.timed(batches), stage_step.steps.start + 1):
-                        report = state.advance(batch, step - 1)
-                        progress.advance(report)
-                        is_stopping = bool(signals.agreed(any(self.due_after(step))))
-                        self.after_step(step, report, state.get, progress, is_stopping)
-                        if is_stopping or self.is_finished:
-                            break
+                with self.batches(stage_step.steps, start.variables) as (take, most), progress:
+                    state = DeviceState(stage_step, Signature.of(start), most)
+                    state.place(start)
+                    del start
+                    done, is_stopping = stage_step.steps.start, False
+                    while done < stage_step.steps.stop and not (is_stopping or self.is_finished):
+                        steps = self.next_steps(done, progress.steps_for_call(most))
+                        report = state.advance(progress.speed.wait_for(take, steps, most), steps)
+                        progress.advance(report, len(steps))
+                        done, is_stopping = steps.stop, bool(signals.agreed(any(self.due_after(steps.stop))))
+                        self.after_steps(steps, report, state.get, progress, is_stopping)
                 del state  # The next stage needs its memory.
 
     def next_stage(self) -> StageStep:
@@ -134,6 +152,7 @@ class Trainer:
     def start_stage(self, stage_step: StageStep) -> State:
         """The state to go on from, on the host. Each stage has an optimiser and an average of its own."""
         self._stage_step, self._stage = stage_step, stage_step.stage
+        self.validator = Validator(self.data, stage_step, self.stats)
         if self._variables is not None:
             state = stage_step.fresh_state(self._variables)
         elif self.saver.saved_step > self._stage.start:
@@ -143,63 +162,109 @@ class Trainer:
             state = stage_step.fresh_state(
                 self.saver.restore_variables(self.method.variable_shapes(), is_averaged)
             )
-        self._validation_examples = self.data.with_features("validation", self._stage, state.variables)
+        if self.spec.frozen_store:
+            self.saver.share_frozen(split_params(state.params, self._stage.freeze)[1], self.spec.frozen_store)
         return state
 
-    def batches(
-        self, steps: range, variables: Variables
-    ) -> contextlib.AbstractContextManager[Iterator[DeviceExamples]]:
-        return self.data.batches(self._stage_step, steps, variables)
+    def batches(self, steps: range, variables: Variables) -> contextlib.AbstractContextManager[Batches]:
+        return self.data.loader(self._stage_step, variables).batches(steps, self.config.train.loading)
+
+    def next_steps(self, done: int, most: int) -> range:
+        """The steps of the call that follows `done` earlier ones."""
+        return range(done, done + self.schedule.steps_without_pause(self._stage, done, most))
 
     def due_after(self, step: int) -> Due:
         return self.schedule.due_after(self._stage, step)
 
-    def after_step(
+    def after_steps(
         self,
-        step: int,
+        steps: range,
         report: StepReport,
         get_state: Callable[[], State],
         progress: Progress,
         is_stopping: bool,
+        predict: Callable[[], HostOutputs] | None = None,
     ) -> None:
-        """Takes in the report of the run's `step`th step, and does what is due then."""
-        if step == self._stage_step.steps.start + 1:
+        """Takes in a call's report, and does what is due. A pack may `predict` the validation cases itself."""
+        if steps.start == self._stage_step.steps.start:
             self._stage_step.warn_of_idle_terms(report)
-        self._metrics.queue(step, report)
-        if not (any(self.due_after(step)) or is_stopping):
-            return
+        self._metrics.queue(steps, report)
+        state = functools.cache(get_state)
         try:
-            progress.show(step, self._pause(step, functools.cache(get_state), progress.rates(), is_stopping))
+            for step in range(steps.start + 1, steps.stop):  # Only log lines fall inside a call.
+                if self.due_after(step).log:
+                    self._metrics.fetch(until=step)
+                    self._log(step, progress.rates())
+            if any(self.due_after(steps.stop)) or is_stopping or len(steps) > 1:
+                progress.show(
+                    steps.stop, self._pause(steps.stop, state, predict, progress.rates(), is_stopping)
+                )
         except TrainingError as error:
             if not self.saver.saved_step:
                 raise
             raise TrainingError(f"{error} The checkpoint of step {self.saver.saved_step} is kept.") from error
 
-    def _pause(self, step: int, state: Callable[[], State], speeds: Line, is_stopping: bool) -> Line:
+    def _pause(
+        self,
+        step: int,
+        state: Callable[[], State],
+        predict: Callable[[], HostOutputs] | None,
+        speeds: Line,
+        is_stopping: bool,
+    ) -> Line:
         """Validates, logs and saves as far as that is due. Returns the logged line."""
         due = self.due_after(step)
         self.saver.raise_failures()
-        self._metrics.fetch()
-        scores = self._validate(state(), step) if due.validation else None
+        self._metrics.fetch(until=step)
+        scores = self._validate(step, state, predict) if due.validation else None
         best_step = self.saver.best_metadata.step
         stops_early = due.validation and self.schedule.is_out_of_patience(best_step, step)
-        line: Line = {}
-        if due.log:
-            line = {**self._metrics.unlogged.take(), **self._rate(step), **speeds, **log_entries(scores)}
-            self._log(step, {**line, STOPPED_EARLY: True} if stops_early else line)
-        if due.checkpoint or is_stopping or stops_early:
-            self.saver.save_latest(state(), step, self._metrics.unlogged)
+        line = self._log(step, {**speeds, **log_entries(scores)}, stops_early) if due.log else {}
         if stops_early:
             best = f"The best validation {self.data.monitor.name} was at step {best_step}"
             log.info(f"Stopped early at step {step} (train.patience). {best}.")
 
         self.is_finished = stops_early or step == self.schedule.steps
+        if self.is_finished and not self.spec.can_be_lengthened:
+            self.saver.save_best()
+        elif due.checkpoint or is_stopping or stops_early or self._is_time_to_save():
+            self.saver.save_latest(state(), step, self._metrics.unlogged)
         starts_a_stage = step == self._stage.stop and not self.is_finished
         self._variables = jax.tree.map(np.array, state().variables) if starts_a_stage else None
         if scores and self.spec.on_validation and (self.is_finished or not is_stopping):
             if self.spec.saves_before_callback:
+                self.saver.save_best()
                 self.saver.wait()
             self.spec.on_validation(step, scores.as_dict())
+        return line
+
+    def _is_time_to_save(self) -> bool:
+        train = self.config.train
+        return not train.checkpoint_every and bool(
+            hosts.largest(self.saver.minutes_since_save >= train.checkpoint_minutes)
+        )
+
+    def _validate(
+        self, step: int, state: Callable[[], State], predict: Callable[[], HostOutputs] | None
+    ) -> ValidationScores:
+        def variables() -> Variables:
+            return state().average or state().variables
+
+        outputs = predict() if predict else self.validator.predict(self.validation_set, variables())
+        scores = self.validator.scores(outputs, step)
+        if self._stage.stop == self.schedule.steps:  # Only the last stage's model predicts.
+            self.saver.keep_if_best(variables, step, scores)
+        return scores
+
+    def _log(self, step: int, further: Line, stops_early: bool = False) -> Line:
+        """Writes the line of the steps since the last one, and returns it."""
+        line = {**self._metrics.unlogged.take(), **self._rate(step), **further}
+        if self._logs:
+            ending = {STOPPED_EARLY: True} if stops_early else {}
+            self._logs.write(
+                step,
+                {"epoch": step / self.schedule.steps_per_epoch, **line, **ending, "time": int(time.time())},
+            )
         return line
 
     def _rate(self, step: int) -> dict[str, float]:
@@ -208,22 +273,3 @@ class Trainer:
         if hyperparams.schedule_factor is not None:
             return {"schedule_factor": hyperparams.schedule_factor}
         return {"learning_rate": float(hyperparams.learning_rate)}
-
-    def _validate(self, state: State, step: int) -> ValidationScores:
-        def placed(array: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
-            return array if isinstance(array, jax.Array) else self.devices.replicate(array)
-
-        variables, examples = (
-            jax.tree.map(placed, state.average or state.variables),
-            self._validation_examples,
-        )
-        scores = validate(self.data, examples, self._stage, self.devices, self.stats, variables, step)
-        if self._stage.stop == self.schedule.steps:  # Only the last stage's model predicts.
-            self.saver.keep_if_best(variables, step, scores)
-        return scores
-
-    def _log(self, step: int, line: Line) -> None:
-        if self._logs:
-            self._logs.write(
-                step, {"epoch": step / self.schedule.steps_per_epoch, **line, "time": int(time.time())}
-            )

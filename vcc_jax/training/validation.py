@@ -1,22 +1,32 @@
 """Scores the validation split, which alone picks the checkpoint and the threshold."""
 
-import numpy as np
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, cast
 
-from vcc_jax.batches.batch import DatasetStats
-from vcc_jax.batches.examples import Loader
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from vcc_jax.batches.batch import DatasetStats, Outputs
+from vcc_jax.batches.examples import DeviceExamples, Example, bytes_in, stack
+from vcc_jax.batches.loader import Machine, ordered_batches, shapes_on_device
 from vcc_jax.errors import TrainingError
-from vcc_jax.evaluation.attention import attention_cc
+from vcc_jax.evaluation.attention import FLAT
+from vcc_jax.ops.platform import on_cpu
 from vcc_jax.runtime.checkpoints import ValidationScores
-from vcc_jax.runtime.devices import Devices
-from vcc_jax.runtime.eval_step import TERM_SUMS, TermScorer
-from vcc_jax.runtime.method import Variables
+from vcc_jax.runtime.eval_step import TERM_SUMS, EvalStep, held_out
+from vcc_jax.runtime.forward import Forward, HostOutputs
+from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.terms import Terms
 from vcc_jax.scoring.metrics import Probabilities
 from vcc_jax.scoring.own_metrics import own_metric_value
 from vcc_jax.tasks.answers import fit_answers
 from vcc_jax.training.data import TrainData
 from vcc_jax.training.monitor import ATTENTION_CC, Scores
-from vcc_jax.training.schedule import Stage
+from vcc_jax.training.stage_step import StageStep
 
 
 def score_predictions(prepared: TrainData, log_probabilities: Probabilities) -> Scores:
@@ -31,38 +41,122 @@ def score_predictions(prepared: TrainData, log_probabilities: Probabilities) -> 
     return task.validate(labels, log_probabilities) | fitted | own
 
 
-def validate(
-    prepared: TrainData,
-    examples: Loader,
-    stage: Stage,
-    devices: Devices,
-    summary: DatasetStats,
-    variables: Variables,
-    step: int,
-) -> ValidationScores:
-    """One forward pass gives all the scores."""
-    dataset = prepared.dataset
-    cases = dataset.indices("validation")
-    method = prepared.method.with_model(**stage.model)
-    terms, train = Terms.of(prepared.config, stage.terms), prepared.config.train
-    size = train.microbatch_size or train.batch_size
-    names = ("log_probabilities", "attention")
-    scorer = TermScorer(method, terms, devices, summary, size, names=names)
-    outputs = scorer.each(variables, lambda row: examples(cases[row]), len(cases), prepared.examples.longest)
-    log_probabilities, sums, correlations = [], [], []
-    for index, output in zip(cases, outputs, strict=True):
-        log_probabilities.append(output["log_probabilities"])
-        sums.append(output[TERM_SUMS])
-        if "attention" in output and dataset.cases[index].has_gaze:
-            record = dataset[index]
-            correlations.append(attention_cc(output["attention"], record["gaze"], record["inside"]))
-    if np.isnan(log_probabilities).any():
-        raise TrainingError(f"The validation predictions are not finite at step {step}.")
+@dataclasses.dataclass(frozen=True)
+class _ValidationStep:
+    """A `Compute` that leaves the host only a few numbers for each case."""
 
-    scores = {**scorer.means(sums), **score_predictions(prepared, np.array(log_probabilities))}
-    if defined := [value for value in correlations if np.isfinite(value)]:
-        scores[ATTENTION_CC] = float(np.mean(defined))
-    return ValidationScores.of(scores)
+    eval_step: EvalStep
+
+    def __call__(
+        self, method: Method, variables: Variables, examples: DeviceExamples, *arguments: Any
+    ) -> Outputs:
+        outputs = self.eval_step(method, variables, examples, *arguments)
+        if "attention" not in outputs or "gaze" not in examples:
+            return outputs
+        maps = (array.astype(method.wide_dtype) for array in (outputs["attention"], examples["gaze"]))
+        correlations = jax.vmap(_correlation)(*maps, examples["inside"])
+        return cast(
+            Outputs, {**outputs, ATTENTION_CC: jnp.where(examples["has_gaze"], correlations, jnp.nan)}
+        )
+
+
+def _correlation(
+    attention: Float[Array, "h w"], gaze: Float[Array, "h w"], inside: Bool[Array, "h w"]
+) -> Array:
+    """The CC of `attention_scores`, on a device: 0 for flat attention, and NaN for flat gaze."""
+
+    def standardised(values: Float[Array, "h w"], if_flat: float) -> Float[Array, "h w"]:
+        low, high = values.min(where=inside, initial=jnp.inf), values.max(where=inside, initial=-jnp.inf)
+        standard = (values - values.mean(where=inside)) / values.std(where=inside)
+        return jnp.where(high - low <= FLAT * jnp.maximum(-low, high), if_flat, standard)
+
+    return jnp.mean(standardised(attention, 0) * standardised(gaze, jnp.nan), where=inside)
+
+
+class ValidationSet:
+    """The validation cases in batches. An accelerator keeps them if they are small, and a pack's runs share them."""
+
+    def __init__(self, data: TrainData, step: StageStep, variables: Variables) -> None:
+        self._cases, self._longest = data.dataset.indices("validation"), data.examples.longest
+        self._examples = data.with_features("validation", step.stage, variables)
+        self._devices, self._size = step.devices, step.program.microbatch_size
+        self._slots = self._devices.slots(self._size)[:, 0]
+        self._kept: list[DeviceExamples] = []
+        example = stack([self._load(0)], self._longest) | {"valid": np.ones(1, bool)}
+        self.batch_shapes = shapes_on_device(example, self._slots.shape)
+        size = len(self._cases) * bytes_in(example)
+        self._stays = (
+            size / len(self._devices.all) <= Machine.of(self._devices.local_mesh.devices.flat[0]).room / 4
+        )
+        # On a CPU, cached features are kept in the memory that the runs need too.
+        self.held_bytes = size if self._stays or (on_cpu() and "stored" in example) else 0
+
+    def _load(self, row: int) -> Example:
+        return held_out(self._examples(self._cases[row]), row)
+
+    def predict(self, forward: Callable[[DeviceExamples], Outputs], lanes: bool = False) -> HostOutputs:
+        """The outputs for all cases. With `lanes`, those of `forward` have a first axis for a pack's runs."""
+        outputs = jax.device_get([forward(examples) for examples in self._batches()])
+
+        def joined(*batches: np.ndarray) -> np.ndarray:
+            real = [batch.take(np.arange(self._size), int(lanes)) for batch in batches]
+            return np.concatenate(real, int(lanes)).take(np.arange(len(self._cases)), int(lanes))
+
+        return jax.tree.map(joined, *outputs)
+
+    def _batches(self) -> Iterator[DeviceExamples]:
+        if not self._kept:
+            stream = ordered_batches(
+                self._load,
+                len(self._cases),
+                self._slots,
+                self._devices.shard,
+                batch_size=self._size,
+                longest=self._longest,
+            )
+            with stream as batches:
+                if not self._stays:
+                    yield from batches
+                    return
+                self._kept = list(batches)
+        yield from self._kept
+
+
+class Validator:
+    """Scores one stage of one run. One forward pass gives all the scores."""
+
+    def __init__(self, data: TrainData, step: StageStep, stats: DatasetStats) -> None:
+        self._data, self._size = data, step.program.microbatch_size
+        eval_step, options = EvalStep.of(
+            Terms.of(data.config, step.stage.terms), "batch", step.devices, self._size
+        )
+        method, names = (
+            data.method.with_model(**step.stage.model),
+            ("log_probabilities", TERM_SUMS, ATTENTION_CC),
+        )
+        self.forward = Forward(method, step.devices, stats, _ValidationStep(eval_step), names, (options,))
+
+    def compile_ahead(self, cases: ValidationSet) -> None:
+        self.forward.function.compile_ahead(
+            self._data.method.variable_shapes(), cases.batch_shapes, self.forward.args
+        )
+
+    def predict(self, cases: ValidationSet, variables: Variables) -> HostOutputs:
+        return cases.predict(functools.partial(self.forward, self.forward.devices.placed(variables)))
+
+    def scores(self, outputs: HostOutputs, step: int) -> ValidationScores:
+        log_probabilities = outputs["log_probabilities"].astype(np.float64)
+        if np.isnan(log_probabilities).any():
+            raise TrainingError(f"The validation predictions are not finite at step {step}.")
+        scores: dict[str, float | None] = {}
+        for name, sums in outputs[TERM_SUMS].items():  # Each case holds the sums of its batch.
+            total, count = sums[:: self._size].sum(0, dtype=float)
+            scores[name] = float(total / count) if count and np.isfinite([total, count]).all() else None
+        scores |= score_predictions(self._data, log_probabilities)
+        correlations = outputs.get(ATTENTION_CC, np.zeros(0))
+        if (defined := correlations[np.isfinite(correlations)]).size:
+            scores[ATTENTION_CC] = float(defined.mean(dtype=float))
+        return ValidationScores.of(scores)
 
 
 def log_entries(scores: ValidationScores | None) -> dict[str, float | None]:

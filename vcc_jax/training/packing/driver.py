@@ -3,32 +3,38 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 import logging
-from collections.abc import Generator, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 from flax.traverse_util import flatten_dict
 
+from vcc_jax.batches.batch import Outputs
+from vcc_jax.batches.examples import DeviceExamples, bytes_in
+from vcc_jax.batches.loader import Batches
 from vcc_jax.configuration.schema import Config, Role
 from vcc_jax.errors import UserError
 from vcc_jax.layers.context import is_below
+from vcc_jax.ops.platform import on_cpu
 from vcc_jax.records.dataset import Data
 from vcc_jax.runtime import hosts
-from vcc_jax.runtime.compilation import reusing_traces
+from vcc_jax.runtime.compilation import Signature, reusing_traces
 from vcc_jax.runtime.devices import room_on, select_devices
+from vcc_jax.runtime.forward import HostOutputs
 from vcc_jax.runtime.method import Method
 from vcc_jax.tasks.choice import task_type
 from vcc_jax.training.data import batches_key, settings_without
 from vcc_jax.training.logs import Progress
-from vcc_jax.training.packing.packs import Batches, make_pack
-from vcc_jax.training.packing.shared_subgraph import differing
+from vcc_jax.training.packing.packs import LaneBatches, Pack, SequentialPack, SplitPack
+from vcc_jax.training.packing.shared_subgraph import differing, differing_args
+from vcc_jax.training.packing.vmap_pack import VmapPack
 from vcc_jax.training.schedule import schedule_without_data
 from vcc_jax.training.stage_step import StageStep
 from vcc_jax.training.train import RunInputs, open_run
-from vcc_jax.training.train_step import State
+from vcc_jax.training.train_step import State, StepReport
 from vcc_jax.training.trainer import RunSpec, StopSignals, Trainer
+from vcc_jax.training.validation import ValidationSet
 
 log = logging.getLogger(__name__)
 
@@ -117,6 +123,24 @@ def train_many(
     hosts.wait_for_all()  # Until the writer has saved.
 
 
+def make_pack(
+    steps: Sequence[StageStep],
+    states: Sequence[State],
+    examples: DeviceExamples,
+    shares_batches: bool,
+    most: int = 1,
+) -> Pack:
+    """The pack that suits the runs and the hardware. `examples` are the batches of any call of up to `most` steps."""
+    if len(steps) == 1 or (on_cpu() and not shares_batches):
+        return SequentialPack(steps, Signature.of(states[0]), most)
+    if most > 1:
+        examples = jax.eval_shape(lambda batches: jax.tree.map(lambda array: array[:, 0], batches), examples)
+    batch_differs = [not shares_batches] * len(jax.tree.leaves(examples))
+    differs = (*differing(states), *batch_differs, *differing_args(steps))
+    arguments = Signature.of((states[0], examples, steps[0].args(steps[0].steps.start)))
+    return SplitPack(steps, arguments, differs) if on_cpu() else VmapPack(steps, arguments, differs, most)
+
+
 class _PackedStage:
     """Runs that share a compiled step, on their way to the ends of their stages. `stack` closes their batches."""
 
@@ -125,20 +149,52 @@ class _PackedStage:
         self._running = list(range(len(trainers)))  # The lanes.
         self._progress = stack.enter_context(Progress(max(steps, key=lambda step: len(step.steps))))
         self._states = [trainer.start_stage(step) for trainer, step in zip(trainers, steps, strict=True)]
-        # Each lane reads the batches of the first lane that sees the same ones.
-        self._leaders = [
-            next(other for other in self._running if other == lane or self._see_same_batches(lane, other))
-            for lane in self._running
-        ]
-        self._streams = {}
+        self._leaders = self._firsts(self._see_same_batches)  # Each lane reads its leader's batches.
+        self._streams: dict[int, Batches] = {}
         for leader in set(self._leaders):
             longest = max(
                 (steps[lane].steps for lane in self._running if self._leaders[lane] == leader), key=len
             )
-            batches = trainers[leader].batches(longest, self._states[leader].variables)
-            self._streams[leader] = stack.enter_context(batches)
-        self._first = next(self._batches())
-        self._pack = make_pack(steps, self._states, self._first[0], shares_batches=len(self._streams) == 1)
+            self._streams[leader] = stack.enter_context(
+                trainers[leader].batches(longest, self._states[leader].variables)
+            )
+        self._most = min(stream.most_steps for stream in self._streams.values())
+        self._first = self._batches(range(1))
+        self._pack = make_pack(steps, self._states, self._first[0], len(self._streams) == 1, self._most)
+        self._pack.compile_ahead(self._first[0])
+        self._prepare_validation()
+
+    def _firsts(self, are_alike: Callable[[int, int], bool]) -> list[int]:
+        """For each lane, the first one that is like it."""
+        firsts: list[int] = []
+        for lane in self._running:
+            firsts.append(next((first for first in dict.fromkeys(firsts) if are_alike(lane, first)), lane))
+        return firsts
+
+    def _prepare_validation(self) -> None:
+        """Runs with the same validation cases share them. If all do, the pack may predict for all at once."""
+        firsts, trainers = self._firsts(self._see_same_validation), self._trainers
+        self._validation_sets = {
+            first: ValidationSet(trainers[first].data, self._steps[first], self._states[first].variables)
+            for first in set(firsts)
+        }
+        for trainer, first in zip(trainers, firsts, strict=True):
+            trainer.validation_set = self._validation_sets[first]
+        self._forward_all: Callable[..., Outputs] | None = None
+        if len(self._validation_sets) == 1:
+            forwards = [trainer.validator.forward for trainer in trainers]
+            self._forward_all = self._pack.validation(forwards, trainers[0].validation_set.batch_shapes)
+        if not self._forward_all:
+            trainers[0].validator.compile_ahead(trainers[0].validation_set)
+
+    def _see_same_validation(self, *lanes: int) -> bool:
+        first, second = (self._trainers[lane].data for lane in lanes)
+        return first.dataset is second.dataset and self._have_same_features(*lanes)
+
+    def _have_same_features(self, *lanes: int) -> bool:
+        if not self._steps[lanes[0]].stage.freeze:
+            return True
+        return not any(differing([_frozen(self._steps[lane], self._states[lane]) for lane in lanes]))
 
     def _see_same_batches(self, *lanes: int) -> bool:
         first, second = (self._steps[lane] for lane in lanes)
@@ -146,50 +202,80 @@ class _PackedStage:
             return False
         if batches_key(first.schedule.config) != batches_key(second.schedule.config):
             return False
-        # Batches may hold the cached features of frozen parts, which must then be the same too.
-        if not first.stage.freeze or first.program.augmentations:
-            return True
-        return not any(differing([_frozen(self._steps[lane], self._states[lane]) for lane in lanes]))
+        # Augmented batches hold no cached features.
+        return bool(first.program.augmentations) or self._have_same_features(*lanes)
 
-    def _batches(self) -> Iterator[Batches]:
-        while self._running:
-            leaders = {self._leaders[lane] for lane in self._running}
-            loaded = {leader: next(self._streams[leader]) for leader in leaders}
-            yield {lane: loaded[self._leaders[lane]] for lane in self._running}
+    def _steps_at(self, lane: int, offsets: range) -> range:
+        start = self._steps[lane].steps.start
+        return range(start + offsets.start, start + offsets.stop)
+
+    def _batches(self, offsets: range) -> LaneBatches:
+        leaders = {self._leaders[lane] for lane in self._running}
+        loaded = {
+            leader: self._streams[leader].take(self._steps_at(leader, offsets), self._most)
+            for leader in leaders
+        }
+        return {lane: loaded[self._leaders[lane]] for lane in self._running}
 
     def runs_that_fit(self) -> int:
         """How many runs the memory has room for. One is always tried."""
         if len(self._trainers) == 1:
             return 1
         room = room_on(list(self._pack.devices.local_mesh.devices))
-        return max(1, self._pack.runs_that_fit(self._first[0], room))
+        # Of data that grows with the runs, the first copy is a fixed cost.
+        copies = [cases.held_bytes for cases in self._validation_sets.values()]
+        further = sum(copies[1:]) + (len(self._streams) - 1) * bytes_in(self._first[0])
+        return max(
+            1, self._pack.runs_that_fit(self._first[0], room - copies[0], further / (len(self._trainers) - 1))
+        )
 
     def train(self, signals: StopSignals) -> Iterator[tuple[Trainer, Exception | None]]:
         """Yields the runs that finish or fail. The others are left at the end of their stage, or at a signal."""
         self._describe()
         self._pack.place(self._states)
-        del self._states
-        every_batch = itertools.chain([self._first], self._batches())
-        for offset, batches in enumerate(self._progress.speed.timed(every_batch)):
-            reports = self._pack.advance(batches, offset)
-            self._progress.advance(reports[self._running[-1]])
-            taken = {lane: self._steps[lane].steps[offset] + 1 for lane in self._running}
-            at_pause = any(any(self._trainers[lane].due_after(step)) for lane, step in taken.items())
-            is_stopping = bool(signals.agreed(at_pause))
-            for lane, step in taken.items():
-                trainer, get_state, failure = (
-                    self._trainers[lane],
-                    functools.partial(self._pack.state, lane),
-                    None,
-                )
-                try:
-                    trainer.after_step(step, reports[lane], get_state, self._progress, is_stopping)
-                except Exception as error:
-                    failure = error
-                if failure or trainer.is_finished or is_stopping or step == self._steps[lane].stage.stop:
-                    self._running.remove(lane)
-                if failure or trainer.is_finished:
-                    yield trainer, failure
+        offsets, batches = range(1), self._first
+        del self._states, self._first
+        while True:
+            reports = self._pack.advance(batches, offsets)
+            self._progress.advance(reports[self._running[-1]], len(offsets))
+            # All runs start their saves before the first is waited for.
+            yield from list(self._after_steps(offsets, reports, signals))
+            if not self._running:
+                return
+            most, done = self._progress.steps_for_call(self._most), offsets.stop
+            calls = (
+                self._trainers[lane].next_steps(self._steps[lane].steps[done], most) for lane in self._running
+            )
+            offsets = range(done, done + min(map(len, calls)))
+            batches = self._progress.speed.wait_for(self._batches, offsets)
+
+    def _after_steps(
+        self, offsets: range, reports: dict[int, StepReport], signals: StopSignals
+    ) -> Iterator[tuple[Trainer, Exception | None]]:
+        taken = {lane: self._steps_at(lane, offsets) for lane in self._running}
+        at_pause = any(any(self._trainers[lane].due_after(steps.stop)) for lane, steps in taken.items())
+        is_stopping = bool(signals.agreed(at_pause))
+        predict_all = functools.cache(self._trainers[0].validation_set.predict)
+
+        def predict(lane: int) -> HostOutputs:
+            assert self._forward_all is not None
+            return jax.tree.map(lambda lanes: lanes[lane], predict_all(self._forward_all, lanes=True))
+
+        for lane, steps in taken.items():
+            trainer, get_state, failure = (
+                self._trainers[lane],
+                functools.partial(self._pack.state, lane),
+                None,
+            )
+            try:
+                own = functools.partial(predict, lane) if self._forward_all else None
+                trainer.after_steps(steps, reports[lane], get_state, self._progress, is_stopping, own)
+            except Exception as error:
+                failure = error
+            if failure or trainer.is_finished or is_stopping or steps.stop == self._steps[lane].stage.stop:
+                self._running.remove(lane)
+            if failure or trainer.is_finished:
+                yield trainer, failure
 
     def _describe(self) -> None:
         if len(self._trainers) == 1:

@@ -92,9 +92,24 @@ def test_each_case_validates_in_one_fold_with_its_patient_and_the_test_split_sta
         assert len(pairs) == len(dict(pairs))
 
 
+@given(
+    st.lists(st.tuples(st.integers(0, 2), st.sampled_from(["", "train", "test"]), NAMES, NAMES), max_size=30)
+)
+def test_test_folds_test_each_case_once_with_its_patient_whatever_splits_it_came_with(rows):
+    cases = [case(number, *row) for number, row in enumerate(rows + [(0, "", None, None)] * 9)]
+    folds = [assign(cases, test_folds=3, test_fold=fold) for fold in range(3)]
+    for one in cases:
+        assert [splits[one.id] for splits in folds].count("test") == 1
+    for splits in folds:
+        assert set(splits.values()) == {"train", "validation", "test"}
+        pairs = {(one.patient, splits[one.id]) for one in cases if one.patient}
+        assert len(pairs) == len(dict(pairs))
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
+        ({"test_folds": 3}, "data.test_fold must be a whole number from 0 to 2"),
         ({"folds": 3}, "from 0 to 2"),
         ({"folds": 3, "fold": 3}, "from 0 to 2"),
         ({"fold": 0}, "unless data.folds"),

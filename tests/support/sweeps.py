@@ -36,6 +36,7 @@ class Trivial:
     hold_at: int | None = None  # This call of train waits until DATA/go exists.
     fingerprint: str = "same"
     weights: str = "same"
+    best_rates: tuple = (BEST_RATE,)  # By test fold.
     one_class: bool = False  # In validation.
     packs: bool = False  # If so, the trials of one seed share their batches.
 
@@ -94,8 +95,11 @@ class Trivial:
             except KeyboardInterrupt:
                 _note(data, "save", run)
                 raise
-        rate = config.train.learning_rate
-        auc = self.scores.get((rate, config.seed), 0.9 - 0.02 * math.log10(rate / BEST_RATE) ** 2)
+        rate, best_rate = (
+            config.train.learning_rate,
+            self.best_rates[(config.data.test_fold or 0) % len(self.best_rates)],
+        )
+        auc = self.scores.get((rate, config.seed), 0.9 - 0.02 * math.log10(rate / best_rate) ** 2)
         if isinstance(auc, signal.Signals):
             os.kill(os.getpid(), auc)
         if isinstance(auc, Exception):
@@ -123,7 +127,10 @@ class Trivial:
         assert run.best.exists()
         labels = np.arange(20) % 2
         ill = np.random.default_rng(config.seed).uniform(0, 0.7, 20) + 0.3 * labels
-        ids, probabilities = [str(case) for case in range(20)], np.stack([1 - ill, ill], 1)
+        ids, probabilities = (
+            [str(case + 20 * (config.data.test_fold or 0)) for case in range(20)],
+            np.stack([1 - ill, ill], 1),
+        )
         predictions = Predictions(ids, ["test"] * 20, [None] * 20, labels, probabilities, ["normal", "ill"])
         result = {"metrics": {"accuracy": {"value": 0.6 + config.seed / 10}}}
         save_evaluation(run, result, predictions, EvalSpec(), ScoredWeights(4), "data")

@@ -77,11 +77,11 @@ class _Lottery:
     gazed: Collection[str]  # Ids.
     seed: str
 
-    def deal(self, groups: Sequence[Group], folds: int) -> list[list[Group]]:
+    def deal(self, groups: Sequence[Group], folds: int, key: str = "data.folds") -> list[list[Group]]:
         """The groups of each fold."""
         if len(groups) < folds:
             raise UserError(
-                f"data.folds is {folds}, but only {len(groups)} patients are outside the test split."
+                f"{key} is {folds}, but there are only {len(groups)} patients to deal into folds."
             )
         dealt: list[list[Group]] = [[] for _ in range(folds)]
         sizes = [0] * folds
@@ -146,6 +146,12 @@ def assign_splits(
     gazed: Collection[str],
 ) -> list[Case]:
     """The cases to use, each in a split. They come with the folder's split, or with an empty one."""
+    if settings.test_folds:
+        if any(case.split for case in cases):
+            problems.notes.append(
+                "With data.test_folds every patient is tested, so the data's own splits are not used."
+            )
+        cases = [replace(case, split="") for case in cases]
     if make and settings.folds:  # The folds are cut from all that is not test.
         cases = [replace(case, split="train") if case.split == "validation" else case for case in cases]
     cases = _without_leaks(cases, problems)
@@ -167,13 +173,17 @@ def assign_splits(
     if make and free and has_test:
         problems.notes.append(f"Cases without a split join train ({sum(map(len, free)):,}).")
     elif make and free:
-        # A group to train on and one to validate on come before a test case.
         lottery = _Lottery(task, gazed, f"test {settings.split_seed}")
-        place(lottery.set_aside(free, settings.test_share, kept=2), "test")
+        if settings.test_folds and settings.test_fold is not None:
+            place(lottery.deal(free, settings.test_folds, "data.test_folds")[settings.test_fold], "test")
+        else:  # A group to train on and one to validate on come before a test case.
+            place(lottery.set_aside(free, settings.test_share, kept=2), "test")
         problems.notes.append(f"The test split is made with data.split_seed={settings.split_seed}.")
     if make and "validation" not in split_of.values():
         train = [group for group in groups if all(split_of[case.id] == "train" for case in group)]
-        lottery = _Lottery(task, gazed, f"validation {settings.split_seed}")
+        # Each test fold draws anew, or the same patients would validate in nearly all of them.
+        suffix = "" if settings.test_fold is None else f" {settings.test_fold}"
+        lottery = _Lottery(task, gazed, f"validation {settings.split_seed}{suffix}")
         if settings.folds and settings.fold is not None:
             place(lottery.deal(train, settings.folds)[settings.fold], "validation")
         else:

@@ -155,8 +155,10 @@ def draw_against(
         if joined and is_numeric:
             axes.plot(np.unique(x), [own.mean() for own in groups], c=colour(place), ls=_dashes(place))
         _draw_spread(axes, np.unique(x), groups, place, joined and is_numeric)
-        if chosen := [index for index, dot in enumerate(own) if dot.is_chosen]:
-            axes.plot(x[chosen[0]], y[chosen].mean(), "*", c=colour(place), ms=11, mec="black", mew=0.6)
+        is_chosen = np.array([dot.is_chosen for dot in own])
+        for value in np.unique(x[is_chosen]):  # Each test fold may choose another.
+            score = y[is_chosen & (x == value)].mean()
+            axes.plot(value, score, "*", c=colour(place), ms=11, mec="black", mew=0.6)
     if is_numeric and not use_log_scale(axes, "x", np.array(values)):
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=all(type(value) is int for value in values)))
     axes.set_xlabel(wrapped(key, 45))

@@ -128,6 +128,13 @@ class DataConfig:
     # Cross-validation cuts all but the test split into `folds` parts, of which `fold` validates.
     folds: Annotated[int | None, whole(2, MAX_FOLDS).or_none()] = field(default=None, metadata=_NOT_TUNABLE)
     fold: Annotated[int | None, whole(0, MAX_FOLDS - 1).or_none()] = field(default=None, metadata=_REPEAT)
+    # All cases are cut into `test_folds` parts, of which `test_fold` is the test split.
+    test_folds: Annotated[int | None, whole(2, MAX_FOLDS).or_none()] = field(
+        default=None, metadata=_NOT_TUNABLE
+    )
+    test_fold: Annotated[int | None, whole(0, MAX_FOLDS - 1).or_none()] = field(
+        default=None, metadata=_REPEAT
+    )
     extra_cases: Flag = False  # SIIM-ACR: also train on images outside the published split.
     readers: Labels = field(default=(), metadata={"written": None})  # Whose gaze; empty pools everyone's.
     gaze_units: Annotated[str, one_of("auto", "fractions", "pixels")] = "auto"
@@ -172,10 +179,14 @@ class DataConfig:
         return data
 
     def check_fold(self) -> None:
-        if self.folds is None and self.fold is not None:
-            raise UserError(f"data.fold must be None unless data.folds is set, not {self.fold}.")
-        if self.folds is not None and self.fold not in range(self.folds):
-            raise UserError(f"data.fold must be a whole number from 0 to {self.folds - 1}, not {self.fold}.")
+        for key, fold, count in (
+            ("fold", self.fold, self.folds),
+            ("test_fold", self.test_fold, self.test_folds),
+        ):
+            if count is None and fold is not None:
+                raise UserError(f"data.{key} must be None unless data.{key}s is set, not {fold}.")
+            if count is not None and fold not in range(count):
+                raise UserError(f"data.{key} must be a whole number from 0 to {count - 1}, not {fold}.")
 
 
 @dataclass(frozen=True)
@@ -345,7 +356,7 @@ class Config:
 
     @classmethod
     def draft(cls, written: Nested) -> Self:
-        """A checked config whose `data.fold` may still be open, because a config file or a sweep sets it later."""
+        """A checked config whose folds may still be open, because a config file or a sweep sets them later."""
         _check_entries(written, "loss", {"function", "weight", "schedule"}, "term(function, weight)")
         _check_entries(written, "metrics", {"function"}, "metric(function)")
         _check_augmentations(written.get("augment", {}))

@@ -30,7 +30,14 @@ class RunOnData:
     @classmethod
     def of(cls, predictor: Predictor, data: Data, unrelated: bool = False) -> Self:
         seen, settings = read_seen(predictor.run), predictor.settings.data
-        member = cls(predictor, seen, open_dataset(data, settings, classes=predictor.task, make_splits=False))
+        dataset = open_dataset(data, settings, classes=predictor.task, make_splits=False)
+        lost_its_splits = settings.test_folds and any(case.split for case in dataset.catalogue.listed)
+        pictures = (case.pixels for case in dataset.cases)
+        if lost_its_splits and seen.sources[0].images("test").isdisjoint(pictures):
+            # Test folds replace only the splits of the data that they were cut from.
+            settings = dataclasses.replace(settings, test_folds=None, test_fold=None)
+            dataset = open_dataset(data, settings, classes=predictor.task, make_splits=False)
+        member = cls(predictor, seen, dataset)
         if settings.marker is None:
             return member
         # Only the run knows the splits that training drew, and the marker follows them.
@@ -115,11 +122,12 @@ def is_own_data(member: RunOnData, selection: Selection) -> bool:
     if not (scored.issubset(held_out) and held_out.issubset(listed)):
         return False
     # Training may have left out other cases than evaluation does, so its choice is made again.
-    used = {trace.id for trace in own.traces}
+    used, has_folds = {trace.id for trace in own.traces}, dataset.settings.test_folds
     cases = [
         case
         for case in dataset.catalogue.listed
-        if own.hashed(case.id) in used or (case.split in ("test", "") and case.pixels in held_out)
+        if own.hashed(case.id) in used
+        or (case.pixels in held_out and (has_folds or case.split in ("test", "")))
     ]
     found = dataclasses.replace(dataset.catalogue, cases=cases).fingerprint()
     found |= columns_fingerprint(dataset, predictor.settings.input.columns)

@@ -156,15 +156,16 @@ class Experiment:
     inputs: dict[str, str]  # Short digests of its "data", "code", "weights" and "schedule".
     seed: int = dataclasses.field(compare=False)
     fold: int | None = dataclasses.field(compare=False)
+    test_fold: int | None = dataclasses.field(compare=False)
 
     @classmethod
     def of(cls, record: RunRecord) -> Self:
-        fold = record.settings.data.fold
+        folds = record.settings.data.fold, record.settings.data.test_fold
         # Each fold has splits of its own, and with them its own numbering of domains.
         data = {
             part: digest
             for part, digest in (record.data or {}).items()
-            if fold is None or part not in ("splits", "domains")
+            if folds == (None, None) or part not in ("splits", "domains")
         }
         inputs = {
             "data": data,
@@ -175,7 +176,7 @@ class Experiment:
             ],
         }
         digests = {name: json_digest(value)[:8] for name, value in inputs.items()}
-        return cls(settings_of(record.config, keys_with(Role.REPEAT)), digests, record.settings.seed, fold)
+        return cls(settings_of(record.config, keys_with(Role.REPEAT)), digests, record.settings.seed, *folds)
 
 
 def changed_settings(

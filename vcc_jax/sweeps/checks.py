@@ -59,11 +59,14 @@ class Inputs:
     def fingerprints(self) -> dict[str, dict[str, str]]:
         """The hashes of each method's data. It refuses methods that could not be scored on the same test cases."""
         found: dict[str, dict[str, str]] = {}
-        first_name, first_config = self._plan.known_configs[0]
-        if not (test_labels := _test_labels(self.dataset(first_config))):
-            raise UserError(f"{self._data} has no test cases, on which a sweep scores what it has chosen.")
+        tested: dict[int | None, tuple[str, list[tuple[str, str]]]] = {}  # By test fold.
         for name, config in self._plan.known_configs:
             dataset = self.dataset(config)
+            first_name, test_labels = tested.setdefault(config.data.test_fold, (name, _test_labels(dataset)))
+            if not test_labels:
+                raise UserError(
+                    f"{self._data} has no test cases, on which a sweep scores what it has chosen."
+                )
             with _blaming(name):
                 # Training asks this only of its own cases, but the test cases will need gaze too.
                 method = prepare(config, dataset).method

@@ -24,12 +24,14 @@ from vcc_jax.sweeps.results import (
     Choice,
     PublishedFigure,
     SweepResults,
+    joined_folds,
     metric_values_of,
     read_sweep,
+    show_choice,
     show_setting,
     write_results,
 )
-from vcc_jax.sweeps.store import ENDED, Folder, Scores
+from vcc_jax.sweeps.store import ENDED, Folder, Scores, Trial
 from vcc_jax.sweeps.study import arm_name
 from vcc_jax.sweeps.worker import Job
 
@@ -45,14 +47,12 @@ def finalize(job: Job) -> None:
     if any(row["state"] not in ENDED for row in folder.write_table()):
         return
     shutil.rmtree(folder.frozen_store, ignore_errors=True)
-    best_settings = BestSettings(folder)
-    for trials in plan.settings():
-        best_settings.consider(trials)
+    results = dataclasses.replace(read_sweep(folder.path), chosen=_choose(plan, folder))
+    trials = {trial.name: trial for trials in plan.settings() for trial in trials}
     evaluations = {
-        name: _score(job, plan, folder, name, choice) for name, choice in best_settings.best.items()
+        method: [_score(job, plan, folder, trials[name]) for name in choice["trials"]]
+        for method, choice in results.chosen.items()
     }
-
-    results = dataclasses.replace(read_sweep(folder.path), chosen=best_settings.best)
     if plan.published and not plan.request.small:
         results.published = _published(plan, plan.published, evaluations)
     if results.chosen:
@@ -62,20 +62,27 @@ def finalize(job: Job) -> None:
     _write(results, folder)
 
 
-def _score(job: Job, plan: Plan, folder: Folder, method: str, choice: Choice) -> list[Scores]:
-    """Each run's test metrics. A run is scored again unless it holds, still current, what the sweep scored."""
-    evaluations = []
-    for trial in plan.trials_of(method, choice["setting"]):
-        run, state = folder.run(trial.name), folder.state(trial.name)
-        found = plain_evaluation(run) if "test" in state else None
-        if found is None or state["test"] != metric_values_of(found):
-            log.info(f"Scoring {trial.name} on the test split.")
-            _evaluate(
-                plan.config(dataclasses.replace(trial, point=state["point"])), job.data, run, job.devices
-            )
-            state = folder.update(trial.name, test=metric_values_of(require_plain_evaluation(run)))
-        evaluations.append(state["test"])
-    return evaluations
+def _choose(plan: Plan, folder: Folder) -> dict[str, Choice]:
+    """Each method's best setting. With test folds, a method has one only if every fold has."""
+    settings, chosen = BestSettings(folder), {}
+    for trials in plan.settings():
+        settings.consider(trials)
+    for method in plan.methods:
+        folds = [best for fold in plan.test_fold_numbers if (best := settings.best.get((method, fold)))]
+        if len(folds) == len(plan.test_fold_numbers):
+            chosen[method] = joined_folds(folds) if plan.test_folds else folds[0]
+    return chosen
+
+
+def _score(job: Job, plan: Plan, folder: Folder, trial: Trial) -> Scores:
+    """A run's test metrics. It is scored again unless it holds, still current, what the sweep scored."""
+    run, state = folder.run(trial.name), folder.state(trial.name)
+    found = plain_evaluation(run) if "test" in state else None
+    if found is None or state["test"] != metric_values_of(found):
+        log.info(f"Scoring {trial.name} on the test split.")
+        _evaluate(plan.config(dataclasses.replace(trial, point=state["point"])), job.data, run, job.devices)
+        state = folder.update(trial.name, test=metric_values_of(require_plain_evaluation(run)))
+    return state["test"]
 
 
 def _evaluate(config: Config, data: Path, run: Run, devices: int | None) -> None:
@@ -166,6 +173,11 @@ def _notes(plan: Plan, folder: Folder, results: SweepResults) -> list[str]:
         notes.append(
             f"The test split gives no {results.metric}, so {results.comparison['metric']} is compared."
         )
+    if plan.test_folds:
+        notes.append(
+            f"Each of the {plan.test_folds} test folds chose its own setting, checkpoint and threshold, "
+            "without its test cases."
+        )
     if plan.folds:
         notes.append(f"With {plan.folds} folds, each fold's model is scored on test and counts as a seed.")
     if plan.request.small:
@@ -197,7 +209,7 @@ def _write(results: SweepResults, folder: Folder) -> None:
     rows = [
         [
             method["name"],
-            show_setting(results.chosen[method["name"]]["values"]),
+            show_choice(results.chosen[method["name"]]),
             len(method["runs"]),
             method["pretraining"],
             results.chosen[method["name"]]["validation"].get(results.metric),

@@ -123,20 +123,29 @@ class Plan:
         self.seeds = list(self.study.seeds if request.seeds is None else range(request.seeds))
         if "seed" in request.overrides:
             self.seeds = [first.seed]
-        self.folds = first.data.folds
-        if self.study.folds and "data.folds" not in request.overrides:
-            self.folds = self.study.folds
-        one_fold = first.data.fold is not None or not self.folds
-        self._fold_numbers = [first.data.fold] if one_fold else range(self.folds)
-
+        self.folds, self._fold_numbers = self._folds("fold", first, self.study.folds)
+        self.test_folds, self.test_fold_numbers = self._folds("test_fold", first, self.study.test_folds)
         self.code = self._code()
 
         settings = sum(method.settings for method in self.methods.values())
-        count = settings * len(self.seeds) * len(self._fold_numbers)
+        count = settings * len(self.seeds) * len(self._fold_numbers) * len(self.test_fold_numbers)
         if count > MAX_TRIALS:
             raise UserError(
                 f"The study has {count:,} trials; the limit is {MAX_TRIALS:,}. Search with a budget."
             )
+
+    def _folds(
+        self, key: str, config: ConfigDict, of_study: int | None
+    ) -> tuple[int | None, Sequence[int | None]]:
+        """The number of folds of one kind, and the folds to run. An override beats the study, and that the config."""
+        count, only = config.data[f"{key}s"], config.data[key]
+        if of_study and f"data.{key}s" not in self.request.overrides:
+            count = of_study
+        return count, range(count) if count and only is None else [only]
+
+    def _repeat_keys(self, trial: Trial) -> Values:
+        folds = {"data.folds": self.folds, "data.test_folds": self.test_folds}
+        return {"seed": trial.seed, "data.fold": trial.fold, "data.test_fold": trial.test_fold, **folds}
 
     def _monitor(self) -> Monitor:
         """The score that chooses settings. Every method must have it, since they are compared by it."""
@@ -158,7 +167,7 @@ class Plan:
         """The config of the first method's first trial, without its condition."""
         name, arm = next(iter(self.arms.items()))
         base = self._resolve(name, variant_of(self.study, arm.method)).base
-        return load_config(base, {"data.folds": self.folds, "data.fold": self._fold_numbers[0]})
+        return load_config(base, self._repeat_keys(next(self.settings())[0]))
 
     def _resolve(self, name: str, variant: Variant) -> SweepMethod:
         request, source = self.request, variant.config
@@ -183,33 +192,36 @@ class Plan:
                 space["+".join(free)] = options if isinstance(options, Range) else _listed(options)
         return SweepMethod(name, variant, config, space, self.study.budget if space else None)
 
-    def trials_of(self, name: str, setting: int) -> list[Trial]:
+    def trials_of(self, name: str, setting: int, test_fold: int | None) -> list[Trial]:
         method = self.methods[name]
         stem = _slug(name) + (f"-{setting:03}" if method.space else "")
         point = {} if method.budget else method.grid_point(setting)
         trials = []
         for seed, fold in itertools.product(self.seeds, self._fold_numbers):
-            suffix = f"-seed{seed}" if fold is None else f"-seed{seed}-fold{fold}"
-            trials.append(Trial(stem + suffix, name, setting, seed, fold, point))
+            repeat = {"seed": seed, "test": test_fold, "fold": fold}
+            suffix = "".join(f"-{word}{number}" for word, number in repeat.items() if number is not None)
+            trials.append(Trial(stem + suffix, name, setting, seed, fold, test_fold, point))
         return trials
 
     def settings(self) -> Iterator[list[Trial]]:
         """Each setting's trials."""
         for name, method in self.methods.items():
-            yield from (self.trials_of(name, setting) for setting in range(method.settings))
+            for test_fold, setting in itertools.product(self.test_fold_numbers, range(method.settings)):
+                yield self.trials_of(name, setting, test_fold)
 
     def config(self, trial: Trial) -> Config:
         method = self.methods[trial.method]
-        repeat = {"seed": trial.seed, "data.folds": self.folds, "data.fold": trial.fold}
         with naming_method(trial.method):
-            return load_config(method.base, method.values(trial.point) | repeat)
+            return load_config(method.base, method.values(trial.point) | self._repeat_keys(trial))
 
     @functools.cached_property
     def known_configs(self) -> list[tuple[str, Config]]:
         """Configs that stand for all trials, with their methods' names. Making them checks keys and values."""
         trials = []
         for name, method in self.methods.items():
-            first, *others = self.trials_of(name, 0)
+            first, *others = (
+                trial for fold in self.test_fold_numbers for trial in self.trials_of(name, 0, fold)
+            )
             points = list(method.known_points())
             trials += [dataclasses.replace(first, point=point) for point in points]
             trials += [
@@ -230,7 +242,7 @@ class Plan:
         result = {}
         for name, method in self.methods.items():
             config = stored_form(method.base)
-            config["data"]["folds"] = self.folds
+            config["data"] |= {"folds": self.folds, "test_folds": self.test_folds}
             choice: Values = {}
             if method.space:
                 choice |= {f"vary {group}": options for group, options in method.space.items()}
@@ -323,7 +335,7 @@ def _check_study(study: Study, request: Request) -> None:
     )
     if not are_numbers or not seeds or len(set(seeds)) < len(seeds):
         raise UserError(f"seeds must be different whole numbers, such as (0, 1, 2), not {seeds!r}.")
-    counts = {"budget": study.budget, "prune_after": study.prune_after, "folds": study.folds}
+    counts = {name: getattr(study, name) for name in ("budget", "prune_after", "folds", "test_folds")}
     for name, count in (counts | {"--seeds": request.seeds}).items():
         if count is not None and not (isinstance(count, int) and 1 <= count <= MAX_TRIALS):
             raise UserError(f"{name} must be a whole number from 1 to {MAX_TRIALS:,}, not {count!r}.")

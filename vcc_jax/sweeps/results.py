@@ -4,9 +4,10 @@ import dataclasses
 import itertools
 import json
 import statistics
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from tqdm import tqdm
 
@@ -41,10 +42,36 @@ def metric_values_of(evaluation: Evaluation) -> Scores:
 class Choice(TypedDict):
     """A setting whose trials have all finished, such as a method's best."""
 
-    setting: int
+    setting: int | None
     values: Values
     validation: Scores  # The means over its trials.
     trials: list[str]
+    # Each test fold's own choice. The keys above then hold what these have in common.
+    test_folds: NotRequired[list["Choice"]]
+
+
+def _means(scores: Sequence[Scores]) -> Scores:
+    means: Scores = {}
+    for name in score_names(scores):
+        defined = [score for entry in scores if (score := entry.get(name)) is not None]
+        means[name] = statistics.fmean(defined) if defined else None
+    return means
+
+
+def joined_folds(folds: list[Choice]) -> Choice:
+    """A method's choice, from those of its test folds."""
+    first = folds[0]
+    return Choice(
+        setting=first["setting"] if all(fold["setting"] == first["setting"] for fold in folds) else None,
+        values={
+            key: value
+            for key, value in first["values"].items()
+            if all(fold["values"][key] == value for fold in folds)
+        },
+        validation=_means([fold["validation"] for fold in folds]),
+        trials=[trial for fold in folds for trial in fold["trials"]],
+        test_folds=folds,
+    )
 
 
 def read_setting(folder: Folder, trials: Sequence[Trial]) -> Choice | None:
@@ -54,29 +81,26 @@ def read_setting(folder: Folder, trials: Sequence[Trial]) -> Choice | None:
         states.append(folder.state(trial.name))
         if states[-1]["state"] != "finished":
             return None
-    means: Scores = {}
-    for name in score_names(state["scores"] for state in states):
-        defined = [score for state in states if (score := state["scores"].get(name)) is not None]
-        means[name] = statistics.fmean(defined) if defined else None
+    means = _means([state["scores"] for state in states])
     names = [trial.name for trial in trials]
     return Choice(setting=trials[0].setting, values=states[0]["values"], validation=means, trials=names)
 
 
 class BestSettings:
-    """The best setting seen for each method. A beaten one can never be chosen, so its checkpoints go."""
+    """The best setting seen for each method and test fold. A beaten one can never be chosen, so its checkpoints go."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self.best: dict[str, Choice] = {}
+        self.best: dict[tuple[str, int | None], Choice] = {}
 
     def consider(self, trials: Sequence[Trial]) -> None:
         """Of two settings with the same scores, the earlier wins."""
         if (new := read_setting(self._folder, trials)) is None:
             return
-        method, rank = trials[0].method, self._folder.record.monitor.rank
-        rivals = [new, self.best[method]] if method in self.best else [new]
-        rivals.sort(key=lambda rival: (rank(rival["validation"]), -rival["setting"]))
-        self.best[method] = rivals.pop()
+        key, rank = (trials[0].method, trials[0].test_fold), self._folder.record.monitor.rank
+        rivals = [new, self.best[key]] if key in self.best else [new]
+        rivals.sort(key=lambda rival: (rank(rival["validation"]), -(rival["setting"] or 0)))
+        self.best[key] = rivals.pop()
         for beaten in rivals:
             self._folder.drop_checkpoints(beaten["trials"])
 
@@ -91,6 +115,16 @@ def show_setting(values: Mapping[str, object]) -> str:
     return " ".join(
         f"{key}={f'{value:.4g}' if isinstance(value, float) else show_value(value)}"
         for key, value in values.items()
+    )
+
+
+def show_choice(choice: Choice) -> str:
+    """The chosen setting or, where test folds chose different ones, each with their number."""
+    counts = Counter(show_setting(fold["values"]) for fold in choice.get("test_folds", [choice]))
+    if len(counts) == 1:
+        return next(iter(counts))
+    return "; ".join(
+        f"{setting} ({count} of {counts.total()} folds)" for setting, count in counts.most_common()
     )
 
 
@@ -126,6 +160,12 @@ class SweepResults:
         return {name: [runs / trial for trial in entry["trials"]] for name, entry in self.chosen.items()}
 
     @property
+    def evaluations(self) -> dict[str, list[Path]]:
+        """Each method's scored folders, as `compare` takes them in `groups`."""
+        methods = self.comparison["methods"] if self.comparison else []
+        return {row["name"]: list(map(Path, row["runs"])) for row in methods}
+
+    @property
     def deciding_metric(self) -> str:
         """The score that chose: `metric`, or the loss where that had to stand in for it."""
         scores = [trial["scores"].get(self.metric) for trial in self.trials if trial["state"] == "finished"]
@@ -151,7 +191,7 @@ class SweepResults:
             [
                 name,
                 format_number(entry["validation"].get(metric)),
-                show_setting(entry["values"]) or "(the only one)",
+                show_choice(entry) or "(the only one)",
             ]
             for name, entry in self.chosen.items()
         ]
@@ -251,6 +291,8 @@ def _best(rows: Sequence[TrialRow], monitor: Monitor) -> str | None:
         if scores := [score for row in finished if (score := row["scores"].get(monitor.name)) is not None]:
             mean = statistics.fmean(scores)
             name = f"{finished[0]['method']} {show_setting(finished[0]['values'])}".strip()
+            if (test_fold := trials[0]["test_fold"]) is not None:
+                name += f" in test fold {test_fold}"
             partial = "" if len(finished) == len(trials) else f" in {len(finished)} of {len(trials)} runs"
             text = f"{name}, with validation {monitor.name} {format_number(mean)}{partial}"
             candidates.append((not partial, monitor.signed_score({monitor.name: mean}), text))

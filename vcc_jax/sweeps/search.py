@@ -1,5 +1,6 @@
 """Optuna's TPE sampler and median pruner, fed from the trials' files."""
 
+import functools
 import heapq
 import zlib
 from collections import deque
@@ -43,11 +44,12 @@ class Proposal:
 
 
 class Search:
-    """One worker's view of one method's search. It reads each ended setting once."""
+    """One worker's view of one method's search in one test fold. It reads each ended setting once."""
 
-    def __init__(self, plan: Plan, method: str, folder: Folder) -> None:
+    def __init__(self, plan: Plan, method: str, test_fold: int | None, folder: Folder) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._plan, self._method, self._folder = plan, method, folder
+        self._plan, self._folder = plan, folder
+        self._trials_of = functools.partial(plan.trials_of, method, test_fold=test_fold)
         self._space = {keys: _distribution(axis) for keys, axis in plan.methods[method].space.items()}
         self._unread: list[int] = []
         self._listed = 0
@@ -75,7 +77,7 @@ class Search:
         return Proposal(study.ask(self._space), self._may_prune)
 
     def _read_if_ended(self, setting: int) -> bool:
-        trials = self._plan.trials_of(self._method, setting)
+        trials = self._trials_of(setting)
         if self._folder.state(trials[-1].name)["state"] not in ENDED:
             return False
         first, outcome = self._folder.state(trials[0].name), read_setting(self._folder, trials)

@@ -49,13 +49,14 @@ def score_names(scores: Iterable[Scores]) -> list[str]:
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """One training run. The trials of a setting differ only in seed and fold."""
+    """One training run. The trials of a setting differ only in seed and fold; each test fold has its own settings."""
 
     name: str
     method: str
     setting: int
     seed: int
     fold: int | None
+    test_fold: int | None
     point: Point = dataclasses.field(default_factory=dict, compare=False)  # Empty until a search proposes it.
 
 
@@ -65,6 +66,7 @@ class _Identity(TypedDict):
     setting: int
     seed: int
     fold: int | None
+    test_fold: int | None
 
 
 class ListedTrial(_Identity):
@@ -148,7 +150,10 @@ class SweepRecord:
                 name: Definition(stored_form(entry["config"]), portable(entry["choice"]))
                 for name, entry in stored["definitions"].items()
             }
-            trials = [trial | {"values": portable(trial["values"])} for trial in stored["trials"]]
+            trials = [
+                {"test_fold": None} | trial | {"values": portable(trial["values"])}
+                for trial in stored["trials"]
+            ]
             overrides = portable(stored["overrides"])
             typed: Stored = {"definitions": definitions, "trials": trials, "overrides": overrides}
             return cls(**stored | typed)
@@ -159,7 +164,7 @@ _NEEDED_KEYS = {"finished": ("point", "values", "curve", "scores"), "failed": ("
 
 def setting_of(trial: TrialRow) -> tuple[object, ...]:
     """What the trials of one setting have in common."""
-    return trial["method"], trial["setting"]
+    return trial["method"], trial["test_fold"], trial["setting"]
 
 
 def _checked(state: TrialState) -> TrialState:
@@ -251,12 +256,15 @@ class Folder:
         rows = self.rows()
         keys = list(dict.fromkeys(key for row in rows for key in row["values"]))
         scores = score_names(row.get("scores", {}) for row in rows)
-        header = ["trial", "state", "method", "setting", "seed", "fold", *keys]
+        columns = ["state", "method", "setting", "seed", "fold"]
+        if any(row["test_fold"] is not None for row in rows):
+            columns.append("test_fold")
+        header = ["trial", *columns, *keys]
         header += [*(f"validation_{name}" for name in scores), "best_step", "seconds", "run", "error"]
 
         def cells(row: TrialRow) -> list[object]:
             return [
-                *(row.get(name) for name in ("name", "state", "method", "setting", "seed", "fold")),
+                *(row.get(name) for name in ("name", *columns)),
                 *(show_value(row["values"][key]) if key in row["values"] else None for key in keys),
                 *(row.get("scores", {}).get(name) for name in (*scores, "step")),
                 row.get("seconds"),

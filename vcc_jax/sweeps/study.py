@@ -80,6 +80,7 @@ class Study:
     conditions: Mapping[str, Condition] = dataclasses.field(default_factory=dict)
     # A function from each condition's comparison, by name, to the sentences that end the results.
     verdict: Callable[[Mapping[str, "Comparison"]], Sequence[str]] | None = None
+    test_folds: int | None = None  # Each of these outer folds chooses its own setting, and is tested once.
 
 
 StudySource = str | Path | Study

@@ -111,17 +111,19 @@ class Worker:
 
     @reusing_traces()
     def work(self) -> None:
-        def search_of(trials: list[Trial]) -> str | None:
-            return trials[0].method if self.plan.methods[trials[0].method].budget else None
+        def search_of(trials: list[Trial]) -> tuple[str, int | None] | None:
+            """Each test fold searches by itself, since the other folds validate on its test cases."""
+            first = trials[0]
+            return (first.method, first.test_fold) if self.plan.methods[first.method].budget else None
 
         if not self.job.is_preflighted:
             checks.Inputs(self.plan, self.job.data).preflight()
         try:
-            for method, settings in itertools.groupby(self.plan.settings(), search_of):
-                if method is None:
+            for search, settings in itertools.groupby(self.plan.settings(), search_of):
+                if search is None:
                     self._run_grids(list(settings))
                 else:
-                    self._run_search(method, settings)
+                    self._run_search(*search, settings)
         except BaseException:
             with contextlib.suppress(OSError):  # A full disk must not hide why the worker stopped.
                 self.folder.write_table()
@@ -135,11 +137,11 @@ class Worker:
                 self._train(self._claim_pack(queue, place))
             self._best.consider(trials)
 
-    def _run_search(self, method: str, settings: Iterator[list[Trial]]) -> None:
+    def _run_search(self, method: str, test_fold: int | None, settings: Iterator[list[Trial]]) -> None:
         """Runs a search in rounds. A worker claims a whole setting, whose first trial decides if the others run."""
         from vcc_jax.sweeps.search import Search
 
-        search, packing = Search(self.plan, method, self.folder), self.job.packing
+        search, packing = Search(self.plan, method, test_fold, self.folder), self.job.packing
         for trials in settings:
             # Without --pack, a proposal that depends on earlier results waits for all of them.
             room = packing.most if packing.is_asked_for else search.startup_settings - trials[0].setting

@@ -143,10 +143,13 @@ def _ids(pool: Sequence[ScoredRun]) -> list[str]:
 
 
 def _pool_folds(runs: Sequence[ScoredRun]) -> list[list[ScoredRun]]:
-    one_run_a_fold = len({run.fold for run in runs}) == len(runs)  # Then each may have its own seed.
+    """The runs in pools that predict each case once. Folds that were scored on the same cases stay apart."""
+    folds = {run.fold if run.test_fold is None else run.test_fold for run in runs}
+    one_run_a_fold = len(folds) == len(runs)  # Then each may have its own seed.
     by_seed = defaultdict(list)
     for run in runs:
-        by_seed[None if one_run_a_fold else run.seed].append(run)
+        inner_fold = None if run.test_fold is None else run.fold
+        by_seed[None if one_run_a_fold else (run.seed, inner_fold)].append(run)
     pools = []
     for group in by_seed.values():
         ids = _ids(group)

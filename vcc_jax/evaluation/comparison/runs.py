@@ -81,6 +81,10 @@ class ScoredRun:
     def fold(self) -> int | None:
         return None if self.experiment is None else self.experiment.fold
 
+    @property
+    def test_fold(self) -> int | None:
+        return None if self.experiment is None else self.experiment.test_fold
+
 
 def read_run(path: Path, split: str | None) -> ScoredRun:
     """The predictions at `path`, which is a run, a folder with one evaluation, or a predictions file."""
@@ -172,7 +176,8 @@ def _of_split(predictions: Predictions, split: str | None, file: Path) -> Predic
 def _belongs(run: ScoredRun, group: list[ScoredRun]) -> bool:
     alike = run.experiment is not None and run.experiment == group[0].experiment
     # A copy of a run is no further seed.
-    return alike and all((run.seed, run.fold) != (other.seed, other.fold) for other in group)
+    repeats = {(other.seed, other.fold, other.test_fold) for other in group}
+    return alike and (run.seed, run.fold, run.test_fold) not in repeats
 
 
 def _name(run: ScoredRun, namesakes: list[ScoredRun]) -> str:

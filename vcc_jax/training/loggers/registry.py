@@ -33,8 +33,9 @@ class Logger(Protocol):
 
 def run_name(settings: Settings) -> str:
     """The run's name on a server. It comes from the config, since a folder may be named after a patient."""
-    fold = "" if settings["data.fold"] is None else f"-fold{settings['data.fold']}"
-    return f"{settings['name']}-seed{settings['seed']}{fold}"
+    repeat = {"seed": "seed", "test": "data.test_fold", "fold": "data.fold"}
+    words = [f"{word}{settings[key]}" for word, key in repeat.items() if settings[key] is not None]
+    return "-".join([str(settings["name"]), *words])
 
 
 def numbers_in(line: Mapping[str, object]) -> Numbers:

@@ -59,7 +59,7 @@ class PackKey(NamedTuple):
         own_logger = not all(isinstance(logger, str) for logger in config.train.loggers)
         step = (
             *programs,
-            repr(dataclasses.replace(config.data, fold=None)),
+            repr(dataclasses.replace(config.data, fold=None, test_fold=None)),
             object() if own_logger else None,
         )
         batches = step, batches_key(config), saved_step

@@ -1,0 +1,78 @@
+"""Cross-validation in which every patient is tested once."""
+
+import csv
+
+import pytest
+from sklearn.metrics import roc_auc_score
+from support.sweeps import Trivial, table
+from support.tiny import EXAMPLE_DATA, LINEAR
+
+import vcc_jax
+from vcc_jax import Range, Study, Variant
+
+RATE = "train.learning_rate"
+
+
+def rows_of(folder):
+    with (folder / "predictions.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def auc_of(rows, positive):
+    return roc_auc_score(
+        [row["label"] == positive for row in rows], [float(row[f"p_{positive}"]) for row in rows]
+    )
+
+
+def test_each_test_fold_chooses_its_own_setting(sweep):
+    study = Study({"net": "vcc_net_small"}, {RATE: [0.1, 0.2]}, seeds=(0, 1), test_folds=3)
+    results = sweep(study, trainer=Trivial(best_rates=(0.1, 0.2, 0.1)))
+    choice = results.chosen["net"]
+    assert [fold["values"][RATE] for fold in choice["test_folds"]] == [0.1, 0.2, 0.1]
+    expected = [
+        f"net-00{best}-seed{seed}-test{fold}" for fold, best in enumerate((0, 1, 0)) for seed in (0, 1)
+    ]
+    assert choice["trials"] == expected and choice["values"] == {}
+    assert sorted(path.parent.name for path in results.path.glob("runs/*/checkpoints")) == sorted(expected)
+    assert f"{RATE}=0.1 (2 of 3 folds); {RATE}=0.2 (1 of 3 folds)" in results.format()
+    assert (results.comparison["n"], results.comparison["methods"][0]["seeds"]) == (60, 2)
+
+
+def test_a_method_without_one_of_its_test_folds_has_no_result(sweep):
+    class FailsOnce(Trivial):
+        def train(self, config, *rest):
+            assert (config.name, config.data.test_fold) != ("b", 1)
+            super().train(config, *rest)
+
+    results = sweep(Study({"a": "vcc_net_small", "b": "vig"}, test_folds=2), trainer=FailsOnce())
+    assert list(results.chosen) == ["a"]
+
+
+def test_a_folds_search_is_not_steered_by_the_other_folds(sweep, tmp_path):
+    study = Study({"net": "vcc_net_small"}, {RATE: Range(1e-6, 1.0, log=True)}, budget=12, test_folds=2)
+
+    def path(name, best_rates):
+        sweep(study, out=tmp_path / name, trainer=Trivial(best_rates=best_rates))
+        rows = table(tmp_path / name)
+        return [[row[RATE] for row in rows if row["test_fold"] == fold] for fold in "01"]
+
+    first, second = path("first", (1e-5, 1e-3)), path("second", (0.5, 1e-3))
+    assert first[0] != second[0] and first[1] == second[1]
+
+
+@pytest.fixture(scope="module")
+def cross_validated(tmp_path_factory):
+    methods = {"plain": LINEAR, "fast": Variant(LINEAR, {RATE: 0.05})}
+    study, out = Study(methods, test_folds=3, baseline="plain"), tmp_path_factory.mktemp("folds") / "sweep"
+    return vcc_jax.sweep(study, data=EXAMPLE_DATA, out=out, workers=0, overrides={"train.loggers": ()})
+
+
+def test_the_table_pools_one_held_out_prediction_for_each_case(cross_validated):
+    ids = [row["id"] for row in table(EXAMPLE_DATA, "labels.csv")]
+    for method in cross_validated.comparison["methods"]:
+        rows = [row for run in cross_validated.runs[method["name"]] for row in rows_of(run)]
+        assert sorted(row["id"] for row in rows) == sorted(ids)
+        expected = auc_of(rows, cross_validated.comparison["positive_class"])
+        assert method["metrics"]["auc"]["value"] == pytest.approx(expected)
+    runs = [run for runs in cross_validated.runs.values() for run in runs]
+    assert vcc_jax.compare(runs)["methods"] == cross_validated.comparison["methods"]

@@ -7,7 +7,6 @@ from support.xray import smallest
 
 import vcc_jax
 from vcc_jax.batches.inputs import summarise
-from vcc_jax.cases.labels import negative_classes
 from vcc_jax.errors import UserError
 from vcc_jax.records.dataset import open_dataset
 from vcc_jax.records.gaze_controls import control_gaze
@@ -117,4 +116,3 @@ def test_controls_that_cannot_work_are_refused(folder, tmp_path, preset, overrid
 
 def test_the_summary_names_the_negative_class(dataset):
     assert summarise(dataset).negative.tolist() == [1, 0]
-    assert negative_classes(["CHF", "Normal", "pneumonia"], None) == [False, True, False]

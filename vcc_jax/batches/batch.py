@@ -26,7 +26,7 @@ class DatasetStats:
     mean_density: Float[Array | np.ndarray, "h w"]  # The same, with each map first scaled to sum to 1.
     fixation_count_mean: Float[Array | np.ndarray, ""]
     fixation_count_std: Float[Array | np.ndarray, ""]
-    negative: Float[Array | np.ndarray, " classes"] | None = None  # 1 for a class that means "no finding".
+    negative: Float[Array | np.ndarray, " classes"] | None = None  # 1 for a class of `data.background`.
     absent_counts: Float[Array | np.ndarray, " classes"] | None = None  # The cases known not to have a class.
 
 

@@ -12,7 +12,6 @@ from jaxtyping import Array, Bool, Float, Int, UInt16
 
 from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.batches.examples import DeviceExamples, Example, unlabelled
-from vcc_jax.cases.labels import negative_classes
 from vcc_jax.configuration.limits import check_options
 from vcc_jax.configuration.schema import Config, DataConfig
 from vcc_jax.errors import choose
@@ -182,5 +181,5 @@ def summarise(dataset: Dataset) -> DatasetStats:
         mean_density=density / max(1, maps),
         fixation_count_mean=np.array(np.mean(fixation_counts or [0])),
         fixation_count_std=np.array(np.std(fixation_counts or [0])),
-        negative=np.array(negative_classes(dataset.classes, dataset.positive), float),
+        negative=np.isin(range(len(dataset.classes)), dataset.background).astype(float),
     )

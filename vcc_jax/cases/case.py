@@ -113,6 +113,11 @@ class Case:
         """Whether the case has a heat map that shows a place, which one with every pixel alike does not."""
         return self.gaze_map is not None and not self.gaze_map.facts.is_flat
 
+    @property
+    def has_lesion(self) -> bool:
+        """Whether the case has a mask that marks anything."""
+        return not self.mask.facts.is_black if isinstance(self.mask, OverlayFile) else self.mask is not None
+
     def read_image(self, bit_depth: int | None) -> DecodedImage:
         return self.facts.confirm(File("image", self.image).decode(bit_depth), self.image)
 

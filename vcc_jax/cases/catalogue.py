@@ -8,12 +8,19 @@ from pathlib import Path
 from vcc_jax.cases.case import Case, OverlayFile, Problems
 from vcc_jax.cases.file_facts import FactsByFile, File, FileFacts, read_facts
 from vcc_jax.cases.gaze_join import attach_fixations
-from vcc_jax.cases.labels import UNKNOWN_LABEL, assign_labels, check_classes, check_learnable
+from vcc_jax.cases.labels import (
+    UNKNOWN_LABEL,
+    assign_labels,
+    check_classes,
+    check_learnable,
+    choose_background,
+    has_finding,
+)
 from vcc_jax.cases.layouts import built, readings
 from vcc_jax.cases.layouts.detect import read_listing
 from vcc_jax.cases.layouts.listing import Entry, Listing, path_id
 from vcc_jax.cases.patients import patients_in_paths, usual_spellings
-from vcc_jax.cases.shortcuts import draws_of, has_finding, with_markers
+from vcc_jax.cases.shortcuts import draws_of, with_markers
 from vcc_jax.cases.splits import assign_splits
 from vcc_jax.configuration.schema import MARKER_COLUMN, DataConfig
 from vcc_jax.errors import UserError, some
@@ -32,16 +39,9 @@ def _simulated(case: Case) -> Case:
     return replace(case, fixations=fixations, gaze_map=None, has_gaze=True)
 
 
-def with_simulated_gaze(
-    cases: Sequence[Case], task: Task, problems: Problems, for_training: bool
-) -> list[Case]:
+def with_simulated_gaze(cases: Sequence[Case], for_training: bool) -> list[Case]:
     if for_training and cases and all(case.mask is None for case in cases):
         raise UserError("data.simulate_gaze makes gaze from masks, but no case has a mask.")
-    if unmarked := [case.id for case in cases if case.mask is None and has_finding(task, case.label)]:
-        problems.warnings.append(
-            f"The simulated gaze misses the finding of cases that have no mask ({len(unmarked):,}): "
-            f"{some(unmarked, 3)}."
-        )
     return list(map_with_progress(_simulated, cases, "Simulating gaze"))
 
 
@@ -51,6 +51,7 @@ class Catalogue:
 
     layout: str = ""
     task: Task = field(default_factory=lambda: SingleLabel(()))
+    background: tuple[int, ...] = ()  # The classes that have no finding.
     listed: list[Case] = field(default_factory=list)  # Every readable case, with the folder's split or none.
     cases: list[Case] = field(default_factory=list)  # Those that are used, sorted by id.
     bit_depth: int | None = None  # Of all 16-bit images.
@@ -110,13 +111,14 @@ def read_catalogue(
         cases, gazed = attach_fixations(cases, listing, settings, problems, for_training=finds_classes)
         labelled = [case for case in cases if case.label != UNKNOWN_LABEL]
         if settings.simulate_gaze:
-            labelled = with_simulated_gaze(labelled, catalogue.task, problems, for_training=finds_classes)
+            labelled = with_simulated_gaze(labelled, for_training=finds_classes)
         catalogue.listed = _relate(sorted(labelled, key=lambda case: case.id), problems)
         used = assign_splits(
             catalogue.listed, catalogue.task, settings, problems, make=make_splits, gazed=gazed
         )
         catalogue.cases = with_markers(used, catalogue.task, settings)
-        _report_what_is_made_up(used, settings, problems)
+        catalogue.background = choose_background(catalogue.task, used, settings, problems, finds_classes)
+        _report_what_is_made_up(used, catalogue.background, settings, problems)
 
         if finds_classes and not problems.errors:
             check_classes(catalogue.task, len(catalogue.listed), listing.source, settings)
@@ -210,8 +212,16 @@ def _report_flat_maps(cases: Sequence[Case], problems: Problems) -> None:
         )
 
 
-def _report_what_is_made_up(cases: Sequence[Case], settings: DataConfig, problems: Problems) -> None:
+def _report_what_is_made_up(
+    cases: Sequence[Case], background: Sequence[int], settings: DataConfig, problems: Problems
+) -> None:
     problems.notes += settings.caveats
+    unmarked = [case.id for case in cases if case.mask is None and has_finding(case.label, background)]
+    if settings.simulate_gaze and unmarked:
+        problems.warnings.append(
+            f"The simulated gaze misses the finding of cases that have no mask ({len(unmarked):,}): "
+            f"{some(unmarked, 3)}."
+        )
     if settings.marker is not None and any(MARKER_COLUMN in case.columns for case in cases):
         problems.warnings.append(
             f"The column {MARKER_COLUMN!r} tells of the planted marker, not the table's."

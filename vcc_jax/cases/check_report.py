@@ -119,6 +119,7 @@ class CheckReport(TypedDict):
     classes: dict[str, int]  # For findings, the cases that have each.
     unknown: dict[str, int]  # For findings, the cases in which each is unknown.
     positive_class: str | None
+    background: list[str]  # The classes that have no finding.
     gaze_by_class: dict[str, int]
     splits: dict[str, int]  # As the folder assigns the cases.
     used: dict[str, dict[str, int]]  # As training would use them, by split and class.
@@ -159,6 +160,7 @@ def check_data(data: Path | str, settings: DataSource = None) -> CheckReport:
         "classes": by_class(listed),
         "unknown": by_name(unknown) if task.is_multi_label else {},
         "positive_class": task.positive_class,
+        "background": [task.classes[index] for index in catalogue.background],
         "gaze_by_class": by_class(case for case in listed if case.has_gaze),
         "splits": {split: splits[split] for split in SPLITS if splits[split]},
         "used": {

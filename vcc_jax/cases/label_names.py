@@ -13,6 +13,8 @@ _NEGATIVE = re.compile(
     r"normal|negative|neg|healthy|none|false|absent|benign|control|0|(no|non|not)([ _-].*)?"
 )
 _NO_FINDING = re.compile(r"normal|none|negative|healthy|no[ _-]?findings?")
+# A benign lesion, or a class that is "non-referable", is negative, but can still be seen.
+_BACKGROUND = re.compile(r"normal|negative|neg|healthy|none|false|absent|control|0|no([ _-].*|findings?)?")
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?")
 
 
@@ -30,6 +32,10 @@ def label_key(label: str) -> str:
 
 def is_negative(label: str) -> bool:
     return bool(_NEGATIVE.fullmatch(label_key(label)))
+
+
+def names_background(label: str) -> bool:
+    return bool(_BACKGROUND.fullmatch(label_key(label)))
 
 
 def names_no_finding(label: str) -> bool:

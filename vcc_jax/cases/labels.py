@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from vcc_jax.cases.label_names import (
     is_negative,
     label_key,
     merged_labels,
+    names_background,
     names_no_finding,
     spelling,
     usual_labels,
@@ -170,11 +171,47 @@ def positive_index(classes: Sequence[str], settings: DataConfig) -> int | None:
     return 0 if is_negative(classes[1]) and not is_negative(classes[0]) else 1
 
 
-def negative_classes(classes: Sequence[str], positive: int | None) -> list[bool]:
-    """Of two classes, the one that is not positive. Of more, any with a name such as "normal"."""
-    if positive is not None:
-        return [index != positive for index in range(2)]
-    return [is_negative(name) for name in classes]
+def choose_background(
+    task: Task, cases: Sequence[Case], settings: DataConfig, problems: Problems, for_training: bool
+) -> tuple[int, ...]:
+    """The classes that have no finding: those of `data.background`, or else those whose names say so.
+
+    A class whose cases mostly have a lesion mask has a finding, whatever its name. Test cases do not count.
+    """
+    seen = [case for case in cases if case.split != "test"] or cases
+    keys = [label_key(name) for name in task.classes]
+    if settings.background == ("auto",):
+        masked = task.class_counts([case.label for case in seen if case.has_lesion])
+        is_marked = 2 * masked > task.class_counts([case.label for case in seen])
+        background = [i for i, key in enumerate(keys) if names_background(key) and not is_marked[i]]
+        if len(background) == len(keys):
+            background = []
+        how = "judged by the classes' names and masks; data.background overrides this"
+    else:
+        named = [name for name in settings.background if label_key(name) != "none"]
+        if for_training and named and task.is_multi_label:
+            raise UserError("data.background needs one class a case, but the labels are findings.")
+        if for_training and (unknown := [name for name in named if label_key(name) not in keys]):
+            hint = suggest(unknown[0], task.classes)
+            raise UserError(f"data.background names {unknown[0]!r}, which is not a class. {hint}")
+        background = [i for i, key in enumerate(keys) if key in map(label_key, named)]
+        if for_training and len(background) == len(keys):
+            raise UserError("data.background names every class, so that none would have a finding.")
+        how = "as data.background says"
+    if for_training and not task.is_multi_label:
+        names = some(repr(task.classes[index]) for index in background)
+        problems.notes.append(f"Classes without a finding: {names or 'none'} ({how}).")
+    gazed = [case for case in seen if case.has_gaze]
+    if for_training and (unused := sum(not has_finding(case.label, background) for case in gazed)):
+        problems.notes.append(
+            f"{unused:,} of the {len(gazed):,} cases with gaze outside test have no finding. Methods that learn "
+            "where a finding lies, such as dense_gaze, do not use their gaze."
+        )
+    return tuple(background)
+
+
+def has_finding(label: Label, background: Collection[int]) -> bool:
+    return 1 in label if isinstance(label, tuple) else label not in background
 
 
 def assign_labels(

@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from vcc_jax.cases.case import Case
-from vcc_jax.cases.labels import negative_classes
+from vcc_jax.cases.label_names import is_negative
+from vcc_jax.cases.labels import has_finding
 from vcc_jax.configuration.schema import MARKER_COLUMN, DataConfig
 from vcc_jax.errors import UserError
 from vcc_jax.hashing import sha256
-from vcc_jax.tasks.task import Label, Task
+from vcc_jax.tasks.task import Task
 
 _STATES = {
     **dict.fromkeys(["1", "1.0", "1,0", "true", "yes", "y"], 1.0),
@@ -20,17 +21,17 @@ _STATES = {
 
 
 def finding_classes(task: Task) -> list[int]:
-    """All but the classes that mean "no finding". If no name says which that is, it is the first."""
+    """The classes that a shortcut stands for: the positive one of two, or those without a name such as "normal".
+
+    If no name tells them apart, they are all but the first.
+    """
+    if task.positive is not None:
+        return [task.positive]
+    every = list(range(len(task.classes)))
     if task.is_multi_label:
-        return list(range(len(task.classes)))
-    negative = negative_classes(task.classes, task.positive)
-    if all(negative) or not any(negative):
-        return list(range(1, len(negative)))
-    return [index for index, is_negative in enumerate(negative) if not is_negative]
-
-
-def has_finding(task: Task, label: Label) -> bool:
-    return 1 in label if isinstance(label, tuple) else label in finding_classes(task)
+        return every
+    named = [index for index in every if not is_negative(task.classes[index])]
+    return named if 0 < len(named) < len(every) else every[1:]
 
 
 def draws_of(case: Case, purpose: str) -> np.random.Generator:
@@ -45,12 +46,14 @@ def with_markers(
     if (share := settings.marker) is None:
         return list(cases)
 
+    unmarked = set(range(len(task.classes))) - set(finding_classes(task))
+
     def is_marked(case: Case) -> bool:
         draw = draws_of(case, f"marker {settings.marker_seed}").random()
         if (roles or {}).get(case.id, case.split) == "test":
             return draw < 0.5
         follows_label = draw < share
-        return has_finding(task, case.label) == follows_label
+        return has_finding(case.label, unmarked) == follows_label
 
     return [
         replace(case, columns=case.columns | {MARKER_COLUMN: str(int(is_marked(case)))}) for case in cases

@@ -122,6 +122,8 @@ class DataConfig:
     # Their cases are left out.
     drop_classes: Labels = field(default=(), metadata={"written": None} | _NOT_TUNABLE)
     positive_class: Annotated[str | None, TEXT.or_none()] = None
+    # The classes without a finding: "auto", "none" or their names.
+    background: Labels = field(default=("auto",), metadata={"written": "auto"})
     split_seed: Annotated[int, _SEED] = field(default=0, metadata=_NOT_TUNABLE)
     validation_share: BelowOne = field(default=0.15, metadata=_NOT_TUNABLE)
     test_share: BelowOne = field(default=0.2, metadata=_NOT_TUNABLE)

@@ -11,7 +11,6 @@ from tqdm import tqdm
 from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.batches.examples import Example
 from vcc_jax.batches.inputs import CaseExamples
-from vcc_jax.cases.labels import negative_classes
 from vcc_jax.errors import UserError
 from vcc_jax.evaluation.attention import (
     attention_scores,
@@ -27,7 +26,6 @@ from vcc_jax.records.dataset import Dataset
 from vcc_jax.runtime.feature_cache import Loader
 from vcc_jax.scoring.intervals import without_interval
 from vcc_jax.scoring.results import Estimate
-from vcc_jax.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -83,15 +81,16 @@ def affordable_cases(multiplications: int, available: int) -> int:
     return count if count >= min(FEWEST_CASES, available) else 0
 
 
-def _targets(task: Task, dataset: Dataset, indices: Sequence[int]) -> dict[int, int]:
+def _targets(predictor: Predictor, dataset: Dataset, indices: Sequence[int]) -> dict[int, int]:
     """By row, the class to explain: of the cases with a finding and, if any has one, a mask."""
-    is_negative = negative_classes(task.classes, task.positive)
+    task, stored = predictor.task, predictor.summary and predictor.summary.negative
+    background = dataset.background if stored is None else np.flatnonzero(stored).tolist()
     targets = {}
     for row, index in enumerate(indices):
         label = task.encode(dataset.cases[index].label)
         target = int(task.class_to_explain(label))
         is_lowest_grade = task.is_ordered and target == 0
-        if label[target] == 1 if task.is_multi_label else not (is_negative[target] or is_lowest_grade):
+        if label[target] == 1 if task.is_multi_label else not (target in background or is_lowest_grade):
             targets[row] = target
     return {row: target for row, target in targets.items() if dataset.has_mask(indices[row])} or targets
 
@@ -129,7 +128,7 @@ def score_explanations(
     if count is not None and count < 0:
         raise UserError(f"--explain is a number of cases, so it cannot be {count}.")
     dataset = examples.dataset
-    targets = _targets(predictor.task, dataset, indices)
+    targets = _targets(predictor, dataset, indices)
     has_masks = any(dataset.has_mask(indices[row]) for row in targets)
     if not targets or (count == 0 and not has_masks):
         return None

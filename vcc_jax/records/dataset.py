@@ -82,6 +82,7 @@ class Dataset:
         self.task: Task = catalogue.task
         self.classes: tuple[str, ...] = self.task.classes
         self.positive: int | None = self.task.positive
+        self.background: tuple[int, ...] = catalogue.background  # The classes that have no finding.
         self.fingerprint: dict[str, str] = catalogue.fingerprint()
         self.bit_depth: int | None = catalogue.bit_depth  # None if no image needs one and none was set.
         self.origin = origin

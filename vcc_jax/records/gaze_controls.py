@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from vcc_jax.cases.case import Case
-from vcc_jax.cases.shortcuts import has_finding
+from vcc_jax.cases.labels import has_finding
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.heatmaps import scale_to_peak
 from vcc_jax.records.canvas import Frame, Record, resize
@@ -90,7 +90,7 @@ class MasksAsGaze(Dataset):
         self._owners = {
             index: masked[rng.integers(len(masked))]
             for index in sorted(self._training)
-            if not has_finding(dataset.task, dataset.cases[index].label)
+            if not has_finding(dataset.cases[index].label, dataset.background)
         } | {index: index for index in masked}
         self.cases = [
             dataclasses.replace(case, has_gaze=index in self._owners) if index in self._training else case

@@ -12,10 +12,10 @@ from jaxtyping import Array, Float
 
 from vcc_jax.errors import UserError, choose, suggest
 from vcc_jax.layers.context import is_below
+from vcc_jax.runtime.fusion import Params
 
 Number = float | Float[Array, ""]
 MakeOptimizer = Callable[..., optax.GradientTransformation]
-Params = dict[str, Array]  # By path, such as "backbone/stem/conv/kernel".
 
 
 class OptimizerHyperparams(NamedTuple):

@@ -18,9 +18,9 @@ from vcc_jax.ops.platform import on_cpu
 from vcc_jax.runs.fingerprints import compilation_key
 from vcc_jax.runtime.compilation import Executable, Signature, compiler_options, traced_once
 from vcc_jax.runtime.devices import AXIS, KEEP_REMAT_BARRIERS, Devices, Tree
+from vcc_jax.runtime.fusion import FusedArrays
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.terms import Terms
-from vcc_jax.training.fusion import FusedArrays
 from vcc_jax.training.optimizers import find_optimizer, initial_state
 from vcc_jax.training.schedule import Schedule, Stage
 from vcc_jax.training.train_step import State, StepArgs, StepReport, TrainStep, split_params

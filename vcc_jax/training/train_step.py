@@ -25,10 +25,10 @@ from vcc_jax.ops.elementwise import safe_divide
 from vcc_jax.ops.normalisation import NormGroups
 from vcc_jax.ops.platform import uses_cpu_kernels
 from vcc_jax.runtime.devices import AXIS, Devices, Tree
+from vcc_jax.runtime.fusion import map_stacked, on_stacked_params, summed_with_norm
 from vcc_jax.runtime.method import Collection, Method, Variables
 from vcc_jax.runtime.terms import LossContext, Terms, example_keys
 from vcc_jax.runtime.whole_batch import gather_batch, gather_rows, own_share
-from vcc_jax.training.fusion import map_stacked, on_stacked_params, summed_with_norm
 from vcc_jax.training.optimizers import MakeOptimizer, OptimizerHyperparams, Params, build_optimizer
 from vcc_jax.training.schedule import Hyperparams
 

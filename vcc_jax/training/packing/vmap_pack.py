@@ -14,7 +14,7 @@ from vcc_jax.batches.examples import DeviceExamples, bytes_in
 from vcc_jax.runtime.compilation import Executable, Signature, traced_once
 from vcc_jax.runtime.devices import scratch_bytes
 from vcc_jax.runtime.forward import Forward, ForwardArgs
-from vcc_jax.training.fusion import FusedArrays
+from vcc_jax.runtime.fusion import FusedArrays
 from vcc_jax.training.packing.packs import LaneBatches, Pack, merge, split
 from vcc_jax.training.packing.shared_subgraph import SharedSubgraph
 from vcc_jax.training.packing.trial_vmap import vmap_trials

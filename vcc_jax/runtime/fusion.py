@@ -14,9 +14,9 @@ from jaxtyping import Array, Float
 from vcc_jax.layers.context import is_below
 from vcc_jax.ops.platform import materialise, uses_cpu_kernels
 from vcc_jax.runtime.devices import AXIS, Tree
-from vcc_jax.training.optimizers import Params
 
 AnyArray = jax.Array | np.ndarray
+Params = dict[str, Array]  # By path, such as "backbone/stem/conv/kernel".
 
 _SMALL_ARRAY = 2**14  # Entries.
 # The entries that devices exchange at a time. Later buckets travel while earlier layers' gradients are made.

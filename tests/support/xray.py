@@ -8,7 +8,6 @@ from vcc_jax.batches.batch import Batch
 from vcc_jax.batches.examples import blank_summary, stack
 from vcc_jax.configuration.keys import flatten
 from vcc_jax.resolution.loading import load_config
-from vcc_jax.runtime.compilation import Signature
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.runtime.method import Method
 from vcc_jax.training.schedule import Schedule
@@ -78,9 +77,8 @@ def steps_of(config, classes=2):
 def train_on(step, variables, stacked, steps):
     """The last state, and each step's metrics."""
     start, batch = step.stage.start, step.devices.shard(jax.tree.map(lambda x: x[None, None], stacked))
-    fresh = step.fresh_state(variables)
-    state = DeviceState(step, Signature.of(fresh))
-    state.place(fresh)
+    state = DeviceState(step)
+    state.place(step.fresh_state(variables))
     history = [state.advance(batch, range(done, done + 1)).metrics for done in range(start, start + steps)]
     return jax.device_get((state.get(), history))
 

@@ -66,7 +66,7 @@ def state_after_two_steps(config, devices, platform="cpu"):
                 pack.advance({0: chosen.shard(examples)}, range(offset, offset + 1))[0].metrics
                 for offset in range(2)
             ]
-            return jax.device_get((pack.state(0), results)), pack.compiled(examples).as_text()
+            return jax.device_get((pack.state(0), results)), pack.compile_ahead(examples).result().as_text()
 
 
 def measure_all():

@@ -159,9 +159,9 @@ def lower_for(config: Config, devices: Devices, pack: int) -> jax.stages.Lowered
         arguments = Signature.of((state, made_up_examples(method, slots), steps[0].args(0)))
         state, examples, _ = arguments.abstract_values()
         if pack == 1:
-            alone = DeviceState(steps[0], Signature.of(state))
+            alone = DeviceState(steps[0])
             return alone.train_step.function.lower(
-                *Signature.of(alone.abstract_arguments(examples)).abstract_values()
+                *Signature.of(alone.abstract_arguments(state, examples)).abstract_values()
             )
         differs = (True,) * len(jax.tree.leaves((state, examples))) + differing_args(steps)
         return VmapPack(steps, arguments, differs, most=1).lower(examples)

@@ -16,8 +16,8 @@ from vcc_jax.configuration.schema import Config
 from vcc_jax.ops.platform import tracing_for
 from vcc_jax.runtime.compilation import Signature
 from vcc_jax.runtime.devices import Devices, total_bytes
-from vcc_jax.runtime.forward import Forward, with_folded
-from vcc_jax.runtime.method import Method, Variables
+from vcc_jax.runtime.forward import Forward, Weights, with_folded
+from vcc_jax.runtime.method import Method
 from vcc_jax.tasks.choice import task_type
 from vcc_jax.training.packing.driver import make_pack
 from vcc_jax.training.packing.packs import SequentialPack
@@ -115,7 +115,7 @@ class Workload:
         return [result.metrics["loss"] for result in results.values()]
 
     @functools.cached_property
-    def _variables(self) -> Variables:
+    def _variables(self) -> Weights:
         with self.method.numerics():
             return with_folded(
                 self.method, self.devices, self.devices.replicate(self.pack.state(0).variables)
@@ -139,7 +139,7 @@ class Workload:
         """The step of a single run."""
         assert isinstance(self.pack, SequentialPack)
         with self.method.numerics():
-            return self.pack.compiled(self._batch)
+            return self.pack.compile_ahead(self._batch).result()
 
     def step_memory_gb(self) -> float:
         """The training step's arguments and scratch memory on one device, as the compiler laid them out."""

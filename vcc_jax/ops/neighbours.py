@@ -11,10 +11,24 @@ from vcc_jax.ops.distances import Graph, Matrix, feature_distances, map_normalis
 from vcc_jax.ops.elementwise import widen
 from vcc_jax.ops.platform import materialise, plain_smallest, plain_winners, take_rows, uses_cpu_kernels
 
+# A GPU's `top_k` sorts each row. For a few places in each of many rows, repeated minima take half the time.
+_MOST_ROUNDS, _FEWEST_ROWS = 9, 512
+
+
+def _repeated_argmin(values: Float[Array, "*rows m"], count: int) -> Int[Array, "*rows count"]:
+    places, found = jnp.arange(values.shape[-1], dtype=jnp.int32), []
+    for _ in range(count):
+        found.append(jax.lax.argmin(values, values.ndim - 1, jnp.int32))
+        values = jnp.where(places == found[-1][..., None], jnp.inf, values)
+    return jnp.stack(found, -1)
+
 
 def smallest(values: Float[Array, "*rows m"], count: int) -> Int[Array, "*rows count"]:
     if not uses_cpu_kernels():
-        return plain_smallest(values, count)
+        has_many_rows = values.shape[-2] >= _FEWEST_ROWS
+        return (_repeated_argmin if has_many_rows and count <= _MOST_ROUNDS else plain_smallest)(
+            values, count
+        )
     from vcc_jax.ops.cpu.neighbours import cpu_smallest
 
     return cpu_smallest(values, count)

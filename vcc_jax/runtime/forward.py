@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -13,6 +13,7 @@ from vcc_jax.batches.loader import ordered_batches
 from vcc_jax.layers.basic import FOLDED
 from vcc_jax.runtime.compilation import Executable, compiler_options, traced_once
 from vcc_jax.runtime.devices import AXIS, Devices
+from vcc_jax.runtime.fusion import FusedTree
 from vcc_jax.runtime.method import Collection, Method, Variables
 from vcc_jax.tasks.task import Task
 
@@ -24,6 +25,9 @@ HostOutputs = dict[str, Any]  # Arrays, but for "heads" and "patch_weights", whi
 
 # `Method.predict`, or a function with its arguments that adds outputs, as Grad-CAM does.
 Compute = Callable[..., Outputs]
+
+
+Weights: TypeAlias = Variables | FusedTree
 
 
 class ForwardArgs(NamedTuple):
@@ -43,7 +47,8 @@ def _compiled(
 ) -> tuple[Callable[..., object], Executable]:
     """The forward pass as one device runs it, and compiled for all."""
 
-    def forward(variables: Variables, examples: DeviceExamples, args: ForwardArgs) -> dict[str, object]:
+    def forward(weights: Weights, examples: DeviceExamples, args: ForwardArgs) -> dict[str, object]:
+        variables = weights.tree() if isinstance(weights, FusedTree) else weights
         outputs = compute(method.with_model(**args.model), variables, examples, args.summary, *args.further)
         kept = select_outputs({**outputs, **select_outputs(examples, BAG_FIELDS)}, names)
         return jax.lax.all_gather(kept, AXIS, tiled=True) if len(devices.all) > 1 else kept
@@ -63,12 +68,13 @@ def _folding(method: Method, devices: Devices) -> Executable:
     return Executable(mapped, "the folding of weights", compiler_options(devices.all, method.deterministic))
 
 
-def with_folded(method: Method, devices: Devices, variables: Variables) -> Variables:
-    """Replicated variables, with the weights that make `Method.predict` faster. It then has no gradient."""
+def with_folded(method: Method, devices: Devices, variables: Variables) -> FusedTree:
+    """The variables with the weights that make `Method.predict` faster. It then has no gradient."""
     static, numbers = method.split_traced()
     with method.numerics():
         each_device = np.arange(len(devices.local), dtype=np.int32)
-        return variables | {FOLDED: _folding(static, devices)(each_device, (variables, method.cast(numbers)))}
+        folded = _folding(static, devices)(each_device, (variables, method.cast(numbers)))
+        return FusedTree.on(devices, variables | {FOLDED: folded})
 
 
 def _in_float64(outputs: HostOutputs, task: type[Task]) -> HostOutputs:
@@ -117,14 +123,14 @@ class Forward:
         with method.numerics():
             self.args = devices.replicate(method.cast(ForwardArgs(numbers, summary, arguments)))
 
-    def __call__(self, variables: Variables, examples: DeviceExamples) -> Outputs:
+    def __call__(self, variables: Weights, examples: DeviceExamples) -> Outputs:
         """One sharded batch."""
         with self.method.numerics():
             return self.function(variables, examples, self.args)
 
     def each(
         self,
-        variables: Variables,
+        variables: Weights,
         load: Callable[[int], Example],
         count: int,
         batch_size: int,

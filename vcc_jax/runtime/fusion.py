@@ -1,5 +1,6 @@
 """Stacks small arrays of one shape, so that an accelerator handles hundreds of them in one launch."""
 
+import dataclasses
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -8,12 +9,13 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax.tree_util import DictKey, KeyPath
 from jaxtyping import Array, Float
 
 from vcc_jax.layers.context import is_below
-from vcc_jax.ops.platform import materialise, uses_cpu_kernels
-from vcc_jax.runtime.devices import AXIS, Tree
+from vcc_jax.ops.platform import materialise, on_cpu, uses_cpu_kernels
+from vcc_jax.runtime.devices import AXIS, Devices, Tree
 
 AnyArray = jax.Array | np.ndarray
 Params = dict[str, Array]  # By path, such as "backbone/stem/conv/kernel".
@@ -31,19 +33,24 @@ def _kind(array: AnyArray, marks: Iterable[Hashable]) -> Hashable:
     return (array.shape, array.dtype, *marks) if array.ndim <= 1 else None
 
 
+@dataclasses.dataclass(frozen=True)
 class FusedArrays:
-    """A list of arrays as a shorter one, in which those of one kind are stacked. The kind None is never stacked."""
+    """A list of arrays as a shorter one, in which those of one group are stacked."""
 
-    def __init__(self, kinds: Sequence[Hashable]) -> None:
+    groups: tuple[tuple[int, ...], ...]  # Of places in the longer list.
+
+    @classmethod
+    def by_kind(cls, kinds: Sequence[Hashable]) -> Self:
+        """One group for each kind. Arrays of the kind None are never stacked."""
         members: dict[Hashable, list[int]] = defaultdict(list)
         for place, kind in enumerate(kinds):
             members[place if kind is None else kind].append(place)
-        self.groups, self._count = list(members.values()), len(kinds)
+        return cls(tuple(map(tuple, members.values())))
 
     @classmethod
     def of_state(cls, leaves: Sequence[tuple[KeyPath, AnyArray]]) -> Self:
         """Parameters, statistics and each of the optimiser's moments have stacks of their own."""
-        return cls(
+        return cls.by_kind(
             [_kind(leaf, (key for key in path if not isinstance(key, DictKey))) for path, leaf in leaves]
         )
 
@@ -59,7 +66,7 @@ class FusedArrays:
         for group, array in zip(self.groups, stacked, strict=True):
             rows = [array[row, ...] for row in range(len(group))] if len(group) > 1 else [array]
             arrays.update(zip(group, rows, strict=True))
-        return [arrays[place] for place in range(self._count)]
+        return [arrays[place] for place in range(len(arrays))]
 
     def unstack_on_host(self, stacked: Sequence[AnyArray]) -> list[AnyArray]:
         """`unstack` outside jit, where a device would compile each slice. Matrices stay where they are."""
@@ -68,13 +75,32 @@ class FusedArrays:
         return self.unstack([on_host.get(place, array) for place, array in enumerate(stacked)])
 
 
-def map_stacked(function: Callable[..., Any], *trees: Tree) -> Tree:
-    """The result of an elementwise `function` of trees of one structure, computed on their stacks."""
-    leaves, structure = jax.tree.flatten_with_path(trees[0])
-    fused = FusedArrays.of_state(leaves)
-    return jax.tree.unflatten(
-        structure, fused.unstack(function(*(fused.stack(jax.tree.leaves(tree)) for tree in trees)))
-    )
+class FusedTree(struct.PyTreeNode):
+    """Nested arrays as few arrays, since a call costs an accelerator's host some time for each of its arguments."""
+
+    arrays: list[AnyArray]
+    fused: FusedArrays = struct.field(pytree_node=False)
+    structure: Any = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, tree: object) -> Self:
+        leaves, structure = jax.tree.flatten_with_path(tree)
+        fused = FusedArrays.by_kind([None] * len(leaves)) if on_cpu() else FusedArrays.of_state(leaves)
+        return cls(fused.stack([leaf for _, leaf in leaves]), fused, structure)
+
+    @classmethod
+    def on(cls, devices: Devices, tree: object) -> Self:
+        """The tree on every local device. Its vectors are stacked on the host, which needs no compilation."""
+        leaves, structure = jax.tree.flatten(tree)
+        vectors = jax.device_get(
+            {place: leaf for place, leaf in enumerate(leaves) if leaf.ndim <= 1 and not on_cpu()}
+        )
+        return devices.placed(
+            cls.of(jax.tree.unflatten(structure, [vectors.get(*pair) for pair in enumerate(leaves)]))
+        )
+
+    def tree(self) -> Any:
+        return self.structure.unflatten(self.fused.unstack(self.arrays))
 
 
 def on_stacked_params(
@@ -85,7 +111,9 @@ def on_stacked_params(
     A stack goes by its first member's path. `parts` have rates of their own, and so stacks of their own.
     """
     paths, parts = sorted(params), list(parts)
-    fused = FusedArrays([_kind(params[path], [is_below([path], [part]) for part in parts]) for path in paths])
+    fused = FusedArrays.by_kind(
+        [_kind(params[path], [is_below([path], [part]) for part in parts]) for path in paths]
+    )
     stack_paths = [paths[group[0]] for group in fused.groups]
 
     def stacked_update(*arguments: object) -> Tree:

@@ -18,7 +18,7 @@ from vcc_jax.ops.platform import on_cpu
 from vcc_jax.runs.fingerprints import compilation_key
 from vcc_jax.runtime.compilation import Executable, Signature, compiler_options, traced_once
 from vcc_jax.runtime.devices import AXIS, KEEP_REMAT_BARRIERS, Devices, Tree
-from vcc_jax.runtime.fusion import FusedArrays
+from vcc_jax.runtime.fusion import FusedTree
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.terms import Terms
 from vcc_jax.training.optimizers import find_optimizer, initial_state
@@ -175,40 +175,37 @@ def with_count(args: object, steps: range, most: int) -> object:
 
 
 @traced_once
-def fused_step(program: TrainStep, state: Signature, most: int) -> tuple[FusedArrays, Executable]:
-    """`train_step` for a state whose small arrays are stacked, since an accelerator's host pays for each array."""
-    leaves = jax.tree.leaves_with_path(state.abstract_values())
-    fused = FusedArrays([None] * len(leaves)) if on_cpu() else FusedArrays.of_state(leaves)
+def _compiled_step(program: TrainStep, most: int) -> Executable:
+    def train_step(
+        state: FusedTree, examples: DeviceExamples, args: StepArgs
+    ) -> tuple[FusedTree, StepReport]:
+        new, report = program.train_step(state.tree(), examples, args)
+        return state.replace(arrays=state.fused.stack(jax.tree.leaves(new))), report
 
-    def train_step(stacked: Leaves, examples: DeviceExamples, args: StepArgs) -> tuple[object, StepReport]:
-        new, report = program.train_step(state.structure.unflatten(fused.unstack(stacked)), examples, args)
-        return fused.stack(jax.tree.leaves(new)), report
-
-    return fused, pmap_step(looped(train_step, most), program, "the training step")
+    return pmap_step(looped(train_step, most), program, "the training step")
 
 
 class DeviceState:
     """One run's state on the devices, with the compiled step that advances it by up to `most` steps a call."""
 
-    def __init__(self, step: StageStep, state: Signature, most: int = 1) -> None:
-        self._step, self._signature, self._most = step, state, most
-        self._fused, self.train_step = fused_step(step.program, state, most)
+    def __init__(self, step: StageStep, most: int = 1) -> None:
+        self._step, self._most, self.train_step = step, most, _compiled_step(step.program, most)
 
-    def abstract_arguments(self, batches: DeviceExamples) -> tuple[object, ...]:
-        state = jax.eval_shape(self._fused.stack, jax.tree.leaves(self._signature.abstract_values()))
-        return state, batches, self._args(self._step.steps[:1])
+    def abstract_arguments(self, state: State, batches: DeviceExamples) -> tuple[object, ...]:
+        """What `train_step` is compiled for, before any state is placed."""
+        return jax.eval_shape(FusedTree.of, state), batches, self._args(self._step.steps[:1])
 
     def place(self, state: State) -> None:
-        self._arrays = self._step.devices.replicate(self._fused.stack(jax.tree.leaves(state)))
+        self._state = self._step.devices.replicate(FusedTree.of(state))
 
     def advance(self, batches: DeviceExamples, steps: range) -> StepReport:
         """Queues the steps, each of which goes by the number of those before it."""
-        self._arrays, report = self.train_step(self._arrays, batches, self._args(steps))
+        self._state, report = self.train_step(self._state, batches, self._args(steps))
         return report
 
     def get(self) -> State:
         """The state, which is valid until the next step reuses its memory."""
-        return self._signature.structure.unflatten(self._fused.unstack_on_host(self._arrays))
+        return self._state.structure.unflatten(self._state.fused.unstack_on_host(self._state.arrays))
 
     def _args(self, steps: range) -> object:
         return with_count(self._step.call_args(steps, self._most), steps, self._most)

@@ -25,7 +25,7 @@ from vcc_jax.ops.elementwise import safe_divide
 from vcc_jax.ops.normalisation import NormGroups
 from vcc_jax.ops.platform import uses_cpu_kernels
 from vcc_jax.runtime.devices import AXIS, Devices, Tree
-from vcc_jax.runtime.fusion import map_stacked, on_stacked_params, summed_with_norm
+from vcc_jax.runtime.fusion import FusedTree, on_stacked_params, summed_with_norm
 from vcc_jax.runtime.method import Collection, Method, Variables
 from vcc_jax.runtime.terms import LossContext, Terms, example_keys
 from vcc_jax.runtime.whole_batch import gather_batch, gather_rows, own_share
@@ -276,7 +276,7 @@ class TrainStep:
             moves = self._psum(jax.tree.map(lambda start, end: share * (end - start), before, after))
             return jax.tree.map(jnp.add, before, moves)
 
-        return map_stacked(pool, old, new) if self._stacks_arrays else pool(old, new)
+        return pool(FusedTree.of(old), FusedTree.of(new)).tree() if self._stacks_arrays else pool(old, new)
 
     def _psum(self, tree: Tree) -> Tree:
         return jax.lax.psum(tree, AXIS) if len(self.devices.all) > 1 else tree

@@ -22,7 +22,6 @@ from vcc_jax.errors import Interrupted, TrainingError
 from vcc_jax.runs.run import STOPPED_EARLY, Run
 from vcc_jax.runtime import hosts
 from vcc_jax.runtime.checkpoints import RunningMeans, ValidationScores
-from vcc_jax.runtime.compilation import Signature
 from vcc_jax.runtime.devices import Devices
 from vcc_jax.runtime.forward import HostOutputs
 from vcc_jax.runtime.method import Variables
@@ -104,8 +103,8 @@ class Trainer:
         with self.method.numerics():
             shapes = self.method.variable_shapes()
             batches, most = self.data.loader(step).expected(step.steps, self.config.train.loading)
-            state = DeviceState(step, Signature.of(step.fresh_state(shapes)), most)
-            state.train_step.compile_ahead(*state.abstract_arguments(batches))
+            state = DeviceState(step, most)
+            state.train_step.compile_ahead(*state.abstract_arguments(step.fresh_state(shapes), batches))
             Validator(self.data, step, self.stats).compile_ahead(ValidationSet(self.data, step, shapes))
 
     def open(self, variables: Variables | None, stack: contextlib.ExitStack) -> None:
@@ -130,7 +129,7 @@ class Trainer:
                 self.validation_set = ValidationSet(self.data, stage_step, start.variables)
                 progress = Progress(stage_step, self.data.monitor.name)
                 with self.batches(stage_step.steps, start.variables) as (take, most), progress:
-                    state = DeviceState(stage_step, Signature.of(start), most)
+                    state = DeviceState(stage_step, most)
                     state.place(start)
                     del start
                     done, is_stopping = stage_step.steps.start, False

@@ -19,6 +19,7 @@ from vcc_jax.ops.platform import on_cpu
 from vcc_jax.runtime.checkpoints import ValidationScores
 from vcc_jax.runtime.eval_step import TERM_SUMS, EvalStep, held_out
 from vcc_jax.runtime.forward import Forward, HostOutputs
+from vcc_jax.runtime.fusion import FusedTree
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.terms import Terms
 from vcc_jax.scoring.metrics import Probabilities
@@ -138,11 +139,13 @@ class Validator:
 
     def compile_ahead(self, cases: ValidationSet) -> None:
         self.forward.function.compile_ahead(
-            self._data.method.variable_shapes(), cases.batch_shapes, self.forward.args
+            jax.eval_shape(FusedTree.of, self._data.method.variable_shapes()),
+            cases.batch_shapes,
+            self.forward.args,
         )
 
     def predict(self, cases: ValidationSet, variables: Variables) -> HostOutputs:
-        return cases.predict(functools.partial(self.forward, self.forward.devices.placed(variables)))
+        return cases.predict(functools.partial(self.forward, FusedTree.on(self.forward.devices, variables)))
 
     def scores(self, outputs: HostOutputs, step: int) -> ValidationScores:
         log_probabilities = outputs["log_probabilities"].astype(np.float64)

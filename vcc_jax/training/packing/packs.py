@@ -7,6 +7,7 @@ then loop over the lanes. An accelerator has room to spare, and gets a `VmapPack
 import abc
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 
 import jax
 
@@ -59,8 +60,9 @@ class Pack(abc.ABC):
     def _bytes_needed(self, examples: DeviceExamples) -> tuple[float, float]:
         """The memory that the pack needs as a whole, and for each run."""
 
-    def compile_ahead(self, examples: DeviceExamples) -> None:  # noqa: B027
+    def compile_ahead(self, examples: DeviceExamples) -> object:
         """Starts to compile the step, if it is one program."""
+        return None
 
     def validation(
         self, forwards: Sequence[Forward], examples: DeviceExamples
@@ -93,7 +95,7 @@ class SequentialPack(Pack):
 
     def __init__(self, steps: Sequence[StageStep], state: Signature, most: int) -> None:
         super().__init__(steps, state, most)
-        self._states = [DeviceState(step, state, most) for step in steps]
+        self._states = [DeviceState(step, most) for step in steps]
 
     def place(self, states: Sequence[State]) -> None:
         for on_device, state in zip(self._states, states, strict=True):
@@ -108,14 +110,16 @@ class SequentialPack(Pack):
     def state(self, lane: int) -> State:
         return self._states[lane].get()
 
-    def compile_ahead(self, examples: DeviceExamples) -> None:
-        self._states[0].train_step.compile_ahead(*self._states[0].abstract_arguments(examples))
-
-    def compiled(self, examples: DeviceExamples) -> jax.stages.Compiled:
-        return self._states[0].train_step.compiled(*self._states[0].abstract_arguments(examples))
+    def compile_ahead(self, examples: DeviceExamples) -> Future[jax.stages.Compiled]:
+        first = self._states[0]
+        return first.train_step.compile_ahead(
+            *first.abstract_arguments(self._signature.abstract_values(), examples)
+        )
 
     def _bytes_needed(self, examples: DeviceExamples) -> tuple[float, float]:
-        return scratch_bytes(self.compiled(examples)), bytes_in(self._signature.abstract_values())
+        return scratch_bytes(self.compile_ahead(examples).result()), bytes_in(
+            self._signature.abstract_values()
+        )
 
 
 @traced_once

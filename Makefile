@@ -2,7 +2,7 @@ PYTHON ?= python3
 NEWEST_PYTHON ?= python3.12
 BIN := .venv/bin
 
-.PHONY: install demo test test-quick test-newest lint bench bench-all bench-gpu lock
+.PHONY: install demo test test-quick test-newest lint bench bench-all bench-host bench-gpu lock
 
 install: .venv/installed
 
@@ -45,6 +45,9 @@ bench: .venv/torch-installed
 
 bench-all: install
 	$(BIN)/python -m benchmarks.everything
+
+bench-host: install
+	$(BIN)/python -m benchmarks.host $(OPTIONS)
 
 # It uses the Python that you name, such as a cluster's own: make bench-gpu PYTHON=python3.12
 bench-gpu:

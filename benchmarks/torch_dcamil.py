@@ -122,12 +122,12 @@ def make_predict_step(
     patches: int = 10,
     wrap: Wrap = lambda model: model,
 ) -> Callable[[], Tensor]:
-    """The heads' mean probabilities for one random batch, brought back to the host."""
+    """The heads' mean probabilities for one random batch."""
     torch.manual_seed(seed)
     forward, bags = wrap(DCAMIL(classes).to(device).eval()), _random_bags(batch, patches, size, device)
 
     @torch.inference_mode()
     def predict() -> Tensor:
-        return forward(bags).logits.softmax(-1).mean(1).cpu()
+        return forward(bags).logits.softmax(-1).mean(1)
 
     return predict

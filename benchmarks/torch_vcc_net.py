@@ -288,7 +288,7 @@ def make_train_step(
     """A step of the `vcc_net` preset on one random batch. It returns the loss."""
     torch.manual_seed(seed)
     model = wrap(VCCNet(classes).to(device))
-    optimiser = torch.optim.Adam(model.parameters(), lr=2e-4, fused=True)
+    optimiser = torch.optim.Adam(model.parameters(), lr=2e-4, fused=True, capturable=device == "cuda")
     images = torch.randn(batch, 3, size, size, device=device).to(memory_format=torch.channels_last)
     gaze = torch.rand(batch, size, size, device=device)
     labels = torch.randint(classes, (batch,), device=device)
@@ -311,8 +311,8 @@ def make_predict_step(
     seed: int = 0,
     wrap: Callable[[nn.Module], nn.Module] = lambda model: model,
 ) -> Callable[[], Tensor]:
-    """A prediction of one random batch, brought back to the host."""
+    """A prediction of one random batch."""
     torch.manual_seed(seed)
     model = wrap(VCCNet(classes).to(device).eval())
     images = torch.randn(batch, 3, size, size, device=device).to(memory_format=torch.channels_last)
-    return lambda: model.predict(images).cpu()
+    return lambda: model.predict(images)

@@ -34,11 +34,13 @@ class Side:
     batch: int
     size: int | None = None  # Of the images or patches. None is the preset's.
     bfloat16: bool = False
-    steps: int = 1  # That are queued in one turn.
+    steps: int = 1  # The calls that are queued in one turn.
     compiled: bool = False  # By torch.compile.
     allocator: str = "huge pages"  # Or "default", or "huge pages, kept".
     remat: bool = False
-    alphas: int = 1  # The trials of a pack.
+    alphas: int = 1  # The trials of a pack over alpha.
+    seeds: int = 1  # The trials of a pack over seeds.
+    graph: bool = False  # Whether PyTorch replays its whole call as one CUDA graph.
 
     def environment(self) -> dict[str, str]:
         environment = dict(os.environ, XLA_PYTHON_CLIENT_PREALLOCATE="false")  # Both sides share one GPU.
@@ -66,10 +68,11 @@ class Side:
 
 
 class Actions(NamedTuple):
-    train: Callable[[], object]  # It queues a step.
+    train: Callable[[], object]  # It queues a call.
     wait: Callable[[object], object]  # For what `train` returned.
     predictor: Callable[[int], Callable[[], object]]  # For a batch size.
     peak_gb: Callable[[], float]
+    steps_per_call: int = 1
 
 
 def ours(side: Side) -> Actions:
@@ -86,9 +89,12 @@ def ours(side: Side) -> Actions:
         overrides["input.patch_size" if side.model == "dcamil" else "data.image_size"] = side.size
     config = load_config(MODELS[side.model][0], overrides)
     others = [load_config(config, {"model.alpha": 2.0 + 0.5 * number}) for number in range(1, side.alphas)]
+    others += [load_config(config, {"seed": seed}) for seed in range(1, side.seeds)]
     workload = Workload(config, select_devices(1), companions=others)
     predictor = functools.partial(functools.partial, workload.predict)
-    return Actions(workload.train, jax.block_until_ready, predictor, workload.peak_memory_gb)
+    return Actions(
+        workload.train, jax.block_until_ready, predictor, workload.peak_memory_gb, workload.steps_per_call
+    )
 
 
 def pytorch(side: Side) -> Actions:
@@ -107,7 +113,11 @@ def pytorch(side: Side) -> Actions:
         for name in ("forward", "predict"):
             if call := getattr(module, name, None):
                 call = torch.compile(call, dynamic=False) if side.compiled else call
-                setattr(module, name, torch.autocast(device, torch.bfloat16, side.bfloat16)(call))
+                setattr(
+                    module,
+                    name,
+                    torch.autocast(device, torch.bfloat16, side.bfloat16, cache_enabled=not side.graph)(call),
+                )
         return module
 
     def peak_gb() -> float:
@@ -119,10 +129,25 @@ def pytorch(side: Side) -> Actions:
     baseline = importlib.import_module(f"benchmarks.{MODELS[side.model][2]}")
     options = {"device": device, "wrap": wrap, "size": side.size or 224}
     domains = {"domains": 1000} if side.model == "dcamil" else {}  # As many as our side imagines.
-    train = functools.cache(lambda: baseline.make_train_step(side.batch, **options, **domains))
-    return Actions(
-        lambda: train()(), float, functools.partial(baseline.make_predict_step, **options), peak_gb
-    )
+
+    def captured(call: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+        if not side.graph or device == "cpu":
+            return call
+        with torch.cuda.stream(torch.cuda.Stream()):  # Tuning and compiling must end before the capture.
+            for _ in range(3):
+                call()
+        torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = call()
+        return lambda: graph.replay() or result
+
+    def predictor(batch: int) -> Callable[[], object]:
+        predict = captured(baseline.make_predict_step(batch, **options))
+        return lambda: predict().cpu()
+
+    train = functools.cache(lambda: captured(baseline.make_train_step(side.batch, **options, **domains)))
+    return Actions(lambda: train()(), float, predictor, peak_gb)
 
 
 def main() -> None:
@@ -136,9 +161,10 @@ def main() -> None:
         run = actions.train if action == "train" else predictor(1 if action == "predict_1" else side.batch)
         start = time.perf_counter()
         results = [run() for _ in range(side.steps)]
-        if action == "train":
-            actions.wait(results[-1])
-        return (time.perf_counter() - start) / side.steps
+        if action != "train":
+            return (time.perf_counter() - start) / side.steps
+        actions.wait(results[-1])
+        return (time.perf_counter() - start) / (side.steps * actions.steps_per_call)
 
     for action in map(str.strip, sys.stdin):
         print(actions.peak_gb() if action == "memory" else seconds(action), flush=True)

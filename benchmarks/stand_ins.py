@@ -1,0 +1,104 @@
+"""`vcc`, with the device's programs replaced by stand-ins that only take an H100's time.
+
+All that the host does stays real: tracing, the state's size, loading, validation, logs and checkpoints. Unlike a
+device, a stand-in never works while the host does. Its seconds in all go to the file that $DEVICE_SECONDS names.
+"""
+
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import numpy as np
+
+from vcc_jax.batches import device_dataset
+from vcc_jax.batches.loader import MEMORY_SHARE, Machine
+from vcc_jax.cli.main import main
+from vcc_jax.ops.platform import tracing_for
+from vcc_jax.parallel import collect_garbage_rarely, usable_cores
+from vcc_jax.runtime.compilation import Executable
+from vcc_jax.runtime.feature_cache import FrozenPart
+from vcc_jax.training.packing import driver
+
+STEP_S, PACK_STEP_S, FORWARD_S, HEAD_S = 0.022, 0.043, 0.003, 0.0003
+MEMORY = 60e9
+
+rng, waits = np.random.default_rng(0), []
+
+
+def wait(seconds: float) -> None:
+    waits.append(seconds)
+    time.sleep(seconds)
+
+
+def made_up(shapes: Any) -> Any:
+    return jax.tree.map(
+        lambda like: jax.device_put((0.5 + rng.random(like.shape) / 2).astype(like.dtype)), shapes
+    )
+
+
+class StandIn:
+    def __init__(self, purpose: str, lowered: jax.stages.Lowered) -> None:
+        self._is_step, self._step_s = "training" in purpose, PACK_STEP_S if "pack" in purpose else STEP_S
+        self._results = made_up(lowered.out_info[1] if self._is_step else lowered.out_info)
+
+    def __call__(self, state: object, examples: Any, args: Any) -> Any:
+        is_head = "stored" in (examples[0] if isinstance(examples, list) else examples)
+        if self._is_step:
+            steps = int(args[1]) if type(args) is tuple else 1
+            wait(steps * (HEAD_S if is_head else self._step_s))
+            return state, self._results
+        wait(HEAD_S if is_head else FORWARD_S)
+        if "log_probabilities" not in self._results:
+            return self._results
+        *rows, classes = self._results["log_probabilities"].shape
+        logs = np.log(rng.dirichlet(np.ones(classes), rows), dtype=np.float32)
+        return self._results | {"log_probabilities": jax.device_put(logs)}
+
+    def memory_analysis(self) -> SimpleNamespace:
+        return SimpleNamespace(temp_size_in_bytes=0, output_size_in_bytes=0, alias_size_in_bytes=0)
+
+
+def stand_in(executable: Executable, lowered: jax.stages.Lowered, compiling: Future[Any]) -> None:
+    is_folding = "folding" in executable.purpose
+    folded = made_up(lowered.out_info) if is_folding else None
+    compiling.set_result((lambda *_: folded) if is_folding else StandIn(executable.purpose, lowered))
+
+
+def gathering_once(make: Callable[..., Callable[..., Any]]) -> Callable[..., Callable[..., Any]]:
+    """A GPU gathers a call's batches in under a millisecond, where a CPU would copy half a gigabyte."""
+    batches: dict[object, Any] = {}
+
+    def gather(key: tuple[object, ...], columns: list[jax.Array], table: np.ndarray) -> Any:
+        if (key, table.shape) not in batches:
+            batches[key, table.shape] = make(*key)(columns, table)
+        return batches[key, table.shape]
+
+    return lambda *key: functools.partial(gather, key)
+
+
+def encode(part: FrozenPart, _weights: object, pixels: np.ndarray) -> dict[str, np.ndarray]:
+    wait(FORWARD_S)
+    return {
+        name: rng.standard_normal((len(pixels), *shape), np.float32) for name, shape in part.shapes.items()
+    }
+
+
+if __name__ == "__main__":
+    Executable._compile, FrozenPart.encode = stand_in, encode
+    Machine.of = lambda _device: Machine(True, MEMORY_SHARE * MEMORY, usable_cores())
+    device_dataset._gatherer, driver.room_on = (
+        gathering_once(device_dataset._gatherer),
+        lambda _devices: MEMORY,
+    )
+    collect_garbage_rarely()
+    with tracing_for("cuda"):
+        code = main(sys.argv[1:])
+    Path(os.environ["DEVICE_SECONDS"]).write_text(str(sum(waits)))
+    sys.exit(code)

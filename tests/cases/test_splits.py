@@ -10,6 +10,7 @@ from vcc_jax.cases.file_facts import FileFacts
 from vcc_jax.cases.splits import assign_splits
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError
+from vcc_jax.tasks.multi_label import MultiLabel
 from vcc_jax.tasks.single_label import SingleLabel
 
 
@@ -67,6 +68,19 @@ def test_the_smallest_folder_validates_before_it_tests():
     assert sorted(assign([case(0, 0), case(1, 0), case(2, 1)]).values()) == ["train", "train", "validation"]
 
 
+@pytest.mark.parametrize("settings", [{}, {"folds": 2, "fold": 0}, {"folds": 2, "fold": 1}])
+def test_a_drawn_split_leaves_training_a_case_of_each_finding(settings):
+    """Patients A and B share the rarest finding, and only A has the first one."""
+    rows = [("A", (1, 0, 1)), *[("A", (1, 0, 0))] * 19, ("B", (0, 1, 1)), *[("B", (0, 1, 0))] * 23]
+    rows += [(None, (0, number % 2, 0)) for number in range(56)]
+    cases = [case(number, label, patient=patient) for number, (patient, label) in enumerate(rows)]
+    for seed in range(5):
+        chosen = DataConfig.of(settings | {"split_seed": seed})
+        used = assign_splits(cases, MultiLabel(tuple("abc")), chosen, Problems(), make=True, gazed=())
+        assert {one.split for one in used} == set(SPLITS)
+        assert all(map(any, zip(*(one.label for one in used if one.split == "train"), strict=True)))
+
+
 def test_folds_are_stratified_and_take_in_a_given_validation_split():
     cases = [case(n, int(n < 20), "validation" if n % 10 == 0 else "train") for n in range(100)]
     gazed = {str(number) for number in range(0, 100, 2)}
@@ -80,7 +94,9 @@ def test_folds_are_stratified_and_take_in_a_given_validation_split():
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.just(""), NAMES, NAMES), max_size=30))
 def test_each_case_validates_in_one_fold_with_its_patient_and_the_test_split_stays(rows):
-    cases = [case(number, *row) for number, row in enumerate(rows + [(0, "", None, None)] * 6)]
+    cases = [
+        case(number, *row) for number, row in enumerate(rows + [(n % 3, "", None, None) for n in range(12)])
+    ]
     test = {name for name, split in assign(cases).items() if split == "test"}
     folds = [assign(cases, folds=3, fold=fold) for fold in range(3)]
     for one in cases:

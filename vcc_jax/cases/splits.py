@@ -136,6 +136,17 @@ class _Lottery:
         return value_digest((self.seed, min(case.id for case in group)))
 
 
+def _sparing_training(chosen: Sequence[Group], training: Sequence[Case], task: Task) -> list[Group]:
+    """The chosen groups, less each one that would take the last training cases of a class or finding."""
+    left, taken = task.class_counts([case.label for case in training]), []
+    for group in chosen:
+        own = task.class_counts([case.label for case in group])
+        if not ((own > 0) & (own == left)).any():
+            left = left - own
+            taken.append(group)
+    return taken or list(chosen)  # A split that is empty would be worse.
+
+
 def assign_splits(
     cases: Sequence[Case],
     task: Task,
@@ -144,8 +155,12 @@ def assign_splits(
     *,
     make: bool,
     gazed: Collection[str],
+    spare: bool = True,
 ) -> list[Case]:
-    """The cases to use, each in a split. They come with the folder's split, or with an empty one."""
+    """The cases to use, each in a split. They come with the folder's split, or with an empty one.
+
+    With `spare`, which format 2 lacked, a drawn split leaves training a case of each class or finding.
+    """
     if settings.test_folds:
         if any(case.split for case in cases):
             problems.notes.append(
@@ -160,6 +175,10 @@ def assign_splits(
 
     def place(chosen: Sequence[Group], split: str) -> None:
         split_of.update({case.id: split for group in chosen for case in group})
+
+    def hold_out(chosen: Sequence[Group], split: str) -> None:
+        training = [case for case in cases if split_of[case.id] == "train"]
+        place(_sparing_training(chosen, training, task) if spare and chosen else chosen, split)
 
     free = []
     for group in groups:
@@ -177,7 +196,7 @@ def assign_splits(
         if settings.test_folds and settings.test_fold is not None:
             place(lottery.deal(free, settings.test_folds, "data.test_folds")[settings.test_fold], "test")
         else:  # A group to train on and one to validate on come before a test case.
-            place(lottery.set_aside(free, settings.test_share, kept=2), "test")
+            hold_out(lottery.set_aside(free, settings.test_share, kept=2), "test")
         problems.notes.append(f"The test split is made with data.split_seed={settings.split_seed}.")
     if make and "validation" not in split_of.values():
         train = [group for group in groups if all(split_of[case.id] == "train" for case in group)]
@@ -185,8 +204,8 @@ def assign_splits(
         suffix = "" if settings.test_fold is None else f" {settings.test_fold}"
         lottery = _Lottery(task, gazed, f"validation {settings.split_seed}{suffix}")
         if settings.folds and settings.fold is not None:
-            place(lottery.deal(train, settings.folds)[settings.fold], "validation")
+            hold_out(lottery.deal(train, settings.folds)[settings.fold], "validation")
         else:
-            place(lottery.set_aside(train, settings.validation_share), "validation")
+            hold_out(lottery.set_aside(train, settings.validation_share), "validation")
 
     return _without_leaks([replace(case, split=split_of[case.id]) for case in cases], problems)

@@ -2,7 +2,8 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image
+import scipy
+from PIL import Image, ImageOps
 from support.folders import save, write_table
 
 from vcc_jax import check_data
@@ -10,7 +11,9 @@ from vcc_jax.cases.catalogue import read_catalogue
 from vcc_jax.cases.synthetic import draw_fundus, draw_xray
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.imaging import copies
-from vcc_jax.imaging.copies import BITS, find_copies, group_copies, signature_of
+from vcc_jax.imaging.copies import DIGITS, find_copies, format_2_signature_of, group_copies, signature_of
+
+BITS = 4 * DIGITS
 
 
 def drawn(number, draw=draw_xray, size=128):
@@ -27,9 +30,19 @@ def jpeg(image, quality=75):
     return Image.open(file)
 
 
+def cropped(image, left, top, right, bottom):
+    """Without these percentages at each side."""
+    return image.crop(tuple(np.array([left, top, 100 - right, 100 - bottom]) * np.tile(image.size, 2) // 100))
+
+
 def altered(image):
     smaller = image.resize((image.width * 3 // 5, image.height * 3 // 5))
-    return [jpeg(image), smaller, jpeg(smaller, 90), image.resize((300, 200)), image.convert("RGB")]
+    resaved = [jpeg(image), smaller, jpeg(smaller, 90), image.resize((300, 200)), image.convert("RGB")]
+    augmented = [
+        change(image) for change in (ImageOps.mirror, ImageOps.flip, ImageOps.invert, ImageOps.equalize)
+    ]
+    trimmed = [cropped(image, *sides) for sides in [(2, 2, 2, 2), (5, 5, 5, 5), (5, 5, 0, 0), (0, 0, 0, 5)]]
+    return [*resaved, *augmented, *trimmed, ImageOps.mirror(ImageOps.invert(trimmed[0]))]
 
 
 def in_hexadecimal(bits):
@@ -41,7 +54,7 @@ def test_each_copy_finds_its_original_and_a_new_picture_finds_none(draw):
     originals = [Image.fromarray(drawn(number, draw)) for number in range(12)]
     known = ["", *map(sign, originals[:8])]
     for number, original in enumerate(originals):
-        found = find_copies([sign(copy) for copy in altered(original)], known)
+        found = [find_copies([sign(copy)], known)[0] for copy in altered(original)]
         assert set(found) == {number + 1 if number < 8 else None}
 
 
@@ -64,12 +77,32 @@ def test_blank_pictures_and_empty_lists_match_nothing():
     assert find_copies([sign(drawn(0))], []) == [None] and find_copies([], blanks) == []
 
 
+@pytest.mark.parametrize(("radius", "outside"), [(0.45, 0), (0.3, 0), (0.3, 255)])
+def test_faint_pictures_in_one_mask_are_different_and_their_copies_are_found(radius, outside):
+    inside = np.hypot(*(np.indices((128, 128)) / 127 - 0.5)) < radius
+    textures = scipy.ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(40, 128, 128)), (0, 2, 2))
+    pictures = np.where(inside, 128 + 3 * textures / textures.std(), outside).round().astype(np.uint8)
+    signatures = [sign(picture) for picture in [*pictures, *pictures[:, :, ::-1]]]
+    assert group_copies(signatures) == [*range(40)] * 2
+
+
 def test_stored_signatures_stay_valid():
+    stored = (
+        "6dfe627e60376f03083c1d247c8662ed01e037b892404382433db43edb59fdb3c108425206740318d9f48888dc66d031"
+        "69fe627e64374f83080c1d367c96026c19c137b8900063da433db4bcdb7c398725004740318d9758488dca6c87133033"
+        "6afc627c686f4f07003c3d2cf886c4cd01c127b132404682c66da47adb59e9b68308c6b24d6c0319bbed9580f946d062"
+        "6afc627c686f4f07001c2d2c789404dc13c127b1200046d2c66db53adb7879862b00c600631b9718588f946d06237027"
+        "ebfc64fc484e5f07001c196cf89418b633032500c808c4da874deb3e9a707008c80475d0631bb8ba8691c02706eff726"
+    )
+    assert find_copies([sign(drawn(0))], [stored]) == [0]
+
+
+def test_the_signatures_of_format_2_stay_valid():
     stored = (
         "3efc44ab32797abecad7065c2fbc6d111b00cbd6d7b92cd83236bf878675bfa7"
         "34bd800c5e438fb1263210bd6be889ee83883b9f4ebcf504e71c63c5f00138ee"
     )
-    assert find_copies([sign(drawn(0))], [stored]) == [0]
+    assert find_copies([format_2_signature_of(np.atleast_3d(drawn(0)))], [stored]) == [0]
 
 
 def test_the_bits_of_a_signature_do_not_add_up_to_its_picture():
@@ -103,14 +136,14 @@ def test_a_crowd_of_copies_is_one_group():
 
 
 def folder_with_copies(folder, split=lambda name: ""):
-    """Each of 12 pictures as a PNG, as a smaller JPEG, and with 12 bits."""
+    """Each of 12 pictures as a PNG, as a smaller JPEG, and mirrored with 12 bits."""
     rows = []
     for number in range(12):
         picture = drawn(number)
         for name, values in {
             f"a{number}.png": picture,
             f"b{number}.jpg": np.asarray(Image.fromarray(picture).resize((96, 96))),
-            f"c{number}.png": picture.astype(np.uint16) * 16,
+            f"c{number}.png": picture[:, ::-1].astype(np.uint16) * 16,
         }.items():
             save(folder / name, values)
             rows.append({"image": name, "label": number % 2, "split": split(name)})

@@ -1,10 +1,12 @@
 """Cases that a run trained or validated on are never scored as test cases."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from support.seen import drawn_rows, folder_of, rows_of, train_on
 
 import vcc_jax
@@ -56,12 +58,26 @@ def test_renamed_and_recompressed_copies_are_left_out(study, side, tmp_path):
     assert scored(study.run, data) == ids(renamed(study.test))
 
 
-def test_the_runs_table_with_unrecognisable_pictures_is_refused(study, tmp_path):
-    data = folder_of(
-        tmp_path / "d", study.rows, alter=lambda image: image.transpose(Image.Transpose.ROTATE_90)
-    )
-    with pytest.raises(UserError, match="no picture shows whether they are the same"):
-        scored(study.run, data)
+def trimmed(image):
+    return image.crop((3, 3, 62, 62))
+
+
+def turned(image):
+    return image.transpose(Image.Transpose.ROTATE_90)
+
+
+@pytest.mark.parametrize("alter", [trimmed, ImageOps.mirror, ImageOps.equalize])
+def test_renamed_and_augmented_copies_are_left_out(study, alter, tmp_path):
+    data = folder_of(tmp_path / "d", renamed(study.seen[3:] + study.test), alter=alter)
+    assert scored(study.run, data) == ids(renamed(study.test))
+
+
+def test_a_part_of_the_runs_table_with_unrecognisable_pictures_is_refused(study, tmp_path):
+    rows = [row | {"patient": ""} for row in study.seen[3:] + study.test]
+    with pytest.raises(UserError, match="--unrelated") as refusal:
+        scored(study.run, folder_of(tmp_path / "d", rows, alter=turned))
+    listing = re.search(r"(\S+) lists them all", str(refusal.value))[1]
+    assert set(Path(listing).read_text().split()) == ids(study.seen[3:])
 
 
 def test_an_id_or_patient_counts_where_other_pictures_keep_their_names(study, tmp_path):
@@ -79,14 +95,22 @@ def test_a_renamed_patient_is_known_by_one_of_their_pictures(study, tmp_path):
     assert scored(study.run, folder_of(tmp_path / "d", visits + others)) == ids(others)
 
 
-def test_an_unrelated_set_that_reuses_the_ids_is_scored_whole(study, tmp_path):
+@pytest.mark.parametrize("renamed_copies", [0, 1])
+def test_other_pictures_under_seen_ids_are_refused_until_the_user_vouches(study, renamed_copies, tmp_path):
     assert ids(study.strangers) == ids(study.rows)
-    assert scored(study.run, folder_of(tmp_path / "d", study.strangers)) == ids(study.strangers)
+    data = folder_of(tmp_path / "d", study.strangers + renamed(study.seen[:renamed_copies]))
+    with pytest.raises(UserError, match="--unrelated"):
+        scored(study.run, data)
+    assert scored(study.run, data, unrelated=True) == ids(study.strangers)
 
 
-def test_one_shared_picture_does_not_make_reused_ids_count(study, tmp_path):
-    data = folder_of(tmp_path / "d", study.strangers + renamed(study.seen[:1]))
-    assert scored(study.run, data) == ids(study.strangers)
+def test_the_other_eyes_of_seen_patients_are_left_out_beside_the_runs_data(study, tmp_path):
+    eyes = [
+        row | {"id": "x" + row["id"], "image": other["image"]}
+        for row, other in zip(study.seen + study.test, study.strangers, strict=True)
+    ]
+    data = folder_of(tmp_path / "d", study.seen[:2] + eyes)
+    assert scored(study.run, data) == ids(eyes[len(study.seen) :])
 
 
 def test_test_cases_may_take_the_names_of_training_cases(study, tmp_path):

@@ -1,12 +1,12 @@
 """From a data folder to its cases, with every problem found on the way. Nothing is built here."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vcc_jax.cases.case import Case, OverlayFile, Problems
-from vcc_jax.cases.file_facts import FactsByFile, File, FileFacts, read_facts
+from vcc_jax.cases.file_facts import FactsByFile, File, FileFacts, read_facts, sign_again
 from vcc_jax.cases.gaze_join import attach_fixations
 from vcc_jax.cases.labels import (
     UNKNOWN_LABEL,
@@ -27,7 +27,7 @@ from vcc_jax.errors import UserError, some
 from vcc_jax.gaze.simulation import simulate_reading
 from vcc_jax.hashing import value_digest
 from vcc_jax.imaging import overlays
-from vcc_jax.imaging.copies import group_copies
+from vcc_jax.imaging.copies import format_2_signature_of, group_copies
 from vcc_jax.imaging.decoded import describe_depth
 from vcc_jax.parallel import map_with_progress
 from vcc_jax.tasks.single_label import SingleLabel
@@ -56,6 +56,7 @@ class Catalogue:
     cases: list[Case] = field(default_factory=list)  # Those that are used, sorted by id.
     bit_depth: int | None = None  # Of all 16-bit images.
     problems: Problems = field(default_factory=Problems)
+    gazed: Collection[str] = ()  # The ids with gaze, of which each drawn split gets its share.
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -108,13 +109,15 @@ def read_catalogue(
         _report_flat_maps(cases, problems)
         if "patient" not in settings.columns:
             cases = _with_patients_from_paths(cases, data, problems)
-        cases, gazed = attach_fixations(cases, listing, settings, problems, for_training=finds_classes)
+        cases, catalogue.gazed = attach_fixations(
+            cases, listing, settings, problems, for_training=finds_classes
+        )
         labelled = [case for case in cases if case.label != UNKNOWN_LABEL]
         if settings.simulate_gaze:
             labelled = with_simulated_gaze(labelled, for_training=finds_classes)
         catalogue.listed = _relate(sorted(labelled, key=lambda case: case.id), problems)
         used = assign_splits(
-            catalogue.listed, catalogue.task, settings, problems, make=make_splits, gazed=gazed
+            catalogue.listed, catalogue.task, settings, problems, make=make_splits, gazed=catalogue.gazed
         )
         catalogue.cases = with_markers(used, catalogue.task, settings)
         catalogue.background = choose_background(catalogue.task, used, settings, problems, finds_classes)
@@ -251,8 +254,26 @@ def _relate(cases: Sequence[Case], problems: Problems) -> list[Case]:
     spellings = usual_spellings(filter(None, patients))
     if respelt := [f"{name!r} is {usual!r}" for name, usual in spellings.items() if name != usual]:
         problems.notes.append(f"Patients spelt in several ways count once: {some(respelt, 4)}.")
-    originals = group_copies([case.signature for case in cases])
-    return [
-        replace(case, patient=spellings.get(patient or ""), copy_of=cases[original].pixels)
-        for case, patient, original in zip(cases, patients, originals, strict=True)
+    named = [
+        replace(case, patient=spellings.get(name or "")) for case, name in zip(cases, patients, strict=True)
     ]
+    return _with_copies(named, [case.signature for case in cases])
+
+
+def _with_copies(cases: Sequence[Case], signatures: Sequence[str]) -> list[Case]:
+    originals = zip(cases, group_copies(signatures), strict=True)
+    return [replace(case, copy_of=cases[original].pixels) for case, original in originals]
+
+
+def format_2_signatures(cases: Sequence[Case]) -> list[str]:
+    """The signatures to compare with those that a run of format 2 holds. A case without a signature gets none."""
+    signed = [(File("image", case.image), case.facts) for case in cases if case.signature]
+    signatures = iter(sign_again(signed, format_2_signature_of))
+    return [case.signature and next(signatures) for case in cases]
+
+
+def with_format_2_splits(catalogue: Catalogue, settings: DataConfig) -> Catalogue:
+    """The catalogue with the splits that a run of format 2 drew, which it needs to train further."""
+    listed, task = _with_copies(catalogue.listed, format_2_signatures(catalogue.listed)), catalogue.task
+    used = assign_splits(listed, task, settings, Problems(), make=True, gazed=catalogue.gazed, spare=False)
+    return replace(catalogue, listed=listed, cases=with_markers(used, task, settings))

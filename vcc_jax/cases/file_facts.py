@@ -2,7 +2,7 @@
 
 import stat
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,7 +13,7 @@ from vcc_jax.cases.metadata_cache import key_of
 from vcc_jax.errors import UserError
 from vcc_jax.hashing import file_digest
 from vcc_jax.imaging import overlays
-from vcc_jax.imaging.copies import signature_of
+from vcc_jax.imaging.copies import DIGITS, signature_of
 from vcc_jax.imaging.decoded import MAX_FILE_BYTES, DecodedImage, Levels, common_depth
 from vcc_jax.imaging.reading import as_decoded, decode_image, decode_overlay
 from vcc_jax.parallel import map_with_progress
@@ -28,6 +28,7 @@ FORMAT_VERSION = 4
 ARRAY_SUFFIX = ".npy"
 _SAMPLED_SIDE = 128
 _TOPIC = "facts"
+_SIGNATURE_TOPIC = "signatures"
 
 
 class FileHash(NamedTuple):
@@ -141,7 +142,13 @@ def read_facts(data: Path, files: Iterable[File], bit_depth: int | None) -> tupl
     files = list(dict.fromkeys(files))
     if files and originals.is_original(files[0].path):  # A built data set brings the facts of all its files.
         stored = originals.read_facts(files[0].path.parent)
-        return {file: FileFacts.from_json(stored[int(file.path.name)]) for file in files}, bit_depth
+        kept = {file: FileFacts.from_json(stored[int(file.path.name)]) for file in files}
+        unsigned = [
+            (file, own) for file, own in kept.items() if file.role == "image" and len(own.signature) != DIGITS
+        ]
+        for (file, own), signature in zip(unsigned, sign_again(unsigned, signature_of), strict=True):
+            kept[file] = own._replace(signature=signature)
+        return {**kept}, bit_depth
     hashes = hash_files([file.path for file in files])
     found = _facts_at_depth(files, hashes, None)
     images = {
@@ -155,12 +162,26 @@ def read_facts(data: Path, files: Iterable[File], bit_depth: int | None) -> tupl
     return found, bit_depth
 
 
+def sign_again(images: Sequence[tuple[File, FileFacts]], sign: Callable[[Levels], str]) -> list[str]:
+    """The images' signatures of a kind that their facts lack, because another format stored one side of a match."""
+    keys = [key_of(sign.__name__, DIGITS, facts.pixels) for _, facts in images]
+    known = metadata_cache.get_all(_SIGNATURE_TOPIC, keys)
+    pending = {key: file for key, (file, _) in zip(keys, images, strict=True) if key not in known}
+    results = map_with_progress(
+        lambda file: sign(file.decode().levels), [*pending.values()], "Checking images"
+    )
+    with metadata_cache.putting(_SIGNATURE_TOPIC) as put:
+        for key, signature in zip(pending, results, strict=True):
+            put(key, known.setdefault(key, signature))
+    return [known[key] for key in keys]
+
+
 def _facts_at_depth(
     files: Sequence[File], hashes: Mapping[Path, FileHash], bit_depth: int | None
 ) -> FactsByFile:
     """The files' facts at one bit depth. Bytes that were decoded before, in any file, are not decoded again."""
     keys = {
-        file: key_of(FORMAT_VERSION, file.role, file.path.suffix.lower(), own.sha256, bit_depth)
+        file: key_of(FORMAT_VERSION, DIGITS, file.role, file.path.suffix.lower(), own.sha256, bit_depth)
         for file in files
         if (own := hashes.get(file.path))
     }

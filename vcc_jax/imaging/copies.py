@@ -1,4 +1,7 @@
-"""Finds near-identical images by their signatures, without comparing every pair."""
+"""Finds copies of images by their signatures, without comparing every pair.
+
+Runs and built data sets store signatures, so a change to their bits needs a new format.
+"""
 
 import functools
 import hashlib
@@ -6,156 +9,163 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import scipy
-from jaxtyping import Float, Int, UInt8, UInt64
+from jaxtyping import Float, Int, UInt8
 from PIL import Image
 
 from vcc_jax.imaging.decoded import Levels
 
-# Runs store signatures, so a change here needs a new run format.
-
-
-BITS = 512
-# Different synthetic X-rays, the most alike images that we know, differ in 130 bits or more.
-MAX_DIFFERING_BITS = 100
-
 _MIN_SIDE = 16
-_THUMBNAIL_SIDE = 32
-_FREQUENCIES = 20
+_SIDE = 96  # Of the thumbnail.
 _LUMA = (0.299, 0.587, 0.114)  # JPEG keeps this mixture of red, green and blue best.
+_FREQUENCIES = 20  # Along each axis, in waves per image.
+_IS_DETAIL = np.indices((_FREQUENCIES, _FREQUENCIES)).max(0) >= 4  # All X-rays share the longer waves.
+_HARD_EDGE = 5  # A slope so many times the image's usual steep one counts half.
+# The shares of the height and width that each view shows. A cropped copy matches a view of its original.
+_VIEWS = ((1, 1), (0.955, 1), (1, 0.955), (0.955, 0.955), (0.91, 0.91))
 
-_ORDERS = 128
+BITS = int(_IS_DETAIL.sum())  # Of one view.
+DIGITS = len(_VIEWS) * BITS // 4
+# By the length of a signature: the bits of each view, and how many of them may differ between copies.
+# The shorter kind is that of format 2.
+_LIMITS = {DIGITS: (BITS, 80), 128: (512, 100)}
+
+_ORDERS = 64
 _NEIGHBOURS = 4  # On each side, in each order.
 
-Packed = UInt8[np.ndarray, "n bytes"]
+Plane = Float[np.ndarray, "side side"]
+Slopes = Float[np.ndarray, "2 side side"]  # Downwards and to the right.
 Rows = Int[np.ndarray, " pairs"]
 
 
 def signature_of(levels: Levels) -> str:
-    """`BITS` bits in hexadecimal, or "" for an image that is too small or too plain to recognise.
+    """The bits of each view in hexadecimal, or "" for an image that is too small or too plain to recognise.
 
-    Each bit says whether a fixed projection of the image's texture falls in an odd or an even
-    interval ("universal quantisation", Boufounos 2012). Close textures share most bits. Unlike a
-    sign, such a bit does not grow with the projection, so the bits do not add up to an image.
+    A bit says whether a wave and its mirror image are stronger in the texture than similar waves. Mirroring,
+    inverting or shifting an image changes only the phases of its waves. Without those, no picture can be drawn.
     """
-    texture = _texture(levels) if min(levels.shape[:2]) >= _MIN_SIDE else None
+    if min(levels.shape[:2]) < _MIN_SIDE:
+        return ""
+    texture = _texture(_thumbnail(levels, _SIDE, Image.Resampling.BILINEAR).astype(np.float32))
     if texture is None:
         return ""
-    directions, offsets = _projections()
-    projected = np.einsum("bn,n->b", directions, texture)  # `@` would start threads inside each worker.
-    intervals = np.floor(projected + offsets).astype(np.int64)
-    return np.packbits(intervals % 2).tobytes().hex()
+    strengths = _strengths(texture)
+    usual = scipy.ndimage.gaussian_filter(strengths, 1, mode="mirror", axes=(1, 2))
+    return np.packbits((strengths > usual)[:, _IS_DETAIL]).tobytes().hex()
 
 
-def _thumbnail(levels: Levels) -> Float[np.ndarray, "side side"]:
-    size = (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE)
+def _thumbnail(levels: Levels, side: int, resampling: Image.Resampling) -> Plane:
     channels = [
-        Image.fromarray(channel.astype(np.float32)).resize(size, Image.Resampling.LANCZOS, reducing_gap=8)
+        Image.fromarray(channel.astype(np.float32)).resize((side, side), resampling, reducing_gap=8)
         for channel in np.moveaxis(levels, 2, 0)
     ]
     weights = _LUMA if len(channels) == 3 else None
     return np.average(np.array(channels, np.float64), axis=0, weights=weights)
 
 
-def _texture(levels: Levels) -> Float[np.ndarray, " n"] | None:
-    """A unit vector in which faint detail counts as much as the outline that all X-rays share."""
-    spectrum = scipy.fft.dctn(_thumbnail(levels), norm="ortho")[:_FREQUENCIES, :_FREQUENCIES]
+def _texture(grey: Plane) -> Slopes | None:
+    """The slopes of an image, in which faint detail counts as much as strong detail, and a mask not at all."""
+    grey = scipy.ndimage.gaussian_filter(grey, 0.7, radius=1)  # It parts the pixels that rounding made equal.
+    steepness = np.sqrt(np.square(np.gradient(grey)).sum(0))
+    middle = steepness[_SIDE // 6 : -_SIDE // 6, _SIDE // 6 : -_SIDE // 6]
+    sloping = middle[middle > 1e-5 * grey.max()]  # Less is a rounding error.
+    if not sloping.size:
+        return None
+    hardness = scipy.ndimage.maximum_filter(steepness, 3) / (_HARD_EDGE * np.quantile(sloping, 0.8))
+    # Ranks are the same after any change of contrast. A mask's level counts once, however large the mask is.
+    ranks = np.unique(grey, return_inverse=True)[1].astype(np.float32)
+    slopes = np.stack(np.gradient(ranks)) / (1 + hardness**4)
+    energy = (slopes**2).sum(0)
+    return slopes / np.sqrt(scipy.ndimage.gaussian_filter(energy, 3, truncate=2.5) + energy.mean())
+
+
+def _strengths(texture: Slopes) -> Float[np.ndarray, "views down across"]:
+    """The amplitude of each wave plus that of its mirror image, in the middle of each view."""
+    # Real products of this size are too small for BLAS to start threads inside each worker.
+    vertical, horizontal = _waves()
+    parts = (vertical[:, :, None] @ texture[:, None, None, None]) @ horizontal[:, None].swapaxes(-1, -2)
+    with_cosine, with_sine = np.moveaxis(parts[:, :, 0] + 1j * parts[:, :, 1], 2, 0)
+    down, across = np.indices(_IS_DETAIL.shape, np.float32)
+    total = 0
+    for sign in (1, -1):
+        downwards, sideways = with_cosine + sign * 1j * with_sine
+        total += np.abs(down * downwards + sign * across * sideways)
+    return total / np.hypot(down, across).clip(1)
+
+
+@functools.cache
+def _waves() -> Float[np.ndarray, "2 views 2 frequencies side"]:
+    """The cosines and sines along each axis of each view, in a Hann window so that the border hardly counts."""
+    places = ((np.arange(_SIDE) + 0.5) / _SIDE - 0.5) / np.transpose(_VIEWS)[..., None, None]
+    angles = 2 * np.pi * np.arange(_FREQUENCIES)[:, None] * places
+    window = np.cos(np.pi * places).clip(0) ** 2
+    return np.stack([window * np.cos(angles), window * np.sin(angles)], 2, dtype=np.float32)
+
+
+def format_2_signature_of(levels: Levels) -> str:
+    """The signature that runs of format 2 hold. It survives only resizing and recompression.
+
+    Each bit says whether a fixed projection of the image's texture falls in an odd or an even interval.
+    """
+    if min(levels.shape[:2]) < _MIN_SIDE:
+        return ""
+    spectrum = scipy.fft.dctn(_thumbnail(levels, 32, Image.Resampling.LANCZOS), norm="ortho")[:20, :20]
     frequency = np.hypot(*np.indices(spectrum.shape))
     detail = np.where(frequency > 2, spectrum * frequency**1.5, 0).ravel()
     rounding_error = 1e-4 * np.abs(spectrum).max()
     if np.abs(detail).max() <= rounding_error:
-        return None
-    levelled = np.tanh(detail / max(np.median(np.abs(detail)), rounding_error))
-    return levelled / np.linalg.norm(levelled)
-
-
-@functools.cache
-def _projections() -> tuple[Float[np.ndarray, "bits n"], Float[np.ndarray, " bits"]]:
-    """The directions and offsets. They come from a hash, because NumPy's random streams may change between versions."""
-    stream = hashlib.shake_128(b"vcc-jax picture signature").digest(BITS * (_FREQUENCIES**2 + 1))
-    draws = np.frombuffer(stream, np.uint8).reshape(BITS, -1)
-    return np.where(draws[:, 1:] < 128, -1.0, 1.0), draws[:, 0] / 128
+        return ""
+    texture = np.tanh(detail / max(np.median(np.abs(detail)), rounding_error))
+    stream = hashlib.shake_128(b"vcc-jax picture signature").digest(512 * (texture.size + 1))
+    draws = np.frombuffer(stream, np.uint8).reshape(512, -1)
+    projected = np.where(draws[:, 1:] < 128, -texture, texture).sum(1) / np.linalg.norm(texture)
+    return np.packbits(np.floor(projected + draws[:, 0] / 128).astype(np.int64) % 2).tobytes().hex()
 
 
 def find_copies(signatures: Sequence[str], among: Sequence[str]) -> list[int | None]:
-    """For each signature, the place in `among` of the closest near-identical image. "" matches nothing."""
-    wanted, known = _first_places(signatures), _first_places(among)
-    closest = np.full(len(wanted), -1)
-    fewest = np.full(len(wanted), BITS)
-    for rows, others, differing in _close_pairs(_pack(wanted), _pack(known)):
-        is_closer = differing < fewest[rows]
-        closest[rows[is_closer]] = others[is_closer]
-        fewest[rows[is_closer]] = differing[is_closer]
-    places = list(known.values())
-    found = {signature: places[row] for signature, row in zip(wanted, closest, strict=True) if row >= 0}
-    return [found.get(signature) for signature in signatures]
+    """For each signature, the first place in `among` of an image that it is a copy of. "" matches nothing."""
+    if not any(signatures):
+        return [None] * len(signatures)
+    originals = group_copies([*among, *signatures])[len(among) :]
+    return [place if place < len(among) else None for place in originals]
 
 
 def group_copies(signatures: Sequence[str]) -> list[int]:
     """For each signature, the first place of an image that it is a copy of, directly or through others."""
-    distinct = _first_places(sorted(signatures))  # Sorted, so that the order of the rows changes nothing.
-    packed, count = _pack(distinct), len(distinct)
-    links = scipy.sparse.coo_array((count, count), dtype=bool).tocsr()
-    for rows, others in _close_neighbours(packed):
-        if len(rows):
-            links += scipy.sparse.coo_array((np.ones(len(rows), bool), (rows, others)), shape=links.shape)
-    group_of = dict(
-        zip(distinct, scipy.sparse.csgraph.connected_components(links, directed=False)[1], strict=True)
-    )
-    first: dict[int, int] = {}
+    distinct = sorted(set(signatures) - {""})  # Sorted, so that the order of the rows changes nothing.
+    if not distinct:
+        return list(range(len(signatures)))
+    bits, most_differing = _LIMITS[len(distinct[0])]
+    views = np.frombuffer(bytes.fromhex("".join(distinct)), np.uint8).reshape(-1, bits // 8)
+    links = scipy.sparse.csr_array((len(distinct), len(distinct)), dtype=bool)
+    for rows in _close_neighbours(views, most_differing):
+        first, second = np.array(rows) // (len(views) // len(distinct))
+        if (differ := first != second).any():
+            links += scipy.sparse.coo_array((differ[differ], (first[differ], second[differ])), links.shape)
+    groups = scipy.sparse.csgraph.connected_components(links, directed=False)[1]
+    group_of, places = dict(zip(distinct, groups, strict=True)), dict[int, int]()
     return [
-        first.setdefault(group_of[signature], place) if signature else place
+        places.setdefault(group_of[signature], place) if signature else place
         for place, signature in enumerate(signatures)
     ]
 
 
-def _first_places(signatures: Sequence[str]) -> dict[str, int]:
-    places: dict[str, int] = {}
-    for place, signature in enumerate(signatures):
-        if signature:
-            places.setdefault(signature, place)
-    return places
-
-
-def _pack(signatures: dict[str, int]) -> Packed:
-    return np.frombuffer(bytes.fromhex("".join(signatures)), np.uint8).reshape(len(signatures), BITS // 8)
-
-
-def _close_pairs(wanted: Packed, known: Packed) -> Iterator[tuple[Rows, Rows, Rows]]:
-    """Batches of close rows of `wanted` and `known`, with their differing bits. A batch has a wanted row once.
+def _close_neighbours(
+    views: UInt8[np.ndarray, "n bytes"], most_differing: int
+) -> Iterator[tuple[Rows, Rows]]:
+    """Batches of close rows.
 
     Sorted by a random choice of their bytes, copies often lie side by side (Charikar 2002). So only
     neighbours are compared, in many such orders.
     """
-    if not len(wanted) or not len(known):
-        return
-    wanted_words, known_words = wanted.view(np.uint64), known.view(np.uint64)
-    for wanted_keys, known_keys in zip(_sort_keys(wanted), _sort_keys(known), strict=True):
-        order = np.argsort(known_keys, kind="stable")
-        places = np.searchsorted(known_keys[order], wanted_keys)
-        for offset in range(-_NEIGHBOURS, _NEIGHBOURS):
-            others = order.take(places + offset, mode="clip")
-            differing = np.bitwise_count(wanted_words ^ known_words[others]).sum(axis=1, dtype=np.int64)
-            rows = np.flatnonzero(differing <= MAX_DIFFERING_BITS)
-            yield rows, others[rows], differing[rows]
-
-
-def _close_neighbours(packed: Packed) -> Iterator[tuple[Rows, Rows]]:
-    """Batches of close rows within one set. Each pair is compared once, and as slices of the sorted rows."""
-    words = np.ascontiguousarray(packed.view(np.uint64).T)
-    for keys in _sort_keys(packed):
-        order = np.argsort(keys)
-        if (np.diff(keys[order]) == 0).any():  # Only the slower sort orders ties alike on every machine.
-            order = np.argsort(keys, kind="stable")
+    words, columns = np.ascontiguousarray(views.view(np.uint64).T), np.ascontiguousarray(views.T)
+    rng = np.random.default_rng(0)
+    for _ in range(_ORDERS):
+        keys = np.arange(len(views), dtype=np.uint64)  # The row's number ends the key, and so breaks ties.
+        for place, column in enumerate(rng.choice(len(columns), 4, replace=False)):
+            keys |= columns[column].astype(np.uint64) << (32 + 8 * place)
+        order = np.sort(keys).astype(np.uint32)
         in_order = words.take(order, axis=1)
         for offset in range(1, _NEIGHBOURS + 1):
             differing = np.bitwise_count(in_order[:, offset:] ^ in_order[:, :-offset])
-            places = np.flatnonzero(differing.sum(axis=0, dtype=np.uint16) <= MAX_DIFFERING_BITS)
+            places = np.flatnonzero(differing.sum(axis=0, dtype=np.uint16) <= most_differing)
             yield order[places], order[places + offset]
-
-
-def _sort_keys(packed: Packed) -> Iterator[UInt64[np.ndarray, " n"]]:
-    """For each of the orders, a number for each row."""
-    rng = np.random.default_rng(0)
-    for _ in range(_ORDERS):
-        chosen = rng.choice(BITS // 8, 8, replace=False)
-        yield np.ascontiguousarray(packed[:, chosen]).view(">u8")[:, 0].astype(np.uint64)

@@ -49,7 +49,7 @@ log = logging.getLogger(__name__)
 MAX_GROUPS = 100
 _HEAD_METRICS = ("accuracy", "auc", "f1", "precision", "recall")
 _NO_SIGNATURES = (
-    "Version 0.1.0 recorded this run's training images, so a copy that was both renamed and saved anew is not "
+    "An earlier version recorded this run's training images, so a copy that was both renamed and altered may not be "
     "recognised. Repeat the run's `vcc train` command once to record them fully."
 )
 
@@ -255,7 +255,7 @@ def evaluate(
     if own_run is not None and out is None:
         tidy_evaluations(own_run)
     kind = _eval_spec(members, selection, predictions, split, gaze)
-    if not kind.own_data and any(member.seen.has_format_1_source for member in members):
+    if not kind.own_data and any(member.seen.has_older_source for member in members):
         scores["notes"].append(_NO_SIGNATURES)
 
     columns = list(

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Self
 
 from vcc_jax.cases.case import SPLITS
@@ -12,7 +11,7 @@ from vcc_jax.inference.predictor import Predictor
 from vcc_jax.records.columns import columns_fingerprint
 from vcc_jax.records.dataset import Data, Dataset, open_dataset
 from vcc_jax.runs.evaluations import EvalSpec, plain_evaluation
-from vcc_jax.runs.leakage import Recognition, Seen, read_seen, recognise
+from vcc_jax.runs.leakage import Seen, read_seen, recognise
 from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions
 from vcc_jax.runs.run import Run
 
@@ -55,8 +54,14 @@ class RunOnData:
         # A case that the folder's own checks leave out may still tie a test case to one that the run has seen.
         left_out = [case for case in self.dataset.catalogue.listed if case.id not in used]
         recognition = recognise(self.seen, cases + left_out, unrelated)
-        if refuse_doubts:
-            _refuse_doubts(self.predictor.run, self.seen, recognition, self.dataset.path)
+        if refuse_doubts and not unrelated:
+            run, data = self.predictor.run, self.dataset.path
+            if not self.seen.is_complete:
+                raise UserError(
+                    f"{run} started from a run whose training cases are unknown, so they may be among those of "
+                    f"{data}. If that run was trained on other patients, pass --unrelated."
+                )
+            recognition.refuse_doubts(run, data, "pass --unrelated")
         return {case.id: split for case, split in zip(cases, recognition.splits, strict=False)}
 
 
@@ -70,7 +75,7 @@ class Selection:
 def select(members: Sequence[RunOnData], split: str, unrelated: bool) -> Selection:
     """The split's cases. One that any of the runs trained or validated on keeps that role, whatever the data says."""
     wanted = choose({"all": SPLITS, **{name: (name,) for name in SPLITS}}, split, "split")
-    each = [member.roles("test" in wanted and not unrelated, unrelated) for member in members]
+    each = [member.roles("test" in wanted, unrelated) for member in members]
     shared = [case for case in each[0] if all(case in own for own in each)]
     roles = {case: min((own[case] for own in each), key=SPLITS.index) for case in shared}
     ids = [case for case, role in roles.items() if role in wanted]
@@ -94,20 +99,6 @@ def select(members: Sequence[RunOnData], split: str, unrelated: bool) -> Selecti
     if unrelated:
         notes.append("With --unrelated, cases that only share an id with a training case count as new.")
     return Selection(ids, splits, notes)
-
-
-def _refuse_doubts(run: Run, seen: Seen, recognition: Recognition, data: Path) -> None:
-    if not seen.is_complete:
-        raise UserError(
-            f"{run} started from a run whose training cases are unknown, so they may be among those of {data}. "
-            "If that run was trained on other patients, pass --unrelated."
-        )
-    if doubtful := recognition.doubtful:
-        raise UserError(
-            f"{len(doubtful):,} cases of {data}, such as {doubtful[0].id!r}, have the id or the patient id of a "
-            f"case that {run} trained or validated on, and no picture shows whether they are the same. "
-            "If they are, take them out of the folder. If it only reuses the ids, pass --unrelated."
-        )
 
 
 def is_own_data(member: RunOnData, selection: Selection) -> bool:

@@ -1,7 +1,7 @@
 """splits.json: the cases that a run and its ancestors have seen, and recognising them in any folder.
 
-A picture is proof. An id is proof only where something shows that the folder names its cases as the run's
-data did, because unrelated data sets reuse ids such as "1" or "case0001".
+A picture is proof. An equal id is proof only in a folder that is plainly the run's data, because unrelated
+data sets reuse ids such as "1" or "case0001". Elsewhere it is a doubt, which only the user can settle.
 """
 
 import dataclasses
@@ -10,20 +10,20 @@ import json
 import logging
 import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Literal, Self, TypeAlias
 
-import numpy as np
-
-from vcc_jax.cases.case import Case
+from vcc_jax.cases.case import SPLITS, Case
+from vcc_jax.cases.catalogue import format_2_signatures
 from vcc_jax.cases.patients import patient_key
 from vcc_jax.cases.splits import related_groups
-from vcc_jax.errors import UserError
+from vcc_jax.errors import UserError, some
+from vcc_jax.files import cache_folder, write_atomically
 from vcc_jax.hashing import json_digest
 from vcc_jax.imaging.copies import find_copies
 from vcc_jax.runs import legacy
-from vcc_jax.runs.formats import Stored, check_version, read_stored, reading, write_stored
+from vcc_jax.runs.formats import FORMAT_VERSION, Stored, check_version, read_stored, reading, write_stored
 from vcc_jax.runs.run import Run
 
 log = logging.getLogger(__name__)
@@ -38,9 +38,6 @@ Matches: TypeAlias = dict[Case, "CaseDigest"]
 
 _NAMES: tuple[Name, ...] = ("id", "patient")
 _UNIQUE_DIGITS = 8  # An id with so many, such as a DICOM UID, does not recur by chance.
-_COMPARED = 200  # Pictures, on each side, whose likeness is measured.
-_ALIKE = 0.85  # The mean share of other pictures that are less like a case than its namesake.
-_STANDARD_ERRORS = 3.5  # The margin by which that share must also exceed chance.
 
 
 def _digest(value: object) -> str:
@@ -57,7 +54,7 @@ class CaseDigest:
 
     split: str
     pixels: str
-    signature: str = ""  # Format 1 has none.
+    signature: str = ""  # Format 1 has none, and format 2 a shorter kind.
     id: str | None = None  # This and the patient are salted hashes.
     patient: str | None = None
 
@@ -68,7 +65,9 @@ class SeenDataset:
 
     salt: str
     traces: tuple[CaseDigest, ...] = ()  # splits.json stores these fields under their names.
-    labels: str | None = None  # The `hash_of_labels` of the cases that were seen. Format 1 has none.
+    first_format: int = (
+        FORMAT_VERSION  # The format in which they were recorded, which decides their signatures.
+    )
 
     def hashed(self, name: str | None) -> str | None:
         """The salted hash of a case's or a patient's id, however it is spelled."""
@@ -79,13 +78,8 @@ class SeenDataset:
     def digest_of(self, case: Case) -> CaseDigest:
         if case.split == "test":
             return CaseDigest(case.split, case.pixels, case.signature)
-        return CaseDigest(
-            case.split, case.pixels, case.signature, self.hashed(case.id), self.hashed(case.patient)
-        )
-
-    def hash_of_labels(self, cases: Iterable[Case]) -> str:
-        """One hash for all cases together, so that it tells no case's label."""
-        return _digest(sorted((self.hashed(case.id), case.label) for case in cases))
+        split = case.split or "train"  # An ancestor trained on the cases that were taken out of validation.
+        return CaseDigest(split, case.pixels, case.signature, self.hashed(case.id), self.hashed(case.patient))
 
     def images(self, *splits: str) -> set[str]:
         return {digest.pixels for digest in self.traces if digest.split in splits}
@@ -95,16 +89,14 @@ class SeenDataset:
 
     @classmethod
     def of(cls, cases: Sequence[Case], salt: str) -> Self:
-        salted = cls(salt)
         # In the order of the ids, the digests would hint at the ids.
-        digests = sorted(map(salted.digest_of, cases), key=lambda digest: digest.pixels)
-        return cls(
-            salt, tuple(digests), salted.hash_of_labels(case for case in cases if case.split != "test")
-        )
+        return cls(salt, tuple(sorted(map(cls(salt).digest_of, cases), key=lambda digest: digest.pixels)))
 
     @classmethod
     def from_stored(cls, stored: Stored) -> Self:
-        return cls(stored["salt"], tuple(CaseDigest(**row) for row in stored["traces"]), stored["labels"])
+        traces = tuple(CaseDigest(**row) for row in stored["traces"])
+        # Format 2 had a hash of the labels for the cases that it recorded itself.
+        return cls(stored["salt"], traces, stored.get("first_format") or (2 if stored["labels"] else 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,8 +105,8 @@ class Seen:
     is_complete: bool = True  # False if it started from a run whose cases are unknown.
 
     @property
-    def has_format_1_source(self) -> bool:
-        return any(dataset.labels is None for dataset in self.sources)
+    def has_older_source(self) -> bool:
+        return any(dataset.first_format < 3 for dataset in self.sources)
 
 
 def read_seen(run: Run) -> Seen:
@@ -130,7 +122,7 @@ def read_seen(run: Run) -> Seen:
         salted = SeenDataset(_new_salt())
         digests = tuple(CaseDigest(**row) for row in legacy.upgrade_splits(stored, salted.hashed))
     inherited = _inherited_by(run)
-    return Seen((SeenDataset(salted.salt, digests), *inherited.sources), inherited.is_complete)
+    return Seen((SeenDataset(salted.salt, digests, 1), *inherited.sources), inherited.is_complete)
 
 
 def _checksum(seen: Stored) -> str:
@@ -147,8 +139,7 @@ def _from_stored(stored: Stored, path: Path) -> Seen:
 def _seen_by_parent(parent: Run) -> Seen:
     try:
         return read_seen(parent)
-    except UserError as error:
-        log.warning(f"Warning: what {parent} was trained on is unknown. {error}")
+    except UserError:
         return Seen(is_complete=False)
 
 
@@ -165,7 +156,10 @@ def _inherited_by(run: Run) -> Seen:
     return Seen(is_complete=False)
 
 
-def _seen_so_far(run: Run) -> Seen:
+def seen_at_launch(run: Run, parent: Run | None) -> Seen:
+    """The cases that a launch's first weights have seen. `parent` is the run that a new run starts from."""
+    if parent is not None:
+        return _seen_by_parent(parent)
     if not run.has_started():
         return Seen()
     try:
@@ -179,7 +173,9 @@ def record_seen(run: Run, cases: Sequence[Case], parent: Run | None = None) -> N
 
     A resumed run forgets nothing. Call this before a config.json of format 1 is rewritten.
     """
-    earlier = _seen_so_far(run) if parent is None else _seen_by_parent(parent)
+    earlier = seen_at_launch(run, parent)
+    if parent is not None and not earlier.is_complete:
+        log.warning(f"Warning: what {parent} was trained on is unknown. See whether it has a splits.json.")
     kept = earlier.sources
     is_resumed = parent is None and bool(kept)
     own = SeenDataset.of(cases, kept[0].salt if is_resumed else _new_salt())
@@ -192,11 +188,28 @@ def record_seen(run: Run, cases: Sequence[Case], parent: Run | None = None) -> N
 @dataclasses.dataclass(frozen=True)
 class Recognition:
     splits: list[str]  # Each case's split for the run, or else its split in the folder.
-    doubtful: list[Case]  # Test cases that have a seen case's id or patient id, with nothing else to go on.
+    doubtful: list[Case]  # Those with a seen case's id or patient id, and nothing else to go on.
+
+    def refuse_doubts(self, run: Run, data: Path, remedy: str) -> None:
+        if not self.doubtful:
+            return
+        ids = [case.id for case in self.doubtful]
+        listing = cache_folder("case_ids") / f"{_digest(ids)}.txt"
+        write_atomically(listing, "".join(f"{case}\n" for case in ids))
+        raise UserError(
+            f"Cases of {data} have the id or the patient id of a case that {run} trained or validated on "
+            f"({len(ids):,}): {some(ids, 3)}. {listing} lists them all. If they are the same cases or patients, "
+            f"take them out of the data. If the data only reuses the ids, {remedy}."
+        )
 
 
-def recognise(seen: Seen, cases: Sequence[Case], unrelated: bool = False) -> Recognition:
-    """Each case's role for the run. With `unrelated`, the user vouches that an equal id alone means nothing."""
+def recognise(
+    seen: Seen, cases: Sequence[Case], unrelated: bool, held_out: Collection[str] = ("test",)
+) -> Recognition:
+    """Each case's role for the run, and the doubts about the splits `held_out`.
+
+    With `unrelated`, the user vouches that an equal id alone means nothing.
+    """
     roles: dict[Case, str] = {}
     doubtful: set[Case] = set()
     for dataset in seen.sources:
@@ -205,45 +218,39 @@ def recognise(seen: Seen, cases: Sequence[Case], unrelated: bool = False) -> Rec
         doubtful |= unsettled
     for group in related_groups(cases):  # The folder may know of patients and copies that the run did not.
         if known := [roles[case] for case in group if case in roles]:
-            roles.update({case: known[0] for case in group if case not in roles})
-    splits = [roles.get(case, case.split) for case in cases]
-    tested = [case for case, split in zip(cases, splits, strict=True) if split == "test"]
-    return Recognition(splits, [case for case in tested if case in doubtful])
+            roles.update({case: min(known, key=SPLITS.index) for case in group if case not in roles})
+    unsure = [case for case in cases if case in doubtful and case not in roles and case.split in held_out]
+    return Recognition([roles.get(case, case.split) for case in cases], unsure)
 
 
 def _match(dataset: SeenDataset, cases: Sequence[Case], unrelated: bool) -> tuple[Matches, set[Case]]:
     """The cases that were trained or validated on, and those of which that cannot be known."""
     used = [digest for digest in dataset.traces if digest.split != "test"]
-    copies = _by_picture(used, cases)
-    held_out = _by_picture([digest for digest in dataset.traces if digest.split == "test"], cases)
-    # Pictures of the run's test cases are known not to be seen ones, whatever they are now called.
-    strangers = cases if copies else [case for case in cases if case not in held_out]
-    namesakes = {name: _by_name(dataset, used, strangers, name) for name in _NAMES}
-
-    is_proof: dict[Name, bool | None]  # Whether an equal name means the same case or patient.
-    if copies or held_out:
-        is_proof = {name: _copies_keep(dataset, copies, name) for name in namesakes}
-    else:
-        is_proof = _without_shared_pictures(dataset, namesakes["id"])
+    copies, tested = _by_picture(used, cases, dataset.first_format), dataset.images("test")
     matches, unsettled = dict(copies), set()
-    for name, found in namesakes.items():
-        for case, digest in found.items():
-            if is_proof[name] or (not unrelated and _is_unique(getattr(case, name))):
+    for name in _NAMES:
+        is_proof = _copies_keep(dataset, copies, name)
+        for case, digest in _by_name(dataset, used, cases, name).items():
+            if (
+                name == "id" and case.pixels in tested
+            ):  # The run's own test picture, whatever it is now called.
+                continue
+            if is_proof or (not unrelated and _is_unique(getattr(case, name))):
                 matches.setdefault(case, digest)
-            elif is_proof[name] is None and not unrelated:
+            elif not unrelated:
                 unsettled.add(case)
     return matches, unsettled
 
 
-def _by_picture(digests: Sequence[CaseDigest], cases: Sequence[Case]) -> Matches:
+def _by_picture(digests: Sequence[CaseDigest], cases: Sequence[Case], stored_format: int) -> Matches:
     identical = {digest.pixels: digest for digest in digests}
     found = {case: identical[case.pixels] for case in cases if case.pixels in identical}
-    others = [case for case in cases if case not in found]
-    places = find_copies([case.signature for case in others], [digest.signature for digest in digests])
-    for case, place in zip(others, places, strict=True):
-        if place is not None:
-            found[case] = digests[place]
-    return found
+    others = [case for case in cases if case not in found and stored_format > 1]
+    signatures = format_2_signatures(others) if stored_format == 2 else [case.signature for case in others]
+    places = find_copies(signatures, [digest.signature for digest in digests])
+    return found | {
+        case: digests[place] for case, place in zip(others, places, strict=True) if place is not None
+    }
 
 
 def _by_name(
@@ -254,46 +261,11 @@ def _by_name(
     return {case: known[hashed] for case, hashed in hashes.items() if hashed in known}
 
 
-def _agreements(dataset: SeenDataset, matches: Matches, name: Name) -> list[bool]:
-    """For each match where both sides have that name, whether it is the same."""
-    pairs = ((dataset.hashed(getattr(case, name)), getattr(digest, name)) for case, digest in matches.items())
-    return [ours == theirs for ours, theirs in pairs if ours and theirs]
-
-
 def _copies_keep(dataset: SeenDataset, copies: Matches, name: Name) -> bool:
-    """Whether the folder names things as the run's data did. It does, unless most copies were renamed."""
-    agreements = _agreements(dataset, copies, name)
-    return 2 * sum(agreements) >= len(agreements)
-
-
-def _without_shared_pictures(dataset: SeenDataset, by_id: Matches) -> dict[Name, bool | None]:
-    """Whether an equal id means the same case, and an equal patient id the same patient. None if unknown."""
-    comparable = {case: digest for case, digest in by_id.items() if case.signature and digest.signature}
-    if not comparable:
-        return {"id": None, "patient": None}
-    if _resemble(dataset, comparable):
-        return {"id": True, "patient": True}
-    if dataset.hash_of_labels(by_id) == dataset.labels:  # The run's own table, perhaps with altered pictures.
-        return {"id": None, "patient": None}
-    # Other pictures under the same ids: they were numbered anew, and so were patients that follow the numbers.
-    agreements = _agreements(dataset, comparable, "patient")
-    return {"id": False, "patient": False if 2 * sum(agreements) > len(agreements) else None}
-
-
-def _resemble(dataset: SeenDataset, namesakes: Matches) -> bool:
-    """Whether cases look more like their namesakes than like other cases, as retouched ones do."""
-    others = [digest.signature for digest in dataset.traces if digest.signature][:_COMPARED]
-    shares = []
-    for case, digest in list(namesakes.items())[:_COMPARED]:
-        own = _distance(case.signature, digest.signature)
-        distances = np.array([_distance(case.signature, other) for other in others])
-        shares.append(np.mean(distances > own) + np.mean(distances == own) / 2)
-    by_chance = 0.5 + _STANDARD_ERRORS / np.sqrt(12 * len(shares))  # Then each share is uniform in 0..1.
-    return bool(np.mean(shares) > max(_ALIKE, by_chance))
-
-
-def _distance(first: str, second: str) -> int:
-    return (int(first, 16) ^ int(second, 16)).bit_count()
+    """Whether the folder is plainly the run's data: it has seen pictures, and at least half keep that name."""
+    pairs = ((dataset.hashed(getattr(case, name)), getattr(digest, name)) for case, digest in copies.items())
+    agreements = [ours == theirs for ours, theirs in pairs if ours and theirs]
+    return any(agreements) and 2 * sum(agreements) >= len(agreements)
 
 
 def _is_unique(name: str) -> bool:

@@ -80,7 +80,7 @@ def test_images_without_gaze_are_named_with_the_choices(run, tmp_path, capsys):
     for command, named in (
         (["predict", run, data / "images", "--gaze", table], names),
         (["predict", run, data / "images" / "case0005.png"], ["case0005"]),
-        (["evaluate", run, "--data", data, "--split", "all", "--out", tmp_path], names),
+        (["evaluate", run, "--data", data, "--split", "all", "--unrelated"], names),
         (["train", "dcamil_dr", "--data", data, "--out", tmp_path / "run", *words(EXACT)], ["case000"]),
     ):
         code, out, err = vcc(capsys, *command)

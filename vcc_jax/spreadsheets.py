@@ -14,8 +14,16 @@ SUFFIXES = (".xlsx", ".xlsm", ".xls")
 MAX_UNPACKED_BYTES = 500_000_000
 MAX_CELLS = 50_000_000
 
+NO_VALUE = "#FORMULA!"  # The text of a formula whose value was never worked out.
+
 _STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # A zip archive, and the container of .xls.
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c r="([A-Z]{1,3})(\d+)"[^>]*(?<!/)>')
+_SHEET = re.compile(r"xl/worksheets/[^/]+\.xml")
+# A cell's attributes, its formula, and the value that is stored after that.
+_FORMULA = re.compile(
+    rb"<(?P<prefix>(?:\w+:)?)c(?P<attributes> [^<>]*)?>\s*<(?P=prefix)f\b[^<>]*(?:/>|>[^<]*</(?P=prefix)f>)\s*"
+    rb"(?P<stored><(?P=prefix)v\b[^<>]*(?:/>|>(?P<value>[^<]*)</(?P=prefix)v>))?\s*</(?P=prefix)c>"
+)
 
 
 def is_workbook(content: bytes) -> bool:
@@ -27,6 +35,7 @@ def read_sheets(content: bytes, path: Path) -> dict[str, str]:
     try:
         if content.startswith(b"PK"):
             _check_size(content, path)
+            content = _with_unworked_formulas_marked(content)
         workbook = python_calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
         visible = python_calamine.SheetVisibleEnum.Visible
         names = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == visible]
@@ -44,7 +53,9 @@ def read_sheets(content: bytes, path: Path) -> dict[str, str]:
 
 def _rows(sheet: python_calamine.CalamineSheet) -> list[list[str]]:
     """A sheet's cells. One that is merged downwards, such as a patient's beside their images, holds for each row."""
-    rows = [list(map(_cell_text, row)) for row in sheet.to_python(skip_empty_area=False)]
+    rows = [
+        list(map(_cell_text, row)) for row in sheet.to_python(skip_empty_area=False, preserve_errors=True)
+    ]
     for (top, left), (bottom, _) in sheet.merged_cell_ranges:
         for row in rows[top + 1 : bottom + 1]:
             row[left : left + 1] = rows[top][left : left + 1]
@@ -52,9 +63,33 @@ def _rows(sheet: python_calamine.CalamineSheet) -> list[list[str]]:
 
 
 def _cell_text(value: object) -> str:
+    if isinstance(value, python_calamine.CellError):
+        return value.value
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     return " ".join(str(value).splitlines())
+
+
+def _with_unworked_formulas_marked(content: bytes) -> bytes:
+    """The workbook with `NO_VALUE` for each formula that a script wrote, which the library would read as empty."""
+
+    def marked(cell: re.Match[bytes]) -> bytes:
+        attributes = cell["attributes"] or b""
+        is_empty_text = b't="str"' in attributes and cell["stored"]
+        if is_empty_text or (cell["value"] and not has_placeholders):
+            return cell[0]
+        others = re.sub(rb' t="\w+"', b"", attributes)
+        return b'<c%b t="str"><v>%b</v></c>' % (others, NO_VALUE.encode())
+
+    changed = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(content)) as archive, zipfile.ZipFile(changed, "w") as copy:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+        # XlsxWriter stores 0 for every formula, and asks the spreadsheet to work them out on opening.
+        is_stale = b'fullCalcOnLoad="1"' in parts.get("xl/workbook.xml", b"")
+        for name, part in parts.items():
+            has_placeholders = is_stale and all(cell["value"] == b"0" for cell in _FORMULA.finditer(part))
+            copy.writestr(name, _FORMULA.sub(marked, part) if _SHEET.fullmatch(name) else part)
+    return changed.getvalue()
 
 
 def _check_size(content: bytes, path: Path) -> None:
@@ -62,7 +97,7 @@ def _check_size(content: bytes, path: Path) -> None:
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
             raise UserError(f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES // 10**6} MB.")
-        for name in filter(re.compile(r"xl/worksheets/[^/]+\.xml").fullmatch, archive.namelist()):
+        for name in filter(_SHEET.fullmatch, archive.namelist()):
             columns, last_row = {b"A"}, 0
             for cell in _FILLED_CELL.finditer(archive.read(name)):
                 columns.add(cell[1])

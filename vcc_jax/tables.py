@@ -29,6 +29,7 @@ _HEADER_WITHIN = 200  # Lines.
 _CELLS_AT_ONCE = 20_000
 _NO_VALUE = ("", "-", ".", "na", "n/a", "nan", "null", "none", "#n/a")
 _GROUPED = r"[+-]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+"  # Such as 1,250.
+_ERROR = re.compile(r"#[¡¿]?[^\W\da-z_][^\sa-z]*[!?]")  # A spreadsheet's, such as #REF! or #DIV/0!.
 _TEXT = np.dtypes.StringDType()
 
 Cells = Shaped[np.ndarray, " rows"]
@@ -69,6 +70,17 @@ def column_key(name: str) -> str:
     return "_".join(name.replace("\ufeff", "").casefold().split())
 
 
+def refuse_error(cell: str, column: str, where: str) -> None:
+    """Refuses a cell in which a spreadsheet has an error, or a formula, in place of a value."""
+    if cell == spreadsheets.NO_VALUE:
+        raise UserError(
+            f"{where}: {column} is a formula without a stored value. Open the workbook in a spreadsheet and "
+            "save it, or write values in place of the formulas."
+        )
+    if _ERROR.fullmatch(cell):
+        raise UserError(f"{where}: {column} is {cell}, which is a spreadsheet's error. Correct the cell.")
+
+
 @dataclass(frozen=True, eq=False)
 class Table:
     """Columns of text. Any spelling of a name with the same `column_key` finds its column."""
@@ -107,6 +119,8 @@ class Table:
             raise UserError(f"{self.path} has no column {name!r}. {suggest(column_key(name), self.columns)}")
         if any((column != found[0]).any() for column in found[1:]):
             raise UserError(f"{self.path} has {len(found)} different columns called {name!r}. Keep one.")
+        for row in np.flatnonzero(np.strings.startswith(found[0], "#")):
+            refuse_error(found[0][row], name, self.where(row))
         return found[0]
 
     def text(self, name: str) -> list[str]:

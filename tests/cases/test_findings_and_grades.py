@@ -72,8 +72,8 @@ def test_rows_of_one_image_with_different_labels_are_findings_on_request(tmp_pat
 
 
 def test_grades_are_ordered_by_value_or_as_listed(tmp_path):
-    make_folder(tmp_path, 12, grade=["10", "-1", "2.5"] * 4, word=["severe", "none", "mild"] * 4)
+    make_folder(tmp_path, 12, grade=["10", "-1", "4.5"] * 4, word=["severe", "none", "mild"] * 4)
     catalogue = read(tmp_path, label_column="grade", ordinal=True)
-    assert catalogue.task.is_ordered and catalogue.classes == ("-1", "2.5", "10")
+    assert catalogue.task.is_ordered and catalogue.classes == ("-1", "4.5", "10")
     listed = read(tmp_path, label_column="word", ordinal=True, classes=["none", "mild", "severe"])
     assert [case.label for case in listed.cases] == [case.label for case in catalogue.cases] == [2, 0, 1] * 4

@@ -8,12 +8,14 @@ _PACKAGE = "http://schemas.openxmlformats.org/package/2006/relationships"
 
 
 def _cell(place, value):
+    if isinstance(value, tuple):  # The cell's type and its XML.
+        return f'<c r="{place}" t="{value[0]}">{value[1]}</c>'
     if isinstance(value, str):
         return f'<c r="{place}" t="inlineStr"><is><t>{value}</t></is></c>'
     return f'<c r="{place}"><v>{value}</v></c>'
 
 
-def write_workbook(path, last_cell=None, merged=None, **sheets):
+def write_workbook(path, last_cell=None, merged=None, settings="", **sheets):
     """Each sheet is a list of rows. `last_cell` is the place of one further cell, and `merged` a range."""
     path.parent.mkdir(parents=True, exist_ok=True)
     listed, links = "", ""
@@ -34,7 +36,7 @@ def write_workbook(path, last_cell=None, merged=None, **sheets):
             )
         archive.writestr(
             "xl/workbook.xml",
-            f'<workbook xmlns="{_MAIN}" xmlns:r="{_RELATIONS}"><sheets>{listed}</sheets></workbook>',
+            f'<workbook xmlns="{_MAIN}" xmlns:r="{_RELATIONS}"><sheets>{listed}</sheets>{settings}</workbook>',
         )
         archive.writestr(
             "xl/_rels/workbook.xml.rels", f'<Relationships xmlns="{_PACKAGE}">{links}</Relationships>'

@@ -164,7 +164,7 @@ def _read_cases(
             Case(
                 id=entry.id,
                 image=entry.image,
-                facts=usable["image"],
+                facts=usable["image"]._replace(patient="") if listing.names_no_patients else usable["image"],
                 label=labels[entry.id],
                 split=entry.split,
                 gaze_map=overlay.get("gaze_map"),

@@ -1,10 +1,14 @@
 """From the labels that a folder has to the classes that a model learns."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from fractions import Fraction
 from pathlib import Path
+
+import numpy as np
 
 from vcc_jax.cases.case import Case, Problems
 from vcc_jax.cases.label_names import (
@@ -26,6 +30,8 @@ from vcc_jax.tasks.task import Label, Task
 
 _JOINER = re.compile(r"\s*\|\s*")
 _UNCERTAIN = ("-1", "u", "uncertain")
+_NO_DISEASES = ("support_devices",)  # CheXpert's `No Finding` says nothing of these.
+_MOST_GRADES = 20
 _STATES = {
     **dict.fromkeys(("1", "true", "yes", "y", "present", "positive"), 1),
     **dict.fromkeys(("0", "false", "no", "n", "absent", "negative"), 0),
@@ -97,6 +103,26 @@ def _add_columns(entry: Entry, source: str, findings: Sequence[str]) -> None:
     cells = {column_key(name): str(int(label_key(name) in named)) if named else "" for name in findings}
     for row in entry.rows:
         row.columns |= cells
+
+
+def _fill_normal_rows(listing: Listing, findings: Sequence[str], problems: Problems) -> None:
+    """Writes that a finding is absent into its empty cells, where a column such as `No Finding` is 1."""
+
+    def state(row: Entry, column: str) -> int | None:
+        return _STATES.get(label_key(row.columns.get(column, "")))
+
+    rows = [row for entry in listing.entries for row in entry.rows]
+    for flag in sorted(filter(names_no_finding, listing.column_names())):
+        normal = [row for row in rows if state(row, flag) == 1]
+        for column in sorted(set(map(column_key, findings)) & listing.column_names() - {flag, *_NO_DISEASES}):
+            spellings = {state(row, column): row.columns.get(column, "") for row in rows}
+            # What normal images often have, such as a view or a habit, is no finding.
+            if None in spellings or sum(state(row, column) == 1 for row in normal) > len(normal) / 10:
+                continue
+            if empty := [row for row in normal if not label_key(row.columns.get(column, ""))]:
+                problems.notes.append(f"{column} is absent in {len(empty):,} empty cells whose {flag} is 1.")
+            for row in empty:
+                row.columns[column] = spellings.get(0, "0")
 
 
 def read_findings(
@@ -224,6 +250,8 @@ def assign_labels(
     else:
         classes, has_findings = tuple(trained) if trained else None, None
     findings = choose_findings(listing, settings, classes, has_findings, problems)
+    if not (listing.is_built and settings.label_column == "label"):
+        _fill_normal_rows(listing, findings or [settings.label_column], problems)
     if findings:
         return MultiLabel(tuple(findings)), read_findings(listing, findings, settings, problems)
     classes, labels = _read_classes(listing, settings, classes, problems)
@@ -285,14 +313,21 @@ def _choose_classes(found: Sequence[str], listing: Listing, settings: DataConfig
 
 
 def _by_value(grades: Sequence[str], listing: Listing) -> list[str]:
-    try:
-        values = {name: float(name.replace(",", ".")) for name in grades}
-    except ValueError:
+    """The evenly spaced scale through these numbers, so that a grade that no case has keeps its place."""
+    advice = "List them from the lowest to the highest in data.classes."
+    if not all(re.fullmatch(r"[+-]?\d{1,9}([.,]\d{1,9})?", name) for name in grades):
         raise UserError(
-            f"data.ordinal needs the order of the grades in {listing.source} ({some(sorted(grades))}). "
-            "List them from the lowest to the highest in data.classes."
-        ) from None
-    return sorted(grades, key=values.__getitem__)
+            f"data.ordinal needs the order of the grades in {listing.source} ({some(sorted(grades))}). {advice}"
+        )
+    names = {Fraction(name.replace(",", ".")): name for name in grades}
+    lowest, denominator = min(names, default=0), math.lcm(*(value.denominator for value in names))
+    step = Fraction(math.gcd(*(int((value - lowest) * denominator) for value in names)), denominator) or 1
+    count = (max(names, default=0) - lowest) // step + 1
+    if count > max(_MOST_GRADES, len(names)):
+        raise UserError(
+            f"The grades in {listing.source} ({some(sorted(grades))}) lie on no short, even scale. {advice}"
+        )
+    return [names.get(value, f"{float(value):g}") for value in (lowest + step * n for n in range(count))]
 
 
 def _unknown_label(label: str, entries: Sequence[Entry], classes: Sequence[str], settings: DataConfig) -> str:
@@ -382,6 +417,8 @@ def check_learnable(
         return
     counts = task.class_counts([case.label for case in cases])
     training_counts = task.class_counts([case.label for case in training])
+    if task.is_ordered and np.count_nonzero(training_counts) < 2:
+        raise UserError(f"{source} has training cases of one grade. Training needs two or more.")
     expects_several = len(task.classes) > 2 and counts.max() > 2 and not settings.classes
 
     def mistyped(number: int, cause: str) -> str:
@@ -390,7 +427,11 @@ def check_learnable(
         return f"{first.where}: unknown label {task.classes[number]!r}: {cause}. {remedy}"
 
     for number, name in enumerate(task.classes):
-        if not counts[number]:
+        if task.is_ordered and not training_counts[number] and (settings.classes or counts[number] != 1):
+            problems.warnings.append(
+                f"No training case has the grade {name!r}, which keeps its place on the scale."
+            )
+        elif not counts[number]:
             problems.errors.append(f"data.classes names {name!r}, which no case in {source} has.")
         elif not training_counts[number]:
             problems.errors.append(mistyped(number, "no training case has it"))

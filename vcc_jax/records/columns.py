@@ -11,7 +11,7 @@ from vcc_jax.errors import UserError, suggest
 from vcc_jax.hashing import value_digest
 from vcc_jax.records.dataset import Dataset
 from vcc_jax.scoring.robust import Shortcut
-from vcc_jax.tables import column_key
+from vcc_jax.tables import column_key, refuse_error
 
 # For each column that holds words rather than numbers: the words, whose places are their codes.
 Categories: TypeAlias = Mapping[str, Sequence[str]]
@@ -26,7 +26,10 @@ def cells(dataset: Dataset, column: str) -> list[str]:
     known = column_names(dataset)
     if column_key(column) not in known:
         raise UserError(f"The data has no column {column!r}. {suggest(column, known)}")
-    return [case.columns.get(column_key(column), "") for case in dataset.cases]
+    found = [case.columns.get(column_key(column), "") for case in dataset.cases]
+    for case, cell in zip(dataset.cases, found, strict=True):
+        refuse_error(cell, column, case.where)
+    return found
 
 
 def shortcut_values(dataset: Dataset, column: str) -> Shortcut:

@@ -81,6 +81,7 @@ def _listing(path: Path, manifest: Manifest) -> Listing:
         [_entry(path, case) for case in cases],
         FixationTable(path, fixations) if fixations else None,
         maps_are_stretched=True,  # They were checked in the build.
+        is_built=True,
         findings=manifest["classes"] if manifest["has_findings"] else (),
     )
 

@@ -36,20 +36,26 @@ _NO_FILE = ("", "na", "n/a", "nan", "none", "null", "-")
 class ImageFinder:
     """Finds a table's images, with or without a suffix. If no name leads to a file, it searches the folders below."""
 
-    def __init__(self, folder: Path, names: Sequence[str]) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, names: Sequence[str], *, are_overlays: bool = False) -> None:
+        self._folder, self._names, self._are_overlays = folder, names, are_overlays
         self.as_written = path_finder(folder)
         # Beside images that are where the table says, a namesake elsewhere is no substitute for a missing one.
         self._searches = not any(_is_file(self.as_written(name)) for name in names if name)
 
-    def find(self, name: str, split: str = "") -> Path | None:
+    def find(self, name: str, split: str = "", other_than: Path | None = None) -> Path | None:
         """The image of this name. Of several, it is the one whose folder is named for `split`."""
         if not self._searches and _is_file(path := self.as_written(name)):
             return path
-        written = PurePosixPath(loose(name).replace("\\", "/"))
-        namesakes = self._by_id.get(image_id(written.name), [])
+        written = _as_path(name)
+        namesakes = [file for file in self._by_id.get(image_id(written.name), []) if file != other_than]
         if self._searches:
             found = [file for file in namesakes if self._lies_as_in(file, written.parent.parts)]
+            if not found and self._shortened[kept := self._without_stale_folders(written)] == 1:
+                # Only its own folder tells a mask from a heat map or an image of the same name.
+                kept = written.parts[-max(len(kept), 2) :] if self._are_overlays else kept
+                splits = splits_in(written.parent.parts)
+                found = [file for file in namesakes if self._lies_as_in(file, kept[:-1])]
+                found = [file for file in found if len(splits | splits_in(self._folders_of(file))) <= 1]
             found = [file for file in found if loose(file.name) == written.name] or found
         else:
             lacks_suffix = image_id(written.name) == written.name
@@ -70,6 +76,25 @@ class ImageFinder:
             by_id[image_id(loose(path.name))].append(path)
         return by_id
 
+    @cached_property
+    def _folder_names(self) -> set[str]:
+        return {
+            loose(name) for files in self._by_id.values() for file in files for name in self._folders_of(file)
+        }
+
+    @cached_property
+    def _shortened(self) -> Counter[tuple[str, ...]]:
+        """How many of the table's paths end in each way. Folders that alone tell two apart are not stale."""
+        paths = {_as_path(name).parts for name in self._names}
+        return Counter(parts[start:] for parts in paths for start in range(len(parts)))
+
+    def _without_stale_folders(self, written: PurePosixPath) -> tuple[str, ...]:
+        """The path's parts after the last folder that has no namesake here, as after it was renamed."""
+        stale = [
+            place for place, name in enumerate(written.parent.parts, 1) if name not in self._folder_names
+        ]
+        return written.parts[max(stale, default=0) :]
+
     def _folders_of(self, file: Path) -> tuple[str, ...]:
         return file.parts[len(self._folder.parts) : -1]
 
@@ -78,7 +103,11 @@ class ImageFinder:
         folders = self._folders_of(file)
         unwritten = folders[: max(0, len(folders) - len(written))]
         agree = all(loose(own) == named for own, named in zip(folders[::-1], written[::-1], strict=False))
-        return agree and not any(map(names_an_overlay, unwritten))
+        return agree and (self._are_overlays or not any(map(names_an_overlay, unwritten)))
+
+
+def _as_path(name: str) -> PurePosixPath:
+    return PurePosixPath(loose(name).replace("\\", "/"))
 
 
 def _is_file(path: Path) -> bool:
@@ -98,7 +127,7 @@ def read(folder: Path, paths: Sequence[Path], settings: DataConfig, problems: Pr
 
     names = [name for columns in roles for name in columns.table.text(columns["image"])]
     finder = ImageFinder(folder, names)
-    entries = [entry for columns in roles for entry in _entries(columns, finder, public, problems)]
+    entries = [entry for columns in roles for entry in _entries(columns, folder, finder, public, problems)]
     if public:
         report_absent(paths[0], dict.fromkeys(names), {entry.columns["image"] for entry in entries}, problems)
     if "id" not in roles[0]:
@@ -148,11 +177,16 @@ def _report_roles(columns: Columns, settings: DataConfig, problems: Problems) ->
 
 
 def _entries(
-    columns: Columns, finder: ImageFinder, public: PublicTable | None, problems: Problems
+    columns: Columns, folder: Path, finder: ImageFinder, public: PublicTable | None, problems: Problems
 ) -> list[Entry]:
     table, entries = columns.table, []
     table_split = min(splits_in([table.path.stem]), default="")
     unused = [role for role in ("patient", "domain", "id", "split") if role not in columns]
+    overlay_finders = {
+        role: ImageFinder(folder, table.text(columns[role]), are_overlays=True)
+        for role in ("mask", "gaze_map")
+        if role in columns
+    }
     for number, written in enumerate(table.rows()):
         where = table.where(number)
         row = {name: cell for name, cell in written.items() if name not in unused}
@@ -163,15 +197,17 @@ def _entries(
             continue
         try:
             image = finder.find(row["image"], split or table_split)
+            overlays = {
+                role: own.find(row[role], split or table_split, image) or own.as_written(row[role])
+                for role, own in overlay_finders.items()
+                if row[role].casefold() not in _NO_FILE
+            }
         except UserError as error:
             problems.errors.append(f"{where}: {error}")
             continue
         if public and not image:
             continue
-        mask, gaze_map = (
-            finder.as_written(row[role]) if role in columns and row[role].casefold() not in _NO_FILE else None
-            for role in ("mask", "gaze_map")
-        )
+        mask, gaze_map = overlays.get("mask"), overlays.get("gaze_map")
         name = row.get("id") or image_id(row["image"])
         split = split or (public.splits.get(table.path.name, "") if public else "")
         entries.append(

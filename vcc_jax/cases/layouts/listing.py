@@ -114,6 +114,8 @@ class Listing:
     has_fixed_units: bool = False  # Whether the layout, not `data.gaze_units`, gives the gaze's unit.
     findings: Sequence[str] = ()  # The columns that are the labels, in a set that has no single label.
     joins_findings: bool = False  # Whether a label lists findings, even if no row has two.
+    is_built: bool = False  # Whether `vcc data build` has already decided the labels.
+    names_no_patients: bool = False  # Whether the ids in its DICOM headers only name the images.
     unlabelled: Sequence[str] = ()  # The cells by which this set says that a case has no label.
 
     def column_names(self) -> set[str]:

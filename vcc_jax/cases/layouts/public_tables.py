@@ -1,5 +1,6 @@
 """What the label tables of well-known public sets mean, beyond what their headers say."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,9 +8,11 @@ from pathlib import Path
 from vcc_jax.cases.case import Problems
 from vcc_jax.cases.layouts.listing import Listing, find_file, loose
 from vcc_jax.column_roles import bare_name
+from vcc_jax.errors import UserError, some
 from vcc_jax.imaging.reading import image_id
 from vcc_jax.tables import has_columns, read_table, read_text
 
+_RSNA_MAPPING = "pneumonia-challenge-dataset-mappings_2018.json"
 _CHEXPERT_FINDINGS = (
     "Enlarged Cardiomediastinum",
     "Cardiomegaly",
@@ -66,6 +69,32 @@ def _complete_chexpert(listing: Listing, folder: Path, problems: Problems) -> No
             entry.split = ""
 
 
+def _complete_rsna(listing: Listing, folder: Path, problems: Problems) -> None:
+    """Takes the patients from the images' names in NIH's set, such as 00000013_005.png."""
+    listing.names_no_patients = True
+    if any("patient" in entry.columns for entry in listing.entries):
+        return
+    if not (path := min(folder.glob("*mapping*.json"), default=None)):
+        problems.warnings.append(
+            "The patients are unknown, since patientId names an image, so one patient can lie in several splits. "
+            f"Put RSNA's {_RSNA_MAPPING} beside the table."
+        )
+        return
+    try:
+        patients = {
+            row["subset_img_id"]: row["img_id"].partition("_")[0] for row in json.loads(read_text(path))
+        }
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is not RSNA's {_RSNA_MAPPING} ({error!r}). Download it again.") from None
+    if absent := [entry.id for entry in listing.entries if image_id(entry.image) not in patients]:
+        raise UserError(
+            f"{path} does not give the patient of {some(absent, 2)}. Is it RSNA's {_RSNA_MAPPING}?"
+        )
+    for entry in listing.entries:
+        entry.columns["patient"] = patients[image_id(entry.image)]
+    problems.notes.append(f"The patients are those of {path.name}.")
+
+
 def _complete_messidor_2(listing: Listing, folder: Path, problems: Problems) -> None:
     if not (path := find_file(folder, "messidor-2.csv")):
         problems.warnings.append(
@@ -102,6 +131,7 @@ SETS = (
         header=("patientId", "x", "y", "width", "height", "Target"),
         files=("stage_2_train_labels.*", "stage_1_train_labels.*"),
         columns={"image": "patientId", "label": "Target"},
+        complete=_complete_rsna,
     ),
     PublicTable(
         "EyePACS",

@@ -98,8 +98,7 @@ def _with_grades(
     # With any of these keys, the user asks another question.
     if settings.classes or settings.merge_classes or settings.positive_class:
         return settings
-    cells = (entry.columns.get(column_key(settings.label_column), "") for entry in listing.entries)
-    in_use = set(map(label_key, cells)) - set(map(label_key, settings.drop_classes))
-    kept = tuple(grade for grade in grades if label_key(grade) in in_use)
+    dropped = set(map(label_key, settings.drop_classes))
+    kept = tuple(grade for grade in grades if label_key(grade) not in dropped)
     problems.notes.append(f"The classes are grades, in the order that readers were given: {some(kept, 20)}.")
     return replace(settings, ordinal=True, classes=kept)

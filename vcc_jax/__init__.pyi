@@ -30,6 +30,8 @@ from vcc_jax.layers.backbone import Backbone as Backbone
 from vcc_jax.layers.context import Context as Context
 from vcc_jax.losses.term import Term as Term
 from vcc_jax.models.base import Model as Model
+from vcc_jax.models.base import Solution as Solution
+from vcc_jax.models.base import TrainingCases as TrainingCases
 from vcc_jax.records.building import build_data as build_data
 from vcc_jax.records.cache import prune_cache as prune_cache
 from vcc_jax.records.cache import show_cache as show_cache

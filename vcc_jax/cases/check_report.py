@@ -1,5 +1,6 @@
 """Counts, problems and warnings of a data folder, before any training."""
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -20,19 +21,20 @@ from vcc_jax.tasks.single_label import Ordinal
 _FAINT = 0.1
 
 
-def find_data_warnings(catalogue: Catalogue) -> list[str]:
-    checks = (_empty_splits, _copies, _faint_images, _mixed_views, _gaze_coverage, _gaze_positions)
+def find_data_warnings(catalogue: Catalogue, wants_validation: bool = True) -> list[str]:
+    empty_splits = functools.partial(_empty_splits, wants_validation=wants_validation)
+    checks = (empty_splits, _copies, _faint_images, _mixed_views, _gaze_coverage, _gaze_positions)
     return [warning for check in checks for warning in check(catalogue)] if catalogue.listed else []
 
 
-def _empty_splits(catalogue: Catalogue) -> Iterator[str]:
+def _empty_splits(catalogue: Catalogue, wants_validation: bool) -> Iterator[str]:
     kind = "finding" if catalogue.task.is_multi_label else "class"
     for split in ("validation", "test"):
         labels = [case.label for case in catalogue.cases if case.split == split]
         counts = dict(zip(catalogue.classes, catalogue.task.class_counts(labels), strict=True))
-        if not labels:
+        if not labels and (wants_validation or split == "test"):
             yield f"There are no {split} cases."
-        elif absent := [name for name, count in counts.items() if not count]:
+        elif labels and (absent := [name for name, count in counts.items() if not count]):
             yield f"The {split} split has no case of the {kind} {some(absent)}."
 
 

@@ -1,15 +1,43 @@
 """What the trainer and the predictor ask of a model."""
 
-from typing import ClassVar
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
+import numpy as np
+from jaxtyping import Float, Int
 
 from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.layers.backbone import Backbone
 from vcc_jax.layers.context import Context
+from vcc_jax.tasks.task import Task
 
 # By a submodule's path: its backbone, or "vig/SIZE" or "vig_head/SIZE" for the parts of a ViG.
 PretrainedParts = dict[str, Backbone | str]
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingCases:
+    """What a model is solved from."""
+
+    task: Task
+    targets: Float[np.ndarray, "n classes"]  # 1 for a case's class or finding, NaN if unknown, and else 0.
+    groups: Int[np.ndarray, " n"]  # From 0. A patient's cases and an image's copies share a number.
+    strata: Int[np.ndarray, " n"]
+    # Each call goes through the cases in order, and gives the outputs that `Model.solved_from` names.
+    outputs: Callable[[], Iterator[dict[str, np.ndarray]]]
+
+    def folds(self, count: int) -> Int[np.ndarray, " n"]:
+        """Each case's fold. Groups stay whole, and the folds share out each stratum."""
+        _, first, sizes = np.unique(self.groups, return_index=True, return_counts=True)
+        return np.lexsort((-sizes, self.strata[first])).argsort()[self.groups] % count
+
+
+class Solution(NamedTuple):
+    params: Mapping[str, Any]  # The parameters that were solved for, nested as the model's modules are.
+    # Each case's logits from a fit without its group. They set the operating point.
+    held_out: Float[np.ndarray, "n classes"]
 
 
 class Model(nn.Module):
@@ -23,9 +51,19 @@ class Model(nn.Module):
 
     # Numeric fields that are arguments of the compiled step, so that a sweep over them compiles once.
     traced: ClassVar[tuple[str, ...]] = ()
+    solved_from: ClassVar[tuple[str, ...]] = ("features",)  # The outputs that `solve` reads.
 
     def __call__(self, batch: Batch, context: Context) -> Outputs:
         raise NotImplementedError
+
+    @nn.nowrap
+    def solve(self, cases: TrainingCases) -> Solution:
+        """The parameters in closed form. A model that defines this takes no gradient steps."""
+        raise NotImplementedError
+
+    @nn.nowrap
+    def is_solved(self) -> bool:
+        return type(self).solve is not Model.solve
 
     @nn.nowrap
     def needs_gaze(self) -> bool:

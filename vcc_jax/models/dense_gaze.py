@@ -12,17 +12,25 @@ from jaxtyping import Array, Float
 
 from vcc_jax.batches.batch import Batch, Outputs
 from vcc_jax.batches.regions import classes_with_a_place
-from vcc_jax.configuration.limits import Number, Width, number
-from vcc_jax.layers.backbone import Tensors, feature_maps
+from vcc_jax.configuration.limits import Limit, Number, Width, is_number, number
+from vcc_jax.layers.backbone import FeatureMaps, Tensors, feature_maps
 from vcc_jax.layers.basic import BatchNorm, Linear, constant, parameter
 from vcc_jax.layers.context import Context
+from vcc_jax.layers.transformer import LayerNorm
 from vcc_jax.models.backbones.registry import BackboneKind, build_backbone, weights_kind
 from vcc_jax.models.backbones.resnet import ResNet
+from vcc_jax.models.backbones.vit import EPSILON, VisionTransformer, with_timm_names
 from vcc_jax.models.base import Model, PretrainedParts
 from vcc_jax.models.xray.base import checked_image
 from vcc_jax.ops.elementwise import widen
 from vcc_jax.ops.maps import PIXELS, cell_means
 
+
+def _are_depths(value: object) -> bool:
+    return isinstance(value, tuple) and bool(value) and all(is_number(one) and 0 < one <= 1 for one in value)
+
+
+Depths = Annotated[tuple[float, ...], Limit("a list of numbers above 0, up to 1", _are_depths)]
 Stride = Annotated[int, number("4, 8, 16 or 32", lambda value: value in (4, 8, 16, 32))]
 
 SHARPNESS = 2.0  # The logit's rise for each unit of log area. `loss.gaze` weighs the same.
@@ -41,21 +49,65 @@ class ShortResNet(ResNet):
         return {name: tensor for name, tensor in tensors.items() if not name.startswith(later)}
 
 
-def _up_to_stride(kind: BackboneKind, stride: int) -> BackboneKind:
-    """A ResNet loses its unread stages, which hold most of its weights and so of every checkpoint."""
-    whole = weights_kind(kind)
-    if type(whole) is not ResNet:
-        return kind
-    stages = round(math.log2(stride)) - 1
-    return partial(ShortResNet, whole.depths[:stages], whole.widths[:stages], whole.bottleneck, whole.weights)
+class ShortViT(VisionTransformer):
+    """The mean of some blocks' tokens, each after the final layer norm. It loads the whole network's weights."""
+
+    blocks: tuple[int, ...] = ()  # Counted from 1.
+
+    @nn.compact
+    def __call__(self, image: Float[Array, "b h w 3"], context: Context) -> FeatureMaps:
+        tokens, positions = self.embed(image)
+        x, norm, read = tokens + positions, LayerNorm(EPSILON, name="norm"), []
+        for index in range(max(self.blocks)):
+            x = self.block(index, context)(x, context)
+            if index + 1 in self.blocks:
+                read.append(norm(x[:, 1:]))
+        return [jnp.stack(read).mean(0).reshape(len(x), *self.size.grid(image), -1)]
+
+    @nn.nowrap
+    def renamed(self, tensors: Tensors) -> Tensors:
+        later = tuple(f"blocks.{index}." for index in range(max(self.blocks), self.size.depth))
+        return {name: one for name, one in with_timm_names(tensors).items() if not name.startswith(later)}
 
 
-class DenseGaze(Model):
-    """Each cell gives each finding a probability. A finding's logit is linear in the log of their mean."""
+class CellModel(Model):
+    """A model on one map of a backbone. A ResNet or a ViT loses its unread layers, and so does every checkpoint."""
 
     backbone: BackboneKind = "dinov2_small"
     # The coarsest map that may be read. A backbone without so fine a map gives its finest.
     stride: Stride = 16
+    depths: Depths = (1.0,)  # Of a ViT: the blocks that are read, as shares of its depth.
+
+    @nn.nowrap
+    def _shortened(self) -> BackboneKind:
+        whole = weights_kind(self.backbone)
+        if type(whole) is VisionTransformer and set(self.depths) != {1}:
+            blocks = tuple(math.ceil(share * whole.size.depth) for share in self.depths)
+            return partial(ShortViT, whole.size, blocks)
+        if type(whole) is not ResNet:
+            return self.backbone
+        stages = round(math.log2(self.stride)) - 1
+        return partial(
+            ShortResNet, whole.depths[:stages], whole.widths[:stages], whole.bottleneck, whole.weights
+        )
+
+    @nn.nowrap
+    def encode(self, batch: Batch, context: Context) -> Float[Array, "b rows columns c"]:
+        kind = self._shortened()
+        image = checked_image(batch, weights_kind(kind).side_multiple)
+        # Grad-CAM reads a later map, so the backbone needs no probe and can come from the cache.
+        maps = feature_maps(build_backbone(kind), image, dataclasses.replace(context, probe=None))
+        fine = [one for one in maps if one.shape[1] * self.stride >= image.shape[1]]
+        return widen(fine[-1] if fine else maps[0])
+
+    @nn.nowrap
+    def pretrained_parts(self) -> PretrainedParts:
+        return {"backbone": weights_kind(self._shortened())}
+
+
+class DenseGaze(CellModel):
+    """Each cell gives each finding a probability. A finding's logit is linear in the log of their mean."""
+
     width: Width = 32
     # Every cell's first log odds. Near 0, cells saturate, so area counts. Far below, one cell can decide.
     start: Number = -1.25
@@ -64,7 +116,7 @@ class DenseGaze(Model):
 
     @nn.compact
     def __call__(self, batch: Batch, context: Context) -> Outputs:
-        cells = BatchNorm(name="norm")(widen(self.encode(batch, context)), context)
+        cells = BatchNorm(name="norm")(self.encode(batch, context), context)
         hidden = context.tap(nn.relu(Linear(self.width, name="hidden")(cells)))
         evidence = Linear(self.classes, use_bias=False, kernel_init=constant(0), name="scores")(hidden)
         log_probabilities = jax.nn.log_sigmoid(self.start + evidence)
@@ -82,16 +134,3 @@ class DenseGaze(Model):
         own = jnp.take_along_axis(scores, likeliest[:, None, None, None], -1)[..., 0]
         attention = jax.image.resize(jnp.exp(own), batch.inside.shape, "bilinear")
         return {"logits": logits, "local_scores": scores, "attention": attention, "features": hidden}
-
-    @nn.nowrap
-    def encode(self, batch: Batch, context: Context) -> Float[Array, "b rows columns c"]:
-        kind = _up_to_stride(self.backbone, self.stride)
-        image = checked_image(batch, weights_kind(kind).side_multiple)
-        # Grad-CAM reads the hidden layer, so the backbone needs no probe and can come from the cache.
-        maps = feature_maps(build_backbone(kind), image, dataclasses.replace(context, probe=None))
-        fine = [one for one in maps if one.shape[1] * self.stride >= image.shape[1]]
-        return fine[-1] if fine else maps[0]
-
-    @nn.nowrap
-    def pretrained_parts(self) -> PretrainedParts:
-        return {"backbone": weights_kind(_up_to_stride(self.backbone, self.stride))}

@@ -25,6 +25,7 @@ MODELS = {
     "gaze_gnn": "vcc_jax.models.xray.gaze_gnn:GazeGNN",
     "gaze_mtl": "vcc_jax.models.xray.gaze_mtl:GazeMTL",
     "dense_gaze": "vcc_jax.models.dense_gaze:DenseGaze",
+    "probe": "vcc_jax.models.probe:Probe",
     "dcamil": "vcc_jax.models.fundus.dcamil:DCAMIL",
     "ab_mil": "vcc_jax.models.fundus.ab_mil:ABMIL",
     "clam": "vcc_jax.models.fundus.clam:CLAM",

@@ -216,7 +216,7 @@ def checked_catalogue(origin: Origin) -> Catalogue:
     for note in problems.notes:
         logger.info(in_users_words(note))
     if origin.classes is None:
-        problems.warnings += find_data_warnings(catalogue)
+        problems.warnings += find_data_warnings(catalogue, origin.settings.validation_share > 0)
     for warning in problems.warnings[:_WARNINGS_SHOWN]:
         logger.warning(f"Warning: {in_users_words(warning)}")
     if len(problems.warnings) > _WARNINGS_SHOWN:

@@ -202,6 +202,11 @@ class TrainData:
         )
         return Available(bool(gazed), has_fixations, any(case.mask is not None for case in cases))
 
+    @property
+    def scored_split(self) -> str:
+        """The split that gives the validation scores. For a solved model, held-out training cases can stand in."""
+        return "validation" if len(self.dataset.indices("validation")) else "train"
+
     def labels(self, split: str) -> Labels:
         return self.subset.task.encode(
             [self.subset.cases[index].label for index in self.subset.indices(split)]
@@ -242,7 +247,8 @@ def prepare(config: Config, data: Data) -> TrainData:
     It starts no device. `preflight` makes all other checks.
     """
     dataset = open_dataset(data, config.data)
-    for split in ("train", "validation"):
+    is_solved = Method.from_config(config, classes=None).model.is_solved()
+    for split in ("train",) if is_solved else ("train", "validation"):
         if not len(dataset.indices(split)):
             name = data if isinstance(data, str | Path) else "The data"
             raise UserError(f"{name} has too few cases: its {split} split is empty.")

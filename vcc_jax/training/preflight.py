@@ -245,7 +245,7 @@ def _check_sampler_and_scores(data: TrainData) -> None:
     """Tries the sampler and the metrics, so that a mistake in them does not wait for the first validation."""
     with blaming("train.sampler", data.config.train.sampler):
         data.order.epoch(0)
-    shape = len(data.dataset.indices("validation")), len(data.dataset.classes)
+    shape = len(data.subset.indices(data.scored_split)), len(data.dataset.classes)
     made_up = np.random.default_rng(0).dirichlet(np.ones(shape[1]), shape[0])
     scores = score_predictions(data, np.log(made_up))
     if scores["loss"] is None:

@@ -32,7 +32,7 @@ from vcc_jax.training.stage_step import StageStep
 
 def score_predictions(prepared: TrainData, log_probabilities: Probabilities) -> Scores:
     """The task's and the config's metrics, before calibration. Also the calibration and the thresholds."""
-    task, labels = prepared.dataset.task, prepared.labels("validation")
+    task, labels = prepared.dataset.task, prepared.labels(prepared.scored_split)
     probabilities = task.normalise(np.exp(log_probabilities))
     own = {
         name: own_metric_value(name, entry, labels, probabilities)

@@ -1,0 +1,99 @@
+"""The regressions that the probes are solved with, in NumPy."""
+
+from collections import defaultdict
+
+import numpy as np
+import scipy
+from jaxtyping import Float, Int
+
+Matrix = Float[np.ndarray, "_ _"]
+Vector = Float[np.ndarray, " _"]
+
+_PENALTIES = np.logspace(-2, 2.5, 10)  # For each standardised feature.
+_WEIGHT_VARIANCE, _BIAS_VARIANCE = 0.3, 25.0  # Of the logistic regression's priors.
+# The prior's centre and the least value of the first feature's weight. With few cases, a held-out score often
+# points the wrong way by chance, and a free weight would then turn the ranking of new cases upside down.
+_LEADING_WEIGHT, _LEAST_LEADING_WEIGHT = 0.5, 0.05
+_FLAT = 1e-6  # A spread below this share of a feature's size is rounding.
+
+
+def standardised(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The standard scores along the first axis, the means and the gains. A constant feature has a gain of 0."""
+    mean, spread = values.mean(0), values.std(0)
+    gain = np.divide(1, spread, out=np.zeros_like(spread), where=spread > _FLAT * np.abs(mean))
+    return (values - mean) * gain, mean, gain
+
+
+def ridge_from_gram(gram: Matrix, features: int, penalty: float) -> Matrix:
+    """The ridge weights, with the biases as a last row, from the Gram matrix of the rows [features, 1, targets].
+
+    The penalty is on the weights of standardised features.
+    """
+    if not (total := gram[features, features]):
+        return np.zeros((features + 1, len(gram) - features - 1))
+    means = gram[features] / total
+    centred = gram[:features] - total * np.outer(means[:features], means)
+    variances = np.maximum(centred.diagonal() / total, _FLAT * (means[:features] ** 2 + _FLAT))
+    weights = np.linalg.solve(
+        centred[:, :features] + np.diag(penalty * variances), centred[:, features + 1 :]
+    )
+    return np.vstack([weights, means[features + 1 :] - means[:features] @ weights])
+
+
+def held_out_ridge(
+    features: Float[np.ndarray, "n d"], targets: Float[np.ndarray, "n k"], groups: Int[np.ndarray, " n"]
+) -> tuple[Float[np.ndarray, "d+1 k"], Float[np.ndarray, "n k"]]:
+    """The ridge weights with the biases as a last row, and each case's score from a fit without its group.
+
+    The penalty is the one with the least held-out error. A score is the prediction less the mean target of its
+    fit, since that mean falls whenever a high target is left out.
+    """
+    scaled, mean, gain = standardised(features)
+    left, singular, right = np.linalg.svd(scaled, full_matrices=False)
+    centred, count = targets - targets.mean(0), len(targets)
+    projected = left.T @ centred
+    by_size = defaultdict(list)
+    for members in scipy.ndimage.value_indices(groups).values():
+        by_size[len(members[0])].append(members[0])
+    batches = [np.array(same_size) for same_size in by_size.values()]
+
+    def held_out_errors(penalty: float) -> Float[np.ndarray, "n k"]:
+        kept = singular**2 / (singular**2 + penalty)
+        errors = centred - left @ (kept[:, None] * projected)
+        for members in batches:
+            leverage = (left[members] * kept) @ left[members].mT + 1 / count
+            errors[members] = np.linalg.solve(np.eye(members.shape[1]) - leverage, errors[members])
+        return errors
+
+    tried = {penalty: held_out_errors(penalty) for penalty in _PENALTIES * features.shape[1]}
+    penalty = min(tried, key=lambda penalty: np.sum(tried[penalty] ** 2))
+    scores = centred - tried[penalty]
+    for members in batches:
+        scores[members] += centred[members].sum(1, keepdims=True) / (count - members.shape[1])
+    weights = gain[:, None] * (right.T @ ((singular / (singular**2 + penalty))[:, None] * projected))
+    return np.vstack([weights, -mean @ weights]), scores
+
+
+def logistic(
+    features: Float[np.ndarray, "n k d"], targets: Float[np.ndarray, "n k"]
+) -> tuple[Float[np.ndarray, "k d"], Float[np.ndarray, " k"]]:
+    """The weights and biases of a softmax, in which each class has features of its own. One class gets a sigmoid."""
+    scaled, mean, gain = standardised(features)
+    scaled = np.pad(scaled, ((0, 0), (0, 0), (0, 1)), constant_values=1)
+    centre, least = np.zeros(scaled.shape[1:]), np.full(scaled.shape[1:], -np.inf)
+    centre[:, 0], least[:, 0] = _LEADING_WEIGHT, _LEAST_LEADING_WEIGHT
+    variances = np.append(np.full(features.shape[-1], _WEIGHT_VARIANCE), _BIAS_VARIANCE)
+
+    def loss_and_slope(flat: Vector) -> tuple[float, Vector]:
+        weights = flat.reshape(centre.shape)
+        logits, pull = np.sum(scaled * weights, -1), (weights - centre) / variances
+        is_sigmoid = logits.shape[1] == 1
+        totals = np.logaddexp(0, logits) if is_sigmoid else scipy.special.logsumexp(logits, 1, keepdims=True)
+        loss = totals.sum() - np.sum(targets * logits) + np.sum(pull * (weights - centre)) / 2
+        return loss, (np.einsum("nk,nkd->kd", np.exp(logits - totals) - targets, scaled) + pull).ravel()
+
+    bounds = scipy.optimize.Bounds(least.ravel())
+    best = scipy.optimize.minimize(loss_and_slope, centre.ravel(), jac=True, bounds=bounds, tol=1e-12)
+    fitted = best.x.reshape(centre.shape)
+    weights = fitted[:, :-1] * gain
+    return weights, fitted[:, -1] - np.sum(weights * mean, -1)

@@ -74,6 +74,18 @@ def test_jobs_inherit_nothing_of_an_interactive_job(sweep, recorded_slurm, monke
     assert "cpus-per-task" not in recorded_slurm.read_text()
 
 
+def test_no_variable_overrides_what_the_script_says(sweep, recorded_slurm, monkeypatch):
+    overriding = {"JOB_NAME": "mine", "ARRAY_INX": "0", "NO_REQUEUE": "1", "OUTPUT": "x", "PARTITION": "cpu"}
+    overriding |= {"MEM_PER_CPU": "1G", "TIMELIMIT": "30", "WAIT": "1"}
+    for name, value in (overriding | {"ACCOUNT": "lab"}).items():
+        monkeypatch.setenv(f"SBATCH_{name}", value)
+    sweep("example", slurm={"partition": "gpu", "mem": "8G"}, workers=1, wait=False)
+    passed = recorded_slurm.with_name("environment").read_text().splitlines()
+    assert [line for line in passed if line.startswith("SBATCH_")] == ["SBATCH_ACCOUNT=lab"]
+    assert "--time=30\n" in recorded_slurm.read_text()  # The user's default beats ours.
+    assert os.environ["SBATCH_JOB_NAME"] == "mine"
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [({"cpus-per-gpu": 8, "cpus-per-task": 4}, "refuses both"), ({"clusters": "a,b"}, "name one cluster")],

@@ -9,7 +9,7 @@ import re
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from vcc_jax.errors import Interrupted, TrainingError, UserError
@@ -37,6 +37,21 @@ _OURS = ("job_name", "array", "nodes", "ntasks", "ntasks_per_node", "signal", "o
 # What a job sets to describe itself. Of these variables, only those that say where the cluster is are passed on.
 _OF_A_JOB = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _OF_THE_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+
+# sbatch lets the variable SBATCH_OPTION override a script. These options also answer to other variables.
+_OTHER_VARIABLES = {
+    "array": ["SBATCH_ARRAY_INX"],
+    "time": ["SBATCH_TIMELIMIT"],
+    "requeue": ["SBATCH_NO_REQUEUE"],
+    "clusters": ["SLURM_CLUSTERS"],
+    "hint": ["SLURM_HINT"],
+    "switches": ["SBATCH_REQ_SWITCH", "SBATCH_WAIT4SWITCH"],
+    "cpus_per_task": ["SBATCH_CPUS_PER_GPU"],
+    **{
+        key: ["SBATCH_MEM_PER_NODE", "SBATCH_MEM_PER_CPU", "SBATCH_MEM_PER_GPU"]
+        for key in ("mem", "mem_per_cpu", "mem_per_gpu")
+    },
+}
 
 
 class SlurmJob:
@@ -76,6 +91,10 @@ def parameters(options: Mapping[str, object]) -> dict[str, object]:
     if not shutil.which("sbatch"):
         raise UserError("--slurm needs sbatch, which is not on this machine's PATH.")
     given = {key.lstrip("-").replace("-", "_"): value for key, value in options.items()}
+    inherited = {"time": os.environ.get("SBATCH_TIMELIMIT")}
+    if not given.get("cpus_per_task"):
+        inherited["cpus_per_gpu"] = os.environ.get("SBATCH_CPUS_PER_GPU")
+    given = {key: value for key, value in inherited.items() if value} | given
     flags: dict[str, object] = DEFAULTS | given
     if given.get("cpus_per_gpu"):
         if given.get("cpus_per_task"):
@@ -89,7 +108,11 @@ def parameters(options: Mapping[str, object]) -> dict[str, object]:
     limit, setup = minutes(str(flags.pop("time"))), flags.pop("setup", None)
     if limit < 5:
         raise UserError("--sbatch time must be at least 5 minutes, to leave time to start and to save.")
-    if not any(key.startswith(("gpus", "gres")) for key in flags):
+    asked = [
+        *flags,
+        *(name.removeprefix("SBATCH_").lower() for name in os.environ if name.startswith("SBATCH_")),
+    ]
+    if not any(key.startswith(("gpus", "gres")) for key in asked):
         log.warning("Warning: the jobs ask for no GPU. `--sbatch gpus=1` asks for one.")
     return {
         "time": limit,
@@ -116,13 +139,15 @@ def _take_cluster(flags: dict[str, object]) -> str | None:
 
 
 @contextlib.contextmanager
-def _outside_any_job() -> Iterator[None]:
-    """Hides an interactive job's variables, which the srun of each new job would take for its own.
+def _without_overriding_variables(options: Iterable[str]) -> Iterator[None]:
+    """Hides the variables that would override these options of the script, and those of an interactive job.
 
-    submitit's clean_env would also drop SLURM_CONF and the user's SBATCH_* defaults.
+    submitit's clean_env would also drop SLURM_CONF and the user's other SBATCH_* defaults.
     """
-    names = [name for name in os.environ if name.startswith(_OF_A_JOB) and name not in _OF_THE_CLUSTER]
-    hidden = {name: os.environ.pop(name) for name in names} if "SLURM_JOB_ID" in os.environ else {}
+    names = {name for key in options for name in [f"SBATCH_{key.upper()}", *_OTHER_VARIABLES.get(key, ())]}
+    if "SLURM_JOB_ID" in os.environ:  # The srun of each new job would take them for its own.
+        names |= {name for name in os.environ if name.startswith(_OF_A_JOB) and name not in _OF_THE_CLUSTER}
+    hidden = {name: os.environ.pop(name) for name in names & os.environ.keys()}
     try:
         yield
     finally:
@@ -138,7 +163,9 @@ def submit(job: Job, name: str, workers: int, settings: Mapping[str, Any]) -> No
     executor = submitit.SlurmExecutor(folder.logs, max_num_timeout=MAX_REQUEUES)
     executor.update_parameters(job_name=name, array_parallelism=max(workers, 1), **settings)
     try:
-        with _outside_any_job():
+        with _without_overriding_variables(
+            [*_OURS, "time", "wait", "open_mode", *settings["additional_parameters"]]
+        ):
             if workers:
                 jobs = executor.submit_array(
                     [SlurmJob(job, number, finalizes=False) for number in range(workers)]

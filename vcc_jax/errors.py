@@ -21,6 +21,10 @@ class UserError(Exception):
     """A mistake in the user's files or settings. The command prints it and exits with 2."""
 
 
+class ResourceError(UserError):
+    """A stored file, lock or server that a run needs is damaged, busy or out of reach. No setting is to blame."""
+
+
 def some(names: Iterable[str], limit: int = 8) -> str:
     """A list for a sentence, cut short if it is long."""
     names = list(names)
@@ -47,6 +51,10 @@ def choose(options: Mapping[str, T], name: str, what: str) -> T:
 
 class TrainingError(Exception):
     """Training had to stop, for instance on a non-finite loss. The command prints it and exits with 1."""
+
+
+class Pruned(Exception):
+    """A search has stopped a trial that looks poor."""
 
 
 class Interrupted(KeyboardInterrupt):

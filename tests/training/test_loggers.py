@@ -5,14 +5,20 @@ import json
 import socket
 import subprocess
 import sys
+import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 from support.tiny import EXAMPLE_DATA, LINEAR
 
 import vcc_jax
+from vcc_jax.errors import TrainingError
 from vcc_jax.resolution.loading import load_config
+from vcc_jax.runs.run import Run
 from vcc_jax.training.loggers.redaction import WITHHELD, redacted_settings
+from vcc_jax.training.packing.driver import train_many
+from vcc_jax.training.trainer import RunSpec
 
 
 class Recorder:
@@ -116,3 +122,62 @@ def test_mlflow_goes_on_in_the_same_run(tmp_path, monkeypatch):
     assert found.data.metrics["validation/loss.cls"] == run.metrics()[-1]["validation/loss/cls"]
     assert found.data.params["train.learning_rate"] == "0.01"
     assert_private(json.dumps([found.data.to_dictionary(), found.info.user_id]), tmp_path)
+    assert found.data.tags["train.steps"] == "8" and "train.steps" not in found.data.params
+    assert found.info.status == "FINISHED"
+
+
+@pytest.fixture
+def mlflow_runs(tmp_path, monkeypatch):
+    """A function that lists the runs in a store of the test's own."""
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "store").as_uri())
+    mlflow = pytest.importorskip("mlflow")
+
+    def runs():
+        client = mlflow.MlflowClient()
+        return client.search_runs([client.get_experiment_by_name("vcc-jax").experiment_id])
+
+    return runs
+
+
+def test_mlflow_goes_on_in_a_new_run_if_its_store_lacks_the_old_one(
+    tmp_path, monkeypatch, mlflow_runs, caplog
+):
+    train(tmp_path / "run", "mlflow")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "elsewhere").as_uri())
+    train(tmp_path / "run", "mlflow", steps=8)
+    (found,) = mlflow_runs()
+    assert found.data.params["train.learning_rate"] == "0.01" and "starts a new one" in caplog.text
+
+
+def test_training_does_not_wait_for_mlflows_server(tmp_path, monkeypatch, mlflow_runs):
+    client, has_trained, waits = sys.modules["mlflow"].MlflowClient, threading.Event(), []
+    log_batch = client.log_batch
+
+    def down_until_the_last_step(self, run_id, metrics=(), **others):
+        if metrics:
+            waits.append(has_trained.wait(5))
+        log_batch(self, run_id, metrics, **others)
+
+    monkeypatch.setattr(client, "log_batch", down_until_the_last_step)
+    run = train(tmp_path / "run", ["mlflow", lambda step, _: step == 6 and has_trained.set()])
+    history = client().get_metric_history(mlflow_runs()[0].info.run_id, "loss")
+    assert all(waits) and [(one.step, one.value) for one in history] == losses(run)
+
+
+@pytest.mark.parametrize("in_a_pack", [False, True])
+def test_the_services_hear_that_a_diverged_run_has_failed(tmp_path, monkeypatch, in_a_pack):
+    services = {name: mock.MagicMock() for name in ("wandb", "mlflow", "mlflow.entities")}
+    client = services["mlflow"].MlflowClient()
+    client.create_run().info.run_id = "id"
+    for name, module in services.items():
+        module.__spec__ = name
+        monkeypatch.setitem(sys.modules, name, module)
+    config = load_config(LINEAR, {"train.loggers": ("wandb", "mlflow"), "train.learning_rate": 1e30})
+    with mock.patch.dict("os.environ"), pytest.raises(TrainingError):
+        if in_a_pack:
+            raise next(train_many([RunSpec(config, Run(tmp_path))], EXAMPLE_DATA))[1]
+        vcc_jax.train(config, data=EXAMPLE_DATA, out=tmp_path)
+    services["wandb"].init().finish.assert_called_once_with(exit_code=1)
+    client.set_terminated.assert_called_once_with("id", "FAILED")

@@ -11,13 +11,13 @@ from typing import Self, TypeVar
 import jax
 from tqdm import tqdm
 
-from vcc_jax.errors import TrainingError, UserError, machine_fault
+from vcc_jax.errors import Pruned, ResourceError, TrainingError, machine_fault
 from vcc_jax.files import write_atomically
 from vcc_jax.ops.platform import on_cpu
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime import hosts
 from vcc_jax.runtime.checkpoints import RunningMeans
-from vcc_jax.training.loggers.registry import Logger, Settings, make_loggers, numbers_in
+from vcc_jax.training.loggers.registry import Ending, Logger, Settings, make_loggers, numbers_in
 from vcc_jax.training.stage_step import StageStep
 from vcc_jax.training.train_step import StepReport
 
@@ -73,19 +73,26 @@ class Logs:
             try:
                 logger.start(settings)
             except Exception as error:
-                self.close()
+                self._close("failed")
                 if machine_fault(error):
                     raise
-                raise UserError(f"The logger {name} could not start: {error}") from error
+                raise ResourceError(f"The logger {name} could not start: {error}") from error
             self._loggers.append((name, logger))
 
     def write(self, step: int, line: Line) -> None:
         self._lines.write(json.dumps({"step": step, **line}, allow_nan=False) + "\n")
         self._tell(lambda logger: logger.log(step, numbers_in(line)))
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        has_failed = isinstance(error, Exception) and not isinstance(error, Pruned)
+        self._close("finished" if error is None else "failed" if has_failed else "stopped")
+
+    def _close(self, ending: Ending) -> None:
         self._lines.close()
-        self._tell(lambda logger: logger.close())
+        self._tell(lambda logger: logger.close(ending))
 
     def _tell(self, action: Callable[[Logger], None]) -> None:
         """A logger that has lost its server must not cost the run, whose own log is complete."""

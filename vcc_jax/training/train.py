@@ -57,14 +57,14 @@ def train(
 class RunInputs:
     """The data and weights that runs start from. In a pack, each is made once for all runs that need the same."""
 
-    def __init__(self, source: Data) -> None:
-        self._source = source
-        self._datasets: dict[str, Dataset] = {}
+    def __init__(self, source: Data, datasets: Mapping[str, Dataset] | None = None) -> None:
+        self.source = source
+        self._datasets = dict(datasets or {})  # By `repr(config.data)`.
         self._stats: dict[Hashable, DatasetStats] = {}
         self._starts: dict[Hashable, tuple[Variables, tuple[Weights, ...]]] = {}
 
     def checked_data(self, config: Config) -> TrainData:
-        data = preflight(config, self._datasets.get(repr(config.data), self._source))
+        data = preflight(config, self._datasets.get(repr(config.data), self.source))
         self._datasets[repr(config.data)] = data.dataset
         return data
 

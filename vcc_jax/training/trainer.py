@@ -116,7 +116,7 @@ class Trainer:
                 shutil.rmtree(self.spec.run.best, ignore_errors=True)
             settings = redacted_settings(self.config, self.data.dataset.cases)
             logs = Logs(self.spec.run, self.saver.saved_step, self.config.train.loggers, settings)
-            self._logs = stack.enter_context(contextlib.closing(logs))
+            self._logs = stack.enter_context(logs)
         stack.callback(self.saver.close)
 
     def fit(self) -> None:

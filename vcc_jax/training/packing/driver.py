@@ -75,19 +75,21 @@ def check_pack(asked: int | None) -> None:
 
 
 def train_many(
-    specs: Sequence[RunSpec], data: Data, devices: int | None = None
+    specs: Sequence[RunSpec], data: Data | RunInputs, devices: int | None = None
 ) -> Generator[tuple[RunSpec, Exception | None], None, None]:
     """Trains or resumes runs, in one step where they can share it. Close it if you leave it early.
 
     It yields each run once that is saved and unlocked, with any error of its own. An error of all is raised.
     """
-    chosen, inputs = select_devices(devices), RunInputs(data)
+    chosen, inputs = select_devices(devices), data if isinstance(data, RunInputs) else RunInputs(data)
     with reusing_traces(), contextlib.ExitStack() as everything:
         stacks = {spec: everything.enter_context(contextlib.ExitStack()) for spec in specs}
 
         def closed(spec: RunSpec, error: Exception | None) -> tuple[RunSpec, Exception | None]:
             try:
-                stacks[spec].close()
+                stacks[spec].__exit__(
+                    type(error) if error else None, error, None
+                )  # Loggers report the error.
             except Exception as failed_save:
                 return spec, failed_save
             return spec, error
@@ -103,7 +105,7 @@ def train_many(
                 waiting.append(trainer)
             else:
                 yield closed(spec, None)
-        del inputs  # It holds the starting weights.
+        del inputs, data  # It holds the starting weights.
 
         signals, most = everything.enter_context(StopSignals()), len(waiting)
         while waiting:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import filelock
 
-from vcc_jax.errors import UserError
+from vcc_jax.errors import ResourceError
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ def locked(file: Path, busy: str, *, wait: bool = False) -> Iterator[None]:
         lock.acquire(timeout=1 if wait else 0)
     except filelock.Timeout:
         if not wait:
-            raise UserError(busy) from None
+            raise ResourceError(busy) from None
         log.info(busy)
         lock.acquire()
     try:

@@ -53,9 +53,10 @@ class Trivial:
             (
                 checks.Inputs,
                 "weights",
-                lambda inputs: {key: [self.weights] for key in inputs._plan.methods},
+                lambda _, names: {key: [self.weights] for key in names},
             ),
             (checks.Inputs, "fingerprints", lambda inputs: dict.fromkeys(inputs._plan.methods, labels)),
+            (checks.Inputs, "for_pack", lambda inputs, *_: inputs._data),
             (worker, "select_devices", self.select_devices),
             (worker, "on_cpu", lambda: True),
             (worker, "train_many", self.train_many),

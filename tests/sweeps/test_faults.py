@@ -8,6 +8,7 @@ from support.sweeps import Trivial, calls, states
 
 import vcc_jax
 from vcc_jax import Study, UserError
+from vcc_jax.errors import ResourceError
 from vcc_jax.sweeps import store
 from vcc_jax.sweeps.faults import fault_of
 
@@ -71,7 +72,7 @@ def test_a_damaged_checkpoint_of_an_interrupted_trial_fails_no_trial(sweep, tmp_
     out = sweep(GRID, keep_checkpoints=True).path
     store.Folder(out).update("net-001-seed0", state="interrupted")
     with pytest.raises(UserError, match=r"stopped in net-001-seed0\. The checkpoint is damaged"):
-        sweep(GRID, trainer=Trivial({BEST: UserError("The checkpoint is damaged.")}))
+        sweep(GRID, trainer=Trivial({BEST: ResourceError("The checkpoint is damaged.")}))
     assert "failed" not in states(out)
 
 

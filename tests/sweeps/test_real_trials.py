@@ -107,7 +107,7 @@ from vcc_jax.sweeps import launch
 assert own_log.stream is not None
 plan = launch.Plan(launch.Request("vcc_net_gaze", {TINY}))
 inputs = launch.checks.Inputs(plan, pathlib.Path({str(EXAMPLE_DATA)!r}))
-inputs.weights(), inputs.fingerprints()
+inputs.weights(plan.methods), inputs.fingerprints()
 assert not xla_bridge.backends_are_initialized()
 """
     subprocess.run([sys.executable, "-c", script], check=True)

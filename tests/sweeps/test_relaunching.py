@@ -133,3 +133,9 @@ def test_code_that_is_edited_during_a_sweep_stops_it(sweep, tmp_path):
     (tmp_path / "method.py").write_text(METHOD.format(1))
     with pytest.raises(UserError, match="edited after the sweep was launched"):
         sweep(Study({"mine": tmp_path / "method.py"}), trainer=Editing())
+
+
+def test_a_studys_notes_are_kept_word_for_word(sweep, tmp_path):
+    notes = ["Train / validation / test: 697 / 200 / 200.", "The mean is of /all/ patients."]
+    out = sweep(Study(GRID.methods, notes=notes)).path
+    assert vcc_jax.read_sweep(out).notes[-2:] == notes

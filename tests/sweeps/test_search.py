@@ -40,10 +40,19 @@ def test_a_search_closes_in_prunes_and_resumes_on_the_same_path(sweep, tmp_path)
 
 
 def test_a_failed_setting_skips_its_other_seeds_and_is_retried_with_its_values(sweep):
-    study = dataclasses.replace(SEARCH, vary={RATE: [0.1, 0.2]}, budget=5, prune_after=None)
+    study = dataclasses.replace(SEARCH, vary={RATE: [0.1, 0.2]}, budget=2, prune_after=None)
     results = sweep(study, trainer=Trivial({(0.1, 0): "raise"}))
     found = {(trial["values"][RATE], trial["seed"], trial["state"]) for trial in results.trials}
     assert found == {(0.1, 0, "failed"), (0.1, 1, "skipped"), (0.2, 0, "finished"), (0.2, 1, "finished")}
     again = sweep(study, retry_failed=True)
     assert [trial["values"] for trial in again.trials] == [trial["values"] for trial in results.trials]
     assert {trial["state"] for trial in again.trials} == {"finished"}
+
+
+@pytest.mark.parametrize("budget", [14, 18])
+def test_a_search_over_lists_repeats_no_setting(sweep, budget):
+    vary = {"train.learning_rate": [0.001, 0.003, 0.01, 0.03], "train.momentum": [0.5, 0.8, 0.9, 0.95]}
+    sweep(Study({"net": "vcc_net_small"}, vary, budget=12, prune_after=None))
+    results = sweep(Study({"net": "vcc_net_small"}, vary, budget=budget, prune_after=None))
+    tried = [tuple(trial["values"].values()) for trial in results.trials if trial["state"] == "finished"]
+    assert len(set(tried)) == len(tried) == min(budget, 16)

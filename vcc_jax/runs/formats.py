@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from vcc_jax.errors import UserError
+from vcc_jax.errors import ResourceError, UserError
 from vcc_jax.files import write_json
 
 FORMAT_VERSION = 3
@@ -24,7 +24,7 @@ def reading(path: Path, advice: str = RESTORE) -> Iterator[None]:
     try:
         yield
     except _SURPRISES as error:
-        raise UserError(f"{path} is damaged ({type(error).__name__}: {error}). {advice}") from error
+        raise ResourceError(f"{path} is damaged ({type(error).__name__}: {error}). {advice}") from error
 
 
 def check_version(content: Mapping[str, object], path: Path, what: str) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from vcc_jax.errors import UserError, machine_fault
+from vcc_jax.errors import ResourceError, UserError, machine_fault
 from vcc_jax.files import local_path
 from vcc_jax.hashing import json_digest
 from vcc_jax.locks import locked
@@ -53,7 +53,7 @@ def read_newest(slot: Path, read: Callable[[Path], T]) -> T | None:
                 continue
             if isinstance(error, UserError | PermissionError) or machine_fault(error):
                 raise
-            raise UserError(
+            raise ResourceError(
                 f"The checkpoint {path} is damaged: {str(error)[:300].rstrip('.')}. "
                 "Restore it from a copy, use the run's other checkpoint, or train again in a new folder."
             ) from error

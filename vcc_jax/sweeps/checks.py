@@ -4,23 +4,27 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError
 from vcc_jax.hashing import file_digest
+from vcc_jax.records.columns import columns_fingerprint
 from vcc_jax.records.dataset import Dataset, open_dataset
 from vcc_jax.runs.record import changed_data
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.runtime.method import Method
+from vcc_jax.sweeps.faults import MachineFault, stop_for
 from vcc_jax.sweeps.plan import Plan, naming_method
 from vcc_jax.sweeps.store import Folder, SweepRecord, Trial
 from vcc_jax.training import resuming
 from vcc_jax.training.data import prepare
 from vcc_jax.training.preflight import check_config, preflight, require_attention
 from vcc_jax.training.start import fetch_weights
+from vcc_jax.training.train import RunInputs
 
 MAX_CHANGES_SHOWN = 8
 
@@ -38,14 +42,23 @@ class Inputs:
             self._datasets[settings] = open_dataset(self._data, config.data)
         return self._datasets[settings]
 
-    def weights(self) -> dict[str, list[str]]:
-        """The hashes of each method's pretrained weights, which this fetches."""
-        found: dict[str, list[str]] = {name: [] for name in self._plan.methods}
-        hashes_of = functools.cache(_fetch_and_hash)
+    @functools.cached_property
+    def _starts(self) -> dict[str, list[tuple[Method, str | None]]]:
+        """Each method's different models, with the `pretrained` that they start from."""
+        found: dict[str, dict[tuple[Method, str | None], None]] = {name: {} for name in self._plan.methods}
         for name, config in self._plan.known_configs:
             with _blaming(name):
-                hashes = hashes_of(check_config(config).split_traced()[0], config.pretrained)
-            found[name] += [digest for digest in hashes if digest not in found[name]]
+                found[name][check_config(config).split_traced()[0], config.pretrained] = None
+        return {name: list(starts) for name, starts in found.items()}
+
+    def weights(self, names: Iterable[str]) -> dict[str, list[str]]:
+        """The hashes of these methods' pretrained weights, which this fetches."""
+        found, starts, hashes_of = {}, self._starts, functools.cache(_fetch_and_hash)
+        for name in names:
+            with _blaming(name):
+                found[name] = list(
+                    dict.fromkeys(digest for start in starts[name] for digest in hashes_of(*start))
+                )
         return found
 
     def preflight(self) -> None:
@@ -73,8 +86,68 @@ class Inputs:
                 method.require_gaze([case.id for case in dataset.cases if not case.has_gaze])
                 if _test_labels(dataset) != test_labels:
                     raise UserError(f"Its test cases differ from those of {first_name!r}.")
-            found.setdefault(name, dataset.fingerprint)
+                columns = columns_fingerprint(dataset, config.input.columns)
+            found[name] = dataset.fingerprint | columns | found.get(name, {})
         return found
+
+    def require_same_data(self, record: SweepRecord) -> None:
+        """Stops the sweep unless the data is as the launch recorded it. From then on, this object holds it."""
+        _stop_on_change(lambda: changed_inputs(record, self.fingerprints(), {}))
+
+    def for_pack(self, record: SweepRecord, configs: Sequence[Config]) -> RunInputs:
+        """What a pack starts from. It stops the sweep if that is no longer what the launch recorded."""
+        # A search may draw `data.*` keys that the launch has not opened the data with.
+        new = {repr(config.data): config for config in configs if repr(config.data) not in self._datasets}
+        opened = {settings: open_dataset(self._data, config.data) for settings, config in new.items()}
+        if opened:
+            Inputs(self._plan, self._data).require_same_data(record)
+        _stop_on_change(lambda: changed_inputs(record, {}, self.weights({config.name for config in configs})))
+        return RunInputs(self._data, self._datasets | opened)
+
+
+def changed_inputs(
+    earlier: SweepRecord, fingerprints: dict[str, dict[str, str]], weights: dict[str, list[str]]
+) -> list[str]:
+    """How methods' data and weights differ from the recorded ones, as phrases for a message."""
+    changes = [
+        f"for {name}, {change}"
+        for name, parts in fingerprints.items()
+        for change in changed_data(parts | earlier.fingerprints.get(name, {}), parts)
+    ]
+    differing = [name for name, hashes in weights.items() if earlier.weights.get(name, hashes) != hashes]
+    return changes + [f"for {name}, the pretrained weights differ" for name in differing]
+
+
+def _stop_on_change(find_changes: Callable[[], list[str]]) -> None:
+    try:
+        changes = find_changes()
+    except UserError as error:  # The launch accepted the same files.
+        changes = [str(error).rstrip(".")]
+    if changes:
+        raise changed_since_launch("; ".join(changes[:MAX_CHANGES_SHOWN]))
+
+
+def changed_since_launch(detail: str) -> MachineFault:
+    return stop_for(
+        f"Its input has changed since the sweep began: {detail}. Put it back, or choose another --out."
+    )
+
+
+@contextlib.contextmanager
+def logging_data_once(shown: set[str]) -> Iterator[None]:
+    """Drops the notes and warnings about the data that are in `shown`, and adds the others to it."""
+
+    def is_new(record: logging.LogRecord) -> bool:
+        was_shown = record.getMessage() in shown
+        shown.add(record.getMessage())
+        return not was_shown
+
+    logger = logging.getLogger(Dataset.__module__)
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
 
 
 def _blaming(method: str) -> contextlib.AbstractContextManager[None]:
@@ -109,11 +182,9 @@ def refuse_changed_methods(plan: Plan, folder: Folder, earlier: SweepRecord) -> 
 
 
 def refuse_changed_inputs(folder: Folder, earlier: SweepRecord, record: SweepRecord) -> None:
-    for name, fingerprint in record.fingerprints.items():
-        _refuse(folder, name, changed_data(earlier.fingerprints.get(name, fingerprint), fingerprint))
-    for name, hashes in record.weights.items():
-        if earlier.weights.get(name, hashes) != hashes:
-            _refuse(folder, name, ["the pretrained weights differ"])
+    if changes := changed_inputs(earlier, record.fingerprints, record.weights):
+        listed = "; ".join(changes[:MAX_CHANGES_SHOWN])
+        raise UserError(f"{folder.path} holds another sweep: {listed}. Choose another --out.")
 
 
 def _started_trials(plan: Plan, folder: Folder) -> Iterator[Trial]:

@@ -32,6 +32,7 @@ def main() -> int:
     collect_garbage_rarely()
     from vcc_jax.errors import UserError
     from vcc_jax.files import write_atomically
+    from vcc_jax.sweeps.checks import logging_data_once
     from vcc_jax.sweeps.faults import stopping_on_faults
     from vcc_jax.sweeps.finalize import finalize
     from vcc_jax.sweeps.store import Folder
@@ -44,7 +45,7 @@ def main() -> int:
     log.setLevel(logging.INFO)
     try:
         signal.signal(signal.SIGTERM, _stop)
-        with stopping_on_faults():
+        with stopping_on_faults(), logging_data_once(job.shown):
             if works:
                 Worker(job, number).work()
             if finalizes:

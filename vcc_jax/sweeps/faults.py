@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from vcc_jax.errors import UserError, device_failure, machine_fault
+from vcc_jax.errors import ResourceError, UserError, device_failure, machine_fault
 
 
 class MachineFault(UserError):
@@ -29,7 +29,7 @@ def fault_of(error: BaseException) -> str | None:
     if explained := machine_fault(error):
         return explained
     for cause in (error, error.__cause__):
-        if isinstance(cause, OSError):
+        if isinstance(cause, OSError | ResourceError):
             return f"{str(error).rstrip('.')}."
         if cause is not None and _has_lost_device(cause):
             return device_failure(cause)

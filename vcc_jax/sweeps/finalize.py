@@ -18,6 +18,7 @@ from vcc_jax.runs.evaluations import plain_evaluation, require_plain_evaluation
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.compilation import reusing_traces
 from vcc_jax.scoring.metrics import METRICS
+from vcc_jax.sweeps.checks import changed_since_launch
 from vcc_jax.sweeps.plan import Plan
 from vcc_jax.sweeps.results import (
     BestSettings,
@@ -89,7 +90,8 @@ def _evaluate(config: Config, data: Path, run: Run, devices: int | None) -> None
     """Writes the run's predictions.csv and evaluation.json for the test split."""
     network = config.model.network
     predictor = vcc_jax.load(run, devices=devices, network=network if isinstance(network, type) else None)
-    vcc_jax.evaluate(predictor, data=data, config=config, explain=0)
+    if not vcc_jax.evaluate(predictor, data=data, config=config, explain=0)["own_data"]:
+        raise changed_since_launch(f"{data} is no longer what {run.path.name} was trained on")
 
 
 def _compare_methods(plan: Plan, results: SweepResults, evaluations: dict[str, list[Scores]]) -> None:

@@ -70,9 +70,11 @@ def sweep(
         raise UserError("--no-wait needs --slurm.")
     request = Request(study, dict(overrides or {}), small, seeds, tuple(only), tuple(skip), published)
     folder = Folder(local_path(out))
-    plan, data = _make_plan(request, data, folder)
+    shown: set[str] = set()
+    with checks.logging_data_once(shown):
+        plan, data = _make_plan(request, data, folder)
     settings = None if slurm is None else cluster.parameters(slurm)
-    with stopping_on_faults(), reusing_traces(), folder.launching():
+    with stopping_on_faults(), checks.logging_data_once(shown), reusing_traces(), folder.launching():
         if earlier := folder.earlier_record():
             checks.refuse_changed_methods(plan, folder, earlier)
         name = earlier.slurm_job if earlier else None
@@ -103,6 +105,7 @@ def sweep(
                 is_preflighted,
                 Packing.of(pack, left, count),
                 count,
+                shown,
             )
             if name and settings is not None:
                 cluster.submit(job, name, min(left, count), settings)
@@ -142,7 +145,7 @@ def _check_and_record(
 ) -> None:
     """Fetches the weights, builds the data and writes sweep.json, unless a check fails."""
     earlier, inputs = folder.earlier_record(), checks.Inputs(plan, data)
-    weights = inputs.weights()  # Before the data, which is slow to build.
+    weights = inputs.weights(plan.methods)  # Before the data, which is slow to build.
     if may_start_jax:
         inputs.preflight()
     record = SweepRecord(

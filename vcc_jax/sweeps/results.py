@@ -262,7 +262,8 @@ def read_sweep(path: str | Path) -> SweepResults:
         ending = _moved({name: stored[name] for name in _ENDING if name in stored}, folder.path)
         for choice in ending["chosen"].values():
             choice["values"] = portable(choice["values"])
-        ending["notes"] = list(map(without_folders, ending["notes"]))
+        if stored["format_version"] == 1:  # Its note of the overrides has whole paths.
+            ending["notes"] = list(map(without_folders, ending["notes"]))
         ending["plots"] = {
             caption: folder.plots / Path(name).name for caption, name in stored["plots"].items()
         }

@@ -2,6 +2,7 @@
 
 import functools
 import heapq
+import math
 import zlib
 from collections import deque
 
@@ -9,6 +10,7 @@ import optuna
 from optuna import distributions
 from optuna.trial import FrozenTrial, TrialState
 
+from vcc_jax.hashing import value_digest
 from vcc_jax.sweeps.plan import Plan
 from vcc_jax.sweeps.results import read_setting
 from vcc_jax.sweeps.store import ENDED, Folder, Point
@@ -17,6 +19,7 @@ from vcc_jax.sweeps.study import Range
 # TPE's cost grows with its history, so it sees only the best and the latest settings.
 BEST, LATEST = 25, 100
 RANDOM_SETTINGS = 10
+MAX_DRAWS = 100_000
 FINISHED_BEFORE_PRUNING = 5
 
 
@@ -26,6 +29,13 @@ def _distribution(options: list[object] | Range) -> distributions.BaseDistributi
     is_whole = isinstance(options.low, int) and isinstance(options.high, int)
     kind = distributions.IntDistribution if is_whole else distributions.FloatDistribution
     return kind(options.low, options.high, log=options.log)
+
+
+def _size(options: list[object] | Range) -> float:
+    if not isinstance(options, Range):
+        return len(options)
+    is_whole = isinstance(_distribution(options), distributions.IntDistribution)
+    return options.high - options.low + 1 if is_whole else math.inf
 
 
 class Proposal:
@@ -51,6 +61,13 @@ class Search:
         self._plan, self._folder = plan, folder
         self._trials_of = functools.partial(plan.trials_of, method, test_fold=test_fold)
         self._space = {keys: _distribution(axis) for keys, axis in plan.methods[method].space.items()}
+        self._size = math.prod(map(_size, plan.methods[method].space.values()))
+        self._begun: dict[int, Point] = {}  # In an earlier launch, by setting.
+        for setting in range(plan.methods[method].settings):
+            states = (folder.state(trial.name) for trial in self._trials_of(setting))
+            if point := next((state["point"] for state in states if "point" in state), None):
+                self._begun[setting] = point
+                self._claim(point, setting)
         self._unread: list[int] = []
         self._listed = 0
         self._best: list[
@@ -61,8 +78,13 @@ class Search:
         # So many settings are drawn at random and run to their end, whatever the others score.
         self.startup_settings = FINISHED_BEFORE_PRUNING if self._may_prune else RANDOM_SETTINGS
 
-    def propose(self, setting: int) -> Proposal:
-        """A setting's point. With one worker it depends only on earlier settings, so resuming keeps the path."""
+    def propose(self, setting: int) -> Proposal | None:
+        """A setting's point. With one worker it depends only on earlier settings, so resuming keeps the path.
+
+        It is None once every combination has been tried.
+        """
+        if setting >= self._size and setting not in self._begun:
+            return None
         earlier = [*self._unread, *range(self._listed, setting)]
         self._unread = [old for old in earlier if not self._read_if_ended(old)]
         self._listed = setting
@@ -74,12 +96,29 @@ class Search:
             pruner=optuna.pruners.MedianPruner(FINISHED_BEFORE_PRUNING, self._plan.study.prune_after or 0),
         )
         study.add_trials(history[number] for number in sorted(history))
-        return Proposal(study.ask(self._space), self._may_prune)
+        if setting in self._begun:
+            study.enqueue_trial(self._begun[setting])
+            return Proposal(study.ask(self._space), self._may_prune)
+        trial = study.ask(self._space)
+        # TPE keeps proposing a good combination, so a random one takes the place of a repeat.
+        study.sampler = optuna.samplers.RandomSampler(seed)
+        while not self._claim(trial.params, setting) and trial.number < MAX_DRAWS:
+            trial = study.ask(self._space)
+        return Proposal(trial, self._may_prune)
+
+    def _claim(self, point: Point, setting: int) -> bool:
+        """Whether no other setting, of any worker, has the point."""
+        if math.isinf(self._size):
+            return True
+        search = self._trials_of(0)[0].name
+        return self._folder.claim(f"point-{value_digest((search, sorted(point.items())))[:16]}", setting)
 
     def _read_if_ended(self, setting: int) -> bool:
         trials = self._trials_of(setting)
         if self._folder.state(trials[-1].name)["state"] not in ENDED:
             return False
+        if "point" not in self._folder.state(trials[0].name):
+            return True
         first, outcome = self._folder.state(trials[0].name), read_setting(self._folder, trials)
         value = self._plan.monitor.signed_score(outcome["validation"]) if outcome else None
         # TPE ignores failures, and would keep proposing a rate that diverges. It avoids what was pruned.

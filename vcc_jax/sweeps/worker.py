@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, Unpack
 
-from vcc_jax.errors import TrainingError, UserError
+from vcc_jax.errors import Pruned, ResourceError, TrainingError, UserError
 from vcc_jax.evaluation.display import format_number
 from vcc_jax.files import without_folders, write_atomically
 from vcc_jax.ops.platform import on_cpu
@@ -84,6 +84,7 @@ class Job:
     is_preflighted: bool  # If the launch has left the preflight out, each worker does it.
     packing: Packing
     workers: int
+    shown: set[str]  # The messages about the data that the launch has printed.
 
     def open(self) -> tuple[Plan, Folder]:
         """The launch's plan and folder. Missing devices stop the sweep here, instead of failing every trial."""
@@ -95,14 +96,11 @@ class Job:
         return plan, folder
 
 
-class _Pruned(Exception):
-    """The pruner has stopped a trial."""
-
-
 class Worker:
     def __init__(self, job: Job, number: int) -> None:
         self.job, self.number = job, number
         self.plan, self.folder = job.open()
+        self._inputs = checks.Inputs(self.plan, job.data)
         self._best = BestSettings(self.folder)
         self._places = {trial["name"]: place for place, trial in enumerate(self.folder.record.trials, 1)}
         self._proposals: dict[Trial, Proposal] = {}  # Of the trials that may be pruned.
@@ -117,7 +115,9 @@ class Worker:
             return (first.method, first.test_fold) if self.plan.methods[first.method].budget else None
 
         if not self.job.is_preflighted:
-            checks.Inputs(self.plan, self.job.data).preflight()
+            self._inputs.preflight()
+        if any(row["state"] not in ENDED for row in self.folder.rows()):
+            self._inputs.require_same_data(self.folder.record)
         try:
             for search, settings in itertools.groupby(self.plan.settings(), search_of):
                 if search is None:
@@ -147,18 +147,20 @@ class Worker:
             room = packing.most if packing.is_asked_for else search.startup_settings - trials[0].setting
             round_ = [trials, *itertools.islice(settings, max(1, min(packing.most, room)) - 1)]
             claimed = [group for group in round_ if any(map(self._is_open, group)) and self._claim(group[0])]
-            self._train_all([self._propose(search, group) for group in claimed if self._is_open(group[0])])
+            proposed = [self._propose(search, group) for group in claimed if self._is_open(group[0])]
+            self._train_all(list(filter(None, proposed)))
             self._proposals.clear()
             self._train_all([trial for group in claimed for trial in self._repeats(group)])
             for group in round_:
                 self._best.consider(group)
 
-    def _propose(self, search: "Search", trials: Sequence[Trial]) -> Trial:
-        """A setting's first trial, at a new point or at the one that an earlier launch began with."""
-        proposal = self._proposals[trials[0]] = search.propose(trials[0].setting)
-        states = [self.folder.state(trial.name) for trial in trials]
-        point = next((state["point"] for state in states if "point" in state), proposal.point)
-        return dataclasses.replace(trials[0], point=point)
+    def _propose(self, search: "Search", trials: Sequence[Trial]) -> Trial | None:
+        """A setting's first trial. It is skipped if the search has no combination left to try."""
+        if (proposal := search.propose(trials[0].setting)) is None:
+            self.folder.update(trials[0].name, state="skipped", values={})
+            return None
+        self._proposals[trials[0]] = proposal
+        return dataclasses.replace(trials[0], point=proposal.point)
 
     def _repeats(self, trials: Sequence[Trial]) -> list[Trial]:
         """The other seeds and folds of a search's setting. They are skipped unless the first has finished."""
@@ -206,18 +208,19 @@ class Worker:
             return
         self._announce(pack)
         unfinished, started = {trial.name: trial for trial in pack}, time.perf_counter()
-        resumed = {name for name in unfinished if self.folder.run(name).has_started()}
 
         def seconds() -> float:
             return (time.perf_counter() - started) / len(pack)
 
         def end(name: str, error: Exception | None) -> None:
-            self._end(unfinished[name], error, seconds(), name in resumed)
+            self._end(unfinished[name], error, seconds())
             del unfinished[name]
 
         try:
             specs = list(map(self._run_spec, pack))
-            with contextlib.closing(train_many(specs, self.job.data, self.job.devices)) as outcomes:
+            inputs = self._inputs.for_pack(self.folder.record, [spec.config for spec in specs])
+            with contextlib.closing(train_many(specs, inputs, self.job.devices)) as outcomes:
+                del inputs  # It holds the starting weights.
                 for spec, error in outcomes:
                     end(spec.run.path.name, error)
         except MachineFault:
@@ -254,12 +257,12 @@ class Worker:
     def _run_spec(self, trial: Trial) -> RunSpec:
         run, proposal = self.folder.run(trial.name), self._proposals.get(trial)
         if run.info_file.exists() and run.record.pruned and not run.best.exists():
-            raise UserError(f"{run} has no checkpoint left. Delete it, so that it is trained again.")
+            raise ResourceError(f"{run} has no checkpoint left. Delete it, so that it is trained again.")
 
         def prune(step: int, _: object) -> None:
             is_last = step == run.record.steps or run.early_stop()
             if proposal and not is_last and proposal.should_prune(self._curve(run)):
-                raise _Pruned
+                raise Pruned
 
         return RunSpec(
             self.plan.config(trial),
@@ -277,7 +280,7 @@ class Worker:
                 curve.append(self.plan.monitor.signed_score(scores))
         return curve
 
-    def _end(self, trial: Trial, error: Exception | None, seconds: float, was_resumed: bool) -> None:
+    def _end(self, trial: Trial, error: Exception | None, seconds: float) -> None:
         """Records how a trial ended. It stops the sweep instead if the machine is to blame."""
         run, metric = self.folder.run(trial.name), self.plan.monitor.name
         if error is None:
@@ -285,13 +288,12 @@ class Worker:
             scores = _best_scores(run)
             self._update(trial, seconds, state="finished", scores=scores, curve=self._curve(run))
             log.info(f"{trial.name} finished with validation {metric} {format_number(scores.get(metric))}.")
-        elif isinstance(error, _Pruned):
+        elif isinstance(error, Pruned):
             curve = self._curve(run)
             self._update(trial, seconds, state="pruned", curve=curve)
             self.folder.drop_checkpoints([trial.name])
             log.info(f"{trial.name} was pruned after {len(curve)} validations.")
-        # Its settings were accepted once, so a refusal to resume is about its files.
-        elif fault := str(error) if was_resumed and isinstance(error, UserError) else fault_of(error):
+        elif fault := fault_of(error):
             raise stop_for(fault, trial.name) from error
         else:
             is_ours = isinstance(error, UserError | TrainingError)

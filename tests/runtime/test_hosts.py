@@ -1,6 +1,7 @@
 """Two processes on loopback, and stand-ins for Slurm's variables, the resolver and GPUs."""
 
 import argparse
+import itertools
 import json
 import os
 import socket
@@ -10,13 +11,14 @@ from types import SimpleNamespace
 
 import jax
 import pytest
+from jax._src.distributed import global_state
 
 from vcc_jax.cli import options
-from vcc_jax.errors import UserError
+from vcc_jax.errors import TrainingError, UserError
 from vcc_jax.runtime import hosts
 
 PROGRAM = """
-import json, os, sys, time
+import json, os, signal, sys, time
 from pathlib import Path
 import jax, numpy as np
 from vcc_jax.errors import TrainingError, UserError
@@ -24,9 +26,12 @@ from vcc_jax.runtime import compilation_cache, hosts
 from vcc_jax.runtime.devices import AXIS, select_devices
 
 address, rank, late = sys.argv[1], int(sys.argv[2]), float(sys.argv[3])
+heard = []
+signal.signal(signal.SIGTERM, lambda *_: heard.append("SIGTERM"))
 hosts.join_hosts(address, 2, rank)
+signal.raise_signal(signal.SIGTERM)
 devices = select_devices()
-seen = {"shared": jax.config.jax_enable_compilation_cache}
+seen = {"heard": heard, "shared": jax.config.jax_enable_compilation_cache}
 
 time.sleep(late * rank)
 seen["largest"] = hosts.largest(3 + rank)
@@ -87,6 +92,38 @@ def seen(tmp_path_factory):
 
 def test_a_late_process_is_waited_for(seen):
     assert [(own["largest"], own["sum"]) for own in seen] == [(4, 3.0), (4, 3.0)]
+
+
+def test_joining_leaves_sigterm_to_the_program(seen):
+    assert [own["heard"] for own in seen] == [["SIGTERM"]] * 2
+
+
+def test_an_exit_is_seen_where_the_devices_number_the_processes_otherwise(monkeypatch):
+    """On a TPU pod, `jax.process_index` need not be the id with which a process joined."""
+    store = {}
+
+    def get(key, _wait_ms):
+        if key not in store:
+            assert next(polls) < 10, "it would wait for ever"
+            raise jax.errors.JaxRuntimeError("DEADLINE_EXCEEDED")
+        return store[key]
+
+    def become(process_id, index, turn):
+        monkeypatch.setattr(global_state, "process_id", process_id)
+        monkeypatch.setattr(jax, "process_index", lambda: index)
+        monkeypatch.setattr(hosts, "_turns", itertools.count(turn))
+
+    polls = itertools.count()
+    client = SimpleNamespace(key_value_set=store.__setitem__, blocking_key_value_get=get)
+    monkeypatch.setattr(global_state, "client", client)
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    become(process_id=0, index=1, turn=0)
+    hosts._announce_exit()
+    become(process_id=1, index=0, turn=0)
+    with pytest.raises(TrainingError, match="has ended"):
+        hosts.gather("of the writer")
+    become(process_id=0, index=1, turn=0)
+    assert hosts.gather("of the other") == ["of the writer", "of the other"]
 
 
 def test_all_processes_name_what_they_differ_in(seen):

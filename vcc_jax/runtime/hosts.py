@@ -100,6 +100,7 @@ _turns = itertools.count()
 
 def join_hosts(hosts: str, processes: int | None = None, process_id: int | None = None) -> None:
     """`hosts` is "slurm", "tpu" or the first process's HOST:PORT. Call it before any computation."""
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     join = functools.partial(jax.distributed.initialize, heartbeat_timeout_seconds=HEARTBEAT_TIMEOUT_S)
     if hosts == "slurm":
         if "SLURM_STEP_NODELIST" not in os.environ:
@@ -175,12 +176,13 @@ def gather(value: object) -> list[Any]:
     """Each process's value, which JSON must be able to hold. It returns once all have called it."""
     if jax.process_count() == 1:
         return [value]
-    store, turn, own = _distributed().client, next(_turns), jax.process_index()
-    store.key_value_set(f"vcc/{turn}/{own}", json.dumps(value))
-    values = [json.loads(_value_of(process, turn)) for process in range(jax.process_count())]
+    # The store goes by the ids that processes joined with. A TPU pod gives them other indices.
+    store, turn, own = _distributed().client, next(_turns), _distributed().process_id
+    store.key_value_set(f"vcc/{turn}/{own}", json.dumps([jax.process_index(), value]))
+    by_index = dict(json.loads(_value_of(process, turn)) for process in range(jax.process_count()))
     if turn:
         store.key_value_delete(f"vcc/{turn - 1}/{own}")  # All have read it, since all have reached this turn.
-    return values
+    return [by_index[index] for index in sorted(by_index)]
 
 
 def largest(value: int) -> int:

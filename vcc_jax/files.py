@@ -1,6 +1,7 @@
 """Users' paths, the cache's folders, and writing files so that a crash or a spreadsheet does no harm."""
 
 import csv
+import errno
 import fcntl
 import functools
 import io
@@ -65,6 +66,17 @@ def cache_folder(name: str) -> Path:
     return root / name
 
 
+def flock(descriptor: int, operation: int) -> bool:
+    """Takes a lock, or returns False on a disk that has none, such as Lustre without its option `flock`."""
+    try:
+        fcntl.flock(descriptor, operation)
+    except OSError as error:
+        if error.errno != errno.ENOSYS:
+            raise
+        return False
+    return True
+
+
 class Lease:
     """A hold on a folder or file of the cache, which keeps `vcc cache prune` away while this object lives.
 
@@ -75,7 +87,7 @@ class Lease:
         self.folder = folder
         descriptor = os.open(lease_file(folder), os.O_RDWR | os.O_CREAT, 0o600)
         weakref.finalize(self, os.close, descriptor)
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        flock(descriptor, fcntl.LOCK_SH)  # A disk without locks is never pruned, so it needs no lease.
         os.utime(descriptor)  # The time of the folder's last use.
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:

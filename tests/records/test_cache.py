@@ -1,4 +1,7 @@
+import errno
+import fcntl
 import functools
+import os
 import shutil
 from pathlib import Path
 
@@ -9,8 +12,9 @@ from tqdm import tqdm
 
 from vcc_jax import make_synthetic, open_dataset
 from vcc_jax.cases import file_facts
-from vcc_jax.errors import is_full_disk
+from vcc_jax.errors import UserError, is_full_disk
 from vcc_jax.records import store, tfds_files
+from vcc_jax.records.cache import prune_cache, show_cache
 
 SMALL = {"image_size": (12, 16)}
 
@@ -101,3 +105,15 @@ def test_no_progress_bar_goes_into_a_log_file(tmp_path, cache, monkeypatch, capf
     monkeypatch.setattr(tqdm, "__init__", at_once)
     open_dataset(make_synthetic(tmp_path / "data", cases=6, size=32), SMALL)
     assert "\r" not in capfd.readouterr().err
+
+
+def test_a_cache_on_a_disk_without_flock_works_but_is_not_pruned(folder, cache, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    dataset = open_dataset(folder, SMALL)
+    with pytest.raises(UserError, match="cannot lock files"):
+        prune_cache(older_than=0)
+    assert_holds_the_files(dataset)
+    assert show_cache()["parts"]["records"]["in_use_bytes"] > 0

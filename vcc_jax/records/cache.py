@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from vcc_jax.errors import UserError, choose
-from vcc_jax.files import cache_root, lease_file
+from vcc_jax.files import cache_root, flock, lease_file
 
 DEFAULT_DAYS = 30.0
 _DAY_S = 24 * 60 * 60
@@ -86,10 +86,11 @@ def _survey(unused_since: dict[str, float], dry_run: bool) -> CacheReport:
 
 def _survey_part(folder: Path, part: _Part, unused_since: float, dry_run: bool) -> PartReport:
     report: PartReport = {"bytes": 0, "in_use_bytes": 0, "removed_bytes": 0}
+    prunes = unused_since > float("-inf")
     for entry in sorted(folder.glob("*")):
         if not re.fullmatch(part.names, entry.name) or entry.is_symlink():
             continue
-        with _keeping_users_out(entry) if part.is_leased else contextlib.nullcontext(True) as is_free:
+        with _keeping_users_out(entry, prunes) if part.is_leased else contextlib.nullcontext(True) as is_free:
             for piece in sorted(entry.glob("*")) if part.is_nested else [entry]:
                 with contextlib.suppress(FileNotFoundError):  # Other programs are at work in the cache.
                     size = _size(piece)
@@ -104,7 +105,7 @@ def _survey_part(folder: Path, part: _Part, unused_since: float, dry_run: bool) 
 
 
 @contextlib.contextmanager
-def _keeping_users_out(entry: Path) -> Iterator[bool]:
+def _keeping_users_out(entry: Path, prunes: bool) -> Iterator[bool]:
     """Yields whether no program has a lease on the entry. If so, none gets one meanwhile."""
     file = lease_file(entry)
     is_new = not file.exists()
@@ -112,11 +113,15 @@ def _keeping_users_out(entry: Path) -> Iterator[bool]:
         if is_new:
             os.utime(file, (0, 0))  # Looking at an entry is no use of it.
         try:
-            fcntl.flock(lease, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_free = flock(lease.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             is_free = False
         else:
-            is_free = True
+            if prunes and not is_free:
+                raise UserError(
+                    f"The disk of {entry.parent} cannot lock files, so what is in use there is unknown. "
+                    "Delete that folder yourself while no command runs."
+                )
         yield is_free
 
 

@@ -9,6 +9,7 @@ Printed = tuple[float, ...]
 Figures = dict[str, dict[str, float]]
 
 SEEDS = (0, 1, 2)
+AS_PUBLISHED = {"train.calibrate": False, "train.operating_point": "most_probable"}
 ALL_METRICS = ("accuracy", "recall", "precision", "f1", "auc")
 BETTER_HEAD = (
     "The paper's ablations give the better of the two heads. Ours are of the heads' mean probability."
@@ -53,7 +54,9 @@ def _printed(metrics: Sequence[str], amd: Printed, dr: Printed) -> Figures:
 def _variant(window: int, overrides: Overrides, figures: Figures, preset: str = "dcamil_dr") -> Variant:
     own = {100: "AMD-Gaze", 200: "DR-Gaze"}[window]
     return Variant(
-        preset, {"input.window": window, **overrides}, published={own: figures[own]} if figures else {}
+        preset,
+        {**AS_PUBLISHED, "input.window": window, **overrides},
+        published={own: figures[own]} if figures else {},
     )
 
 

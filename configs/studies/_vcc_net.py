@@ -1,6 +1,7 @@
 """What the studies of the VCC-Net paper share."""
 
 SEEDS = (0, 1, 2)
+AS_PUBLISHED = {"train.calibrate": False, "train.operating_point": "most_probable"}
 NO_GENERATOR = {"model.generator": "none", "loss.soft": None, "loss.hard": None, "loss.aux": None}
 VIG_ALONE = NO_GENERATOR | {"model.attention": "none", "loss.align": None}
 

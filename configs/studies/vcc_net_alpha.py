@@ -1,6 +1,6 @@
 """VCC-Net with alpha, the weight of attention in its graph's distances, from 0 to 10."""
 
-from _vcc_net import SEEDS, printed
+from _vcc_net import AS_PUBLISHED, SEEDS, printed
 
 from vcc_jax import Study, Variant
 
@@ -9,7 +9,9 @@ PUBLISHED = {0: printed(siim=(83.2,)), 2: printed(siim=(88.4,)), 10: printed(sii
 
 def get_study() -> Study:
     methods = {
-        f"alpha {alpha}": Variant("vcc_net", {"model.alpha": alpha}, published=PUBLISHED.get(alpha, {}))
+        f"alpha {alpha}": Variant(
+            "vcc_net", AS_PUBLISHED | {"model.alpha": alpha}, published=PUBLISHED.get(alpha, {})
+        )
         for alpha in (0, 0.1, 0.2, 0.5, 1, 2, 5, 10)
     }
     note = "Every value is scored on test, as in the paper. Choose one by its validation score."

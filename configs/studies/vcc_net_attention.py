@@ -1,6 +1,6 @@
 """VCC-Net's classifier given random attention, the reader's, the generated one, or both."""
 
-from _vcc_net import NO_GENERATOR, SEEDS, printed
+from _vcc_net import AS_PUBLISHED, NO_GENERATOR, SEEDS, printed
 
 from vcc_jax import Study, Variant
 
@@ -14,7 +14,7 @@ ROWS = {
 
 def get_study() -> Study:
     methods = {
-        name: Variant("vcc_net", overrides, published=printed(siim=(siim,), tb=(tb,)))
+        name: Variant("vcc_net", AS_PUBLISHED | overrides, published=printed(siim=(siim,), tb=(tb,)))
         for name, (overrides, siim, tb) in ROWS.items()
     }
     note = "The rows with a reader are given the reader's gaze on the test cases too."

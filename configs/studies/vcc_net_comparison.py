@@ -1,6 +1,6 @@
 """VCC-Net against the 17 chest X-ray methods of its paper."""
 
-from _vcc_net import SEEDS, printed
+from _vcc_net import AS_PUBLISHED, SEEDS, printed
 
 from vcc_jax import Study, Variant
 
@@ -29,6 +29,7 @@ ROWS = {
 
 def get_study() -> Study:
     methods = {
-        name: Variant(preset, published=printed(*figures)) for name, (preset, *figures) in ROWS.items()
+        name: Variant(preset, AS_PUBLISHED, published=printed(*figures))
+        for name, (preset, *figures) in ROWS.items()
     }
     return Study(methods, seeds=SEEDS, baseline="VCC-Net")

@@ -1,6 +1,6 @@
 """VCC-Net with no generator, or a CNN, GNN or GNN + CNN one."""
 
-from _vcc_net import SEEDS, VIG_ALONE, printed
+from _vcc_net import AS_PUBLISHED, SEEDS, VIG_ALONE, printed
 
 from vcc_jax import Study, Variant
 
@@ -14,7 +14,7 @@ ROWS = {
 
 def get_study() -> Study:
     methods = {
-        name: Variant("vcc_net", overrides, published=printed(siim=(siim,), tb=(tb,)))
+        name: Variant("vcc_net", AS_PUBLISHED | overrides, published=printed(siim=(siim,), tb=(tb,)))
         for name, (overrides, siim, tb) in ROWS.items()
     }
     return Study(methods, seeds=SEEDS, baseline="GNN + CNN")

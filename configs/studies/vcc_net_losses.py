@@ -1,6 +1,6 @@
 """VCC-Net with its hard, auxiliary and alignment terms on or off."""
 
-from _vcc_net import SEEDS, printed
+from _vcc_net import AS_PUBLISHED, SEEDS, printed
 
 from vcc_jax import Study, Variant
 
@@ -19,5 +19,5 @@ def get_study() -> Study:
     for name, figures in ROWS.items():
         # A weight of 0 shares the compilation, where removing the term would not.
         off = {f"loss.{term}.weight": 0 for term in ("hard", "aux", "align") if term not in name.split(" + ")}
-        methods[name] = Variant("vcc_net", off, published=figures)
+        methods[name] = Variant("vcc_net", AS_PUBLISHED | off, published=figures)
     return Study(methods, seeds=SEEDS, baseline="soft + hard + aux + align")

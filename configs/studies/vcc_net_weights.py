@@ -1,6 +1,6 @@
 """VCC-Net with the weight of its alignment term, or of its generator's terms, from 0.1 to 1."""
 
-from _vcc_net import SEEDS, printed
+from _vcc_net import AS_PUBLISHED, SEEDS, printed
 
 from vcc_jax import Study, Variant
 
@@ -8,11 +8,15 @@ TERMS = {"lambda_align": ("align",), "lambda_VAG": ("soft", "hard", "aux")}
 
 
 def get_study() -> Study:
-    methods = {"both 0.5": Variant("vcc_net", published=printed(siim=(88.40, 86.12), tb=(92.41, 97.84)))}
+    methods = {
+        "both 0.5": Variant(
+            "vcc_net", AS_PUBLISHED, published=printed(siim=(88.40, 86.12), tb=(92.41, 97.84))
+        )
+    }
     for name, terms in TERMS.items():
         for weight in (0.1, 0.3, 0.7, 1):
             methods[f"{name} {weight}"] = Variant(
-                "vcc_net", {f"loss.{term}.weight": weight for term in terms}
+                "vcc_net", AS_PUBLISHED | {f"loss.{term}.weight": weight for term in terms}
             )
     note = "Every value is scored on test, as in the paper. Choose one by its validation score."
     return Study(methods, seeds=SEEDS, baseline="both 0.5", notes=[note])

@@ -6,6 +6,7 @@ To add a key, add its line here and its row there. Stored runs and sweeps that l
 import dataclasses
 import enum
 import functools
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Self, TypeAlias
@@ -92,6 +93,12 @@ _LABEL_COLUMN = Limit(
     "a column's name, or several",
     lambda names: names not in (None, "", ()),
     lambda names: ",".join(map(str, names)) if isinstance(names, tuple) else str(names),
+)
+_OPERATING_POINT = Limit(
+    "youden, most_probable, or a share between 0 and 1 as in sensitivity:0.9 and specificity:0.9",
+    lambda rule: bool(
+        re.fullmatch(r"youden|most_probable|(sensitivity|specificity):0?\.0*[1-9]\d*", str(rule))
+    ),
 )
 _LOGGERS = Limit("a list of loggers", lambda loggers: True, _to_loggers)
 _OPTIMIZER = name_or_function("that makes an Optax transformation, such as optax.adam")
@@ -306,6 +313,10 @@ class TrainConfig:
     cases: OptionalCount = None  # The size of a stratified subset of the training split.
     # None is the task's main score.
     select: Annotated[str | None, TEXT.or_none()] = field(default=None, metadata=_MODEL)
+    calibrate: Flag = field(default=True, metadata={"role": Role.MODEL | Role.NOT_TUNABLE})
+    operating_point: Annotated[str, _OPERATING_POINT] = field(
+        default="youden", metadata={"role": Role.MODEL | Role.PREDICTION}
+    )
     patience: OptionalCount = field(default=None, metadata=_MODEL)  # In validations.
     # The decay of the averaged weights.
     ema: Annotated[float | None, BELOW_ONE.or_none()] = field(default=None, metadata=_UPDATE)

@@ -48,7 +48,7 @@ from vcc_jax.runtime.devices import select_devices
 from vcc_jax.runtime.forward import BAG_FIELDS, USUAL_OUTPUTS, Compute, Forward, HostOutputs, with_folded
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.run_files import read_summary
-from vcc_jax.tasks.answers import Calibration, OperatingPoint
+from vcc_jax.tasks.answers import MOST_PROBABLE, Calibration, OperatingPoint
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +70,11 @@ def stored_config(
     for key in overrides:
         if not has_role(key, Role.PREDICTION):
             raise UserError(f"{key} has no effect on a trained run.")
+    rule = run.record.settings.train.operating_point
+    if resolved.train.operating_point not in (rule, MOST_PROBABLE):
+        raise UserError(
+            f"{run} chose its thresholds in training, by {rule}. Only most_probable can replace them."
+        )
     if resolved.data.bit_depth is None:
         resolved.data.bit_depth = run.record.bit_depth
     return resolved
@@ -140,7 +145,7 @@ class Predictor(Predicts):
         self.notes = saved.notes
         fitted = saved.notes.scores.as_dict() if saved.notes.scores else {}
         self.calibration = Calibration.stored(self.task, fitted)
-        self.operating_point = OperatingPoint.stored(self.task, fitted, "youden")
+        self.operating_point = OperatingPoint.stored(self.task, fitted, config.train.operating_point)
         with self.method.numerics():
             self.variables = self.devices.replicate(
                 self.method.cast(saved.shaped_like(self.method.variable_shapes()))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from vcc_jax.cases.case import SPLITS
 from vcc_jax.configuration.defaults import unstage
+from vcc_jax.configuration.keys import flatten
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError
 from vcc_jax.hashing import sha256, value_digest
@@ -41,8 +42,18 @@ def upgrade_record(stored: Stored) -> Stored:
 
 
 def with_earlier_defaults(config: Stored) -> Stored:
-    """A stored config. One from before `train.calibrate` was not calibrated."""
-    return config | {"train": {"calibrate": False} | config["train"]}
+    """A config. One that was stored before `train.calibrate` existed was not calibrated."""
+    return config
+
+
+def kept_settings(first: Stored, config: Stored) -> dict[str, object]:
+    """The keys that a later launch takes from the config of the first, when the defaults may have been others."""
+    kept = {"matmul_precision": first["matmul_precision"]} if config["matmul_precision"] == "auto" else {}
+    # Before these keys existed, every run had these values, also in the papers' studies.
+    earlier = {"train.calibrate": False, "train.operating_point": "youden"}
+    if earlier.items() <= flatten(first).items() and ":" not in config["train"]["operating_point"]:
+        kept |= earlier
+    return kept
 
 
 def unstage_removed_terms(config: Stored) -> None:

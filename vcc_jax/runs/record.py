@@ -33,7 +33,9 @@ def _portable_option(value: object) -> object:
 
 def stored_form(config: Mapping[str, object]) -> Stored:
     """A config as records hold it: plain JSON, without paths, and with the keys that are newer than it."""
-    plain = to_plain(with_defaults(Config, without_logger_objects(to_nested(config))))
+    plain = to_plain(
+        with_defaults(Config, without_logger_objects(legacy.with_earlier_defaults(to_nested(config))))
+    )
     del plain["file"]
     legacy.unstage_removed_terms(plain)
     if plain["pretrained"] is not None:

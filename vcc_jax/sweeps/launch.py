@@ -120,8 +120,8 @@ def _make_plan(request: Request, data: Data, folder: Folder) -> tuple[Plan, Path
     """The plan without what the data does not allow, and the data as a folder that workers can open."""
     if folder.record_file.is_file():
         definitions = Folder(folder.path).record.definitions
-        stored = {stem: earlier.config["matmul_precision"] for stem, earlier in definitions.items()}
-        request = dataclasses.replace(request, stored_precisions=stored)
+        stored = {stem: earlier.config for stem, earlier in definitions.items()}
+        request = dataclasses.replace(request, first_configs=stored)
     plan = Plan(request)
     data = data_folder(data, plan.known_configs[0][1].data)
     if left_out := _left_out(plan, data):

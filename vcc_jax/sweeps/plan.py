@@ -18,6 +18,8 @@ from vcc_jax.errors import UserError, choose
 from vcc_jax.resolution.loading import get_config, load_config
 from vcc_jax.resolution.small_bags import small_overrides
 from vcc_jax.runs.fingerprints import Fingerprint, fingerprint
+from vcc_jax.runs.formats import Stored
+from vcc_jax.runs.legacy import kept_settings
 from vcc_jax.runs.record import stored_form
 from vcc_jax.sweeps.store import Definition, ListedTrial, Point, Trial, Values, portable
 from vcc_jax.sweeps.study import (
@@ -48,8 +50,8 @@ class Request:
     published: str | None = None
     # The methods and conditions that the data does not allow, each with the reason.
     left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    # The `matmul_precision` that each method of a resumed sweep started with, by its folders' stem.
-    stored_precisions: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # The config that each method of a resumed sweep started with, by its folders' stem.
+    first_configs: Mapping[str, Stored] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass
@@ -182,8 +184,8 @@ class Plan:
                 config = get_config(config, {**small, **variant.small})
             config = get_config(config, request.overrides)
         config.name = name
-        if config.matmul_precision == "auto":
-            config.matmul_precision = request.stored_precisions.get(_slug(name), "auto")
+        if first := request.first_configs.get(_slug(name)):
+            config.update_from_flattened_dict(kept_settings(first, config.to_dict()))
         space: dict[str, list[object] | Range] = {}
         for group, options in {**self.study.vary, **variant.vary}.items():
             keys = (group,) if isinstance(group, str) else group

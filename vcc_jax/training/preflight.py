@@ -25,6 +25,7 @@ from vcc_jax.runtime.compilation import Signature, traced_once
 from vcc_jax.runtime.dataflow import trace_digests
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.terms import bind_term
+from vcc_jax.tasks.answers import check_rule
 from vcc_jax.tasks.choice import task_type
 from vcc_jax.training.data import TrainData, find_sampler, prepare
 from vcc_jax.training.loggers.registry import check_loggers
@@ -59,6 +60,7 @@ def preflight(config: Config, data: Data) -> TrainData:
     folder = data_folder(data, config.data)
     check_own_code(config, folder)
     prepared = prepare(config, data if isinstance(data, Dataset) else folder)
+    check_rule(prepared.dataset.task, config.train.operating_point)
     _check_sampler_and_scores(prepared)
     require_attention(prepared, prepared.monitor.name, "train.select")
     check_stages(prepared.schedule, prepared.method)

@@ -38,7 +38,10 @@ def score_predictions(prepared: TrainData, log_probabilities: Probabilities) -> 
         name: own_metric_value(name, entry, labels, probabilities)
         for name, entry in prepared.config.metrics.items()
     }
-    fitted = fit_answers(task, labels, log_probabilities, calibrate=False, rule="youden")
+    train = prepared.config.train
+    fitted = fit_answers(
+        task, labels, log_probabilities, calibrate=train.calibrate, rule=train.operating_point
+    )
     return task.validate(labels, log_probabilities) | fitted | own
 
 

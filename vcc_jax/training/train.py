@@ -23,6 +23,7 @@ from vcc_jax.training import resuming
 from vcc_jax.training.data import TrainData, batches_key
 from vcc_jax.training.preflight import check_config, preflight
 from vcc_jax.training.resuming import TracedCode
+from vcc_jax.training.solving import Solver, with_one_step
 from vcc_jax.training.start import fetch_weights, starting_variables
 from vcc_jax.training.trainer import OnValidation, RunSpec, Trainer
 from vcc_jax.weights.pretrained import Part
@@ -92,6 +93,8 @@ def open_run(
     # What needs no data comes first, since building the data can take minutes.
     config, run = spec.config, spec.run
     outline = check_config(config)
+    if is_solved := outline.model.is_solved():
+        config = with_one_step(config)
     if hosts.is_writer():
         stack.enter_context(run.writing())
     refuse_foreign_files(run)
@@ -127,7 +130,7 @@ def open_run(
         point = resuming.continued(run, point)
 
     stats = (read_summary(run) if started else None) or inputs.stats(data)
-    trainer = Trainer(spec, data, point.schedule, stats, devices)
+    trainer = (Solver if is_solved else Trainer)(spec, data, point.schedule, stats, devices)
     if is_alone:
         trainer.compile_ahead()
     if saved.step:
@@ -143,8 +146,10 @@ def open_run(
         resuming.write_launch(run, data, point, stats, loaded, parent, traced)
     schedule = point.schedule
     length = "1 step" if schedule.steps == 1 else f"{schedule.steps:,} steps"
-    log.info(
-        f"Training {config.name} on {schedule.cases:,} cases for {length} on {devices.describe()}, {origin}."
-    )
+    verb, span = ("Solving", "") if is_solved else ("Training", f" for {length}")
+    log.info(f"{verb} {config.name} on {schedule.cases:,} cases{span} on {devices.describe()}, {origin}.")
     trainer.open(variables, stack)
+    if is_solved:  # It has no steps that a pack could share.
+        trainer.fit()
+        return None
     return trainer

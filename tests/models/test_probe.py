@@ -1,0 +1,271 @@
+"""The probes' regressions against scikit-learn, and solved runs from end to end."""
+
+import dataclasses
+import json
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from scipy import special
+from sklearn.linear_model import Ridge
+from sklearn.metrics import roc_auc_score
+from support.bags import random_like
+
+import vcc_jax
+from vcc_jax import Solution, TrainingCases, UserError
+from vcc_jax.layers.context import Context
+from vcc_jax.models.backbones.vit import SIZES, VisionTransformer
+from vcc_jax.models.dense_gaze import ShortViT
+from vcc_jax.models.probe import Probe
+from vcc_jax.models.regression import held_out_ridge, logistic, ridge_from_gram
+from vcc_jax.runtime.checkpoints import CheckpointDir
+from vcc_jax.runtime.method import Method
+from vcc_jax.tasks.multi_label import MultiLabel
+from vcc_jax.tasks.single_label import SingleLabel
+from vcc_jax.training import solving
+
+TINY = {"pretrained": "none", "model.backbone": "resnet_pico", "model.stride": 4, "data.image_size": 32}
+TINY |= {"train.loggers": ()}
+SEEDS = st.integers(0, 1000)
+
+
+@settings(max_examples=5)
+@given(SEEDS, st.sampled_from([3, 30]))
+def test_held_out_scores_are_those_of_fits_without_each_group(seed, width):
+    rng = np.random.default_rng(seed)
+    features, groups = rng.normal(5, 3, (16, width)), rng.integers(6, size=16)
+    targets = features[:, :2] + rng.normal(0, 3, (16, 2))
+    scaled = (features - features.mean(0)) / features.std(0)
+
+    def refit(penalty):
+        predictions, means = np.zeros((2, *targets.shape))
+        for own in groups == np.unique(groups)[:, None]:
+            predictions[own] = Ridge(penalty).fit(scaled[~own], targets[~own]).predict(scaled[own])
+            means[own] = targets[~own].mean(0)
+        return np.sum((predictions - targets) ** 2), penalty, predictions - means
+
+    _, penalty, expected = min(map(refit, width * np.logspace(-2, 2.5, 10)))
+    weights, scores = held_out_ridge(features, targets, groups)
+    np.testing.assert_allclose(scores, expected, atol=1e-8)
+    whole = Ridge(penalty).fit(scaled, targets).predict(scaled) - targets.mean(0)
+    np.testing.assert_allclose(features @ weights[:-1] + weights[-1], whole, atol=1e-8)
+
+
+def test_a_gram_matrix_gives_the_weighted_ridge_of_standardised_features():
+    rng = np.random.default_rng(0)
+    features, targets, area = rng.normal(4, [1, 9, 0.1], (40, 3)), rng.random((40, 2)), rng.random(40)
+    rows = np.c_[features, np.zeros(40), np.ones(40), targets] * np.sqrt(area)[:, None]
+    weights = ridge_from_gram(rows.T @ rows, 4, 7.0)
+    scaled = features / np.sqrt(np.cov(features.T, aweights=area, bias=True).diagonal())
+    expected = Ridge(7.0).fit(scaled, targets, area).predict(scaled)
+    np.testing.assert_allclose(features @ weights[:3] + weights[-1], expected, atol=1e-9)
+    assert not weights[3].any()  # A dead channel.
+
+
+@pytest.mark.parametrize("classes", [1, 3])
+def test_logistic_recovers_the_weights_that_drew_the_labels(classes):
+    rng = np.random.default_rng(0)
+    features, true = rng.normal(1, 2, (20_000, classes, 2)), np.array([0.8, -0.4])
+    noise = rng.logistic(size=(20_000, 1)) if classes == 1 else rng.gumbel(size=(20_000, classes))
+    drawn = features @ true - 1 + noise
+    weights, biases = logistic(
+        features, 1.0 * (drawn > 0 if classes == 1 else drawn == drawn.max(1)[:, None])
+    )
+    np.testing.assert_allclose(weights, np.tile(true, (classes, 1)), atol=0.04)
+    np.testing.assert_allclose(biases, -1 if classes == 1 else biases.mean(), atol=0.1)
+
+
+@given(SEEDS)
+def test_folds_keep_groups_whole_and_share_out_a_rare_class(seed):
+    rng = np.random.default_rng(seed)
+    groups = rng.permutation(np.r_[np.arange(30), rng.integers(30, size=40)])
+    strata = (rng.permutation(30) < 5)[groups].astype(int)
+    folds = TrainingCases(None, None, groups, strata, None).folds(5)
+    assert len(set(zip(groups, folds, strict=True))) == 30 and set(folds[strata == 1]) == set(range(5))
+
+
+def made_up_cases(task, count, seed=0, signal=2.0):
+    """Channel 0 marks a lesion's cell, where the gaze rests. Its channel 1 + k says whether it is of class k."""
+    rng, classes = np.random.default_rng(seed), len(task.classes)
+    labels = np.arange(count) % classes
+    targets = 1.0 * (rng.random((count, classes)) < 0.4) if task.is_multi_label else np.eye(classes)[labels]
+    cells, gaze = rng.normal(size=(count, 64, 8)), np.eye(64)[rng.integers(64, size=count)]
+    cells[gaze > 0, : 1 + classes] += np.c_[np.full(count, 8), signal * targets]
+    outputs = [
+        {"cells": own, "cell_area": np.ones(64), "cell_gaze": looks}
+        for own, looks in zip(cells, gaze, strict=True)
+    ]
+    return TrainingCases(task, targets, np.arange(count), labels, lambda: iter(outputs))
+
+
+class OnCells(Probe):
+    """A probe whose image is its cells."""
+
+    @nn.nowrap
+    def encode(self, batch, context):
+        return batch.image
+
+
+def logits_of(model, params, cases, inside=None):
+    cells = np.float32([case["cells"].reshape(8, 8, -1) for case in cases.outputs()])
+    inside = np.ones(cells.shape[:3], bool) if inside is None else inside
+    batch = vcc_jax.Batch(cells, None, None, None, None, gaze=np.full(inside.shape, np.nan), inside=inside)
+    return np.asarray(
+        jax.jit(lambda batch: model.apply({"params": params}, batch, Context())["logits"])(batch)
+    )
+
+
+TASKS = [
+    SingleLabel(("a", "b"), 1),
+    SingleLabel(("a", "b"), 0),
+    SingleLabel(tuple("abc")),
+    MultiLabel(tuple("abc")),
+]
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_gaze_finds_a_small_lesion_and_new_cases_score_as_held_out_ones_did(task):
+    cases, new = made_up_cases(task, 300), made_up_cases(task, 600, seed=1)
+    if task.is_multi_label:
+        cases.targets[::7, 1] = np.nan
+    scores = {}
+    for focus in (0.0, 1.5):
+        model = OnCells(len(task.classes), focus=focus)
+        params, held_out = model.solve(cases)
+        probabilities = np.exp(task.activate(logits_of(model, params, new)))
+        scores[focus] = roc_auc_score(new.targets, probabilities)
+        np.testing.assert_allclose(probabilities.mean(0), new.targets.mean(0), atol=0.06)
+        known = ~np.isnan(cases.targets).any(1)
+        expected = roc_auc_score(cases.targets[known], np.exp(task.activate(held_out))[known])
+        assert scores[focus] == pytest.approx(expected, abs=0.07)
+    assert scores[0.0] < 0.7 and scores[1.5] > 0.88, scores
+
+
+def test_padding_changes_no_logit():
+    cases, model = made_up_cases(TASKS[0], 40), OnCells(2)
+    params, inside = model.solve(cases).params, np.broadcast_to(np.arange(8) < 6, (40, 8, 8))
+    before = logits_of(model, params, cases, inside)
+    for case in cases.outputs():
+        case["cells"].reshape(8, 8, -1)[:, 6:] = 100 * case["cells"].reshape(8, 8, -1)[:, :2]
+    np.testing.assert_allclose(logits_of(model, params, cases, inside), before, atol=1e-4)
+
+
+def test_a_few_labels_never_turn_the_ranking_over():
+    """Leaving a case out lowers the mean label if it is positive, which would look like a strong, inverted signal."""
+    model, aucs = OnCells(2, focus=0.0), []
+    for seed in range(20):
+        cases = made_up_cases(TASKS[0], 12, seed, signal=3)
+        means = np.array([case["cells"].mean(0) for case in cases.outputs()])
+        aucs.append(
+            roc_auc_score(cases.targets[:, 1], means @ model.solve(cases).params["answer"]["kernel"][:, 1])
+        )
+    assert min(aucs) > 0.7
+
+
+def test_a_probe_is_solved_without_any_gaze_or_any_case_of_a_class():
+    cases = made_up_cases(TASKS[2], 30)
+    for case in cases.outputs():
+        case["cell_gaze"][:] = 0
+    cases = dataclasses.replace(cases, targets=np.eye(3)[np.arange(30) % 2])
+    params, held_out = OnCells(3).solve(cases)
+    assert np.isfinite(logits_of(OnCells(3), params, cases)).all()
+    assert special.softmax(held_out, 1)[:, 2].max() < 0.05
+
+
+def test_a_short_vit_gives_the_mean_of_what_whole_ones_of_those_depths_give():
+    size, image = (
+        SIZES["vit_pico"]._replace(depth=3),
+        np.random.default_rng(0).random((1, 32, 32, 3), np.float32),
+    )
+    short = ShortViT(size, (1, 2))
+    variables = random_like(jax.eval_shape(lambda: short.init(jax.random.key(0), image, Context())))
+    models = short, *(VisionTransformer(size._replace(depth=depth)) for depth in (1, 2))
+    found, *whole = jax.jit(lambda: [model.apply(variables, image, Context())[0] for model in models])()
+    np.testing.assert_allclose(found, np.mean(whole, 0), atol=1e-5)
+    assert list(short.renamed({"blocks.1.a": 0, "encoder.layer.2.a": 0})) == ["blocks.1.a"]
+    shapes = Method.from_config(vcc_jax.get_config("gaze_probe"), 2).variable_shapes()["params"]["backbone"]
+    assert "blocks_8" in shapes and "blocks_9" not in shapes
+
+
+def squares(count, **columns):
+    """A blue square makes a case positive, and its reader's gaze rests there."""
+    rng, labels = np.random.default_rng(0), np.arange(count) % 2
+    images, gaze = rng.integers(60, size=(count, 32, 32, 3), dtype=np.uint8), np.zeros((count, 32, 32))
+    for image, heat, label in zip(images, gaze, labels, strict=True):
+        top, left = 4 * rng.integers(7, size=2)
+        heat[top : top + 8, left : left + 8] = 1
+        image[heat > 0, 2] += np.uint8(150 * label)
+    return images, {"label": labels} | columns, gaze
+
+
+def solve(out, data, preset="gaze_probe", **keys):
+    return vcc_jax.train(preset, data=data, out=out, overrides=TINY | keys)
+
+
+def test_a_solved_run_is_an_ordinary_one(tmp_path, caplog, monkeypatch):
+    data = squares(60)
+    run = solve(tmp_path / "run", data)
+    assert "Warning" not in caplog.text and run.metrics()[0]["validation/auc"] > 0.95
+    assert vcc_jax.evaluate(run, data=data, explain=1)["metrics"]["auc"]["value"] > 0.95
+    Image.fromarray(data[0][1]).save(tmp_path / "positive.png")
+    (prediction,) = vcc_jax.load(run, checkpoint="latest").predict([tmp_path / "positive.png"])
+    assert prediction.label == "1"
+    solve(run, data, **{"train.learning_rate": 2e-4, "train.steps": 5})
+    assert "learns nothing from train.steps." in caplog.text and len(run.metrics()) == 1
+
+    monkeypatch.setattr(solving, "_MEMORY", 20_000)  # So that the second pass computes most cases again.
+    again = solve(tmp_path / "again", data, seed=0)
+    assert CheckpointDir(again.best).notes() == CheckpointDir(run.best).notes()
+
+
+def test_validation_labels_are_scored_and_change_nothing(tmp_path):
+    splits = np.repeat(["train", "validation", "test"], [40, 10, 10])
+    data = squares(60, split=splits)
+    flipped = squares(60, split=splits, label=data[1]["label"] ^ (splits == "validation"))
+    first, second = (
+        CheckpointDir(solve(tmp_path / name, own, **{"train.cases": 20}).best).notes()
+        for name, own in {"a": data, "b": flipped}.items()
+    )
+    assert first.checksum == second.checksum and first.threshold == second.threshold is not None
+    assert first.scores.auc > 0.9 and second.scores.auc == pytest.approx(1 - first.scores.auc)
+
+
+class NearestMean(vcc_jax.Model):
+    """A user's model that is solved. It notes the groups that it was given."""
+
+    width: int = 2
+
+    @nn.compact
+    def __call__(self, batch, context):
+        colour = batch.image.mean((1, 2))
+        return {"logits": nn.Dense(self.classes, name="head")(colour), "features": colour}
+
+    def solve(self, cases):
+        print(json.dumps(cases.groups.tolist()))
+        colours = np.array([case["features"] for case in cases.outputs()])
+        means = cases.targets.T @ colours / cases.targets.sum(0)[:, None]
+        head = {"kernel": means.T[:, : self.width], "bias": -(means**2).sum(1) / 2}
+        return Solution({"head": head}, colours @ means.T + head["bias"])
+
+
+def test_a_users_model_is_solved_with_patients_and_copies_in_one_group(tmp_path, capsys):
+    images, table, _ = squares(12, patient=[f"p{number}" for number in [0, 0, *range(2, 12)]])
+    images[5] = images[3]
+    data = images, table | {"split": ["train"] * 10 + ["test"] * 2}
+    config = vcc_jax.base_config()
+    config.model, config.pretrained, config.data.image_size = {"network": NearestMean}, "none", 32
+    config.data.validation_share, config.train.loggers = 0.0, ()
+    run = vcc_jax.train(config, data=data, out=tmp_path / "run")
+    assert json.loads(capsys.readouterr().out) == [0, 0, 1, 2, 3, 2, 4, 5, 6, 7]
+    assert run.record.steps == 1 and run.metrics()[0]["validation/accuracy"] == 1
+    with pytest.raises(UserError, match=r"head/kernel as finite numbers of the shape \(3, 2\)"):
+        vcc_jax.train(config, data=data, out=tmp_path / "narrow", overrides={"model.width": 1})
+
+
+def test_the_gaze_probe_refuses_data_without_gaze(tmp_path):
+    with pytest.raises(UserError, match=r"train without it: model\.focus=0"):
+        solve(tmp_path / "run", squares(12)[:2])

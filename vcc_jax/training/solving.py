@@ -1,0 +1,149 @@
+"""`Solver`: the run of a model that has a `solve` method. It has one step, and takes no gradient."""
+
+import logging
+import time
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import Float
+
+from vcc_jax.batches.examples import Loader
+from vcc_jax.cases.splits import related_groups
+from vcc_jax.configuration.schema import Config, Role, TrainConfig, has_role
+from vcc_jax.errors import UserError, suggest
+from vcc_jax.models.base import Solution, TrainingCases
+from vcc_jax.resolution.loading import load_config
+from vcc_jax.runtime.checkpoints import RunningMeans, ValidationScores, is_threshold
+from vcc_jax.runtime.forward import Forward, HostOutputs
+from vcc_jax.runtime.method import Variables
+from vcc_jax.tasks.answers import fit_answers
+from vcc_jax.training.train_step import State, split_params
+from vcc_jax.training.trainer import Trainer
+from vcc_jax.training.validation import log_entries, score_predictions
+from vcc_jax.user_code.blame import blaming
+
+log = logging.getLogger(__name__)
+
+_MEMORY = 2**30  # The bytes of outputs that are kept between passes. Later cases are computed again.
+
+
+def with_one_step(config: Config) -> Config:
+    """The config of a solved model. It warns of the keys that only gradient steps would read."""
+    train, usual = config.train, TrainConfig()
+    of_steps = [name for name in vars(usual) if has_role(f"train.{name}", Role.UPDATE)]
+    changed = [
+        name for name in (*of_steps, "optimizer", "sampler") if getattr(train, name) != getattr(usual, name)
+    ]
+    unused = [f"train.{name}" for name in changed if (name, train.steps) != ("steps", 1)]
+    unused += [f"loss.{name}" for name in config.loss if name != "cls"]
+    unused += [f"augment.{name}" for name in config.augment.further]
+    unused += ["augment.probability"] * bool(config.augment.probability)
+    if config.stages:
+        raise UserError("This model is solved and not trained, so it can have no stages.")
+    if unused:
+        log.warning(
+            f"Warning: this model is solved and not trained, so it learns nothing from {', '.join(unused)}."
+        )
+    return config if train.steps == 1 else load_config(config, {"train.steps": 1})
+
+
+class Solver(Trainer):
+    """The training cases' held-out logits set the operating point. Validation cases, if any, are only scored."""
+
+    def compile_ahead(self) -> None:
+        """There is no step to compile."""
+
+    def _rate(self, step: int) -> dict[str, float]:
+        return {}
+
+    def fit(self) -> None:
+        assert self._variables is not None, "a solved run has nothing to resume"
+        started, (self._stage,) = time.perf_counter(), self.schedule.stages()
+        model, frozen = self.method.model, split_params(self._variables["params"], self._stage.freeze)[1]
+        cases = self._training_cases(self._variables)
+        with blaming("the model", type(model)):
+            solution = model.solve(cases)
+        variables = self._with_solution(self._variables, solution, cases)
+        log.info(f"Solving took {time.perf_counter() - started:.1f} s.")
+
+        scores = self._scores(variables, np.asarray(solution.held_out, float))
+        if self.spec.frozen_store:
+            self.saver.share_frozen(frozen, self.spec.frozen_store)
+        self.saver.keep_if_best(lambda: variables, 1, scores)
+        self._log(1, log_entries(scores))
+        if self.spec.can_be_lengthened:
+            self.saver.save_latest(State(**variables, optimizer=()), 1, RunningMeans())
+        self.saver.save_best()
+        self.saver.wait()
+        if self.spec.on_validation:
+            self.spec.on_validation(1, scores.as_dict())
+
+    def _training_cases(self, variables: Variables) -> TrainingCases:
+        data, names, kept = self.data, self.method.model.solved_from, []
+        indices, labels, task = data.subset.indices("train"), data.labels("train"), data.dataset.task
+        examples = data.with_features("train", self._stage, variables)
+
+        def outputs() -> Iterator[HostOutputs]:
+            yield from kept[:]
+            rest = self._outputs(variables, examples, indices[len(kept) :], names)
+            for row, own in enumerate(rest, len(kept)):
+                if row == len(kept) and row * sum(leaf.nbytes for leaf in jax.tree.leaves(own)) < _MEMORY:
+                    kept.append(own)
+                yield own
+
+        cases = [data.subset.cases[index] for index in indices]
+        group_of = {case.id: number for number, group in enumerate(related_groups(cases)) for case in group}
+        return TrainingCases(
+            task,
+            targets=labels.astype(float) if task.is_multi_label else np.eye(len(task.classes))[labels],
+            groups=np.array([group_of[case.id] for case in cases]),
+            strata=np.array(task.strata([case.label for case in cases])),
+            outputs=outputs,
+        )
+
+    def _outputs(
+        self, variables: Variables, examples: Loader, indices: np.ndarray, names: tuple[str, ...]
+    ) -> Iterator[HostOutputs]:
+        if not len(indices):
+            return
+        forward, size = (
+            Forward(self.method, self.devices, self.stats, names=names),
+            self.config.train.batch_size,
+        )
+        placed, longest = self.devices.placed(variables), self.data.examples.longest
+        yield from forward.each(placed, lambda row: examples(indices[row]), len(indices), size, longest)
+
+    def _with_solution(self, variables: Variables, solution: Solution, cases: TrainingCases) -> Variables:
+        params, solved = (
+            flatten_dict(variables["params"], sep="/"),
+            flatten_dict(dict(solution.params), sep="/"),
+        )
+        shapes = {name: one.shape for name, one in params.items()} | {"held_out": cases.targets.shape}
+        for name, array in (solved | {"held_out": solution.held_out}).items():
+            if name not in shapes:
+                raise UserError(f"solve gives {name}, which is no parameter. {suggest(name, params)}")
+            if np.shape(array) != shapes[name] or not np.isfinite(array).all():
+                raise UserError(f"solve must give {name} as finite numbers of the shape {shapes[name]}.")
+        return variables | {"params": unflatten_dict(params | self.method.cast(solved), sep="/")}
+
+    def _scores(self, variables: Variables, logits: Float[np.ndarray, "n classes"]) -> ValidationScores:
+        data, task, train = self.data, self.data.dataset.task, self.config.train
+        held_out = np.asarray(task.activate(logits))
+        if data.scored_split == "train":
+            return ValidationScores.of(score_predictions(data, held_out))
+        examples, name = data.with_features("validation", self._stage, variables), "log_probabilities"
+        outputs = self._outputs(variables, examples, data.subset.indices("validation"), (name,))
+        scores = score_predictions(data, np.array([own[name] for own in outputs]))
+        fitted = fit_answers(
+            task, data.labels("train"), held_out, calibrate=train.calibrate, rule=train.operating_point
+        )
+        # The scores at a threshold are of other cases, or of another threshold.
+        return ValidationScores.of(
+            {
+                name: value
+                for name, value in (scores | fitted).items()
+                if is_threshold(name) or name not in fitted
+            }
+        )

@@ -34,6 +34,7 @@ FUNCTIONS = {
     "products": lambda x: jnp.einsum("ijc,kjc->cki", x, x[:2]) @ KERNEL.reshape(4, 9),
     "ranks": lambda x: jax.lax.top_k(jnp.round(abs(x[..., 0])), 4)[1] + x.argmax(1)[:, :1] + x.argmin(),
     "sorted": lambda x: jnp.sort(x, 1).cumsum(0),
+    "two_keys": lambda x: jnp.lexsort([places(x, 2), x > 0], 1).argsort(1),
     "rows": lambda x: x[:, places(x[:2, :, 0], 6)],
     "entries": lambda x: x[places(x[0], 4), :, places(x[1], 3)],
     "along_an_axis": lambda x: jnp.take_along_axis(x, places(x[:, :2], 6), 1),

@@ -237,9 +237,13 @@ class _Graph:
             case "top_k":
                 values = self.node("TopK", x, _integers(params["k"]), axis=params["axis"])
                 return [values, self.cast(f"{values}_places", "int32")]
-            case "sort" if len(inputs) == 1:
-                count = self.shape([made.shape[params["dimension"]]])
-                return self.node("TopK", x, count, axis=params["dimension"], largest=0)
+            case "sort":  # TopK is stable, so the keys can take turns, from the last to the first.
+                arrays, axis = list(inputs), params["dimension"]
+                for key in reversed(range(params["num_keys"])):
+                    values, count = self.cast(arrays[key], "float64"), self.shape([made.shape[axis]])
+                    places = self.node("TopK", values, count, axis=axis, largest=0) + "_places"
+                    arrays = [self.node("GatherElements", one, places, axis=axis) for one in arrays]
+                return arrays
             case "cumsum":
                 return self.node("CumSum", x, np.array(params["axis"]), reverse=int(params["reverse"]))
             case "dot_general":

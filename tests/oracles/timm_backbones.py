@@ -17,8 +17,9 @@ def outputs_of(name, model, image):
         return [last[:, 0], entering.permute(0, 2, 3, 1)]
     if name.startswith("dinov2"):
         return [model.forward_features(image)[:, 1:]]
-    if name == "vgg16":
-        maps = [model.features[:stop](image) for stop in (5, 10, 17, 24, 31)]
+    if name.startswith("vgg"):
+        pools = [place for place, layer in enumerate(model.features) if isinstance(layer, torch.nn.MaxPool2d)]
+        maps = [model.features[: place + 1](image) for place in pools]
     else:
         last, maps = model.forward_intermediates(image)
         maps[-1] = last.permute(0, 3, 1, 2) if name == "swin_t" else last

@@ -19,6 +19,11 @@ NETWORKS = {
     "dinov2_base": ("vit_base_patch14_dinov2", (28, 42)),
     "vit": ("vit_small_patch16_224", (224, 224)),
     "swin_t": ("swin_tiny_patch4_window7_224", (224, 224)),
+    # A small model for each further kind of layer.
+    **{
+        name: (name, (64, 96))
+        for name in ("resnet10t", "seresnext26d_32x4d", "vgg11_bn", "efficientnet_b2", "convnextv2_atto")
+    },
 }
 # The published weights that timm is also run with.
 DOWNLOADED = {

@@ -111,3 +111,27 @@ def test_positions_learned_at_another_size_are_resized():
     assert table[0] == -1
     centres = (np.arange(14) + 0.5) * 24 / 14 - 0.5
     np.testing.assert_allclose(table[1:].reshape(14, 14)[2:-2, 5], centres[2:-2], atol=0.05)
+
+
+def write_under(folder, tensors, *prefixes):
+    wrapped = {prefix + name: tensor for prefix in prefixes for name, tensor in tensors.items()}
+    wrapped["module.projector.0.weight"] = np.ones((4, 16), np.float32)
+    safetensors.numpy.save_file(wrapped, folder / "wrapped.safetensors")
+    return folder / "wrapped.safetensors"
+
+
+@pytest.mark.parametrize("prefix", ["module.resnet.", "_orig_mod.", "model.encoder.0.", "teacher/backbone."])
+def test_a_backbone_that_was_saved_inside_a_larger_model_loads_as_the_bare_one(tmp_path, prefix):
+    wrapped = write_under(tmp_path, write_weights(tmp_path), prefix)
+    np.testing.assert_equal(start(wrapped)[0], start(tmp_path / "model.safetensors")[0])
+
+
+def test_two_networks_that_fit_are_named(tmp_path):
+    with pytest.raises(UserError, match=r"under 'student\.', 'teacher\.'"):
+        start(write_under(tmp_path, write_weights(tmp_path), "teacher.", "student."))
+
+
+def test_a_deeper_network_under_a_prefix_is_refused(tmp_path):
+    tensors = write_weights(tmp_path, **{"layer4.1.conv1.weight": (16, 16, 3, 3)})
+    with pytest.raises(UserError, match=r"backbone: it has more layers: layer4\.1\.conv1\.weight\.$"):
+        start(write_under(tmp_path, tensors, "module.resnet."))

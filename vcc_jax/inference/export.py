@@ -223,6 +223,8 @@ def export(
     if gaze:
         predictor.require_use_for_gaze()
     method = predictor.method_for(gaze)
+    if method.model.always_frozen():
+        raise UserError("A timm: backbone runs in PyTorch, so it cannot be exported. Use a shipped backbone.")
     if is_onnx:  # ONNX Runtime has no convolution in bfloat16 or float64.
         method = dataclasses.replace(method, precision="float32")
     variables = method.cast(jax.device_get(predictor.variables))

@@ -1,5 +1,6 @@
 """What a method and the loader of weights ask of a backbone, whether it is shipped or a user's own."""
 
+import dataclasses
 import inspect
 from collections.abc import Sequence
 from typing import ClassVar
@@ -23,6 +24,8 @@ class Backbone(nn.Module):
     taps_finer_maps: ClassVar[bool] = False
     # What the sides of a whole image must be multiples of.
     side_multiple: ClassVar[int] = 1
+    # Whether every run freezes it, because it has no gradient.
+    is_always_frozen: ClassVar[bool] = False
 
     def __call__(self, image: Float[Array, "b h w 3"], context: Context) -> FeatureMaps:
         raise NotImplementedError
@@ -48,6 +51,12 @@ class Pyramid(Backbone):
 
     taps_finer_maps: ClassVar[bool] = True
     side_multiple: ClassVar[int] = 32
+
+    weights: str | None = dataclasses.field(default=None, kw_only=True)
+
+    @nn.nowrap
+    def default_weights(self) -> str | None:
+        return self.weights
 
 
 def _further_arguments(module: nn.Module, context: Context) -> dict[str, Context | bool]:

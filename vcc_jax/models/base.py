@@ -84,3 +84,9 @@ class Model(nn.Module):
     def pretrained_parts(self) -> PretrainedParts:
         """Which submodules `pretrained` fills."""
         return {}
+
+    @nn.nowrap
+    def always_frozen(self) -> tuple[str, ...]:
+        """The paths of the backbones that cannot train."""
+        parts = self.pretrained_parts().items()
+        return tuple(path for path, kind in parts if isinstance(kind, Backbone) and kind.is_always_frozen)

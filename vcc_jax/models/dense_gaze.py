@@ -87,9 +87,10 @@ class CellModel(Model):
         if type(whole) is not ResNet:
             return self.backbone
         stages = round(math.log2(self.stride)) - 1
-        return partial(
-            ShortResNet, whole.depths[:stages], whole.widths[:stages], whole.bottleneck, whole.weights
-        )
+        fields = {field.name: getattr(whole, field.name) for field in dataclasses.fields(whole)}
+        del fields["parent"], fields["name"]
+        fields |= {"depths": whole.depths[:stages], "widths": whole.widths[:stages]}
+        return partial(ShortResNet, **fields)
 
     @nn.nowrap
     def encode(self, batch: Batch, context: Context) -> Float[Array, "b rows columns c"]:

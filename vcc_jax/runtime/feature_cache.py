@@ -22,7 +22,7 @@ from vcc_jax.batches.examples import DeviceExamples, Example, Loader, blank_summ
 from vcc_jax.hashing import sha256
 from vcc_jax.layers.context import Context, is_below
 from vcc_jax.records.store import Row, RowKind, cached_rows
-from vcc_jax.runtime.compilation import traced_once
+from vcc_jax.runtime.compilation import compiler_options, traced_once
 from vcc_jax.runtime.dataflow import (
     downstream,
     output_digests,
@@ -75,7 +75,8 @@ class FrozenPart:
         self.weights: list[VariablePath] = [path for path, var in weights.items() if var in behind]
         self.digests: dict[str, str] = {name: digests[name] for name in kept}
         inputs = [pixels, *(weights[path] for path in self.weights)]
-        self._compute = jax.jit(part_of(traced, inputs, list(kept.values())))
+        options = compiler_options(jax.local_devices(), method.deterministic)
+        self._compute = jax.jit(part_of(traced, inputs, list(kept.values())), compiler_options=options)
 
     def _run(
         self,
@@ -205,9 +206,10 @@ def with_features(
 
     The model then ignores their pixels for those parts, so nothing may change the pixels afterwards.
     """
-    if not freeze:
+    frozen = tuple(sorted({*freeze, *method.model.always_frozen()}))
+    if not frozen:
         return examples
-    part = _frozen_part(method, tuple(freeze))
+    part = _frozen_part(method, frozen)
     if not part.shapes or (training and not part.holds_in_training):
         return examples
     return _WithFeatures(examples, [int(index) for index in indices], part, variables, method.wide_dtype)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from vcc_jax.configuration.schema import Config, StageConfig, TermConfig
 from vcc_jax.errors import UserError, choose
+from vcc_jax.models.registry import build_model
 from vcc_jax.training.optimizers import OptimizerHyperparams, wanted_numbers
 
 FINAL_RATE = 0.01  # Where cosine and linear schedules end, as a share of the rate.
@@ -105,6 +106,7 @@ class Schedule:
         everywhere = tuple(term for term in self.config.loss if term not in named)
         names = sorted(entries)
         all_shares = sum(entries[name].share for name in names)
+        always_frozen = build_model(self.config.model, None, 1).always_frozen()
         stages, start, shares_so_far = [], 0, 0.0
         for name in names:
             entry = entries[name]
@@ -112,7 +114,7 @@ class Schedule:
             stop = round(self.first_steps * shares_so_far / all_shares)
             if stop == start:
                 raise UserError(f"Stage {name} would have no steps. Raise train.steps or train.epochs.")
-            freeze = (*self.config.train.freeze, *entry.freeze)
+            freeze = (*self.config.train.freeze, *entry.freeze, *always_frozen)
             stages.append(Stage(name, start, stop, (*entry.terms, *everywhere), freeze, entry.model))
             start = stop
         return [*stages[:-1], dataclasses.replace(stages[-1], stop=self.steps)]

@@ -2,15 +2,19 @@
 
 import functools
 import logging
+import re
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from flax.traverse_util import flatten_dict
 
-from vcc_jax.errors import UserError, choose
+from vcc_jax.errors import UserError, choose, some
 from vcc_jax.hashing import file_digest
-from vcc_jax.layers.backbone import Backbone, Normalisation
+from vcc_jax.layers.backbone import Backbone, Normalisation, Tensors
+from vcc_jax.models.backbones.from_timm import TimmBackbone
 from vcc_jax.models.backbones.vig import ViGBackbone
 from vcc_jax.models.base import Model
 from vcc_jax.weights import transfer, vig_names
@@ -41,7 +45,7 @@ def check_architecture(file: Path, source: str) -> None:
     if str(card.get("architecture")).startswith("tf_"):
         raise UserError(
             f"{source} was trained with TensorFlow's padding, which these backbones do not have. "
-            "Choose timm weights whose name does not start with tf_."
+            "Choose timm weights whose name does not start with tf_, or use them frozen as model.backbone=timm:NAME."
         )
     if card.get("model_type") != "dinov2":
         return
@@ -130,10 +134,43 @@ def check_pretrained(parts: list[Part], normalisation: Normalisation) -> None:
     """Compares the run with what its weights were trained with, once for each file."""
     for _, kind, source, file in {part.file: part for part in parts}.values():
         if isinstance(kind, Backbone):
-            check_architecture(file, source)
+            if not isinstance(kind, TimmBackbone):
+                check_architecture(file, source)
             require_normalisation(source, stated_normalisation(file) or kind.normalisation(), normalisation)
         else:
             warn_of_other_normalisation("The published ViG", vig_names.NORMALISATION, normalisation)
+
+
+def _under(prefix: str, part: Part, tensors: Tensors) -> tuple[Naming, Tensors]:
+    """The tensors whose names start with `prefix`, without it, and how the part finds its own among them."""
+    own = {name.removeprefix(prefix): one for name, one in tensors.items() if name.startswith(prefix)}
+    if not isinstance(part.kind, Backbone):
+        return part.kind, own
+    own = part.kind.renamed(own)
+    return transfer.naming(own), own
+
+
+def _prefix_of(variables: dict[str, Any], part: Part, tensors: Tensors) -> str:
+    """What the names of the part's tensors start with, in a file of a larger model that held it as a field."""
+    paths = (key.partition("/")[2] for key in flatten_dict(variables, sep="/"))
+    wanted = [path.removeprefix(f"{part.target}/") for path in paths if path.startswith(f"{part.target}/")]
+
+    def count_found(prefix: str) -> int:
+        naming, own = _under(prefix, part, tensors)
+        return sum(found[0] in own for found in map(naming, wanted) if found)
+
+    sizes = Counter(name[: mark.end()] for name in tensors for mark in re.finditer(r"[./]", name))
+    counts = {prefix: count_found(prefix) for prefix, size in sizes.items() if 2 * size >= len(wanted)}
+    most = max(counts.values(), default=0)
+    if count_found("") >= most:
+        return ""
+    best = sorted(prefix for prefix, count in counts.items() if count == most)
+    if len(best) > 1:
+        raise UserError(
+            f"{part.source} holds several such networks, under {some(map(repr, best))}. Save one by itself."
+        )
+    log.info(f"Reading {part.target} from the tensors under {best[0]!r} in {part.source}.")
+    return best[0]
 
 
 def load_pretrained(
@@ -141,12 +178,10 @@ def load_pretrained(
 ) -> tuple[dict[str, Any], list[dict[str, str]]]:
     """The variables with the parts filled, and a record of what went where."""
     read, digest = functools.cache(read_tensors), functools.cache(file_digest)
-    for target, kind, source, file in parts:
-        if isinstance(kind, Backbone):
-            tensors = kind.renamed(dict(read(file)))
-            # Every tensor but the spare ones must be used: else a deeper network's file would fit too.
-            variables = fill(variables, target, transfer.naming(tensors), tensors, source, transfer.SPARE)
-        else:
-            variables = fill(variables, target, kind, read(file), source)
+    for part in parts:
+        prefix = _prefix_of(variables, part, read(part.file))
+        # Every tensor of a backbone but the spare ones must be used: else a deeper network's file would fit too.
+        spare = transfer.SPARE if isinstance(part.kind, Backbone) else None
+        variables = fill(variables, part.target, *_under(prefix, part, read(part.file)), part.source, spare)
     record = [{"target": part.target, "source": part.source, "sha256": digest(part.file)} for part in parts]
     return variables, record

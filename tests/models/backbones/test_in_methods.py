@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import sys
 
 import flax.linen as nn
 import jax
@@ -116,3 +117,24 @@ def test_each_new_run_says_once_what_is_resized_or_lowered(caplog):
         "The position table of the ViG is resized from 8 x 8 to 8 x 16.",
         "The number of neighbours k is lowered from 9 to 8 where a graph has only 8 to choose from.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("preset", "backbone", "weights"),
+    [
+        ("resnet18", "resnet34", "resnet34.a1_in1k"),
+        ("dense_gaze", "seresnext26d_32x4d", "seresnext26d_32x4d.bt_in1k"),
+        ("vit", "vit_tiny_patch16_224.augreg_in21k", "vit_tiny_patch16_224.augreg_in21k"),
+    ],
+)
+def test_a_timm_name_gives_the_shape_and_the_weights(preset, backbone, weights):
+    assert_serves(preset, backbone)
+    assert method_of(preset, backbone).model.pretrained_parts()["backbone"].default_weights() == weights
+
+
+def test_another_name_points_to_timm_and_timm_to_its_extra(monkeypatch):
+    with pytest.raises(UserError, match=r"works frozen, as model\.backbone=timm:NAME"):
+        traced(method_of("resnet18", "regnety_002"))
+    monkeypatch.setitem(sys.modules, "timm", None)
+    with pytest.raises(UserError, match=r'pip install "\.\[torch\]"'):
+        traced(method_of("resnet18", "timm:regnety_002"))

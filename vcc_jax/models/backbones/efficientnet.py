@@ -1,6 +1,4 @@
-"""EfficientNet-B0 (Tan and Le, ICML 2019). Layers carry timm's names."""
-
-from typing import NamedTuple
+"""EfficientNet (Tan and Le, ICML 2019). Layers carry timm's names."""
 
 import flax.linen as nn
 from jaxtyping import Array, Float
@@ -10,25 +8,8 @@ from vcc_jax.layers.basic import BatchNorm, Conv, Linear, checkpointed, he_norma
 from vcc_jax.layers.context import Context
 from vcc_jax.ops.elementwise import widen
 
-
-class Stage(NamedTuple):
-    expansion: int
-    size: int
-    stride: int
-    width: int
-    depth: int
-
-
-STAGES = (
-    Stage(1, 3, 1, 16, 1),
-    Stage(6, 3, 2, 24, 2),
-    Stage(6, 5, 2, 40, 2),
-    Stage(6, 3, 2, 80, 3),
-    Stage(6, 5, 1, 112, 3),
-    Stage(6, 5, 2, 192, 4),
-    Stage(6, 3, 1, 320, 1),
-)
-STEM_WIDTH, FINAL_WIDTH = 32, 1280
+# Each stage's expansion, kernel size and stride. The sizes B0 to B5 differ only in widths and depths.
+STAGES = ((1, 3, 1), (6, 3, 2), (6, 5, 2), (6, 3, 2), (6, 5, 1), (6, 5, 2), (6, 3, 1))
 
 
 class SqueezeExcite(nn.Module):
@@ -65,12 +46,17 @@ class Block(nn.Module):
 class EfficientNet(Pyramid):
     """Returns F1 to F5: the last map at each stride from 2 to 32."""
 
+    depths: tuple[int, ...] = (1, 2, 2, 3, 3, 4, 1)
+    widths: tuple[int, ...] = (16, 24, 40, 80, 112, 192, 320)
+    stem: int = 32
+
     @nn.compact
     def __call__(self, image: Float[Array, "b h w 3"], context: Context) -> FeatureMaps:
-        x = Conv(STEM_WIDTH, 3, 2, 1, False, he_normal, name="conv_stem")(image)
+        x = Conv(self.stem, 3, 2, 1, False, he_normal, name="conv_stem")(image)
         x = nn.silu(BatchNorm(name="bn1")(x, context))
         maps = []
-        for number, (expansion, size, stride, width, depth) in enumerate(STAGES):
+        for number, (expansion, size, stride) in enumerate(STAGES):
+            width, depth = self.widths[number], self.depths[number]
             if stride > 1:
                 x = context.tap(x)
                 maps.append(x)
@@ -78,9 +64,5 @@ class EfficientNet(Pyramid):
                 step = stride if index == 0 else 1
                 name = f"blocks_{number}_{index}"
                 x = checkpointed(Block, context)(expansion, size, step, width, name=name)(x, context)
-        x = Linear(FINAL_WIDTH, False, he_normal, name="conv_head")(x)
+        x = Linear(4 * self.widths[-1], False, he_normal, name="conv_head")(x)
         return [*maps, nn.silu(BatchNorm(name="bn2")(x, context))]
-
-    @nn.nowrap
-    def default_weights(self) -> str:
-        return "efficientnet_b0.ra_in1k"

@@ -1,13 +1,15 @@
 """From `model.backbone`, a shipped backbone's name or a user's module class, to a module."""
 
+import json
 from collections.abc import Callable
 from functools import partial
+from importlib import resources
 
 import flax.linen as nn
 
-from vcc_jax.errors import UserError, choose
+from vcc_jax.errors import UserError, suggest
 from vcc_jax.layers.backbone import Backbone
-from vcc_jax.models.backbones import swin, vig, vit
+from vcc_jax.models.backbones import from_timm, swin, vig, vit
 from vcc_jax.models.backbones.convnext import ConvNeXt
 from vcc_jax.models.backbones.densenet import DenseNet
 from vcc_jax.models.backbones.efficientnet import EfficientNet
@@ -17,17 +19,31 @@ from vcc_jax.models.backbones.vgg import VGG
 Maker = Callable[..., nn.Module]  # A module class, or a `functools.partial` of one.
 BackboneKind = str | Maker
 
+# The shapes of timm's models that these families compute exactly. tests/oracles/timm_shapes.py writes the file.
+_TIMM_SHAPES = json.loads(resources.files(__package__).joinpath("timm_shapes.json").read_bytes())
+_PYRAMIDS = {one.__name__: one for one in (ConvNeXt, DenseNet, EfficientNet, ResNet, VGG)}
+
+
+def _shaped_like_timms(name: str) -> Maker:
+    """The backbone for a name such as "resnet34", or "resnet34.tv_in1k" with the tag of its weights."""
+    architecture, _, tag = name.partition(".")
+    shape = {
+        key: tuple(one) if isinstance(one, list) else one for key, one in _TIMM_SHAPES[architecture].items()
+    }
+    family, default_tag = shape.pop("family"), shape.pop("tag")
+    weights = f"{architecture}.{tag or default_tag}"
+    if family == "ViT":
+        return partial(vit.VisionTransformer, vit.Size(**shape, weights=weights))
+    if family == "Swin":
+        return partial(swin.SwinTransformer, swin.Size(**shape), weights=weights)
+    return partial(_PYRAMIDS[family], **shape, weights=weights)
+
+
 BACKBONES: dict[str, Maker] = {
-    "resnet18": partial(ResNet, weights="resnet18.tv_in1k"),
-    "resnet50": partial(ResNet, depths=(3, 4, 6, 3), bottleneck=True, weights="resnet50.a1_in1k"),
-    "resnet101": partial(ResNet, depths=(3, 4, 23, 3), bottleneck=True, weights="resnet101.tv_in1k"),
+    **{name: _shaped_like_timms(name) for name in _TIMM_SHAPES},
     # One for the small presets, and one for trying a pipeline out.
     "resnet10": partial(ResNet, depths=(1, 1, 1, 1), widths=(16, 32, 64, 128)),
     "resnet_pico": partial(ResNet, depths=(0, 0, 0, 1), widths=(8, 8, 8, 16)),
-    "vgg16": VGG,
-    "efficientnet_b0": EfficientNet,
-    "densenet121": DenseNet,
-    "convnext_tiny": ConvNeXt,
     **{name: partial(vit.VisionTransformer, size) for name, size in vit.SIZES.items()},
     **{f"swin_{name}": partial(swin.SwinTransformer, size) for name, size in swin.SIZES.items()},
     **{f"vig_{name}": partial(vig.ViGBackbone, name) for name in vig.SIZES},
@@ -36,7 +52,16 @@ BACKBONES: dict[str, Maker] = {
 
 def _maker(kind: BackboneKind) -> Maker:
     if isinstance(kind, str):
-        return choose(BACKBONES, kind, "model.backbone")
+        if kind.startswith(from_timm.PREFIX):
+            return partial(from_timm.TimmBackbone, kind.removeprefix(from_timm.PREFIX))
+        if kind.partition(".")[0] in _TIMM_SHAPES:
+            return _shaped_like_timms(kind)
+        if kind not in BACKBONES:
+            raise UserError(
+                f"Unknown model.backbone {kind!r}. {suggest(kind, BACKBONES)} "
+                f"Any other timm model works frozen, as model.backbone={from_timm.PREFIX}NAME."
+            )
+        return BACKBONES[kind]
     made = kind.func if isinstance(kind, partial) else kind
     if not (isinstance(made, type) and issubclass(made, nn.Module)):
         raise UserError(
@@ -53,6 +78,4 @@ def build_backbone(kind: BackboneKind, name: str = "backbone") -> nn.Module:
 def weights_kind(kind: BackboneKind) -> Backbone:
     """The backbone outside any model. It says how its weights load, as `Model.pretrained_parts` needs."""
     module = _maker(kind)(parent=None)
-    return (
-        module if isinstance(module, Backbone) else Backbone(parent=None)
-    )  # A plain module has the defaults.
+    return module if isinstance(module, Backbone) else Backbone(parent=None)  # The defaults.

@@ -1,16 +1,21 @@
-"""ResNet (He et al., CVPR 2016). Layers carry timm's names."""
+"""ResNet (He et al., CVPR 2016), with its wide, grouped and squeeze-excite variants. Layers carry timm's names."""
 
 import flax.linen as nn
 from jaxtyping import Array, Float
 
 from vcc_jax.layers.backbone import FeatureMaps, Pyramid
-from vcc_jax.layers.basic import BatchNorm, Conv, checkpointed, he_normal, normed
+from vcc_jax.layers.basic import BatchNorm, Conv, Linear, checkpointed, he_normal, normed
 from vcc_jax.layers.context import Context
+from vcc_jax.ops.elementwise import widen
 from vcc_jax.ops.resampling import overlapping_max_pool
 
 
-def _conv(features: int, size: int, stride: int, name: str) -> Conv:
-    return Conv(features, size, stride, use_bias=False, kernel_init=he_normal, name=name)
+def _conv(features: int, size: int, stride: int, name: str, groups: int = 1) -> Conv:
+    return Conv(features, size, stride, groups, use_bias=False, kernel_init=he_normal, name=name)
+
+
+def _mean_pool(x: Float[Array, "b h w c"], stride: int) -> Float[Array, "b h/stride w/stride c"]:
+    return nn.avg_pool(x, (stride, stride), (stride, stride), "SAME", count_include_pad=False)
 
 
 class Block(nn.Module):
@@ -19,20 +24,30 @@ class Block(nn.Module):
     width: int
     stride: int
     bottleneck: bool
+    widening: int
+    groups: int
+    pools_shortcut: bool
+    excites: bool
 
     @nn.compact
     def __call__(self, x: Float[Array, "b h w c"], context: Context) -> Float[Array, "b h/stride w/stride d"]:
-        layers = [(self.width, 3, self.stride), (self.width, 3, 1)]
+        layers = [(self.width, 3, self.stride, 1), (self.width, 3, 1, 1)]
         if self.bottleneck:
-            layers = [(self.width, 1, 1), (self.width, 3, self.stride), (4 * self.width, 1, 1)]
+            inner = self.widening * self.width
+            layers = [(inner, 1, 1, 1), (inner, 3, self.stride, self.groups), (4 * self.width, 1, 1, 1)]
         y = x
-        for number, layer in enumerate(layers, 1):
-            conv, norm = _conv(*layer, f"conv{number}"), BatchNorm(name=f"bn{number}")
+        for number, (width, size, stride, groups) in enumerate(layers, 1):
+            conv, norm = _conv(width, size, stride, f"conv{number}", groups), BatchNorm(name=f"bn{number}")
             y = normed(conv, norm, nn.relu(y) if number > 1 else y, context)
+        if self.excites:
+            summary = nn.relu(Linear(width // 16, name="se_fc1")(widen(y).mean((1, 2), keepdims=True)))
+            y *= nn.sigmoid(Linear(width, name="se_fc2")(summary)).astype(y.dtype)
         if self.stride > 1 or y.shape != x.shape:
-            x = normed(
-                _conv(y.shape[-1], 1, self.stride, "downsample_0"), BatchNorm(name="downsample_1"), x, context
-            )
+            stride, first = self.stride, 0
+            if self.pools_shortcut:
+                x, stride, first = _mean_pool(x, stride), 1, 1
+            conv = _conv(width, 1, stride, f"downsample_{first}")
+            x = normed(conv, BatchNorm(name=f"downsample_{first + 1}"), x, context)
         return nn.relu(x + y)
 
 
@@ -42,25 +57,32 @@ class ResNet(Pyramid):
     depths: tuple[int, ...] = (2, 2, 2, 2)
     widths: tuple[int, ...] = (64, 128, 256, 512)
     bottleneck: bool = False
-    weights: str | None = None
+    stem: tuple[int, ...] = ()  # The widths of three 3x3 convolutions that replace the 7x7 one.
+    widening: int = 1  # Of a bottleneck's middle.
+    groups: int = 1
+    pools_shortcut: bool = False
+    excites: bool = False
 
     @nn.compact
     def __call__(self, image: Float[Array, "b h w 3"], context: Context) -> FeatureMaps:
-        x = nn.relu(normed(_conv(self.widths[0], 7, 2, "conv1"), BatchNorm(name="bn1"), image, context))
+        stem = [(self.widths[0], 7, 2, "conv1", "bn1")]
+        if self.stem:
+            names = ("conv1_0", "conv1_3", "conv1_6"), ("conv1_1", "conv1_4", "bn1")
+            stem = list(zip(self.stem, (3, 3, 3), (2, 1, 1), *names, strict=True))
+        x = image
+        for width, size, stride, conv, norm in stem:
+            x = nn.relu(normed(_conv(width, size, stride, conv), BatchNorm(name=norm), x, context))
+        variant = self.bottleneck, self.widening, self.groups, self.pools_shortcut, self.excites
         maps = [x]
         x = overlapping_max_pool(x)
         for stage, (depth, width) in enumerate(zip(self.depths, self.widths, strict=True), 1):
             stride = 1 if stage == 1 else 2
             if not depth:
-                x = nn.avg_pool(x, (stride, stride), (stride, stride), "SAME", count_include_pad=False)
+                x = _mean_pool(x, stride)
             for index in range(depth):
                 step = stride if index == 0 else 1
                 name = f"layer{stage}_{index}"
-                x = checkpointed(Block, context)(width, step, self.bottleneck, name=name)(x, context)
+                x = checkpointed(Block, context)(width, step, *variant, name=name)(x, context)
             x = context.tap(x) if stage < len(self.depths) else x  # The model marks its last map itself.
             maps.append(x)
         return maps
-
-    @nn.nowrap
-    def default_weights(self) -> str | None:
-        return self.weights

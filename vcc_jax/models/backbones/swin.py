@@ -132,4 +132,4 @@ class SwinTransformer(Pyramid):
 
     @nn.nowrap
     def default_weights(self) -> str | None:
-        return WEIGHTS.get(self.size)
+        return self.weights or WEIGHTS.get(self.size)

@@ -1,25 +1,28 @@
-"""VGG-16's convolutions (Simonyan and Zisserman, ICLR 2015)."""
+"""VGG's convolutions (Simonyan and Zisserman, ICLR 2015)."""
+
+from itertools import accumulate, pairwise
 
 import flax.linen as nn
 from jaxtyping import Array, Float
 
 from vcc_jax.layers.backbone import FeatureMaps, Pyramid, Tensors
-from vcc_jax.layers.basic import Conv, checkpointed, he_normal
+from vcc_jax.layers.basic import BatchNorm, Conv, checkpointed, he_normal
 from vcc_jax.layers.context import Context
 from vcc_jax.ops.resampling import pool, whole_cells
 
 
 class Group(nn.Module):
-    """3x3 convolutions closed by a max-pool. `first` is the first one's place in timm's list of layers."""
+    """3x3 convolutions closed by a max-pool. `places` are the convolutions' in timm's list of layers."""
 
     width: int
-    depth: int
-    first: int
+    places: range
+    has_norms: bool
 
     @nn.compact
-    def __call__(self, x: Float[Array, "b h w c"]) -> Float[Array, "b h/2 w/2 width"]:
-        for index in range(self.depth):
-            x = nn.relu(Conv(self.width, kernel_init=he_normal, name=f"features_{self.first + 2 * index}")(x))
+    def __call__(self, x: Float[Array, "b h w c"], context: Context) -> Float[Array, "b h/2 w/2 width"]:
+        for place in self.places:
+            x = Conv(self.width, kernel_init=he_normal, name=f"features_{place}")(x)
+            x = nn.relu(BatchNorm(name=f"features_{place + 1}")(x, context) if self.has_norms else x)
         return pool(whole_cells(x, 2), 2, "max")
 
 
@@ -28,24 +31,28 @@ class VGG(Pyramid):
 
     depths: tuple[int, ...] = (2, 2, 3, 3, 3)
     widths: tuple[int, ...] = (64, 128, 256, 512, 512)
+    has_norms: bool = False
 
     @nn.compact
     def __call__(self, image: Float[Array, "b h w 3"], context: Context) -> FeatureMaps:
-        x, maps, first = image, [], 0
-        for group, (depth, width) in enumerate(zip(self.depths, self.widths, strict=True)):
-            x = checkpointed(Group, context)(width, depth, first, name=f"group{group}")(x)
+        x, maps = image, []
+        for group, (places, width) in enumerate(zip(self.places(), self.widths, strict=True)):
+            x = checkpointed(Group, context)(width, places, self.has_norms, name=f"group{group}")(x, context)
             x = context.tap(x) if group < len(self.depths) - 1 else x  # The model marks its last map itself.
             maps.append(x)
-            first += 2 * depth + 1
         return maps
 
     @nn.nowrap
-    def default_weights(self) -> str:
-        return "vgg16.tv_in1k"
+    def places(self) -> list[range]:
+        """timm lists the layers without groups: each convolution with its norm and ReLU, then the pool."""
+        step = 3 if self.has_norms else 2
+        starts = accumulate((step * depth + 1 for depth in self.depths), initial=0)
+        return [range(start, stop - 1, step) for start, stop in pairwise(starts)]
 
     @nn.nowrap
     def renamed(self, tensors: Tensors) -> Tensors:
-        """timm lists the layers without groups: a convolution and a ReLU for each of ours, then the pool."""
-        groups = [group for group, depth in enumerate(self.depths) for _ in range(2 * depth + 1)]
+        groups = [
+            group for group, places in enumerate(self.places()) for _ in range(places.start, places.stop + 1)
+        ]
         prefixes = {f"features.{place}": f"group{group}." for place, group in enumerate(groups)}
         return {prefixes.get(name.rpartition(".")[0], "") + name: tensor for name, tensor in tensors.items()}

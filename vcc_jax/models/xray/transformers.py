@@ -8,6 +8,7 @@ from vcc_jax.errors import UserError, choose
 from vcc_jax.layers.basic import Linear
 from vcc_jax.layers.context import Context
 from vcc_jax.models.backbones import swin, vit
+from vcc_jax.models.backbones.registry import weights_kind
 from vcc_jax.models.base import Model, PretrainedParts
 from vcc_jax.models.xray.base import checked_image
 from vcc_jax.ops.elementwise import widen
@@ -30,12 +31,12 @@ class ViT(Model):
     def architecture(self) -> vit.Size:
         if self.backbone is None:
             return choose(_VIT_SIZES, self.size.lower(), "ViT size")
-        if self.backbone not in vit.SIZES:
+        if not isinstance(backbone := weights_kind(self.backbone), vit.VisionTransformer):
             raise UserError(
-                f"{type(self).__name__} reads a class token, so model.backbone must be one of "
-                f"{', '.join(vit.SIZES)}. The preset resnet18 classifies with any backbone."
+                f"{type(self).__name__} reads a class token, so model.backbone must be a shipped ViT, such as "
+                "dinov2_small or vit_base_patch16_224. The preset resnet18 classifies with any backbone."
             )
-        return vit.SIZES[self.backbone]
+        return backbone.size
 
     @nn.nowrap
     def encode(self, batch: Batch, context: Context) -> vit.Encoded:

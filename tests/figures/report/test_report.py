@@ -338,3 +338,13 @@ def test_the_pictures_of_mistakes_leave_names_to_the_browsers_fonts(tmp_path):
     vcc_jax.evaluate(run, data=data, terms=False, explain=0)
     page = vcc_jax.report(run, out=tmp_path / "r.html", mistakes=1).read_text()
     assert re.search("<figcaption><b>Image</b>\nlabel: (正常|結節)</figcaption>", page)
+
+
+def test_a_line_through_two_methods_of_a_sweep_names_both_and_the_notes_stay_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("vcc_jax.sweeps.plots.draw_plots", lambda *_: {})
+    methods = {"ours": "dcamil_small", "plain": vcc_jax.Variant("dcamil_small", {"loss.domain.weight": 0})}
+    study = vcc_jax.Study(methods, baseline="plain", notes=["Train / validation / test"])
+    sweep = Recorded().sweep(study, data=tmp_path / "data", out=tmp_path / "sweep", workers=0)
+    page = vcc_jax.report(sweep.path, out=tmp_path / "page.html").read_text()
+    assert "plain, ours" in svg_texts(tmp_path / "page_plots" / "auc_by_loss.domain.weight.svg")
+    assert "Train / validation / test" in page

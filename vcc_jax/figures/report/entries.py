@@ -61,12 +61,12 @@ class Entry:
 
 
 def _entries_of(sweep: SweepResults, prefix: str) -> list[Entry]:
-    """The runs that a sweep chose. Its tables are of the plain test evaluation, so they show no other."""
+    """The runs that a sweep chose, with the evaluations that its tables are of."""
     entries, scores = [], {trial["name"]: trial.get("test") for trial in sweep.trials}
     for method, paths in sweep.runs.items():
-        for run in map(Run, paths):
+        for run, scored in zip(map(Run, paths), sweep.evaluations[method], strict=True):
             name = f"{prefix}{method} ({run.path.name})" if len(paths) > 1 else prefix + method
-            found = evaluation_of_split(run, "test")
+            found = evaluation_of_split(run, "test") if scored == run.path else read_evaluation(scored)
             # Format 1 let an evaluation with overrides replace the sweep's, and did not say so.
             if found and found.format_version == 1 and metric_values_of(found) != scores[run.path.name]:
                 found = None
@@ -120,6 +120,8 @@ def read_sources(paths: Sequence[Path]) -> tuple[list[Entry], list[SweepResults]
     if len(entries) > MAX_RUNS:
         raise UserError(f"These are {len(entries):,} runs; the limit for one report is {MAX_RUNS}.")
     _refuse_other_labels(sources)
-    kinds = {sweep.path: EvalSpec() for sweep in sweeps if sweep.comparison}
+    kinds = {
+        sweep.path: EvalSpec() for sweep in sweeps if sweep.comparison and not sweep.comparison.get("label")
+    }
     kinds |= {entry.scored.folder: entry.scored.kind for entry in entries if entry.scored}
     return entries, sweeps, common_kind(kinds)

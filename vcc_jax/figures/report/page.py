@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -134,7 +135,7 @@ def _sweep_section(sweep: SweepResults, gallery: Gallery) -> dict[str, object]:
         "states": sweep.progress(),
         "tables": tables.conclusions(sweep),
         "trials": tables.trials(sweep),
-        "notes": [without_folders(note) for note in notes],
+        "notes": notes,
         "plots": found,
     }
 
@@ -202,15 +203,20 @@ def report(
             found = _mistakes(entry, mistakes, data, trust_code) if mistakes and entry.evaluation else None
             has_images |= bool(found and found["pictures"])
             sections.append(section | {"mistakes": found})
-    cases = {
-        frozenset(entry.predictions.extra.get("image_sha256", entry.predictions.ids)) for entry in scored
-    }
+    cases: dict[str, frozenset[str]] = defaultdict(
+        frozenset
+    )  # By method, since test folds share the cases out.
+    for entry in scored:
+        cases[entry.method] |= set(entry.predictions.extra.get("image_sha256", entry.predictions.ids))
+    # The seeds and folds of a sweep's method have one row, in the sweep's table.
+    runs_of = Counter(entry.method for entry in entries)
+    listed = [entry for entry in scored if runs_of[entry.method] == 1]
     names = [str(section["name"]) for section in sweep_sections or sections]
     page = _TEMPLATES.get_template("report.html").render(
         title=", ".join(names) if len(names) <= 3 else f"{len(names)} {'sweeps' if sweeps else 'runs'}",
-        overview=tables.overview(scored) if scored else None,
+        overview=tables.overview(listed) if listed else None,
         label=gallery.label,
-        cases_differ=len(cases) > 1,
+        cases_differ=len(set(cases.values())) > 1,
         has_images=has_images,
         sweeps=sweep_sections,
         plots=shared,

@@ -12,6 +12,7 @@ from vcc_jax.charts.plots import Curve, Curves, Dot, draw_against, metric_name, 
 from vcc_jax.charts.style import wrapped
 from vcc_jax.evaluation.display import answers_of, format_number
 from vcc_jax.figures.report.entries import Entry
+from vcc_jax.runs.predictions import Predictions
 from vcc_jax.scoring.findings import PRESENT, Finding
 from vcc_jax.scoring.metrics import Labels, Probabilities, Scores, Truth, calibration_bins
 from vcc_jax.tasks.multi_label import MultiLabel
@@ -59,9 +60,21 @@ def _by_method(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
     return groups
 
 
-def _findings(entry: Entry) -> list[Finding]:
+def _pools(entries: Sequence[Entry]) -> list[Predictions]:
+    """The predictions of a method's scored runs. One seed's test folds count together if they share no case."""
+    seeds = defaultdict(list)
+    for entry in (entry for entry in entries if entry.evaluation):
+        seeds[entry.experiment.seed, entry.experiment.fold].append(entry.predictions)
+    pools = []
+    for folds in seeds.values():
+        joined = Predictions.concatenate(folds)
+        pools += [joined] if len(set(joined.ids)) == len(joined) else folds
+    return pools
+
+
+def _findings(entry: Entry, cases: Predictions) -> list[Finding]:
     """The findings of a multi-label run. Other runs have none."""
-    cases, task = entry.predictions, entry.run.record.task
+    task = entry.run.record.task
     return (
         task.findings(cases.labels, cases.probabilities, cases.log_odds)
         if isinstance(task, MultiLabel)
@@ -69,14 +82,13 @@ def _findings(entry: Entry) -> list[Finding]:
     )
 
 
-def _class_rocs(entry: Entry) -> dict[str, Curve]:
-    if entry.evaluation is None:
-        return {}
-    cases, positive = entry.predictions, entry.evaluation["positive_class"]
-    ranked = {one.name: (one.labels == PRESENT, one.log_odds[:, PRESENT]) for one in _findings(entry)} or {
+def _class_rocs(entry: Entry, cases: Predictions) -> dict[str, Curve]:
+    """The ROC of each finding or class, on cases of the entry's method."""
+    findings, positive = _findings(entry, cases), entry.run.record.positive
+    ranked = {one.name: (one.labels == PRESENT, one.log_odds[:, PRESENT]) for one in findings} or {
         name: (cases.labels == index, cases.scores[:, index])
-        for index, name in enumerate(entry.evaluation["classes"])
-        if positive in (None, name)
+        for index, name in enumerate(cases.classes)
+        if positive in (None, index)
     }
     return {
         name: roc_curve(truth, scores)
@@ -105,29 +117,28 @@ def _roc_figure(curves: Curves) -> Figure | None:
 
 
 def roc(entries: Sequence[Entry]) -> Figure | None:
-    return _roc_figure(
-        {
-            method: [mean_roc(list(curves.values())) for curves in map(_class_rocs, own) if curves]
-            for method, own in _by_method(entries).items()
-        }
-    )
+    """A curve for each method, whose area is the method's mean AUC."""
+    curves = {}
+    for method, own in _by_method(entries).items():
+        by_class = [_class_rocs(own[0], cases) for cases in _pools(own)]
+        of_pools = [mean_roc(list(found.values())) for found in by_class if found]
+        curves[method] = [mean_roc(of_pools)] if of_pools else []
+    return _roc_figure(curves)
 
 
 def class_roc(entry: Entry) -> Figure | None:
-    curves = _class_rocs(entry)
+    curves = _class_rocs(entry, entry.predictions) if entry.evaluation else {}
     if not 1 < len(curves) <= MAX_CLASSES:
         return None
     return _roc_figure({name: [one] for name, one in curves.items()})
 
 
-def _calibration_bins(entry: Entry) -> list[list[float]]:
-    """A run's calibration curve. The known labels of all findings count together."""
-    if findings := _findings(entry):
+def _calibration_bins(entry: Entry, cases: Predictions) -> list[list[float]]:
+    """The calibration curve on cases of the entry's method. The known labels of all findings count together."""
+    if findings := _findings(entry, cases):
         labels = np.concatenate([one.labels for one in findings])
         return calibration_curve(labels, np.concatenate([one.probabilities for one in findings]), PRESENT)
-    return calibration_curve(
-        entry.predictions.labels, entry.predictions.probabilities, entry.run.record.positive
-    )
+    return calibration_curve(cases.labels, cases.probabilities, entry.run.record.positive)
 
 
 def calibration(entries: Sequence[Entry]) -> Figure | None:
@@ -137,8 +148,8 @@ def calibration(entries: Sequence[Entry]) -> Figure | None:
     curves: dict[str, list[Curve]] = {}
     for place, (method, own) in enumerate(_by_method(entries).items()):
         curves[method] = []
-        for entry in (entry for entry in own if entry.evaluation):
-            stated, observed, counts = _calibration_bins(entry)
+        if pools := _pools(own):
+            stated, observed, counts = _calibration_bins(own[0], Predictions.concatenate(pools))
             curves[method].append((stated, observed))
             areas = 3 + 120 * np.divide(counts, sum(counts))
             axes.scatter(stated, observed, areas, charts.colour(place), linewidths=0, clip_on=False)
@@ -197,7 +208,8 @@ def _series(entries: Sequence[Entry], key: str) -> list[list[Entry]]:
     groups = defaultdict(list)
     for entry in entries:
         rest = dict(entry.experiment.settings)
-        if type(rest.pop(key, None)) in (int, float):
+        # Test folds differ in their training cases too.
+        if type(rest.pop(key, None)) in (int, float) and entry.experiment.test_fold is None:
             inputs = entry.experiment.inputs
             same = repr(sorted(rest.items())), inputs["code"], inputs["weights"]
             groups[same, tuple(entry.predictions.ids)].append(entry)
@@ -217,7 +229,8 @@ def of_runs(entries: Sequence[Entry], metric: str) -> Iterator[tuple[str, Figure
         series = _series(list(scored), key) if is_varied else []
         dots = {}
         for number, own in enumerate(series, 1):
-            name = own[0].run.record.config["name"]
+            own.sort(key=lambda entry: entry.experiment.settings[key])
+            name = ", ".join(dict.fromkeys(entry.run.record.config["name"] for entry in own))
             label = f"{name} #{number}" if len(series) > 1 else name
             dots[label] = [Dot(entry.experiment.settings[key], scored[entry]) for entry in own]
         if dots:

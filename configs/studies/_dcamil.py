@@ -101,4 +101,9 @@ def bags(window: int) -> Study:
     methods = {"10 patches": _whole(window, {})}
     methods |= {f"{size} patches": _variant(window, {"input.patches": size}, {}) for size in (20, 30, 40, 50)}
     methods["tiles without gaze"] = _variant(window, {"input.selection": "grid"}, {})
+    for name in ("DSMIL", "CLAM"):
+        for size in (10, 20, 30, 40, 50):
+            methods[f"{name}, {size} patches"] = _variant(
+                window, {"input.patches": size}, {}, RIVALS[name][0]
+            )
     return Study(methods, seeds=SEEDS, baseline="10 patches")

@@ -1,4 +1,4 @@
-"""DCAMIL with 10 to 50 patches a bag, and with tiles instead of gaze, for DR."""
+"""DCAMIL, DSMIL and CLAM with 10 to 50 patches a bag, and DCAMIL with tiles instead of gaze, for DR."""
 
 from _dcamil import bags
 

@@ -42,6 +42,7 @@ def altered(image):
         change(image) for change in (ImageOps.mirror, ImageOps.flip, ImageOps.invert, ImageOps.equalize)
     ]
     trimmed = [cropped(image, *sides) for sides in [(2, 2, 2, 2), (5, 5, 5, 5), (5, 5, 0, 0), (0, 0, 0, 5)]]
+    augmented.append(image.transpose(Image.Transpose.ROTATE_90))
     return [*resaved, *augmented, *trimmed, ImageOps.mirror(ImageOps.invert(trimmed[0]))]
 
 
@@ -93,6 +94,7 @@ def test_stored_signatures_stay_valid():
         "6afc627c686f4f07003c3d2cf886c4cd01c127b132404682c66da47adb59e9b68308c6b24d6c0319bbed9580f946d062"
         "6afc627c686f4f07001c2d2c789404dc13c127b1200046d2c66db53adb7879862b00c600631b9718588f946d06237027"
         "ebfc64fc484e5f07001c196cf89418b633032500c808c4da874deb3e9a707008c80475d0631bb8ba8691c02706eff726"
+        "73c651c10c1159c4081e7f2c05f6bcc009cd90802963b65a850998ca898cecd452e7331e4391c698ce61baf278238ee9"
     )
     assert find_copies([sign(drawn(0))], [stored]) == [0]
 

@@ -12,6 +12,7 @@ from support.seen import drawn_rows, folder_of, rows_of, train_on
 import vcc_jax
 from vcc_jax.errors import UserError
 from vcc_jax.records.dataset import open_dataset
+from vcc_jax.tasks.single_label import SingleLabel
 
 
 class Study:
@@ -63,7 +64,7 @@ def trimmed(image):
 
 
 def turned(image):
-    return image.transpose(Image.Transpose.ROTATE_90)
+    return image.rotate(30)
 
 
 @pytest.mark.parametrize("alter", [trimmed, ImageOps.mirror, ImageOps.equalize])
@@ -162,6 +163,53 @@ def test_a_run_inherits_what_its_ancestors_saw(study, tmp_path):
     assert scored(grandchild, folder_of(tmp_path / "d", renamed(study.rows), "jpg")) == ids(
         renamed(study.test)
     )
+
+
+def validated(run, data, **overrides):
+    """The run's validation cases, which must be as many as the launch really validated on."""
+    sizes = []
+    with pytest.MonkeyPatch.context() as patch:
+        score = SingleLabel.validate
+        patch.setattr(
+            SingleLabel,
+            "validate",
+            lambda task, labels, *rest: sizes.append(len(labels)) or score(task, labels, *rest),
+        )
+        train_on(data, run, **overrides)
+    found = scored(run, data, split="validation")
+    assert sizes[-1] == len(found)
+    return found
+
+
+def test_validation_leaves_out_what_the_pretrained_run_trained_on(study, tmp_path):
+    trained = {case.id for case in study.cases if case.split == "train"}
+    rows = [
+        row | {"split": "validation" if number < 16 else "train"} for number, row in enumerate(study.rows)
+    ]
+    data = folder_of(tmp_path / "d", renamed(rows), "jpg")
+    expected = ids(renamed([row for row in rows[:16] if row["id"] not in trained]))
+    parent = shutil.copytree(study.run, tmp_path / "parent")
+    assert 0 < len(expected) < 16
+    assert validated(tmp_path / "child", data, pretrained=str(parent)) == expected
+    shutil.rmtree(parent)
+    assert validated(tmp_path / "child", data, pretrained=str(parent), **{"train.steps": 8}) == expected
+
+
+def test_a_validation_split_that_the_pretrained_run_trained_on_is_refused(study, tmp_path):
+    split_of = {case.id: "validation" if case.split == "train" else "train" for case in study.cases}
+    data = folder_of(tmp_path / "d", [row | {"split": split_of[row["id"]]} for row in study.rows])
+    with pytest.raises(UserError, match="No validation case"):
+        train_on(data, tmp_path / "child", pretrained=str(study.run))
+
+
+def test_ids_shared_with_the_pretrained_run_are_refused_until_the_user_vouches(study, tmp_path):
+    data = folder_of(tmp_path / "d", study.strangers)
+    with pytest.raises(UserError, match=r"data\.unrelated=true"):
+        train_on(data, tmp_path / "child", pretrained=str(study.run))
+    child = train_on(data, tmp_path / "child", pretrained=str(study.run), **{"data.unrelated": True})
+    assert scored(child, data) == {case.id for case in open_dataset(data).cases if case.split == "test"}
+    with pytest.raises(UserError, match="--unrelated"):  # The key vouches for no other data.
+        scored(child, folder_of(tmp_path / "turned", study.rows, alter=turned))
 
 
 def test_a_run_from_a_run_with_unknown_cases_is_refused(study, tmp_path):

@@ -144,6 +144,11 @@ class DataConfig:
     test_fold: Annotated[int | None, whole(0, MAX_FOLDS - 1).or_none()] = field(
         default=None, metadata=_REPEAT
     )
+    find_copies: Flag = field(
+        default=True, metadata=_NOT_TUNABLE
+    )  # If false, only identical images are copies.
+    # Whether ids shared with the data of the run that `pretrained` names are of other cases and patients.
+    unrelated: Flag = field(default=False, metadata=_NOT_TUNABLE)
     extra_cases: Flag = False  # SIIM-ACR: also train on images outside the published split.
     readers: Labels = field(default=(), metadata={"written": None})  # Whose gaze; empty pools everyone's.
     gaze_units: Annotated[str, one_of("auto", "fractions", "pixels")] = "auto"

@@ -24,7 +24,7 @@ _HARD_EDGE = 5  # A slope so many times the image's usual steep one counts half.
 _VIEWS = ((1, 1), (0.955, 1), (1, 0.955), (0.955, 0.955), (0.91, 0.91))
 
 BITS = int(_IS_DETAIL.sum())  # Of one view.
-DIGITS = len(_VIEWS) * BITS // 4
+DIGITS = (len(_VIEWS) + 1) * BITS // 4
 # By the length of a signature: the bits of each view, and how many of them may differ between copies.
 # The shorter kind is that of format 2.
 _LIMITS = {DIGITS: (BITS, 80), 128: (512, 100)}
@@ -49,6 +49,7 @@ def signature_of(levels: Levels) -> str:
     if texture is None:
         return ""
     strengths = _strengths(texture)
+    strengths = np.stack([*strengths, strengths[0].T])  # One more view shows the image after a quarter turn.
     usual = scipy.ndimage.gaussian_filter(strengths, 1, mode="mirror", axes=(1, 2))
     return np.packbits((strengths > usual)[:, _IS_DETAIL]).tobytes().hex()
 

@@ -53,6 +53,9 @@ class RunOnData:
         used = {case.id for case in cases}
         # A case that the folder's own checks leave out may still tie a test case to one that the run has seen.
         left_out = [case for case in self.dataset.catalogue.listed if case.id not in used]
+        # `data.unrelated` vouches only for the data that the run was trained with.
+        if self.predictor.settings.data.unrelated and self.seen.sources:
+            unrelated |= self.seen.sources[0].images(*SPLITS).issuperset(case.pixels for case in cases)
         recognition = recognise(self.seen, cases + left_out, unrelated)
         if refuse_doubts and not unrelated:
             run, data = self.predictor.run, self.dataset.path

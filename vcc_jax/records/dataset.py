@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -114,6 +114,14 @@ class Dataset:
         marked = copy.copy(self)
         marked.cases = with_markers(self.cases, self.task, self.settings, roles)
         return marked
+
+    def without(self, indices: Iterable[int]) -> "Dataset":
+        """The data set with these cases in no split. They keep their places, and the fingerprint stays."""
+        rest = copy.copy(self)
+        rest.cases = list(self.cases)
+        for index in indices:
+            rest.cases[index] = dataclasses.replace(self.cases[index], split="")
+        return rest
 
     def indices(self, split: str) -> Int[np.ndarray, " n"]:
         """The positions of a split's cases: train, validation, test or all."""

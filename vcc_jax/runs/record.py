@@ -99,6 +99,7 @@ class RunRecord:
     extensions: tuple[Extension, ...] = ()
     checkpointed: bool = False  # Whether checkpoints/latest has ever been written.
     pruned: bool = False
+    first_format: int = FORMAT_VERSION  # The format that the run began in, which decided its splits.
     format_version: int = FORMAT_VERSION  # The format of the file that it was read from.
 
     @functools.cached_property
@@ -124,6 +125,7 @@ class RunRecord:
             typed: Stored = {
                 "config": stored_form(stored["config"]),
                 "classes": tuple(stored["classes"]),
+                "first_format": stored.get("first_format", stored["format_version"]),
                 "pretrained": tuple(map(Weights.from_stored, stored["pretrained"])),
                 "extensions": tuple(Extension(**entry) for entry in stored["extensions"]),
             }

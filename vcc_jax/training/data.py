@@ -1,6 +1,5 @@
 """`TrainData`: a config together with its data, and the order in which training draws the cases."""
 
-import copy
 import dataclasses
 import functools
 import inspect
@@ -127,11 +126,7 @@ def training_subset(dataset: Dataset, size: int | None, seed: int) -> Dataset:
         log.warning(
             f"Warning: train.cases={size} leaves no case of {some(task.classes[one] for one in lost)}."
         )
-    subset = copy.copy(dataset)
-    subset.cases = list(dataset.cases)
-    for index in train[order[size:]]:
-        subset.cases[index] = dataclasses.replace(dataset.cases[index], split="")
-    return subset
+    return dataset.without(train[order[size:]])
 
 
 def settings_without(config: Config, roles: Role) -> Hashable:

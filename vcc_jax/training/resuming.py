@@ -12,21 +12,24 @@ import jax
 
 from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.cases.case import Case
+from vcc_jax.cases.catalogue import with_format_2_splits
 from vcc_jax.configuration.schema import Config, Role, keys_with
 from vcc_jax.errors import UserError
 from vcc_jax.hashing import sha256, value_digest
 from vcc_jax.ops.platform import uses_cpu_kernels
+from vcc_jax.records.dataset import Dataset
 from vcc_jax.records.ood import describe_appearance
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.code import code_changes, code_of, keep_code
 from vcc_jax.runs.evaluations import tidy_evaluations
-from vcc_jax.runs.leakage import record_seen
+from vcc_jax.runs.formats import FORMAT_VERSION
+from vcc_jax.runs.leakage import recognise, record_seen, seen_at_launch
 from vcc_jax.runs.record import Extension, RunRecord, Weights, changed_settings
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import erase_paths
 from vcc_jax.runtime.run_files import describe, write_summary
 from vcc_jax.tables import column_key
-from vcc_jax.training.data import TrainData
+from vcc_jax.training.data import TrainData, prepare
 from vcc_jax.training.preflight import check_stages
 from vcc_jax.training.schedule import Schedule
 
@@ -162,6 +165,42 @@ def changes(run: Run, config: Config) -> list[str]:
     return settings + code_changes(run, config)
 
 
+def with_first_splits(run: Run, data: TrainData) -> TrainData:
+    """The data with the splits that a started run began with, if format 2 drew them differently."""
+    began, dataset = (run.record.data or {}).get("splits"), data.dataset
+    if run.record.first_format != 2 or began == dataset.fingerprint["splits"]:
+        return data
+    older = Dataset(with_format_2_splits(dataset.catalogue, dataset.settings), dataset.origin)
+    if began != older.fingerprint["splits"]:
+        return data
+    log.warning(
+        f"Warning: {run} keeps the splits that an earlier version drew, which may part copies of an image."
+    )
+    return prepare(data.config, older)
+
+
+def with_unseen_validation(run: Run, parent: Run | None, data: TrainData) -> TrainData:
+    """The data without the validation cases that the pretrained run, or an ancestor of it, trained on."""
+    if parent is None and not (run.has_started() and any(part.step for part in run.record.pretrained)):
+        return data
+    dataset, seen = data.dataset, seen_at_launch(run, parent)
+    found = recognise(seen, dataset.cases, dataset.settings.unrelated, ["validation", "test"])
+    if parent is not None:
+        found.refuse_doubts(parent, dataset.path, "add data.unrelated=true")
+    roles = dict(zip(dataset.cases, found.splits, strict=True))
+    validation = dataset.indices("validation")
+    if not (trained := [index for index in validation if roles[dataset.cases[index]] == "train"]):
+        return data
+    cause = f"{parent or 'the pretrained run'} trained on them or their patients"
+    if len(trained) == len(validation):
+        raise UserError(
+            f"No validation case of {dataset.path} can be used, because {cause}. Validate on other cases or, "
+            "if this is that run's data, use its data.split_seed and folds."
+        )
+    log.info(f"{len(trained):,} of {len(validation):,} validation cases are left out, because {cause}.")
+    return dataclasses.replace(data, dataset=dataset.without(trained), subset=data.subset.without(trained))
+
+
 def bring_up_to_date(run: Run, cases: Sequence[Case], parent: Run | None = None) -> None:
     """Rewrites a started run's files in today's format, which drops format 1's patient ids and paths."""
     tidy_evaluations(run)
@@ -199,6 +238,7 @@ def write_launch(
         steps=point.schedule.steps,
         extensions=point.extensions,
         checkpointed=point.saved_step > 0,
+        first_format=run.record.first_format if started else FORMAT_VERSION,
     )
     if started:
         bring_up_to_date(run, dataset.cases, parent)

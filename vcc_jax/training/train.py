@@ -107,6 +107,9 @@ def open_run(
     parent = weights if isinstance(weights, Run) else None
 
     data = inputs.checked_data(config)
+    if started:
+        data = resuming.with_first_splits(run, data)
+    data = resuming.with_unseen_validation(run, parent, data)
     hosts.require_agreement(
         {
             "the saved step": saved.step,

@@ -6,7 +6,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from vcc_jax.errors import UserError
 from vcc_jax.runs.predictions import Predictions, read_predictions, write_predictions
 from vcc_jax.scoring.metrics import from_log_probabilities
-from vcc_jax.scoring.scores import score_predictions, validation_scores
+from vcc_jax.scoring.scores import score_predictions
 from vcc_jax.tasks.answers import fit_answers
 from vcc_jax.tasks.single_label import SingleLabel
 
@@ -36,7 +36,7 @@ def predictions_of(labels, logs):
 @pytest.mark.parametrize("offset", [0, 25, 60, 900, -900])
 def test_order_survives_validation_the_file_and_scoring(offset, tmp_path):
     labels, gaps, logs = confident(offset)
-    validation = validation_scores(labels, logs, 1)
+    validation = SingleLabel(CLASSES, 1).validate(labels, logs.astype(float))
     assert validation["auc"] == pytest.approx(roc_auc_score(labels, gaps))
 
     write_predictions(tmp_path / "p.csv", predictions_of(labels, logs))
@@ -75,7 +75,9 @@ def test_each_class_is_set_against_the_rest(scale):
 
 
 def test_a_probability_of_zero_gives_finite_scores():
-    scores = validation_scores(np.array([0, 1, 1]), [[0, -np.inf], [-np.inf, 0], [0, -np.inf]], 1)
+    scores = SingleLabel(CLASSES, 1).validate(
+        np.array([0, 1, 1]), np.array([[0, -np.inf], [-np.inf, 0], [0, -np.inf]])
+    )
     assert scores["auc"] == 0.75 and np.isfinite(list(scores.values())).all()
 
 

@@ -60,7 +60,7 @@ def changes_of_loss(model, cases, repeats):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_small_split_does_no_harm(name):
-    for cases in (6, 20):
+    for cases in (10, 20):
         assert np.mean(changes_of_loss(MODELS[name], cases, repeats=40)) < 0.01
 
 
@@ -113,9 +113,10 @@ def test_calibration_changes_neither_the_ranking_nor_an_answer(scale, positive):
 
 def test_a_certain_mistake_and_a_single_class_give_finite_calibrations():
     logs = np.array([[0, -np.inf], [-np.inf, 0], [0, -np.inf]])
-    fitted = fit_answers(TWO, np.array([0, 1, 1]), logs, calibrate=True, rule="youden")
+    logs = np.tile(logs, (4, 1))
+    fitted = fit_answers(TWO, np.tile([0, 1, 1], 4), logs, calibrate=True, rule="youden")
     assert np.isfinite(list(fitted.values())).all() and fitted["calibration_scale/ill"] > 0
-    assert Calibration.fit(TWO, np.array([1, 1, 1]), logs)(logs) is logs
+    assert Calibration.fit(TWO, np.ones(12, int), logs)(logs) is logs
 
 
 @pytest.mark.parametrize("task", [TWO, FINDINGS])

@@ -8,15 +8,8 @@ import numpy as np
 import scipy
 
 from vcc_jax.errors import UserError, some
-from vcc_jax.inference.prediction import (
-    Failure,
-    GivenGaze,
-    Image,
-    Prediction,
-    Predicts,
-    expand_images,
-    output_names,
-)
+from vcc_jax.inference import prediction
+from vcc_jax.inference.prediction import Failure, GivenGaze, Image, Prediction, Predicts
 from vcc_jax.runtime.compilation import reusing_traces
 from vcc_jax.scoring.metrics import Probabilities
 from vcc_jax.tasks.answers import OperatingPoint
@@ -63,7 +56,7 @@ class Ensemble(Predicts):
         outputs: str | Sequence[str] = (),
     ) -> Generator[Prediction | Failure, None, None]:
         """As a run's, but each of the named `outputs` is a list, with an entry for each member."""
-        found, names = expand_images(images), output_names(outputs)
+        found, names = prediction.expand_images(images), prediction.output_names(outputs)
         streams = []
         for member in self.members:
             # A member warns of gaze that it cannot use, which is wrong if another uses it.

@@ -45,10 +45,6 @@ def expand_images(images: Image | Sequence[Image]) -> list[Path | np.ndarray]:
     return found
 
 
-def image_names(images: Sequence[Path | np.ndarray]) -> list[str]:
-    return [str(image) if isinstance(image, Path) else f"array {place}" for place, image in enumerate(images)]
-
-
 def gaze_of_each(
     images: Sequence[Path | np.ndarray], gaze: GivenGaze, data: DataConfig
 ) -> Sequence[Gaze | None]:

@@ -5,7 +5,7 @@ import functools
 import logging
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias, TypeVar, cast, overload
+from typing import TypeAlias, TypedDict, TypeVar, Unpack, cast, overload
 
 import jax
 import jax.numpy as jnp
@@ -23,19 +23,9 @@ from vcc_jax.errors import UserError, suggest
 from vcc_jax.files import local_path
 from vcc_jax.gaze.heatmaps import Gaze, usable_gaze
 from vcc_jax.imaging.reading import with_bit_depth
+from vcc_jax.inference import prediction
 from vcc_jax.inference.ensemble import Ensemble
-from vcc_jax.inference.prediction import (
-    Failure,
-    GivenGaze,
-    Image,
-    Loaded,
-    Prediction,
-    Predicts,
-    expand_images,
-    gaze_of_each,
-    image_names,
-    output_names,
-)
+from vcc_jax.inference.prediction import Failure, GivenGaze, Image, Loaded, Prediction, Predicts
 from vcc_jax.layers.context import Context
 from vcc_jax.models.base import Model
 from vcc_jax.ops.elementwise import widen
@@ -52,9 +42,11 @@ from vcc_jax.tasks.answers import MOST_PROBABLE, Calibration, OperatingPoint
 
 log = logging.getLogger(__name__)
 
+Overrides: TypeAlias = Mapping[str, object]
+
 
 def stored_config(
-    run: Run, overrides: Mapping[str, object], network: type[Model] | None, trust_code: bool
+    run: Run, overrides: Overrides, network: type[Model] | None, trust_code: bool
 ) -> ConfigDict:
     """The run's config with the overrides, and with the user's own classes, which the record only names."""
     config = to_nested(run.record.config)
@@ -119,7 +111,7 @@ class Predictor(Predicts):
         self,
         run: Run,
         config: ConfigDict,
-        overrides: Mapping[str, object],
+        overrides: Overrides,
         checkpoint: str,
         devices: int | None,
         trust_code: bool = False,
@@ -212,12 +204,12 @@ class Predictor(Predicts):
         *,
         outputs: str | Sequence[str] = (),
     ) -> Generator[Prediction | Failure, None, None]:
-        if asked := output_names(outputs):
+        if asked := prediction.output_names(outputs):
             check_output_names(self.method_for(gaze is not None), self.variables, self.summary, asked)
         settings = self.settings
-        found = expand_images(images)
-        names = image_names(found)
-        gazes = gaze_of_each(found, gaze, settings.data)
+        found = prediction.expand_images(images)
+        names = [str(one) if isinstance(one, Path) else f"array {place}" for place, one in enumerate(found)]
+        gazes = prediction.gaze_of_each(found, gaze, settings.data)
         if all(usable_gaze(given) is None for given in gazes):
             self.method.require_gaze(names)
         if gaze is not None and not self.uses_gaze:
@@ -274,37 +266,27 @@ class Predictor(Predicts):
         )
 
 
-AnyRun = TypeVar("AnyRun", bound=str | Path | Run | Predictor)
+OneRun: TypeAlias = str | Path | Run | Predictor
+AnyRun = TypeVar("AnyRun", bound=OneRun)
 RunList: TypeAlias = list[AnyRun] | tuple[AnyRun, ...]  # Not any sequence, as a text is one too.
 
 
-@overload
-def load(
-    run: str | Path | Run | Predictor,
-    overrides: Mapping[str, object] | None = None,
-    *,
-    checkpoint: str = "best",
-    devices: int | None = None,
-    network: type[Model] | None = None,
-    trust_code: bool = False,
-) -> Predictor: ...
+class _Options(TypedDict, total=False):
+    checkpoint: str
+    devices: int | None
+    network: type[Model] | None
+    trust_code: bool
 
 
 @overload
+def load(run: OneRun, overrides: Overrides | None = None, **options: Unpack[_Options]) -> Predictor: ...
+@overload
 def load(
-    run: RunList[AnyRun],
-    overrides: Mapping[str, object] | None = None,
-    *,
-    checkpoint: str = "best",
-    devices: int | None = None,
-    network: type[Model] | None = None,
-    trust_code: bool = False,
+    run: RunList[AnyRun], overrides: Overrides | None = None, **options: Unpack[_Options]
 ) -> Ensemble: ...
-
-
 def load(
-    run: str | Path | Run | Predictor | RunList[AnyRun],
-    overrides: Mapping[str, object] | None = None,
+    run: OneRun | RunList[AnyRun],
+    overrides: Overrides | None = None,
     *,
     checkpoint: str = "best",
     devices: int | None = None,
@@ -317,7 +299,7 @@ def load(
     run, which needs `trust_code` unless this user trained it. A list may hold runs that are loaded already.
     """
 
-    def load_one(given: str | Path | Run | Predictor) -> Predictor:
+    def load_one(given: OneRun) -> Predictor:
         if isinstance(given, Predictor):
             if overrides:
                 raise UserError("A loaded run takes no further overrides. Give them to vcc_jax.load.")

@@ -12,7 +12,8 @@ import scipy
 from jaxtyping import Float
 
 from vcc_jax.errors import UserError
-from vcc_jax.scoring.metrics import Decisions, Labels, LogOdds, Probabilities, Truth, unweighted
+from vcc_jax.scoring.findings import PRESENT
+from vcc_jax.scoring.metrics import Decisions, Labels, LogOdds, Probabilities, unweighted
 from vcc_jax.scoring.scores import AT_THRESHOLD
 from vcc_jax.tasks.task import AnyArray, Task, Validation
 
@@ -28,6 +29,7 @@ FITTED = THRESHOLD, CUT, SCALE, BIAS = (
 # The standard deviations of the priors, whose centre leaves the logits as they are.
 _LOG_SCALE_SPREAD = 0.7
 _BIAS_SPREAD = 2.0  # Of the difference of two classes' biases.
+_FEWEST_CASES = 10
 _LARGEST_LOGIT = 1e4  # A model may state a probability of 0.
 _ABOVE_EVEN = float(np.finfo(np.float32).tiny)  # Log odds. A tie is no call, as for the most probable class.
 
@@ -50,17 +52,14 @@ class Calibration:
 
     @classmethod
     def fit(cls, task: Task, labels: Labels, log_probabilities: Probabilities) -> Self:
-        logits = task.logits(log_probabilities).clip(-_LARGEST_LOGIT, _LARGEST_LOGIT)
         if not task.is_multi_label:
-            shared, bias = _fit_scale_and_bias(logits, labels)
+            shared, bias = _fit_scale_and_bias(log_probabilities, labels)
             return cls(task, np.full(len(bias), shared), bias)
-        scale, bias = np.empty((2, len(task.classes)))
-        for column, name in enumerate(task.classes):
-            known, truth = _known(task, labels, name)
-            sides = np.column_stack([np.zeros(len(truth)), logits[known, column]])
-            scale[column], (absent, present) = _fit_scale_and_bias(sides, truth.astype(int))
-            bias[column] = present - absent
-        return cls(task, scale, bias)
+        findings = task.findings(labels, np.exp(log_probabilities), task.log_odds(log_probabilities))
+        scales, sides = zip(
+            *(_fit_scale_and_bias(one.log_odds / 2, one.labels) for one in findings), strict=True
+        )
+        return cls(task, np.array(scales), np.diff(sides)[:, 0])
 
     def __call__(self, log_probabilities: AnyArray) -> AnyArray:
         """The calibrated log probabilities, on the host or in compiled code."""
@@ -68,18 +67,16 @@ class Calibration:
             return log_probabilities
         return self.task.activate(self.task.logits(log_probabilities) * self.scale + self.bias)
 
-    def of_log_odds(self, column: int, log_odds: float) -> float:
-        """The calibrated log odds of a finding, or of one of two classes."""
-        rival = 0.0 if self.task.is_multi_label else self.bias[1 - column]
-        return float(self.scale[column] * log_odds + self.bias[column] - rival)
-
 
 def _fit_scale_and_bias(logits: LogOdds, labels: Labels) -> tuple[float, ByClass]:
     """The scale and biases of a softmax's logits: the likeliest under the priors, shrunk by how little they gain."""
     cases, classes = logits.shape
-    if len(np.unique(labels)) < 2:
+    if cases < _FEWEST_CASES or len(np.unique(labels)) < 2:
         return 1.0, np.zeros(classes)
-    logs, truth = scipy.special.log_softmax(logits, axis=1), np.eye(classes)[labels]
+    logs, truth = (
+        scipy.special.log_softmax(logits.clip(-_LARGEST_LOGIT, _LARGEST_LOGIT), axis=1),
+        np.eye(classes)[labels],
+    )
     # The scale turns about the mean prediction, so that it does not have to drag the biases along.
     pivot = scipy.special.logsumexp(logs, axis=0) - np.log(cases)
     spreads = np.array([_LOG_SCALE_SPREAD, *[_BIAS_SPREAD / np.sqrt(2)] * classes])
@@ -100,16 +97,8 @@ def _fit_scale_and_bias(logits: LogOdds, labels: Labels) -> tuple[float, ByClass
     return 1 + growth, trust * best.x[1:] - growth * pivot
 
 
-def _known(task: Task, labels: Labels, name: str) -> tuple[Truth, Truth]:
-    """The cases that are known to have a class or to lack it, and which of those have it."""
-    column = task.classes.index(name)
-    states = labels[:, column] if task.is_multi_label else labels == column
-    known = ~np.isnan(states)
-    return known, states[known] == 1
-
-
-def choose_threshold(labels: Truth, log_odds: Float[np.ndarray, " n"], rule: str = "youden") -> float | None:
-    """The log odds of the cut that meets the rule; `labels` are true for positive cases.
+def choose_threshold(labels: Labels, log_odds: Float[np.ndarray, " n"], rule: str = "youden") -> float | None:
+    """The log odds of the cut that meets the rule; `labels` are 1 for positive cases.
 
     It lies halfway between two cases' probabilities, and of equally good cuts the middle one wins. None if
     there is one class or one score.
@@ -159,19 +148,23 @@ def fit_answers(
         calibration = Calibration.fit(task, labels, log_probabilities)
         for entry, values in ((SCALE, calibration.scale), (BIAS, calibration.bias)):
             entries |= zip([f"{entry}/{name}" for name in task.classes], values.tolist(), strict=True)
-    raw, calibrated = task.log_odds(log_probabilities), task.log_odds(calibration(log_probabilities))
-    scores = []
+    scores, findings = [], task.findings(labels, np.exp(log_probabilities), task.log_odds(log_probabilities))
     for name in task.thresholded:
-        column, (known, truth) = task.classes.index(name), _known(task, labels, name)
+        column = task.classes.index(name)
+        truth, log_odds = findings[column].labels, findings[column].log_odds[:, PRESENT]
+        scale, bias = calibration.scale[column], calibration.bias[column]
+        bias -= 0 if task.is_multi_label else calibration.bias[1 - column]
+        # It is chosen before calibration, so that calibration changes no answer.
         if rule == MOST_PROBABLE:
-            cut: float | None = _ABOVE_EVEN
-        elif (cut := choose_threshold(truth, raw[known, column], rule)) is not None:
-            cut = calibration.of_log_odds(column, cut)  # So that calibration changes no answer.
-        entries[_key(task, CUT, name)] = cut
-        entries[_key(task, THRESHOLD, name)] = None if cut is None else float(scipy.special.expit(cut))
-        if cut is not None:
-            called = calibrated[known, column] >= cut
-            scores.append(unweighted(Decisions(truth.astype(int), called.astype(int), 2, 1), len(truth)))
+            cut = _ABOVE_EVEN
+        elif (raw := choose_threshold(truth, log_odds, rule)) is None:
+            entries |= {_key(task, entry, name): None for entry in (CUT, THRESHOLD)}
+            continue
+        else:
+            cut = float(scale * raw + bias)
+        entries |= {_key(task, CUT, name): cut, _key(task, THRESHOLD, name): float(scipy.special.expit(cut))}
+        called = (scale * log_odds + bias >= cut).astype(int)
+        scores.append(unweighted(Decisions(truth, called, 2, PRESENT), len(truth)))
     for metric in AT_THRESHOLD if task.thresholded else ():
         defined = [value for own in scores if (value := own[metric]) is not None]
         entries[f"{metric}_at_threshold"] = float(np.mean(defined)) if defined else None

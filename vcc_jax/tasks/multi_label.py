@@ -3,21 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import scipy
 from jaxtyping import Float
 
-from vcc_jax.scoring.findings import (
-    Finding,
-    FindingLabels,
-    FindingMetrics,
-    each_finding,
-    fewest_patients,
-    score_findings,
-)
+from vcc_jax.scoring.findings import FindingLabels, FindingMetrics, fewest_patients, score_findings
 from vcc_jax.scoring.intervals import Patients, Units, WeightedMetrics
-from vcc_jax.scoring.metrics import METRICS, Labels, LogOdds, Probabilities, Truth, of_each_alone, unweighted
+from vcc_jax.scoring.metrics import METRICS, Labels, LogOdds, Probabilities, of_each_alone
 from vcc_jax.scoring.results import ScoredCases
-from vcc_jax.scoring.scores import HIGHEST_LOSS
 from vcc_jax.tasks.task import AnyArray, Label, Task
 
 UNKNOWN = -1  # In a case's label, beside 1 and 0.
@@ -63,11 +54,8 @@ class MultiLabel(Task):
         ranks = 2.0 * (np.asarray(label) == 1) + (0 if probabilities is None else probabilities)
         return np.asarray(ranks.argmax(-1), np.int32)
 
-    def class_counts(self, labels: Sequence[Label]) -> Float[np.ndarray, " classes"]:
-        return (self.encode(labels) == 1).sum(0).astype(float)
-
-    def absent_counts(self, labels: Sequence[Label]) -> Float[np.ndarray, " classes"]:
-        return (self.encode(labels) == 0).sum(0).astype(float)
+    def states(self, labels: Labels) -> FindingLabels:
+        return labels
 
     def rarest_size(self, labels: Labels, units: Units) -> int:
         return fewest_patients(self.findings(labels, np.full(labels.shape, 0.5)), units)
@@ -97,27 +85,6 @@ class MultiLabel(Task):
 
     def decide(self, probabilities: Probabilities) -> Labels:
         return (probabilities > 0.5).astype(int)
-
-    def is_correct(self, labels: Labels, probabilities: Probabilities) -> Truth:
-        """Whether every known finding is right."""
-        return ((self.decide(probabilities) == labels) | np.isnan(labels)).all(-1)
-
-    def findings(
-        self, labels: FindingLabels, probabilities: Probabilities, log_odds: LogOdds | None = None
-    ) -> list[Finding]:
-        """Each finding as two classes, on the cases where it is known."""
-        scores = self.ranking_scores(probabilities) if log_odds is None else log_odds
-        return each_finding(self.classes, labels, probabilities, scores)
-
-    def validate(self, labels: Labels, log_probabilities: Probabilities) -> dict[str, float | None]:
-        """The loss is the mean binary cross-entropy of all known labels."""
-        logs = np.asarray(log_probabilities, float)
-        findings = self.findings(labels, np.exp(logs), self.log_odds(logs))
-        scores = unweighted(FindingMetrics(findings), len(labels))
-        of_truth = np.concatenate([np.choose(one.labels, one.log_odds.T) for one in findings])
-        losses = np.minimum(-scipy.special.log_expit(of_truth), HIGHEST_LOSS)
-        scores["loss"] = float(losses.mean()) if len(losses) else None
-        return scores
 
     @property
     def thresholded(self) -> tuple[str, ...]:

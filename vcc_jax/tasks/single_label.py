@@ -7,20 +7,11 @@ import numpy as np
 import scipy
 from jaxtyping import Float
 
+from vcc_jax.scoring import metrics
 from vcc_jax.scoring.intervals import Patients, Units, WeightedMetrics
-from vcc_jax.scoring.metrics import (
-    METRICS,
-    Labels,
-    LogOdds,
-    Metrics,
-    Probabilities,
-    Truth,
-    from_log_probabilities,
-    predicted_classes,
-    scores_without_log_odds,
-)
+from vcc_jax.scoring.metrics import METRICS, Labels, LogOdds, Metrics, Probabilities
 from vcc_jax.scoring.results import ScoredCases
-from vcc_jax.scoring.scores import rarest_class_size, score_predictions, validation_scores
+from vcc_jax.scoring.scores import rarest_class_size, score_predictions
 from vcc_jax.tasks.task import AnyArray, Label, Task
 
 
@@ -46,11 +37,8 @@ class SingleLabel(Task):
     def class_to_explain(self, label: Labels, probabilities: Probabilities | None = None) -> Labels:
         return label
 
-    def class_counts(self, labels: Sequence[Label]) -> Float[np.ndarray, " classes"]:
-        return np.bincount(self.encode(labels), minlength=len(self.classes)).astype(float)
-
-    def absent_counts(self, labels: Sequence[Label]) -> Float[np.ndarray, " classes"]:
-        return len(labels) - self.class_counts(labels)
+    def states(self, labels: Labels) -> Float[np.ndarray, "n classes"]:
+        return (labels[:, None] == np.arange(len(self.classes))).astype(np.float32)
 
     def rarest_size(self, labels: Labels, units: Units) -> int:
         return rarest_class_size(labels, units)
@@ -74,20 +62,14 @@ class SingleLabel(Task):
 
     @staticmethod
     def log_odds(log_probabilities: Probabilities) -> LogOdds:
-        return from_log_probabilities(log_probabilities)
+        return metrics.from_log_probabilities(log_probabilities)
 
     @classmethod
     def ranking_scores(cls, probabilities: Probabilities) -> LogOdds:
-        return scores_without_log_odds(probabilities)
+        return metrics.scores_without_log_odds(probabilities)
 
     def decide(self, probabilities: Probabilities) -> Labels:
-        return predicted_classes(probabilities, self.is_ordered)
-
-    def is_correct(self, labels: Labels, probabilities: Probabilities) -> Truth:
-        return self.decide(probabilities) == labels
-
-    def validate(self, labels: Labels, log_probabilities: Probabilities) -> dict[str, float | None]:
-        return validation_scores(labels, log_probabilities, self.positive, self.is_ordered)
+        return metrics.predicted_classes(probabilities, self.is_ordered)
 
     def metrics(self, labels: Labels, probabilities: Probabilities, log_odds: LogOdds) -> WeightedMetrics:
         return Metrics(labels, probabilities, self.positive, log_odds, self.is_ordered)

@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
+import scipy
 from jaxtyping import Float
 
+from vcc_jax.scoring.findings import Finding, each_finding
 from vcc_jax.scoring.intervals import Patients, Units, WeightedMetrics
-from vcc_jax.scoring.metrics import Labels, LogOdds, Probabilities, Truth
+from vcc_jax.scoring.metrics import Labels, LogOdds, Probabilities, Truth, unweighted
 from vcc_jax.scoring.results import ScoredCases
 
 if TYPE_CHECKING:
@@ -20,6 +22,8 @@ Label: TypeAlias = int | tuple[int, ...]
 # The scores of a validation, and what was fitted on it. A checkpoint stores them.
 Validation: TypeAlias = Mapping[str, float | None]
 AnyArray = TypeVar("AnyArray", bound="np.ndarray | Array")  # With the classes in its last axis.
+
+_HIGHEST_LOSS = -np.log(1e-30)  # Of one case, whose class a model may give a probability of 0.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,12 +68,23 @@ class Task(abc.ABC):
         """For an encoded label or a decision, the class whose Grad-CAM should show the case's lesion."""
 
     @abc.abstractmethod
+    def states(self, labels: Labels) -> Float[np.ndarray, "n classes"]:
+        """For encoded labels, whether each case has each class: 1, 0, or NaN if that is unknown."""
+
     def class_counts(self, labels: Sequence[Label]) -> Float[np.ndarray, " classes"]:
         """How many of the cases have each class."""
+        return (self.states(self.encode(labels)) == 1).sum(0, dtype=float)
 
-    @abc.abstractmethod
     def absent_counts(self, labels: Sequence[Label]) -> Float[np.ndarray, " classes"]:
         """How many of the cases are known not to have each class."""
+        return (self.states(self.encode(labels)) == 0).sum(0, dtype=float)
+
+    def findings(
+        self, labels: Labels, probabilities: Probabilities, log_odds: LogOdds | None = None
+    ) -> list[Finding]:
+        """Each class as present or absent, on the cases where that is known."""
+        scores = self.ranking_scores(probabilities) if log_odds is None else log_odds
+        return each_finding(self.classes, self.states(labels), probabilities, scores)
 
     @abc.abstractmethod
     def rarest_size(self, labels: Labels, units: Units) -> int:
@@ -104,13 +119,25 @@ class Task(abc.ABC):
     def decide(self, probabilities: Probabilities) -> Labels:
         """The label that accuracy scores, of one case or of several. A run's answer is its operating point's."""
 
-    @abc.abstractmethod
     def is_correct(self, labels: Labels, probabilities: Probabilities) -> Truth:
-        """For each case, whether the decision is its label."""
+        """For each case, whether the decision is right in all that is known."""
+        truth = self.states(labels)
+        return ((self.states(self.decide(probabilities)) == truth) | np.isnan(truth)).all(-1)
 
-    @abc.abstractmethod
+    def loss(self, labels: Labels, log_probabilities: Probabilities) -> float | None:
+        """The mean cross-entropy of the cases' classes, or of all their known findings."""
+        truth, log_odds = self.states(labels), self.log_odds(log_probabilities)
+        of_truth = np.where(truth == 1, log_odds, -log_odds)[
+            truth >= 0 if self.is_multi_label else truth == 1
+        ]
+        losses = np.minimum(-scipy.special.log_expit(of_truth), _HIGHEST_LOSS)
+        return float(losses.mean()) if len(losses) else None
+
     def validate(self, labels: Labels, log_probabilities: Probabilities) -> dict[str, float | None]:
-        """The scores that pick a checkpoint ("auc", "accuracy" and "loss"), and the other metrics."""
+        """Each of `metric_names`, without an interval, and the loss."""
+        probabilities, log_odds = self.normalise(np.exp(log_probabilities)), self.log_odds(log_probabilities)
+        scores = unweighted(self.metrics(labels, probabilities, log_odds), len(labels))
+        return scores | {"loss": self.loss(labels, log_probabilities)}
 
     @property
     def thresholded(self) -> tuple[str, ...]:

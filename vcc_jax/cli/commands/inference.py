@@ -46,8 +46,7 @@ def add_predict(commands: Commands) -> None:
 def run_predict(args: argparse.Namespace) -> None:
     from vcc_jax.evaluation.display import printable
     from vcc_jax.inference.ensemble import Ensemble
-    from vcc_jax.inference.prediction import OutputFile
-    from vcc_jax.inference.predictor import Failure, expand_images
+    from vcc_jax.inference.prediction import Failure, OutputFile, expand_images
     from vcc_jax.runs.run import Run
 
     members = list(itertools.takewhile(lambda path: Run(path).checkpoints.is_dir(), args.images))
@@ -60,7 +59,7 @@ def run_predict(args: argparse.Namespace) -> None:
     loaded = [load_run(args, folder) for folder in (args.folder, *members)]
     predictor = Ensemble(loaded) if members else loaded[0]
     results = predictor.predict_each(images, args.gaze, outputs=args.outputs)
-    log.info(printable(f"Label: {predictor.operating_point.describe()}."))
+    log.info(printable(f"Operating point: {predictor.operating_point.describe()}."))
     errors: list[str] = []
     flagged = 0
 
@@ -184,7 +183,11 @@ def run_export(args: argparse.Namespace) -> None:
         print_json(description)
         return
     print(printable(f"Wrote {args.out}, with the classes {', '.join(description['classes'])}."))
-    print(printable(f"Label: {describe_point(description['operating_point'], description['thresholds'])}."))
+    print(
+        printable(
+            f"Operating point: {describe_point(description['operating_point'], description['thresholds'])}."
+        )
+    )
     rows = [[one["name"], " x ".join(map(str, one["shape"])), one["dtype"]] for one in description["inputs"]]
     print(format_table([["input", "shape", "type"], *rows]))
 

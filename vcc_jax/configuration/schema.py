@@ -318,7 +318,10 @@ class TrainConfig:
     cases: OptionalCount = None  # The size of a stratified subset of the training split.
     # None is the task's main score.
     select: Annotated[str | None, TEXT.or_none()] = field(default=None, metadata=_MODEL)
-    calibrate: Flag = field(default=True, metadata={"role": Role.MODEL | Role.NOT_TUNABLE})
+    # None marks a run from before this key, which stays uncalibrated.
+    calibrate: Annotated[bool | None, FLAG.or_none()] = field(
+        default=True, metadata={"role": Role.MODEL | Role.NOT_TUNABLE}
+    )
     operating_point: Annotated[str, _OPERATING_POINT] = field(
         default="youden", metadata={"role": Role.MODEL | Role.PREDICTION}
     )

@@ -139,7 +139,7 @@ def _key(task: Task, entry: str, name: str) -> str:
 
 
 def fit_answers(
-    task: Task, labels: Labels, log_probabilities: Probabilities, *, calibrate: bool, rule: str
+    task: Task, labels: Labels, log_probabilities: Probabilities, *, calibrate: bool | None, rule: str
 ) -> dict[str, float | None]:
     """The entries that a checkpoint stores: the calibration, the thresholds, and these cases' scores at them."""
     entries: dict[str, float | None] = {}

@@ -41,6 +41,7 @@ from vcc_jax.resolution.loading import get_config as get_config
 from vcc_jax.resolution.loading import list_configs as list_configs
 from vcc_jax.resolution.small_bags import small_overrides as small_overrides
 from vcc_jax.runtime.hosts import join_hosts as join_hosts
+from vcc_jax.station.readings import erase_reader as erase_reader
 from vcc_jax.station.readings import withdraw_readings as withdraw_readings
 from vcc_jax.station.server import Station as Station
 from vcc_jax.station.summary import summarise_readings as summarise_readings

@@ -161,7 +161,6 @@ def test_mistakes_at_the_start_are_explained(station, client, images, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         refuses("another --port", port=taken.getsockname()[1])
     station.close()
-    refuses("not in this data", data=make_folder(tmp_path / "other"), out=station.out)
     (stored,) = station.out.glob("readings/*/*.json")
     stored.write_text(json.dumps(json.loads(stored.read_text()) | {"format_version": 99}))
     refuses("newer vcc-jax")

@@ -50,9 +50,9 @@ def page(browser):
     assert not faults
 
 
-def sign_in(page, url):
+def sign_in(page, url, name="Ann"):
     page.goto(url)
-    page.fill("#reader", "Ann")
+    page.fill("#reader", name)
     page.keyboard.press("Enter")
 
 
@@ -374,3 +374,170 @@ def test_findings_are_read_by_keyboard_past_a_broken_and_an_answered_image(page,
         wait_for(page, "reading", 0)
         assert page.inner_text("#who") == "Bo" and not page.is_visible("#saved")
     assert answers_in(tmp_path / "images-readings") == {"a": "edema|rib", "c": "mass", "d": "none"}
+
+
+@pytest.fixture(scope="module")
+def greys(tmp_path_factory):
+    """The address and the folder of a station of four grey images, which each test reads under a name of its own."""
+    images = tmp_path_factory.mktemp("greys") / "images"
+    for name, level in {"a": 60, "b": 120, "c": 180, "d": 240}.items():
+        save_grey(images / f"{name}.png", level)
+    with running_station(images, "--in-order", "--classes", "no,yes") as (url, _):
+        yield url, images.with_name("images-readings")
+
+
+@pytest.fixture
+def reader(page, greys, request):
+    """The name of a reader who has answered the first image with "no", and is looking at the second."""
+    sign_in(page, greys[0], name := request.node.name[-60:])
+    wait_for(page, "reading", 0)
+    answer(page, "1")
+    wait_for(page, "reading", 1)
+    return name
+
+
+def rows_of(reader, table):
+    return [row for row in read_table(table).rows() if row["reader"] == reader]
+
+
+def click_twice(page, button):
+    """A slow double click, so that the first click's step has ended before the second."""
+    box = page.locator(button).bounding_box()
+    page.mouse.move(box["x"] + 20, box["y"] + 10)
+    for count in (1, 2):
+        page.mouse.down(click_count=count)
+        page.mouse.up(click_count=count)
+        page.wait_for_timeout(250)
+
+
+def test_tab_after_confirm_leads_to_the_classes(page, reader, greys):
+    press(page, "2", "Tab", "Enter")  # The focus is on Confirm.
+    wait_for(page, "reading", 2)
+    press(page, "Tab", "Enter", "Enter")
+    wait_for(page, "reading", 3)
+    page.focus("#undo")
+    press(page, "Enter")
+    wait_for(page, "reading", 2)
+    press(page, "Enter", "2", "Enter")  # The first Enter is one too many, and undoes nothing.
+    wait_for(page, "reading", 3)
+    assert [row["before"] for row in rows_of(reader, greys[1] / "answers.csv")] == ["no", "yes", "yes"]
+
+
+def test_a_double_click_undoes_one_answer(page, reader, greys):
+    answer(page, "2")
+    wait_for(page, "reading", 2)
+    click_twice(page, "#undo")
+    assert [row["id"] for row in rows_of(reader, greys[1] / "answers.csv")] == ["a"]
+
+
+def test_a_skipped_image_keeps_its_first_look_in_another_tab(page, reader, greys):
+    rest_on(page, 185)
+    press(page, "s")
+    page.wait_for_selector("#case:text('Image 3')")
+    with page.context.new_page() as later:
+        sign_in(later, greys[0], reader)
+        wait_for(later, "reading", 1)
+        rest_on(later, 495)
+        answer(later, "2")
+        wait_for(later, "reading", 2)
+    assert {round(float(row["x"]), 2) for row in rows_of(reader, greys[1] / "fixations.csv")} == {0.25, 0.75}
+    assert float(rows_of(reader, greys[1] / "answers.csv")[1]["seconds"]) > 1.2
+
+
+def test_a_choice_while_looking_back_says_how_to_change_the_answer(page, reader):
+    press(page, "b")
+    wait_for(page, "earlier")
+    press(page, "2")
+    assert "Press U" in page.wait_for_selector("#error").inner_text()
+
+
+def test_a_reload_keeps_the_window_and_the_zoom(page, reader):
+    press(page, "+", "+", "ArrowLeft", "Shift+ArrowUp", "Shift+ArrowLeft", "i")
+    seen = page.evaluate(CENTRE_GREY), page.inner_text("#status")
+    page.reload()
+    wait_for(page, "reading", 1)
+    assert (page.evaluate(CENTRE_GREY), page.inner_text("#status")) == seen
+    answer(page, "1")
+    wait_for(page, "reading", 2)
+    assert page.evaluate(CENTRE_GREY) == 180
+
+
+def test_digits_are_answers_again_once_the_pointer_is_back_on_the_image(page, reader):
+    page.click("#level-number")
+    page.fill("#level-number", "4")
+    page.mouse.move(300, 300, steps=12)
+    press(page, "2")
+    assert page.input_value("#level-number") == "4"
+    assert page.locator("#classes [aria-pressed=true] span").all_inner_texts() == ["yes"]
+
+
+def test_a_save_that_is_under_way_is_shown(page, reader):
+    held = []
+    page.route("**/answer", lambda route: held.append(route))
+    answer(page, "2")
+    page.wait_for_selector("#confirm:has-text('Saving')")
+    while not held:
+        page.wait_for_timeout(10)
+    held[0].continue_()
+    wait_for(page, "reading", 2)
+    assert "Saving" not in page.inner_text("aside")
+
+
+def test_letter_keys_go_by_their_place_in_other_scripts(page, reader):
+    def strike(key, code):
+        page.dispatch_event("body", "keydown", {"key": key, "code": code})
+
+    strike("r", "KeyP")  # Colemak has Latin letters, in other places.
+    assert page.get_attribute("body", "data-stage") == "reading"
+    strike("\N{CYRILLIC SMALL LETTER ZE}", "KeyP")
+    wait_for(page, "paused")
+
+
+@pytest.mark.parametrize("leave", ["withdraw_readings", "erase_reader"])
+def test_the_open_page_of_a_reader_who_has_left_records_nothing(page, reader, greys, leave):
+    getattr(vcc_jax, leave)(greys[1], reader)
+    before = sorted(greys[1].glob("*/*/*"))
+    rest_on(page, 185)
+    answer(page, "2")
+    wait_for(page, "welcome")
+    assert "not saved" in page.inner_text("#error")
+    assert sorted(greys[1].glob("*/*/*")) == before
+    assert page.evaluate("sessionStorage.length") == 0
+
+
+def test_an_open_page_takes_no_images_of_another_study(page, tmp_path):
+    save_grey(tmp_path / "images" / "a.png", 60)
+    with running_station(tmp_path / "images", "--findings", "edema,mass") as (url, _):
+        sign_in(page, url)
+        wait_for(page, "reading", 0)
+        press(page, "s")
+        wait_for(page, "done", 0)
+    other = ("--findings", "edema,mass,rib", "--out", tmp_path / "other")
+    with running_station(tmp_path / "images", *other, port=urlsplit(url).port):
+        press(page, "s")
+        wait_for(page, "welcome")
+        assert "another study" in page.inner_text("#error")
+
+
+def test_the_answer_after_the_model_can_be_corrected_and_a_double_click_shows_no_model(
+    page, tiny_run, tmp_path
+):
+    with running_station(EXAMPLE_DATA, "--run", tiny_run, "--out", tmp_path) as (url, _):
+        sign_in(page, url)
+        wait_for(page, "reading", 0)
+        first, second = page.locator("#classes span").all_inner_texts()
+        press(page, "1")
+        click_twice(page, "#confirm")
+        wait_for(page, "stored")
+        assert not list(tmp_path.glob("shown/*"))
+        press(page, "Enter")
+        wait_for(page, "review")
+        answer(page, "1")
+        wait_for(page, "reading", 1)
+        press(page, "u")
+        wait_for(page, "review")
+        assert read_table(tmp_path / "answers.csv").text("after") == [""]
+        answer(page, "2")
+        wait_for(page, "reading", 1)
+    (row,) = read_table(tmp_path / "answers.csv").rows()
+    assert (row["before"], row["after"]) == (first, second)

@@ -93,7 +93,9 @@ def test_readings_train_a_model_that_then_assists(tmp_path, keys, kind):
     )
     with opened(data, **options) as station:
         question = station.study.question
-        known = [question.answer_of(station.study.known[entry.id]) for entry in station.study.entries]
+        known = [
+            question.answer_of(station.study.known[entry.id]) or "none" for entry in station.study.entries
+        ]
         answer_all(station, {"ann": known})
     run = vcc_jax.train(
         LINEAR, data=station.out, out=tmp_path / "run", overrides={"train.steps": 2, "loss.soft.weight": 0}

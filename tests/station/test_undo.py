@@ -38,12 +38,14 @@ def test_the_trace_goes_on_after_an_undo_unless_the_image_was_replaced(data):
         for number in range(2):
             post(client, number, "answer", label="0", trace=resting_at(4, 4, 1))
             post(client, number, "undo", label="0")
-        save(data / "images" / "c01.png", noise(9))
+    save(data / "images" / "c01.png", noise(9))
+    with opened(data) as station:
+        client = station.app.test_client()
         for number in range(2):
             post(client, number, "answer", label="1", trace=resting_at(12, 12, 2))
     stays = read_fixations(station.out / "fixations.csv").by_id
     assert_allclose(stays["c00"].weight, [1, 2], atol=0.05)
-    assert_allclose(stays["c01"].weight, [2], atol=0.05)
+    assert_allclose(stays["c01~2"].weight, [2], atol=0.05)
     assert_allclose(read_table(station.out / "answers.csv").numbers("seconds"), [4, 2.5])
     assert len(list(station.out.glob("undone/*/*/1.csv"))) == 2
 

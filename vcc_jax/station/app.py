@@ -7,20 +7,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from flask import Flask, abort, redirect, request
+from flask import Flask, abort, redirect, render_template_string, request
+from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import HTTPException
 from werkzeug.wrappers import Response
 
 from vcc_jax.cases.layouts.listing import Entry
 from vcc_jax.errors import UserError
 from vcc_jax.station.assistant import Advice, Assistant
-from vcc_jax.station.folder import now
+from vcc_jax.station.folder import now, reader_name
 from vcc_jax.station.images import Images, StalePageError, UnusableImageError, blinded
-from vcc_jax.station.readings import ConflictError, Readings, reader_name
+from vcc_jax.station.readings import ConflictError, LeftStudyError, Readings
 from vcc_jax.station.records import MAX_EVENTS, Reading, Review, parse_trace
 from vcc_jax.station.study import Study
 
 MAX_REQUEST_BYTES = 100 * MAX_EVENTS
+_REFUSAL = """<!doctype html><html lang="en"><meta name="color-scheme" content="dark">
+<title>Reading station</title><h1>Reading station</h1><p>{{ message }}</p></html>"""
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
@@ -80,9 +83,9 @@ class Guard:
     def _check_token(self, token: str) -> Response | None:
         # Browsers share cookies between the ports of a host.
         cookie = f"vcc-station-{request.environ['SERVER_PORT']}"
-        given = request.args.get("token") or request.cookies.get(cookie, "")
-        if not hmac.compare_digest(given.encode(), token.encode()):
-            abort(401, "Open the address that `vcc read` printed, with its token.")
+        given = request.args.get("token", ""), request.cookies.get(cookie, "")
+        if not any(hmac.compare_digest(one.encode(), token.encode()) for one in given):
+            abort(401, "This address is outdated or incomplete. Ask the study's owner for the present one.")
         if request.path != "/" or "token" not in request.args:
             return None
         response = redirect("/")  # Takes the token out of the address bar.
@@ -95,12 +98,20 @@ def add_headers(response: Response) -> Response:
     return response
 
 
+def _refusal(error: HTTPException) -> ResponseReturnValue:
+    """JSON for the page's script, and a page in words for the person who opened an address."""
+    if request.path.startswith("/api/"):
+        return {"error": error.description}, error.code or 500
+    return render_template_string(_REFUSAL, message=error.description), error.code or 500
+
+
 def create_app(study: Study, readings: Readings, guard: Guard, assistant: Assistant | None = None) -> Flask:
     app = Flask(__name__)
     app.config["MAX_CONTENT_LENGTH"] = MAX_REQUEST_BYTES
     app.before_request(guard.check)
     app.after_request(add_headers)
-    app.register_error_handler(HTTPException, lambda error: ({"error": error.description}, error.code))
+    app.register_error_handler(HTTPException, _refusal)
+    app.register_error_handler(LeftStudyError, lambda error: ({"error": str(error)}, 403))
     app.register_error_handler(ConflictError, lambda error: ({"error": str(error)}, 409))
     app.register_error_handler(StalePageError, lambda error: ({"error": str(error)}, 410))
     app.register_error_handler(UnusableImageError, lambda error: ({"error": str(error)}, 422))
@@ -108,17 +119,26 @@ def create_app(study: Study, readings: Readings, guard: Guard, assistant: Assist
     app.register_error_handler(
         OSError, lambda error: ({"error": f"The station's disk: {error.strerror}"}, 500)
     )
-    images = Images(study, readings.secret)
+    images = Images(study, readings.roster, readings.secret)
 
     def field(name: str) -> object:
         body = request.get_json()
         return body.get(name) if isinstance(body, dict) else None
 
     def reader() -> str:
-        return readings.known_as(reader_name(field("reader")))
+        if field("study") not in (None, images.study_key):
+            raise StalePageError("The station was started again with another study.")
+        return readings.admit(reader_name(field("reader")), bool(field("hasRead")))
 
     def label() -> str:
         return study.question.read_answer(field("label"))
+
+    def store(entry: Entry, choice: str) -> Reading:
+        version, look = str(field("version")), str(field("look") or "")[:32]
+        size, pixels = images.as_seen(entry, version)
+        run = assistant.name if assistant else None
+        begun = Reading(reader(), entry.id, choice, "", 0.0, [], run, size, version, pixels, look)
+        return readings.add(begun, parse_trace(field("trace")))
 
     def awaits_model(reading: Reading) -> bool:
         return bool(assistant and reading.run and not reading.review)
@@ -128,6 +148,7 @@ def create_app(study: Study, readings: Readings, guard: Guard, assistant: Assist
             raise StalePageError("The station runs without a model.")
         if (reading := readings.get(reader(), entry.id)) is None:
             raise ConflictError("The model is shown only after your own answer.")
+        images.as_seen(entry, readings.roster[entry.id].version)
         with blinded():
             return assistant, reading, assistant.advise(entry.image, reading)
 
@@ -139,8 +160,6 @@ def create_app(study: Study, readings: Readings, guard: Guard, assistant: Assist
     def session() -> dict[str, object]:
         """The images that are left in the reader's order, and the finished ones in the order of answering."""
         name, queue, finished = reader(), [], []
-        if readings.is_withdrawn(name):
-            abort(403, "The study's owner has withdrawn this reader.")
         for place, entry in enumerate(study.order_for(name), 1):
             reading = readings.get(name, entry.id)
             item = {"key": images.key_of(entry), "place": place, **_state(reading)}
@@ -150,6 +169,7 @@ def create_app(study: Study, readings: Readings, guard: Guard, assistant: Assist
                 finished.append((reading.finished, place, item))
         return {
             "reader": name,
+            "study": images.study_key,
             "classes": study.classes,
             "isMultiLabel": study.question.is_multi_label,
             "total": len(study.entries),
@@ -175,17 +195,25 @@ def create_app(study: Study, readings: Readings, guard: Guard, assistant: Assist
 
     @app.post("/api/images/<key>/answer")
     def answer(key: str) -> dict[str, object]:
-        entry, version = images.entry(key), str(field("version"))
-        size = images.size_as_seen(entry, version)
-        name, choice, trace = reader(), label(), parse_trace(field("trace"))
-        run = assistant.name if assistant else None
-        reading = readings.add(name, entry.id, choice, trace, size, version, run)
+        reading = store(images.entry(key), label())
         return {
             "stays": reading.stays,
             "assisted": awaits_model(reading),
-            "read": readings.count_of(name),
+            "read": readings.count_of(reading.reader),
             "state": _state(reading),
         }
+
+    @app.post("/api/images/<key>/skip")
+    def skip(key: str) -> dict[str, object]:
+        store(images.entry(key), "")
+        return {}
+
+    @app.post("/api/images/<key>/undo-review")
+    def undo_review(key: str) -> dict[str, object]:
+        if assistant is None:
+            raise UserError("The station now runs without a model, so that answer stays.")
+        readings.undo_review(reader(), images.entry(key).id, label())
+        return {}
 
     @app.post("/api/images/<key>/undo")
     def undo(key: str) -> dict[str, object]:

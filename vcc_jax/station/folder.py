@@ -1,17 +1,21 @@
-"""The files of a folder of readings. No answer or trace in it is ever changed or deleted."""
+"""The files of a folder of readings. No answer or trace in it is changed or deleted, unless its reader is erased."""
 
 import csv
 import os
 import re
+import shutil
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from vcc_jax.cases.label_names import label_key
+from vcc_jax.cases.layouts.readings import versions_of
 from vcc_jax.errors import UserError
 from vcc_jax.files import flush_to_disk, write_atomically, write_csv
 from vcc_jax.hashing import value_digest
@@ -19,11 +23,15 @@ from vcc_jax.locks import locked
 from vcc_jax.runs import formats
 from vcc_jax.station.records import COLUMNS, Reading, Review, Setup, Trace, Withdrawal
 from vcc_jax.station.study import Cells, Question, Study
+from vcc_jax.tables import read_table
+from vcc_jax.tasks.multi_label import MultiLabel
 
 _SETUP = "station.json"
 _ROSTER = "images.json"
 _WITHDRAWALS = "withdrawals.json"
 _UNREADABLE = "unreadable.json"
+_PARTS = ("traces", "shown", "reviews", "undone", "readings")  # Each has a folder for each reader.
+_JOINERS = "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"
 _WHAT = "a reading station's file"
 _MOVE_AWAY = "Restore it, or move it out of the folder."
 
@@ -39,6 +47,9 @@ class Listed:
     split: str
     known: Cells  # The data's own answer.
     columns: Mapping[str, str]  # The data's row.
+    version: str = ""  # Of the file's bytes. Format 2 has none of these three.
+    pixels: str = ""  # A digest of the decoded picture, once it has been read.
+    is_gone: bool = False  # Whether no file held this picture at the last start.
 
 
 Roster: TypeAlias = Mapping[str, Listed]  # By id.
@@ -49,7 +60,8 @@ def relative_path(path: Path, folder: Path) -> str:
     return Path(os.path.relpath(path.parent.resolve() / path.name, folder.resolve())).as_posix()
 
 
-def roster_of(study: Study, folder: Path) -> Roster:
+def roster_of(study: Study, folder: Path, secret: str) -> dict[str, Listed]:
+    versions = versions_of([entry.image for entry in study.entries], secret)
     return {
         entry.id: Listed(
             image=relative_path(entry.image, folder),
@@ -57,9 +69,25 @@ def roster_of(study: Study, folder: Path) -> Roster:
             split=entry.split,
             known=study.known.get(entry.id, study.question.unknown),
             columns=entry.columns,
+            version=versions.get(entry.image, ""),
         )
         for entry in study.entries
     }
+
+
+def reader_name(text: object) -> str:
+    """The name that a reader typed, without invisible marks but the joiners that Persian and Sinhala need."""
+    typed = unicodedata.normalize("NFC", text) if isinstance(text, str) else ""
+    kept = (one for one in typed if unicodedata.category(one) != "Cf" or one in _JOINERS)
+    name = " ".join("".join(kept).split())
+    if not (key := reader_key(name)) or len(name) > 80 or not key.isprintable():
+        raise UserError("Enter a reader's name of 1 to 80 characters.")
+    return name
+
+
+def reader_key(name: str) -> str:
+    """What one reader's spellings share, so that another letter case or keyboard is not another reader."""
+    return "".join(one for one in name.casefold() if one not in _JOINERS).strip()
 
 
 def now() -> str:
@@ -110,14 +138,32 @@ class ReadingsFolder:
             )
         return question
 
+    def label_settings(self) -> Mapping[str, Any]:
+        """The `data` keys that have given the known labels. Format 2 kept none, but its roster shows the column."""
+        if (setup := self.setup()) is None or setup.labels:
+            return setup.labels if setup else {}
+        rows = [
+            (label_key(one.known[0]), one.columns) for one in (self.roster() or {}).values() if any(one.known)
+        ]
+        for column in ["label", *rows[0][1]] if rows and setup.task != MultiLabel.kind else []:
+            if all(label_key(cells.get(column, "")) == known for known, cells in rows):
+                return {"label_column": column}
+        return {}
+
     def roster(self) -> Roster | None:
         """The study's images as the station last listed them. Format 1 has no such list."""
         if not (path := self.path / _ROSTER).is_file():
             return None
-        advice = "Start `vcc read` on this folder, which writes it anew."
+        advice = "Restore it, or delete it and start `vcc read` on this folder, which writes it anew."
         with formats.reading(path, advice):
             images = formats.read_stored(path, _WHAT, advice)["images"]
             return {case: Listed(**listed) for case, listed in images.items()}
+
+    def roster_of_format_1(self, question: Question) -> Roster:
+        """Where the images lay, as far as labels.csv says."""
+        path = self.path / "labels.csv"
+        rows = read_table(path, ("id", "image")).rows() if path.is_file() else ()
+        return {row["id"]: Listed(row["image"], "", "", question.unknown, {}) for row in rows}
 
     def write_roster(self, roster: Roster) -> None:
         images = {case: vars(listed) for case, listed in roster.items()}
@@ -137,10 +183,15 @@ class ReadingsFolder:
         return sorted(readings, key=lambda reading: reading.finished)
 
     def write_reading(self, reading: Reading, trace: Trace) -> None:
+        """Stores an answer. A look without one goes among the undone, so that the next look goes on from it."""
+        path, trace_path = self._file("readings", reading), self._file("traces", reading, ".csv")
+        if not reading.label:
+            path = self._next_undone(reading)
+            trace_path = path.with_suffix(".csv")
         events = [["" if np.isnan(value) else value for value in event] for event in trace.tolist()]
-        write_csv(self._file("traces", reading, ".csv"), COLUMNS, events)
+        write_csv(trace_path, COLUMNS, events)
         own = {key: value for key, value in asdict(reading).items() if key not in ("saw_model", "review")}
-        formats.write_stored(self._file("readings", reading), own)
+        formats.write_stored(path, own)
 
     def write_shown(self, reading: Reading, run: str) -> None:
         formats.write_stored(self._file("shown", reading), {"time": now(), "run": run})
@@ -150,24 +201,35 @@ class ReadingsFolder:
 
     def set_aside(self, reading: Reading) -> None:
         """Moves an answer and its trace to undone/. Whenever a crash comes, both are still on disk."""
-        versions = self._versions(reading.reader, reading.id)
-        number = int(versions[-1].stem) + 1 if versions else 1
-        kept = self._file("undone", reading, "") / f"{number}.json"
+        kept = self._next_undone(reading)
         answer, trace = self._file("readings", reading), self._file("traces", reading, ".csv")
         write_atomically(kept.with_suffix(".csv"), trace.read_bytes() if trace.is_file() else b"")
         answer.rename(kept)
         flush_to_disk(kept.parent, answer.parent)
         trace.unlink(missing_ok=True)
 
+    def set_review_aside(self, reading: Reading, review: Review) -> None:
+        """Moves an answer after the model to undone/. The first answer stays final."""
+        if not self._file("shown", reading).is_file():
+            self.write_shown(reading, review.run)
+        kept = self._file("undone", reading, "") / f"review-{_file_name(review.finished)}.json"
+        formats.write_stored(kept, asdict(review))
+        self._file("reviews", reading).unlink()
+
     def undone(self) -> list[Reading]:
+        """The first answers that were undone, and the looks at images that were skipped."""
         return [_read(path, Reading) for path in self.path.glob("undone/*/*/[0-9]*.json")]
 
-    def undone_trace(self, reader: str, case: str, image_version: str) -> Trace:
-        """The trace of the answer that was undone last. It is empty without one on this very image."""
-        versions = self._versions(reader, case)
-        if not versions or _read(versions[-1], Reading).image_version not in ("", image_version):
+    def trace_before(self, reading: Reading) -> Trace:
+        """The trace up to the last skip or undo. It is empty without one on this very picture."""
+        for path in reversed(self._versions(reading.reader, reading.id)):
+            earlier = _read(path, Reading)
+            is_same_picture = earlier.pixels or earlier.image_version in ("", reading.image_version)
+            if is_same_picture and not (reading.look and earlier.look == reading.look):
+                break
+        else:
             return np.zeros((0, len(COLUMNS)))
-        path = versions[-1].with_suffix(".csv")
+        path = path.with_suffix(".csv")
         with formats.reading(path):
             rows = list(csv.reader(path.read_text().splitlines()))[1:]
             return np.array([[float(cell or "nan") for cell in row] for row in rows]).reshape(
@@ -179,8 +241,26 @@ class ReadingsFolder:
         return Withdrawn({pair for pair, is_withdrawn in latest.items() if is_withdrawn})
 
     def add_withdrawal(self, withdrawal: Withdrawal) -> None:
-        decisions = [asdict(one) for one in [*self._withdrawals(), withdrawal]]
-        formats.write_stored(self.path / _WITHDRAWALS, {"decisions": decisions})
+        self._write_withdrawals([*self._withdrawals(), withdrawal])
+
+    def has_answers(self) -> bool:
+        return any(self.path.glob("readings/*/[!.]*.json"))
+
+    def names(self) -> dict[str, str]:
+        """Each reader of whom anything is stored, by `reader_key`."""
+        stored: list[Withdrawal | Reading] = [*self._withdrawals(), *self.undone(), *self.readings()]
+        return {reader_key(one.reader): one.reader for one in stored}
+
+    def has_reader(self, reader: str) -> bool:
+        return any((self.path / part / _file_name(reader)).is_dir() for part in _PARTS)
+
+    def erase(self, reader: str) -> None:
+        """Deletes a reader's files, and what crashes have left of tables. Their name goes last, for another try."""
+        for path in self.path.glob(".*.partial"):
+            path.unlink()
+        for path in filter(Path.is_dir, (self.path / part / _file_name(reader) for part in _PARTS)):
+            shutil.rmtree(path)
+        self._write_withdrawals([one for one in self._withdrawals() if one.reader != reader])
 
     def unreadable(self) -> set[str]:
         """The ids of the images that could not be decoded when the station last tried."""
@@ -197,6 +277,13 @@ class ReadingsFolder:
             return []
         with formats.reading(path):
             return [Withdrawal(**one) for one in formats.read_stored(path, _WHAT)["decisions"]]
+
+    def _write_withdrawals(self, decisions: Iterable[Withdrawal]) -> None:
+        formats.write_stored(self.path / _WITHDRAWALS, {"decisions": [asdict(one) for one in decisions]})
+
+    def _next_undone(self, reading: Reading) -> Path:
+        versions = self._versions(reading.reader, reading.id)
+        return self._file("undone", reading, "") / f"{int(versions[-1].stem) + 1 if versions else 1}.json"
 
     def _versions(self, reader: str, case: str) -> list[Path]:
         files = (self.path / "undone" / _file_name(reader) / _file_name(case)).glob("*.json")

@@ -1,7 +1,6 @@
 """The study's images as a page knows them: by keys that mean nothing to a reader, or to another study."""
 
 import contextlib
-import hmac
 import json
 import logging
 from collections.abc import Iterator
@@ -11,10 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from vcc_jax.cases.layouts.listing import Entry
+from vcc_jax.cases.layouts.readings import signed
 from vcc_jax.errors import UserError
 from vcc_jax.hashing import file_digest
 from vcc_jax.imaging.decoded import Levels, MeasuredImage
 from vcc_jax.imaging.reading import decode_image, read_measured
+from vcc_jax.station.folder import Roster
 from vcc_jax.station.study import Study
 
 logger = logging.getLogger(__name__)
@@ -69,6 +70,14 @@ class Pixels:
         return headers
 
 
+def pixel_digest(path: Path) -> str:
+    """What two files of one picture share, whatever else the study holds. Empty if the file cannot be decoded."""
+    try:
+        return decode_image(path).digest()
+    except UserError:
+        return ""
+
+
 class StalePageError(UserError):
     """The page shows something that the station no longer serves."""
 
@@ -96,14 +105,17 @@ def blinded() -> Iterator[None]:
 
 
 class Images:
-    def __init__(self, study: Study, secret: str) -> None:
+    def __init__(self, study: Study, roster: Roster, secret: str) -> None:
         """`secret` belongs to the folder of readings, so that keys outlast a restart and fit no other folder."""
-        self._secret, self._bit_depth = secret.encode(), study.bit_depth
+        self._roster, self._secret, self._bit_depth = roster, secret, study.bit_depth
+        self.study_key = signed(secret, (sorted(study.classes), study.question.is_multi_label))
         self._entries = {self.key_of(entry): entry for entry in study.entries}
-        self._sizes: dict[str, tuple[int, int]] = {}  # By version.
+        self._served: dict[
+            str, tuple[tuple[int, int], str]
+        ] = {}  # By version, the size and the pixels' digest.
 
     def key_of(self, entry: Entry) -> str:
-        return self._sign(entry.id)
+        return signed(self._secret, (self.study_key, entry.id))
 
     def entry(self, key: str) -> Entry:
         if key not in self._entries:
@@ -114,21 +126,20 @@ class Images:
         version = self._version(entry)
         with blinded():
             pixels = Pixels.read(entry.image, self._bit_depth)
-        self._sizes[version] = pixels.size
+            if version != self._roster[entry.id].version:
+                raise UserError(f"{entry.image} has changed. Start the station again to have it read.")
+        if version not in self._served:
+            self._served[version] = pixels.size, pixel_digest(entry.image)
         return Served(pixels, version)
 
-    def size_as_seen(self, entry: Entry, version: str) -> tuple[int, int]:
-        """The height and width of the image, which must still be the one that the page was given."""
-        current = self._version(entry)
-        if version != current:
+    def as_seen(self, entry: Entry, version: str) -> tuple[tuple[int, int], str]:
+        """The size and the pixels' digest of the image, which must still be the one that the page was given."""
+        if not version == self._roster[entry.id].version == self._version(entry):
             raise StalePageError("The image's file has changed since this page showed it.")
-        if current not in self._sizes:  # The page got it before a restart.
+        if version not in self._served:  # The page got it before a restart.
             self.read(entry)
-        return self._sizes[current]
+        return self._served[version]
 
     def _version(self, entry: Entry) -> str:
         with blinded():
-            return self._sign(file_digest(entry.image))
-
-    def _sign(self, text: str) -> str:
-        return hmac.new(self._secret, ascii(text).encode(), "sha256").hexdigest()[:32]
+            return signed(self._secret, file_digest(entry.image))

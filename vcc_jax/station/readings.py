@@ -1,9 +1,9 @@
 """The readings of a running station, and the rules for changing them."""
 
 import contextlib
+import logging
 import secrets
 import threading
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,21 +11,21 @@ from pathlib import Path
 from vcc_jax.errors import UserError, some, suggest
 from vcc_jax.files import local_path
 from vcc_jax.locks import locked
-from vcc_jax.station.folder import ReadingsFolder, now, roster_of
+from vcc_jax.station.folder import ReadingsFolder, now, reader_key, reader_name
+from vcc_jax.station.pictures import identify_pictures
 from vcc_jax.station.records import Reading, Review, Setup, Trace, Withdrawal, continued, find_stays
 from vcc_jax.station.study import Question, Study
-from vcc_jax.station.tables import Tables
+from vcc_jax.station.tables import Tables, finding_columns
+
+logger = logging.getLogger(__name__)
 
 
 class ConflictError(UserError):
     """The stored answer is not what the page takes it for, as when a reader has two pages open."""
 
 
-def reader_name(text: object) -> str:
-    name = " ".join(unicodedata.normalize("NFC", text).split()) if isinstance(text, str) else ""
-    if not 0 < len(name) <= 80 or not name.isprintable():
-        raise UserError("Enter a reader's name of 1 to 80 characters.")
-    return name
+class LeftStudyError(UserError):
+    """The reader has been withdrawn or erased, so nothing more of theirs may be stored."""
 
 
 class Readings:
@@ -37,24 +37,25 @@ class Readings:
     def __init__(self, path: Path, study: Study) -> None:
         self._folder, self._mutex = ReadingsFolder(path), threading.Lock()
         _check_fit(self._folder, study.question)
-        roster = roster_of(study, path)
-        self._tables = Tables(self._folder, study.question, roster)
         with contextlib.ExitStack() as stack:
             busy = f"Another station is writing to {path}. Readers can share that one."
             stack.enter_context(locked(path / ".lock", busy))
-            self._readings = {(one.reader, one.id): one for one in self._folder.readings()}
-            if strays := {case for _, case in self._readings} - roster.keys():
-                raise UserError(
-                    f"{path} has readings of images that are not in this data ({some(sorted(strays), 3)}). "
-                    "Restore them, or choose another --out."
-                )
-            self._names = {reader.casefold(): reader for reader, _ in self._readings}
-            self._unreadable = self._folder.unreadable()
-            with self._changing():
-                self.secret = _set_up(self._folder, study.question)
-                self._folder.write_roster(roster)
+            with self._folder.changing():
+                self.secret = _set_up(self._folder, study)
+                self.study, self.roster = identify_pictures(self._folder, study, self.secret)
+                self._folder.write_roster(self.roster)
+                self._readings = {(one.reader, one.id): one for one in self._folder.readings()}
+                self._tables = Tables(self._folder, study.question, self.roster)
                 self._tables.write(self._readings.values())
+            self._names = self._folder.names()
+            self._unreadable = self._folder.unreadable()
             self._lock = stack.pop_all()
+        counted = {reading.id for reading in self._folder.withdrawn().remaining(self._readings.values())}
+        if gone := sorted(self.roster[case].image or case for case in counted if self.roster[case].is_gone):
+            logger.warning(
+                f"Pictures that were read and are no longer in the data ({len(gone):,}): {some(gone)}. "
+                "Their readings are kept, and train nothing until the pictures are back."
+            )
 
     def __len__(self) -> int:
         return len(self._readings)
@@ -63,46 +64,41 @@ class Readings:
         with self._mutex:
             self._lock.close()
 
-    def known_as(self, reader: str) -> str:
-        """The spelling under which a reader began, so that another letter case is not another reader."""
-        return self._names.get(reader.casefold(), reader)
-
-    def is_withdrawn(self, reader: str) -> bool:
-        return self._folder.withdrawn().has_reader(reader)
+    def admit(self, name: str, has_read: bool) -> str:
+        """The spelling under which a reader began. `has_read` is whether their page has stored anything."""
+        with self._changing(self._names.get(reader_key(name), name)):
+            if has_read and reader_key(name) not in self._names:
+                raise LeftStudyError("The station no longer has this reader's readings.")
+            return self._names.get(reader_key(name), name)
 
     def get(self, reader: str, case: str) -> Reading | None:
         return self._readings.get((reader, case))
 
     def count_of(self, reader: str) -> int:
         with self._mutex:
-            return sum(name == reader for name, _ in self._readings)
+            return sum(name == reader and not self.roster[case].is_gone for name, case in self._readings)
 
-    def add(
-        self,
-        reader: str,
-        case: str,
-        label: str,
-        trace: Trace,
-        size: tuple[int, int],
-        image_version: str,
-        run: str | None,
-    ) -> Reading:
-        """Stores a reader's own answer. After an undo, its trace goes on from the earlier one."""
-        trace = continued(self._folder.undone_trace(reader, case, image_version), trace)
+    def add(self, reading: Reading, trace: Trace) -> Reading:
+        """Stores a reader's own answer or a skipped look, with the time and the stay points of its trace.
+
+        After a skip or an undo, the trace goes on from the earlier one.
+        """
+        assert reading.size is not None
+        trace = continued(self._folder.trace_before(reading), trace)
         seconds = float(trace[-1, 0]) if len(trace) else 0.0
-        stays = find_stays(trace, *size)
-        with self._changing():
-            if earlier := self.get(reader, case):
-                _require_same(earlier.label, label)
+        stays = find_stays(trace, *reading.size) if reading.label else []
+        with self._changing(reading.reader):
+            if earlier := self.get(reading.reader, reading.id):
+                _require_same(earlier.label, reading.label or earlier.label)
                 return earlier
-            reading = Reading(reader, case, label, now(), seconds, stays, run, size, image_version)
+            reading = replace(reading, finished=now(), seconds=seconds, stays=stays)
             self._folder.write_reading(reading, trace)
-            self._names.setdefault(reader.casefold(), reader)
-            return self._keep(reading)
+            self._names.setdefault(reader_key(reading.reader), reading.reader)
+            return self._keep(reading) if reading.label else reading
 
     def undo(self, reader: str, case: str, label: str) -> None:
         """Takes back the answer `label`, while the reader is still blind to the model."""
-        with self._changing():
+        with self._changing(reader):
             if (reading := self.get(reader, case)) is None:
                 return
             if reading.saw_model:
@@ -114,7 +110,7 @@ class Readings:
 
     def show_model(self, reading: Reading, run: str) -> None:
         """Makes the answer final. It must come before the model's prediction leaves the station."""
-        with self._changing():
+        with self._changing(reading.reader):
             reading = self._standing(reading)
             if not reading.saw_model:
                 self._folder.write_shown(reading, run)
@@ -122,13 +118,21 @@ class Readings:
 
     def add_review(self, reading: Reading, review: Review) -> None:
         """Stores the answer after seeing the model, apart from the one before."""
-        with self._changing():
+        with self._changing(reading.reader):
             reading = self._standing(reading)
             if reading.review:
                 _require_same(reading.review.label, review.label)
                 return
             self._folder.write_review(reading, review)
             self._keep(replace(reading, saw_model=True, review=review))
+
+    def undo_review(self, reader: str, case: str, label: str) -> None:
+        """Takes back `label`, the answer after the model."""
+        with self._changing(reader):
+            if (reading := self.get(reader, case)) and reading.review:
+                _require_same(reading.review.label, label)
+                self._folder.set_review_aside(reading, reading.review)
+                self._keep(replace(reading, review=None))
 
     def note_image(self, case: str, is_readable: bool) -> None:
         """Records whether an image can be decoded, so that the owner learns why readers cannot finish."""
@@ -139,8 +143,14 @@ class Readings:
                 self._unreadable = unreadable
 
     @contextlib.contextmanager
-    def _changing(self) -> Iterator[None]:
+    def _changing(self, reader: str | None = None) -> Iterator[None]:
+        """The lock for a change, which also catches up with whom the owner has erased or withdrawn meanwhile."""
         with self._mutex, self._folder.changing():
+            if erased := {name for name in self._names.values() if not self._folder.has_reader(name)}:
+                self._names = {key: name for key, name in self._names.items() if name not in erased}
+                self._readings = {key: one for key, one in self._readings.items() if one.reader not in erased}
+            if reader and self._folder.withdrawn().has_reader(reader):
+                raise LeftStudyError("The study's owner has withdrawn this reader.")
             yield
 
     def _standing(self, reading: Reading) -> Reading:
@@ -156,26 +166,29 @@ class Readings:
 
 
 def _check_fit(folder: ReadingsFolder, question: Question) -> None:
-    """Refuses a question other than the folder's. Classes may be given an order later, but grades keep theirs."""
+    """Refuses a question other than the one that was answered. Classes may be given an order later."""
+    finding_columns(question)
     began_with = folder.question()
     if began_with is None:
         if any(folder.path.glob("[!.]*")):
             raise UserError(
                 f"{folder.path} holds other files, and none is ever overwritten. Choose another --out."
             )
-    elif not began_with.has_the_answers_of(question) or (began_with.is_ordered and began_with != question):
+        return
+    is_other = not began_with.has_the_answers_of(question) or (
+        began_with.is_ordered and began_with != question
+    )
+    if is_other and folder.has_answers():
         raise UserError(
             f"{folder.path} was read with {began_with}, not {question}. Give the same, or another --out."
         )
 
 
-def _set_up(folder: ReadingsFolder, question: Question) -> str:
+def _set_up(folder: ReadingsFolder, study: Study) -> str:
     """Returns the folder's secret. A new folder gets it here, and so does one of format 1."""
-    stored = folder.setup()
-    if stored and stored.secret and stored.task == question.kind:
-        return stored.secret
-    secret = stored.secret if stored and stored.secret else secrets.token_hex(16)
-    folder.write_setup(Setup(question.classes, secret, question.kind))
+    stored = folder.setup() or Setup(study.classes)
+    secret = stored.secret or secrets.token_hex(16)
+    folder.write_setup(Setup(study.classes, secret, study.question.kind, study.labels or stored.labels))
     return secret
 
 
@@ -193,16 +206,8 @@ def withdraw_readings(
     Returns the number of readings that have left the tables, or have come back.
     """
     stored = ReadingsFolder(local_path(folder))
-    question = stored.require_question()
-    with stored.changing():
-        if (roster := stored.roster()) is None:
-            raise UserError(
-                f"{folder} does not list its images yet. Start `vcc read DATA --out {folder}` once, and try again."
-            )
+    with _owning(stored, reader) as (name, tables):
         readings = stored.readings()
-        names = {reading.reader.casefold(): reading.reader for reading in readings}
-        if (name := names.get(reader_name(reader).casefold())) is None:
-            raise UserError(f"{folder} has no readings by {reader!r}. {suggest(reader, names.values())}")
         own = [reading.id for reading in readings if reading.reader == name]
         if image is not None and image not in own:
             raise UserError(f"{name} has no reading of the image {image!r}. {suggest(image, own)}")
@@ -212,5 +217,39 @@ def withdraw_readings(
             raise UserError(f"{name} is withdrawn as a reader. Restore the reader first.")
         if ((name, image) in before.pairs) == restore:
             stored.add_withdrawal(Withdrawal(name, image, not restore, now()))
-        Tables(stored, question, roster).write(readings)
+        tables.write(readings)
         return abs(len(before.remaining(readings)) - len(stored.withdrawn().remaining(readings)))
+
+
+def erase_reader(folder: str | Path, reader: str) -> int:
+    """Deletes all that is a reader's, for good, and returns the number of their readings."""
+    stored = ReadingsFolder(local_path(folder))
+    with _owning(stored, reader) as (name, tables):
+        readings = stored.readings()
+        stored.add_withdrawal(Withdrawal(name, None, True, now()))
+        tables.write(readings)  # It sets aside any table that has just been edited.
+        images = {look.id for look in [*readings, *stored.undone()] if look.reader == name}
+        try:
+            tables.erase_from_edited(name, stored.names().values(), images)
+        except UserError as error:
+            raise UserError(
+                f"{name} is withdrawn, but not yet erased. Mend or delete this table: {error}"
+            ) from error
+        stored.erase(name)
+        return sum(reading.reader == name for reading in readings)
+
+
+@contextlib.contextmanager
+def _owning(stored: ReadingsFolder, reader: str) -> Iterator[tuple[str, Tables]]:
+    """Holds the folder for its owner's change to a reader. Yields the reader's name as it is stored, and the tables."""
+    question = stored.require_question()
+    with stored.changing():
+        if (roster := stored.roster()) is None:
+            raise UserError(
+                f"{stored.path} does not list its images yet. "
+                f"Start `vcc read DATA --out {stored.path}` once, and try again."
+            )
+        names = stored.names()
+        if (name := names.get(reader_key(reader_name(reader)))) is None:
+            raise UserError(f"{stored.path} has no readings by {reader!r}. {suggest(reader, names.values())}")
+        yield name, Tables(stored, question, roster)

@@ -1,7 +1,8 @@
 """What the station keeps of a reading: the answers, the mouse's trace and its stay points."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -27,6 +28,7 @@ class Setup:
     classes: Sequence[str]
     secret: str = ""  # From which its images' keys are made. Format 1 has none.
     task: str = SingleLabel.kind
+    labels: Mapping[str, Any] = field(default_factory=dict)  # The `data` keys that give the known labels.
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Review:
 
 @dataclass(frozen=True)
 class Reading:
-    """The reader's own answer."""
+    """The reader's own answer. A look at an image that was skipped has an empty `label`."""
 
     reader: str
     id: str
@@ -57,7 +59,9 @@ class Reading:
     stays: Sequence[Sequence[float]]  # x and y as fractions, duration, start.
     run: str | None  # The run whose prediction was to follow, as a path from the folder of readings.
     size: Sequence[int] | None = None  # The image's height and width. Format 1 has neither this nor the next.
-    image_version: str = ""
+    image_version: str = ""  # Of the file's bytes.
+    pixels: str = ""  # A digest of the decoded picture. Formats 1 and 2 have neither this nor the next.
+    look: str = ""  # The page's name for this look, so that one which is sent twice counts once.
     # These two have files of their own.
     saw_model: bool = False
     review: Review | None = None

@@ -5,6 +5,7 @@ import logging
 import secrets
 import socket
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -64,26 +65,32 @@ class Station:
             self._socket = stack.enter_context(_listen(host, port))
             predictor = vcc_jax.load(run) if run else None
             of_run = Question(tuple(predictor.classes), predictor.task.kind) if predictor else None
-            usual = ReadingsFolder(self.out).question() or of_run
-            self.study = read_study(
+            stored = ReadingsFolder(self.out)
+            usual = stored.question() or of_run
+            settings = predictor.settings.data if predictor else DataConfig()
+            if not label_column and (labels := stored.label_settings()):
+                settings = replace(settings, **labels)
+                label_column = settings.label_column
+            study = read_study(
                 data,
                 asked_question(classes, findings, ordinal, usual),
                 ordinal=ordinal,
                 label_column=label_column,
-                of_run=predictor.settings.data if predictor else DataConfig(),
+                of_run=settings,
                 shuffle=shuffle,
             )
-            question, assistant = self.study.question, None
+            question, assistant = study.question, None
             if predictor and run and of_run:
                 if not of_run.has_the_answers_of(question):
                     raise UserError(
                         f"{run} predicts {of_run}, but readers choose from {question}. "
                         "Give the run's classes, or another --out."
                     )
-                predictor.config.data.bit_depth = self.study.bit_depth  # It sees what readers see.
+                predictor.config.data.bit_depth = study.bit_depth  # It sees what readers see.
                 assistant = Assistant(predictor, relative_path(Path(run).resolve(), self.out), question)
                 stack.callback(assistant.close)
-            self.readings = Readings(self.out, self.study)
+            self.readings = Readings(self.out, study)
+            self.study = self.readings.study
             stack.callback(self.readings.close)
             needs_token = token or new_token or is_open
             secret = lasting_token(self.out, self.readings.secret, new_token) if needs_token else None

@@ -1,10 +1,12 @@
 """The images to read, the question that readers are asked, and the labels that the data already has."""
 
+import itertools
+import logging
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,16 +15,18 @@ from vcc_jax.cases.gaze_import import find_images
 from vcc_jax.cases.label_names import label_key, spelling
 from vcc_jax.cases.labels import UNKNOWN_LABEL, assign_labels, choose_findings, read_findings
 from vcc_jax.cases.layouts.detect import read_listing
-from vcc_jax.cases.layouts.listing import Entry, Listing
+from vcc_jax.cases.layouts.listing import Entry, Listing, split_of_folder
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some, suggest
 from vcc_jax.hashing import value_digest
-from vcc_jax.imaging.reading import with_bit_depth
+from vcc_jax.imaging.reading import image_id, list_images, with_bit_depth
 from vcc_jax.tables import column_key
 from vcc_jax.tasks.choice import TASKS
 from vcc_jax.tasks.multi_label import NO_FINDING, MultiLabel
 from vcc_jax.tasks.single_label import Ordinal, SingleLabel
 from vcc_jax.tasks.task import Task
+
+logger = logging.getLogger(__name__)
 
 MAX_CLASSES = 50
 JOINER = "|"
@@ -42,14 +46,25 @@ class Question:
     @classmethod
     def checked(cls, classes: Iterable[str], kind: str) -> "Question":
         question = cls(tuple(map(spelling, classes)), kind)
-        names, keys = question.classes, set(map(label_key, question.classes))
-        if len(keys - {""}) < len(names) or not 2 <= len(names) <= MAX_CLASSES:
+        names: dict[str, str] = {}
+        for name in question.classes:
+            key = label_key(name)
+            if not key:
+                raise UserError(
+                    f"An answer cannot be called {name!r}, which tables take for a missing value."
+                )
+            if key in names:
+                raise UserError(f"Readers need different classes, and {names[key]!r} and {name!r} are one.")
+            if question.is_multi_label and (key == NO_FINDING or JOINER in name):
+                raise UserError(
+                    f"A finding cannot be called {name!r}: {NO_FINDING} and {JOINER} have a meaning."
+                )
+            names[key] = name
+        if not 2 <= len(names) <= MAX_CLASSES:
             raise UserError(
-                f"Readers need 2 to {MAX_CLASSES} different classes or findings to choose from, not "
-                f"{some(map(repr, names))}. Name them, as in --classes normal,abnormal."
+                f"Readers need 2 to {MAX_CLASSES} classes or findings to choose from, not "
+                f"{some(map(repr, question.classes))}. Name them, as in --classes normal,abnormal."
             )
-        if question.is_multi_label and (NO_FINDING in keys or JOINER in "".join(names)):
-            raise UserError(f"A finding cannot be called {NO_FINDING!r}, or have {JOINER} in its name.")
         return question
 
     @classmethod
@@ -103,11 +118,11 @@ class Question:
         return [PRESENT if name in named else ABSENT for name in self.classes]
 
     def answer_of(self, cells: Cells) -> str:
-        """The cells as an answer. Empty if nothing is known."""
-        if not self.is_multi_label or not any(cells):
+        """The cells as an answer. Empty if nothing is known to be present, and something is unknown."""
+        if not self.is_multi_label:
             return cells[0]
         present = (name for name, cell in zip(self.classes, cells, strict=True) if cell == PRESENT)
-        return JOINER.join(present) or NO_FINDING
+        return JOINER.join(present) or (NO_FINDING if all(cells) else "")
 
     def majority(self, answers: Iterable[str]) -> Cells:
         """The commonest answer. Each finding has a vote of its own, and a tie is unknown."""
@@ -158,6 +173,7 @@ class Study:
     shuffle: bool = True
     bit_depth: int | None = None
     known: Mapping[str, Cells] = field(default_factory=dict)  # By id, the data's own answers.
+    labels: Mapping[str, Any] = field(default_factory=dict)  # The `data` keys that gave them, if any did.
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -194,27 +210,52 @@ def read_study(
         known = _known_classes(listing, settings, question)
     images = [entry.image for entry in listing.entries]
     bit_depth = with_bit_depth(DataConfig(bit_depth=of_run.bit_depth), images).bit_depth
-    return Study(listing.entries, question, shuffle, bit_depth, known)
+    labels = {key: getattr(settings, key) for key in ("label_column", "merge_classes", "drop_classes")}
+    return Study(
+        listing.entries, question, shuffle, bit_depth, known, labels if known or label_column else {}
+    )
+
+
+def unused_id(name: str, taken: Container[str]) -> str:
+    """The name itself, or else the first of NAME~2, NAME~3 and so on that is free."""
+    names = itertools.chain([name], (f"{name}~{number}" for number in itertools.count(2)))
+    return next(other for other in names if other not in taken)
 
 
 def _list_images(data: Path, label_column: str | None) -> Listing:
+    """The images that are there, each with an id of its own."""
     try:
         listing = read_listing(data, DataConfig(label_column=label_column or "label"), Problems())
     except UserError:  # Images can be read without labels.
         listing = Listing("images", data, find_images(data))
+    if listing.layout == "a folder per class":  # It leaves out the images beside the folders.
+        tops = {data, *(child for child in data.iterdir() if split_of_folder(child.name))}
+        beside = [path for path in list_images(data) if path.parent in tops]
+        listing.entries[:0] = [Entry(image_id(path), path, str(path), columns={}) for path in beside]
     first: dict[str, Entry] = {}
+    missing = []
     for entry in listing.entries:
-        if (other := first.setdefault(entry.id, entry)) is not entry:
-            raise UserError(f"{entry.where}: duplicate id {entry.id!r}, also in {other.where}.")
         if not entry.image.is_file():
-            raise UserError(f"{entry.where}: there is no image {entry.image}.")
-    return listing
+            missing.append(f"{entry.where}: there is no image {entry.image}.")
+        elif entry.id in first and "id" in entry.columns:
+            raise UserError(f"{entry.where}: duplicate id {entry.id!r}, also in {first[entry.id].where}.")
+        else:
+            entry.id = unused_id(entry.id, first)
+            first[entry.id] = entry
+    if not first:
+        raise UserError(missing[0])
+    if missing:
+        logger.warning(f"Missing images are left out ({len(missing):,}). {missing[0]}")
+    return replace(listing, entries=list(first.values()))
 
 
 def _label_settings(listing: Listing, label_column: str | None, of_run: DataConfig) -> DataConfig:
     columns = listing.column_names()
-    if label_column and column_key(label_column) not in columns:
-        raise UserError(f"{listing.source} has no column {label_column!r}. {suggest(label_column, columns)}")
+    if label_column and column_key(label_column) not in {*columns, "label"}:
+        raise UserError(
+            f"{listing.source} has no column {label_column!r} for the known labels. "
+            f"Name another with --label-column. {suggest(label_column, {*columns, 'label'})}"
+        )
     settings = DataConfig(merge_classes=of_run.merge_classes, drop_classes=of_run.drop_classes)
     column = label_column or of_run.label_column
     return replace(settings, label_column=column) if column_key(column) in columns else settings
@@ -233,22 +274,21 @@ def _question_of_labels(
 
 
 def _known_classes(listing: Listing, settings: DataConfig, question: Question) -> dict[str, Cells]:
-    """The data's labels. There are none if it has other classes, since readers are then asked another question."""
-    column, known = column_key(settings.label_column), dict[str, Cells]()
-    if column not in listing.column_names():
-        return {}
+    """The data's labels that are among the answers."""
+    column = column_key(settings.label_column)
     try:
         _, labels = assign_labels(listing, settings, question.task, Problems())
     except UserError:  # No case has a label.
         return {}
-    for entry in listing.entries:
-        if (label := labels.get(entry.id)) is None:
-            continue
-        if label != UNKNOWN_LABEL:
-            known[entry.id] = [question.task.name_of(label)]
-        elif label_key(entry.columns.get(column, "")):
-            return {}
-    return known
+    cells = (
+        entry.columns.get(column, "") for entry in listing.entries if labels.get(entry.id) == UNKNOWN_LABEL
+    )
+    if strays := Counter(filter(label_key, cells)):
+        logger.warning(
+            f"Images whose {settings.label_column} is none of {question} have no known label "
+            f"({strays.total():,}): {some(map(repr, strays))}."
+        )
+    return {case: [question.task.name_of(label)] for case, label in labels.items() if label != UNKNOWN_LABEL}
 
 
 def _known_findings(listing: Listing, settings: DataConfig, question: Question) -> dict[str, Cells]:

@@ -47,6 +47,7 @@ class ReaderSummary(TypedDict):
     reviewed: int  # Answers after the model.
     undone: int
     withdrawn: int
+    gone: int  # Readings whose picture is no longer in the data.
     is_withdrawn: bool
     seconds: float  # Until the first answers, without pauses.
     median_seconds: float
@@ -86,6 +87,7 @@ class ReadingsSummary(TypedDict):
     gaze_agreement: Estimate | None  # The CC of each reader's map with the others', over `n` images.
     disputed: list[Dispute]
     withdrawn: list[WithdrawnReading]
+    gone: dict[str, str]  # By id, the last path of each read picture that the data no longer has.
     unreadable: list[str]  # Ids.
     notes: list[str]
 
@@ -95,7 +97,8 @@ def summarise_readings(folder: str | Path) -> ReadingsSummary:
     stored = ReadingsFolder(local_path(folder))
     question, roster, withdrawn = stored.require_question(), stored.roster(), stored.withdrawn()
     readings = stored.readings()
-    undone = Counter(reading.reader for reading in stored.undone())
+    undone = Counter(reading.reader for reading in stored.undone() if reading.label)
+    gone = {case: listed.image for case, listed in (roster or {}).items() if listed.is_gone}
     answers = _Answers(withdrawn.remaining(readings), question, roster or {})
 
     by_reader: dict[str, list[Reading]] = defaultdict(list)
@@ -112,6 +115,7 @@ def summarise_readings(folder: str | Path) -> ReadingsSummary:
                 "reviewed": sum(reading.review is not None for reading in own),
                 "undone": undone[name],
                 "withdrawn": len(own) - len(counted),
+                "gone": sum(reading.id in gone for reading in own),
                 "is_withdrawn": withdrawn.has_reader(name),
                 "seconds": float(np.sum(seconds)),
                 "median_seconds": float(np.median(seconds)),
@@ -130,14 +134,15 @@ def summarise_readings(folder: str | Path) -> ReadingsSummary:
     return {
         "task": question.kind,
         "classes": list(question.classes),
-        "images": None if roster is None else len(roster),
+        "images": None if roster is None else len(roster) - len(gone),
         "readers": readers,
         "agreement": answers.agreement(answers.readers),
         "pairs": answers.agreement_of_pairs(),
         "gaze_agreement": answers.gaze_agreement(),
         "disputed": answers.disputed(),
         "withdrawn": [{"reader": one.reader, "id": one.id} for one in readings if withdrawn.has(one)],
-        "unreadable": sorted(stored.unreadable() & (roster or {}).keys()),
+        "gone": {case: gone[case] for case in answers.images if case in gone},
+        "unreadable": sorted(stored.unreadable() & ((roster or {}).keys() - gone.keys())),
         "notes": notes,
     }
 
@@ -151,6 +156,7 @@ class _Answers:
         self._by_image: dict[str, dict[str, Reading]] = defaultdict(dict)
         for reading in sorted(readings, key=lambda reading: (reading.id, reading.reader.casefold())):
             self._by_image[reading.id][reading.reader] = reading
+        self.images = list(self._by_image)
         self.readers = sorted({reading.reader for reading in readings}, key=str.casefold)
 
     def accuracy(self, readings: Sequence[Reading]) -> Estimate | None:

@@ -20,6 +20,8 @@ def format_summary(summary: ReadingsSummary) -> str:
         parts.append(_disputes(summary["disputed"]))
     else:
         parts.append("Nobody has answered yet.")
+    if gone := [image or case for case, image in summary["gone"].items()]:
+        parts.append(printable(f"Gone pictures, whose readings train nothing ({len(gone):,}): {some(gone)}."))
     if unreadable := summary["unreadable"]:
         parts.append(printable(f"Images that cannot be decoded ({len(unreadable):,}): {some(unreadable)}."))
     return "\n\n".join(filter(None, [*parts, *summary["notes"]]))
@@ -51,7 +53,8 @@ def _progress(summary: ReadingsSummary) -> str:
     rows = [
         {
             "reader": reader["reader"],
-            "read": f"{reader['read']:,}{of_all}",
+            "read": f"{reader['read'] - reader['gone']:,}{of_all}",
+            "picture gone": _count(reader["gone"]),
             "after the model": _count(reader["reviewed"]),
             "time": _duration(reader["seconds"]),
             "median": f"{reader['median_seconds']:.1f} s",

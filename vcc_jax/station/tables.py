@@ -1,12 +1,13 @@
 """The tables that make a folder of readings a data folder."""
 
+import codecs
 import csv
 import io
 import itertools
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from vcc_jax.cases.layouts.label_roles import ROLE_NAMES
 from vcc_jax.cases.layouts.readings import READER_LABEL, reader_column
@@ -15,10 +16,10 @@ from vcc_jax.files import escape_cell, write_atomically, write_json
 from vcc_jax.gaze.spellings import IMAGE_FRACTIONS
 from vcc_jax.hashing import file_digest, sha256
 from vcc_jax.runs import formats
-from vcc_jax.station.folder import ReadingsFolder, Roster
+from vcc_jax.station.folder import ReadingsFolder, Roster, reader_key
 from vcc_jax.station.records import Reading
 from vcc_jax.station.study import Question
-from vcc_jax.tables import column_key
+from vcc_jax.tables import column_key, read_table
 
 logger = logging.getLogger(__name__)
 
@@ -33,10 +34,15 @@ def _text(rows: Iterable[Sequence[object]]) -> str:
     return text.getvalue()
 
 
+def _encoded(text: str) -> bytes:
+    """UTF-8. Excel needs a byte order mark to see that, but plain CSV readers trip on one, so ASCII gets none."""
+    return (b"" if text.isascii() else codecs.BOM_UTF8) + text.encode(errors="surrogateescape")
+
+
 class Tables:
     def __init__(self, folder: ReadingsFolder, question: Question, roster: Roster) -> None:
         self._folder, self._question, self._roster = folder, question, roster
-        self._finding_columns = _finding_columns(question)
+        self._finding_columns = finding_columns(question)
         # The readers' gaze takes the place of the data's.
         replaced = {*_OWN_COLUMNS, "gaze_map", *map(column_key, self._finding_columns)}
         of_data = dict.fromkeys(name for listed in roster.values() for name in listed.columns)
@@ -45,24 +51,48 @@ class Tables:
         self._stay_rows: dict[tuple[str, str, str], str] = {}
 
     def write(self, readings: Iterable[Reading]) -> None:
-        """Writes the tables anew, without what is withdrawn. The caller holds the folder's `changing` lock."""
+        """Writes the tables anew, without what is withdrawn. The caller holds the folder's `changing` lock.
+
+        A reading whose picture is gone is only in answers.csv, from which nothing trains.
+        """
         readings = self._folder.withdrawn().remaining(readings)
         if not readings and not self._record.exists():
             return
         answers: dict[str, list[str]] = defaultdict(list)
-        for reading in readings:
+        present = [reading for reading in readings if not self._roster[reading.id].is_gone]
+        for reading in present:
             answers[reading.id].append(reading.label)
-        cases = (self._case(case, answers[case]) for case in sorted(answers))
-        labelled = [row for row in cases if row[_OWN_COLUMNS.index("label")]]
+        labelled = filter(None, (self._case(case, answers[case]) for case in sorted(answers)))
         texts = {
-            "fixations.csv": _text([_FIXATIONS]) + "".join(map(self._stays, readings)),
+            "fixations.csv": _text([_FIXATIONS]) + "".join(map(self._stays, present)),
             "labels.csv": _text([[*_OWN_COLUMNS, *self._finding_columns, *self._carried], *labelled]),
             "answers.csv": _text([_ANSWERS, *map(_answer, readings)]),
         }
         try:
-            self._replace({name: text.encode(errors="surrogateescape") for name, text in texts.items()})
+            self._replace({name: _encoded(text) for name, text in texts.items()})
         except PermissionError as error:  # On Windows, while a spreadsheet has the file open.
             logger.warning(f"The change is saved, but the tables must wait for the next one: {error}")
+
+    def erase_from_edited(self, reader: str, others: Collection[str], images: Collection[str]) -> None:
+        """Takes a reader's rows out of the edited tables, and empties the cells that their votes went into."""
+        for path in sorted(self._folder.path.glob("*.edited-*.csv")):
+            table = read_table(path, ("id",))
+            rows = [row for row in table.rows() if reader_key(row.get("reader", "")) != reader_key(reader)]
+            for row in rows:
+                if row["id"] in images or row["id"] not in self._roster:  # A spreadsheet makes 1 of 001.
+                    self._empty_votes(row)
+            if rows != list(table.rows()):
+                cells = ([row[column] for column in table.columns] for row in rows)
+                write_atomically(path, _encoded(_text([table.header, *cells])))
+            if READER_LABEL not in table and any(row.get("reader") not in others for row in rows):
+                logger.warning(f"Check {path} yourself: it has rows that name none of the study's readers.")
+
+    def _empty_votes(self, row: dict[str, str]) -> None:
+        is_known = row["id"] in self._roster and all(self._roster[row["id"]].known)
+        for column in list(row):
+            if (of_readers := reader_column(column)) in row:
+                row[column] = "" if row[column] == row[of_readers] and not is_known else row[column]
+                row[of_readers] = ""
 
     def _stays(self, reading: Reading) -> str:
         """A reading's rows of fixations.csv. They are kept, since they are most of the text and never change."""
@@ -72,9 +102,12 @@ class Tables:
         return self._stay_rows[key]
 
     def _case(self, case: str, answers: Sequence[str]) -> list[object]:
+        """An image's row of labels.csv. Empty if the data has no label for it and its readers tie."""
         listed, question = self._roster[case], self._question
         majority = question.majority(answers)
         label = [known or voted for known, voted in zip(listed.known, majority, strict=True)]
+        if not any(label):
+            return []
         findings = [*label, *majority] if question.is_multi_label else []
         return [
             case,
@@ -108,7 +141,7 @@ class Tables:
             write_atomically(self._folder.path / name, content)
 
 
-def _finding_columns(question: Question) -> list[str]:
+def finding_columns(question: Question) -> list[str]:
     """The columns of labels.csv for each finding as it is trained on, and then each as the readers voted."""
     if not question.is_multi_label:
         return []

@@ -22,7 +22,7 @@ from vcc_jax.cases.layouts.listing import (
     splits_in,
 )
 from vcc_jax.cases.layouts.public_tables import PublicTable
-from vcc_jax.cases.layouts.readings import report_ties
+from vcc_jax.cases.layouts.readings import check_readings
 from vcc_jax.cases.patients import patient_key
 from vcc_jax.column_roles import Columns, assign_roles, bare_name
 from vcc_jax.configuration.schema import DataConfig
@@ -138,8 +138,8 @@ def read(folder: Path, paths: Sequence[Path], settings: DataConfig, problems: Pr
         public.describe(listing, folder, problems)
     elif column_key(roles[0]["image"]) == "image":
         _refuse_copied_rows(listing, problems)
-    report_ties(listing, settings, problems)
     attach_gaze_file(listing, folder, settings, problems)
+    check_readings(listing, settings, problems)
     return listing
 
 

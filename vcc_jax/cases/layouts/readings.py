@@ -1,12 +1,15 @@
 """What a folder of the reading station adds to its labels.csv."""
 
+import hmac
 import json
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from vcc_jax.cases.case import Problems
+from vcc_jax.cases.file_facts import hash_files
 from vcc_jax.cases.label_names import label_key
 from vcc_jax.cases.layouts.listing import Listing, find_file
 from vcc_jax.configuration.schema import DataConfig
@@ -17,40 +20,89 @@ from vcc_jax.tasks.single_label import Ordinal
 
 READER_LABEL = "reader_label"
 
+_Stored = dict[str, Any]  # One of the folder's JSON files.
+_Votes = dict[str, Counter[str]]  # By id, how many readers gave each answer.
+
 
 def reader_column(finding: str) -> str:
     """The column with the readers' vote on a finding."""
     return f"reader_{finding}"
 
 
-def _question(folder: Path) -> tuple[str, Sequence[str]] | None:
-    """The kind of task that readers were given, and its classes. None in any other folder."""
-    if not (path := find_file(folder, "station.json")):
-        return None
+def signed(secret: str, value: object) -> str:
+    """A key for a plain value that means nothing to a reader, or to another folder of readings."""
+    return hmac.new(secret.encode(), ascii(value).encode(), "sha256").hexdigest()[:32]
+
+
+def versions_of(paths: Sequence[Path], secret: str) -> dict[Path, str]:
+    """What tells the content of each file that can be read from any other."""
+    return {path: signed(secret, found.sha256) for path, found in hash_files(paths).items()}
+
+
+def _load(path: Path | None) -> _Stored:
     try:
-        setup = json.loads(path.read_bytes())
-        return setup.get("task", ""), setup.get("classes", ())
-    except (ValueError, AttributeError) as error:
+        return {**json.loads(path.read_bytes())} if path else {}
+    except (ValueError, TypeError) as error:
         raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from error
 
 
-def report_ties(listing: Listing, settings: DataConfig, problems: Problems) -> None:
-    """Reports images whose readers tie. They have no `reader_label`, and no row unless the data labels them."""
-    folder = listing.source.parent
-    if not (question := _question(folder)) or not (answers := find_file(folder, "answers.csv")):
-        return
-    votes: dict[str, Counter[str]] = defaultdict(Counter)
-    for row in read_table(answers, ("id", "before"), optional=()).rows():
-        votes[row["id"]][row["before"]] += 1
+def _label_column(settings: DataConfig) -> str:
+    """The column that holds the labels, which either of two keys can name."""
     column = column_key(settings.label_column)
-    if column == READER_LABEL:
+    return column_key(settings.columns.get("label", column)) if column == "label" else column
+
+
+def check_readings(listing: Listing, settings: DataConfig, problems: Problems) -> None:
+    """In a folder of readings, leaves out and reports the images that must not train."""
+    folder = listing.source.parent
+    if not (setup := _load(find_file(folder, "station.json"))):
+        return
+    roster = _load(find_file(folder, "images.json")).get("images", {})
+    votes: _Votes = defaultdict(Counter)
+    if answers := find_file(folder, "answers.csv"):
+        for row in read_table(answers, ("id", "before"), optional=()).rows():
+            if not roster.get(row["id"], {}).get("is_gone"):
+                votes[row["id"]][row["before"]] += 1
+    _report_ties(listing, votes, setup, _label_column(settings), problems)
+    _drop_changed(listing, roster, setup.get("secret", ""), problems)
+    if (
+        listing.fixations
+    ):  # The gaze of an image without a row, such as new/1, would pass to a namesake such as 1.
+        for name in votes.keys() - {entry.id for entry in listing.entries}:
+            listing.fixations.by_id.pop(name, None)
+
+
+def _drop_changed(listing: Listing, roster: _Stored, secret: str, problems: Problems) -> None:
+    """Leaves out each image whose file is no longer the one that was read. Format 1 cannot tell."""
+    read = defaultdict(set, {case: {own["version"]} for case, own in roster.items() if own.get("version")})
+    if not read:  # Format 2 has the versions only in its readings.
+        for reading in map(_load, listing.source.parent.glob("readings/*/[!.]*.json")):
+            read[reading.get("id", "")].add(reading.get("image_version", ""))
+    versions = versions_of([entry.image for entry in listing.entries], secret)
+    if changed := {
+        entry.id for entry in listing.entries if read[entry.id] - {"", versions.get(entry.image, "")}
+    }:
+        message = (
+            f"Images left out because their files are no longer the pictures that were read ({len(changed):,}): "
+            f"{some(sorted(changed))}. Start `vcc read DATA --out {listing.source.parent}` once to find them again."
+        )
+        listing.entries = [entry for entry in listing.entries if entry.id not in changed]
+        if not listing.entries:
+            raise UserError(message)
+        problems.warnings.append(message)
+
+
+def _report_ties(listing: Listing, votes: _Votes, setup: _Stored, column: str, problems: Problems) -> None:
+    """Reports images whose readers tie. They have no `reader_label`, and no row unless the data labels them."""
+    columns, of_readers = [column], column == READER_LABEL
+    if of_readers:
         listing.unlabelled = ("",)
-    if question[0] == MultiLabel.kind:
-        column = column if column == READER_LABEL else "label"
+    if setup.get("task") == MultiLabel.kind:
+        columns = [column_key(reader_column(name) if of_readers else name) for name in setup["classes"]]
         tied = [name for name, own in votes.items() if len(own) > 1]  # Without a label, on every finding.
     else:
         tied = [name for name, own in votes.items() if list(own.values()).count(max(own.values())) > 1]
-    labelled = {entry.id for entry in listing.entries if entry.columns.get(column)}
+    labelled = {entry.id for entry in listing.entries if any(map(entry.columns.get, columns))}
     if left_out := sorted(set(tied) - labelled):
         problems.warnings.append(
             f"Images left out because their readers tie ({len(left_out):,}): {some(left_out)}. "
@@ -60,14 +112,14 @@ def report_ties(listing: Listing, settings: DataConfig, problems: Problems) -> N
 
 def with_task(listing: Listing, settings: DataConfig, problems: Problems, for_training: bool) -> DataConfig:
     """The settings with which findings and grades mean what they meant to the readers."""
-    question = _question(listing.source.parent) if listing.source.is_file() else None
-    if not question or column_key(settings.label_column) not in ("label", READER_LABEL):
+    setup = _load(find_file(listing.source.parent, "station.json")) if listing.source.is_file() else {}
+    if _label_column(settings) not in ("label", READER_LABEL):
         return settings
-    kind, classes = question
+    kind, classes = setup.get("task"), setup.get("classes", ())
     if kind == MultiLabel.kind:
         return _with_findings(listing, settings, classes, problems)
     if kind == Ordinal.kind and for_training:
-        return _with_grades(listing, settings, classes, problems)
+        return _with_grades(settings, classes, problems)
     return settings
 
 
@@ -75,7 +127,7 @@ def _with_findings(
     listing: Listing, settings: DataConfig, findings: Sequence[str], problems: Problems
 ) -> DataConfig:
     """The settings that read the findings' own columns, because a list of names cannot say that one is unknown."""
-    of_readers = column_key(settings.label_column) == READER_LABEL
+    of_readers = _label_column(settings) == READER_LABEL
     tied = []
     for entry in listing.entries:
         entry.columns.pop("label", None)
@@ -92,9 +144,7 @@ def _with_findings(
     return replace(settings, label_column="label")
 
 
-def _with_grades(
-    listing: Listing, settings: DataConfig, grades: Sequence[str], problems: Problems
-) -> DataConfig:
+def _with_grades(settings: DataConfig, grades: Sequence[str], problems: Problems) -> DataConfig:
     # With any of these keys, the user asks another question.
     if settings.classes or settings.merge_classes or settings.positive_class:
         return settings

@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -23,7 +24,7 @@ def add_read(commands: Commands) -> None:
         metavar="A,B",
         help="in place of --classes: readers choose any number of these",
     )
-    add("--label-column", metavar="NAME", help="DATA's column of known labels (default: the run's, or label)")
+    add("--label-column", metavar="NAME", help="DATA's column of known labels (default: as before, or label)")
     # `args.run` is the command itself.
     add("--run", type=Path, dest="model", metavar="RUN", help="show this model after each answer")
     add("--port", type=int, default=8750, metavar="N", help="default: 8750; 0 picks a free one")
@@ -36,10 +37,15 @@ def add_read(commands: Commands) -> None:
 
 
 def _names(words: list[str] | None) -> list[str] | None:
-    """The names in several words, or in one with commas."""
-    if words and len(words) == 1:
-        return next(csv.reader([" ".join(words[0].split())], skipinitialspace=True), [])
-    return words
+    """The names in several words, or in one list with commas, which the shell may have cut at its spaces."""
+    if not words:
+        return None
+    typed = [word.replace("\N{FULLWIDTH COMMA}", ",") for word in words]
+    # Among several words, "effusion, left" and "1,5" are names.
+    if len(words) > 1 and not any(re.search(r"^,|,$|[^\d\s],\S", word) for word in typed):
+        return words
+    cells = next(csv.reader([" ".join(" ".join(typed).split())], skipinitialspace=True), [])
+    return [name for name in cells if name]
 
 
 def run_read(args: argparse.Namespace) -> None:
@@ -62,7 +68,8 @@ def run_read(args: argparse.Namespace) -> None:
     )
     print(f"Open {station.url}")
     print(
-        f"{len(station.study.entries):,} images. Each answer is saved at once in {station.out}. Ctrl-C stops.",
+        f"{len(station.study.entries):,} images, with {station.study.question}. "
+        f"Each answer is saved at once in {station.out}. Ctrl-C stops.",
         flush=True,
     )
     station.serve()
@@ -78,13 +85,14 @@ def add_readings(commands: Commands) -> None:
     change = parser.add_mutually_exclusive_group()
     change.add_argument("--withdraw", metavar="READER", help="leave this reader out; nothing is deleted")
     change.add_argument("--restore", metavar="READER", help="take a withdrawal back")
+    change.add_argument("--erase", metavar="READER", help="delete all that is this reader's, for good")
     parser.add_argument("--image", metavar="ID", help="withdraw or restore only the reading of this image")
     add_json(parser)
     parser.set_defaults(run=run_readings)
 
 
 def run_readings(args: argparse.Namespace) -> None:
-    from vcc_jax.station.readings import withdraw_readings
+    from vcc_jax.station.readings import erase_reader, withdraw_readings
     from vcc_jax.station.summary import summarise_readings
     from vcc_jax.station.summary_text import format_summary
 
@@ -95,5 +103,7 @@ def run_readings(args: argparse.Namespace) -> None:
         print(f"Readings {'restored' if restore else 'withdrawn'}: {count:,}.", file=sys.stderr)
     elif args.image is not None:
         raise UserError("--image needs --withdraw READER or --restore READER.")
+    elif args.erase is not None:
+        print(f"Readings erased: {erase_reader(args.folder, args.erase):,}.", file=sys.stderr)
     summary = summarise_readings(args.folder)
     print_result(args, summary, format_summary(summary))

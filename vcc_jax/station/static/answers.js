@@ -1,6 +1,6 @@
 // The buttons by which a reader chooses one class, or any number of findings.
 
-import { $, element } from "./dom.js";
+import { $, element, restFocus } from "./dom.js";
 
 const JOINER = "|";
 const NO_FINDING = "none";
@@ -48,7 +48,7 @@ export class Answers {
 
   // After a key has chosen, Enter must confirm, wherever the focus was.
   focusAfter(name) {
-    if (this.isMultiLabel) document.activeElement.blur();
+    if (this.isMultiLabel) restFocus();
     else $("classes").children[this.names.indexOf(name)].focus();
   }
 

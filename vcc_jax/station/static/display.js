@@ -1,6 +1,8 @@
 // The controls for window and level, and the line under the image.
 
-import { $ } from "./dom.js";
+import { $, restFocus } from "./dom.js";
+
+const DELIBERATE_MOVE = 40; // Screen pixels: more than a nudge of the mouse while typing.
 
 export function showDisplay({ image, zoom, greys }) {
   const { window, level, scale } = greys;
@@ -30,4 +32,12 @@ export function connectDisplay(viewer) {
     }
     $(`${id}-number`).onblur = () => viewer.image && showDisplay(viewer);
   }
+
+  // Once the pointer is at work on the image again, digits are answers and not part of a number.
+  let moved = 0;
+  for (const name of ["focusin", "input"]) addEventListener(name, () => (moved = 0));
+  viewer.canvas.addEventListener("pointermove", (event) => {
+    moved += Math.hypot(event.movementX, event.movementY);
+    if (moved > DELIBERATE_MOVE && document.activeElement.type === "number") restFocus();
+  });
 }

@@ -1,5 +1,7 @@
 // The keyboard.
 
+import { restFocus } from "./dom.js";
+
 const PAN_STEP = 80;
 const ARROWS = { arrowleft: [-1, 0], arrowright: [1, 0], arrowup: [0, -1], arrowdown: [0, 1] };
 const ZOOMS = { "+": 1.25, "=": 1.25, "-": 0.8 };
@@ -8,10 +10,11 @@ const ZOOMS = { "+": 1.25, "=": 1.25, "-": 0.8 };
 export function connectKeys({ viewer, actions, onDigit, isTyping, isViewing }) {
   addEventListener("keydown", (event) => {
     if (isTyping() || event.ctrlKey || event.metaKey || event.altKey) return;
-    const key = event.key.toLowerCase();
+    const key = keyOf(event);
     if (event.target.type === "number") {
-      if (["enter", "escape"].includes(key)) event.target.blur();
-      return;
+      const isCommand = /^[a-z]$/.test(key) && key in actions;
+      if (isCommand || ["enter", "escape"].includes(key)) restFocus();
+      if (!isCommand) return;
     }
     if (key in ARROWS || key in ZOOMS) {
       if (!isViewing() || (key in ARROWS && event.target.type === "range")) return;
@@ -26,6 +29,12 @@ export function connectKeys({ viewer, actions, onDigit, isTyping, isViewing }) {
     event.preventDefault();
     if (!event.repeat) action();
   });
+}
+
+// A letter of another script, such as Cyrillic, stands for the Latin one on the same key.
+function keyOf({ key, code }) {
+  const isOtherScript = /^Key[A-Z]$/.test(code) && (/[^\x20-\x7e]/.test(key) || key === "Process");
+  return (isOtherScript ? code.at(-1) : key).toLowerCase();
 }
 
 function moveView(viewer, key, isShifted) {

@@ -4,9 +4,11 @@
 export class ConflictError extends Error {}
 // The station now serves something other than what this page shows.
 export class StaleError extends Error {}
+// The reader has been withdrawn or erased.
+export class LeftStudyError extends StaleError {}
 export class UnusableImageError extends Error {}
 
-const ERRORS = { 409: ConflictError, 410: StaleError, 422: UnusableImageError };
+const ERRORS = { 403: LeftStudyError, 409: ConflictError, 410: StaleError, 422: UnusableImageError };
 
 async function send(path, options) {
   const response = await fetch(`api/${path}`, options).catch(() => {

@@ -11,7 +11,9 @@ export class Session {
   history = []; // From the first answer to the latest.
   skipped = new Set();
   unusable = new Set();
-  drafts = new Map(); // By key: {version, trace, choice} of a reading that has begun.
+  drafts = new Map(); // By key: {version, trace, look, choice} of a reading that has begun.
+  views = new Map(); // By key: {version, view}, the zoom and window with which the reader left an image.
+  #hasRead = false; // Whether the station has stored anything of this reader's.
 
   // The reader of this tab before it was reloaded.
   static get interrupted() {
@@ -24,6 +26,7 @@ export class Session {
     const session = new Session();
     session.skipped = new Set(work.skipped);
     session.drafts = new Map(work.drafts);
+    session.views = new Map(work.views);
     session.#take(reply, work.current);
     sessionStorage.setItem(READER, session.reader);
     return session;
@@ -35,11 +38,13 @@ export class Session {
 
   // Only the station knows of images that were added, or answered on another page.
   async refresh() {
-    this.#take(await post("session", { reader: this.reader }), this.current?.key);
+    this.#take(await this.#post("session"), this.current?.key);
   }
 
-  send(item, step, body) {
-    return post(`images/${item.key}/${step}`, { reader: this.reader, ...body });
+  async send(item, step, body) {
+    const reply = await this.#post(`images/${item.key}/${step}`, body);
+    this.#hasRead = true;
+    return reply;
   }
 
   finish() {
@@ -47,21 +52,22 @@ export class Session {
   }
 
   passOver(reason) {
-    const { key } = this.queue.shift();
-    this.drafts.delete(key);
-    reason.add(key);
+    reason.add(this.queue.shift().key);
   }
 
+  // Takes back the answer after the model if there is one, and else the first.
   async undo(item) {
-    ({ read: this.read } = await this.send(item, "undo", { label: item.answer }));
+    if (item.final) await this.send(item, "undo-review", { label: item.final });
+    else ({ read: this.read } = await this.send(item, "undo", { label: item.answer }));
     const others = (items) => items.filter((other) => other.key !== item.key);
     this.history = others(this.history);
-    this.queue = [{ ...item, answer: null }, ...others(this.queue)];
+    this.queue = [{ ...item, answer: item.final ? item.answer : null, final: null }, ...others(this.queue)];
   }
 
   // Returns false if the browser has no room.
   store() {
-    const work = { current: this.current?.key, skipped: [...this.skipped], drafts: [...this.drafts] };
+    const { current, skipped, drafts, views } = this;
+    const work = { current: current?.key, skipped: [...skipped], drafts: [...drafts], views: [...views] };
     try {
       sessionStorage.setItem(workOf(this.reader), JSON.stringify(work));
       return true;
@@ -76,13 +82,24 @@ export class Session {
     sessionStorage.removeItem(READER);
   }
 
+  forget() {
+    sessionStorage.removeItem(workOf(this.reader));
+  }
+
+  // The station refuses a page of another study, and that of a reader who has been erased.
+  #post(path, body) {
+    return post(path, { reader: this.reader, study: this.study, hasRead: this.#hasRead, ...body });
+  }
+
   #take({ queue, ...about }, currentKey) {
     Object.assign(this, about);
+    this.#hasRead ||= this.read > 0;
     const left = new Set(queue.map((item) => item.key));
     const unanswered = new Set(queue.filter((item) => item.answer === null).map((item) => item.key));
     this.skipped = new Set([...this.skipped].filter((key) => left.has(key)));
     this.unusable = new Set([...this.unusable].filter((key) => left.has(key)));
     this.drafts = new Map([...this.drafts].filter(([key]) => unanswered.has(key)));
+    this.views = new Map([...this.views].filter(([key]) => left.has(key)));
     const open = queue.filter((item) => !this.skipped.has(item.key) && !this.unusable.has(item.key));
     this.queue = [...open.filter((item) => item.key === currentKey), ...open.filter((item) => item.key !== currentKey)];
   }

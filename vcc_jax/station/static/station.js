@@ -5,10 +5,10 @@
 
 import { Answers } from "./answers.js";
 import { connectDisplay, showDisplay } from "./display.js";
-import { $ } from "./dom.js";
+import { $, restFocus } from "./dom.js";
 import { connectKeys } from "./keys.js";
 import { ModelPanel } from "./model.js";
-import { ConflictError, fetchImage, StaleError, UnusableImageError } from "./requests.js";
+import { ConflictError, fetchImage, LeftStudyError, StaleError, UnusableImageError } from "./requests.js";
 import { Session } from "./session.js";
 import { Trace } from "./trace.js";
 import { Viewer } from "./viewer.js";
@@ -22,6 +22,7 @@ const imageCount = (count) => (count === 1 ? "1 image" : `${count} images`);
 
 let session, answers, trace, model, idleTimer;
 let isBusy = false;
+let isSaving = false;
 let upcoming = null;
 let lookedAt = null; // The place in the history of the finished image that is on the screen.
 
@@ -34,7 +35,9 @@ const viewer = new Viewer($("view"), {
 
 function enterStage(name) {
   if (name !== "earlier") lookedAt = null;
+  const isPause = name === "paused" || isIn("paused");
   document.body.dataset.stage = name;
+  if (!isPause) restFocus();
   showControls();
 }
 
@@ -55,16 +58,33 @@ function showControls() {
   if (saved) {
     const final = saved.final ? `; after the model, ${answers.inWords(saved.final)}` : "";
     $("saved-answer").textContent = `Image ${saved.place}: ${answers.inWords(saved.answer)}${final}`;
-    $("undo").hidden = saved.sawModel;
+    $("undo").hidden = saved.sawModel && !saved.final;
     $("back").hidden = (lookedAt ?? session.history.length) === 0;
   }
 
   const titles = { loading: isBusy ? "Confirm" : "Try again", stored: "Show the model", earlier: "Go on reading" };
-  const title = titles[document.body.dataset.stage];
+  const title = isSaving ? "Saving…" : titles[document.body.dataset.stage];
   const isReady = !isBusy && (title !== undefined || (isAnswering() && answers.choice !== null));
-  if (!isReady) $("confirm").blur(); // A disabled button with the focus would swallow the keys.
+  // A disabled button with the focus would swallow the keys.
+  if (!isReady && document.activeElement === $("confirm")) restFocus();
   $("confirm").disabled = !isReady;
   $("confirm").firstChild.textContent = title ?? "Confirm";
+  document.body.ariaBusy = isSaving;
+}
+
+// Sends a step for the current image, and shows that it is under way.
+async function save(step, body) {
+  isSaving = true;
+  showControls();
+  try {
+    return await session.send(session.current, step, body);
+  } finally {
+    isSaving = false;
+  }
+}
+
+function lookSoFar() {
+  return { trace: trace.finish(viewer.zoom), look: trace.look, version: viewer.image.version };
 }
 
 function tell(message, className = "") {
@@ -79,7 +99,7 @@ async function attempt(step) {
   try {
     await step().catch(catchUp);
   } catch (error) {
-    tell(error instanceof StaleError ? signOut(error.message) : error.message);
+    tell(error instanceof StaleError ? signOut(error) : error.message);
   }
   isBusy = false;
   showControls();
@@ -95,11 +115,14 @@ async function catchUp(error) {
 }
 
 // Leaves a session that cannot go on, and returns what the reader must be told.
-function signOut(cause) {
+function signOut(error) {
+  if (isIn("welcome")) return error.message;
   const loss = isAnswering() && answers.choice !== null ? " Your last answer was not saved." : "";
   session.end();
   showWelcome();
-  return `${cause}${loss} Start again to go on.`;
+  if (!(error instanceof LeftStudyError)) return `${error.message}${loss} Start again to go on.`;
+  session.forget();
+  return `${error.message}${loss}`;
 }
 
 function showWelcome() {
@@ -148,12 +171,14 @@ async function showCurrent(image) {
   const [current, following] = session.queue;
   $("case").textContent = `Image ${current.place}`;
   viewer.show(image);
+  const left = session.views.get(current.key);
+  if (left?.version === image.version) viewer.view = left.view;
   // The next image's failure, if any, is shown when its turn comes.
   upcoming = following && { key: following.key, image: fetchImage(following.key).catch(() => null) };
   if (current.answer !== null) return showStored();
   const kept = session.drafts.get(current.key);
   const draft = kept?.version === image.version ? kept : {};
-  trace = new Trace(session.maxEvents, draft.trace);
+  trace = new Trace(session.maxEvents, draft.trace, draft.look);
   answers.ask("Your answer", { choice: draft.choice });
   enterStage("reading");
   notIdle();
@@ -186,7 +211,9 @@ function showFarewell() {
 }
 
 function choose(name) {
-  if (!isAnswering() || isBusy || name === undefined) return false;
+  if (isBusy || name === undefined) return false;
+  if (isIn("stored", "earlier")) tell("This answer is saved. Press U to undo it, and then answer again.", "notice");
+  if (!isAnswering()) return false;
   answers.choose(name);
   showControls();
   return true;
@@ -210,11 +237,10 @@ async function confirm() {
   if (!isAnswering() || answers.choice === null) return;
   const [{ current }, label] = [session, answers.choice];
   if (isIn("review")) {
-    await session.send(current, "review", { label, shown: model.shown });
+    await save("review", { label, shown: model.shown });
     current.final = label;
   } else {
-    const answer = { label, trace: trace.finish(viewer.zoom), version: viewer.image.version };
-    const { assisted, read, state } = await session.send(current, "answer", answer);
+    const { assisted, read, state } = await save("answer", { label, ...lookSoFar() });
     Object.assign(current, state);
     session.drafts.delete(current.key);
     const hasOtherPage = read !== session.read + 1;
@@ -228,9 +254,10 @@ async function confirm() {
 
 // Keeps the unfinished reading, so that it goes on when its image is shown again.
 function keepDraft() {
-  if (!isIn("reading", "paused")) return;
-  const draft = { version: viewer.image.version, trace: trace.finish(viewer.zoom), choice: answers.choice };
-  session.drafts.set(session.current.key, draft);
+  if (!isIn("reading", "paused", "stored", "review")) return;
+  const { key } = session.current;
+  session.views.set(key, { version: viewer.image.version, view: viewer.view });
+  if (isIn("reading", "paused")) session.drafts.set(key, { ...lookSoFar(), choice: answers.choice });
 }
 
 function leaveImage() {
@@ -241,11 +268,12 @@ function leaveImage() {
 async function undo() {
   const item = savedItem();
   if (!item) return;
-  if (item.sawModel) return tell("The model has been shown for that image, so your first answer stays.");
+  if (item.sawModel && !item.final) return tell("The model has been shown for that image, so your first answer stays.");
   keepDraft();
   await session.undo(item);
   await showNext();
-  tell(`Your answer for image ${item.place} (${answers.inWords(item.answer)}) is undone. Answer again.`, "notice");
+  const [which, answer] = item.final ? ["final answer", item.final] : ["answer", item.answer];
+  tell(`Your ${which} for image ${item.place} (${answers.inWords(answer)}) is undone. Answer again.`, "notice");
 }
 
 async function lookBack() {
@@ -256,7 +284,7 @@ async function lookBack() {
   leaveImage();
   $("case").textContent = `Image ${item.place}`;
   viewer.show(image);
-  answers.ask("Your saved answer", { choice: item.answer });
+  answers.ask("Your saved answer", { choice: item.final ?? item.answer, earlier: item.final && item.answer });
   lookedAt = place;
   enterStage("earlier");
 }
@@ -264,6 +292,12 @@ async function lookBack() {
 async function skip() {
   if (isIn("earlier")) return;
   if (session.current) {
+    keepDraft();
+    if (isIn("reading", "paused")) {
+      // The station keeps the look, so that it also counts on another day.
+      await save("skip", lookSoFar());
+      session.drafts.set(session.current.key, { version: viewer.image.version, choice: answers.choice });
+    }
     session.passOver(session.skipped);
   } else if (isIn("done")) {
     session.skipped.clear();
@@ -337,8 +371,14 @@ document.addEventListener("visibilitychange", () => {
 document.querySelector("aside").addEventListener("mousedown", (event) => {
   if (!event.target.closest("button")) return;
   event.preventDefault();
-  document.activeElement.blur();
+  restFocus();
 });
+// The second half of a double click would take the next step, such as showing the model or undoing another answer.
+addEventListener(
+  "click",
+  (event) => event.detail > 1 && event.target.closest("button:not(#back, #invert)") && event.stopPropagation(),
+  { capture: true },
+);
 $("welcome").onsubmit = (event) => {
   event.preventDefault();
   attempt(() => begin($("reader").value));

@@ -8,9 +8,9 @@ export class Trace {
   #start;
   #pausedAt = null;
 
-  // It goes on from the `earlier` events, which `finish` gave.
-  constructor(maxEvents, earlier = []) {
-    this.maxEvents = maxEvents;
+  // It goes on from the `earlier` events, which `finish` gave. By `look`, the station knows a trace that is sent twice.
+  constructor(maxEvents, earlier = [], look = Math.random().toString(36).slice(2)) {
+    Object.assign(this, { maxEvents, look });
     this.#events = [...earlier];
     this.#start = performance.now() - 1000 * (earlier.at(-1)?.[0] ?? 0);
   }

@@ -45,6 +45,19 @@ export class Viewer {
     this.reset();
   }
 
+  // The zoom, pan and window, as plain values.
+  get view() {
+    const [{ zoom, left, top }, { window, level, inverted }] = [this, this.greys];
+    return { zoom, left, top, isFitted: this.#isFitted, greys: { window, level, inverted } };
+  }
+
+  set view({ zoom, left, top, isFitted, greys }) {
+    this.adjust((own) => Object.assign(own, greys));
+    if (isFitted) return;
+    Object.assign(this, { zoom, left, top });
+    this.panBy(0, 0);
+  }
+
   reset() {
     if (!this.image) return;
     this.greys = new Greys(this.image);

@@ -1,0 +1,101 @@
+"""Which file holds which of a study's pictures. A picture keeps its id, and so its readings, wherever it goes."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from vcc_jax.cases.layouts.readings import versions_of
+from vcc_jax.errors import some
+from vcc_jax.parallel import map_with_progress
+from vcc_jax.station.folder import Listed, ReadingsFolder, Roster, now, roster_of
+from vcc_jax.station.images import pixel_digest
+from vcc_jax.station.records import Withdrawal
+from vcc_jax.station.study import Study, unused_id
+
+logger = logging.getLogger(__name__)
+
+# The signs by which a file is taken for a picture, from the surest. The first two only tell copies apart.
+_SIGNS: Sequence[Callable[[Listed], Hashable]] = (
+    lambda listed: listed.version and (listed.version, listed.image),
+    lambda listed: listed.version and (listed.version, Path(listed.image).name),
+    lambda listed: listed.version,
+)
+
+
+def identify_pictures(folder: ReadingsFolder, study: Study, secret: str) -> tuple[Study, dict[str, Listed]]:
+    """The study with its pictures' lasting ids in place of the data's, and the roster to store.
+
+    A picture that is gone stays in the roster if anyone has looked at it, so no other can take its id.
+    """
+    files = roster_of(study, folder.path, secret)
+    stored = folder.roster() or folder.roster_of_format_1(study.question)
+    seen = _seen_pictures(folder, stored, files, study, secret)
+
+    ids: dict[str, str] = {}  # From the data's to the study's.
+    for sign in _SIGNS:
+        _pair(seen, files, ids, sign)
+    # A file that was saved again has other bytes. Decoding is slow, so only new files are searched, and only if needed.
+    to_decode = [name for name, case in ids.items() if not seen[case].pixels]
+    if any(seen[case].pixels for case in seen.keys() - ids.values()):
+        old = {listed.version for listed in stored.values()}
+        to_decode += [name for name in files if name not in ids and files[name].version not in old]
+    paths = [folder.path / files[name].image for name in to_decode]
+    digests = map_with_progress(pixel_digest, paths, "Finding pictures")
+    for name, pixels in zip(to_decode, digests, strict=True):
+        files[name] = replace(files[name], pixels=pixels)
+    _pair(seen, files, ids, lambda listed: listed.pixels)
+    for sign in _SIGNS:
+        _pair({case: listed for case, listed in stored.items() if case not in seen}, files, ids, sign)
+
+    taken = {*seen, *ids.values()}
+    for name in [name for name in files if name not in ids]:
+        ids[name] = unused_id(name, taken)
+        taken.add(ids[name])
+    roster = {case: replace(listed, is_gone=True) for case, listed in seen.items()}
+    for name, file in files.items():
+        roster[ids[name]] = replace(file, pixels=file.pixels or seen.get(ids[name], file).pixels)
+    if changed := [case for case, old in seen.items() if any(old.known) and old.known != roster[case].known]:
+        logger.warning(f"Read images whose known label has changed ({len(changed):,}): {some(changed)}.")
+    entries = [replace(entry, id=ids[entry.id]) for entry in study.entries]
+    known = {ids[name]: own for name, own in study.known.items()}
+    return replace(study, entries=entries, known=known), roster
+
+
+def _pair(pictures: Roster, files: Roster, ids: dict[str, str], sign: Callable[[Listed], Hashable]) -> None:
+    """Adds to `ids` each picture and file that have no partner yet, and the same sign."""
+    free, paired = defaultdict(list), set(ids.values())
+    for name, file in files.items():
+        if name not in ids and sign(file):
+            free[sign(file)].append(name)
+    for case, listed in pictures.items():
+        if case not in paired and (alike := free[sign(listed)]):
+            ids[alike.pop(0)] = case
+
+
+def _seen_pictures(
+    folder: ReadingsFolder, stored: Roster, files: Roster, study: Study, secret: str
+) -> dict[str, Listed]:
+    """The pictures that anyone has looked at, with what is known of their content. Answered ones come first."""
+    seen: dict[str, Listed] = {}
+    readings = folder.readings()
+    for look in [*readings, *folder.undone()]:
+        listed = seen.get(look.id) or stored.get(look.id) or Listed("", "", "", study.question.unknown, {})
+        version, pixels = listed.version or look.image_version, listed.pixels or look.pixels
+        seen[look.id] = replace(listed, version=version, pixels=pixels)
+
+    # Format 2 let a new file take a read image's id. The id stays with the picture that was read first.
+    for one in readings:
+        is_settled = one.pixels or (one.id in stored and stored[one.id].version)
+        if not is_settled and one.image_version not in ("", seen[one.id].version):
+            folder.add_withdrawal(Withdrawal(one.reader, one.id, True, now()))
+            logger.warning(f"{one.reader}'s reading of {one.id} is withdrawn: it was made on another file.")
+
+    # Format 1 kept no content. The picture is the file that was read or, if its folder has moved, its namesake.
+    paths = {case: folder.path / listed.image for case, listed in seen.items() if not listed.version}
+    versions = versions_of(list(paths.values()), secret)
+    for case, path in paths.items():
+        has_moved = case in files and not (seen[case].image and path.parent.is_dir())
+        seen[case] = replace(seen[case], version=files[case].version if has_moved else versions.get(path, ""))
+    return seen

@@ -55,7 +55,8 @@ class RunOnData:
         left_out = [case for case in self.dataset.catalogue.listed if case.id not in used]
         # `data.unrelated` vouches only for the data that the run was trained with.
         if self.predictor.settings.data.unrelated and self.seen.sources:
-            unrelated |= self.seen.sources[0].images(*SPLITS).issuperset(case.pixels for case in cases)
+            tested = (case.pixels for case in cases if case.split == "test")
+            unrelated |= self.seen.sources[0].images(*SPLITS).issuperset(tested)
         recognition = recognise(self.seen, cases + left_out, unrelated)
         if refuse_doubts and not unrelated:
             run, data = self.predictor.run, self.dataset.path

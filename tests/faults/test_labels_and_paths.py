@@ -8,7 +8,7 @@ from sklearn.metrics import cohen_kappa_score
 from support.folders import make_folder, noise, save, save_dicom, write_table
 from support.workbooks import write_workbook
 
-from vcc_jax import UserError, check_data, open_dataset
+from vcc_jax import UserError, build_data, check_data, open_dataset
 
 SMALL = {"image_size": 16}
 
@@ -146,3 +146,19 @@ def test_rsnas_patients_come_from_its_mapping_alone(tmp_path):
         path.write_text(damaged)
         with pytest.raises(UserError, match="RSNA's pneumonia-challenge"):
             open_dataset(tmp_path, SMALL)
+
+
+def test_masks_beside_their_images_are_used_as_in_busi(tmp_path):
+    data, spots = tmp_path / "busi", np.eye(3, dtype=np.uint8).repeat(4, 1)[..., None].repeat(16, 2) * 255
+    for number, name in enumerate(["benign", "malignant", "normal"] * 4):
+        save(data / name / f"{name} ({number}).png", noise(number))
+        save(data / name / f"{name} ({number})_mask.png", spots[0] * (name != "normal"))
+    save(data / "benign/benign (0)_mask_1.png", spots[2])
+    for folder in (data, build_data(data, tmp_path / "built")):
+        dataset = open_dataset(folder, {"image_size": (12, 16)})
+        rows = {
+            case.id: record["mask"].all(1).sum() for case, record in zip(dataset.cases, dataset, strict=True)
+        }
+        assert len(rows) == 12 and (rows["benign (0)"], rows["benign (3)"], rows["normal (2)"]) == (8, 4, 0)
+        assert [dataset.classes[index] for index in dataset.background] == ["normal"]
+    assert check_data(data, {"columns": {"mask": "none"}})["with_mask"] == 0

@@ -48,6 +48,8 @@ def examples(canvas=CANVAS):
                 "mask": square,
                 "has_mask": np.asarray(True),
                 "fixations": np.float32([[x / 64, y / 64, 0.4], [(x + 3) / 64, y / 64, 0.2]]),
+                "fixation_start": np.float32([0, 0.4]),
+                "fixation_reader": np.int32([0, 0]),
                 "has_gaze": np.asarray(True),
                 "label": np.int32(label),
                 "domain": np.int32(index),

@@ -30,7 +30,7 @@ SECTION = (
     (TESTS.parent / "docs" / "extending.md").read_text().partition("## Recipes")[2].partition("\n## ")[0]
 )
 RECIPES = re.findall(r"```python\n(.*?)```", SECTION, re.DOTALL)
-TERMS = ("penalty", "steady", "contrast", "outside")
+TERMS = ("penalty", "steady", "contrast", "outside", "early")
 SMALL_RESNET = {"model.backbone": "resnet_pico", "data.image_size": (32, 64)}
 
 
@@ -78,8 +78,8 @@ def measured():
     return json.loads(subprocess.check_output([sys.executable, __file__], timeout=900, env=environment))
 
 
-def test_there_are_six_of_at_most_15_lines():
-    assert len(RECIPES) == 6 and max(len(recipe.splitlines()) for recipe in RECIPES) <= 15
+def test_there_are_seven_of_at_most_15_lines():
+    assert len(RECIPES) == 7 and max(len(recipe.splitlines()) for recipe in RECIPES) <= 15
 
 
 def test_gradients_statistics_and_values_agree_on_one_and_four_devices(measured):

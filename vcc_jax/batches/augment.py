@@ -93,7 +93,7 @@ def basic_changes(batch: Batch, keys: PRNGKeyArray, **amounts: Any) -> Batch:
     change = Augmentation(**amounts)
     if batch.patch_valid is None:
         pictures = Picture(*(getattr(batch, name) for name in Picture._fields))
-        return batch.replace(**jax.vmap(change)(keys, pictures)._asdict())
+        return _without_gaps(batch.replace(**jax.vmap(change)(keys, pictures)._asdict()))
     # The patches of a bag share one draw, so that their order does not matter.
     change_bags = jax.vmap(jax.vmap(change.of_patch, (None, 0, 0)))
     masks = batch.mask
@@ -102,6 +102,19 @@ def basic_changes(batch: Batch, keys: PRNGKeyArray, **amounts: Any) -> Batch:
         batch = batch.replace(surround=change_bags(keys, batch.surround, masks).image)
     patches = change_bags(keys, batch.image, masks)
     return batch.replace(image=patches.image, mask=patches.mask)
+
+
+def _without_gaps(batch: Batch) -> Batch:
+    """The batch with the fixations that left the view moved behind all others, so that scanpaths stay whole."""
+    if batch.fixations is None or batch.fixation_start is None or batch.fixation_reader is None:
+        return batch
+    is_used = batch.fixations[..., 2] > 0
+    order = jnp.argsort(~is_used, axis=1, stable=True)
+    return batch.replace(
+        fixations=jnp.take_along_axis(batch.fixations, order[..., None], 1),
+        fixation_start=jnp.take_along_axis(jnp.where(is_used, batch.fixation_start, 0), order, 1),
+        fixation_reader=jnp.take_along_axis(jnp.where(is_used, batch.fixation_reader, -1), order, 1),
+    )
 
 
 def flip_vertical(batch: Batch, keys: PRNGKeyArray, *, probability: Share = 0.5) -> Batch:

@@ -48,6 +48,9 @@ class Batch(struct.PyTreeNode):
     inside: Bool[Array, "b h w"] | None = None  # The image, without its padding.
     # x and y as fractions of the canvas, and duration. Unused rows have duration 0.
     fixations: Float[Array, "b f 3"] | None = None
+    fixation_start: Float[Array, "b f"] | None = None  # Seconds from the reader's first fixation.
+    # The reader's number; -1 for unused rows. Each reader's fixations lie together, in order.
+    fixation_reader: Int[Array, "b f"] | None = None
     mask: Bool[Array, "b h w"] | Bool[Array, "b patches h w"] | None = None  # The lesion.
     has_mask: Bool[Array, " b"] | None = None
     patch_valid: Bool[Array, "b patches"] | None = None  # False for a bag's padding.

@@ -1,13 +1,13 @@
 """An example is the part of a record that a model takes, with its label. Stacked examples go to a device."""
 
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeAlias, TypedDict, TypeVar
+from typing import Generic, TypeAlias, TypedDict, TypeVar, cast
 
 import jax
 import numpy as np
 
 from vcc_jax.batches.batch import DatasetStats
-from vcc_jax.records.canvas import Record
+from vcc_jax.records.canvas import Record, padded_fixations
 
 MIN_FIXATION_ROWS = 256
 _BY_PATCH = (
@@ -24,11 +24,13 @@ A = TypeVar("A", np.ndarray, jax.Array)
 class ExampleOf(TypedDict, Generic[A], total=False):
     """The fields of one example, with their shapes. Stacking puts the batch's axes in front of them."""
 
-    # From `Input.example`. The first four are the record's, for a whole image; the next three are a bag's.
+    # From `Input.example`. The first six are the record's, for a whole image; the next three are a bag's.
     image: A  # uint16 (h, w, 3)
     gaze: A  # float32 (h, w)
     inside: A  # bool (h, w)
     fixations: A  # float32 (n, 3)
+    fixation_start: A  # float32 (n,)
+    fixation_reader: A  # int32 (n,)
     pixels: A  # uint16 (patches, side, side, 3)
     windows: A  # int32 (patches, 3)
     patch_valid: A  # bool (patches,)
@@ -70,14 +72,9 @@ def stack(
     """The examples as one, with the leading axes `layout`. `longest` is the most fixations of any example."""
     if "fixations" in examples[0]:
         rows = fixation_rows(longest or max(len(example["fixations"]) for example in examples))
-        examples = [_with_fixation_rows(example, rows) for example in examples]
+        examples = [cast(Example, {**example, **padded_fixations(example, rows)}) for example in examples]
     leading = layout or (len(examples),)
     return jax.tree.map(lambda *arrays: np.stack(arrays).reshape(*leading, *np.shape(arrays[0])), *examples)
-
-
-def _with_fixation_rows(example: Example, rows: int) -> Example:
-    missing = rows - len(example["fixations"])
-    return example | {"fixations": np.pad(example["fixations"], ((0, missing), (0, 0)))}
 
 
 def shuffle_patches(bag: ExampleOf[A], order: A) -> ExampleOf[A]:
@@ -106,6 +103,8 @@ def blank_record(canvas: tuple[int, int]) -> Record:
         "mask": np.zeros(canvas, bool),
         "has_mask": np.array(False),
         "fixations": rng.random((8, 3), np.float32),
+        "fixation_start": np.arange(8, dtype=np.float32),
+        "fixation_reader": np.zeros(8, np.int32),
     }
 
 

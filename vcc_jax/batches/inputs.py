@@ -32,6 +32,8 @@ class InputFields(TypedDict, total=False):
     gaze: Float[Array, "b h w"]
     inside: Bool[Array, "b h w"]
     fixations: Float[Array, "b f 3"]
+    fixation_start: Float[Array, "b f"]
+    fixation_reader: Int[Array, "b f"]
     mask: Bool[Array, "b *patches h w"]
     patch_valid: Bool[Array, "b patches"]
     windows: Int[Array, "b patches 3"]
@@ -59,7 +61,7 @@ class Input:
         return False
 
     def example(self, record: Record) -> Example:
-        """The record's arrays that the model takes. All but "fixations" have a fixed shape."""
+        """The record's arrays that the model takes. All but those of fixations have a fixed shape."""
         raise NotImplementedError
 
     def unlabelled_example(self, record: Record) -> Example:
@@ -88,6 +90,8 @@ class ImageInput(Input):
             "gaze": record["gaze"],
             "inside": record["inside"],
             "fixations": record["fixations"],
+            "fixation_start": record["fixation_start"],
+            "fixation_reader": record["fixation_reader"],
             "has_gaze": record["has_gaze"],
             "mask": record["mask"],
             "has_mask": record["has_mask"],
@@ -99,6 +103,8 @@ class ImageInput(Input):
             "gaze": examples["gaze"].astype(dtype),
             "inside": examples["inside"],
             "fixations": examples["fixations"].astype(dtype),
+            "fixation_start": examples["fixation_start"].astype(dtype),
+            "fixation_reader": examples["fixation_reader"],
             "mask": examples["mask"],
         }
 

@@ -71,6 +71,7 @@ class Case:
     fixations: Fixations | None = field(default=None, compare=False)
     gaze_map: OverlayFile | None = None  # Used only if no fixation is.
     mask: OverlayFile | RunLengths | None = None
+    more_masks: tuple[OverlayFile, ...] = ()  # Of further lesions. The case's mask is the union of all.
     columns: dict[str, str] = field(default_factory=dict, hash=False)  # Names are in lower case.
     where: str = ""  # For messages: the file and line that list it.
     copy_of: str = ""  # The `pixels` of the first case with a near-identical image.
@@ -114,9 +115,13 @@ class Case:
         return self.gaze_map is not None and not self.gaze_map.facts.is_flat
 
     @property
+    def mask_files(self) -> tuple[OverlayFile, ...]:
+        return (self.mask, *self.more_masks) if isinstance(self.mask, OverlayFile) else ()
+
+    @property
     def has_lesion(self) -> bool:
         """Whether the case has a mask that marks anything."""
-        return not self.mask.facts.is_black if isinstance(self.mask, OverlayFile) else self.mask is not None
+        return isinstance(self.mask, RunLengths) or any(not file.facts.is_black for file in self.mask_files)
 
     def read_image(self, bit_depth: int | None) -> DecodedImage:
         return self.facts.confirm(File("image", self.image).decode(bit_depth), self.image)
@@ -136,9 +141,11 @@ class Case:
             return None
         if isinstance(self.mask, RunLengths):
             return self.mask.decode()
-        path, facts = self.mask
-        mask = overlays.mask_of(facts.confirm(File("mask", path).decode(), path))
-        return overlays.upright(mask, self.size, self.facts.orientation)
+        decoded = (facts.confirm(File("mask", path).decode(), path) for path, facts in self.mask_files)
+        masks = [
+            overlays.upright(overlays.mask_of(one), self.size, self.facts.orientation) for one in decoded
+        ]
+        return overlays.union(masks)
 
     def gaze_identity(self) -> object:
         """Plain values that change whenever the gaze does. Runs store a hash of them."""
@@ -152,5 +159,6 @@ class Case:
     def mask_identity(self) -> object:
         """Plain values that change whenever the mask does. Runs store a hash of them."""
         if isinstance(self.mask, OverlayFile):
-            return self.mask.facts.pixels, self.mask.facts.lossy, self.facts.orientation
+            more = (file.facts.pixels for file in self.more_masks)
+            return self.mask.facts.pixels, self.mask.facts.lossy, self.facts.orientation, *more
         return self.mask

@@ -144,7 +144,8 @@ def _drop_repeated_ids(listing: Listing, problems: Problems) -> None:
 
 def _files_of(entry: Entry) -> list[File]:
     roles = {"image": entry.image, "mask": entry.mask, "gaze_map": entry.gaze_map}
-    return [File(role, path) for role, path in roles.items() if isinstance(path, Path)]
+    files = [File(role, path) for role, path in roles.items() if isinstance(path, Path)]
+    return files + [File("mask", path) for path in entry.more_masks]
 
 
 def _read_cases(
@@ -157,18 +158,22 @@ def _read_cases(
     cases = []
     for entry in entries:
         usable = _usable_files(entry, facts_by_file, listing.maps_are_stretched, problems)
-        if "image" not in usable:
+        if (facts := usable.get(File("image", entry.image))) is None:
             continue
-        overlay = {role: OverlayFile(path, usable[role]) for role, path in _files_of(entry) if role in usable}
+        masks, maps = (
+            [OverlayFile(file.path, own) for file, own in usable.items() if file.role == role]
+            for role in ("mask", "gaze_map")
+        )
         cases.append(
             Case(
                 id=entry.id,
                 image=entry.image,
-                facts=usable["image"]._replace(patient="") if listing.names_no_patients else usable["image"],
+                facts=facts._replace(patient="") if listing.names_no_patients else facts,
                 label=labels[entry.id],
                 split=entry.split,
-                gaze_map=overlay.get("gaze_map"),
-                mask=entry.mask if isinstance(entry.mask, overlays.RunLengths) else overlay.get("mask"),
+                gaze_map=next(iter(maps), None),
+                mask=entry.mask if isinstance(entry.mask, overlays.RunLengths) else next(iter(masks), None),
+                more_masks=tuple(masks[1:]),
                 columns=entry.agreed_columns,
                 where=entry.where,
             )
@@ -178,16 +183,16 @@ def _read_cases(
 
 def _usable_files(
     entry: Entry, facts_by_file: FactsByFile, maps_are_stretched: bool, problems: Problems
-) -> dict[str, FileFacts]:
-    """The facts of the entry's files by role. A damaged file, or one that does not fit the image, is reported."""
-    usable: dict[str, FileFacts] = {}
+) -> dict[File, FileFacts]:
+    """The facts of the entry's usable files. A damaged file, or one that does not fit the image, is reported."""
+    usable: dict[File, FileFacts] = {}
     for file in _files_of(entry):
         try:
             if isinstance(facts := facts_by_file[file], str):
                 raise UserError(facts)
-            if (image := usable.get("image")) and not maps_are_stretched:
+            if (image := usable.get(File("image", entry.image))) and not maps_are_stretched:
                 overlays.check_fit(file.path, facts.size, image.size, image.orientation, image.stored_size)
-            usable[file.role] = facts
+            usable[file] = facts
         except UserError as error:
             is_named = entry.where == str(file.path)
             problems.errors.append(str(error) if is_named else f"{entry.where}: {error}")

@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Float
 
 from vcc_jax.errors import UserError
-from vcc_jax.gaze.tracks import Series, Track, sample_interval, stretches
+from vcc_jax.gaze.clocks import Series, sample_interval
+from vcc_jax.gaze.tracks import Track, stretches
 
 STAY_RADIUS = 15.0  # Screen pixels.
 SHORTEST_STAY = 0.1  # Seconds.

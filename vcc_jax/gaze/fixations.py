@@ -1,7 +1,8 @@
 """Fixations, and the table that holds them."""
 
+import contextlib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -9,15 +10,17 @@ import numpy as np
 from jaxtyping import Bool, Float, Shaped
 from numpy.typing import ArrayLike
 
-from vcc_jax.column_roles import Chosen, Columns, Role, assign_roles, read_with_roles
+from vcc_jax.column_roles import Chosen, Columns, Role, assign_roles, bare_name, read_with_roles
 from vcc_jax.errors import UserError, choose
 from vcc_jax.gaze import spellings
+from vcc_jax.gaze.clocks import Series, clock_seconds, holds_clock_times, likely_seconds, usual_value
 from vcc_jax.gaze.spellings import TOTALS, event_role, in_one_spelling, read_movements, stated_units, word_key
 from vcc_jax.tables import Table
 
 # Fractions may stray a little off the image; pixels are seldom this close to the corner.
 _LARGEST_FRACTION = 3.0
 _LONGEST_SECONDS = 20.0
+FIELDS = ("x", "y", "weight", "reader", "start")  # The arguments of `Fixations.of`.
 _WHOLE_VIEW = (-np.inf, -np.inf, np.inf, np.inf)
 
 
@@ -35,9 +38,12 @@ _ROLES = (
     Role("reader", spellings.READER, likely=spellings.LIKE_READER),
     Role("units", ("units",)),
 )
-# Without a duration or a weight, the duration is the time between these two.
-_SPAN_ROLES = (Role("start", (spellings.START,)), Role("end", (spellings.END,)))
-FIXATION_ROLES = (*(role.name for role in (*_ROLES, *_SPAN_ROLES)), "event")
+_INDEX = Role(
+    "index", ("index", "(current)?fix(ation)?(id|index|idx|nr|no|num|number)|idx|order|seq(uence)?")
+)
+_START = Role("start", ("start", spellings.START), likely="start|onset|time(stamp)?$")
+_END = Role("end", (spellings.END,))  # Without a duration or a weight, the duration is the time until this.
+FIXATION_ROLES = (*(role.name for role in (*_ROLES, _INDEX, _START, _END)), "event")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,21 +54,28 @@ class Fixations:
     y: Float[np.ndarray, " n"]
     weight: Float[np.ndarray, " n"]
     reader: Shaped[np.ndarray, " n"]  # Text; empty where unknown.
+    start: Float[np.ndarray, " n"]  # Seconds on any clock; NaN where only the order of the rows is known.
     # The left, top, right and bottom of what a zoomed viewer showed, in the unit of x and y.
     view: Float[np.ndarray, "n 4"] | None = None
 
     @classmethod
-    def of(cls, x: ArrayLike, y: ArrayLike, weight: ArrayLike = 1.0, reader: ArrayLike = "") -> "Fixations":
+    def of(
+        cls,
+        x: ArrayLike,
+        y: ArrayLike,
+        weight: ArrayLike = 1.0,
+        reader: ArrayLike = "",
+        start: ArrayLike = np.nan,
+    ) -> "Fixations":
         """Fixations from lists or arrays. One weight or reader stands for all."""
         shape = np.shape(x)
-        weights = np.broadcast_to(np.asarray(weight, float), shape)
+        weights, starts = (np.broadcast_to(np.asarray(values, float), shape) for values in (weight, start))
         readers = np.broadcast_to(np.asarray(reader, np.dtypes.StringDType()), shape)
-        return cls(np.asarray(x, float), np.asarray(y, float), weights, readers)
+        return cls(np.asarray(x, float), np.asarray(y, float), weights, readers, starts)
 
     @classmethod
     def join(cls, parts: Sequence["Fixations"]) -> "Fixations":
-        names = ("x", "y", "weight", "reader")
-        joined = cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
+        joined = cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in FIELDS))
         if all(part.view is None for part in parts):
             return joined
         views = [np.tile(_WHOLE_VIEW, (len(part), 1)) if part.view is None else part.view for part in parts]
@@ -73,7 +86,9 @@ class Fixations:
 
     def take(self, rows: np.ndarray) -> "Fixations":
         view = None if self.view is None else self.view[rows]
-        return Fixations(self.x[rows], self.y[rows], self.weight[rows], self.reader[rows], view)
+        return Fixations(
+            self.x[rows], self.y[rows], self.weight[rows], self.reader[rows], self.start[rows], view
+        )
 
     @property
     def on_image(self) -> Bool[np.ndarray, " n"]:
@@ -85,6 +100,20 @@ class Fixations:
 
     def by_reader(self) -> dict[str, "Fixations"]:
         return {name: self.take(rows) for name, rows in group_rows(self.reader).items()}
+
+    def scanpaths(self) -> "Fixations":
+        """The usable fixations, reader by reader and in order, with `start` counted from each reader's first.
+
+        Where a reader's times are unknown, the rows keep their order, and each starts when the one before ends.
+        """
+        order, start = [np.zeros(0, int)], np.zeros(len(self))
+        for rows in group_rows(self.reader).values():
+            times = self.start[rows]
+            if np.isnan(times).any():
+                times = np.cumsum(self.weight[rows]) - self.weight[rows]
+            start[rows] = times - times.min()
+            order.append(rows[np.argsort(times, kind="stable")])
+        return replace(self, start=start).take(np.concatenate(order)).usable()
 
     def of_readers(self, readers: Collection[str]) -> "Fixations":
         """The fixations of the named readers, or all if none is named."""
@@ -154,8 +183,68 @@ def read_fixations(
     )
     reader = in_one_spelling(table.array(names["reader"])) if "reader" in names else ""
     fixations = Fixations.of(x, y, _weights(table, names, notes), reader)
-    by_id = {name: fixations.take(rows) for name, rows in group_rows(ids).items()}
+    by_id = _in_order(table, names, fixations, ids, notes)
     return FixationTable(table.path, by_id, set(by_id) if pixels else (), notes)
+
+
+def _in_order(
+    table: Table, names: Columns, fixations: Fixations, ids: np.ndarray, notes: list[str]
+) -> dict[str, Fixations]:
+    """Each id's fixations, sorted by their index and with their starts in seconds, where the table has those."""
+    groups, index = group_rows(ids), np.zeros(len(table))
+    with _if_readable(names, "index", notes):
+        index = table.numbers(names["index"], np.nan) if "index" in names else index
+    with _if_readable(names, "start", notes):
+        if _filled(table, names, "start"):
+            paths = [
+                rows[own] for rows in groups.values() for own in group_rows(fixations.reader[rows]).values()
+            ]
+            start = _starts(table, names["start"], paths, notes)
+            if _filled(table, names, "duration"):
+                for rows in paths:
+                    start[rows] = _one_after_another(start[rows], fixations.weight[rows])
+            fixations = replace(fixations, start=start)
+    return {
+        name: fixations.take(rows[np.argsort(index[rows], kind="stable")]) for name, rows in groups.items()
+    }
+
+
+@contextlib.contextmanager
+def _if_readable(names: Columns, role: str, notes: list[str]) -> Iterator[None]:
+    """A context that passes over a column with other content, unless that has the role's own name."""
+    try:
+        yield
+    except UserError as error:
+        if bare_name(names[role]) == role:
+            raise
+        notes.append(f"{names[role]!r} does not give the fixations' order. {error}")
+
+
+def _starts(table: Table, column: str, paths: Sequence[np.ndarray], notes: list[str]) -> Series:
+    """The column in seconds. `paths` has the rows of each reader's look at each image."""
+    if holds_clock_times(table, column):
+        return clock_seconds(table, column)
+    start = table.numbers(column, np.nan)
+    if untimed := sum(np.isnan(start[rows]).any() for rows in paths):
+        notes.append(
+            f"{table.path.name}: readings that lack a {column} keep their index's or rows' order ({untimed:,})."
+        )
+    if not (unit := spellings.stated_seconds(column)):
+        steps = np.concatenate([np.diff(np.sort(start[rows])) for rows in paths])
+        unit = likely_seconds(usual_value(steps), _LONGEST_SECONDS / 1000)
+        notes.append(f"{table.path.name}: {column} is read in units of {unit:g} s.")
+    return start * unit
+
+
+def _one_after_another(start: Series, duration: Series) -> Series:
+    """One reader's starts. Readings whose clock began anew, so that they seem to overlap, are laid end to end."""
+    restarts, order = np.diff(start, prepend=start[0]) < 0, np.argsort(start, kind="stable")
+    overlaps = np.diff(start[order]) < duration[order][:-1] / 2
+    if not np.ptp(start):  # One time for a whole reading says nothing of its fixations.
+        return np.full(len(start), np.nan)
+    if overlaps.sum() <= len(start) / 5:
+        return start
+    return start + np.cumsum(np.where(restarts, np.roll(start + duration, 1) - start, 0))
 
 
 def _read_columns(path: Path, need_id: bool, chosen: Chosen) -> tuple[Table, Columns]:
@@ -163,9 +252,15 @@ def _read_columns(path: Path, need_id: bool, chosen: Chosen) -> tuple[Table, Col
     basic = {role.name: chosen[role.name] for role in roles if role.name in chosen}
     table, names = read_with_roles(path, roles, basic)
     is_weighted = _filled(table, names, "duration") or _filled(table, names, "weight")
-    has_end = any(map(_SPAN_ROLES[1].fits, table.header))
-    if "start" in chosen or "end" in chosen or (has_end and not is_weighted):
-        roles += _SPAN_ROLES
+    # Without a duration, a column that is called `time` could be one.
+    roles += [
+        _INDEX,
+        replace(_START, spellings=(*_START.spellings, "timestamp(m?s)?", "time(m?s)?", "t"))
+        if is_weighted
+        else _START,
+    ]
+    if "end" in chosen or not is_weighted:
+        roles.append(_END)
     return table, assign_roles(table, [*roles, event_role(table)], chosen)
 
 

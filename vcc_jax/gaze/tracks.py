@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from vcc_jax.errors import UserError, choose
+from vcc_jax.gaze.clocks import Series, sample_interval
 from vcc_jax.gaze.spellings import (
     CENTRED_UNITS,
     IMAGE_FRACTIONS,
@@ -18,7 +19,6 @@ from vcc_jax.gaze.spellings import (
     SCREEN_PIXELS,
 )
 
-Series: TypeAlias = Float[np.ndarray, " n"]
 Size: TypeAlias = tuple[float, float]  # Width, height.
 
 _BEYOND_ANY_SCREEN = 32767  # Trackers write this, 65535, 1e8 and the like for lost gaze.
@@ -101,16 +101,6 @@ def runs(*keys: np.ndarray) -> list[slice]:
     changes = np.flatnonzero(np.any([key[1:] != key[:-1] for key in keys], axis=0)) + 1
     edges = [0, *changes.tolist(), len(keys[0])]
     return list(map(slice, edges, edges[1:]))
-
-
-def usual_value(values: Series) -> float:
-    """The median of the values above 0, or NaN without one."""
-    return float(np.median(values[values > 0])) if (values > 0).any() else np.nan
-
-
-def sample_interval(time: Series) -> float:
-    """The usual step between samples, or NaN without one."""
-    return usual_value(np.diff(time))
 
 
 def as_fixations(samples: Track, spans: Iterable[slice]) -> Track:

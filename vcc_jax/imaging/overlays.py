@@ -1,10 +1,12 @@
 """Masks and heat-map images, in the frame of the image that they belong to."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import Bool
+from PIL import Image
 
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.heatmaps import HeatMap, scale_to_peak
@@ -33,6 +35,13 @@ def mask_of(decoded: DecodedImage) -> Mask:
     """The pixels that are not black or, in a JPEG, whose edges ring, those above half the peak."""
     values = decoded.levels.max(axis=2)
     return values > (values.max() // 2 if decoded.lossy else 0)
+
+
+def union(masks: Sequence[Mask]) -> Mask:
+    """All that any of the masks marks, at the size of the first."""
+    first, *others = masks
+    resized = (np.asarray(Image.fromarray(mask).resize(first.shape[::-1])) for mask in others)
+    return np.any([first, *resized], axis=0)
 
 
 def heat_map_of(decoded: DecodedImage, path: Path) -> HeatMap:

@@ -29,6 +29,7 @@ from vcc_jax.inference.ensemble import Ensemble
 from vcc_jax.inference.predictor import Predictor, load
 from vcc_jax.layers.basic import FOLDED
 from vcc_jax.ops.platform import tracing_for
+from vcc_jax.records.canvas import FIXATION_PADDING
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.forward import SMALL_OUTPUTS, select_outputs
 from vcc_jax.runtime.method import Method, Variables
@@ -121,7 +122,9 @@ class _Standalone:
         batch, rows = jax.export.symbolic_shape("batch, fixations")
         return [
             jax.ShapeDtypeStruct(
-                (batch, rows, 3) if key == ("fixations",) else (batch, *self.blank[key].shape),
+                (batch, rows, *self.blank[key].shape[1:])
+                if key[0] in FIXATION_PADDING
+                else (batch, *self.blank[key].shape),
                 np.float32 if self.is_pixels(key) else self.blank[key].dtype,
             )
             for key in keys

@@ -288,6 +288,8 @@ def _gaze_table(arrays: Arrays, fixations: dict[int, Fixations], ids: list[str])
         return {}
     joined = Fixations.join(list(fixations.values()))
     values = {"x": joined.x, "y": joined.y, "duration": joined.weight, "reader": joined.reader}
+    if np.isfinite(joined.start).any():
+        values["start [s]"] = joined.start
     owners = [ids[row] for row, own in fixations.items() for _ in range(len(own))]
     return text_columns({"id": owners, **values}, _GAZE)
 

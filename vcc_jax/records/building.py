@@ -19,8 +19,10 @@ from vcc_jax.cases.patients import names_a_patient
 from vcc_jax.configuration.schema import DataSource
 from vcc_jax.errors import UserError
 from vcc_jax.files import cache_folder, flush_to_disk, local_path, require_empty_folder
+from vcc_jax.gaze.fixations import FIELDS
 from vcc_jax.locks import locked
 from vcc_jax.parallel import map_with_progress
+from vcc_jax.records.canvas import padded_fixations
 from vcc_jax.records.dataset import Data, Dataset, open_dataset
 from vcc_jax.records.tfds_files import describe, write_records, write_split
 from vcc_jax.tables import column_key
@@ -98,13 +100,16 @@ def _stored(case: Case, columns: dict[str, str], numbers: Mapping[File, int]) ->
     stored: built.StoredCase = {"id": case.id, "split": case.split, "columns": columns, "image": image}
     if isinstance(case.mask, OverlayFile):
         stored["mask"] = numbers[File("mask", case.mask.path)]
+        if case.more_masks:
+            stored["more_masks"] = [numbers[File("mask", file.path)] for file in case.more_masks]
     elif case.mask is not None:
         ranges = [(int(start), int(stop)) for start, stop in case.mask.ranges]
         stored["run_lengths"] = {"ranges": ranges, "side": case.mask.side}
     if case.gaze_map is not None:
         stored["gaze_map"] = numbers[File("gaze_map", case.gaze_map.path)]
     if own := case.fixations:
-        stored["fixations"] = {name: getattr(own, name).tolist() for name in ("x", "y", "weight", "reader")}
+        fields = [name for name in FIELDS if name != "start" or np.isfinite(own.start).any()]
+        stored["fixations"] = {name: getattr(own, name).tolist() for name in fields}
     return stored
 
 
@@ -168,6 +173,10 @@ def _features(dataset: Dataset, most_fixations: int) -> FeaturesDict:
             "mask": array(canvas, np.bool_, "The lesion."),
             "has_mask": array((), np.bool_, "Whether a lesion is marked."),
             "fixations": array((most_fixations, 3), np.float32, "x, y (fractions of the canvas), duration."),
+            "fixation_start": array(
+                (most_fixations,), np.float32, "Seconds from the reader's first fixation."
+            ),
+            "fixation_reader": array((most_fixations,), np.int32, "The reader's number; -1 for padding."),
             "fixation_count": array((), np.int32, "The rows of fixations that are not padding."),
         }
     )
@@ -185,7 +194,7 @@ def _write_splits(folder: Path, dataset: Dataset, patients: Mapping[str, str]) -
             "id": case.id.encode(errors="backslashreplace"),
             "patient": patients.get(case.id, "").encode(errors="backslashreplace"),
             "label": label if dataset.task.is_multi_label else int(label),
-            "fixations": np.pad(record["fixations"], ((0, most_fixations - count), (0, 0))),
+            **padded_fixations(record, most_fixations),
             "fixation_count": count,
         }
 
@@ -201,9 +210,9 @@ def _files_of(cases: Sequence[Case]) -> dict[File, FileFacts]:
     files = {}
     for case in cases:
         files[File("image", case.image)] = case.facts
-        for role, overlay in (("mask", case.mask), ("gaze_map", case.gaze_map)):
-            if isinstance(overlay, OverlayFile):
-                files[File(role, overlay.path)] = overlay.facts
+        files |= {File("mask", path): facts for path, facts in case.mask_files}
+        if case.gaze_map:
+            files[File("gaze_map", case.gaze_map.path)] = case.gaze_map.facts
     return files
 
 

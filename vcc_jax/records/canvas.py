@@ -1,11 +1,12 @@
 """An image with its gaze and mask on the model's canvas, the same for training and prediction."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypedDict, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 import numpy as np
-from jaxtyping import Bool, Float, Float32, UInt16
+from jaxtyping import Bool, Float, Float32, Int32, UInt16
 from PIL import Image
 
 from vcc_jax.configuration.schema import DataConfig, DataSource
@@ -25,8 +26,11 @@ class Record(TypedDict):
     mask: Bool[np.ndarray, "h w"]  # The lesion.
     has_mask: Bool[np.ndarray, ""]
     fixations: Float32[np.ndarray, "n 3"]  # x and y as fractions of the canvas, and the duration.
+    fixation_start: Float32[np.ndarray, " n"]  # Seconds from the reader's first fixation.
+    fixation_reader: Int32[np.ndarray, " n"]  # Each reader's fixations lie together, in order.
 
 
+FIXATION_PADDING = {"fixations": 0, "fixation_start": 0, "fixation_reader": -1}  # The values of unused rows.
 Points = TypeVar("Points", float, np.ndarray)  # One coordinate, or many.
 
 
@@ -121,21 +125,37 @@ def fit_gaze(gaze: Gaze, frame: Frame, settings: DataConfig) -> HeatMap:
     return soft_map(gaze, frame.content, (sigma[0], sigma[1]), settings.gaze_cutoff)
 
 
+def padded_fixations(fields: Mapping[str, Any], rows: int) -> dict[str, np.ndarray]:
+    """The fields of a record that have a row for each fixation, padded to this many rows."""
+    padded = {}
+    for name, filler in FIXATION_PADDING.items():
+        padded[name] = np.full((rows, *fields[name].shape[1:]), filler, fields[name].dtype)
+        padded[name][: len(fields[name])] = fields[name]
+    return padded
+
+
+def number_readers(names: Iterable[str]) -> dict[str, int]:
+    return {name: number for number, name in enumerate(sorted(set(names)))}
+
+
 def assemble(
     frame: Frame,
     image: UInt16[np.ndarray, "h w c"],
     gaze: HeatMap | None,
     mask: Mask | None,
     fixations: Fixations | None,
+    readers: Mapping[str, int] | None = None,
 ) -> Record:
-    """Pads the fitted parts to the canvas."""
+    """The record of the fitted parts. `readers` numbers a data set's readers; else this image's are numbered."""
     colour = np.zeros((*frame.canvas, 3), np.uint16)
     if image.shape[2] == 3:
         colour[frame.box] = image
     else:
         for channel in range(3):  # Several times as fast as broadcasting over the last axis.
             colour[(*frame.box, channel)] = image[..., 0]
-    points = fixations.usable() if fixations is not None else Fixations.of([], [])
+    points = (fixations or Fixations.of([], [])).scanpaths()
+    names = points.reader.tolist()
+    readers = readers or number_readers(names)
     x, y = frame.to_canvas(points.x, points.y)
     return {
         "image": colour,
@@ -145,6 +165,8 @@ def assemble(
         "mask": np.zeros(frame.canvas, bool) if mask is None else frame.pad(mask),
         "has_mask": np.array(mask is not None and mask.any()),
         "fixations": np.stack([x, y, points.weight], axis=1).astype(np.float32),
+        "fixation_start": points.start.astype(np.float32),
+        "fixation_reader": np.array([readers[name] for name in names], np.int32),
     }
 
 

@@ -21,7 +21,7 @@ from vcc_jax.errors import UserError, choose
 from vcc_jax.files import local_path
 from vcc_jax.imaging.decoded import WHITE
 from vcc_jax.records.arrays import Arrays, naming_rows, save_arrays
-from vcc_jax.records.canvas import Frame, Record, assemble, fit_gaze
+from vcc_jax.records.canvas import Frame, Record, assemble, fit_gaze, number_readers
 from vcc_jax.tasks.task import Task
 
 logger = logging.getLogger(__name__)
@@ -85,6 +85,8 @@ class Dataset:
         self.background: tuple[int, ...] = catalogue.background  # The classes that have no finding.
         self.fingerprint: dict[str, str] = catalogue.fingerprint()
         self.bit_depth: int | None = catalogue.bit_depth  # None if no image needs one and none was set.
+        names = (case.fixations.reader.tolist() for case in catalogue.listed if case.fixations)
+        self.readers = number_readers(name for own in names for name in own)  # For `fixation_reader`.
         self.origin = origin
         self.path: Path = origin.path
         self.settings: DataConfig = origin.settings
@@ -107,7 +109,7 @@ class Dataset:
         stored = self._images[case.id]
         mask = None if case.mask is None else stored["mask"]
         image = draw_marker(stored["image"], case, self.settings)
-        return assemble(self.frame(index), image, self._gaze_map(case), mask, case.fixations)
+        return assemble(self.frame(index), image, self._gaze_map(case), mask, case.fixations, self.readers)
 
     def marked_for(self, roles: Mapping[str, str]) -> "Dataset":
         """The data set with the planted marker where it would be if the cases had these splits, by id."""

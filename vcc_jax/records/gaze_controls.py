@@ -13,8 +13,6 @@ from vcc_jax.gaze.heatmaps import scale_to_peak
 from vcc_jax.records.canvas import Frame, Record, resize
 from vcc_jax.records.dataset import Dataset
 
-_NO_FIXATIONS = np.zeros((0, 3), np.float32)
-
 
 def _donors(indices: Sequence[int], cases: Sequence[Case], rng: np.random.Generator) -> dict[int, int]:
     """Whose gaze each case gets. It is never its own, nor its patient's unless they have most of the cases."""
@@ -28,12 +26,15 @@ def _donors(indices: Sequence[int], cases: Sequence[Case], rng: np.random.Genera
     return dict(zip(order, order[shift:] + order[:shift], strict=True))
 
 
-def _with_gaze(record: Record, frame: Frame, gaze: np.ndarray, fixations: np.ndarray) -> Record:
-    """The record with other gaze, whose map has no padding."""
+def _with_gaze(record: Record, frame: Frame, gaze: np.ndarray, donor: Record | None = None) -> Record:
+    """The record with another gaze map, which has no padding, and with the donor's fixations or none."""
+    source, rows = (record, slice(0)) if donor is None else (donor, slice(None))
     return record | {
         "gaze": frame.pad(scale_to_peak(gaze)),
-        "fixations": fixations,
         "has_gaze": np.array(gaze.any()),
+        "fixations": source["fixations"][rows],
+        "fixation_start": source["fixation_start"][rows],
+        "fixation_reader": source["fixation_reader"][rows],
     }
 
 
@@ -62,16 +63,15 @@ class ControlledDataset(Dataset):
     def __getitem__(self, index: int) -> Record:
         record, frame = self._original[index], self.frame(index)
         if index in self._hidden:
-            gaze, fixations = np.zeros(frame.content, np.float32), _NO_FIXATIONS
-        elif index in self._averaged:
-            gaze, fixations = resize(np.asarray(self._total), frame.content), _NO_FIXATIONS
-        elif (donor := self.donors.get(index)) is not None:
-            gaze = self._content(donor, frame.content)
-            x, y, durations = self._original[donor]["fixations"].T
-            fixations = np.stack([*frame.to_canvas(*self.frame(donor).to_image(x, y)), durations], 1)
-        else:
+            return _with_gaze(record, frame, np.zeros(frame.content, np.float32))
+        if index in self._averaged:
+            return _with_gaze(record, frame, resize(np.asarray(self._total), frame.content))
+        if (donor := self.donors.get(index)) is None:
             return record
-        return _with_gaze(record, frame, gaze, fixations)
+        given = self._original[donor]
+        x, y, durations = given["fixations"].T
+        given["fixations"] = np.stack([*frame.to_canvas(*self.frame(donor).to_image(x, y)), durations], 1)
+        return _with_gaze(record, frame, self._content(donor, frame.content), given)
 
 
 class MasksAsGaze(Dataset):
@@ -105,7 +105,7 @@ class MasksAsGaze(Dataset):
         if (owner := self._owners.get(index)) is not None:
             mask = (record if owner == index else self._original[owner])["mask"]
             gaze = resize(mask[self.frame(owner).box], frame.content)
-        return _with_gaze(record, frame, gaze, _NO_FIXATIONS)
+        return _with_gaze(record, frame, gaze)
 
 
 def control_gaze(dataset: Dataset, source: str, share: float, seed: int) -> Dataset:

@@ -89,6 +89,7 @@ class RunRecord:
     pretrained: tuple[Weights, ...] = ()
     data: dict[str, str] | None = None  # Fingerprints of the data's parts. None for imported weights.
     bit_depth: int | None = None
+    background: list[str] | None = None  # The classes without a finding, if the record says.
     appearance: Stored | None = None  # Coarse statistics of the training images.
     domains: int = 1
     categories: dict[str, list[str]] = dataclasses.field(default_factory=dict)

@@ -65,7 +65,10 @@ def roster_of(study: Study, folder: Path, secret: str) -> dict[str, Listed]:
     return {
         entry.id: Listed(
             image=relative_path(entry.image, folder),
-            mask=relative_path(entry.mask, folder) if isinstance(entry.mask, Path) else "",
+            # A table names one mask a case, and one of several would leave lesions out.
+            mask=relative_path(entry.mask, folder)
+            if isinstance(entry.mask, Path) and not entry.more_masks
+            else "",
             split=entry.split,
             known=study.known.get(entry.id, study.question.unknown),
             columns=entry.columns,

@@ -29,6 +29,8 @@ _NEED_OF_FIELD: dict[str, Need] = {
     "mean_map": "gaze",
     "mean_density": "gaze",
     "fixations": "fixations",
+    "fixation_start": "fixations",
+    "fixation_reader": "fixations",
     "mask": "masks",
 }
 _NEED_OF_FLAG: dict[str, Need] = {"has_gaze": "gaze", "has_mask": "masks"}

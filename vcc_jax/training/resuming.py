@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 import jax
+import numpy as np
 
 from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.cases.case import Case
@@ -230,6 +231,7 @@ def write_launch(
         pretrained=pretrained,
         data=data.fingerprints,
         bit_depth=dataset.bit_depth,
+        background=[dataset.classes[index] for index in np.flatnonzero(np.asarray(summary.negative))],
         appearance=appearance or describe_appearance(dataset),
         domains=data.domains,
         categories=categories,

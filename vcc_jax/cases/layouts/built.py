@@ -36,6 +36,7 @@ class StoredCase(TypedDict):
     image: int  # A record of the originals, as are the next two.
     mask: NotRequired[int]
     gaze_map: NotRequired[int]
+    more_masks: NotRequired[list[int]]
     run_lengths: NotRequired[StoredRunLengths]
     fixations: NotRequired[dict[str, list[Any]]]  # The fields of `Fixations`, by name.
 
@@ -94,7 +95,7 @@ def _entry(path: Path, case: StoredCase) -> Entry:
         case["id"], original(case["image"]), f"{path}, case {case['id']}", case["columns"], case["split"]
     )
     if "mask" in case:
-        entry.mask = original(case["mask"])
+        entry.mask, entry.more_masks = original(case["mask"]), list(map(original, case.get("more_masks", ())))
     if runs := case.get("run_lengths"):
         entry.mask = RunLengths(tuple((start, stop) for start, stop in runs["ranges"]), runs["side"])
     if "gaze_map" in case:

@@ -1,7 +1,8 @@
 """A folder for each class, with or without splits, and the folders that the VCC-Net authors' code reads."""
 
-from collections import Counter
-from collections.abc import Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from vcc_jax.cases.case import Problems
@@ -13,6 +14,7 @@ from vcc_jax.cases.layouts.listing import (
     Entry,
     Listing,
     find_file,
+    loose,
     may_be_class,
     names_an_overlay,
     path_id,
@@ -43,6 +45,12 @@ def read_class_folders(folder: Path, settings: DataConfig, problems: Problems) -
         return None
     _check_classes(folder, {entry.columns["label"] for entry in entries} - set(settings.classes))
 
+    if settings.columns.get("mask", "").lower() != "none" and (used := _attach_masks(entries, overlays)):
+        overlays -= used
+        problems.notes.append(
+            f"{len(used):,} files such as {min(used)} are the lesion masks of the images beside them; "
+            "data.columns.mask=none turns this off."
+        )
     if outside:
         problems.warnings.append(
             f"{len(outside):,} images, such as {outside[0]}, are in no class's folder and are left out."
@@ -61,6 +69,20 @@ def read_class_folders(folder: Path, settings: DataConfig, problems: Problems) -
     if listing.class_order == mimic.EGD_CXR_CLASSES:
         listing.layout = "EGD-CXR in class folders"
     return listing
+
+
+def _attach_masks(entries: Sequence[Entry], overlays: Collection[Path]) -> set[Path]:
+    """Gives each image the files NAME_mask and NAME_mask_1, ... beside it, as BUSI has them, and returns those."""
+    masks = defaultdict(list)
+    for path in sorted(overlays):
+        if named := re.fullmatch(r"(.+?)[ _.-]mask([ _-]?\d+)?", loose(image_id(path))):
+            masks[path.parent, named[1]].append(path)
+    used = set()
+    for entry in entries:
+        if own := masks.get((entry.image.parent, loose(image_id(entry.image)))):
+            entry.mask, *entry.more_masks = own
+            used.update(own)
+    return used
 
 
 def _class_and_split(folders: Sequence[str]) -> tuple[str, str]:

@@ -85,6 +85,7 @@ class Entry:
     split: str = ""
     mask: Path | RunLengths | None = None
     gaze_map: Path | None = None
+    more_masks: list[Path] = field(default_factory=list)  # Of further lesions.
     repeats: list["Entry"] = field(default_factory=list)  # Further rows for the same image.
 
     @property

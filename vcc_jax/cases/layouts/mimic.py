@@ -51,11 +51,12 @@ def read_gaze(
     """EGD-CXR's fixations in pixels of the full-size image or, for the ids in `pads`, in fractions of it."""
     pads = pads or {}
     screen = ("fpogx", "fpogy") if pads else ()
-    table = read_table(path, (*_GAZE_COLUMNS, *screen), optional=("fpogv",))
+    table = read_table(path, (*_GAZE_COLUMNS, *screen), optional=("fpogv", "fpogs"))
     if "fpogv" in table:
         table = table.take(table.numbers("fpogv", missing=0) != 0)
     columns = {name: table.numbers(name, missing=np.nan) for name in ("x_original", "y_original", *screen)}
     seconds = table.numbers("fpogd", missing=0)
+    start = table.numbers("fpogs", missing=np.nan) if "fpogs" in table else np.full(len(table), np.nan)
     names, notes = table.text("dicom_id"), list(table.notes)
     if whole := _completed(names, set(ids)):
         notes.append(f"{path.name}: ids that are cut short are matched by their start ({len(whole):,}).")
@@ -66,7 +67,7 @@ def read_gaze(
             left, right, top, bottom = pads[name]
             x = (columns["fpogx"][rows] * _SCREEN_WIDTH - left) / (_SCREEN_WIDTH - left - right)
             y = (columns["fpogy"][rows] * _SCREEN_HEIGHT - top) / (_SCREEN_HEIGHT - top - bottom)
-        by_id[name] = Fixations.of(x, y, seconds[rows]).take(np.isfinite(x + y))
+        by_id[name] = Fixations.of(x, y, seconds[rows], start=start[rows]).take(np.isfinite(x + y))
     if lost := len(table) - sum(map(len, by_id.values())):
         notes.append(f"{path.name}: rows without a position are left out ({lost:,}).")
     return FixationTable(path, by_id, set(by_id) - set(pads), notes)
@@ -180,7 +181,7 @@ def _fixations(folder: Path, reading: Reading) -> tuple[Fixations, Counter[str]]
         folder / reading.row["id"] / "fixations.csv", _FIXATION_COLUMNS, optional=_VIEW_COLUMNS
     )
     x, y, start, end = (table.numbers(name, missing=np.nan) for name in _FIXATION_COLUMNS)
-    fixations = Fixations.of(x, y, end - start, reading.row["id"])
+    fixations = Fixations.of(x, y, end - start, reading.row["id"], start)
     is_unseen = np.zeros(len(table), bool)
     if all(name in table for name in _VIEW_COLUMNS):
         height, width = reading.size

@@ -13,28 +13,11 @@ import numpy as np
 
 from vcc_jax.column_roles import COMMAND_OPTION, Role, assign_roles
 from vcc_jax.errors import UserError
+from vcc_jax.gaze.clocks import Series, likely_seconds, sample_interval, usual_value
 from vcc_jax.gaze.spellings import SCREEN_FRACTIONS, SCREEN_PIXELS, stated_seconds
-from vcc_jax.gaze.trackers.export import (
-    Export,
-    is_one_of,
-    likely_seconds,
-    numbers,
-    read_unpacked,
-    showings_in,
-    words,
-)
+from vcc_jax.gaze.trackers.export import Export, is_one_of, numbers, read_unpacked, showings_in, words
 from vcc_jax.gaze.trackers.roles import read_positions
-from vcc_jax.gaze.tracks import (
-    Recording,
-    Series,
-    Showing,
-    Size,
-    Track,
-    from_top_left,
-    sample_interval,
-    split,
-    usual_value,
-)
+from vcc_jax.gaze.tracks import Recording, Showing, Size, Track, from_top_left, split
 from vcc_jax.tables import Table, read_table, read_text
 
 Sidecar: TypeAlias = dict[str, object]

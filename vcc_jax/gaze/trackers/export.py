@@ -13,9 +13,10 @@ import numpy as np
 
 from vcc_jax.column_roles import bare_name
 from vcc_jax.errors import UserError
-from vcc_jax.gaze.spellings import SECONDS, TOTALS, on_axis, word_keys
+from vcc_jax.gaze.clocks import Series
+from vcc_jax.gaze.spellings import TOTALS, on_axis, word_keys
 from vcc_jax.gaze.stimuli import media_in
-from vcc_jax.gaze.tracks import Series, Showing
+from vcc_jax.gaze.tracks import Showing
 from vcc_jax.tables import MAX_BYTES, Table, encoding_notes, read_table, read_text
 
 LARGEST_VALUE = 1e20  # Above any clock in nanoseconds, and far from overflow.
@@ -170,14 +171,6 @@ def is_one_of(table: Table, name: str | None, *values: str) -> np.ndarray:
 def is_false(table: Table, name: str | None) -> np.ndarray:
     """The rows in which a flag is off, in the words of trackers and of spreadsheets in several languages."""
     return is_one_of(table, name, "0", "0.0", "0,0", *FALSE_WORDS)
-
-
-def likely_seconds(value: float, shortest: float) -> float:
-    """The one unit in which `value` lies between `shortest` seconds and a thousand times that."""
-    for unit in SECONDS.values():
-        if np.isnan(value) or value * unit < 1000 * shortest:
-            return unit
-    return SECONDS["ns"]
 
 
 def showings_in(

@@ -9,10 +9,11 @@ import numpy as np
 from vcc_jax.column_roles import COMMAND_OPTION, Columns, Role, assign_roles, bare_name, read_with_roles
 from vcc_jax.errors import UserError, some
 from vcc_jax.gaze import spellings
+from vcc_jax.gaze.clocks import Series
 from vcc_jax.gaze.spellings import Flags, event_role, word_keys
 from vcc_jax.gaze.stimuli import is_media
 from vcc_jax.gaze.trackers.export import FALSE_WORDS, Export, Hints, numbers, words
-from vcc_jax.gaze.tracks import Series, is_found, mean_of_eyes, runs
+from vcc_jax.gaze.tracks import is_found, mean_of_eyes, runs
 from vcc_jax.tables import Table
 
 EYES = ("left", "right")

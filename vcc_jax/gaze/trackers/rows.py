@@ -1,10 +1,8 @@
 """From a table whose columns have roles to tracks, whether a row is a sample, a fixation or another event."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import TypeAlias
 
 import numpy as np
@@ -12,6 +10,14 @@ from jaxtyping import Int
 
 from vcc_jax.column_roles import Columns, bare_name
 from vcc_jax.errors import UserError
+from vcc_jax.gaze.clocks import (
+    Series,
+    clock_seconds,
+    holds_clock_times,
+    likely_seconds,
+    sample_interval,
+    usual_value,
+)
 from vcc_jax.gaze.detection import pixels_per_unit
 from vcc_jax.gaze.spellings import (
     IMAGE_FRACTIONS,
@@ -25,22 +31,11 @@ from vcc_jax.gaze.spellings import (
     stated_seconds,
     word_keys,
 )
-from vcc_jax.gaze.trackers.export import Export, likely_seconds, numbers, words
+from vcc_jax.gaze.trackers.export import Export, numbers, words
 from vcc_jax.gaze.trackers.roles import read_positions
-from vcc_jax.gaze.tracks import (
-    Recording,
-    Series,
-    Track,
-    from_top_left,
-    one_eye,
-    runs,
-    sample_interval,
-    usual_value,
-)
+from vcc_jax.gaze.tracks import Recording, Track, from_top_left, one_eye, runs
 from vcc_jax.tables import Cells, Table
 
-_DAY = 86400  # Seconds.
-_CLOCK = re.compile(r"(\d\d?):(\d\d):(\d\d(?:[.,:]\d+)?)\s*([ap]m)?", re.IGNORECASE)
 # The fewest seconds that each can plausibly be.
 _SHORTEST_STEP, _SHORTEST_FIXATION_STEP, _SHORTEST_DURATION = 4e-4, 2e-3, 0.01
 
@@ -69,15 +64,15 @@ def read_times(
         return unit
 
     clock, length = names.get("time"), names.get("duration")
-    is_clock = bool(clock and any(map(_CLOCK.search, table.array(clock)[:10])))
-    time = _clock_seconds(table, str(clock)) if is_clock else numbers(table, clock)
+    is_clock = bool(clock and holds_clock_times(table, clock))
+    time = clock_seconds(table, str(clock)) if is_clock else numbers(table, clock)
     if length and (not clock or words(table, length).any()):
         duration = numbers(table, length)
         if clock and not is_clock:
             time = time * unit_of(clock, _fixation_step(table, names, time), _SHORTEST_FIXATION_STEP)
         return time, duration * unit_of(length, usual_value(duration), _SHORTEST_DURATION)
     if "end" in names:
-        duration = (_clock_seconds if is_clock else numbers)(table, names["end"]) - time
+        duration = (clock_seconds if is_clock else numbers)(table, names["end"]) - time
         unit = 1 if is_clock else unit_of(str(clock), usual_value(duration), _SHORTEST_DURATION)
         return time * unit, duration * unit
     return time * (1 if is_clock else unit_of(str(clock), sample_interval(time), _SHORTEST_STEP)), None
@@ -88,36 +83,6 @@ def _fixation_step(table: Table, names: Columns, time: Series) -> float:
     movements = runs(words(table, names.get("fixation") or names["duration"]))
     step = sample_interval(time[[run.start for run in movements]])
     return sample_interval(time) if len(movements) < 2 else step
-
-
-def _clock_seconds(table: Table, name: str) -> Series:
-    """Seconds from ISO 8601, or else from the time of day, which may pass midnight. Other dates are ambiguous."""
-    seconds, has_dates = np.full(len(table), np.nan), False
-    for row, cell in enumerate(table.text(name)):
-        try:
-            moment = datetime.fromisoformat(cell)
-            seconds[row], has_dates = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), True
-        except ValueError:
-            if match := _CLOCK.search(cell):
-                seconds[row] = _seconds_of_day(match)
-            elif cell:
-                raise UserError(
-                    f"{table.where(row)}: {name} is {cell[:60]!r}, not a time such as 18:33:31.277."
-                ) from None
-    if len(table) > 20 and sample_interval(seconds) >= 1 and (np.diff(seconds) == 0).mean() > 0.5:
-        raise UserError(f"{table.path}: {name} has whole seconds only. Did a spreadsheet round it?")
-    if has_dates:
-        return seconds
-    passes_midnight = np.diff(seconds, prepend=np.nan) < -_DAY / 2
-    return seconds + _DAY * np.cumsum(passes_midnight)
-
-
-def _seconds_of_day(clock: re.Match[str]) -> float:
-    hour, minute, second, half_of_day = clock.groups()
-    hours = int(hour) % 12 if half_of_day else int(hour)
-    if half_of_day and half_of_day.lower() == "pm":
-        hours += 12
-    return 3600 * hours + 60 * int(minute) + float(re.sub("[,:]", ".", second))
 
 
 class Rows:

@@ -9,6 +9,7 @@ from jaxtyping import Float
 
 from vcc_jax.column_roles import COMMAND_OPTION, Columns, Role, bare_name
 from vcc_jax.errors import UserError
+from vcc_jax.gaze.clocks import Series, likely_seconds, sample_interval, usual_value
 from vcc_jax.gaze.spellings import (
     CAMERA_FRACTIONS,
     CAMERA_PIXELS,
@@ -22,20 +23,10 @@ from vcc_jax.gaze.spellings import (
     word_keys,
 )
 from vcc_jax.gaze.stimuli import is_media, is_video
-from vcc_jax.gaze.trackers.export import Export, is_one_of, likely_seconds, numbers, words
+from vcc_jax.gaze.trackers.export import Export, is_one_of, numbers, words
 from vcc_jax.gaze.trackers.roles import read_columns
 from vcc_jax.gaze.trackers.rows import LONGEST_SAMPLE, Rows
-from vcc_jax.gaze.tracks import (
-    Box,
-    Recording,
-    Series,
-    Size,
-    Track,
-    mean_of_eyes,
-    runs,
-    sample_interval,
-    usual_value,
-)
+from vcc_jax.gaze.tracks import Box, Recording, Size, Track, mean_of_eyes, runs
 from vcc_jax.tables import Table, read_table
 
 _PIXELS = "(dacspx|rcspx|px)?"

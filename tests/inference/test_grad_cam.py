@@ -8,15 +8,19 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
+from support.bags import TINY_BAG
 from support.folders import save
 from support.tiny import EXAMPLE_DATA
-from support.untrained import LinearHead, bag_run, config_of, linear_predictor
+from support.untrained import LinearHead, bag_run, config_of, linear_predictor, untrained_run
 
 import vcc_jax
-from vcc_jax.inference import map_scores
+from vcc_jax.inference import case_predictions
+from vcc_jax.inference import predictor as predictor_module
 from vcc_jax.inference.attribution import grad_cam
 from vcc_jax.layers.basic import ConvNorm
 from vcc_jax.ops.resampling import pool
+from vcc_jax.runs.predictions import read_predictions
+from vcc_jax.runtime.compilation import Executable
 
 KERNEL = np.random.default_rng(0).normal(size=(3, 3))
 
@@ -89,12 +93,57 @@ def test_evaluation_scores_the_true_class_on_the_cases_with_a_lesion(tmp_path):
 
 
 def test_without_masks_or_a_feature_map_nothing_more_is_compiled(tmp_path, monkeypatch):
-    monkeypatch.setattr(map_scores, "grad_cam", None)
+    monkeypatch.setattr(case_predictions, "add_grad_cam", lambda *_: 1 / 0)
     bags = vcc_jax.evaluate(bag_run(tmp_path / "bags"), data=EXAMPLE_DATA)
     labels = shutil.copytree(EXAMPLE_DATA, tmp_path / "data") / "labels.csv"
     labels.write_text(labels.read_text().replace(",mask", ",other", 1))
     plain = vcc_jax.evaluate(linear_predictor(tmp_path / "run", np.eye(3, 2)), data=labels)
     assert not [name for result in (bags, plain) for name in result["metrics"] if "grad_cam" in name]
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The programs that are compiled, as on an accelerator."""
+    programs, compile_it = set(), Executable.compile_ahead
+    for module in (case_predictions, predictor_module):
+        monkeypatch.setattr(module, "on_cpu", lambda: False)
+
+    def noted(self, *arguments):
+        programs.add((self.purpose, program := compile_it(self, *arguments)))
+        return program
+
+    monkeypatch.setattr(Executable, "compile_ahead", noted)
+    return programs
+
+
+def test_one_program_gives_all_that_evaluate_needs(tmp_path, compiled, monkeypatch):
+    predictor = linear_predictor(tmp_path, np.eye(3, 2))
+    together = vcc_jax.evaluate(predictor, data=EXAMPLE_DATA, explain=1)["metrics"]
+    assert len(compiled) == 1
+    monkeypatch.undo()
+    apart = vcc_jax.evaluate(predictor, data=EXAMPLE_DATA, explain=1, terms=False)["metrics"]
+    for name in ("auc", "calibration_error", "grad_cam_overlap", "occlusion_deletion"):
+        assert together[name]["value"] == pytest.approx(apart[name]["value"], abs=1e-6)
+    assert together["loss/cls"]["value"] > 0
+
+
+def test_an_accelerator_predicts_any_number_of_images_with_one_program(tmp_path, compiled):
+    predictor, images = linear_predictor(tmp_path, np.eye(3, 2)), sorted((EXAMPLE_DATA / "images").iterdir())
+    (alone,), several = predictor.predict(images[0]), predictor.predict(images[:3])
+    assert alone.probabilities == several[0].probabilities
+    assert [purpose for purpose, _ in compiled].count("the forward pass") == 1
+
+
+def test_float64_evaluates_with_frozen_parts(tmp_path):
+    config = vcc_jax.get_config(
+        "dcamil_dr", TINY_BAG | {"train.freeze": ("backbone",), "precision": "float64"}
+    )
+    run = untrained_run(tmp_path, config)
+    vcc_jax.evaluate(run, data=EXAMPLE_DATA, terms=False, explain=0)
+    rows = read_predictions(run.path / "predictions.csv")
+    image = EXAMPLE_DATA / "images" / f"{rows.ids[0]}.png"
+    (direct,) = vcc_jax.load(run).predict(image, gaze=EXAMPLE_DATA / "fixations.csv")
+    np.testing.assert_allclose(rows.probabilities[0], list(direct.probabilities.values()), atol=1e-9)
 
 
 class SmallNet(LinearHead):

@@ -32,7 +32,8 @@ def red_spot(row, column, shape=(32, 32)):
 
 def occluder_of(predictor, image, gaze=None):
     record = make_record(image, predictor.settings.data, gaze)
-    return Occluder(predictor, record, predictor.method.input.unlabelled_example(record), 1, False, 6)
+    example = predictor.method.input.unlabelled_example(record)
+    return Occluder(predictor, record, example, 1, 6, lambda *cases: predictor.outputs(*cases, False, 6))
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,7 @@
 """A run's own metrics, its loss terms and attention CC, in evaluate and compare."""
 
+import shutil
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -131,3 +133,35 @@ def test_a_score_that_cannot_apply_has_no_row(results):
     metrics = results[0]["metrics"] | dict.fromkeys(("attention_cc", "auc"), without_interval("no"))
     names = [row[0] for row in metric_rows(results[0] | {"metrics": metrics})]
     assert "auc" in names and "attention_cc" not in names
+
+
+def test_every_score_of_evaluate_is_a_column_of_compare(runs):
+    results = [vcc_jax.evaluate(run, data=EXAMPLE_DATA, explain=1)["metrics"] for run in runs]
+    names = [name for name, found in results[0].items() if found["value"] is not None]
+    assert {"attention_pointing", "f1_at_threshold", "occlusion_deletion", "attention_kl_mean_map"} < set(
+        names
+    )
+    compared = vcc_jax.compare(runs, metrics=names)
+    assert [pair["metric"] for pair in compared["pairs"]] == names
+    for method, evaluated in zip(compared["methods"], results, strict=True):
+        for name in names:
+            assert method["metrics"][name] == pytest.approx(evaluated[name] | {"sd": None}), name
+
+
+def test_compare_finds_the_subgroups_in_the_data_that_was_evaluated(runs, tmp_path):
+    data = shutil.copytree(EXAMPLE_DATA, tmp_path / "data")
+    header, *rows = (data / "labels.csv").read_text().splitlines()
+    (data / "labels.csv").write_text(
+        "\n".join([f"{header},age", *(f"{row},{20 + 7 * age % 40}" for age, row in enumerate(rows))])
+    )
+    evaluated = [vcc_jax.evaluate(run, data=data, by="age:40", explain=0)["by"]["age:40"] for run in runs]
+    compared = vcc_jax.compare(runs, by="age:40")["by"]["age:40"]
+    assert list(compared) == list(evaluated[1]) == ["under 40", "40 or more"]
+    for name, group in compared.items():
+        assert (
+            group["methods"][1]["metrics"]["loss/cls"]["value"]
+            == evaluated[1][name]["metrics"]["loss/cls"]["value"]
+        )
+    assert "age" not in rows_of(runs[0] / "predictions.csv")[0]
+    with pytest.raises(UserError, match="Did you mean 'age'"):
+        vcc_jax.compare(runs, by="agee")

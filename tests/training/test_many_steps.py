@@ -13,7 +13,7 @@ from support.tiny import EXAMPLE_DATA, LINEAR, assert_same_training
 
 import vcc_jax
 from vcc_jax.errors import Interrupted, TrainingError
-from vcc_jax.evaluation.attention import attention_scores
+from vcc_jax.evaluation.attention import attention_scores, localisation_scores
 from vcc_jax.runtime.compilation import compiler_options
 from vcc_jax.training import validation
 from vcc_jax.training.data import shuffle
@@ -67,14 +67,18 @@ def test_the_step_that_diverged_is_named(tmp_path):
         train(tmp_path, **{"loss.soft.schedule": late})
 
 
-@pytest.mark.parametrize("flat", [None, 0, 1])
-def test_the_devices_attention_cc_is_that_of_evaluate(flat):
+@pytest.mark.parametrize(("flat", "level"), [(None, 0), (0, 0.3), (1, 0.3), (1, 0)])
+def test_the_devices_scores_of_attention_are_those_of_evaluate(flat, level):
     rng = np.random.default_rng(0)
-    maps, inside = rng.random((2, 9, 7), np.float32), rng.random((9, 7)) < 0.7
+    maps, (inside, mask) = rng.random((2, 9, 7), np.float32), rng.random((2, 9, 7)) < 0.7
+    maps[0] -= 0.2
+    fixations = rng.uniform((-0.1, -0.1, 0), 1.1, (30, 3)).astype(np.float32) * [1, 1, level > 0 or flat != 1]
     if flat is not None:
-        maps[flat][inside] = 0.3
-    expected = attention_scores(*maps, inside)["cc"]
-    np.testing.assert_allclose(jax.jit(validation._correlation)(*maps, inside), expected, atol=1e-6)
+        maps[flat][inside] = level
+    expected = attention_scores(*maps, inside, fixations) | localisation_scores(maps[0], mask, inside)
+    found = jax.jit(validation._attention_scores)(*maps, fixations, inside, mask)
+    for name, value in expected.items():
+        np.testing.assert_allclose(found[f"attention_{name}"], value, atol=1e-5, err_msg=name)
 
 
 def test_epochs_are_shuffled_as_grain_does_it():

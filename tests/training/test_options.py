@@ -14,6 +14,7 @@ from vcc_jax import UserError
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.runtime.run_files import read_summary
+from vcc_jax.scoring.metrics import AGAINST_GAZE, AGAINST_MASKS
 from vcc_jax.training.data import training_subset
 
 
@@ -70,7 +71,8 @@ def test_validation_logs_what_an_evaluation_of_the_selected_checkpoint_finds(tmp
     cross_entropy = -np.log(probabilities[np.arange(len(labels)), labels]).mean()
     assert line["validation/loss/cls"] == pytest.approx(cross_entropy, rel=1e-4)
     found = vcc_jax.evaluate(predictor, data=EXAMPLE_DATA, split="validation")["metrics"]
-    assert line["validation/attention_cc"] == pytest.approx(found["attention_cc"]["value"], abs=1e-6)
+    for name in (*AGAINST_GAZE, *AGAINST_MASKS, "f1_at_threshold"):
+        assert line[f"validation/{name}"] == pytest.approx(found[name]["value"], abs=1e-5), name
 
 
 @pytest.mark.parametrize(("name", "best"), [("loss/soft", min), ("attention_cc", max)])
@@ -85,6 +87,7 @@ def test_a_score_selects_in_its_own_direction(tmp_path, name, best):
     [
         ({"train.select": "loss/sotf"}, "train.select 'loss/sotf'. Did you mean 'loss/soft'"),
         ({"train.select": "kappa"}, "Unknown train.select 'kappa'"),
+        ({"train.select": "grad_cam_pointing"}, "only `vcc evaluate` scores it"),
         ({"train.sampler": "balance"}, "Did you mean 'balanced'"),
         ({"train.loggers": "wand"}, "Did you mean 'wandb'"),
         ({"train.loggers": [3.5]}, "train.loggers takes names"),
@@ -94,6 +97,22 @@ def test_a_score_selects_in_its_own_direction(tmp_path, name, best):
 def test_a_wrong_name_is_refused_before_the_data_is_read(tmp_path, overrides, message):
     with pytest.raises(UserError, match=message):
         vcc_jax.train(LINEAR, data=tmp_path / "absent", out=tmp_path / "run", overrides=overrides)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("robust_auc", "data.marker"), ("f1_macro", "no head 'macro'")]
+)
+def test_a_score_that_the_model_or_the_data_lacks_is_refused(tmp_path, name, message):
+    with pytest.raises(UserError, match=message):
+        train(tmp_path, train__select=name)
+
+
+def test_robust_auc_and_the_scores_at_the_threshold_can_select(tmp_path):
+    run = train(tmp_path, data__marker=0.5, data__marker_seed=1, train__select="sensitivity_at_threshold")
+    (line,) = (line for line in run.metrics() if line["step"] == CheckpointDir(run.best).step())
+    assert line["validation/recall_at_threshold"] == max(logged(run, "validation/recall_at_threshold"))
+    found = vcc_jax.evaluate(run, data=EXAMPLE_DATA, split="validation", explain=0)["metrics"]
+    assert line["validation/robust_auc"] == found["robust_auc"]["value"] is not None
 
 
 def test_the_average_weighs_each_step_by_the_decay_and_is_what_predicts(tmp_path):

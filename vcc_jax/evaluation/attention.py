@@ -16,13 +16,14 @@ from vcc_jax.scoring.intervals import (
     wilson,
     without_interval,
 )
+from vcc_jax.scoring.metrics import ratio
 from vcc_jax.scoring.results import Estimate
 
 Map: TypeAlias = Float[np.ndarray, "h w"]
 Region: TypeAlias = Bool[np.ndarray, "h w"]
 Pixels: TypeAlias = Float[np.ndarray, " pixels"]
 
-_EPSILON = np.finfo(float).eps
+EPSILON = float(np.finfo(float).eps)
 FLAT = 1e-6  # A flat float32 map varies by about this share of its level after resizing.
 
 
@@ -44,7 +45,7 @@ def attention_scores(
         scores["nss"] = _mean_at(standard, inside, np.asarray(fixations, float).reshape(-1, 3))
     if theirs is not None and theirs.any():
         p, q = _density(ours), _density(theirs)
-        scores["kl"] = max(0.0, float(q @ np.log(_EPSILON + q / (p + _EPSILON))))
+        scores["kl"] = max(0.0, float(q @ np.log(EPSILON + q / (p + EPSILON))))
         scores["sim"] = float(np.minimum(p, q).sum())
         scores["cc"] = _correlation(ours, theirs)
     return scores
@@ -86,19 +87,19 @@ def localisation_scores(attention: Map, mask: Region, inside: Region) -> dict[st
 
 
 def mean_with_interval(
-    values: ArrayLike, patients: Patients | None = None, proportion: bool = False
+    values: ArrayLike, patients: Patients | None = None, proportion: bool = False, counts: ArrayLike = 1
 ) -> Estimate:
-    """The mean of the finite values and their number `n`. Set `proportion` for hits and misses."""
+    """The mean of the finite values, weighted by `counts`, and their number `n`. Set `proportion` for hits."""
     values = np.asarray(values, float)
     defined = np.isfinite(values)
     _, units = np.unique(patient_units(patients, len(values))[defined], return_inverse=True)
-    values = values[defined]
-    if not len(values):
+    values, counts = values[defined], np.broadcast_to(counts, values.shape)[defined]
+    if not counts.any():
         return without_interval("no case has what this score needs") | {"n": 0}
-    mean, count = float(values.mean()), int(units.max()) + 1
+    mean, count = float(np.average(values, weights=counts)), int(units.max()) + 1
     if proportion and count == len(values):
         return estimate(mean, wilson(mean, count), "Wilson") | {"n": count}
-    draws = bootstrap(lambda weights: {"mean": weights @ values / weights.sum(1)}, units)
+    draws = bootstrap(lambda weights: {"mean": ratio(weights @ (values * counts), weights @ counts)}, units)
     return bootstrap_estimate(mean, draws["mean"], units, count if proportion else None) | {"n": len(values)}
 
 

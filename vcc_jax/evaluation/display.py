@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import cast
 
-from vcc_jax.scoring.metrics import METRICS
+from vcc_jax.scoring.metrics import METRICS, ROBUST_AUC
 from vcc_jax.scoring.results import Estimate, EvaluationResult, ScoredCases
-from vcc_jax.scoring.robust import ROBUST_AUC
 from vcc_jax.tasks.answers import MOST_PROBABLE, NEAREST_GRADE, describe_point
 
 _MATRIX_UP_TO = 20  # Classes; more do not fit on a line.

@@ -1,6 +1,7 @@
 """What a run makes of some images: everything that the figures draw."""
 
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -157,7 +158,8 @@ class Explainer:
 
         maps = {}
         batch_size = min(predictor.settings.train.batch_size, _BATCH_SIZE)
-        occluder = Occluder(predictor, record, example, target, self.gaze, batch_size)
+        predict = functools.partial(predictor.outputs, gaze=self.gaze, batch_size=batch_size)
+        occluder = Occluder(predictor, record, example, target, batch_size, predict)
         if "occlusion" in choices.maps:
             maps["occlusion"] = occluder.occlusion()
         if "grad_cam" in outputs and self.facts.grad_cam is not None:
@@ -196,7 +198,9 @@ class Explainer:
             # One image at a time: a single compilation serves any number, and graphs are large.
             aimed = example | {"target": np.array(target, np.int32)}
             names = (*GRAD_CAM_OUTPUTS, "graphs", "local_scores")
-            (outputs,) = self.predictor.outputs(lambda _: aimed, 1, self.gaze, compute=compute, names=names)
+            (outputs,) = self.predictor.outputs(
+                lambda _: aimed, 1, self.gaze, 1, compute=compute, names=names
+            )
             return outputs
 
         task = self.predictor.task

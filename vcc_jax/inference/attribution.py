@@ -6,7 +6,7 @@ it sees every path through one, also those without a gradient.
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 import jax
@@ -16,14 +16,14 @@ from jaxtyping import Array, Bool, Float
 from scipy import ndimage
 
 from vcc_jax.batches.batch import DatasetStats, Outputs
-from vcc_jax.batches.examples import DeviceExamples, Example
+from vcc_jax.batches.examples import DeviceExamples, Example, Loader
 from vcc_jax.imaging.overlays import Size
 from vcc_jax.inference.predictor import Predictor
-from vcc_jax.layers.context import Context
 from vcc_jax.ops.elementwise import widen
 from vcc_jax.records.canvas import Record
-from vcc_jax.runtime.forward import BAG_FIELDS, SMALL_OUTPUTS
+from vcc_jax.runtime.forward import BAG_FIELDS, SMALL_OUTPUTS, HostOutputs
 from vcc_jax.runtime.method import Method, Variables
+from vcc_jax.runtime.terms import LossContext, prediction_pass
 
 Map: TypeAlias = Float[np.ndarray, "h w"]  # On the canvas.
 Cover: TypeAlias = Float[np.ndarray, "h w"]  # From 0, which keeps a pixel, to 1, which blurs it fully.
@@ -85,26 +85,35 @@ def explained_map(outputs: Outputs) -> Float[Array, "b h w c"] | None:
     return fine[-1] if fine else maps[0]
 
 
-def grad_cam(
-    method: Method, variables: Variables, examples: DeviceExamples, summary: DatasetStats | None
-) -> Outputs:
-    """The model's outputs, with "grad_cam" for the logit of each example's "target" if it has a feature map."""
-    targets = examples["target"]
-    predict = functools.partial(method.predict, variables, examples, summary)
-    like = None if "windows" in examples else explained_map(jax.eval_shape(predict))
+def add_grad_cam(first: LossContext, examples: DeviceExamples) -> LossContext:
+    """The pass with "grad_cam" for the logit of each example's "target", if it has a feature map."""
+    like = None if "windows" in examples else explained_map(first.outputs)
     if like is None:
-        return predict()
+        return first
 
     def score(probe: Float[Array, "b h w c"]) -> tuple[Float[Array, ""], Outputs]:
-        outputs = predict(Context(probe=probe))
+        context = dataclasses.replace(first.context, probe=probe)
+        outputs, _ = first.method.run_in_training(
+            first.variables, first.batch, context, examples.get("stored")
+        )
         # Examples do not mix in prediction mode, so the sum's gradient holds each one's own.
-        return jnp.take_along_axis(widen(outputs["logits"]), targets[:, None], 1).sum(), outputs
+        return jnp.take_along_axis(widen(outputs["logits"]), examples["target"][:, None], 1).sum(), outputs
 
-    gradient, outputs = jax.grad(score, has_aux=True)(jnp.zeros(like.shape, method.wide_dtype))
+    # This pass replaces the first, which gave only the map's shape and is not compiled.
+    gradient, outputs = jax.grad(score, has_aux=True)(jnp.zeros(like.shape, first.method.wide_dtype))
     features = explained_map(outputs)
     assert features is not None
     weighted = gradient.mean((1, 2), keepdims=True) * widen(features)
-    return outputs | {"grad_cam": jax.nn.relu(weighted.sum(-1))}
+    return dataclasses.replace(first, outputs=outputs | {"grad_cam": jax.nn.relu(weighted.sum(-1))})
+
+
+def grad_cam(
+    method: Method, variables: Variables, examples: DeviceExamples, summary: DatasetStats | None
+) -> Outputs:
+    """A `Compute` that gives the model's outputs with their Grad-CAM."""
+    examples = examples | {"position": jnp.zeros(len(examples["valid"]), jnp.uint32)}
+    explained = add_grad_cam(prediction_pass(method, variables, examples, summary), examples)
+    return method.with_probabilities(explained.outputs)
 
 
 @functools.lru_cache(maxsize=8)
@@ -127,9 +136,8 @@ class Occluder:
     record: Record
     example: Example
     target: int
-    gaze: bool
     batch_size: int  # That of an earlier prediction saves a compilation.
-    longest: int | None = None  # As for `Predictor.outputs`.
+    predict: Callable[[Loader, int], Iterable[HostOutputs]]  # Of that many examples, in such batches.
 
     @functools.cached_property
     def _box(self) -> tuple[slice, slice]:
@@ -166,8 +174,7 @@ class Occluder:
             return self.example | self.predictor.method.input.example(changed)
 
         # A smaller batch would be compiled anew.
-        padded = max(count, self.batch_size)
-        outputs = self.predictor.outputs(load, padded, self.gaze, self.batch_size, self.longest)
+        outputs = self.predict(load, max(count, self.batch_size))
         return np.array([output["log_probabilities"] for output in outputs])[:count]
 
     def occlusion(self) -> Map:

@@ -2,74 +2,149 @@
 
 import dataclasses
 import logging
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-import jax
 import numpy as np
 from jaxtyping import Float
 
-from vcc_jax.batches.examples import Example
+from vcc_jax.batches.examples import Example, Loader
 from vcc_jax.batches.hooks import with_readable_options
 from vcc_jax.batches.inputs import CaseExamples
 from vcc_jax.errors import UserError
+from vcc_jax.inference.attribution import add_grad_cam
 from vcc_jax.inference.ensemble import log_of_mean
-from vcc_jax.inference.map_scores import MapScores, score_explanations
+from vcc_jax.inference.map_scores import MapScores
 from vcc_jax.inference.selection import RunOnData, Selection
-from vcc_jax.runs.case_values import as_columns
+from vcc_jax.ops.platform import on_cpu
+from vcc_jax.runs.case_values import as_columns, head_columns
 from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions
-from vcc_jax.runtime.devices import select_devices
-from vcc_jax.runtime.eval_step import TERM_SUMS, Scope, TermScorer
+from vcc_jax.runtime.eval_step import BATCH_SUMS, CASE_OUTPUTS, TERM_SUMS, Scope, TermScorer
 from vcc_jax.runtime.feature_cache import with_features
 from vcc_jax.runtime.forward import HostOutputs
 from vcc_jax.runtime.terms import BoundTerm, Terms
-from vcc_jax.scoring.metrics import Probabilities, ratio
-from vcc_jax.scoring.own_metrics import ATTENTION_CC, TERM_PREFIX, CaseValues
-from vcc_jax.scoring.results import Estimate
+from vcc_jax.scoring.metrics import TERM_PREFIX, Probabilities, ratio
+from vcc_jax.scoring.own_metrics import CaseValues
 
 log = logging.getLogger(__name__)
 
 Sums: TypeAlias = Float[np.ndarray, "n 2"]  # A total and a count.
 
 
+@dataclasses.dataclass(eq=False)
+class RunCases:
+    """The selected cases, as one run takes them. One program gives their predictions, `terms` and Grad-CAM."""
+
+    member: RunOnData
+    selection: Selection
+    gaze: bool
+    terms: Sequence[BoundTerm] = ()
+    with_grad_cam: bool = False
+
+    def __post_init__(self) -> None:
+        self.predictor, dataset = self.member.predictor, self.member.dataset
+        self.method, train = self.predictor.method_for(self.gaze), self.predictor.settings.train
+        self.indices = self.member.indices(self.selection.ids)
+        self.cases = [dataset.cases[index] for index in self.indices]
+        self.labels = self.predictor.task.encode([case.label for case in self.cases])
+        self.examples = CaseExamples(dataset, self.method.input, self.predictor.run.record.categories)
+        # A term that compares cases sees batches of training's size, as it does in validation.
+        self.batch_size = min(len(self.cases), train.microbatch_size or train.batch_size)
+        self._with_features = with_features(
+            self.examples, self.indices, self.method, self.predictor.variables, train.freeze
+        )
+
+    def load(self, row: int) -> Example:
+        return self._with_features(self.indices[row])
+
+    def scored(
+        self, terms: Sequence[BoundTerm], scope: Scope, load: Loader, count: int
+    ) -> Iterator[HostOutputs]:
+        predictor, extension = self.predictor, add_grad_cam if self.with_grad_cam else None
+        names = (*CASE_OUTPUTS, BATCH_SUMS)
+        scorer = TermScorer(
+            self.method,
+            Terms(tuple(terms)),
+            predictor.devices,
+            predictor.summary,
+            self.batch_size,
+            scope,
+            names,
+            extension,
+        )
+
+        def aimed(row: int) -> Example:
+            example = load(row)
+            return example | {"target": np.int32(predictor.task.class_to_explain(example["label"]))}
+
+        return predictor.calibrated(
+            scorer.each(predictor.variables, aimed, count, self.examples.longest), count
+        )
+
+    def outputs(self) -> Iterator[HostOutputs]:
+        log.info(
+            f"Predicting {len(self.cases):,} cases with the checkpoint of step {self.predictor.notes.step}."
+        )
+        if self.terms or self.with_grad_cam:
+            return self.scored(self.terms, "case", self.load, len(self.cases))
+        return self._predicted(self.load, len(self.cases))
+
+    def predict_changed(self, load: Loader, count: int) -> Iterator[HostOutputs]:
+        """The outputs for changed images. An accelerator wastes less on the terms than on another compilation."""
+        if (self.terms or self.with_grad_cam) and not on_cpu() and "stored" not in self.load(0):
+            return self.scored(self.terms, "case", load, count)
+        return self._predicted(load, count)
+
+    def _predicted(self, load: Loader, count: int) -> Iterator[HostOutputs]:
+        size = self.batch_size if on_cpu() else None  # An accelerator has one size for all predictions.
+        return self.predictor.outputs(load, count, self.gaze, size, self.examples.longest)
+
+    def predictions(self, log_probabilities: Probabilities, columns: Mapping[str, list[str]]) -> Predictions:
+        task = self.predictor.task
+        return Predictions(
+            ids=self.selection.ids,
+            splits=self.selection.splits,
+            patients=[case.patient for case in self.cases],
+            labels=self.labels,
+            probabilities=task.normalise(np.exp(log_probabilities)),
+            classes=task.classes,
+            # The images' hashes let `vcc compare` tell data sets apart.
+            extra={IMAGE_COLUMN: [case.pixels for case in self.cases], **columns},
+            log_odds=task.log_odds(log_probabilities),
+            task_type=type(task),
+        )
+
+
+def _stacked(rows: Sequence[HostOutputs], output: str) -> dict[str, np.ndarray]:
+    """Each part of an output that is a dict, with a row for each case."""
+    return {name: np.array([row[output][name] for row in rows], float) for name in rows[0].get(output, {})}
+
+
 class TermValues:
-    """Each case's share of the loss terms, from which their intervals and paired tests are made.
+    """Each case's share of the loss terms, from which their intervals and paired tests are made."""
 
-    A term that compares cases sees batches of training's size, as it does in validation.
-    """
+    def __init__(self, cases: RunCases) -> None:
+        self.cases, self.count, self.batch_size = cases, len(cases.indices), cases.batch_size
 
-    def __init__(self, cases: "_Cases") -> None:
-        self.cases, self.predictor, self.count = cases, cases.predictor, len(cases.indices)
-        train = self.predictor.settings.train
-        self.batch_size = min(self.count, train.microbatch_size or train.batch_size)
-
-    def of(self, terms: Sequence[BoundTerm]) -> dict[str, CaseValues]:
+    def of(self, rows: Sequence[HostOutputs]) -> dict[str, CaseValues]:
         """The shares by "loss/<term>". A term without finite shares outside training is left out."""
-        sums = with_readable_options(lambda: self._sums(terms, "case"))
-        of_batch = self._sums([term for term in terms if not term.per_example], "batch")
-        mixing = [name for name, whole in of_batch.items() if not self._adds_up(sums.get(name), whole)]
-        of_others = self._sums([term for term in terms if TERM_PREFIX + term.name in mixing], "others")
-        for name in mixing:
-            sums.pop(name, None)
-            if name in of_others and (of_others[name] != of_batch[name]).any():  # Or else it ignores `valid`.
-                sums[name] = self._jackknife(of_batch[name], of_others[name])
-        finite = {name: own for name, own in sums.items() if np.isfinite(own).all()}
-        return {name: CaseValues(ratio(*own.T), own[:, 1]) for name, own in finite.items()}
-
-    def _sums(self, terms: Sequence[BoundTerm], scope: Scope) -> dict[str, Sums]:
-        if not terms:
-            return {}
-        predictor, method = self.predictor, self.predictor.method_for(self.cases.gaze)
-        # Not every output can be joined across devices.
-        devices = predictor.devices if scope == "case" else select_devices(1)
-        scorer = TermScorer(method, Terms(tuple(terms)), devices, predictor.summary, self.batch_size, scope)
-        with method.numerics():
-            variables = devices.replicate(jax.device_get(predictor.variables))
-        each = scorer.each(variables, self.cases.load, self.count, self.cases.examples.longest)
-        rows = [outputs[TERM_SUMS] for outputs in each]
-        names = [name for name in rows[0] if name.startswith(TERM_PREFIX)]
-        return {name: np.array([row[name] for row in rows], float) for name in names}
+        terms = {TERM_PREFIX + term.name: term for term in self.cases.terms}
+        sums, of_batch = _stacked(rows, TERM_SUMS), _stacked(rows, BATCH_SUMS)
+        mixing = [
+            name
+            for name, term in terms.items()
+            if not (term.per_example or (name in of_batch and self._adds_up(sums.get(name), of_batch[name])))
+        ]
+        sums = {name: sums[name] for name in terms if name in sums and name not in mixing}
+        if left_out := [terms[name] for name in mixing if name in of_batch]:
+            of_others = _stacked(
+                list(self.cases.scored(left_out, "others", self.cases.load, self.count)), TERM_SUMS
+            )
+            for name in (name for name in mixing if name in of_others):
+                if (of_others[name] != of_batch[name]).any():  # Or else it ignores `valid`.
+                    sums[name] = self._jackknife(of_batch[name], of_others[name])
+        finite = {name: pairs for name, pairs in sums.items() if np.isfinite(pairs).all()}
+        return {name: CaseValues(ratio(*pairs.T), pairs[:, 1]) for name, pairs in finite.items()}
 
     def _batch_sums(self, values: np.ndarray) -> np.ndarray:
         """For each case, the sum over its batch."""
@@ -82,7 +157,7 @@ class TermValues:
             return False
         full = self.count - self.count % self.batch_size
         added, whole = (ratio(*sums[:full].T) for sums in (self._batch_sums(of_case), of_batch))
-        rounding = 1e-2 if self.predictor.settings.precision == "bfloat16" else 1e-4
+        rounding = 1e-2 if self.cases.method.precision == "bfloat16" else 1e-4
         return np.allclose(added, whole, rtol=rounding, atol=0, equal_nan=True)
 
     def _jackknife(self, of_batch: Sums, of_others: Sums) -> Sums:
@@ -95,96 +170,27 @@ class TermValues:
         return shares
 
 
-@dataclasses.dataclass(frozen=True)
-class CasePredictions:
-    predictions: Predictions
-    heads: dict[str, Probabilities] = dataclasses.field(default_factory=dict)  # Of the model's other heads.
-    map_metrics: dict[str, Estimate] = dataclasses.field(default_factory=dict)
-    grad_cam_cells: list[int] | None = None
-    notes: list[str] = dataclasses.field(default_factory=list)
+def predict_cases(cases: RunCases, maps: MapScores) -> Predictions:
+    """One run's predictions, with a column for each of its heads, scores of maps and loss terms."""
+
+    def score_rows() -> list[HostOutputs]:
+        return [maps.take_maps(row, outputs) for row, outputs in enumerate(cases.outputs())]
+
+    rows = with_readable_options(score_rows)
+    maps.score_occlusion(cases.batch_size, cases.predict_changed)
+    columns = head_columns(_stacked(rows, "heads"), cases.predictor.classes)
+    columns |= as_columns(maps.case_values() | TermValues(cases).of(rows))
+    return cases.predictions(np.array([row["log_probabilities"] for row in rows]), columns)
 
 
-class _Cases:
-    """The selected cases, as one run takes them."""
-
-    def __init__(self, member: RunOnData, selection: Selection, gaze: bool) -> None:
-        self.predictor, self.selection, self.gaze = member.predictor, selection, gaze
-        self.indices = member.indices(selection.ids)
-        self.cases = [member.dataset.cases[index] for index in self.indices]
-        self.examples = CaseExamples(
-            member.dataset, self.predictor.method.input, self.predictor.run.record.categories
-        )
-        method, freeze = self.predictor.method_for(gaze), self.predictor.settings.train.freeze
-        # Predictions, Grad-CAM and loss terms each pass over the cases, and so do a sweep's other runs.
-        self.with_features = with_features(
-            self.examples, self.indices, method, self.predictor.variables, freeze
-        )
-
-    def load(self, row: int) -> Example:
-        return self.with_features(self.indices[row])
-
-    def outputs(self) -> Iterator[HostOutputs]:
-        step = self.predictor.notes.step
-        log.info(f"Predicting {len(self.cases):,} cases with the checkpoint of step {step}.")
-        return self.predictor.outputs(self.load, len(self.cases), self.gaze, longest=self.examples.longest)
-
-    def predictions(self, log_probabilities: Probabilities, values: Mapping[str, CaseValues]) -> Predictions:
-        task = self.predictor.task
-        return Predictions(
-            ids=self.selection.ids,
-            splits=self.selection.splits,
-            patients=[case.patient for case in self.cases],
-            labels=task.encode([case.label for case in self.cases]),
-            probabilities=task.normalise(np.exp(log_probabilities)),
-            classes=task.classes,
-            # The images' hashes let `vcc compare` tell data sets apart.
-            extra={IMAGE_COLUMN: [case.pixels for case in self.cases], **as_columns(values)},
-            log_odds=task.log_odds(log_probabilities),
-            task_type=type(task),
-        )
-
-
-def predict_cases(
-    member: RunOnData, selection: Selection, gaze: bool, terms: Sequence[BoundTerm], explain: int | None
-) -> CasePredictions:
-    predictor, own, count = member.predictor, _Cases(member, selection, gaze), len(selection.ids)
-    maps = MapScores(member.dataset, predictor.summary, count)
-    heads, log_probabilities = defaultdict(list), []
-    for row, output in enumerate(own.outputs()):
-        log_probabilities.append(output["log_probabilities"])
-        for name, probabilities in output.get("heads", {}).items():
-            heads[name].append(probabilities)
-        if "attention" in output:
-            maps.add_attention(row, own.indices[row], output["attention"])
-    grad_cam_cells = score_explanations(
-        predictor, own.examples, own.with_features, own.indices, gaze, maps, explain
-    )
-
-    if terms:
-        log.info("Scoring the loss terms. --no-terms leaves them out.")
-    values = TermValues(own).of(terms)
-    notes = []
-    if lost := [name for term in terms if (name := TERM_PREFIX + term.name) not in values]:
-        notes.append(
-            f"No score for {', '.join(lost)}: a term must be finite outside training, and heed batch.valid."
-        )
-    if np.isfinite(maps.values.get(ATTENTION_CC, np.nan)).any():
-        values[ATTENTION_CC] = CaseValues(maps.values[ATTENTION_CC], np.ones(count))
-    predictions = own.predictions(np.array(log_probabilities), values)
-    of_heads = {name: np.array(probabilities, float) for name, probabilities in heads.items()}
-    return CasePredictions(predictions, of_heads, maps.metrics(predictions.patients), grad_cam_cells, notes)
-
-
-def predict_together(members: Sequence[RunOnData], selection: Selection, gaze: bool) -> CasePredictions:
+def predict_together(each: Sequence[RunCases]) -> Predictions:
     """The mean probabilities of an ensemble. Maps, heads and terms belong to its members."""
-    first, *others = each = [
-        _Cases(member, selection, gaze and member.predictor.uses_gaze) for member in members
-    ]
-    for own in others:
-        for case, namesake in zip(first.cases, own.cases, strict=True):
+    first, *others = each
+    for other in others:
+        for case, namesake in zip(first.cases, other.cases, strict=True):
             if case.label != namesake.label:
                 raise UserError(
-                    f"{first.predictor.run} and {own.predictor.run} read different labels for the case {case.id!r}."
+                    f"{first.predictor.run} and {other.predictor.run} read different labels for the case {case.id!r}."
                 )
-    logs = [np.array([output["log_probabilities"] for output in own.outputs()]) for own in each]
-    return CasePredictions(first.predictions(log_of_mean(logs), {}))
+    logs = [np.array([output["log_probabilities"] for output in cases.outputs()]) for cases in each]
+    return first.predictions(log_of_mean(logs), {})

@@ -12,16 +12,22 @@ from ml_collections import ConfigDict
 
 from vcc_jax.configuration.schema import Config, MetricConfig
 from vcc_jax.errors import UserError
+from vcc_jax.evaluation.scorer import Scorer, column_of, further_scores, subgroups
 from vcc_jax.files import local_path
 from vcc_jax.hashing import value_digest
-from vcc_jax.inference.case_predictions import predict_cases, predict_together
+from vcc_jax.inference.case_predictions import RunCases, predict_cases, predict_together
 from vcc_jax.inference.ensemble import Ensemble
 from vcc_jax.inference.gaze_controls import predict_controls
+from vcc_jax.inference.map_scores import MapScores
 from vcc_jax.inference.predictor import AnyRun, Predictor, RunList, load
 from vcc_jax.inference.selection import RunOnData, Selection, is_first_data, is_own_data, select
 from vcc_jax.records.columns import cells, column_names, columns_fingerprint, shortcut_values
 from vcc_jax.records.dataset import Data, Dataset
-from vcc_jax.runs.case_values import SHORTCUT_COLUMN, read_case_values, robust_auc_of, shortcut_cells
+from vcc_jax.runs.case_values import (
+    SHORTCUT_COLUMN,
+    head_columns,
+    shortcut_cells,
+)
 from vcc_jax.runs.code import metrics_of, term_of
 from vcc_jax.runs.evaluations import (
     EvalSpec,
@@ -36,18 +42,13 @@ from vcc_jax.runs.predictions import Predictions
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.compilation import reusing_traces
 from vcc_jax.runtime.terms import BoundTerm, bind_term
-from vcc_jax.scoring.intervals import Draws, Weights, bootstrap, bootstrap_estimate, patient_units
-from vcc_jax.scoring.metrics import Probabilities, unweighted
-from vcc_jax.scoring.own_metrics import TERM_PREFIX, CaseMeans, OwnMetrics
-from vcc_jax.scoring.results import Estimate, EvaluationResult, ScoredCases
-from vcc_jax.scoring.robust import ROBUST_AUC
+from vcc_jax.scoring.intervals import patient_units
+from vcc_jax.scoring.metrics import TERM_PREFIX
+from vcc_jax.scoring.results import EvaluationResult, ScoredCases
 from vcc_jax.tables import column_key
-from vcc_jax.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
-MAX_GROUPS = 100
-_HEAD_METRICS = ("accuracy", "auc", "f1", "precision", "recall")
 _NO_SIGNATURES = (
     "An earlier version recorded this run's training images, so a copy that was both renamed and altered may not be "
     "recognised. Repeat the run's `vcc train` command once to record them fully."
@@ -85,36 +86,17 @@ class ConfigScores:
         notes = [f"No score for {', '.join(names)}: {cause}" for cause, names in failures.items()]
         return cls(metrics, terms, notes)
 
-    def estimates(self, predictions: Predictions) -> dict[str, Estimate]:
-        """The estimates of the own metrics, and of the terms that the predictions hold."""
-        stored = read_case_values(predictions)
-        terms = CaseMeans({name: values for name, values in stored.items() if name.startswith(TERM_PREFIX)})
-        own = OwnMetrics(self.metrics, predictions.labels, predictions.probabilities)
 
-        def statistics(weights: Weights) -> dict[str, Draws]:
-            return own(weights) | terms(weights)
-
-        values = unweighted(statistics, len(predictions))
-        units = patient_units(predictions.patients, len(predictions))
-        draws = bootstrap(statistics, units) if values else {}
-        return {name: bootstrap_estimate(value, draws[name], units) for name, value in values.items()}
-
-
-def _groups(dataset: Dataset, indices: Sequence[int], column: str) -> dict[str, list[int]]:
-    """For each value of the column, the rows of the evaluation that have it."""
+def _subgroups(dataset: Dataset, indices: Sequence[int], by: str) -> dict[str, list[int]]:
+    column = column_of(by, column_names(dataset))
     values = cells(dataset, column)
-    rows = defaultdict(list)
-    for row, index in enumerate(indices):
-        rows[values[index]].append(row)
-    if len(rows) > MAX_GROUPS:
-        raise UserError(
-            f"--by {column}: the column has {len(rows):,} different values; the limit is {MAX_GROUPS}."
-        )
-    return dict(sorted(rows.items()))
+    return subgroups(by, column, [values[index] for index in indices])
 
 
-def _score(loaded: Predictor | Ensemble, predictions: Predictions) -> ScoredCases:
-    """The task's metrics and robust AUC."""
+def _score(
+    loaded: Predictor | Ensemble, predictions: Predictions, own: Mapping[str, MetricConfig]
+) -> ScoredCases:
+    """Every score that the predictions give."""
     summary = _members_of(loaded)[0].summary
     scores = loaded.task.score(
         predictions.labels,
@@ -125,9 +107,9 @@ def _score(loaded: Predictor | Ensemble, predictions: Predictions) -> ScoredCase
         class_counts=None if summary is None else np.asarray(summary.class_counts),
     )
     scores["operating_point"] = loaded.operating_point.rule
-    if SHORTCUT_COLUMN in predictions.extra:
-        units = patient_units(predictions.patients, len(predictions))
-        scores["metrics"][ROBUST_AUC] = robust_auc_of(predictions, loaded.task).estimate(units)
+    further = [name for name in further_scores(predictions) if name not in scores["metrics"]]
+    units = patient_units(predictions.patients, len(predictions))
+    scores["metrics"] |= Scorer(loaded.task, own, further).estimates(predictions, units)
     return scores
 
 
@@ -140,17 +122,6 @@ def _caveats(members: Sequence[RunOnData]) -> list[str]:
 
 def _members_of(loaded: Predictor | Ensemble) -> Sequence[Predictor]:
     return loaded.members if isinstance(loaded, Ensemble) else [loaded]
-
-
-def _head_metrics(
-    task: Task, heads: Mapping[str, Probabilities], predictions: Predictions
-) -> dict[str, Estimate]:
-    labels, patients = predictions.labels, predictions.patients
-    metrics: dict[str, Estimate] = {}
-    for head, probabilities in heads.items():
-        scores = task.score(labels, probabilities, patients=patients)["metrics"]
-        metrics |= {f"{metric}_{head}": scores[metric] for metric in _HEAD_METRICS}
-    return metrics
 
 
 def _check_gaze(members: Sequence[RunOnData], selection: Selection, gaze: bool) -> None:
@@ -194,7 +165,7 @@ def evaluate(
     split: str = "test",
     overrides: Mapping[str, object] | None = None,
     gaze: bool = False,
-    by: Sequence[str] = (),
+    by: str | Sequence[str] = (),
     shortcut: str | None = None,
     out: str | Path | None = None,
     devices: int | None = None,
@@ -208,7 +179,7 @@ def evaluate(
 
     By default, the plain test evaluation goes into the run's folder, and any other into RUN/evaluations/NAME.
     An ensemble, or a list of runs, is written only into `out`. `data` is anything that `open_dataset` takes.
-    With `gaze`, the model is also given the readers' gaze. `by` names columns to break the results down by.
+    With `gaze`, the model is also given the readers' gaze. `by` names columns to score subgroups by.
     `shortcut` names a column of 1 and 0 that adds robust AUC; by default it is the run's, or a planted marker's.
     `unrelated` vouches that ids which the data shares with the run's name other cases and patients.
 
@@ -224,7 +195,9 @@ def evaluate(
     dataset = members[0].dataset
     selection = select(members, split, unrelated)
     indices = members[0].indices(selection.ids)
-    groups = {column: _groups(dataset, indices, column) for column in by}
+    groups = {
+        column: _subgroups(dataset, indices, column) for column in ([by] if isinstance(by, str) else by)
+    }
     if not shortcut and column_key(dataset.settings.shortcut_column or "") in column_names(dataset):
         shortcut = dataset.settings.shortcut_column or None  # Other data than the run's need not have it.
     stored = (
@@ -236,22 +209,29 @@ def evaluate(
         _members_of(loaded), given, with_terms=terms and own_run is not None, trust_code=trust_code
     )
 
+    each = [
+        RunCases(member, selection, gaze and member.predictor.uses_gaze, further.terms) for member in members
+    ]
+    maps = None
     if own_run is None:
-        found = predict_together(members, selection, gaze)
+        predictions = predict_together(each)
     else:
-        found = predict_cases(members[0], selection, gaze, further.terms, explain)
-    predictions = dataclasses.replace(found.predictions, extra={**found.predictions.extra, **stored})
-    predictions = predictions.at(loaded.operating_point)
+        maps = MapScores(members[0].predictor, each[0].examples, indices, gaze, explain)
+        each[0].with_grad_cam = maps.grad_cam is not None
+        predictions = predict_cases(each[0], maps)
+    controls, control_notes = predict_controls(each, unrelated)
+    stored |= head_columns(controls, loaded.classes)
+    predictions = dataclasses.replace(predictions, extra={**predictions.extra, **stored}).at(
+        loaded.operating_point
+    )
 
-    def score(cases: Predictions) -> ScoredCases:
-        scores = _score(loaded, cases)
-        scores["metrics"] |= further.estimates(cases)
-        return scores
-
-    scores = score(predictions)
-    controls, control_notes = predict_controls(members, selection, gaze, unrelated)
-    scores["metrics"] |= _head_metrics(loaded.task, found.heads | controls, predictions) | found.map_metrics
-    scores["notes"] += _caveats(members) + selection.notes + further.notes + found.notes + control_notes
+    scores = _score(loaded, predictions, further.metrics)
+    scores["metrics"] |= maps.undefined() if maps else {}
+    scores["notes"] += _caveats(members) + selection.notes + further.notes + control_notes
+    if lost := [name for term in further.terms if (name := TERM_PREFIX + term.name) not in predictions.extra]:
+        scores["notes"].append(
+            f"No score for {', '.join(lost)}: a term must be finite outside training, and heed batch.valid."
+        )
     if own_run is not None and out is None:
         tidy_evaluations(own_run)
     kind = _eval_spec(members, selection, predictions, split, gaze)
@@ -268,10 +248,13 @@ def evaluate(
         "shortcut": shortcut,
         "simulated_gaze": dataset.settings.simulate_gaze,
         "own_metrics": list(further.metrics),
-        "grad_cam_cells": found.grad_cam_cells,
+        "grad_cam_cells": maps and maps.grad_cam_cells,
         "bit_depth": dataset.bit_depth,
         "by": {
-            column: {value: score(predictions.take(rows)) for value, rows in rows_of.items()}
+            column: {
+                value: _score(loaded, predictions.take(rows), further.metrics)
+                for value, rows in rows_of.items()
+            }
             for column, rows_of in groups.items()
         },
     }

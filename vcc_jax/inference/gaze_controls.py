@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 from jaxtyping import Float
 
-from vcc_jax.inference.case_predictions import predict_together
+from vcc_jax.inference.case_predictions import RunCases, predict_together
 from vcc_jax.inference.selection import RunOnData, Selection
 from vcc_jax.records.canvas import Frame, Record, resize
 from vcc_jax.records.dataset import Dataset
@@ -75,30 +75,28 @@ def _gaze_only(member: RunOnData, selection: Selection, unrelated: bool) -> Prob
     return gaze_only_probabilities(task, _features(dataset, training), task.encode(labels), scored)
 
 
-def _other_gaze(members: Sequence[RunOnData], selection: Selection, gaze: bool) -> Probabilities | None:
+def _other_gaze(each: Sequence[RunCases]) -> Probabilities | None:
     swapped = []
-    for member in members:
-        gazed = [index for index in member.indices(selection.ids) if member.dataset.cases[index].has_gaze]
+    for cases in each:
+        gazed = [index for index, case in zip(cases.indices, cases.cases, strict=True) if case.has_gaze]
         if len(gazed) < 2:
             return None
-        dataset = ControlledDataset(member.dataset, gazed, "other", share=1.0, seed=0)
-        swapped.append(dataclasses.replace(member, dataset=dataset))
-    return predict_together(swapped, selection, gaze).predictions.probabilities
+        dataset = ControlledDataset(cases.member.dataset, gazed, "other", share=1.0, seed=0)
+        swapped.append(dataclasses.replace(cases, member=dataclasses.replace(cases.member, dataset=dataset)))
+    return predict_together(swapped).probabilities
 
 
-def predict_controls(
-    members: Sequence[RunOnData], selection: Selection, gaze: bool, unrelated: bool
-) -> tuple[dict[str, Probabilities], list[str]]:
+def predict_controls(each: Sequence[RunCases], unrelated: bool) -> tuple[dict[str, Probabilities], list[str]]:
     """Each control's probabilities by its name, and notes. Both are empty if no gaze is read."""
-    if not gaze and not any(member.predictor.needs_gaze for member in members):
+    if not any(cases.gaze or cases.predictor.needs_gaze for cases in each):
         return {}, []
     controls, notes = {}, ["This model reads gaze when it predicts."]
-    if (alone := _gaze_only(members[0], selection, unrelated)) is None:
+    if (alone := _gaze_only(each[0].member, each[0].selection, unrelated)) is None:
         notes.append("There is no gaze-only baseline: the data lacks training cases with gaze to fit it on.")
     else:
         controls["gaze_only"] = alone
         notes.append("auc_gaze_only is what the gaze gives without the image, fitted on training cases.")
-    if (swapped := _other_gaze(members, selection, gaze)) is None:
+    if (swapped := _other_gaze(each)) is None:
         notes.append("There is no score with another image's gaze: fewer than two of the cases have gaze.")
     else:
         controls["other_gaze"] = swapped

@@ -2,14 +2,11 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
-from jaxtyping import Float
 from tqdm import tqdm
 
-from vcc_jax.batches.batch import DatasetStats
-from vcc_jax.batches.examples import Example
 from vcc_jax.batches.inputs import CaseExamples
 from vcc_jax.errors import UserError
 from vcc_jax.evaluation.attention import (
@@ -18,13 +15,16 @@ from vcc_jax.evaluation.attention import (
     mean_with_interval,
     reader_agreement,
 )
-from vcc_jax.inference.attribution import GRAD_CAM_OUTPUTS, MAX_PASSES, Occluder, grad_cam
+from vcc_jax.inference.attribution import MAX_PASSES, Extent, Map, Occluder
 from vcc_jax.inference.model_facts import facts_of
 from vcc_jax.inference.predictor import Predictor
-from vcc_jax.records.canvas import resize
+from vcc_jax.records.canvas import Record, resize
 from vcc_jax.records.dataset import Dataset
+from vcc_jax.runtime.eval_step import BATCH_SUMS, TERM_SUMS
 from vcc_jax.runtime.feature_cache import Loader
+from vcc_jax.runtime.forward import HostOutputs, select_outputs
 from vcc_jax.scoring.intervals import without_interval
+from vcc_jax.scoring.own_metrics import CaseValues
 from vcc_jax.scoring.results import Estimate
 
 log = logging.getLogger(__name__)
@@ -33,46 +33,6 @@ log = logging.getLogger(__name__)
 # gives the same cases on every machine.
 BUDGET = 10**12
 FEWEST_CASES, MOST_CASES = 10, 100
-
-
-class MapScores:
-    """Each case's scores of its maps. The maps are not kept, so memory does not grow with them."""
-
-    def __init__(self, dataset: Dataset, summary: DatasetStats | None, count: int) -> None:
-        self._dataset = dataset
-        self._mean_map = None
-        if summary is not None and summary.mean_map.any():
-            self._mean_map = resize(np.asarray(summary.mean_map), dataset.frame(0).canvas)
-        self.values: dict[str, np.ndarray] = defaultdict(lambda: np.full(count, np.nan))
-
-    def add(self, row: int, pattern: str, scores: dict[str, float]) -> None:
-        """Keeps a case's scores. Each one's name fills the `pattern`."""
-        for name, value in scores.items():
-            self.values[pattern.format(name)][row] = value
-
-    def add_attention(self, row: int, index: int, attention: Float[np.ndarray, "h w"]) -> None:
-        """Scores a generated map. `row` counts the evaluated cases, and `index` those of the data set."""
-        record = self._dataset[index]
-        truth = record["gaze"], record["inside"], record["fixations"]
-        self.add(row, "attention_{}", attention_scores(attention, *truth))
-        if self._mean_map is not None:
-            self.add(row, "attention_{}_mean_map", attention_scores(self._mean_map, *truth))
-        maps = self._dataset.reader_maps(index)
-        if len(maps) > 1:
-            self.add(row, "attention_{}_between_readers", reader_agreement(maps, record["inside"]))
-        if record["has_mask"]:
-            self.add(row, "attention_{}", localisation_scores(attention, record["mask"], record["inside"]))
-
-    def metrics(self, patients: Sequence[str | None]) -> dict[str, Estimate]:
-        found = {
-            name: mean_with_interval(values, patients, proportion="pointing" in name)
-            for name, values in self.values.items()
-        }
-        has_attention = "attention_cc" in found
-        reason = "the run has no training gaze" if has_attention else "the model generates no attention"
-        for name in ("attention_cc", "attention_cc_mean_map"):
-            found.setdefault(name, without_interval(reason))
-        return dict(sorted(found.items()))
 
 
 def affordable_cases(multiplications: int, available: int) -> int:
@@ -95,71 +55,101 @@ def _targets(predictor: Predictor, dataset: Dataset, indices: Sequence[int]) -> 
     return {row: target for row, target in targets.items() if dataset.has_mask(indices[row])} or targets
 
 
-def _grad_cams(
-    predictor: Predictor, examples: Loader, longest: int, cases: Sequence[tuple[int, int]], gaze: bool
-) -> Iterator[Float[np.ndarray, "rows columns"]]:
-    """The Grad-CAM of each of `cases`, which are pairs of an index and a target."""
-
-    def load(place: int) -> Example:
-        index, target = cases[place]
-        return examples(index) | {"target": np.array(target, np.int32)}
-
-    log.info(f"Scoring Grad-CAM on {len(cases):,} cases.")
-    outputs = predictor.outputs(
-        load, len(cases), gaze, longest=longest, compute=grad_cam, names=GRAD_CAM_OUTPUTS
-    )
-    return (output["grad_cam"] for output in outputs)
-
-
-def score_explanations(
-    predictor: Predictor,
-    examples: CaseExamples,
-    with_features: Loader,
-    indices: Sequence[int],
-    gaze: bool,
-    maps: MapScores,
-    count: int | None = None,
-) -> list[int] | None:
-    """Adds the scores of occlusion and Grad-CAM to `maps`, and returns the shape of the latter.
+class MapScores:
+    """Each case's scores of its maps. The maps are not kept, so memory does not grow with them.
 
     Occlusion and deletion take `count` cases, or as many as are cheap. Grad-CAM takes all that have a mask.
-    Occlusion changes pixels, so only Grad-CAM reads the examples `with_features`.
     """
-    if count is not None and count < 0:
-        raise UserError(f"--explain is a number of cases, so it cannot be {count}.")
-    dataset = examples.dataset
-    targets = _targets(predictor, dataset, indices)
-    has_masks = any(dataset.has_mask(indices[row]) for row in targets)
-    if not targets or (count == 0 and not has_masks):
-        return None
-    facts = facts_of(predictor.method_for(gaze), predictor.variables, predictor.summary)
-    wanted = affordable_cases(facts.multiplications, len(targets)) if count is None else count
-    if count is None and not wanted:
-        log.info(
-            f"Occlusion is left out: it takes {MAX_PASSES} passes a case. --explain N scores it on N cases."
+
+    def __init__(
+        self,
+        predictor: Predictor,
+        examples: CaseExamples,
+        indices: Sequence[int],
+        gaze: bool,
+        count: int | None,
+    ) -> None:
+        if count is not None and count < 0:
+            raise UserError(f"--explain is a number of cases, so it cannot be {count}.")
+        self._predictor, self._examples, self._indices = predictor, examples, indices
+        self._values: dict[str, np.ndarray] = defaultdict(lambda: np.full(len(indices), np.nan))
+        summary, self._mean_map = predictor.summary, None
+        if summary is not None and summary.mean_map.any():
+            self._mean_map = resize(np.asarray(summary.mean_map), predictor.method.canvas)
+
+        self._targets = _targets(predictor, examples.dataset, indices)
+        self._occluded: dict[int, np.ndarray | None] = {}  # By row, with the cells of its Grad-CAM.
+        self.grad_cam: Extent | None = None  # Where its cells lie, if it is scored.
+        self.grad_cam_cells: list[int] | None = None
+        has_masks = any(examples.dataset.has_mask(indices[row]) for row in self._targets)
+        if self._targets and (count != 0 or has_masks):
+            facts = facts_of(predictor.method_for(gaze), predictor.variables, summary)
+            self.grad_cam = facts.grad_cam if has_masks or count else None
+            if count is None and not (count := affordable_cases(facts.multiplications, len(self._targets))):
+                log.info(
+                    f"Occlusion is left out: it takes {MAX_PASSES} passes a case. --explain N scores it on N cases."
+                )
+            sample = np.random.default_rng(0).permutation(list(self._targets))[:count]
+            self._occluded = dict.fromkeys(sorted(sample.tolist()))
+
+    def _add(self, row: int, pattern: str, scores: dict[str, float]) -> None:
+        """Keeps a case's scores. Each one's name fills the `pattern`."""
+        for name, value in scores.items():
+            self._values[pattern.format(name)][row] = value
+
+    def _localise(self, row: int, name: str, values: Map, record: Record) -> None:
+        if record["has_mask"]:
+            self._add(row, name + "_{}", localisation_scores(values, record["mask"], record["inside"]))
+
+    def take_maps(self, row: int, outputs: HostOutputs) -> HostOutputs:
+        """Scores a case's attention and Grad-CAM, and returns its other small outputs."""
+        dataset, index = self._examples.dataset, self._indices[row]
+        if (attention := outputs.get("attention")) is not None:
+            record = dataset[index]
+            truth = record["gaze"], record["inside"], record["fixations"]
+            self._add(row, "attention_{}", attention_scores(attention, *truth))
+            self._localise(row, "attention", attention, record)
+            if self._mean_map is not None:
+                self._add(row, "attention_{}_mean_map", attention_scores(self._mean_map, *truth))
+            if len(maps := dataset.reader_maps(index)) > 1:
+                self._add(row, "attention_{}_between_readers", reader_agreement(maps, record["inside"]))
+        if self.grad_cam is not None and row in self._targets:
+            cells = outputs["grad_cam"]
+            self.grad_cam_cells = list(cells.shape)
+            if row in self._occluded:
+                self._occluded[row] = cells
+            if dataset.has_mask(index):
+                enlarged = self.grad_cam.enlarge(cells, self._predictor.method.canvas)
+                self._localise(row, "grad_cam", enlarged, dataset[index])
+        return select_outputs(outputs, ("log_probabilities", "heads", TERM_SUMS, BATCH_SUMS))
+
+    def score_occlusion(
+        self, batch_size: int, predict: Callable[[Loader, int], Iterable[HostOutputs]]
+    ) -> None:
+        """Occlusion changes pixels, so its examples have no cached features."""
+        if self._occluded:
+            log.info(f"Scoring occlusion on {len(self._occluded):,} cases. --explain N sets their number.")
+        for row, cells in tqdm(self._occluded.items(), unit="case", disable=None, leave=False, delay=1):
+            record, example = self._examples.dataset[self._indices[row]], self._examples(self._indices[row])
+            occluder = Occluder(self._predictor, record, example, self._targets[row], batch_size, predict)
+            maps = {"occlusion": occluder.occlusion()}
+            self._localise(row, "occlusion", maps["occlusion"], record)
+            if self.grad_cam is not None and cells is not None:
+                maps["grad_cam"] = self.grad_cam.enlarge(cells, self._predictor.method.canvas)
+            self._add(row, "{}_deletion", occluder.deletion(maps))
+
+    def case_values(self) -> dict[str, CaseValues]:
+        """The scores that any case has."""
+        defined = sorted(name for name, values in self._values.items() if np.isfinite(values).any())
+        return {name: CaseValues(self._values[name], np.ones(len(self._indices))) for name in defined}
+
+    def undefined(self) -> dict[str, Estimate]:
+        """The scores that no case has, each with the reason."""
+        reason = (
+            "the run has no training gaze"
+            if "attention_cc" in self._values
+            else "the model generates no attention"
         )
-    sample = sorted(np.random.default_rng(0).permutation(list(targets))[:wanted].tolist())
-
-    grad_cams = {}
-    rows = list(targets) if has_masks else sample
-    is_worth_compiling = has_masks or bool(count)
-    if facts.grad_cam is not None and is_worth_compiling:
-        cases = [(indices[row], targets[row]) for row in rows]
-        found = _grad_cams(predictor, with_features, examples.longest, cases, gaze)
-        grad_cams = dict(zip(rows, found, strict=True))
-
-    if sample:
-        log.info(f"Scoring occlusion on {len(sample):,} cases. --explain N sets their number.")
-    batch_size = min(len(indices), predictor.settings.train.batch_size)
-    for row in tqdm(sorted({*grad_cams, *sample}), unit="case", disable=None, leave=False, delay=1):
-        record, explained = dataset[indices[row]], {}
-        if facts.grad_cam is not None and row in grad_cams:
-            explained["grad_cam"] = facts.grad_cam.enlarge(grad_cams[row], predictor.method.canvas)
-        if row in sample:
-            example = examples(indices[row])
-            occluder = Occluder(predictor, record, example, targets[row], gaze, batch_size, examples.longest)
-            explained["occlusion"] = occluder.occlusion()
-            maps.add(row, "{}_deletion", occluder.deletion(explained))
-        for name, values in explained.items() if record["has_mask"] else ():
-            maps.add(row, name + "_{}", localisation_scores(values, record["mask"], record["inside"]))
-    return list(grad_cams[rows[0]].shape) if grad_cams else None
+        found = {name: without_interval(reason) for name in ("attention_cc", "attention_cc_mean_map")}
+        found |= {name: mean_with_interval([]) for name in self._values}
+        return {name: estimate for name, estimate in found.items() if name not in self.case_values()}

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias, TypedDict, TypeVar, Unpack, cast, overload
 
@@ -29,6 +29,7 @@ from vcc_jax.inference.prediction import Failure, GivenGaze, Image, Loaded, Pred
 from vcc_jax.layers.context import Context
 from vcc_jax.models.base import Model
 from vcc_jax.ops.elementwise import widen
+from vcc_jax.ops.platform import on_cpu
 from vcc_jax.records.ood import Statistics, ood_warnings
 from vcc_jax.resolution.loading import get_config
 from vcc_jax.runs.code import load_code, put
@@ -181,16 +182,20 @@ class Predictor(Predicts):
         names: tuple[str, ...] = USUAL_OUTPUTS,
     ) -> Iterator[HostOutputs]:
         """The outputs for examples 0 to count - 1. `compute` and `names` are as for `Forward`."""
-        size = min(count, batch_size or self.settings.train.batch_size)
+        size = batch_size or self.settings.train.batch_size
+        if on_cpu():  # On an accelerator, padding costs far less than compiling for another size.
+            size = min(size, count)
         method = self.method_for(gaze)
         forward = self._forward(method, compute=compute, names=names)
         variables = self._folded(method) if compute is Method.predict else self.variables
         outputs = forward.each(variables, load, count, size, longest) if count else ()
-        return map(
-            self._calibrated, tqdm(outputs, total=count, unit="image", disable=None, leave=False, delay=1)
-        )
+        return self.calibrated(outputs, count)
 
-    def _calibrated(self, outputs: HostOutputs) -> HostOutputs:
+    def calibrated(self, rows: Iterable[HostOutputs], count: int) -> Iterator[HostOutputs]:
+        """The outputs of `count` examples with their probabilities as users see them."""
+        return map(self._calibrate, tqdm(rows, total=count, unit="image", disable=None, leave=False, delay=1))
+
+    def _calibrate(self, outputs: HostOutputs) -> HostOutputs:
         if not np.isfinite(outputs["probabilities"]).all():
             raise UserError(f"The weights of {self.run} give probabilities that are not finite.")
         logs = self.calibration(outputs["log_probabilities"])

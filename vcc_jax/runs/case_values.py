@@ -1,33 +1,38 @@
-"""The further columns of predictions.csv: a case's attention CC, its share of each loss term, and its shortcut."""
+"""The further columns of predictions.csv: a case's scores of maps and terms, its heads' probabilities, its shortcut."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from vcc_jax.cases.shortcuts import finding_classes, shortcut_state
-from vcc_jax.runs.predictions import Predictions
-from vcc_jax.scoring.metrics import Scores
-from vcc_jax.scoring.own_metrics import ATTENTION_CC, TERM_PREFIX, CaseValues
+from vcc_jax.runs.predictions import Predictions, find_class
+from vcc_jax.scoring.metrics import MAP_SCORES, TERM_PREFIX, Probabilities, Scores
+from vcc_jax.scoring.own_metrics import CaseValues
 from vcc_jax.scoring.robust import RobustAuc, Shortcut
+from vcc_jax.tasks.answers import THRESHOLD
 from vcc_jax.tasks.task import Task
 
 _COUNT = "count/"  # Before a score's name. Without this column, each case counts once.
+_HEAD = "head/"  # Before a head's name, a slash and a class.
+SHORTCUT_COLUMN = "shortcut"
+
+
+def _cells(numbers: Scores) -> list[str]:
+    return [repr(number) if np.isfinite(number) else "" for number in numbers.tolist()]
 
 
 def as_columns(scores: Mapping[str, CaseValues]) -> dict[str, list[str]]:
-    def cells(numbers: Scores) -> list[str]:
-        return [repr(number) if np.isfinite(number) else "" for number in numbers.tolist()]
-
     columns = {}
     for name, (values, counts) in scores.items():
-        columns[name] = cells(values)
+        columns[name] = _cells(values)
         if (counts[np.isfinite(values)] != 1).any():
-            columns[_COUNT + name] = cells(counts)
+            columns[_COUNT + name] = _cells(counts)
     return columns
 
 
 def stored_names(predictions: Predictions) -> list[str]:
-    return [name for name in predictions.extra if name == ATTENTION_CC or name.startswith(TERM_PREFIX)]
+    return [name for name in predictions.extra if name in MAP_SCORES or name.startswith(TERM_PREFIX)]
 
 
 def read_case_values(predictions: Predictions) -> dict[str, CaseValues]:
@@ -41,7 +46,47 @@ def read_case_values(predictions: Predictions) -> dict[str, CaseValues]:
     }
 
 
-SHORTCUT_COLUMN = "shortcut"
+def head_columns(heads: Mapping[str, Probabilities], classes: Sequence[str]) -> dict[str, list[str]]:
+    return {
+        f"{_HEAD}{head}/{name}": _cells(column)
+        for head, probabilities in heads.items()
+        for name, column in zip(classes, probabilities.T, strict=True)
+    }
+
+
+def head_names(predictions: Predictions) -> list[str]:
+    return list(dict.fromkeys(name.split("/")[1] for name in predictions.extra if name.startswith(_HEAD)))
+
+
+def _by_class(predictions: Predictions, prefix: str) -> Probabilities:
+    """The columns that are named by the prefix and a class. A class without one gets NaN."""
+    values = np.full(predictions.probabilities.shape, np.nan)
+    for column in (column for column in predictions.extra if column.startswith(prefix)):
+        if (place := find_class(column.removeprefix(prefix), predictions.classes)) is not None:
+            values[:, place] = predictions.numbers(column)
+    return values
+
+
+def variant_of(predictions: Predictions, variant: str) -> Predictions | None:
+    """The predictions of a head, or the answers "at_threshold" as probabilities of 0 and 1. None without them."""
+    if not variant:
+        return predictions
+    if variant != "at_threshold":
+        head = _by_class(predictions, f"{_HEAD}{variant}/")
+        return (
+            None
+            if np.isnan(head).any()
+            else dataclasses.replace(predictions, probabilities=head, log_odds=None)
+        )
+    has_threshold = np.isfinite(_by_class(predictions, f"{THRESHOLD}/"))
+    if not has_threshold.any():
+        return None
+    labels, answers = predictions.labels, predictions.decided
+    if predictions.task.is_multi_label:  # The means leave out a finding without a threshold.
+        labels = np.where(has_threshold, labels, np.nan)
+    else:
+        answers = np.eye(len(predictions.classes))[answers]
+    return dataclasses.replace(predictions, labels=labels, probabilities=answers.astype(float), log_odds=None)
 
 
 def shortcut_cells(shortcut: Shortcut) -> list[str]:

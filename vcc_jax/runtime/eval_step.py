@@ -18,7 +18,7 @@ from vcc_jax.batches.hooks import NeedsPlainOptions, TracedOptions
 from vcc_jax.errors import UserError
 from vcc_jax.runs.fingerprints import compilation_key
 from vcc_jax.runtime.devices import AXIS, Devices
-from vcc_jax.runtime.forward import Forward, HostOutputs
+from vcc_jax.runtime.forward import Forward, HostOutputs, select_outputs
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.terms import BoundTerm, LossContext, Terms, prediction_pass
 
@@ -27,8 +27,13 @@ log = logging.getLogger(__name__)
 # What an example's sums are computed on: that case alone, its whole batch, or its batch without it.
 Scope: TypeAlias = Literal["case", "batch", "others"]
 Sums: TypeAlias = dict[str, Float[Array, "*b 2"]]  # A total and a count, by the term's name in the log.
+Extension: TypeAlias = Callable[
+    [LossContext, DeviceExamples], LossContext
+]  # It adds outputs, as Grad-CAM does.
 
 TERM_SUMS = "term_sums"  # The output that holds each example's `Sums`.
+BATCH_SUMS = "batch_sums"  # With the scope "case": the batch's `Sums` of the terms that may compare cases.
+CASE_OUTPUTS = ("probabilities", "log_probabilities", "heads", "attention", "grad_cam")
 
 
 @functools.cache  # Once for each cause.
@@ -38,22 +43,27 @@ def _warn_left_out(key: str, cause: str) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class EvalStep:
-    """A `Compute` that adds `TERM_SUMS` to the predictions."""
+    """A `Compute` that adds `TERM_SUMS` to the predictions.
+
+    With the scope "case", one pass over each case alone gives its `CASE_OUTPUTS` and its terms. Only a term that
+    may compare cases adds a pass over the batch.
+    """
 
     terms: Terms = dataclasses.field(compare=False)  # Without their traced options.
     terms_key: tuple[int | str, ...]  # Equal steps share a program, but options need not be hashable.
     scope: Scope
     devices: int
     size: int  # Of a batch over all devices, without the padding that lets them share it evenly.
+    extension: Extension | None = None  # Of the pass over each case.
 
     @classmethod
     def of(
-        cls, terms: Terms, scope: Scope, devices: Devices, size: int
+        cls, terms: Terms, scope: Scope, devices: Devices, size: int, extension: Extension | None = None
     ) -> tuple[Self, dict[str, TracedOptions]]:
         """The step, and the options that a call takes."""
         fixed, options = terms.split_traced()
         key = compilation_key(fixed, [term.function for term in fixed.all])
-        return cls(fixed, key, scope, len(devices.all), size), options
+        return cls(fixed, key, scope, len(devices.all), size, extension), options
 
     def __call__(
         self,
@@ -66,35 +76,51 @@ class EvalStep:
         terms, rows = self.terms.with_traced(options), len(examples["valid"])
         places = jax.lax.axis_index(AXIS) * rows + jnp.arange(rows)
         examples = examples | {"valid": examples["valid"] & (places < self.size)}
-        context = prediction_pass(method, variables, examples, summary)
+        whole = functools.cache(lambda: prediction_pass(method, variables, examples, summary))
 
-        def sums_of(context: LossContext, devices: int) -> Sums:
-            shares = terms.shares(context, devices, self.size, self._leave_out) | context.monitored()
-            return {name: jnp.array(share, method.wide_dtype) for name, share in shares.items()}
+        def sums_of(terms: Terms, context: LossContext, is_alone: bool) -> Sums:
+            leave_out = functools.partial(_leave_out, warn=not is_alone)
+            shares = terms.shares(context, 1 if is_alone else self.devices, self.size, leave_out)
+            return {
+                name: jnp.array(share, method.wide_dtype)
+                for name, share in (shares | context.monitored()).items()
+            }
 
-        def of_case(example: DeviceExamples) -> Sums:
+        def of_case(example: DeviceExamples) -> dict[str, object]:
             alone = jax.tree.map(lambda values: values[None], example)
-            return sums_of(prediction_pass(method, variables, alone, summary), devices=1)
+            context = prediction_pass(method, variables, alone, summary)
+            context = self.extension(context, alone) if self.extension else context
+            outputs = select_outputs(method.with_probabilities(context.outputs), CASE_OUTPUTS)
+            return jax.tree.map(lambda values: values[0], outputs) | {
+                TERM_SUMS: sums_of(terms, context, True)
+            }
 
-        def of_batch(valid: Bool[Array, " b"]) -> Sums:
-            kept = dataclasses.replace(context, batch=context.batch.replace(valid=valid))
-            return jax.lax.psum(sums_of(kept, self.devices), AXIS)
+        def of_batch(terms: Terms, valid: Bool[Array, " b"]) -> Sums:
+            kept = dataclasses.replace(whole(), batch=whole().batch.replace(valid=valid))
+            return jax.lax.psum(sums_of(terms, kept, False), AXIS)
+
+        def in_each_row(terms: Terms) -> Sums:
+            return jax.tree.map(lambda pair: jnp.tile(pair, (rows, 1)), of_batch(terms, examples["valid"]))
 
         if self.scope == "case":
-            sums = jax.vmap(of_case)(examples)
-        elif self.scope == "batch":
-            sums = jax.tree.map(lambda pair: jnp.tile(pair, (rows, 1)), of_batch(examples["valid"]))
-        else:  # What does not depend on `valid`, such as the model, still runs once.
-            masks = examples["valid"] & (places != jnp.arange(rows * self.devices)[:, None])
-            sums = jax.tree.map(lambda pairs: pairs[places], jax.vmap(of_batch)(masks))
-        return cast(Outputs, {**method.with_probabilities(context.outputs), TERM_SUMS: sums})
-
-    def _leave_out(self, term: BoundTerm, error: UserError) -> None:
-        """Skips a term that needs several cases, or what only training has, such as an augmentation's column."""
-        if isinstance(error, NeedsPlainOptions):
-            raise error
+            outputs = jax.vmap(of_case)(examples)
+            comparing = tuple(term for term in terms.all if not term.per_example)
+            return cast(Outputs, outputs | {BATCH_SUMS: in_each_row(Terms(comparing)) if comparing else {}})
+        predictions = method.with_probabilities(whole().outputs)
         if self.scope == "batch":
-            _warn_left_out(term.key, str(error))
+            return cast(Outputs, {**predictions, TERM_SUMS: in_each_row(terms)})
+        # What does not depend on `valid`, such as the model, still runs once.
+        masks = examples["valid"] & (places != jnp.arange(rows * self.devices)[:, None])
+        sums = jax.vmap(functools.partial(of_batch, terms))(masks)
+        return cast(Outputs, {**predictions, TERM_SUMS: jax.tree.map(lambda pairs: pairs[places], sums)})
+
+
+def _leave_out(term: BoundTerm, error: UserError, warn: bool) -> None:
+    """Skips a term that needs several cases, or what only training has, such as an augmentation's column."""
+    if isinstance(error, NeedsPlainOptions):
+        raise error
+    if warn:
+        _warn_left_out(term.key, str(error))
 
 
 def held_out(example: Example, position: int) -> Example:
@@ -114,8 +140,9 @@ class TermScorer:
         size: int,
         scope: Scope = "batch",
         names: Sequence[str] = (),
+        extension: Extension | None = None,
     ) -> None:
-        step, options = EvalStep.of(terms, scope, devices, size)
+        step, options = EvalStep.of(terms, scope, devices, size, extension)
         self.size, self._padded_size = size, math.ceil(size / step.devices) * step.devices
         self._forward = Forward(method, devices, summary, step, (*names, TERM_SUMS), (options,))
 

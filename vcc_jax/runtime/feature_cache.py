@@ -55,7 +55,7 @@ class FrozenPart:
     """
 
     def __init__(self, method: Method, freeze: tuple[str, ...]) -> None:
-        self._method, self._freeze = method, freeze
+        self.method, self._freeze = method, freeze
         self.field = "pixels" if method.reads_bags else "image"  # The field of an example that it reads.
         self.rows = _BAGS_AT_ONCE if method.reads_bags else _IMAGES_AT_ONCE
         summary = method.cast(blank_summary(method.canvas, method.model.classes))
@@ -87,9 +87,9 @@ class FrozenPart:
     ) -> tuple[dict[str, Array], list[Array]]:
         """The arrays that the model marks exactly once, and its outputs. By default it predicts."""
         variables: Variables = {"batch_stats": {}} | unflatten_dict(weights)
-        batch = self._method.batch(examples, summary)
-        with self._method.reusing({}) as marked:
-            outputs, _ = self._method.run_in_training(variables, batch, context or Context(all_outputs=True))
+        batch = self.method.batch(examples, summary)
+        with self.method.reusing({}) as marked:
+            outputs, _ = self.method.run_in_training(variables, batch, context or Context(all_outputs=True))
         main = jax.tree.leaves({name: value for name, value in outputs.items() if name not in _SIDE_OUTPUTS})
         once = {name: arrays[0] for name, arrays in marked.items() if len(arrays) == 1}
         return once, [leaf for leaf in main if isinstance(leaf, Array)]
@@ -114,7 +114,7 @@ class FrozenPart:
     @functools.cached_property
     def holds_in_training(self) -> bool:
         """Whether training computes the same arrays. With dropout or `context.progress` before them, it does not."""
-        with self._method.numerics():
+        with self.method.numerics():
             keys = jax.random.split(jax.random.key(0), self.rows)
             valid = jnp.ones(self.rows, bool)
             context = Context(train=True, valid=valid, keys=keys, step_key=keys[0], frozen=self._freeze)
@@ -124,10 +124,10 @@ class FrozenPart:
 
     def encode(self, weights: Sequence[Array], pixels: np.ndarray) -> dict[str, np.ndarray]:
         """The arrays for `rows` examples. `weights` are in the order of `self.weights`."""
-        with self._method.numerics():
+        with self.method.numerics():
             arrays = self._compute([pixels, *weights])
         return {
-            name: np.asarray(array, self._method.wide_dtype)
+            name: np.asarray(array, self.method.wide_dtype)
             for name, array in zip(self.shapes, arrays, strict=True)
         }
 
@@ -177,7 +177,8 @@ class _WithFeatures:
         return example["pixels"] if self._part.field == "pixels" else example["image"]
 
     def _encode(self, names: Sequence[str]) -> Generator[Row, None, None]:
-        size, weights = self._part.rows, jax.device_put(self._weights)
+        with self._part.method.numerics():  # Outside it, float64 weights would become float32.
+            size, weights = self._part.rows, jax.device_put(self._weights)
         with tqdm(
             desc="Computing features", total=len(names), disable=None, leave=False, delay=1
         ) as progress:

@@ -18,6 +18,7 @@ from vcc_jax.scoring.intervals import (
     patient_units,
 )
 from vcc_jax.scoring.metrics import (
+    AT_THRESHOLD,
     METRICS,
     Decisions,
     Labels,
@@ -29,7 +30,7 @@ from vcc_jax.scoring.metrics import (
     unweighted,
 )
 from vcc_jax.scoring.results import ScoredCases
-from vcc_jax.scoring.scores import AT_THRESHOLD, FEW_PATIENTS, rarest_class_size, score_predictions
+from vcc_jax.scoring.scores import FEW_PATIENTS, rarest_class_size, score_predictions
 
 FindingLabels: TypeAlias = Float[np.ndarray, "n findings"]  # 1 is present, 0 absent and NaN unknown.
 

@@ -1,4 +1,4 @@
-"""Classification metrics under many weightings of the cases at once. NaN means undefined."""
+"""The list of built-in scores, and classification metrics under many weightings at once. NaN means undefined."""
 
 from typing import TypeAlias
 
@@ -29,7 +29,21 @@ METRICS = (
     "specificity",
     "calibration_error",
 )
-LOWER_IS_BETTER = ("calibration_error",)
+# These are also scored as <metric>_at_threshold, and as <metric>_<head> for a model's heads and gaze controls.
+AT_THRESHOLD = ("accuracy", "balanced_accuracy", "f1", "precision", "recall", "specificity")
+OF_HEADS = ("accuracy", "auc", "f1", "precision", "recall")
+SYNONYMS = {"sensitivity": "recall", "sensitivity_at_threshold": "recall_at_threshold"}
+ROBUST_AUC = "robust_auc"
+# The scores of maps are means of a value for each case, and so are the loss terms.
+AGAINST_GAZE = ("attention_cc", "attention_nss", "attention_kl", "attention_sim")
+AGAINST_MASKS = ("attention_pointing", "attention_overlap")
+MAP_SCORES = (
+    *AGAINST_GAZE,
+    *AGAINST_MASKS,
+    *(f"{name}_{control}" for control in ("mean_map", "between_readers") for name in AGAINST_GAZE),
+    *(f"{map}_{name}" for map in ("grad_cam", "occlusion") for name in ("pointing", "overlap", "deletion")),
+)
+TERM_PREFIX = "loss/"
 
 # Stands for the logarithm of 0, so that every score is a number that JSON and CSV can hold.
 _LOWEST = float(np.finfo(np.float32).min)
@@ -80,9 +94,25 @@ def quadratic_kappa(
     return 1 - ratio(cases * observed, by_chance)
 
 
-def lowest_value(metric: str) -> float:
-    """The lowest value of a built-in metric. The highest is 1."""
-    return -1.0 if metric == "kappa" else 0.0
+def split_score(name: str) -> tuple[str, str]:
+    """A built-in score's metric, and whose answers it is of: "" for the model's, "at_threshold", or a head."""
+    name = SYNONYMS.get(name, name)
+    for metric in (*AT_THRESHOLD, *OF_HEADS) if name not in METRICS else ():
+        if name.startswith(f"{metric}_"):
+            return metric, name.removeprefix(f"{metric}_")
+    return name, ""
+
+
+def is_lower_better(name: str) -> bool:
+    """Whether a built-in score is an error or a loss."""
+    return name in ("loss", "calibration_error") or name.startswith((TERM_PREFIX, "attention_kl"))
+
+
+def lowest_value(name: str) -> float | None:
+    """The lowest value of a built-in score whose highest is 1. None if it has no bounds."""
+    if name.startswith((TERM_PREFIX, "attention_kl", "attention_nss")):
+        return None
+    return -1.0 if name.startswith(("kappa", "attention_cc")) or name.endswith("_deletion") else 0.0
 
 
 def predicted_classes(probabilities: Probabilities, ordered: bool) -> Labels:

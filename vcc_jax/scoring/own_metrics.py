@@ -14,9 +14,6 @@ from vcc_jax.scoring.intervals import Draws, Weights
 from vcc_jax.scoring.metrics import Labels, Probabilities, Scores, ratio
 from vcc_jax.user_code.blame import blaming
 
-ATTENTION_CC = "attention_cc"
-TERM_PREFIX = "loss/"
-
 
 def own_metric_value(
     name: str, entry: MetricConfig, labels: Labels, probabilities: Probabilities

@@ -14,11 +14,9 @@ from vcc_jax.scoring.intervals import (
     patient_units,
     without_interval,
 )
-from vcc_jax.scoring.metrics import Labels, LogOdds, Ranking, mean_of_defined, unweighted
+from vcc_jax.scoring.metrics import ROBUST_AUC, Labels, LogOdds, Ranking, mean_of_defined, unweighted
 from vcc_jax.scoring.results import Estimate
 from vcc_jax.scoring.scores import auc_estimate, rarest_class_size
-
-ROBUST_AUC = "robust_auc"
 
 Shortcut = Float[np.ndarray, " n"]  # 1 where it is present, 0 where it is absent, and NaN where unknown.
 

@@ -21,6 +21,7 @@ from vcc_jax.scoring.intervals import (
     without_interval,
 )
 from vcc_jax.scoring.metrics import (
+    AT_THRESHOLD,
     METRICS,
     Decisions,
     Labels,
@@ -36,7 +37,6 @@ from vcc_jax.scoring.metrics import (
 )
 from vcc_jax.scoring.results import Estimate, ScoredCases
 
-AT_THRESHOLD = ("accuracy", "balanced_accuracy", "f1", "precision", "recall", "specificity")
 FEW_PATIENTS = 10
 HIGHEST_LOSS = -np.log(1e-30)  # Of one case, whose class a model may give a probability of 0.
 
@@ -167,7 +167,7 @@ def _estimates(
             results[name] = auc_estimate(labels == positive, scores[:, positive], units)
         else:
             fewest = rarest if among is None else len(np.unique(units[among]))
-            results[name] = bootstrap_estimate(value, draws[name], units, fewest, lowest_value(name))
+            results[name] = bootstrap_estimate(value, draws[name], units, fewest, lowest_value(name) or 0.0)
     return results
 
 

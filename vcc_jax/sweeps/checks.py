@@ -22,7 +22,7 @@ from vcc_jax.sweeps.plan import Plan, naming_method
 from vcc_jax.sweeps.store import Folder, SweepRecord, Trial
 from vcc_jax.training import resuming
 from vcc_jax.training.data import prepare
-from vcc_jax.training.preflight import check_config, preflight, require_attention
+from vcc_jax.training.preflight import check_config, preflight, require_validation_score
 from vcc_jax.training.start import fetch_weights
 from vcc_jax.training.train import RunInputs
 
@@ -66,7 +66,7 @@ class Inputs:
         for name, config in dict(self._plan.known_configs).items():
             with _blaming(name):
                 checked = preflight(config, self._datasets.get(repr(config.data), self._data))
-                require_attention(checked, self._plan.monitor.name, "The study's metric")
+                require_validation_score(checked, self._plan.monitor.name, "The study's metric")
             self._datasets[repr(config.data)] = checked.dataset
 
     def fingerprints(self) -> dict[str, dict[str, str]]:

@@ -181,7 +181,7 @@ def _notes(plan: Plan, folder: Folder, results: SweepResults) -> list[str]:
             "without its test cases."
         )
     if plan.folds:
-        notes.append(f"With {plan.folds} folds, each fold's model is scored on test and counts as a seed.")
+        notes.append(f"With {plan.folds} folds, each fold's model is scored on the whole test split.")
     if plan.request.small:
         notes.append("These are small networks from random weights. Rows of one family may share a backbone.")
     if plan.request.overrides:

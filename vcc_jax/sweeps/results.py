@@ -204,19 +204,19 @@ class SweepResults:
 
     def format(self, style: str = "table") -> str:
         """The results as text, in the style "table", "markdown" or "latex"."""
-        text, table = choose(STYLES, style, "format")
+        text, table, start, end = choose(STYLES, style, "format")
         parts = [text(f"{self.progress()}.")]
         failed = [trial for trial in self.trials if trial["state"] == "failed"]
         parts += [text(f"{trial['name']} failed: {trial['error']}") for trial in failed[:MAX_FAILURES_SHOWN]]
         if self.comparison:
             parts.append(table(self.choice_rows()))
         if self.comparison and not self.conditions:
-            parts.append(format_comparison(self.comparison, style))
+            parts.append(format_comparison(self.comparison, style, whole=False))
         for name, comparison in self.conditions.items():
-            parts += [text(f"With {name}:"), format_comparison(comparison, style)]
+            parts += [text(f"With {name}:"), format_comparison(comparison, style, whole=False)]
         if self.published:
             parts.append(table(self.published_rows()))
-        return "\n\n".join([*parts, *map(text, self.notes), *map(text, self.verdict)])
+        return start + "\n\n".join([*parts, *map(text, self.notes), *map(text, self.verdict)]) + end
 
     def to_json(self) -> dict[str, object]:
         return vars(self) | {

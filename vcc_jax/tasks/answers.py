@@ -13,8 +13,7 @@ from jaxtyping import Float
 
 from vcc_jax.errors import UserError
 from vcc_jax.scoring.findings import PRESENT
-from vcc_jax.scoring.metrics import Decisions, Labels, LogOdds, Probabilities, unweighted
-from vcc_jax.scoring.scores import AT_THRESHOLD
+from vcc_jax.scoring.metrics import AT_THRESHOLD, Decisions, Labels, LogOdds, Probabilities, unweighted
 from vcc_jax.tasks.task import AnyArray, Task, Validation
 
 MOST_PROBABLE, NEAREST_GRADE = "most_probable", "nearest_grade"

@@ -6,13 +6,21 @@ from typing import Self
 
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError, suggest
-from vcc_jax.scoring.metrics import LOWER_IS_BETTER
+from vcc_jax.scoring.metrics import (
+    AGAINST_GAZE,
+    AGAINST_MASKS,
+    AT_THRESHOLD,
+    MAP_SCORES,
+    OF_HEADS,
+    ROBUST_AUC,
+    SYNONYMS,
+    is_lower_better,
+    split_score,
+)
 from vcc_jax.tasks.answers import FITTED
 from vcc_jax.tasks.choice import choose_task, task_type
 
 Scores = Mapping[str, float | None]  # By name. One that is undefined for the cases is None.
-
-ATTENTION_CC = "attention_cc"
 
 
 def _task_metrics(config: Config) -> tuple[str, ...]:
@@ -33,7 +41,7 @@ class Monitor:
         name = name or task_type(config.data).default_metric
         if name in config.metrics:
             return cls(name, config.metrics[name].higher_is_better)
-        return cls(name, name.partition("/")[0] not in ("loss", *LOWER_IS_BETTER))
+        return cls(SYNONYMS.get(name, name), not is_lower_better(name))
 
     def signed_score(self, scores: Scores) -> float:
         """The score with the sign that makes higher better. The loss stands in for a score that is undefined."""
@@ -57,14 +65,13 @@ LOSS = Monitor("loss", higher_is_better=False)
 
 def require_score(name: str, config: Config, key: str) -> None:
     """Refuses a name that validation does not score. `key` is where the user wrote it."""
-    known = [
-        "loss",
-        *_task_metrics(config),
-        ATTENTION_CC,
-        *config.metrics,
-        *(f"loss/{term}" for term in config.loss),
-    ]
-    if name not in known:
+    terms = [f"loss/{term}" for term in config.loss]
+    known = ["loss", *_task_metrics(config), *config.metrics, *terms, *SYNONYMS, ROBUST_AUC]
+    known += [*AGAINST_GAZE, *AGAINST_MASKS, *(f"{metric}_at_threshold" for metric in AT_THRESHOLD)]
+    metric, head = split_score(str(name))
+    if name not in known and (name in MAP_SCORES or head in ("gaze_only", "other_gaze")):
+        raise UserError(f"{key} cannot be {name}: only `vcc evaluate` scores it, and validation does not.")
+    if name not in known and not (head and metric in OF_HEADS):  # Only the model knows its heads.
         raise UserError(f"Unknown {key} {name!r}. {suggest(str(name), known)}")
     staged = {f"loss/{term}" for stage in config.stages.values() for term in stage.terms}
     if name in staged and name.removeprefix("loss/") not in config.stages[max(config.stages)].terms:
@@ -72,7 +79,7 @@ def require_score(name: str, config: Config, key: str) -> None:
 
 
 def refuse_taken_names(config: Config) -> None:
-    taken = {"loss", "step", *FITTED, ATTENTION_CC, *_task_metrics(config)}
+    taken = {"loss", "step", *FITTED, *MAP_SCORES, *_task_metrics(config)}
     for name in config.metrics:
         if name.partition("/")[0] in taken:
             raise UserError(f"metrics.{name} has the name of a built-in score. Give yours another name.")

@@ -3,7 +3,7 @@
 import functools
 import logging
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -23,13 +23,23 @@ from vcc_jax.models.registry import check_fields, fields_of
 from vcc_jax.records.dataset import Data, Dataset, data_folder
 from vcc_jax.runtime.compilation import Signature, traced_once
 from vcc_jax.runtime.dataflow import trace_digests
+from vcc_jax.runtime.forward import select_outputs
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.terms import bind_term
+from vcc_jax.scoring.metrics import (
+    AGAINST_GAZE,
+    AGAINST_MASKS,
+    MAP_SCORES,
+    METRICS,
+    OF_HEADS,
+    ROBUST_AUC,
+    split_score,
+)
 from vcc_jax.tasks.answers import check_rule
 from vcc_jax.tasks.choice import task_type
 from vcc_jax.training.data import TrainData, find_sampler, prepare
 from vcc_jax.training.loggers.registry import check_loggers
-from vcc_jax.training.monitor import ATTENTION_CC, refuse_taken_names, require_score
+from vcc_jax.training.monitor import refuse_taken_names, require_score
 from vcc_jax.training.optimizers import (
     OptimizerHyperparams,
     build_optimizer,
@@ -62,7 +72,7 @@ def preflight(config: Config, data: Data) -> TrainData:
     prepared = prepare(config, data if isinstance(data, Dataset) else folder)
     check_rule(prepared.dataset.task, config.train.operating_point)
     _check_sampler_and_scores(prepared)
-    require_attention(prepared, prepared.monitor.name, "train.select")
+    require_validation_score(prepared, prepared.monitor.name, "train.select")
     check_stages(prepared.schedule, prepared.method)
     require_inputs(config, prepared.method, prepared.available)
     _say_unused_keys(config.train)
@@ -260,20 +270,34 @@ def _check_sampler_and_scores(data: TrainData) -> None:
         log.info(f"The validation split gives no {name}, as with one class: {rule}.")
 
 
-def require_attention(data: TrainData, name: str, key: str) -> None:
-    """Refuses to choose by attention CC where there will be none. `key` is where the user asked for `name`."""
-    if name != ATTENTION_CC:
-        return
+def require_validation_score(data: TrainData, name: str, key: str) -> None:
+    """Refuses to choose by a score that this model or data does not give. `key` is where the user asked for it."""
     dataset, method = data.dataset, data.method.with_model(**data.schedule.stages()[-1].model)
-    if not any(dataset.cases[index].has_gaze for index in dataset.indices("validation")):
-        raise UserError(f"{key} cannot be {name}: no validation case has gaze.")
+    cases, variant = dataset.indices("validation"), split_score(name)[1]
+    lacks = {
+        "no validation case has gaze": name in AGAINST_GAZE
+        and not any(dataset.cases[index].has_gaze for index in cases),
+        "no validation case has a mask": name in AGAINST_MASKS and not any(map(dataset.has_mask, cases)),
+        "neither data.shortcut nor data.marker is set": name == ROBUST_AUC
+        and not dataset.settings.shortcut_column,
+        "a threshold needs two classes or findings": variant == "at_threshold"
+        and not dataset.task.thresholded,
+    }
+    if name in data.config.metrics:
+        return
+    if cause := next(filter(lacks.get, lacks), None):
+        raise UserError(f"{key} cannot be {name}: {cause}.")
+    if variant in ("", "at_threshold") and name not in MAP_SCORES:
+        return
     summary = method.cast(blank_summary(method.canvas, method.model.classes))
-    names: list[str] = []
 
-    def note_names(*arguments: object) -> None:
-        names.extend(method.predict(*arguments))  # type: ignore[arg-type]
+    def maps_and_heads(*arguments: Any) -> dict[str, Any]:
+        return select_outputs(method.predict(*arguments), ("attention", "heads"))
 
     with method.numerics():
-        jax.eval_shape(note_names, method.variable_shapes(), method.blank_examples(2), summary)
-    if "attention" not in names:
+        outputs = jax.eval_shape(maps_and_heads, method.variable_shapes(), method.blank_examples(2), summary)
+    if not variant and "attention" not in outputs:
         raise UserError(f"{key} cannot be {name}: the model gives no attention map.")
+    if variant and variant not in outputs.get("heads", {}):
+        known = [*METRICS, *(f"{metric}_{head}" for metric in OF_HEADS for head in outputs.get("heads", {}))]
+        raise UserError(f"Unknown {key} {name!r}: the model has no head {variant!r}. {suggest(name, known)}")

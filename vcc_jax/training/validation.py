@@ -13,21 +13,26 @@ from jaxtyping import Array, Bool, Float
 from vcc_jax.batches.batch import DatasetStats, Outputs
 from vcc_jax.batches.examples import DeviceExamples, Example, bytes_in, stack
 from vcc_jax.batches.loader import Machine, ordered_batches, shapes_on_device
+from vcc_jax.cases.shortcuts import finding_classes
 from vcc_jax.errors import TrainingError
-from vcc_jax.evaluation.attention import FLAT
+from vcc_jax.evaluation.attention import EPSILON, FLAT
 from vcc_jax.ops.platform import on_cpu
+from vcc_jax.records.columns import shortcut_values
 from vcc_jax.runtime.checkpoints import ValidationScores
 from vcc_jax.runtime.eval_step import TERM_SUMS, EvalStep, held_out
 from vcc_jax.runtime.forward import Forward, HostOutputs
 from vcc_jax.runtime.fusion import FusedTree
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.terms import Terms
-from vcc_jax.scoring.metrics import Probabilities
+from vcc_jax.scoring.metrics import OF_HEADS, ROBUST_AUC, Probabilities, unweighted
 from vcc_jax.scoring.own_metrics import own_metric_value
+from vcc_jax.scoring.robust import RobustAuc
 from vcc_jax.tasks.answers import fit_answers
 from vcc_jax.training.data import TrainData
-from vcc_jax.training.monitor import ATTENTION_CC, Scores
+from vcc_jax.training.monitor import Scores
 from vcc_jax.training.stage_step import StageStep
+
+_MAP_SCORES = "map_scores"  # The output with each case's scores of its attention.
 
 
 def score_predictions(prepared: TrainData, log_probabilities: Probabilities) -> Scores:
@@ -57,24 +62,47 @@ class _ValidationStep:
         outputs = self.eval_step(method, variables, examples, *arguments)
         if "attention" not in outputs or "gaze" not in examples:
             return outputs
-        maps = (array.astype(method.wide_dtype) for array in (outputs["attention"], examples["gaze"]))
-        correlations = jax.vmap(_correlation)(*maps, examples["inside"])
-        return cast(
-            Outputs, {**outputs, ATTENTION_CC: jnp.where(examples["has_gaze"], correlations, jnp.nan)}
-        )
+        floats = (outputs["attention"], examples["gaze"], examples["fixations"])
+        regions = examples["inside"], examples["mask"] & examples["has_mask"][:, None, None]
+        scores = jax.vmap(_attention_scores)(*(array.astype(method.wide_dtype) for array in floats), *regions)
+        return cast(Outputs, {**outputs, _MAP_SCORES: scores})
 
 
-def _correlation(
-    attention: Float[Array, "h w"], gaze: Float[Array, "h w"], inside: Bool[Array, "h w"]
-) -> Array:
-    """The CC of `attention_scores`, on a device: 0 for flat attention, and NaN for flat gaze."""
+def _attention_scores(
+    attention: Float[Array, "h w"],
+    gaze: Float[Array, "h w"],
+    fixations: Float[Array, "n 3"],
+    inside: Bool[Array, "h w"],
+    mask: Bool[Array, "h w"],
+) -> dict[str, Array]:
+    """One case's `attention_scores` and `localisation_scores`, on a device. NaN where they are undefined."""
 
-    def standardised(values: Float[Array, "h w"], if_flat: float) -> Float[Array, "h w"]:
+    def forms(values: Float[Array, "h w"]) -> tuple[Array, Array, Array]:
+        """The map from 0 to 1, standardised, and as a density."""
         low, high = values.min(where=inside, initial=jnp.inf), values.max(where=inside, initial=-jnp.inf)
+        is_flat = high - low <= FLAT * jnp.maximum(-low, high)
         standard = (values - values.mean(where=inside)) / values.std(where=inside)
-        return jnp.where(high - low <= FLAT * jnp.maximum(-low, high), if_flat, standard)
+        mass = jnp.where(is_flat, 1, values - jnp.minimum(low, 0)) * inside
+        scaled = jnp.where(is_flat | (values == high), 1, (values - low) / (high - low))
+        return scaled * inside, jnp.where(is_flat, 0, standard) * inside, mass / mass.sum()
 
-    return jnp.mean(standardised(attention, 0) * standardised(gaze, jnp.nan), where=inside)
+    (scaled, ours, p), (_, theirs, q) = forms(attention), forms(gaze)
+    places = fixations[:, 1::-1]
+    row, column = jnp.minimum((places * np.array(gaze.shape)).astype(int), np.array(gaze.shape) - 1).T
+    weights = fixations[:, 2] * inside[row, column] * ((places >= 0) & (places <= 1)).all(1)
+    has_gaze, lesion, bright = (gaze * inside).any(), mask & inside, scaled >= 0.5
+    scores = {
+        "cc": (theirs.any(), jnp.mean(ours * theirs, where=inside)),
+        "nss": (weights.any(), ours[row, column] @ weights / weights.sum()),
+        "kl": (has_gaze, jnp.sum(q * jnp.log(EPSILON + q / (p + EPSILON))).clip(0)),
+        "sim": (has_gaze, jnp.minimum(p, q).sum()),
+        "pointing": (lesion.any(), jnp.mean(lesion, where=scaled == 1)),
+        "overlap": (lesion.any(), (bright & lesion).sum() / (bright | lesion).sum()),
+    }
+    return {
+        f"attention_{name}": jnp.where(is_defined, value, jnp.nan)
+        for name, (is_defined, value) in scores.items()
+    }
 
 
 class ValidationSet:
@@ -136,7 +164,7 @@ class Validator:
         )
         method, names = (
             data.method.with_model(**step.stage.model),
-            ("log_probabilities", TERM_SUMS, ATTENTION_CC),
+            ("log_probabilities", "heads", TERM_SUMS, _MAP_SCORES),
         )
         self.forward = Forward(method, step.devices, stats, _ValidationStep(eval_step), names, (options,))
 
@@ -159,9 +187,18 @@ class Validator:
             total, count = sums[:: self._size].sum(0, dtype=float)
             scores[name] = float(total / count) if count and np.isfinite([total, count]).all() else None
         scores |= score_predictions(self._data, log_probabilities)
-        correlations = outputs.get(ATTENTION_CC, np.zeros(0))
-        if (defined := correlations[np.isfinite(correlations)]).size:
-            scores[ATTENTION_CC] = float(defined.mean(dtype=float))
+        for name, values in outputs.get(_MAP_SCORES, {}).items():
+            if np.isfinite(values).any():
+                scores[name] = float(np.nanmean(values, dtype=float))
+        task, labels = self._data.dataset.task, self._data.labels("validation")
+        for head, values in outputs.get("heads", {}).items():
+            values = task.normalise(values.astype(float))
+            of_head = unweighted(task.metrics(labels, values, task.ranking_scores(values)), len(labels))
+            scores |= {f"{metric}_{head}": of_head[metric] for metric in OF_HEADS}
+        if column := self._data.dataset.settings.shortcut_column:
+            shortcut = shortcut_values(self._data.dataset, column)[self._data.dataset.indices("validation")]
+            robust = RobustAuc(labels, task.log_odds(log_probabilities), shortcut, finding_classes(task))
+            scores[ROBUST_AUC] = robust.value
         return ValidationScores.of(scores)
 
 

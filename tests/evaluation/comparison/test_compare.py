@@ -1,17 +1,19 @@
 import dataclasses
 import json
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
 from scipy import special, stats
-from sklearn.metrics import f1_score, roc_auc_score
+from sklearn.metrics import confusion_matrix, f1_score, roc_auc_score
+from statsmodels.stats.contingency_tables import mcnemar
 from support.notes import note_checkpoint
 from tqdm import tqdm
 
 from vcc_jax import UserError, compare, compare_groups
 from vcc_jax.cli.main import main
-from vcc_jax.evaluation.comparison.formats import format_comparison
+from vcc_jax.evaluation.comparison.formats import format_comparison, method_rows
 from vcc_jax.files import write_csv, write_json
 from vcc_jax.runs.evaluations import EvalSpec, ScoredWeights, save_evaluation
 from vcc_jax.runs.predictions import Predictions, write_predictions
@@ -334,3 +336,109 @@ def test_no_progress_bar_goes_into_a_log(make_run, monkeypatch, capsys):
     monkeypatch.setattr("vcc_jax.evaluation.comparison.compare.tqdm", at_once)
     compare([make_run()])
     assert capsys.readouterr().err == ""
+
+
+def at_threshold(scores, threshold):
+    return {"extra": {"threshold/ill": [str(threshold)] * 120}, "scores": scores}
+
+
+def test_each_column_has_the_tests_of_its_own_metric(make_run):
+    ours, theirs = scores_of(3, 0), scores_of(1, 0)
+    runs = [make_run("a", **at_threshold(ours, 0.3)), make_run("b", **at_threshold(theirs, 0.6))]
+    names = ["auc", "sensitivity_at_threshold", "specificity", "f1_at_threshold", "calibration_error"]
+    result = compare(runs, metrics=",".join(names))
+    assert result == compare(runs, metrics=names) and [pair["metric"] for pair in result["pairs"]] == names
+    scores = {name: found["value"] for name, found in result["methods"][1]["metrics"].items()}
+    assert scores["sensitivity_at_threshold"] == np.mean(theirs[ILL] >= 0.6)
+    assert scores["f1_at_threshold"] == pytest.approx(f1_score(ILL, theirs >= 0.6))
+    assert [pair["tests"][2:] for pair in result["pairs"]] == [["delong"], ["mcnemar"], ["mcnemar"], [], []]
+    for pair, right in zip(
+        result["pairs"][1:3],
+        [(ours[ILL] >= 0.3, theirs[ILL] >= 0.6), (ours[~ILL] < 0.5, theirs[~ILL] < 0.5)],
+        strict=True,
+    ):
+        assert pair["mcnemar"]["p"] == pytest.approx(mcnemar(confusion_matrix(*right)).pvalue)
+
+    lines = format_comparison(result, "markdown").splitlines()
+    cells = {line.split(" | ")[0][2:]: line[2:-2].split(" | ") for line in lines if line.startswith("| ")}
+    assert cells["metric"][4:] == ["bootstrap p", "DeLong p", "McNemar p"]
+    assert [cell != "" for cell in cells["auc"][4:] + cells["calibration_error"][4:]] == [1, 1, 0, 1, 0, 0]
+    errors = [method["metrics"]["calibration_error"]["value"] for method in result["methods"]]
+    assert [cells[name][-1].startswith("**") for name in "ab"] == [error == min(errors) for error in errors]
+    with pytest.raises(UserError, match="has no f1_at_threshold"):
+        compare([runs[0], make_run("c")], metric="f1_at_threshold")
+
+
+def test_pooled_folds_keep_their_own_thresholds_and_are_called_folds(make_run):
+    scores, thresholds = scores_of(2, 0), np.repeat([0.2, 0.5, 0.8], 40)
+    folds = [
+        make_run(
+            rows=range(40 * fold, 40 * fold + 40), settings=settings, **at_threshold(scores, 0.2 + 0.3 * fold)
+        )
+        for fold in range(3)
+        for settings in [{"data": {"test_folds": 3, "test_fold": fold}}]
+    ]
+    result = compare(folds, metrics="accuracy_at_threshold")
+    assert result["methods"][0]["metrics"]["accuracy_at_threshold"]["value"] == np.mean(
+        (scores >= thresholds) == ILL
+    )
+    assert [row[2:4] for row in method_rows(result)] == [["seeds", "folds"], ["1", "3"]]
+    assert "pooled from the folds" in format_comparison(result)
+    on_test = [
+        make_run("b", seed=0, skill=fold + 1, settings={"data": {"folds": 3, "fold": fold}})
+        for fold in range(3)
+    ]
+    assert "standard deviation over folds (" in format_comparison(compare(on_test))
+
+
+def test_a_method_without_a_later_score_keeps_its_row(make_run):
+    hits = (np.arange(120) % 4 > 0).astype(float)
+    runs = [make_run("a", extra={"attention_pointing": list(map(str, hits))}), make_run("b", 1)]
+    result = compare(runs, metrics=["auc", "attention_pointing"])
+    assert [method["metrics"]["attention_pointing"]["value"] for method in result["methods"]] == [0.75, None]
+    assert result["pairs"][0]["bootstrap"]["p"] < 0.05 and result["pairs"][1]["bootstrap"]["p"] is None
+
+
+def test_subgroups_are_compared_on_their_own_cases(make_run):
+    ages = np.arange(120) // 2 + 20
+    cells = ["", *(f"{age:03}Y" for age in ages[1:])]
+    runs = [make_run("a", 3, extra={"age": cells}), make_run("b", 1)]
+    assert list(compare(runs, by="Age")["by"]["Age"]) == [
+        "under 35",
+        "35 to under 50",
+        "50 to under 65",
+        "65 or more",
+        "",
+    ]
+    old = compare(runs, by="age:70")["by"]["age:70"]["70 or more"]
+    areas = [roc_auc_score(ILL[ages >= 70], scores_of(skill, 0)[ages >= 70]) for skill in (3, 1)]
+    assert (old["n"], old["pairs"][0]["difference"]["value"]) == (20, pytest.approx(areas[0] - areas[1]))
+    for by, message in [("sex", "--data"), ("age:old", "edges are numbers")]:
+        with pytest.raises(UserError, match=message):
+            compare(runs, by=by)
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
+def test_the_latex_compiles_alone_and_in_a_paper(make_run, tmp_path):
+    names = ["100% λ_β & ~^\\ [x] {é} 結節", "*plain"]
+    runs = [
+        make_run(name, 1 + seed, seed, extra={"sex": ["f", "f", "m"] * 40})
+        for name in names
+        for seed in (0, 1)
+    ]
+    latex = format_comparison(compare(runs, metrics="auc,sensitivity,specificity,f1", by="sex"), "latex")
+    (tmp_path / "table.tex").write_text(latex)
+    (tmp_path / "paper.tex").write_text(
+        r"\documentclass{article}\begin{document}\input{table}\typeout{Reached}\end{document}"
+    )
+    alone, in_paper = (
+        subprocess.run(
+            ["pdflatex", "-halt-on-error", name],
+            cwd=tmp_path,
+            capture_output=True,
+            check=True,
+            stdin=subprocess.DEVNULL,
+        ).stdout
+        for name in ("table.tex", "paper.tex")
+    )
+    assert b"table.pdf" in alone and b"Overfull \\hbox" not in alone and b"Reached" in in_paper

@@ -13,7 +13,10 @@ from vcc_jax.cli.options import (
     load_run,
     print_result,
 )
+from vcc_jax.errors import UserError
 from vcc_jax.scoring.results import EvaluationResult
+
+_BY = "also for each value of a column; numbers are cut at their quartiles, or as in age:40,60"
 
 
 def add_evaluate(commands: Commands) -> None:
@@ -24,7 +27,7 @@ def add_evaluate(commands: Commands) -> None:
     add("--data", type=Path, required=True, help="the run's data folder, or another")
     add("--split", choices=("train", "validation", "test", "all"), default="test")
     add("--gaze", action="store_true", help="also give the model the readers' gaze")
-    add("--by", action="append", default=[], metavar="COLUMN", help="results for each value of a column")
+    add("--by", action="append", default=[], metavar="COLUMN", help=_BY)
     add(
         "--shortcut",
         metavar="COLUMN",
@@ -42,7 +45,7 @@ def add_evaluate(commands: Commands) -> None:
         help="ids shared with the run's data name other cases and patients",
     )
     add("--all", action="store_true", help="show every score, not only the leading ones")
-    add("--no-terms", action="store_true", help="do not score the loss terms, which takes a second pass")
+    add("--no-terms", action="store_true", help="do not score the loss terms")
     add(
         "--explain",
         type=int,
@@ -87,7 +90,7 @@ def add_compare(commands: Commands) -> None:
         nargs="*",
         type=Path,
         metavar="RUN",
-        help="an evaluated run, one of its evaluations/NAME, or another tool's predictions.csv",
+        help="an evaluated run or a sweep, one of their evaluations/NAME, or another tool's predictions.csv",
     )
     add(
         "--group",
@@ -98,9 +101,13 @@ def add_compare(commands: Commands) -> None:
         help="take these runs as the seeds or folds of one method",
     )
     add(
+        "--metrics",
         "--metric",
-        help="whose differences are shown: a metric, robust_auc, attention_cc or loss/TERM (default: auc or kappa)",
+        metavar="A,B,C",
+        help="the columns, each with paired tests: any scores of `vcc evaluate --all` (default: auc or kappa)",
     )
+    add("--by", action="append", default=[], metavar="COLUMN", help=_BY)
+    add("--data", type=Path, help="for --by, if the evaluated data has moved")
     add("--trust-code", action="store_true", help="run the code of someone else's own metric")
     add("--split", help="default: test, or the only split that was evaluated")
     add("--baseline", metavar="NAME", help="pair each method with this one only")
@@ -113,16 +120,27 @@ def add_compare(commands: Commands) -> None:
 def run_compare(args: argparse.Namespace) -> None:
     from vcc_jax.evaluation.comparison.compare import compare
     from vcc_jax.evaluation.comparison.formats import format_comparison
+    from vcc_jax.sweeps.results import is_sweep, read_sweep
 
-    groups: dict[str, list[str]] = {}
+    groups: dict[str, list[Path]] = {}
+    sweeps = [read_sweep(path) for path in args.runs if is_sweep(path)]
+    for sweep in sweeps:
+        if not sweep.evaluations or sweep.conditions:
+            cause = "has several conditions" if sweep.conditions else "has no results yet"
+            raise UserError(f"{sweep.path} {cause}. Name the runs to compare.")
+        prefix = f"{sweep.path.resolve().name}: " if len(sweeps) > 1 else ""
+        groups |= {prefix + method: runs for method, runs in sweep.evaluations.items()}
     for name, *runs in args.group:
-        groups.setdefault(name, []).extend(runs)
+        groups.setdefault(name, []).extend(map(Path, runs))
+    usual_baseline = sweeps[0].baseline if len(sweeps) == 1 and sweeps[0].baseline in groups else None
     result = compare(
-        args.runs,
+        [path for path in args.runs if not is_sweep(path)],
         groups=groups,
-        metric=args.metric,
+        metrics=args.metrics or (sweeps[0].comparison["metric"] if sweeps and sweeps[0].comparison else None),
+        by=args.by,
+        data=args.data,
         split=args.split,
-        baseline=args.baseline,
+        baseline=args.baseline or usual_baseline,
         positive_class=args.positive_class,
         trust_code=args.trust_code,
     )

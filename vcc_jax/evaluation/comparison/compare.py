@@ -9,8 +9,10 @@ from typing import Any, TypeAlias
 
 from tqdm import tqdm
 
+from vcc_jax.cases.case import Case
+from vcc_jax.cases.catalogue import read_catalogue
 from vcc_jax.configuration.groups import read_group
-from vcc_jax.configuration.schema import MetricConfig
+from vcc_jax.configuration.schema import DataConfig, MetricConfig
 from vcc_jax.errors import UserError, choose
 from vcc_jax.evaluation.comparison.differences import MeasuredMethod, compare_pair
 from vcc_jax.evaluation.comparison.metric_choice import ComparedMetrics
@@ -18,7 +20,10 @@ from vcc_jax.evaluation.comparison.paired import holm
 from vcc_jax.evaluation.comparison.pairing import common_task, names_of, pair_up, with_same_ids
 from vcc_jax.evaluation.comparison.results import TEST_TITLES, Comparison, Pair, RunScores
 from vcc_jax.evaluation.comparison.runs import ScoredRun, common_kind, group_by_method, label_of, read_run
+from vcc_jax.evaluation.scorer import column_of, subgroups
 from vcc_jax.files import local_path
+from vcc_jax.records.dataset import Data, data_folder
+from vcc_jax.runs.predictions import IMAGE_COLUMN
 
 MAX_PAIRS = 5000
 
@@ -30,11 +35,13 @@ def compare(
     runs: Paths,
     *,
     groups: Mapping[str, Paths] | None = None,
-    metric: str | None = None,
+    metric: str | Sequence[str] | None = None,
     split: str | None = None,
     baseline: str | None = None,
     positive_class: str | None = None,
-    metrics: GivenMetrics | None = None,
+    metrics: str | Sequence[str] | GivenMetrics | None = None,
+    by: str | Sequence[str] = (),
+    data: Data | None = None,
     trust_code: bool = False,
 ) -> Comparison:
     """Compares evaluated run folders, and other tools' predictions files, on the same cases.
@@ -43,8 +50,10 @@ def compare(
     Every two methods are paired, or each with the `baseline`. `split` defaults to test, or to the only one.
     All evaluations must be current and of one kind; "label" says how that differs from the plain one.
 
-    `metric` defaults to the task's main one. It may be "robust_auc", "attention_cc", "loss/<term>", one of
-    `metrics`, or a run's own metric, whose code needs `trust_code` unless this user trained the run.
+    `metric` and `metrics` name the columns that are tested: any scores of `evaluate`, or else the task's main
+    one. A run's own metric needs `trust_code` unless this user trained the run. A dict of `metrics` instead
+    defines further ones, which `metric` may name. `by` repeats the comparison in each subgroup of a column of
+    the predictions or of `data`, which defaults to the data that was evaluated.
     """
     methods = group_by_method([read_run(path, split) for path in _listed(runs)])
     for name, group in (groups or {}).items():
@@ -58,12 +67,21 @@ def compare(
         raise UserError("There is nothing to compare. Give run folders or predictions files.")
     methods = with_same_ids(methods)
     scored = [run for group in methods.values() for run in group]
-    task = common_task(scored, metric, positive_class)
+    functions = metrics if isinstance(metrics, Mapping) else {}
     given = {
         name: entry if isinstance(entry, MetricConfig) else read_group(MetricConfig, dict(entry))
-        for name, entry in (metrics or {}).items()
+        for name, entry in functions.items()
     }
-    return _compare(methods, ComparedMetrics.of(scored, task, metric, given, trust_code), baseline)
+    chosen = _names(metric) + ([] if isinstance(metrics, Mapping) else _names(metrics))
+    task = common_task(scored, chosen, positive_class)
+    compared = ComparedMetrics.of(scored, task, chosen, given, trust_code)
+    splits = {column: _subgroups(scored, column, data) for column in ([by] if isinstance(by, str) else by)}
+    result = _compare(methods, compared, baseline)
+    result["by"] = {
+        column: {name: _compare(_within(methods, ids), compared, baseline) for name, ids in groups_of.items()}
+        for column, groups_of in splits.items()
+    }
+    return result
 
 
 def compare_groups(groups: Mapping[str, Paths], **options: Any) -> Comparison:
@@ -73,6 +91,64 @@ def compare_groups(groups: Mapping[str, Paths], **options: Any) -> Comparison:
 
 def _listed(paths: Paths) -> list[Path]:
     return [local_path(paths)] if isinstance(paths, str | Path) else list(map(local_path, paths))
+
+
+def _names(metrics: str | Sequence[str] | None) -> list[str]:
+    names = metrics.split(",") if isinstance(metrics, str) else metrics or ()
+    return [name.strip() for name in names if name.strip()]
+
+
+def _subgroups(runs: Sequence[ScoredRun], by: str, data: Data | None) -> dict[str, set[str]]:
+    """The ids in each subgroup. A run's predictions leave out the data's columns, which may identify patients."""
+    ids = list(dict.fromkeys(case for run in runs for case in run.predictions.ids))
+    column = column_of(by, {name for run in runs for name in run.predictions.extra})
+    cells = {}
+    for run in (run for run in runs if column in run.predictions.extra):
+        cells |= dict(zip(run.predictions.ids, run.predictions.extra[column], strict=True))
+    if len(cells) < len(ids):
+        cases = _cases_of(runs, by, data)
+        known = {name for case in cases.values() for name in case.columns}
+        column = choose({name: name for name in known}, column_of(by, known), "column")
+        cells = {name: case.columns.get(column, "") for name, case in cases.items()}
+    groups = subgroups(by, column, [cells[case] for case in ids])
+    return {name: {ids[row] for row in rows} for name, rows in groups.items()}
+
+
+def _cases_of(runs: Sequence[ScoredRun], by: str, data: Data | None) -> dict[str, Case]:
+    """By id, the cases that the runs were scored on."""
+    source = next((run.source for run in runs if run.source), None)
+    settings = source.record.settings.data if source else DataConfig()
+    settings = dataclasses.replace(settings, marker=None, simulate_gaze=False)  # Only its columns are read.
+    if (
+        data is None
+        and (data := next((run.data for run in runs if run.data and run.data.exists()), None)) is None
+    ):
+        raise UserError(
+            f"--by {by}: the predictions have no such column. Name the data that has it with --data."
+        )
+    folder = data_folder(data, settings, for_training=False)
+    catalogue = read_catalogue(folder, settings, classes=source and source.record.task, make_splits=False)
+    catalogue.problems.stop_on_errors(folder)
+    listed, cases = {case.id: case for case in catalogue.listed}, {}
+    for run in runs:
+        images = run.predictions.extra.get(IMAGE_COLUMN, [""] * len(run.predictions))
+        for name, image in zip(run.predictions.ids, images, strict=True):
+            if name not in listed or image not in ("", listed[name].pixels):
+                raise UserError(
+                    f"{folder} lacks the case {name!r} of {run.path}. Name that data with --data."
+                )
+            cases[name] = listed[name]
+    return cases
+
+
+def _within(methods: Mapping[str, Sequence[ScoredRun]], ids: set[str]) -> dict[str, list[ScoredRun]]:
+    """The methods with only these cases. A fold that has none of them is left out."""
+    within: dict[str, list[ScoredRun]] = {name: [] for name in methods}
+    for name, runs in methods.items():
+        for run in runs:
+            if rows := [row for row, case in enumerate(run.predictions.ids) if case in ids]:
+                within[name].append(dataclasses.replace(run, predictions=run.predictions.take(rows)))
+    return within
 
 
 def _compare(
@@ -101,10 +177,11 @@ def _compare(
     measured = {
         name: MeasuredMethod.of(name, group, cases, metrics) for name, group in own_runs.items()
     } or methods
-    pairs = [
-        compare_pair(measured[first], measured[second], metrics, cases) for first, second in paired_names
-    ]
-    _correct_p_values(pairs)
+    pairs = []
+    for metric in metrics.chosen:
+        tested = [compare_pair(measured[a], measured[b], metric, metrics, cases) for a, b in paired_names]
+        _correct_p_values(tested)
+        pairs += tested
     return {
         "n": len(cases.ids),
         "patients": cases.patients,
@@ -113,7 +190,8 @@ def _compare(
         "label": label_of(kind),
         "classes": list(cases.task.classes),
         "positive_class": cases.task.positive_class,
-        "metric": metrics.chosen,
+        "metric": metrics.chosen[0],
+        "higher_is_better": {name: metrics.higher_is_better(name) for name in metrics.chosen},
         "runs": [_run_scores(run, methods[name]) for name, group in groups.items() for run in group],
         "methods": [method.scores(cases, metrics) for method in methods.values()],
         "pairs": pairs,
@@ -156,6 +234,7 @@ def _run_scores(run: ScoredRun, method: MeasuredMethod) -> RunScores:
         "method": method.name,
         "seed": run.seed,
         "fold": run.fold,
+        "test_fold": run.test_fold,
         "pretraining": run.pretraining,
         "n": len(run.predictions),
         "metrics": method.of_runs[run],

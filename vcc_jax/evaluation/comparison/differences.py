@@ -3,21 +3,21 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from typing import Self, TypeAlias
+from typing import Self, TypeAlias, cast
 
 import numpy as np
 
 from vcc_jax.evaluation.comparison import paired
 from vcc_jax.evaluation.comparison.metric_choice import ComparedMetrics
 from vcc_jax.evaluation.comparison.pairing import Cases, Repeat, in_class_order
-from vcc_jax.evaluation.comparison.results import MethodScores, Pair, Test
+from vcc_jax.evaluation.comparison.results import MethodScores, Pair, Test, TestName
 from vcc_jax.evaluation.comparison.runs import ScoredRun
-from vcc_jax.runs.case_values import robust_auc_of
+from vcc_jax.runs.case_values import robust_auc_of, variant_of
+from vcc_jax.runs.predictions import Predictions
 from vcc_jax.scoring.findings import PRESENT, SIDES
 from vcc_jax.scoring.intervals import (
     Draws,
     bootstrap,
-    bootstrap_estimate,
     estimate,
     logit_interval,
     patient_units,
@@ -25,9 +25,8 @@ from vcc_jax.scoring.intervals import (
     wilson_bound,
     without_interval,
 )
-from vcc_jax.scoring.metrics import unweighted
+from vcc_jax.scoring.metrics import ROBUST_AUC, unweighted
 from vcc_jax.scoring.results import Estimate
-from vcc_jax.scoring.robust import ROBUST_AUC
 from vcc_jax.tasks.single_label import SingleLabel
 
 Pools: TypeAlias = Sequence[Sequence[ScoredRun]]
@@ -43,13 +42,13 @@ class MeasuredMethod:
 
     @classmethod
     def of(cls, name: str, repeats: list[Repeat], cases: Cases, metrics: ComparedMetrics) -> Self:
-        scorers = [metrics.all(repeat.predictions) for repeat in repeats]
+        scorers = [metrics.weighted(repeat.predictions) for repeat in repeats]
         plain = [scorer(np.ones((1, len(cases.ids)))) for scorer in scorers]
-        resampled = [bootstrap(scorer, cases.units) for scorer in scorers]
         values = {metric: np.concatenate([one[metric] for one in plain]) for metric in plain[0]}
+        resampled = [bootstrap(scorer, cases.units) for scorer in scorers]
         draws = {metric: np.mean([one[metric] for one in resampled], axis=0) for metric in plain[0]}
         of_runs = {
-            run: unweighted(metrics.all(in_class_order(run, cases.task)), len(run.predictions))
+            run: unweighted(metrics.weighted(in_class_order(run, cases.task)), len(run.predictions))
             for repeat in repeats
             for run in repeat.runs
         }
@@ -70,14 +69,9 @@ class MeasuredMethod:
 
     def _alone(self, cases: Cases, compared: ComparedMetrics) -> dict[str, Estimate]:
         """The intervals of one run, as `evaluate` makes them."""
-        own = self.repeats[0].predictions
-        usual = cases.task.score(own.labels, own.probabilities, patients=cases.units, log_odds=own.scores)
-        if compared.has_shortcut:
-            usual["metrics"][ROBUST_AUC] = robust_auc_of(own, cases.task).estimate(cases.units)
-        return usual["metrics"] | {
-            name: bootstrap_estimate(self.values[name][0], self.draws[name], cases.units)
-            for name in (*compared.stored, *compared.own)
-        }
+        only = self.repeats[0].predictions
+        usual = cases.task.score(only.labels, only.probabilities, patients=cases.units, log_odds=only.scores)
+        return usual["metrics"] | compared.estimates(only, cases.units)
 
     def _over_seeds(self, metric: str, cases: Cases, compared: ComparedMetrics) -> Estimate:
         values, lowest = self.values[metric], compared.lowest(metric)
@@ -102,11 +96,19 @@ class MeasuredMethod:
 
 
 def compare_pair(
-    first: MeasuredMethod, second: MeasuredMethod, metrics: ComparedMetrics, cases: Cases
+    first: MeasuredMethod, second: MeasuredMethod, metric: str, metrics: ComparedMetrics, cases: Cases
 ) -> Pair:
-    metric = metrics.chosen
-    difference, bootstrap_test = _difference(first, second, metrics, cases)
-    delong_test, mcnemar_test = _tests_of_models(first, second, metric, cases)
+    difference, bootstrap_test = _difference(first, second, metric, metrics, cases)
+    base, variant = metrics.split(metric)
+    delong_test, mcnemar_test = _tests_of_models(first, second, base, variant, cases)
+    tests: list[TestName] = ["bootstrap", "t_test"]
+    is_binary = cases.task.positive is not None
+    if base.startswith("auc/") or (is_binary and base in ("auc", ROBUST_AUC)):
+        tests.append("delong")
+    if (base == "accuracy" and not cases.task.is_multi_label) or (
+        is_binary and base in ("recall", "specificity")
+    ):
+        tests.append("mcnemar")
     return {
         "first": first.name,
         "second": second.name,
@@ -116,13 +118,13 @@ def compare_pair(
         "t_test": _t_test(first, second, metric),
         "delong": delong_test,
         "mcnemar": mcnemar_test,
+        "tests": tests,
     }
 
 
 def _difference(
-    first: MeasuredMethod, second: MeasuredMethod, metrics: ComparedMetrics, cases: Cases
+    first: MeasuredMethod, second: MeasuredMethod, metric: str, metrics: ComparedMetrics, cases: Cases
 ) -> tuple[Estimate, Test]:
-    metric = metrics.chosen
     lowest = metrics.lowest(metric)
     span = np.inf if lowest is None else 1 - lowest
     ours, theirs = first.values[metric], second.values[metric]
@@ -164,11 +166,16 @@ def _t_test(first: MeasuredMethod, second: MeasuredMethod, metric: str) -> Test:
 
 
 def _tests_of_models(
-    first: MeasuredMethod, second: MeasuredMethod, metric: str, cases: Cases
+    first: MeasuredMethod, second: MeasuredMethod, metric: str, variant: str, cases: Cases
 ) -> tuple[Test, Test]:
     """DeLong's and McNemar's tests. Of several findings, they test the one that the metric names."""
     task, units = cases.task, cases.units
-    sides = [[repeat.predictions for repeat in method.repeats] for method in (first, second)]
+    sides = []
+    for method in (first, second):
+        seeds = [variant_of(repeat.predictions, variant) for repeat in method.repeats]
+        if None in seeds:
+            return (paired.not_tested(f"{method.name} has no such score"),) * 2
+        sides.append(cast(list[Predictions], seeds))
     rows = np.arange(len(units))
     if metric == ROBUST_AUC:
         contests = robust_auc_of(sides[0][0], task).contests
@@ -184,7 +191,14 @@ def _tests_of_models(
         sides = [[seed.of_finding(column) for seed in side] for side in sides]
     labels, units = sides[0][0].labels, patient_units(units[rows], len(rows))
     ours, theirs = ([task.is_correct(labels, seed.probabilities) for seed in side] for side in sides)
-    mcnemar = paired.mcnemar_test(ours, theirs, units)
+    counted = np.ones(len(labels), bool)
+    if task.positive is not None and metric in ("recall", "specificity"):  # The accuracy on one class.
+        counted = (labels == task.positive) == (metric == "recall")
+    mcnemar = paired.mcnemar_test(
+        [right & counted for right in ours], [right & counted for right in theirs], units
+    )
+    if not counted.any():
+        mcnemar = paired.not_tested("only one class is present")
     if task.positive is None:
         return paired.not_tested("it needs two classes"), mcnemar
     ours, theirs = ([seed.scores[:, task.positive] for seed in side] for side in sides)

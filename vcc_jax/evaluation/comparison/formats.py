@@ -1,13 +1,14 @@
 """A comparison as a table for the terminal, Markdown or LaTeX."""
 
 import re
-from collections.abc import Callable, Sequence
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from vcc_jax.errors import choose
-from vcc_jax.evaluation.comparison.results import TEST_TITLES, Comparison
+from vcc_jax.evaluation.comparison.results import TEST_TITLES, Comparison, Pair, TestName
 from vcc_jax.evaluation.display import format_number, format_table, printable, with_interval
-from vcc_jax.scoring.robust import ROBUST_AUC
+from vcc_jax.scoring.metrics import ROBUST_AUC, is_lower_better
 
 Rows = Sequence[Sequence[str]]
 
@@ -21,7 +22,14 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "[": "{[}",  # After a row's end, LaTeX would read these two as options.
     "*": "{*}",
     "±": r"$\pm$",
+    '"': "''",
 }
+# pdfLaTeX stops at other letters. It prints their numbers, and XeLaTeX and LuaLaTeX print the letters.
+_BEYOND_PDFLATEX = re.compile("[^ -~À-ÏÑ-ÖØ-Ýß-ïñ-öø-ýÿČčĆćŁłŃńŘřŚśŠšŽž]")
+
+
+class Best(str):
+    """A cell with the best value of its column, which Markdown and LaTeX set in bold."""
 
 
 def _markdown_text(text: str) -> str:
@@ -30,79 +38,172 @@ def _markdown_text(text: str) -> str:
 
 
 def _markdown_table(rows: Rows) -> str:
-    lines = [f"| {' | '.join(map(_markdown_text, row))} |" for row in rows]
+    cells = [
+        [f"**{cell}**" if isinstance(cell, Best) else _markdown_text(cell) for cell in row] for row in rows
+    ]
+    lines = [f"| {' | '.join(row)} |" for row in cells]
     return "\n".join([lines[0], "|" + "---|" * len(rows[0]), *lines[1:]])
 
 
 def _latex_text(text: str) -> str:
-    return re.sub(r"(?<!\S)-(?=\d)", "$-$", printable(text).translate(str.maketrans(_LATEX)))
+    text = re.sub(r"(?<![^\s(])-(?=\d)", "$-$", printable(text).translate(str.maketrans(_LATEX)))
+    return _BEYOND_PDFLATEX.sub(
+        lambda found: rf"\ifdefined\Umathcode {found[0]}\else U+{ord(found[0]):X}\fi{{}}", text
+    )
+
+
+def _latex_cell(cell: str) -> str:
+    """A long cell is set in lines, with the interval below its value, so that a table fits its page."""
+    lines = re.split(r" (?=\(-?\d.* to )|(?=_at_threshold$)", cell)
+    lines = [_latex_text(part) for line in lines for part in textwrap.wrap(line, 26, break_long_words=False)]
+    if isinstance(cell, Best):
+        lines[0] = rf"\textbf{{{lines[0]}}}"
+    return (
+        r"\begin{tabular}[t]{@{}l@{}}" + r"\\".join(lines) + r"\end{tabular}" if lines[1:] else "".join(lines)
+    )
 
 
 def _latex_table(rows: Rows) -> str:
-    header, *body = (" & ".join(map(_latex_text, row)) + r" \\" for row in rows)
-    start = rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}"
-    return "\n".join([start, r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}"])
+    header, *body = (" & ".join(map(_latex_cell, row)) + r" \\" for row in rows)
+    start = r"\noindent{\footnotesize\tabcolsep=3pt\def\arraystretch{1.2}\begin{tabular}"
+    start += "{" + "l" * len(rows[0]) + "}"
+    return "\n".join([start, r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}}\medskip"])
 
 
 class _Style(NamedTuple):
     text: Callable[[str], str]
     table: Callable[[Rows], str]
+    start: str = ""  # Before a whole output, and after it.
+    end: str = ""
 
 
 STYLES = {
     "table": _Style(printable, format_table),
     "markdown": _Style(_markdown_text, _markdown_table),
-    "latex": _Style(_latex_text, _latex_table),
+    "latex": _Style(
+        _latex_text,
+        _latex_table,
+        "% This compiles alone, and in a paper through \\input. There it needs no package.\n"
+        r"\ifdefined\section\else\documentclass{article}\usepackage[landscape,margin=2cm]{geometry}"
+        r"\begin{document}\def\vccend{\end{document}}\fi"
+        "\n",
+        "\n" r"\csname vccend\endcsname",
+    ),
 }
 
 
-def format_comparison(result: Comparison, style: str = "table") -> str:
-    """What `compare` returns, in the style "table", "markdown" or "latex"."""
-    text, table = choose(STYLES, style, "format")
+def format_comparison(result: Comparison, style: str = "table", whole: bool = True) -> str:
+    """What `compare` returns, in the style "table", "markdown" or "latex". Unless `whole`, it is part of a text."""
+    text, table, start, end = choose(STYLES, style, "format")
     parts = [text(_caption(result)), table(method_rows(result))]
-    notes = list(result["notes"])
-    if pairs := result["pairs"]:
-        legend = "DeLong tests AUC and McNemar accuracy; both take the trained models as given."
-        if len(pairs) > 1:
-            legend = f"The p-values are Holm-corrected over {len(pairs)} pairs. {legend}"
-        parts += [table(pair_rows(result)), text(legend)]
-        notes += dict.fromkeys(
-            f"No {title} p-value: {pair[test]['reason']}."
-            for test, title in TEST_TITLES.items()
-            for pair in pairs
-            if pair[test]["p"] is None
-        )
-    if notes:
+    if result["pairs"]:
+        parts += [table(pair_rows(result)), text(_legend(result))]
+    untested = [
+        f"No {TEST_TITLES[test]} p-value: {pair[test]['reason']}."
+        for pair in result["pairs"]
+        for test in _tests_of(pair)
+        if pair[test]["p"] is None
+    ]
+    if notes := dict.fromkeys([*result["notes"], *untested]):
         parts.append("\n".join(map(text, notes)))
-    return "\n\n".join(parts)
+    for column, groups in result.get("by", {}).items():
+        parts.append(text(f"By {column}. The p-values are not corrected for the number of subgroups."))
+        parts.append(table(_subgroup_rows(column, groups, lambda group: method_rows(group, brief=True))))
+        if result["pairs"]:
+            parts.append(table(_subgroup_rows(column, groups, lambda group: pair_rows(group, ["bootstrap"]))))
+    return start + "\n\n".join(parts) + end if whole else "\n\n".join(parts)
+
+
+def _subgroup_rows(
+    column: str, groups: Mapping[str, Comparison], rows_of: Callable[[Comparison], Rows]
+) -> Rows:
+    rows = []
+    for name, group in groups.items():
+        header, *body = rows_of(group)
+        rows += [[name or "(empty)", str(group["n"]), *row] for row in body]
+    return [[column, "n", *header], *rows]
+
+
+def _repeats(result: Comparison, method: str) -> dict[str, int]:
+    """The number of a method's seeds and of its folds. Files that record neither count as seeds."""
+    runs = [run for run in result["runs"] if run["method"] == method]
+    folds = len({(run["fold"], run.get("test_fold")) for run in runs})
+    return {"seed": len(runs) // folds, "fold": folds}
+
+
+def spread_caption(result: Comparison) -> str:
+    """What the numbers in the methods' rows are."""
+    varied = {"seeds": False, "folds": False}
+    for method in result["methods"]:
+        seeds = _repeats(result, method["name"])["seed"]
+        varied["seeds"] |= seeds > 1
+        varied["folds"] |= method["seeds"] > seeds  # Pooled folds give one prediction, and so no spread.
+    over = " and ".join(filter(varied.get, varied))
+    return f"Mean ± standard deviation over {over} (95% interval)" if over else "Score (95% interval)"
 
 
 def _caption(result: Comparison) -> str:
     caption = " ".join(filter(None, [result.get("label"), str(result["n"]), result["split"], "cases"]))
     if result["patients"] != result["n"]:
         caption += f" of {result['patients']} patients"
+    if any(run["n"] < result["n"] for run in result["runs"]):
+        caption += ", pooled from the folds that held them out"
     if result["positive_class"] is not None:
         caption += f"; positive class: {result['positive_class']}"
-    return f"{caption}. Mean ± standard deviation over seeds (95% interval)."
+    return f"{caption}. {spread_caption(result)}."
 
 
-def method_rows(result: Comparison) -> Rows:
-    """The header, then a row of plain text for each method."""
-    usual = dict.fromkeys([result["metric"], "auc", ROBUST_AUC, "accuracy", "f1"])
-    metrics = [name for name in usual if name in result["methods"][0]["metrics"]]
-    rows = [["method", "pretraining", "seeds", *metrics]]
-    for method in result["methods"]:
-        scores = [with_interval(method["metrics"][name]) for name in metrics]
-        rows.append([method["name"], method["pretraining"], str(method["seeds"]), *scores])
-    return rows
+def _legend(result: Comparison) -> str:
+    pairs = sum(pair["metric"] == result["metric"] for pair in result["pairs"])
+    legend = f"Each metric's p-values are Holm-corrected over {pairs} pairs. " if pairs > 1 else ""
+    legend += "The bootstrap allows for patients and for the luck of training"
+    if any({"delong", "mcnemar"} & set(_tests_of(pair)) for pair in result["pairs"]):
+        legend += "; DeLong's and McNemar's tests take the trained models as given"
+    return f"{legend}."
 
 
-def pair_rows(result: Comparison) -> Rows:
-    """The header, then a row of plain text for each pair."""
-    rows = [["A", "B", f"{result['metric']} of A minus B", *(f"{title} p" for title in TEST_TITLES.values())]]
-    for pair in result["pairs"]:
-        p_values = [_p_value(pair[test]["p_holm"]) for test in TEST_TITLES]
-        rows.append([pair["first"], pair["second"], with_interval(pair["difference"]), *p_values])
+def method_rows(result: Comparison, brief: bool = False) -> Rows:
+    """The header, then a row of plain text for each method. If `brief`, it has only the scores that are tested."""
+    methods, higher_is_better = result["methods"], result.get("higher_is_better", {})
+    metrics = list(dict.fromkeys([result["metric"], *higher_is_better]))
+    if len(metrics) == 1 and not brief:
+        metrics = list(dict.fromkeys([*metrics, "auc", ROBUST_AUC, "accuracy", "f1"]))
+    columns = {"method": [method["name"] for method in methods]}
+    if not brief:
+        repeats = [_repeats(result, method["name"]) for method in methods]
+        columns["pretraining"] = [method["pretraining"] for method in methods]
+        columns["seeds"] = [str(counts["seed"]) for counts in repeats]
+        if any(counts["fold"] > 1 for counts in repeats):
+            columns["folds"] = [str(counts["fold"]) for counts in repeats]
+    for name in (name for name in metrics if all(name in method["metrics"] for method in methods)):
+        estimates = [method["metrics"][name] for method in methods]
+        values = [estimate["value"] for estimate in estimates if estimate["value"] is not None]
+        pick = max if higher_is_better.get(name, not is_lower_better(name)) else min
+        best = format_number(pick(values)) if len(values) > 1 else None
+        columns[name] = [
+            Best(with_interval(estimate))
+            if format_number(estimate["value"]) == best
+            else with_interval(estimate)
+            for estimate in estimates
+        ]
+    return [list(columns), *map(list, zip(*columns.values(), strict=True))]
+
+
+def _tests_of(pair: Pair) -> list[TestName]:
+    return pair.get("tests", ["bootstrap", "t_test"])
+
+
+def pair_rows(result: Comparison, tests: Sequence[TestName] = ()) -> Rows:
+    """The header, then a row of plain text for each metric and pair. By default it has each test that was made."""
+    pairs = result["pairs"]
+    made = {test for pair in pairs for test in _tests_of(pair) if pair[test]["p"] is not None}
+    tests = tests or [test for test in TEST_TITLES if test in made or test == "bootstrap"]
+    rows = [["metric", "A", "B", "A minus B", *(f"{TEST_TITLES[test]} p" for test in tests)]]
+    for pair in pairs:
+        p_values = [_p_value(pair[test]["p_holm"]) if test in _tests_of(pair) else "" for test in tests]
+        rows.append(
+            [pair["metric"], pair["first"], pair["second"], with_interval(pair["difference"]), *p_values]
+        )
     return rows
 
 

@@ -1,25 +1,28 @@
 """Which metrics a comparison has, and where the code of a run's own metric comes from."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
+from typing import Self
 
 from vcc_jax.configuration.schema import MetricConfig
 from vcc_jax.errors import UserError, choose
 from vcc_jax.evaluation.comparison.runs import ScoredRun
-from vcc_jax.runs.case_values import (
-    SHORTCUT_COLUMN,
-    read_case_values,
-    read_shortcut,
-    robust_auc_of,
-    shortcut_cells,
-    stored_names,
-)
+from vcc_jax.evaluation.scorer import Scorer, further_scores
+from vcc_jax.runs.case_values import SHORTCUT_COLUMN, read_shortcut, robust_auc_of, shortcut_cells
 from vcc_jax.runs.code import metrics_of
 from vcc_jax.runs.predictions import Predictions
-from vcc_jax.scoring.intervals import Units, WeightedMetrics
-from vcc_jax.scoring.metrics import lowest_value
-from vcc_jax.scoring.own_metrics import ATTENTION_CC, TERM_PREFIX, CaseMeans, OwnMetrics
-from vcc_jax.scoring.robust import ROBUST_AUC
+from vcc_jax.scoring.intervals import Units
+from vcc_jax.scoring.metrics import (
+    AT_THRESHOLD,
+    MAP_SCORES,
+    ROBUST_AUC,
+    SYNONYMS,
+    TERM_PREFIX,
+    is_lower_better,
+    lowest_value,
+    split_score,
+)
 from vcc_jax.tasks.task import Task
 
 
@@ -69,55 +72,59 @@ def _why_no_robust_auc(runs: Sequence[ScoredRun]) -> str | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class ComparedMetrics:
-    task: Task
-    chosen: str  # The one whose differences are shown.
-    own: Mapping[str, MetricConfig]
-    stored: Sequence[str]  # Those that every run has a column of.
-    has_shortcut: bool
+class ComparedMetrics(Scorer):
+    chosen: Sequence[str]  # The metrics whose differences are tested.
 
     @classmethod
     def of(
         cls,
         runs: Sequence[ScoredRun],
         task: Task,
-        chosen: str | None,
+        chosen: Sequence[str],
         given: Mapping[str, MetricConfig],
         trust_code: bool,
-    ) -> "ComparedMetrics":
-        chosen = chosen or task.default_metric
-        own = given if chosen in given else {**given, **_own_metric(chosen, runs, trust_code)}
-        held = {run: stored_names(run.predictions) for run in runs}
-        stored = [name for name in held[runs[0]] if all(name in names for names in held.values())]
-        lacking = [run for run in runs if chosen not in held[run]]
-        if lacking and (chosen == ATTENTION_CC or len(lacking) < len(runs)):
-            raise UserError(
-                f"{lacking[0].path} has no {chosen} for its cases. If the run has that score, "
-                "`vcc evaluate` stores it."
-            )
-        of_runs = [name for run in runs if run.source for name in run.source.record.config["metrics"]]
-        choose(dict.fromkeys([*task.metric_names, ROBUST_AUC, *own, *of_runs, *stored]), chosen, "metric")
-        obstacle = _why_no_robust_auc(runs)
-        if obstacle and chosen == ROBUST_AUC:
-            raise UserError(obstacle)
-        return cls(task, chosen, own, stored, has_shortcut=obstacle is None)
-
-    def all(self, predictions: Predictions) -> WeightedMetrics:
-        values = read_case_values(predictions)
-        parts: list[WeightedMetrics] = [
-            self.task.metrics(predictions.labels, predictions.probabilities, predictions.scores),
-            CaseMeans({name: values[name] for name in self.stored}),
-            OwnMetrics(self.own, predictions.labels, predictions.probabilities),
+    ) -> Self:
+        """Every run needs the first chosen metric. One that lacks a later one has no value in that column."""
+        chosen, own = list(dict.fromkeys(chosen or [task.default_metric])), dict(given)
+        for name in chosen:
+            own |= {} if name in own else _own_metric(name, runs, trust_code)
+        held = {run: [*task.metric_names, *further_scores(run.predictions)] for run in runs}
+        of_configs = [name for run in runs if run.source for name in run.source.record.config["metrics"]]
+        at_threshold = [f"{metric}_at_threshold" for metric in AT_THRESHOLD]
+        known = [
+            *itertools.chain(*held.values()),
+            *at_threshold,
+            *SYNONYMS,
+            ROBUST_AUC,
+            *MAP_SCORES,
+            *of_configs,
         ]
-        if self.has_shortcut:
-            parts.append(robust_auc_of(predictions, self.task))
-        return lambda weights: {name: draws for part in parts for name, draws in part(weights).items()}
+        obstacle = _why_no_robust_auc(runs)
+        for name in (name for name in chosen if name not in own):
+            choose(dict.fromkeys([*known, *own]), name, "metric")
+            if name == ROBUST_AUC and obstacle:
+                raise UserError(obstacle)
+            lacking = [run for run in runs if SYNONYMS.get(name, name) not in held[run]]
+            if lacking and (name == chosen[0] or len(lacking) == len(runs)):
+                raise UserError(
+                    f"{lacking[0].path} has no {name} for its cases. If the run has that score, `vcc evaluate` "
+                    "stores it. Another tool's file needs its column, as docs/evaluation.md describes."
+                )
+        shared = [name for name in held[runs[0]] if all(name in names for names in held.values())]
+        usual = [name for name in shared if name == "attention_cc" or name.startswith(TERM_PREFIX)]
+        further = dict.fromkeys([*usual, *([] if obstacle else [ROBUST_AUC]), *chosen])
+        return cls(task, own, [name for name in further if name not in (*own, *task.metric_names)], chosen)
 
     def lowest(self, metric: str) -> float | None:
         """The lowest value of a metric whose highest is 1. None if its range is unknown."""
-        if metric in self.own or metric.startswith(TERM_PREFIX):
-            return None
-        return -1.0 if metric == ATTENTION_CC else lowest_value(metric)
+        return None if metric in self.own else lowest_value(metric)
+
+    def higher_is_better(self, metric: str) -> bool:
+        return self.own[metric].higher_is_better if metric in self.own else not is_lower_better(metric)
+
+    def split(self, metric: str) -> tuple[str, str]:
+        """`split_score`, but a user's metric is no built-in one, whatever its name."""
+        return ("", "") if metric in self.own else split_score(metric)
 
     def fewest_patients(self, metric: str, predictions: Predictions, units: Units) -> int:
         """The fewest patients that the metric rests on."""
@@ -126,15 +133,21 @@ class ComparedMetrics:
         return self.task.rarest_size(predictions.labels, units)
 
     def notes(self, runs: Sequence[ScoredRun]) -> list[str]:
-        if self.chosen == ROBUST_AUC:
-            return [
+        notes = []
+        if ROBUST_AUC in self.chosen:
+            notes.append(
                 "For robust AUC, the tests take only positives without the shortcut and negatives with it."
-            ]
-        if not self.chosen.startswith(TERM_PREFIX):
-            return []
-        terms = [
-            _definition(run, "loss", self.chosen.removeprefix(TERM_PREFIX)) for run in runs if run.source
-        ]
-        if all(term == terms[0] for term in terms):
-            return []
-        return [f"The runs differ in the function or options of {self.chosen}, so each is scored by its own."]
+            )
+        has_thresholds = "recall_at_threshold" in further_scores(runs[0].predictions)
+        if has_thresholds and {("recall", ""), ("specificity", "")} & set(map(self.split, self.chosen)):
+            notes.append(
+                "Sensitivity and specificity are of the most probable class. Add _at_threshold to their names "
+                "for the answers that each run gives."
+            )
+        for name in (name for name in self.chosen if name.startswith(TERM_PREFIX)):
+            terms = [_definition(run, "loss", name.removeprefix(TERM_PREFIX)) for run in runs if run.source]
+            if any(term != terms[0] for term in terms):
+                notes.append(
+                    f"The runs differ in the function or options of {name}, so each is scored by its own."
+                )
+        return notes

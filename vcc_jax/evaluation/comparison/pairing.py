@@ -54,10 +54,10 @@ def with_same_ids(methods: Mapping[str, Sequence[ScoredRun]]) -> dict[str, list[
     }
 
 
-def common_task(runs: Sequence[ScoredRun], metric: str | None, positive_class: str | None) -> Task:
+def common_task(runs: Sequence[ScoredRun], metrics: Sequence[str], positive_class: str | None) -> Task:
     """The task that all runs are scored by. If one run's classes are ordered, all are scored as its grades."""
     graded = [run for run in runs if run.predictions.task.is_ordered]
-    reference = [*graded, *runs_defining(metric, runs), *runs][0]
+    reference = [*graded, *(run for metric in metrics for run in runs_defining(metric, runs)), *runs][0]
     task = reference.predictions.task
     for run in runs:
         own, columns = run.predictions.task, _columns(run, task.classes)
@@ -73,7 +73,7 @@ def common_task(runs: Sequence[ScoredRun], metric: str | None, positive_class: s
         if positive_class is not None:
             raise UserError("These runs are multi-label, so they have no positive class.")
         return task
-    if metric == "kappa" and not graded and not runs_defining(metric, runs):
+    if "kappa" in metrics and not graded and not runs_defining("kappa", runs):
         task = _as_grades(task.classes)
     return replace(task, positive=_positive(runs, task.classes, positive_class))
 

@@ -25,6 +25,7 @@ class RunScores(TypedDict):
     method: str
     seed: int | None
     fold: int | None
+    test_fold: NotRequired[int | None]
     pretraining: str
     n: int
     metrics: dict[str, float | None]
@@ -33,7 +34,7 @@ class RunScores(TypedDict):
 class MethodScores(TypedDict):
     name: str
     runs: list[str]
-    seeds: int
+    seeds: int  # The number of predictions for each case: of seeds, or of folds that scored the same cases.
     pretraining: str
     metrics: dict[str, Estimate]  # Of the mean over seeds.
 
@@ -47,6 +48,8 @@ class Pair(TypedDict):
     t_test: Test
     delong: Test
     mcnemar: Test
+    # The tests that are of this metric. Otherwise DeLong's is of AUC, and McNemar's of accuracy.
+    tests: NotRequired[list[TestName]]
 
 
 class Comparison(TypedDict):
@@ -57,8 +60,10 @@ class Comparison(TypedDict):
     label: str | None  # The same in words, unless they are plain test evaluations.
     classes: list[str]
     positive_class: str | None
-    metric: str
+    metric: str  # The first that is tested.
+    higher_is_better: NotRequired[dict[str, bool]]  # For each metric that is tested, in order.
     runs: list[RunScores]
     methods: list[MethodScores]
-    pairs: list[Pair]
+    pairs: list[Pair]  # For each tested metric, each pair of methods.
     notes: list[str]
+    by: NotRequired[dict[str, dict[str, "Comparison"]]]  # For each column, the comparison in each subgroup.

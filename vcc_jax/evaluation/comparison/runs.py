@@ -13,6 +13,8 @@ from vcc_jax.runs.evaluations import KEPT_APART, RESULT_NAME, EvalSpec, Evaluati
 from vcc_jax.runs.predictions import FILE_NAME, Predictions, read_predictions
 from vcc_jax.runs.record import Experiment
 from vcc_jax.runs.run import Run
+from vcc_jax.scoring.results import EvaluationResult
+from vcc_jax.tasks.answers import THRESHOLD
 
 
 def kept_evaluations(run: Run) -> list[Evaluation]:
@@ -72,6 +74,7 @@ class ScoredRun:
     positive_class: str | None = None
     experiment: Experiment | None = None
     source: Run | None = None
+    data: Path | None = None  # The data that was evaluated, if this user's cache remembers it.
 
     @property
     def seed(self) -> int | None:
@@ -100,22 +103,34 @@ def read_run(path: Path, split: str | None) -> ScoredRun:
         raise UserError(f"{folder} has no {FILE_NAME}. Run `vcc evaluate {path} --data DATA` first.")
     (whole,) = align_ids([read_predictions(file)])
     predictions = _of_split(whole, split, file)
-    kind = None
+    kind = data = None
     if evaluation is not None:
         evaluation.require_current()
         # The test rows of an evaluation of all splits are of the same kind as a test evaluation.
         kind = dataclasses.replace(evaluation.kind, split=predictions.splits[0] or evaluation.kind.split)
-        run = evaluation.run if path.is_dir() else None
+        run, data = evaluation.run if path.is_dir() else None, evaluation.data_folder()
+        predictions = _with_thresholds(predictions, evaluation.result)
     if run is None:
         name = file.absolute().parent.name if file.name == FILE_NAME else file.stem
-        return ScoredRun(path, name, predictions, kind)
+        return ScoredRun(path, name, predictions, kind, data=data)
     record = run.record
     sources = dict.fromkeys(PurePath(weights.source).name for weights in record.pretrained)
     name = str(record.config["name"] or run.path.absolute().name)
     pretraining = ", ".join(sources) or "none"
     return ScoredRun(
-        path, name, predictions, kind, pretraining, record.positive_class, Experiment.of(record), run
+        path, name, predictions, kind, pretraining, record.positive_class, Experiment.of(record), run, data
     )
+
+
+def _with_thresholds(predictions: Predictions, result: EvaluationResult) -> Predictions:
+    """Formats 1 and 2 keep their thresholds only in evaluation.json."""
+    scored = result.get("findings", {str(result.get("positive_class")): result})
+    columns = {
+        f"{THRESHOLD}/{name}": [repr(scores["threshold"])] * len(predictions)
+        for name, scores in scored.items()
+        if scores.get("threshold") is not None
+    }
+    return dataclasses.replace(predictions, extra={**columns, **predictions.extra})
 
 
 def _evaluation_at(path: Path) -> Evaluation | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import PureWindowsPath
 
 from vcc_jax.configuration.keys import flatten, show_value
-from vcc_jax.evaluation.comparison.formats import Rows, method_rows, pair_rows
+from vcc_jax.evaluation.comparison.formats import Rows, method_rows, pair_rows, spread_caption
 from vcc_jax.evaluation.display import finding_rows, format_number, group_rows, leading_metrics, with_interval
 from vcc_jax.figures.report.entries import Entry
 from vcc_jax.files import without_folders
@@ -78,7 +78,7 @@ def conclusions(sweep: SweepResults) -> dict[str, Rows]:
     choices = [[*row[:-1], without_folders(row[-1])] for row in sweep.choice_rows()]
     found = {
         "Settings, chosen on the validation split": choices,
-        "Test scores: mean ± standard deviation over seeds (95% interval)": method_rows(sweep.comparison),
+        f"Test scores. {spread_caption(sweep.comparison)}": method_rows(sweep.comparison),
     }
     if len(sweep.chosen) > 1:
         found["Paired tests, Holm-corrected"] = pair_rows(sweep.comparison)

@@ -75,7 +75,9 @@ class RunCases:
 
         def aimed(row: int) -> Example:
             example = load(row)
-            return example | {"target": np.int32(predictor.task.class_to_explain(example["label"]))}
+            return example | {
+                "target": np.asarray(predictor.task.class_to_explain(example["label"]), np.int32)
+            }
 
         return predictor.calibrated(
             scorer.each(predictor.variables, aimed, count, self.examples.longest), count

@@ -43,7 +43,7 @@ def affordable_cases(multiplications: int, available: int) -> int:
 
 def _targets(predictor: Predictor, dataset: Dataset, indices: Sequence[int]) -> dict[int, int]:
     """By row, the class to explain: of the cases with a finding and, if any has one, a mask."""
-    task, stored = predictor.task, predictor.summary and predictor.summary.negative
+    task, stored = predictor.task, predictor.summary.negative if predictor.summary else None
     background = dataset.background if stored is None else np.flatnonzero(stored).tolist()
     targets = {}
     for row, index in enumerate(indices):

@@ -62,9 +62,10 @@ class _ValidationStep:
         outputs = self.eval_step(method, variables, examples, *arguments)
         if "attention" not in outputs or "gaze" not in examples:
             return outputs
-        floats = (outputs["attention"], examples["gaze"], examples["fixations"])
-        regions = examples["inside"], examples["mask"] & examples["has_mask"][:, None, None]
-        scores = jax.vmap(_attention_scores)(*(array.astype(method.wide_dtype) for array in floats), *regions)
+        floats = outputs["attention"], examples["gaze"], examples["fixations"]
+        attention, gaze, fixations = (array.astype(method.wide_dtype) for array in floats)
+        mask = examples["mask"] & examples["has_mask"][:, None, None]
+        scores = jax.vmap(_attention_scores)(attention, gaze, fixations, examples["inside"], mask)
         return cast(Outputs, {**outputs, _MAP_SCORES: scores})
 
 

@@ -102,7 +102,7 @@ def _subgroups(runs: Sequence[ScoredRun], by: str, data: Data | None) -> dict[st
     """The ids in each subgroup. A run's predictions leave out the data's columns, which may identify patients."""
     ids = list(dict.fromkeys(case for run in runs for case in run.predictions.ids))
     column = column_of(by, {name for run in runs for name in run.predictions.extra})
-    cells = {}
+    cells: dict[str, str] = {}
     for run in (run for run in runs if column in run.predictions.extra):
         cells |= dict(zip(run.predictions.ids, run.predictions.extra[column], strict=True))
     if len(cells) < len(ids):
@@ -127,7 +127,9 @@ def _cases_of(runs: Sequence[ScoredRun], by: str, data: Data | None) -> dict[str
             f"--by {by}: the predictions have no such column. Name the data that has it with --data."
         )
     folder = data_folder(data, settings, for_training=False)
-    catalogue = read_catalogue(folder, settings, classes=source and source.record.task, make_splits=False)
+    catalogue = read_catalogue(
+        folder, settings, classes=source.record.task if source else None, make_splits=False
+    )
     catalogue.problems.stop_on_errors(folder)
     listed, cases = {case.id: case for case in catalogue.listed}, {}
     for run in runs:

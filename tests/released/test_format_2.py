@@ -158,3 +158,13 @@ def test_the_readings_keep_their_answers_and_go_on():
     assert answers() == released | {("case0003", "A", "nodule")}
     cases = vcc_jax.open_dataset("readings", make_splits=False).cases
     assert [case.id for case in cases if case.has_gaze] == [f"case000{n}" for n in range(3)]
+
+
+@pytest.mark.slow
+def test_a_run_stays_uncalibrated_through_every_later_launch(capsys):
+    for steps in (5, 6):
+        train(capsys, "findings", "findings", steps)
+    assert not vcc_jax.load("findings").settings.train.calibrate
+    command = ["train", *COMMANDS["findings"].split(), "train.steps=6", "--out", "findings"]
+    assert vcc(capsys, *command, "train.operating_point=most_probable")[0] == 0  # As a paper's study asks.
+    assert "train.operating_point was" in vcc(capsys, *command, "train.operating_point=sensitivity:0.9")[2]

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 
 from vcc_jax.cases.case import SPLITS
 from vcc_jax.configuration.defaults import unstage
-from vcc_jax.configuration.keys import flatten
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError
 from vcc_jax.hashing import sha256, value_digest
@@ -42,17 +41,17 @@ def upgrade_record(stored: Stored) -> Stored:
 
 
 def with_earlier_defaults(config: Stored) -> Stored:
-    """A config. One that was stored before `train.calibrate` existed was not calibrated."""
-    return config
+    """A config, in which `train.calibrate` is None if it was stored before that key existed."""
+    return config | {"train": {"calibrate": None} | config.get("train", {})}
 
 
-def kept_settings(first: Stored, config: Stored) -> dict[str, object]:
+def kept_settings(first: Stored, config: Stored) -> Stored:
     """The keys that a later launch takes from the config of the first, when the defaults may have been others."""
     kept = {"matmul_precision": first["matmul_precision"]} if config["matmul_precision"] == "auto" else {}
-    # Before these keys existed, every run had these values, also in the papers' studies.
-    earlier = {"train.calibrate": False, "train.operating_point": "youden"}
-    if earlier.items() <= flatten(first).items() and ":" not in config["train"]["operating_point"]:
-        kept |= earlier
+    if first["train"]["calibrate"] is None:
+        kept["train.calibrate"] = None
+        if config["train"]["operating_point"] == "most_probable":  # The papers' studies have named it since.
+            kept["train.operating_point"] = first["train"]["operating_point"]
     return kept
 
 

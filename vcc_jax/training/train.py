@@ -9,8 +9,9 @@ from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.batches.inputs import summarise
 from vcc_jax.configuration.schema import Config
 from vcc_jax.records.dataset import Data, Dataset
-from vcc_jax.resolution.loading import ConfigSource, load_config
+from vcc_jax.resolution.loading import ConfigSource, get_config, load_config
 from vcc_jax.runs.code import code_of
+from vcc_jax.runs.legacy import kept_settings
 from vcc_jax.runs.record import Weights, changed_data, settings_of
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime import hosts
@@ -100,7 +101,9 @@ def open_run(
     refuse_foreign_files(run)
     started = run.has_started()
     if started:
-        config = resuming.with_stored_defaults(run, config)
+        kept = get_config(config)
+        kept.update_from_flattened_dict(kept_settings(run.record.config, config.written))
+        config = load_config(kept)
         resuming.refuse_changes(run, resuming.changes(run, config))
     saved = CheckpointDir(run.latest).notes() or CheckpointMetadata(step=0)
     weights = [] if saved.step else fetch_weights(outline, config.pretrained)

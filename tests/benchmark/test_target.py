@@ -1,12 +1,15 @@
 import importlib.util
 import json
+import re
 
 import pytest
 from support.tiny import LINEAR, finish, start_vcc, vcc
 
+import vcc_jax
 from vcc_jax.benchmark.target import operations
 
 HAS_COMPILER = importlib.util.find_spec("jax_plugins") is not None
+LARGEST_KERNEL = 7
 MODULE = """HloModule step
 
 %fused (p: f32[4]) -> f32[4] {
@@ -65,3 +68,19 @@ def test_whole_groups_need_fewer_all_reduces_and_a_pack_fewer_launches_a_trial(t
 def test_a_resnet_compiles():
     words = ["bench", "resnet18", "--target", "h100", "--json", "data.image_size=64"]
     assert json.loads(finish(start_vcc(*words))[0])["fits"]
+
+
+def widest_window(program):
+    """The longest side of any convolution's window. A kernel gradient that cuDNN runs has its kernel's."""
+    sides = re.findall(
+        r"window=\{size=(\d+)x(\d+)", "\n".join(line for line in program.splitlines() if "conv" in line)
+    )
+    return max((int(side) for pair in sides for side in pair), default=0)
+
+
+@pytest.mark.skipif(not HAS_COMPILER, reason="needs the cuda extra, but no GPU")
+@pytest.mark.parametrize("preset", [name for name in vcc_jax.list_configs() if "probe" not in name])
+def test_no_pack_has_a_convolution_whose_window_is_a_whole_map(tmp_path, preset):
+    """Compiling all presets takes an hour, so choose some with -k."""
+    finish(start_vcc("bench", preset, "--target", "h100", "--pack", 2, "--out", tmp_path))
+    assert widest_window((tmp_path / "step.hlo").read_text()) <= LARGEST_KERNEL

@@ -244,7 +244,7 @@ def test_other_hosts_and_origins_are_refused(client, headers, status):
 def test_beyond_loopback_a_token_is_needed(station, images, tmp_path):
     with pytest.raises(ValueError, match="token"):
         Guard("0.0.0.0")
-    client = create_app(station.study, station.readings, Guard("0.0.0.0", "secret")).test_client()
+    client = create_app(station.readings, Guard("0.0.0.0", "secret")).test_client()
     image = address(station.app.test_client(), 0)
     own = {"base_url": "http://192.0.2.7:8750"}
     assert {client.get(path, **own).status_code for path in ("/", image, "/?token=wröng")} == {401}

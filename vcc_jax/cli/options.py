@@ -4,7 +4,7 @@ import argparse
 import json
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
@@ -51,6 +51,11 @@ def join_hosts(args: argparse.Namespace) -> None:
         devices.reserve_virtual_devices(args.devices)
         hosts.join_hosts(args.hosts, args.processes, args.process_id)
     hosts.refuse_idle_nodes(args.devices)
+
+
+def picked(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """The options that a command hands on to its function under the same names."""
+    return {name: getattr(args, name) for name in names}
 
 
 def print_json(value: object) -> None:
@@ -108,10 +113,4 @@ def load_run(args: argparse.Namespace, folder: str | Path | None = None) -> "Pre
     """The RUN of the command line, or another `folder` with the same options."""
     from vcc_jax.inference.predictor import load
 
-    return load(
-        folder or args.folder,
-        args.overrides,
-        checkpoint=args.checkpoint,
-        devices=args.devices,
-        trust_code=args.trust_code,
-    )
+    return load(folder or args.folder, args.overrides, **picked(args, "checkpoint", "devices", "trust_code"))

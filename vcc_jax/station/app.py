@@ -9,17 +9,16 @@ from urllib.parse import urlsplit
 
 from flask import Flask, abort, redirect, render_template_string, request
 from flask.typing import ResponseReturnValue
-from werkzeug.exceptions import HTTPException
+from werkzeug.exceptions import Conflict, Gone, HTTPException, UnprocessableEntity
 from werkzeug.wrappers import Response
 
 from vcc_jax.cases.layouts.listing import Entry
 from vcc_jax.errors import UserError
 from vcc_jax.station.assistant import Advice, Assistant
 from vcc_jax.station.folder import now, reader_name
-from vcc_jax.station.images import Images, StalePageError, UnusableImageError, blinded
-from vcc_jax.station.readings import ConflictError, LeftStudyError, Readings
+from vcc_jax.station.images import Images, blinded
+from vcc_jax.station.readings import Readings
 from vcc_jax.station.records import MAX_EVENTS, Reading, Review, parse_trace
-from vcc_jax.station.study import Study
 
 MAX_REQUEST_BYTES = 100 * MAX_EVENTS
 _REFUSAL = """<!doctype html><html lang="en"><meta name="color-scheme" content="dark">
@@ -93,7 +92,7 @@ class Guard:
         return response
 
 
-def add_headers(response: Response) -> Response:
+def _add_headers(response: Response) -> Response:
     response.headers.update(_HEADERS)
     return response
 
@@ -105,16 +104,12 @@ def _refusal(error: HTTPException) -> ResponseReturnValue:
     return render_template_string(_REFUSAL, message=error.description), error.code or 500
 
 
-def create_app(study: Study, readings: Readings, guard: Guard, assistant: Assistant | None = None) -> Flask:
-    app = Flask(__name__)
+def create_app(readings: Readings, guard: Guard, assistant: Assistant | None = None) -> Flask:
+    app, study = Flask(__name__), readings.study
     app.config["MAX_CONTENT_LENGTH"] = MAX_REQUEST_BYTES
     app.before_request(guard.check)
-    app.after_request(add_headers)
+    app.after_request(_add_headers)
     app.register_error_handler(HTTPException, _refusal)
-    app.register_error_handler(LeftStudyError, lambda error: ({"error": str(error)}, 403))
-    app.register_error_handler(ConflictError, lambda error: ({"error": str(error)}, 409))
-    app.register_error_handler(StalePageError, lambda error: ({"error": str(error)}, 410))
-    app.register_error_handler(UnusableImageError, lambda error: ({"error": str(error)}, 422))
     app.register_error_handler(UserError, lambda error: ({"error": str(error)}, 400))
     app.register_error_handler(
         OSError, lambda error: ({"error": f"The station's disk: {error.strerror}"}, 500)
@@ -127,7 +122,7 @@ def create_app(study: Study, readings: Readings, guard: Guard, assistant: Assist
 
     def reader() -> str:
         if field("study") not in (None, images.study_key):
-            raise StalePageError("The station was started again with another study.")
+            raise Gone("The station was started again with another study.")
         return readings.admit(reader_name(field("reader")), bool(field("hasRead")))
 
     def label() -> str:
@@ -143,14 +138,16 @@ def create_app(study: Study, readings: Readings, guard: Guard, assistant: Assist
     def awaits_model(reading: Reading) -> bool:
         return bool(assistant and reading.run and not reading.review)
 
-    def advise(entry: Entry) -> tuple[Assistant, Reading, Advice]:
+    def advise(entry: Entry) -> tuple[str, Reading, Advice]:
         if assistant is None:
-            raise StalePageError("The station runs without a model.")
+            raise Gone("The station runs without a model.")
         if (reading := readings.get(reader(), entry.id)) is None:
-            raise ConflictError("The model is shown only after your own answer.")
+            raise Conflict("The model is shown only after your own answer.")
         images.as_seen(entry, readings.roster[entry.id].version)
         with blinded():
-            return assistant, reading, assistant.advise(entry.image, reading)
+            advice = assistant.advise(entry.image, reading)
+        readings.show_model(reading, assistant.name)
+        return assistant.name, reading, advice
 
     @app.get("/")
     def page() -> Response:
@@ -183,15 +180,14 @@ def create_app(study: Study, readings: Readings, guard: Guard, assistant: Assist
     def image(key: str) -> Response:
         entry = images.entry(key)
         try:
-            served = images.read(entry)
-        except UnusableImageError:
-            readings.note_image(entry.id, is_readable=False)
+            content, headers = images.read(entry)
+        except UnprocessableEntity:
+            readings.folder.note_image(entry.id, is_readable=False)
             raise
-        readings.note_image(entry.id, is_readable=True)
+        readings.folder.note_image(entry.id, is_readable=True)
         if assistant:
             assistant.prepare(entry.image)
-        headers = served.pixels.headers() | {"X-Version": served.version}
-        return Response(served.pixels.content(), mimetype="application/octet-stream", headers=headers)
+        return Response(content, mimetype="application/octet-stream", headers=headers)
 
     @app.post("/api/images/<key>/answer")
     def answer(key: str) -> dict[str, object]:
@@ -208,22 +204,16 @@ def create_app(study: Study, readings: Readings, guard: Guard, assistant: Assist
         store(images.entry(key), "")
         return {}
 
-    @app.post("/api/images/<key>/undo-review")
-    def undo_review(key: str) -> dict[str, object]:
-        if assistant is None:
-            raise UserError("The station now runs without a model, so that answer stays.")
-        readings.undo_review(reader(), images.entry(key).id, label())
-        return {}
-
     @app.post("/api/images/<key>/undo")
     def undo(key: str) -> dict[str, object]:
-        readings.undo(reader(), images.entry(key).id, label())
+        if field("isFinal") and assistant is None:
+            raise UserError("The station now runs without a model, so that answer stays.")
+        readings.undo(reader(), images.entry(key).id, label(), bool(field("isFinal")))
         return {"read": readings.count_of(reader())}
 
     @app.post("/api/images/<key>/model")
     def model(key: str) -> dict[str, object]:
-        helper, reading, advice = advise(images.entry(key))
-        readings.show_model(reading, helper.name)
+        _, reading, advice = advise(images.entry(key))
         opinions = {kind: opinion._asdict() for kind, opinion in advice.opinions.items()}
         return {
             "answer": reading.label,
@@ -234,12 +224,10 @@ def create_app(study: Study, readings: Readings, guard: Guard, assistant: Assist
 
     @app.post("/api/images/<key>/review")
     def review(key: str) -> dict[str, object]:
-        helper, reading, advice = advise(images.entry(key))
+        run, reading, advice = advise(images.entry(key))
         if field("shown") != advice.probabilities:
-            raise StalePageError("The model's prediction has changed since this page showed it.")
-        readings.add_review(
-            reading, Review(label(), now(), helper.name, advice.probabilities, advice.answers)
-        )
+            raise Gone("The model's prediction has changed since this page showed it.")
+        readings.add_review(reading, Review(label(), now(), run, advice.probabilities, advice.answers))
         return {}
 
     return app

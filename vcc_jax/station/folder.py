@@ -1,11 +1,11 @@
 """The files of a folder of readings. No answer or trace in it is changed or deleted, unless its reader is erased."""
 
-import csv
 import os
 import re
+import secrets
 import shutil
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
@@ -35,7 +35,7 @@ _JOINERS = "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"
 _WHAT = "a reading station's file"
 _MOVE_AWAY = "Restore it, or move it out of the folder."
 
-Record = TypeVar("Record", Setup, Reading, Review)
+Record = TypeVar("Record")
 
 
 @dataclass(frozen=True)
@@ -98,22 +98,6 @@ def now() -> str:
 
 
 @dataclass(frozen=True)
-class Withdrawn:
-    """What the owner has left out: pairs of a reader and an id, or None for a whole reader."""
-
-    pairs: Collection[tuple[str, str | None]]
-
-    def has_reader(self, reader: str) -> bool:
-        return (reader, None) in self.pairs
-
-    def has(self, reading: Reading) -> bool:
-        return self.has_reader(reading.reader) or (reading.reader, reading.id) in self.pairs
-
-    def remaining(self, readings: Iterable[Reading]) -> list[Reading]:
-        return [reading for reading in readings if not self.has(reading)]
-
-
-@dataclass(frozen=True)
 class ReadingsFolder:
     path: Path
 
@@ -123,11 +107,15 @@ class ReadingsFolder:
 
     def setup(self) -> Setup | None:
         """The folder's setup, or None until reading begins."""
-        path = self.path / _SETUP
-        return _read(path, Setup, formats.RESTORE) if path.is_file() else None
+        return self._optional(_SETUP, Setup, formats.RESTORE)
 
-    def write_setup(self, setup: Setup) -> None:
+    def set_up(self, study: Study) -> str:
+        """Stores the study's question, and returns the folder's secret. A new folder gets it here, as format 1 does."""
+        stored = self.setup() or Setup(study.classes)
+        secret = stored.secret or secrets.token_hex(16)
+        setup = Setup(study.classes, secret, study.question.kind, study.labels or stored.labels)
         formats.write_stored(self.path / _SETUP, asdict(setup))
+        return secret
 
     def question(self) -> Question | None:
         setup = self.setup()
@@ -155,12 +143,10 @@ class ReadingsFolder:
 
     def roster(self) -> Roster | None:
         """The study's images as the station last listed them. Format 1 has no such list."""
-        if not (path := self.path / _ROSTER).is_file():
-            return None
         advice = "Restore it, or delete it and start `vcc read` on this folder, which writes it anew."
-        with formats.reading(path, advice):
-            images = formats.read_stored(path, _WHAT, advice)["images"]
-            return {case: Listed(**listed) for case, listed in images.items()}
+        return self._optional(
+            _ROSTER, lambda images: {case: Listed(**images[case]) for case in images}, advice
+        )
 
     def roster_of_format_1(self, question: Question) -> Roster:
         """Where the images lay, as far as labels.csv says."""
@@ -213,8 +199,6 @@ class ReadingsFolder:
 
     def set_review_aside(self, reading: Reading, review: Review) -> None:
         """Moves an answer after the model to undone/. The first answer stays final."""
-        if not self._file("shown", reading).is_file():
-            self.write_shown(reading, review.run)
         kept = self._file("undone", reading, "") / f"review-{_file_name(review.finished)}.json"
         formats.write_stored(kept, asdict(review))
         self._file("reviews", reading).unlink()
@@ -225,7 +209,7 @@ class ReadingsFolder:
 
     def trace_before(self, reading: Reading) -> Trace:
         """The trace up to the last skip or undo. It is empty without one on this very picture."""
-        for path in reversed(self._versions(reading.reader, reading.id)):
+        for path in reversed(self._versions(reading)):
             earlier = _read(path, Reading)
             is_same_picture = earlier.pixels or earlier.image_version in ("", reading.image_version)
             if is_same_picture and not (reading.look and earlier.look == reading.look):
@@ -234,20 +218,21 @@ class ReadingsFolder:
             return np.zeros((0, len(COLUMNS)))
         path = path.with_suffix(".csv")
         with formats.reading(path):
-            rows = list(csv.reader(path.read_text().splitlines()))[1:]
-            return np.array([[float(cell or "nan") for cell in row] for row in rows]).reshape(
-                -1, len(COLUMNS)
-            )
+            rows = [line.split(",") for line in path.read_text().splitlines()[1:]]
+            return np.array([float(cell or "nan") for row in rows for cell in row]).reshape(-1, len(COLUMNS))
 
-    def withdrawn(self) -> Withdrawn:
+    def withdrawn(self) -> set[tuple[str, str | None]]:
+        """What the owner has left out: pairs of a reader and an id, or None for a whole reader."""
         latest = {(one.reader, one.id): one.is_withdrawn for one in self._withdrawals()}
-        return Withdrawn({pair for pair, is_withdrawn in latest.items() if is_withdrawn})
+        return {pair for pair, is_withdrawn in latest.items() if is_withdrawn}
+
+    def remaining(self, readings: Iterable[Reading]) -> list[Reading]:
+        """The readings that are not withdrawn."""
+        withdrawn = self.withdrawn()
+        return [one for one in readings if withdrawn.isdisjoint({(one.reader, None), (one.reader, one.id)})]
 
     def add_withdrawal(self, withdrawal: Withdrawal) -> None:
         self._write_withdrawals([*self._withdrawals(), withdrawal])
-
-    def has_answers(self) -> bool:
-        return any(self.path.glob("readings/*/[!.]*.json"))
 
     def names(self) -> dict[str, str]:
         """Each reader of whom anything is stored, by `reader_key`."""
@@ -267,40 +252,44 @@ class ReadingsFolder:
 
     def unreadable(self) -> set[str]:
         """The ids of the images that could not be decoded when the station last tried."""
-        if not (path := self.path / _UNREADABLE).is_file():
-            return set()
-        with formats.reading(path, _MOVE_AWAY):
-            return set(formats.read_stored(path, _WHAT, _MOVE_AWAY)["ids"])
+        return self._optional(_UNREADABLE, lambda ids: set(ids), _MOVE_AWAY) or set()
 
-    def write_unreadable(self, ids: Collection[str]) -> None:
-        formats.write_stored(self.path / _UNREADABLE, {"ids": sorted(ids)})
+    def note_image(self, case: str, is_readable: bool) -> None:
+        """Records whether an image can be decoded, so that the owner learns why readers cannot finish."""
+        if (case in self.unreadable()) == is_readable:
+            with self.changing():
+                ids = self.unreadable() - {case} if is_readable else self.unreadable() | {case}
+                formats.write_stored(self.path / _UNREADABLE, {"ids": sorted(ids)})
 
-    def _withdrawals(self) -> Sequence[Withdrawal]:
-        if not (path := self.path / _WITHDRAWALS).is_file():
-            return []
-        with formats.reading(path):
-            return [Withdrawal(**one) for one in formats.read_stored(path, _WHAT)["decisions"]]
+    def _optional(self, name: str, build: Callable[..., Record], advice: str) -> Record | None:
+        return _read(self.path / name, build, advice) if (self.path / name).is_file() else None
+
+    def _withdrawals(self) -> list[Withdrawal]:
+        stored = self._optional(
+            _WITHDRAWALS, lambda decisions: [Withdrawal(**one) for one in decisions], formats.RESTORE
+        )
+        return stored or []
 
     def _write_withdrawals(self, decisions: Iterable[Withdrawal]) -> None:
         formats.write_stored(self.path / _WITHDRAWALS, {"decisions": [asdict(one) for one in decisions]})
 
     def _next_undone(self, reading: Reading) -> Path:
-        versions = self._versions(reading.reader, reading.id)
+        versions = self._versions(reading)
         return self._file("undone", reading, "") / f"{int(versions[-1].stem) + 1 if versions else 1}.json"
 
-    def _versions(self, reader: str, case: str) -> list[Path]:
-        files = (self.path / "undone" / _file_name(reader) / _file_name(case)).glob("*.json")
-        return sorted((path for path in files if path.stem.isdecimal()), key=lambda path: int(path.stem))
+    def _versions(self, reading: Reading) -> list[Path]:
+        return sorted(self._file("undone", reading, "").glob("[0-9]*.json"), key=lambda path: int(path.stem))
 
     def _file(self, part: str, reading: Reading, suffix: str = ".json") -> Path:
         return self.path / part / _file_name(reading.reader) / (_file_name(reading.id) + suffix)
 
 
-def _read(path: Path, kind: type[Record], advice: str = _MOVE_AWAY) -> Record:
+def _read(path: Path, build: Callable[..., Record], advice: str = _MOVE_AWAY) -> Record:
+    """What `build` makes of a file's keys."""
     content = formats.read_stored(path, _WHAT, advice)
     del content["format_version"]
     with formats.reading(path, advice):
-        return kind(**content)
+        return build(**content)
 
 
 def _file_name(text: str) -> str:

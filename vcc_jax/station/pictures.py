@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from vcc_jax.cases.layouts.readings import versions_of
-from vcc_jax.errors import some
+from vcc_jax.errors import UserError, some
+from vcc_jax.imaging.reading import decode_image
 from vcc_jax.parallel import map_with_progress
 from vcc_jax.station.folder import Listed, ReadingsFolder, Roster, now, roster_of
-from vcc_jax.station.images import pixel_digest
 from vcc_jax.station.records import Withdrawal
 from vcc_jax.station.study import Study, unused_id
 
@@ -42,7 +42,7 @@ def identify_pictures(folder: ReadingsFolder, study: Study, secret: str) -> tupl
         old = {listed.version for listed in stored.values()}
         to_decode += [name for name in files if name not in ids and files[name].version not in old]
     paths = [folder.path / files[name].image for name in to_decode]
-    digests = map_with_progress(pixel_digest, paths, "Finding pictures")
+    digests = map_with_progress(_pixel_digest, paths, "Finding pictures")
     for name, pixels in zip(to_decode, digests, strict=True):
         files[name] = replace(files[name], pixels=pixels)
     _pair(seen, files, ids, lambda listed: listed.pixels)
@@ -61,6 +61,14 @@ def identify_pictures(folder: ReadingsFolder, study: Study, secret: str) -> tupl
     entries = [replace(entry, id=ids[entry.id]) for entry in study.entries]
     known = {ids[name]: own for name, own in study.known.items()}
     return replace(study, entries=entries, known=known), roster
+
+
+def _pixel_digest(path: Path) -> str:
+    """What two files of one picture share, whatever else the study holds. Empty if the file cannot be decoded."""
+    try:
+        return decode_image(path).digest()
+    except UserError:
+        return ""
 
 
 def _pair(pictures: Roster, files: Roster, ids: dict[str, str], sign: Callable[[Listed], Hashable]) -> None:

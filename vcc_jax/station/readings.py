@@ -2,55 +2,48 @@
 
 import contextlib
 import logging
-import secrets
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+
+from werkzeug.exceptions import Conflict, Forbidden
 
 from vcc_jax.errors import UserError, some, suggest
 from vcc_jax.files import local_path
 from vcc_jax.locks import locked
 from vcc_jax.station.folder import ReadingsFolder, now, reader_key, reader_name
 from vcc_jax.station.pictures import identify_pictures
-from vcc_jax.station.records import Reading, Review, Setup, Trace, Withdrawal, continued, find_stays
+from vcc_jax.station.records import Reading, Review, Trace, Withdrawal, continued, find_stays
 from vcc_jax.station.study import Question, Study
 from vcc_jax.station.tables import Tables, finding_columns
 
 logger = logging.getLogger(__name__)
 
 
-class ConflictError(UserError):
-    """The stored answer is not what the page takes it for, as when a reader has two pages open."""
-
-
-class LeftStudyError(UserError):
-    """The reader has been withdrawn or erased, so nothing more of theirs may be stored."""
-
-
 class Readings:
     """The readings in one folder, which one process holds for all its threads. A change is on disk when it returns.
 
-    Sending a step again, after a lost reply, is harmless.
+    Sending a step again, after a lost reply, is harmless. A `Conflict` means that the stored answer is not what
+    the page takes it for, as when a reader has two pages open, and `Forbidden` that the reader has left the study.
     """
 
     def __init__(self, path: Path, study: Study) -> None:
-        self._folder, self._mutex = ReadingsFolder(path), threading.Lock()
-        _check_fit(self._folder, study.question)
+        self.folder, self._mutex = ReadingsFolder(path), threading.Lock()
+        _check_fit(self.folder, study.question)
         with contextlib.ExitStack() as stack:
             busy = f"Another station is writing to {path}. Readers can share that one."
             stack.enter_context(locked(path / ".lock", busy))
-            with self._folder.changing():
-                self.secret = _set_up(self._folder, study)
-                self.study, self.roster = identify_pictures(self._folder, study, self.secret)
-                self._folder.write_roster(self.roster)
-                self._readings = {(one.reader, one.id): one for one in self._folder.readings()}
-                self._tables = Tables(self._folder, study.question, self.roster)
+            with self.folder.changing():
+                self.secret = self.folder.set_up(study)
+                self.study, self.roster = identify_pictures(self.folder, study, self.secret)
+                self.folder.write_roster(self.roster)
+                self._readings = {(one.reader, one.id): one for one in self.folder.readings()}
+                self._tables = Tables(self.folder, study.question, self.roster)
                 self._tables.write(self._readings.values())
-            self._names = self._folder.names()
-            self._unreadable = self._folder.unreadable()
+            self._names = self.folder.names()
             self._lock = stack.pop_all()
-        counted = {reading.id for reading in self._folder.withdrawn().remaining(self._readings.values())}
+        counted = {reading.id for reading in self.folder.remaining(self._readings.values())}
         if gone := sorted(self.roster[case].image or case for case in counted if self.roster[case].is_gone):
             logger.warning(
                 f"Pictures that were read and are no longer in the data ({len(gone):,}): {some(gone)}. "
@@ -68,7 +61,7 @@ class Readings:
         """The spelling under which a reader began. `has_read` is whether their page has stored anything."""
         with self._changing(self._names.get(reader_key(name), name)):
             if has_read and reader_key(name) not in self._names:
-                raise LeftStudyError("The station no longer has this reader's readings.")
+                raise Forbidden("The station no longer has this reader's readings.")
             return self._names.get(reader_key(name), name)
 
     def get(self, reader: str, case: str) -> Reading | None:
@@ -84,7 +77,7 @@ class Readings:
         After a skip or an undo, the trace goes on from the earlier one.
         """
         assert reading.size is not None
-        trace = continued(self._folder.trace_before(reading), trace)
+        trace = continued(self.folder.trace_before(reading), trace)
         seconds = float(trace[-1, 0]) if len(trace) else 0.0
         stays = find_stays(trace, *reading.size) if reading.label else []
         with self._changing(reading.reader):
@@ -92,28 +85,32 @@ class Readings:
                 _require_same(earlier.label, reading.label or earlier.label)
                 return earlier
             reading = replace(reading, finished=now(), seconds=seconds, stays=stays)
-            self._folder.write_reading(reading, trace)
+            self.folder.write_reading(reading, trace)
             self._names.setdefault(reader_key(reading.reader), reading.reader)
             return self._keep(reading) if reading.label else reading
 
-    def undo(self, reader: str, case: str, label: str) -> None:
-        """Takes back the answer `label`, while the reader is still blind to the model."""
+    def undo(self, reader: str, case: str, label: str, is_final: bool) -> None:
+        """Takes back `label`: the answer after the model if `is_final`, or else the first."""
         with self._changing(reader):
-            if (reading := self.get(reader, case)) is None:
-                return
-            if reading.saw_model:
-                raise ConflictError("The model has been shown for that image, so your first answer stays.")
-            _require_same(reading.label, label)
-            self._folder.set_aside(reading)
-            del self._readings[reader, case]
-            self._tables.write(self._readings.values())
+            reading = self.get(reader, case)
+            if reading and is_final and reading.review:
+                _require_same(reading.review.label, label)
+                self.folder.set_review_aside(reading, reading.review)
+                self._keep(replace(reading, review=None))
+            elif reading and not is_final:
+                if reading.saw_model:
+                    raise Conflict("The model has been shown for that image, so your first answer stays.")
+                _require_same(reading.label, label)
+                self.folder.set_aside(reading)
+                del self._readings[reader, case]
+                self._tables.write(self._readings.values())
 
     def show_model(self, reading: Reading, run: str) -> None:
         """Makes the answer final. It must come before the model's prediction leaves the station."""
         with self._changing(reading.reader):
             reading = self._standing(reading)
             if not reading.saw_model:
-                self._folder.write_shown(reading, run)
+                self.folder.write_shown(reading, run)
                 self._readings[reading.reader, reading.id] = replace(reading, saw_model=True)
 
     def add_review(self, reading: Reading, review: Review) -> None:
@@ -123,40 +120,24 @@ class Readings:
             if reading.review:
                 _require_same(reading.review.label, review.label)
                 return
-            self._folder.write_review(reading, review)
-            self._keep(replace(reading, saw_model=True, review=review))
-
-    def undo_review(self, reader: str, case: str, label: str) -> None:
-        """Takes back `label`, the answer after the model."""
-        with self._changing(reader):
-            if (reading := self.get(reader, case)) and reading.review:
-                _require_same(reading.review.label, label)
-                self._folder.set_review_aside(reading, reading.review)
-                self._keep(replace(reading, review=None))
-
-    def note_image(self, case: str, is_readable: bool) -> None:
-        """Records whether an image can be decoded, so that the owner learns why readers cannot finish."""
-        with self._mutex:
-            unreadable = self._unreadable - {case} if is_readable else self._unreadable | {case}
-            if unreadable != self._unreadable:
-                self._folder.write_unreadable(unreadable)
-                self._unreadable = unreadable
+            self.folder.write_review(reading, review)
+            self._keep(replace(reading, review=review))
 
     @contextlib.contextmanager
-    def _changing(self, reader: str | None = None) -> Iterator[None]:
+    def _changing(self, reader: str) -> Iterator[None]:
         """The lock for a change, which also catches up with whom the owner has erased or withdrawn meanwhile."""
-        with self._mutex, self._folder.changing():
-            if erased := {name for name in self._names.values() if not self._folder.has_reader(name)}:
+        with self._mutex, self.folder.changing():
+            if erased := {name for name in self._names.values() if not self.folder.has_reader(name)}:
                 self._names = {key: name for key, name in self._names.items() if name not in erased}
                 self._readings = {key: one for key, one in self._readings.items() if one.reader not in erased}
-            if reader and self._folder.withdrawn().has_reader(reader):
-                raise LeftStudyError("The study's owner has withdrawn this reader.")
+            if (reader, None) in self.folder.withdrawn():
+                raise Forbidden("The study's owner has withdrawn this reader.")
             yield
 
     def _standing(self, reading: Reading) -> Reading:
         current = self.get(reading.reader, reading.id)
         if current is None or current.finished != reading.finished:
-            raise ConflictError("Your answer for that image was undone on another page.")
+            raise Conflict("Your answer for that image was undone on another page.")
         return current
 
     def _keep(self, reading: Reading) -> Reading:
@@ -168,33 +149,20 @@ class Readings:
 def _check_fit(folder: ReadingsFolder, question: Question) -> None:
     """Refuses a question other than the one that was answered. Classes may be given an order later."""
     finding_columns(question)
-    began_with = folder.question()
-    if began_with is None:
-        if any(folder.path.glob("[!.]*")):
-            raise UserError(
-                f"{folder.path} holds other files, and none is ever overwritten. Choose another --out."
-            )
-        return
-    is_other = not began_with.has_the_answers_of(question) or (
-        began_with.is_ordered and began_with != question
-    )
-    if is_other and folder.has_answers():
+    if (asked := folder.question()) is None and any(folder.path.glob("[!.]*")):
         raise UserError(
-            f"{folder.path} was read with {began_with}, not {question}. Give the same, or another --out."
+            f"{folder.path} holds other files, and none is ever overwritten. Choose another --out."
         )
-
-
-def _set_up(folder: ReadingsFolder, study: Study) -> str:
-    """Returns the folder's secret. A new folder gets it here, and so does one of format 1."""
-    stored = folder.setup() or Setup(study.classes)
-    secret = stored.secret or secrets.token_hex(16)
-    folder.write_setup(Setup(study.classes, secret, study.question.kind, study.labels or stored.labels))
-    return secret
+    is_other = asked and (asked != question if asked.is_ordered else not asked.has_the_answers_of(question))
+    if is_other and any(folder.path.glob("readings/*/[!.]*.json")):
+        raise UserError(
+            f"{folder.path} was read with {asked}, not {question}. Give the same, or another --out."
+        )
 
 
 def _require_same(stored: str, given: str) -> None:
     if stored != given:
-        raise ConflictError(f"You had already answered {stored!r} for that image, and that answer is kept.")
+        raise Conflict(f"You had already answered {stored!r} for that image, and that answer is kept.")
 
 
 def withdraw_readings(
@@ -212,13 +180,13 @@ def withdraw_readings(
         if image is not None and image not in own:
             raise UserError(f"{name} has no reading of the image {image!r}. {suggest(image, own)}")
 
-        before = stored.withdrawn()
-        if restore and image is not None and before.has_reader(name):
+        withdrawn, before = stored.withdrawn(), len(stored.remaining(readings))
+        if restore and image is not None and (name, None) in withdrawn:
             raise UserError(f"{name} is withdrawn as a reader. Restore the reader first.")
-        if ((name, image) in before.pairs) == restore:
+        if ((name, image) in withdrawn) == restore:
             stored.add_withdrawal(Withdrawal(name, image, not restore, now()))
         tables.write(readings)
-        return abs(len(before.remaining(readings)) - len(stored.withdrawn().remaining(readings)))
+        return abs(before - len(stored.remaining(readings)))
 
 
 def erase_reader(folder: str | Path, reader: str) -> int:

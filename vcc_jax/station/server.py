@@ -99,7 +99,7 @@ class Station:
                 logger.info("Preparing the model.")
                 assistant.warm_up()
             find_stays(np.array([[0, 0, 0, 1], [1, 0, 0, 1.0]]), 1, 1)  # Imports I2MC before a reader waits.
-            self.app = create_app(self.study, self.readings, guard, assistant)
+            self.app = create_app(self.readings, guard, assistant)
             self._cleanup = stack.pop_all()
         address, port = self._socket.getsockname()[:2]
         name = f"[{host}]" if ":" in host else host

@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 MAX_CLASSES = 50
 JOINER = "|"
+_LABEL_KEYS = ("label_column", "merge_classes", "drop_classes")
 ABSENT, PRESENT = "0", "1"
 
 # An answer as a table holds it: the one class, or "0" or "1" for each finding. An empty cell is unknown.
@@ -50,14 +51,12 @@ class Question:
         for name in question.classes:
             key = label_key(name)
             if not key:
-                raise UserError(
-                    f"An answer cannot be called {name!r}, which tables take for a missing value."
-                )
+                raise UserError(f"An answer cannot be called {name!r}: tables take that for no value.")
             if key in names:
                 raise UserError(f"Readers need different classes, and {names[key]!r} and {name!r} are one.")
             if question.is_multi_label and (key == NO_FINDING or JOINER in name):
                 raise UserError(
-                    f"A finding cannot be called {name!r}: {NO_FINDING} and {JOINER} have a meaning."
+                    f"A finding cannot be called {name!r}: answers use {NO_FINDING} and {JOINER}."
                 )
             names[key] = name
         if not 2 <= len(names) <= MAX_CLASSES:
@@ -204,16 +203,14 @@ def read_study(
     findings = choose_findings(listing, settings, None, None, Problems())  # Gives each finding a column.
     if question is None:
         question = _question_of_labels(listing, settings, findings, ordinal)
-    if question.is_multi_label:
-        known = _known_findings(listing, settings, question)
-    else:
-        known = _known_classes(listing, settings, question)
+    try:
+        known = (_known_findings if question.is_multi_label else _known_classes)(listing, settings, question)
+    except UserError:  # The data has no such labels.
+        known = {}
     images = [entry.image for entry in listing.entries]
     bit_depth = with_bit_depth(DataConfig(bit_depth=of_run.bit_depth), images).bit_depth
-    labels = {key: getattr(settings, key) for key in ("label_column", "merge_classes", "drop_classes")}
-    return Study(
-        listing.entries, question, shuffle, bit_depth, known, labels if known or label_column else {}
-    )
+    labels = {key: getattr(settings, key) for key in _LABEL_KEYS if known or label_column}
+    return Study(listing.entries, question, shuffle, bit_depth, known, labels)
 
 
 def unused_id(name: str, taken: Container[str]) -> str:
@@ -275,14 +272,9 @@ def _question_of_labels(
 
 def _known_classes(listing: Listing, settings: DataConfig, question: Question) -> dict[str, Cells]:
     """The data's labels that are among the answers."""
-    column = column_key(settings.label_column)
-    try:
-        _, labels = assign_labels(listing, settings, question.task, Problems())
-    except UserError:  # No case has a label.
-        return {}
-    cells = (
-        entry.columns.get(column, "") for entry in listing.entries if labels.get(entry.id) == UNKNOWN_LABEL
-    )
+    _, labels = assign_labels(listing, settings, question.task, Problems())
+    others = (entry for entry in listing.entries if labels.get(entry.id) == UNKNOWN_LABEL)
+    cells = (entry.columns.get(column_key(settings.label_column), "") for entry in others)
     if strays := Counter(filter(label_key, cells)):
         logger.warning(
             f"Images whose {settings.label_column} is none of {question} have no known label "
@@ -294,12 +286,6 @@ def _known_classes(listing: Listing, settings: DataConfig, question: Question) -
 def _known_findings(listing: Listing, settings: DataConfig, question: Question) -> dict[str, Cells]:
     """The data's findings. One that the data does not list is unknown, not absent."""
     of_findings = DataConfig(merge_classes=settings.merge_classes)
-    try:
-        labels = read_findings(listing, question.classes, of_findings, Problems())
-    except UserError:  # It has none of them.
-        return {}
+    labels = read_findings(listing, question.classes, of_findings, Problems())
     cells = {0: ABSENT, 1: PRESENT}
-    return {
-        case: [cells.get(state, "") for state in question.task.encode(label).tolist()]
-        for case, label in labels.items()
-    }
+    return {case: [cells.get(state, "") for state in np.ravel(label)] for case, label in labels.items()}

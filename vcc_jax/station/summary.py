@@ -95,18 +95,18 @@ class ReadingsSummary(TypedDict):
 def summarise_readings(folder: str | Path) -> ReadingsSummary:
     """What `vcc readings` prints. It changes nothing, and the station may be running."""
     stored = ReadingsFolder(local_path(folder))
-    question, roster, withdrawn = stored.require_question(), stored.roster(), stored.withdrawn()
-    readings = stored.readings()
+    question, roster, readings = stored.require_question(), stored.roster(), stored.readings()
+    remaining = stored.remaining(readings)
     undone = Counter(reading.reader for reading in stored.undone() if reading.label)
     gone = {case: listed.image for case, listed in (roster or {}).items() if listed.is_gone}
-    answers = _Answers(withdrawn.remaining(readings), question, roster or {})
+    answers = _Answers(remaining, question, roster or {})
 
     by_reader: dict[str, list[Reading]] = defaultdict(list)
     for reading in readings:
         by_reader[reading.reader].append(reading)
     readers: list[ReaderSummary] = []
     for name in sorted(by_reader, key=str.casefold):
-        own, counted = by_reader[name], withdrawn.remaining(by_reader[name])
+        own, counted = by_reader[name], [reading for reading in remaining if reading.reader == name]
         seconds = [reading.seconds for reading in own]
         readers.append(
             {
@@ -116,7 +116,7 @@ def summarise_readings(folder: str | Path) -> ReadingsSummary:
                 "undone": undone[name],
                 "withdrawn": len(own) - len(counted),
                 "gone": sum(reading.id in gone for reading in own),
-                "is_withdrawn": withdrawn.has_reader(name),
+                "is_withdrawn": (name, None) in stored.withdrawn(),
                 "seconds": float(np.sum(seconds)),
                 "median_seconds": float(np.median(seconds)),
                 "accuracy": answers.accuracy(counted),
@@ -140,7 +140,7 @@ def summarise_readings(folder: str | Path) -> ReadingsSummary:
         "pairs": answers.agreement_of_pairs(),
         "gaze_agreement": answers.gaze_agreement(),
         "disputed": answers.disputed(),
-        "withdrawn": [{"reader": one.reader, "id": one.id} for one in readings if withdrawn.has(one)],
+        "withdrawn": [{"reader": one.reader, "id": one.id} for one in readings if not answers.has(one)],
         "gone": {case: gone[case] for case in answers.images if case in gone},
         "unreadable": sorted(stored.unreadable() & ((roster or {}).keys() - gone.keys())),
         "notes": notes,
@@ -158,6 +158,9 @@ class _Answers:
             self._by_image[reading.id][reading.reader] = reading
         self.images = list(self._by_image)
         self.readers = sorted({reading.reader for reading in readings}, key=str.casefold)
+
+    def has(self, reading: Reading) -> bool:
+        return reading.reader in self._by_image.get(reading.id, {})
 
     def accuracy(self, readings: Sequence[Reading]) -> Estimate | None:
         answers = {reading.id: reading.label for reading in readings if reading.id in self._known}

@@ -55,7 +55,7 @@ class Tables:
 
         A reading whose picture is gone is only in answers.csv, from which nothing trains.
         """
-        readings = self._folder.withdrawn().remaining(readings)
+        readings = self._folder.remaining(readings)
         if not readings and not self._record.exists():
             return
         answers: dict[str, list[str]] = defaultdict(list)

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Mapping
 from pathlib import Path
 
-from vcc_jax.cli.options import Commands, add_hosts, add_json, add_overrides, join_hosts, print_json
+from vcc_jax.cli.options import Commands, add_hosts, add_json, add_overrides, join_hosts, picked, print_json
 from vcc_jax.errors import UserError
 
 # Each key's heading, and how its value is scaled and shown.
@@ -98,7 +98,7 @@ def run_bench(args: argparse.Namespace) -> None:
     from vcc_jax.runtime.hosts import is_writer
 
     join_hosts(args)
-    options = {"devices": args.devices, "steps": args.steps, "data": args.data, "profile": args.profile}
+    options = picked(args, "devices", "steps", "data", "profile")
     result: Measurement | Scaling
     if args.scaling:
         result = bench_scaling(args.config, args.overrides, out=args.out, **options)

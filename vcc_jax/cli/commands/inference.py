@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vcc_jax.cli.options import Commands, add_json, add_overrides, add_run, load_run, print_json
+from vcc_jax.cli.options import Commands, add_json, add_overrides, add_run, load_run, picked, print_json
 from vcc_jax.errors import UserError
 
 if TYPE_CHECKING:
@@ -158,7 +158,7 @@ def run_explain(args: argparse.Namespace) -> None:
     others = list(itertools.takewhile(lambda path: Run(path).info_file.is_file(), args.paths))
     runs = [load_run(args, folder) for folder in (args.folder, *others)]
     images = args.paths[len(others) :]
-    options = {name: getattr(args, name) for name in ("gaze", "mask", "data", "target", "node", "block")}
+    options = picked(args, "gaze", "mask", "data", "target", "node", "block")
     if args.map is not None:
         options["maps"] = args.map
     print(*explain(runs, images, out=args.out, **options), sep="\n")

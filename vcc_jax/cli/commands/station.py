@@ -7,7 +7,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from vcc_jax.cli.options import Commands, add_json, print_result
+from vcc_jax.cli.options import Commands, add_json, picked, print_result
 from vcc_jax.errors import UserError
 
 
@@ -31,8 +31,15 @@ def add_read(commands: Commands) -> None:
     add("--host", default="127.0.0.1", help="default: this machine only; any other needs the printed token")
     add("--token", action="store_true", help="ask for a token on this machine too, if others log in to it")
     add("--new-token", action="store_true", help="replace the token, so that earlier addresses stop working")
-    add("--allow-host", action="append", default=[], metavar="NAME", help="another name of this machine")
-    add("--in-order", action="store_true", help="keep DATA's order (default: shuffled for each reader)")
+    add(
+        "--allow-host",
+        action="append",
+        dest="allow_hosts",
+        default=[],
+        metavar="NAME",
+        help="another name of this machine",
+    )
+    add("--in-order", action="store_false", dest="shuffle", help="keep DATA's order (default: shuffled)")
     parser.set_defaults(run=run_read, runs_model=lambda args: args.model is not None)
 
 
@@ -51,21 +58,9 @@ def _names(words: list[str] | None) -> list[str] | None:
 def run_read(args: argparse.Namespace) -> None:
     from vcc_jax.station.server import Station
 
-    station = Station(
-        args.data,
-        args.out,
-        classes=_names(args.classes),
-        ordinal=args.ordinal,
-        findings=_names(args.findings),
-        label_column=args.label_column,
-        run=args.model,
-        host=args.host,
-        port=args.port,
-        token=args.token,
-        new_token=args.new_token,
-        allow_hosts=args.allow_host,
-        shuffle=not args.in_order,
-    )
+    question = {"classes": _names(args.classes), "findings": _names(args.findings), "ordinal": args.ordinal}
+    options = picked(args, "label_column", "shuffle", "host", "port", "token", "new_token", "allow_hosts")
+    station = Station(args.data, args.out, run=args.model, **question, **options)
     print(f"Open {station.url}")
     print(
         f"{len(station.study.entries):,} images, with {station.study.question}. "

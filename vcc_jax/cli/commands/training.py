@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from vcc_jax.cli.options import Commands, add_hosts, add_json, add_overrides, join_hosts, print_result
+from vcc_jax.cli.options import Commands, add_hosts, add_json, add_overrides, join_hosts, picked, print_result
 from vcc_jax.errors import UserError
 
 
@@ -110,9 +110,7 @@ def run_sweep(args: argparse.Namespace) -> int:
         studies = list_studies()
         print_result(args, studies, format_table(list(studies.items())))
         return 0
-    choice = {
-        name: getattr(args, name) for name in ("overrides", "small", "seeds", "only", "skip", "published")
-    }
+    choice = picked(args, "overrides", "small", "seeds", "only", "skip", "published")
     if args.dry_run:
         trials = list_trials(args.study, **choice)
         rows = [[trial["name"], trial["method"], show_setting(trial["values"])] for trial in trials]
@@ -120,20 +118,11 @@ def run_sweep(args: argparse.Namespace) -> int:
         return 0
     if args.data is None or args.out is None:
         raise UserError("vcc sweep needs --data and --out, unless it is a --dry-run.")
-    results = sweep(
-        args.study,
-        data=args.data,
-        out=args.out,
-        **choice,
-        workers=args.workers,
-        devices=args.devices,
-        pack=args.pack,
-        slurm=args.sbatch or ({} if args.slurm else None),
-        wait=not args.no_wait,
-        retry_failed=args.retry_failed,
-        give_up=args.give_up,
-        keep_checkpoints=args.keep_checkpoints,
+    options = picked(
+        args, "data", "out", "workers", "devices", "pack", "retry_failed", "give_up", "keep_checkpoints"
     )
+    slurm = args.sbatch or ({} if args.slurm else None)
+    results = sweep(args.study, **choice, **options, slurm=slurm, wait=not args.no_wait)
     print_result(args, results.to_json(), results.format(args.format))
     lacks_a_result = any(trial["method"] not in results.chosen for trial in results.trials)
     return 1 if lacks_a_result and not args.no_wait else 0

@@ -57,8 +57,8 @@ export class Session {
 
   // Takes back the answer after the model if there is one, and else the first.
   async undo(item) {
-    if (item.final) await this.send(item, "undo-review", { label: item.final });
-    else ({ read: this.read } = await this.send(item, "undo", { label: item.answer }));
+    const taken = { label: item.final ?? item.answer, isFinal: item.final !== null };
+    ({ read: this.read } = await this.send(item, "undo", taken));
     const others = (items) => items.filter((other) => other.key !== item.key);
     this.history = others(this.history);
     this.queue = [{ ...item, answer: item.final ? item.answer : null, final: null }, ...others(this.queue)];

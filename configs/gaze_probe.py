@@ -13,8 +13,9 @@ def get_config() -> ConfigDict:
         "network": "probe",
         "backbone": "dinov2_small",
         "stride": 16,
-        "depths": (0.5, 0.75),
+        "depths": (0.5, 0.75, 1.0),
         "focus": 1.5,
+        "plain_mean": True,
     }
     config.train.update(freeze=("backbone",), steps=1, batch_size=16, calibrate=False)
     return config

@@ -145,6 +145,18 @@ def test_gaze_finds_a_small_lesion_and_new_cases_score_as_held_out_ones_did(task
     assert scores[0.0] < 0.7 and scores[1.5] > 0.88, scores
 
 
+def test_without_the_plain_mean_it_ignores_a_marker_away_from_the_gaze():
+    cases, new = made_up_cases(TASKS[0], 200), made_up_cases(TASKS[0], 200, seed=1)
+    for own, marked in ((cases, cases.targets[:, 1]), (new, new.targets[:, 0])):
+        for case, has_marker in zip(own.outputs(), marked, strict=True):
+            case["cells"][case["cell_gaze"].argmax() - 9, [0, 5]] += -4, 30 * has_marker
+    robust = [
+        roc_auc_score(new.targets[:, 1], logits_of(model, model.solve(cases).params, new)[:, 1])
+        for model in (OnCells(2), OnCells(2, plain_mean=False))
+    ]
+    assert robust[0] < 0.6 and robust[1] > 0.9, robust
+
+
 def test_padding_changes_no_logit():
     cases, model = made_up_cases(TASKS[0], 40), OnCells(2)
     params, inside = model.solve(cases).params, np.broadcast_to(np.arange(8) < 6, (40, 8, 8))
@@ -187,7 +199,9 @@ def test_a_short_vit_gives_the_mean_of_what_whole_ones_of_those_depths_give():
     found, *whole = jax.jit(lambda: [model.apply(variables, image, Context())[0] for model in models])()
     np.testing.assert_allclose(found, np.mean(whole, 0), atol=1e-5)
     assert list(short.renamed({"blocks.1.a": 0, "encoder.layer.2.a": 0})) == ["blocks.1.a"]
-    shapes = Method.from_config(vcc_jax.get_config("gaze_probe"), 2).variable_shapes()["params"]["backbone"]
+    shapes = Method.from_config(
+        vcc_jax.get_config("gaze_probe", {"model.depths": [0.7]}), 2
+    ).variable_shapes()["params"]["backbone"]
     assert "blocks_8" in shapes and "blocks_9" not in shapes
 
 
@@ -227,10 +241,13 @@ def test_validation_labels_are_scored_and_change_nothing(tmp_path):
     data = squares(60, split=splits)
     flipped = squares(60, split=splits, label=data[1]["label"] ^ (splits == "validation"))
     first, second = (
-        CheckpointDir(solve(tmp_path / name, own, **{"train.cases": 20}).best).notes()
+        CheckpointDir(
+            solve(tmp_path / name, own, **{"train.cases": 20, "train.calibrate": True}).best
+        ).notes()
         for name, own in {"a": data, "b": flipped}.items()
     )
     assert first.checksum == second.checksum and first.threshold == second.threshold is not None
+    assert first.scores.others["calibration_scale/1"] == second.scores.others["calibration_scale/1"]
     assert first.scores.auc > 0.9 and second.scores.auc == pytest.approx(1 - first.scores.auc)
 
 

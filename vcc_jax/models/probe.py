@@ -12,7 +12,7 @@ from einops import rearrange
 from jaxtyping import Array, Float
 
 from vcc_jax.batches.batch import Batch, Outputs
-from vcc_jax.configuration.limits import NotNegative
+from vcc_jax.configuration.limits import Flag, NotNegative
 from vcc_jax.errors import UserError
 from vcc_jax.layers.basic import Linear, constant
 from vcc_jax.layers.context import Context
@@ -57,8 +57,9 @@ def _summary(
 class Probe(CellModel):
     """The logits are linear in a summary of the cells. Map 0 predicts the gaze, and map 1 + k the gaze on class k."""
 
-    depths: Depths = (0.5, 0.75)
+    depths: Depths = (0.5, 0.75, 1.0)
     focus: NotNegative = 1.5  # How sharply it pools where gaze is predicted. With 0 it uses no gaze.
+    plain_mean: Flag = True  # Whether the gaze probe also reads the mean of the whole image.
 
     solved_from: ClassVar[tuple[str, ...]] = ("cells", "cell_area", "cell_gaze")
 
@@ -98,6 +99,7 @@ class Probe(CellModel):
             predicted = case["cells"] @ weights[:-1] + weights[-1]
             summaries.append(_summary(case["cells"], case["cell_area"], predicted, self.focus))
         means, tops = np.hsplit(np.array(summaries, float), [2 * (len(maps) - 1)])
+        means[:, : len(maps) - 1] *= self.plain_mean
         answer, held_out = _solve_answer(means, tops.reshape(len(tops), len(_TOP_SHARES), -1), cases)
         return Solution({"maps": _layer(maps), "answer": _layer(answer)}, held_out)
 

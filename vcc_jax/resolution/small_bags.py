@@ -29,6 +29,8 @@ def small_overrides(preset: ConfigSource) -> dict[str, object]:
     changed = differences(get_config("vcc_net"), small).keys() - {"name"}
     overrides = {key: value for key, value in flatten(small).items() if key in changed}
     overrides["model.backbone"] = "resnet10"
-    if config["train.freeze"]:  # Random weights must train, and for longer than a head.
+    if config["model.network"] == "probe":  # It has no schedule.
+        overrides = {key: value for key, value in overrides.items() if not key.startswith("train.")}
+    elif config["train.freeze"]:  # Random weights must train, and for longer than a head.
         overrides |= {"train.freeze": (), "train.steps": None, "train.validate_every": None}
     return {key: value for key, value in overrides.items() if key in config}

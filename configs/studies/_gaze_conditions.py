@@ -1,20 +1,39 @@
-"""The conditions under which the studies of gaze compare their methods."""
+"""The conditions under which the studies of gaze compare their methods, and the probes' arms."""
 
 from typing import TYPE_CHECKING
 
-from vcc_jax import Condition
+from _gaze_verdict import NO_GAZE, OTHER_GAZE, OWN_GAZE
+
+from vcc_jax import Condition, Variant
+from vcc_jax.configuration.schema import DataConfig
 
 if TYPE_CHECKING:
     from vcc_jax.records.dataset import Dataset
 
 FEW = 100
+PROBES = {
+    NO_GAZE: Variant("linear_probe"),
+    OWN_GAZE: Variant("gaze_probe"),
+    OTHER_GAZE: Variant("gaze_probe", {"train.gaze": "other"}),
+}
 
 
-def _is_small(data: "Dataset") -> str | None:
-    cases = len(data.indices("train"))
-    return f"there are only {cases} training cases" if cases <= FEW else None
+def with_labels(count: int, validation_share: float = 0.0) -> Condition:
+    """So many training cases. Its methods set `validation_share` aside, if the data has no validation split."""
+
+    def is_small(data: "Dataset") -> str | None:
+        kept = 1 if len(data.indices("validation")) else 1 - validation_share
+        cases = int(kept * len(data.indices("train")))
+        return f"there are only {cases:,} training cases" if cases <= count else None
+
+    return Condition({"train.cases": count}, unless=is_small)
 
 
-FEW_LABELS = Condition({"train.cases": FEW}, unless=_is_small)
+ALL_LABELS = Condition(most_seeds=1)  # For the probes, which draw nothing but their cases.
+FEW_LABELS = with_labels(FEW)
 WITH_MARKER = Condition({"data.marker": 0.95}, "robust_auc")
-FEW_WITH_MARKER = Condition({**FEW_LABELS.overrides, **WITH_MARKER.overrides}, "robust_auc", unless=_is_small)
+FEW_WITH_MARKER = Condition(
+    {**FEW_LABELS.overrides, **WITH_MARKER.overrides},
+    "robust_auc",
+    unless=with_labels(FEW, DataConfig.validation_share).unless,
+)

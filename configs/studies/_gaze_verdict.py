@@ -8,6 +8,13 @@ from vcc_jax.evaluation.comparison.results import Comparison
 NO_GAZE, OWN_GAZE, OTHER_GAZE = "no gaze", "own gaze", "another image's gaze"
 MEAN_MAP, MASKS = "the mean map", "masks"
 _SCORES = {"auc": "AUC", "robust_auc": "robust AUC"}
+# Gaze may raise the AUC and still give worse answers. Each score has its words, and the sign of a gain.
+SIDE_EFFECTS = {
+    "recall_at_threshold": ("recall", 1),
+    "specificity_at_threshold": ("specificity", 1),
+    "recall": ("the recall of the most probable class", 1),
+    "calibration_error": ("the calibration error", -1),
+}
 
 
 class Lead(NamedTuple):
@@ -21,11 +28,11 @@ class Lead(NamedTuple):
         return f"{self.value:+.3f} ({self.low:+.3f} to {self.high:+.3f})"
 
 
-def _leads(comparison: Comparison) -> dict[str, Lead]:
+def _leads(comparison: Comparison, metric: str) -> dict[str, Lead]:
     leads = {}
     for pair in comparison["pairs"]:
         value, low, high = (pair["difference"][part] for part in ("value", "low", "high"))
-        if pair["second"] == OWN_GAZE and None not in (value, low, high):
+        if (pair["second"], pair["metric"]) == (OWN_GAZE, metric) and None not in (value, low, high):
             leads[pair["first"]] = Lead(-value, -high, -low)
     return leads
 
@@ -45,13 +52,28 @@ def _finding(leads: Mapping[str, Lead]) -> str:
     return "gaze helps, and it matters that it is the image's own"
 
 
+def _side_effects(comparison: Comparison) -> tuple[list[str], list[str]]:
+    """The harms and the gains against no gaze whose intervals exclude 0."""
+    harms, gains = [], []
+    for metric, (words, sign) in SIDE_EFFECTS.items():
+        lead = _leads(comparison, metric).get(NO_GAZE)
+        if lead and not lead.low <= 0 <= lead.high:
+            (gains if sign * lead.value > 0 else harms).append(f"{words} by {lead}")
+    return harms, gains
+
+
 def verdict(conditions: Mapping[str, Comparison]) -> list[str]:
     sentences = []
     for name, comparison in conditions.items():
-        leads, metric = _leads(comparison), comparison["metric"]
+        metric, (harms, gains) = comparison["metric"], _side_effects(comparison)
+        leads = _leads(comparison, metric)
         sentence = f"With {name}, {_finding(leads)}."
+        if harms:
+            sentence += f" Gaze does harm to the answers: it changes {' and '.join(harms)}."
         if leads:
             gaps = ", ".join(f"{lead} against {arm}" for arm, lead in leads.items())
             sentence += f" Own gaze changes the {_SCORES.get(metric, metric)} by {gaps}."
+        if gains:
+            sentence += f" Gaze improves the answers: it changes {' and '.join(gains)}."
         sentences.append(sentence)
     return sentences

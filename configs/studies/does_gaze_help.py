@@ -1,15 +1,16 @@
-"""Does gaze help on this data? `dense_gaze` with its images' own gaze, against no gaze and against controls.
+"""Does gaze help on this data? Its images' own gaze, against no gaze and against controls.
 
-Every arm has the same frozen backbone, splits, seeds and schedule. The preset's pooling was chosen for training
-with gaze, so the arm without gaze may also take a sharper one, if that scores better on validation.
+On clean images every arm is `gaze_probe`, and the arm without gaze is `linear_probe`. Under a marker every arm is
+`dense_gaze`, whose arm without gaze may also take a sharper pooling, if that scores better on validation.
 """
 
+import dataclasses
 from typing import TYPE_CHECKING
 
-from _gaze_conditions import FEW, FEW_LABELS, FEW_WITH_MARKER, WITH_MARKER
-from _gaze_verdict import MASKS, MEAN_MAP, NO_GAZE, OTHER_GAZE, OWN_GAZE, verdict
+from _gaze_conditions import ALL_LABELS, FEW, FEW_LABELS, FEW_WITH_MARKER, PROBES, WITH_MARKER
+from _gaze_verdict import MASKS, MEAN_MAP, NO_GAZE, OTHER_GAZE, OWN_GAZE, SIDE_EFFECTS, verdict
 
-from vcc_jax import Condition, Study, Variant
+from vcc_jax import Study, Variant
 
 if TYPE_CHECKING:
     from vcc_jax.records.dataset import Dataset
@@ -20,7 +21,11 @@ def lacks_masks(data: "Dataset") -> str | None:
 
 
 def get_study() -> Study:
-    methods = {
+    probes = PROBES | {
+        MEAN_MAP: Variant("gaze_probe", {"train.gaze": "mean"}),
+        MASKS: Variant("gaze_probe", {"train.gaze": "mask"}, unless=lacks_masks),
+    }
+    dense = {
         NO_GAZE: Variant("dense_gaze", {"loss.gaze.weight": 0}, vary={"model.start": [-1.25, -8.0]}),
         OWN_GAZE: Variant("dense_gaze"),
         OTHER_GAZE: Variant("dense_gaze", {"train.gaze": "other"}),
@@ -29,17 +34,19 @@ def get_study() -> Study:
     }
     conditions = {
         "few labels": FEW_LABELS,
-        "all labels": Condition(),
-        "few labels and a marker": FEW_WITH_MARKER,
-        "all labels and a marker": WITH_MARKER,
+        "all labels": ALL_LABELS,
+        "few labels and a marker": dataclasses.replace(FEW_WITH_MARKER, methods=dense),
+        "all labels and a marker": dataclasses.replace(WITH_MARKER, methods=dense),
     }
     return Study(
-        methods,
+        probes,
         conditions=conditions,
         seeds=range(5),
         baseline=OWN_GAZE,
+        also_tested=tuple(SIDE_EFFECTS),
         notes=[
-            f"Few labels are {FEW} training cases, which each seed draws anew. Validation keeps all of its cases."
+            f"Few labels are {FEW} training cases, which each seed draws anew. A probe uses no other label, "
+            "but dense_gaze also uses those of all validation cases."
         ],
         verdict=verdict,
     )

@@ -42,6 +42,12 @@ def test_the_gaze_study_changes_one_thing_at_a_time():
         {"train.gaze": ("own", "mean")},
         {"loss.gaze.target": ("gaze", "mask")},
     ]
+    plan = Plan(Request("does_gaze_help", only=["few labels"]))
+    ours = plan.methods.pop("own gaze (few labels)").base
+    assert [changes(ours, method.base) for method in plan.methods.values()] == [
+        {"model.focus": (1.5, 0.0)},
+        *({"train.gaze": ("own", control)} for control in ("other", "mean", "mask")),
+    ]
 
 
 def test_vcc_nets_gaze_study_changes_one_thing_at_a_time():

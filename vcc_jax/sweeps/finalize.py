@@ -35,6 +35,7 @@ from vcc_jax.sweeps.results import (
 from vcc_jax.sweeps.store import ENDED, Folder, Scores, Trial
 from vcc_jax.sweeps.study import arm_name
 from vcc_jax.sweeps.worker import Job
+from vcc_jax.tasks.choice import task_type
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ def finalize(job: Job) -> None:
         results.published = _published(plan, plan.published, evaluations)
     if results.chosen:
         _compare_methods(plan, results, evaluations)
-        results.plots = draw_plots(results, folder.plots)
+        results.plots = draw_plots(results, folder.plots, plan.study.figure)
     results.notes = _notes(plan, folder, results)
     _write(results, folder)
 
@@ -122,12 +123,16 @@ def _compare(
         if all(name in config.metrics for config in configs)
     }
     # The loss is no test metric, and a test split without gaze has no attention CC.
-    is_undefined = any(run.get(metric) is None for scores in evaluations.values() for run in scores)
-    is_comparable = metric in shared or metric in METRICS or not is_undefined
+    defined = [
+        name
+        for name in (metric, *plan.study.also_tested)
+        if all(run.get(name) is not None for scores in evaluations.values() for run in scores)
+    ]
+    first = metric if metric in (*shared, *METRICS, *defined) else task_type(configs[0].data).default_metric
     return compare(
         [],
         groups=runs,
-        metric=metric if is_comparable else None,
+        metric=[first, *defined],
         metrics=shared,
         split="test",
         baseline=baseline,

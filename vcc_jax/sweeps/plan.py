@@ -199,7 +199,7 @@ class Plan:
         stem = _slug(name) + (f"-{setting:03}" if method.space else "")
         point = {} if method.budget else method.grid_point(setting)
         trials = []
-        for seed, fold in itertools.product(self.seeds, self._fold_numbers):
+        for seed, fold in itertools.product(self.seeds[: self.arms[name].most_seeds], self._fold_numbers):
             repeat = {"seed": seed, "test": test_fold, "fold": fold}
             suffix = "".join(f"-{word}{number}" for word, number in repeat.items() if number is not None)
             trials.append(Trial(stem + suffix, name, setting, seed, fold, test_fold, point))
@@ -329,8 +329,9 @@ def _check_study(study: Study, request: Request) -> None:
     for name in arms_of(study):
         if (other := folders.setdefault(_slug(name), name)) != name:
             raise UserError(f"The methods {other!r} and {name!r} would share a folder. Rename one.")
-    if study.baseline:
-        choose(methods, study.baseline, "method")
+    replaced = [name for condition in study.conditions.values() for name in condition.methods]
+    for name in filter(None, [study.baseline, *replaced]):
+        choose(methods, name, "method")
     seeds = study.seeds
     are_numbers = isinstance(seeds, Sequence) and all(
         isinstance(seed, int) and 0 <= seed < 2**31 for seed in seeds
@@ -338,6 +339,7 @@ def _check_study(study: Study, request: Request) -> None:
     if not are_numbers or not seeds or len(set(seeds)) < len(seeds):
         raise UserError(f"seeds must be different whole numbers, such as (0, 1, 2), not {seeds!r}.")
     counts = {name: getattr(study, name) for name in ("budget", "prune_after", "folds", "test_folds")}
+    counts |= {f"most_seeds of {name!r}": one.most_seeds for name, one in study.conditions.items()}
     for name, count in (counts | {"--seeds": request.seeds}).items():
         if count is not None and not (isinstance(count, int) and 1 <= count <= MAX_TRIALS):
             raise UserError(f"{name} must be a whole number from 1 to {MAX_TRIALS:,}, not {count!r}.")

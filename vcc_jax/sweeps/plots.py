@@ -16,6 +16,7 @@ from vcc_jax.files import without_folders, write_atomically
 from vcc_jax.runs.run import Run
 from vcc_jax.scoring.results import Estimate
 from vcc_jax.sweeps.results import SweepResults
+from vcc_jax.sweeps.study import StudyFigure
 
 TEST_CAPTION = "Test scores with 95% intervals; each cross is one run"
 CONDITIONS_CAPTION = "Test scores and paired differences, with 95% intervals; each cross is one run"
@@ -54,7 +55,8 @@ def by_condition(conditions: Mapping[str, Comparison], baseline: str | None) -> 
         _draw_scores(scores, methods, comparison, comparison["metric"])
         scores.set_title(wrapped(name, 50, 1), loc="left", fontweight="bold")
 
-        pairs = [pair for pair in comparison["pairs"] if pair["second"] == baseline]
+        wanted = baseline, comparison["metric"]
+        pairs = [pair for pair in comparison["pairs"] if (pair["second"], pair["metric"]) == wanted]
         _draw_forest(gaps, methods, {pair["first"]: pair["difference"] for pair in pairs})
         gaps.axvline(0, color="black", linewidth=0.8)
         label = plots.metric_name(comparison["metric"])
@@ -64,14 +66,17 @@ def by_condition(conditions: Mapping[str, Comparison], baseline: str | None) -> 
     return figure
 
 
-def draw_plots(results: SweepResults, folder: Path) -> dict[str, Path]:
+def draw_plots(results: SweepResults, folder: Path, of_study: StudyFigure | None = None) -> dict[str, Path]:
     """Writes PNG files, and returns them by caption."""
-    if results.conditions:
-        path = folder / "conditions.png"
-        with styled():
-            write_atomically(path, to_png(by_condition(results.conditions, results.baseline), _DPI))
-        return {CONDITIONS_CAPTION: path}
     files = {}
+    if results.conditions:
+        with styled():
+            charts = {CONDITIONS_CAPTION: ("conditions", by_condition(results.conditions, results.baseline))}
+            own = {results.name: ("study", of_study(results.conditions))} if of_study else {}
+            for caption, (name, figure) in (own | charts).items():
+                files[caption] = folder / f"{name}.png"
+                write_atomically(files[caption], to_png(figure, _DPI))
+        return files
     with styled():
         figures = {
             "test": (TEST_CAPTION, scores_on_test(results, tested_metrics(results))),

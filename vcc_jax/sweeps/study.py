@@ -12,6 +12,8 @@ from vcc_jax.user_code.blame import blaming
 from vcc_jax.user_code.bundle import run_file
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from vcc_jax.evaluation.comparison.results import Comparison
     from vcc_jax.records.dataset import Dataset
 
@@ -19,6 +21,7 @@ STUDIES = CONFIGS / "studies"
 
 # A function that returns why the data does not allow a method or a condition, or else None.
 SkipIf = Callable[["Dataset"], str | None]
+StudyFigure = Callable[[Mapping[str, "Comparison"]], "Figure"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +61,10 @@ class Condition:
     overrides: Mapping[str, object] = dataclasses.field(default_factory=dict)
     metric: str | None = None  # The test score that is compared. None is the study's.
     unless: SkipIf | None = None
+    methods: Mapping[str, Variant] = dataclasses.field(
+        default_factory=dict
+    )  # They replace those of their names.
+    most_seeds: int | None = None  # For a condition under which further seeds would repeat the first.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +87,8 @@ class Study:
     conditions: Mapping[str, Condition] = dataclasses.field(default_factory=dict)
     # A function from each condition's comparison, by name, to the sentences that end the results.
     verdict: Callable[[Mapping[str, "Comparison"]], Sequence[str]] | None = None
+    figure: StudyFigure | None = None  # From the same to a further chart.
+    also_tested: Sequence[str] = ()  # Further test scores to compare, where every run has them.
     test_folds: int | None = None  # Each of these outer folds chooses its own setting, and is tested once.
 
 
@@ -114,6 +123,7 @@ class Arm:
     method: str
     condition: str | None  # None in a study without conditions.
     variant: Variant  # With the condition's overrides.
+    most_seeds: int | None = None
 
 
 def arm_name(method: str, condition: str) -> str:
@@ -131,9 +141,9 @@ def arms_of(study: Study) -> dict[str, Arm]:
         return {method: Arm(method, None, variant) for method, variant in variants.items()}
     arms = {}
     for name, condition in study.conditions.items():
-        for method, variant in variants.items():
+        for method, variant in {**variants, **condition.methods}.items():
             changed = dataclasses.replace(variant, overrides={**variant.overrides, **condition.overrides})
-            arms[arm_name(method, name)] = Arm(method, name, changed)
+            arms[arm_name(method, name)] = Arm(method, name, changed, condition.most_seeds)
     return arms
 
 

@@ -45,6 +45,7 @@ from vcc_jax.station.readings import erase_reader as erase_reader
 from vcc_jax.station.readings import withdraw_readings as withdraw_readings
 from vcc_jax.station.server import Station as Station
 from vcc_jax.station.summary import summarise_readings as summarise_readings
+from vcc_jax.sweeps.external import evaluate_sweep as evaluate_sweep
 from vcc_jax.sweeps.launch import sweep as sweep
 from vcc_jax.sweeps.plan import list_trials as list_trials
 from vcc_jax.sweeps.results import read_sweep as read_sweep

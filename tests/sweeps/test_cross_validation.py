@@ -1,14 +1,18 @@
 """Cross-validation in which every patient is tested once."""
 
 import csv
+import shutil
 
+import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 from support.sweeps import Trivial, table
-from support.tiny import EXAMPLE_DATA, LINEAR
+from support.tiny import EXAMPLE_DATA, LINEAR, vcc
 
 import vcc_jax
 from vcc_jax import Range, Study, Variant
+from vcc_jax.figures.report import plots
+from vcc_jax.figures.report.entries import read_sources
 
 RATE = "train.learning_rate"
 
@@ -76,3 +80,45 @@ def test_the_table_pools_one_held_out_prediction_for_each_case(cross_validated):
         assert method["metrics"]["auc"]["value"] == pytest.approx(expected)
     runs = [run for runs in cross_validated.runs.values() for run in runs]
     assert vcc_jax.compare(runs)["methods"] == cross_validated.comparison["methods"]
+
+
+@pytest.fixture(scope="module")
+def external(cross_validated):
+    """The results on other synthetic data, which has splits of its own, and that data."""
+    data = cross_validated.path.with_name("other")
+    vcc_jax.make_synthetic(data, cases=40, size=32, seed=5)
+    return vcc_jax.evaluate_sweep(cross_validated.path, data=data, unrelated=True), data
+
+
+def test_an_external_test_gives_each_method_the_mean_of_its_folds_models(cross_validated, external):
+    results, data = external
+    tested = sorted(row["id"] for row in table(data, "labels.csv") if row["split"] == "test")
+    assert "other data" in results.comparison["label"] and len(results.comparison["pairs"]) == 1
+    for method in results.comparison["methods"]:
+        folds = list(map(rows_of, results.evaluations[method["name"]]))
+        assert [sorted(row["id"] for row in rows) for rows in folds] == [tested] * 3
+        expected = np.mean([auc_of(rows, results.comparison["positive_class"]) for rows in folds])
+        assert method["metrics"]["auc"]["value"] == pytest.approx(expected)
+    assert vcc_jax.read_sweep(cross_validated.path).comparison == cross_validated.comparison
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_a_report_has_one_curve_for_each_method(cross_validated, external, tmp_path, is_external):
+    (folder,) = cross_validated.path.glob("evaluations/*") if is_external else [cross_validated.path]
+    entries, (results,), _ = read_sources([folder])
+    assert results.comparison == (external[0] if is_external else cross_validated).comparison
+    _, *curves = plots.roc(entries).axes[0].lines
+    areas = [np.trapezoid(line.get_ydata(), line.get_xdata()) for line in curves]
+    assert areas == pytest.approx([row["metrics"]["auc"]["value"] for row in results.comparison["methods"]])
+    assert len(plots.calibration(entries).axes[0].collections) == 2
+    assert "not comparable" not in vcc_jax.report(folder, out=tmp_path / "page.html").read_text()
+
+
+def test_data_that_some_folds_trained_on_is_no_external_test(cross_validated, external, tmp_path, capsys):
+    data = shutil.copytree(external[1], tmp_path / "data")
+    shutil.copy(EXAMPLE_DATA / "images" / "case0000.png", data / "images" / "case0000.png")
+    sweep = shutil.copytree(cross_validated.path, tmp_path / "sweep")
+    lines = [f"{row['id']},{row['image']},{row['label']}" for row in table(data, "labels.csv")]
+    (data / "labels.csv").write_text("\n".join(["id,image,label", *lines]))
+    code, _, err = vcc(capsys, "evaluate", sweep, "--data", data, "--unrelated")
+    assert code == 2 and "such as 'case0000'" in err

@@ -48,7 +48,8 @@ def finalize(job: Job) -> None:
     plan, folder = job.open()
     if any(row["state"] not in ENDED for row in folder.write_table()):
         return
-    shutil.rmtree(folder.frozen_store, ignore_errors=True)
+    for done_with in (folder.frozen_store, folder.claims):  # Some tools cannot copy the claims' links.
+        shutil.rmtree(done_with, ignore_errors=True)
     results = dataclasses.replace(read_sweep(folder.path), chosen=_choose(plan, folder))
     trials = {trial.name: trial for trials in plan.settings() for trial in trials}
     evaluations = {
@@ -61,7 +62,7 @@ def finalize(job: Job) -> None:
         _compare_methods(plan, results, evaluations)
         results.plots = draw_plots(results, folder.plots, plan.study.figure)
     results.notes = _notes(plan, folder, results)
-    _write(results, folder)
+    write_tables(results, folder)
 
 
 def _choose(plan: Plan, folder: Folder) -> dict[str, Choice]:
@@ -102,7 +103,7 @@ def _compare_methods(plan: Plan, results: SweepResults, evaluations: dict[str, l
     for name, condition in plan.study.conditions.items():
         if arms := {arm: runs for arm, runs in evaluations.items() if plan.arms[arm].condition == name}:
             results.conditions[name] = _compare(plan, results, arms, condition.metric or plan.monitor.name)
-    results.comparison = _side_by_side(results.conditions)
+    results.comparison = side_by_side(results.conditions)
     if plan.study.verdict:
         results.verdict = list(plan.study.verdict(results.conditions))
 
@@ -112,10 +113,6 @@ def _compare(
 ) -> Comparison:
     """The comparison of the arms that `evaluations` names, under their methods' names."""
     runs = {plan.arms[arm].method: results.runs[arm] for arm in evaluations}
-    names, baseline = list(runs), plan.study.baseline
-    if baseline not in names:
-        can_pair_all = 1 <= math.comb(len(names), 2) <= MAX_PAIRS
-        baseline = None if can_pair_all else names[0]
     configs = [config for name, config in dict(plan.known_configs).items() if name in evaluations]
     shared = {
         name: entry
@@ -135,11 +132,18 @@ def _compare(
         metric=[first, *defined],
         metrics=shared,
         split="test",
-        baseline=baseline,
+        baseline=usable_baseline(plan.study.baseline, list(runs)),
     )
 
 
-def _side_by_side(conditions: Mapping[str, Comparison]) -> Comparison:
+def usable_baseline(baseline: str | None, methods: list[str]) -> str | None:
+    """The study's baseline if it has a result. Otherwise all pairs are tested, unless they are too many or none."""
+    if baseline in methods:
+        return baseline
+    return None if 1 <= math.comb(len(methods), 2) <= MAX_PAIRS else methods[0]
+
+
+def side_by_side(conditions: Mapping[str, Comparison]) -> Comparison:
     """Every arm's scores in one comparison. It has no pairs, since those stay within a condition."""
     first, *_ = conditions.values()
     joined: Comparison = {**first, "methods": [], "runs": [], "pairs": [], "notes": []}
@@ -205,7 +209,7 @@ def _notes(plan: Plan, folder: Folder, results: SweepResults) -> list[str]:
     return [*notes, *plan.study.notes]
 
 
-def _write(results: SweepResults, folder: Folder) -> None:
+def write_tables(results: SweepResults, folder: Folder) -> None:
     published = results.published_figures()
     printed = list(dict.fromkeys(metric for _, metric in published))
     parts = {"": "value", "_low": "low", "_high": "high", "_sd": "sd"}

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import os
 import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,7 @@ from vcc_jax.evaluation.comparison.formats import STYLES, Rows, format_compariso
 from vcc_jax.evaluation.comparison.results import Comparison
 from vcc_jax.evaluation.display import format_number
 from vcc_jax.files import local_path, without_folders
-from vcc_jax.runs.evaluations import Evaluation
+from vcc_jax.runs.evaluations import KEPT_APART, Evaluation
 from vcc_jax.runs.formats import Stored, read_stored, reading, write_stored
 from vcc_jax.sweeps.store import (
     ENDED,
@@ -226,18 +227,29 @@ class SweepResults:
         }
 
 
+def _sweep_holding(path: Path) -> Path:
+    """The sweep's folder, for itself or for one of its evaluations/NAME."""
+    is_external = path.absolute().parent.name == KEPT_APART and not Folder(path).record_file.exists()
+    return Path(os.path.normpath(path / ".." / "..")) if is_external else path
+
+
 def is_sweep(path: str | Path) -> bool:
-    return Folder(path).record_file.is_file()
+    return Folder(_sweep_holding(Path(path))).record_file.is_file()
 
 
 def _moved(ending: Stored, sweep: Path) -> Stored:
     """A copy of the results, with the runs of their comparisons in the folder `sweep`."""
-    ending, runs = json.loads(json.dumps(ending)), Folder(sweep).runs
+
+    def move(run: str) -> str:
+        parts = PurePath(run).parts
+        return str(Folder(sweep).runs.joinpath(*parts[-3 if parts[-2] == KEPT_APART else -1 :]))
+
+    ending = json.loads(json.dumps(ending))
     for comparison in filter(None, [ending["comparison"], *ending.get("conditions", {}).values()]):
         for row in comparison["runs"]:
-            row["run"] = str(runs / PurePath(row["run"]).name)
+            row["run"] = move(row["run"])
         for row in comparison["methods"]:
-            row["runs"] = [str(runs / PurePath(run).name) for run in row["runs"]]
+            row["runs"] = list(map(move, row["runs"]))
     return ending
 
 
@@ -249,17 +261,17 @@ def write_results(results: SweepResults, folder: Folder) -> None:
 
 
 def read_sweep(path: str | Path) -> SweepResults:
-    """The trials of a sweep folder and, once it has ended, its results."""
-    folder = Folder(local_path(path))
-    record = folder.record
+    """The trials of a sweep and, once it has ended, its results. `path` may be one of its evaluations/NAME."""
+    folder, sweep = Folder(local_path(path)), Folder(_sweep_holding(local_path(path)))
+    record = sweep.record
     results = SweepResults(
-        folder.path, record.name, record.description, record.metric, folder.rows(), record.baseline
+        sweep.path, record.name, record.description, record.metric, sweep.rows(), record.baseline
     )
     if not folder.results_file.exists():
         return results
     stored = read_stored(folder.results_file, "a sweep's results", _ADVICE)
     with reading(folder.results_file, _ADVICE):
-        ending = _moved({name: stored[name] for name in _ENDING if name in stored}, folder.path)
+        ending = _moved({name: stored[name] for name in _ENDING if name in stored}, sweep.path)
         for choice in ending["chosen"].values():
             choice["values"] = portable(choice["values"])
         if stored["format_version"] == 1:  # Its note of the overrides has whole paths.

@@ -3,6 +3,7 @@
 import argparse
 import shlex
 from pathlib import Path
+from typing import Any
 
 from vcc_jax.cli.options import (
     Commands,
@@ -20,7 +21,9 @@ _BY = "also for each value of a column; numbers are cut at their quartiles, or a
 
 
 def add_evaluate(commands: Commands) -> None:
-    parser = commands.add_parser("evaluate", help="metrics with 95%% intervals; writes predictions.csv")
+    parser = commands.add_parser(
+        "evaluate", help="score a run, or a sweep's chosen runs, with 95%% intervals"
+    )
     add = parser.add_argument
     add_run(parser)
     add("members", nargs="*", metavar="RUN", help="further runs, which make it an ensemble")
@@ -52,6 +55,7 @@ def add_evaluate(commands: Commands) -> None:
         metavar="N",
         help="score occlusion maps on N cases; 0 for none (default: as many as are cheap)",
     )
+    add("--format", choices=["table", "markdown", "latex"], default="table", help="of a sweep's tables")
     add_json(parser)
     parser.set_defaults(run=run_evaluate, runs_model=lambda args: True)
 
@@ -65,21 +69,30 @@ def _format_evaluation(result: EvaluationResult, brief: bool = True) -> str:
 
 def run_evaluate(args: argparse.Namespace) -> None:
     from vcc_jax.inference.evaluation import evaluate
+    from vcc_jax.sweeps.results import is_sweep
 
+    options = {
+        name: getattr(args, name) for name in ("data", "split", "gaze", "shortcut", "unrelated", "explain")
+    }
+    options["terms"] = not args.no_terms
+    if is_sweep(args.folder):
+        return _evaluate_sweep(args, options)
     loaded = [load_run(args, folder) for folder in (args.folder, *args.members)]
-    result = evaluate(
-        loaded if args.members else loaded[0],
-        data=args.data,
-        split=args.split,
-        gaze=args.gaze,
-        by=args.by,
-        shortcut=args.shortcut,
-        out=args.out,
-        unrelated=args.unrelated,
-        terms=not args.no_terms,
-        explain=args.explain,
-    )
+    result = evaluate(loaded if args.members else loaded[0], by=args.by, out=args.out, **options)
     print_result(args, result, _format_evaluation(result, brief=not args.all))
+
+
+def _evaluate_sweep(args: argparse.Namespace, options: dict[str, Any]) -> None:
+    from vcc_jax.sweeps.external import evaluate_sweep
+
+    if args.members or args.out or args.by or args.checkpoint != "best":
+        raise UserError(
+            "A sweep is evaluated alone, and without --out, --by or --checkpoint. "
+            "`vcc compare SWEEP/evaluations/NAME --by COLUMN` then gives its subgroups."
+        )
+    options |= {name: getattr(args, name) for name in ("overrides", "devices", "trust_code")}
+    results = evaluate_sweep(args.folder, **options)
+    print_result(args, results.to_json(), results.format(args.format))
 
 
 def add_compare(commands: Commands) -> None:

@@ -1,0 +1,95 @@
+"""`evaluate_sweep`: an external test of the runs that a sweep has chosen."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import vcc_jax
+from vcc_jax.errors import UserError
+from vcc_jax.evaluation.comparison.compare import compare
+from vcc_jax.evaluation.comparison.results import Comparison
+from vcc_jax.records.dataset import Data
+from vcc_jax.runs.evaluations import KEPT_APART, EvalSpec, Evaluation, folder_for, read_evaluation
+from vcc_jax.runs.run import Run
+from vcc_jax.runtime.compilation import reusing_traces
+from vcc_jax.sweeps.checks import logging_data_once
+from vcc_jax.sweeps.finalize import side_by_side, usable_baseline, write_tables
+from vcc_jax.sweeps.plots import draw_plots
+from vcc_jax.sweeps.results import SweepResults, metric_values_of, read_sweep
+from vcc_jax.sweeps.store import Folder
+
+log = logging.getLogger(__name__)
+
+
+@reusing_traces()
+def evaluate_sweep(
+    sweep: str | Path, *, data: Data, split: str = "test", explain: int | None = None, **options: Any
+) -> SweepResults:
+    """Scores each method's chosen runs on `data`, and compares the methods as the sweep did.
+
+    The `options` are those of `evaluate`, except `out` and `by`. Occlusion maps are scored only with `explain`.
+    The results go into SWEEP/evaluations/NAME, which `read_sweep`,
+    `report` and `vcc compare` open as they do the sweep.
+    """
+    results = read_sweep(read_sweep(sweep).path)
+    if results.comparison is None:
+        raise UserError(f"{results.path} has chosen no runs yet. Its command goes on with it.")
+    scored: dict[str, Evaluation] = {}  # By trial.
+    runs = [Run(path) for paths in results.runs.values() for path in paths]
+    with logging_data_once(set()):
+        for run in runs:
+            log.info(f"Scoring {run.path.name} ({len(scored) + 1} of {len(runs)}).")
+            result = vcc_jax.evaluate(run, data=data, split=split, explain=explain or 0, **options)
+            kind = EvalSpec(split, result["gaze"], "best", tuple(result["overrides"]), result["own_data"])
+            evaluation = read_evaluation(folder_for(run, kind, result["data"]))
+            assert evaluation is not None
+            scored[run.path.name] = evaluation
+    first, *_ = scored.values()
+    if first.kind.is_plain:
+        return results
+    _require_same_cases(scored)
+
+    def compared(earlier: Comparison) -> Comparison:
+        evaluations = {
+            row["name"]: [scored[Path(run).name] for run in row["runs"]] for row in earlier["methods"]
+        }
+        metric = earlier["metric"]
+        values = [metric_values_of(found).get(metric) for group in evaluations.values() for found in group]
+        return compare(
+            [],
+            groups={method: [found.folder for found in group] for method, group in evaluations.items()},
+            metric=None if None in values else metric,
+            split=None if split == "all" else split,
+            baseline=usable_baseline(results.baseline, list(evaluations)),
+            trust_code=options.get("trust_code", False),
+        )
+
+    conditions = {name: compared(earlier) for name, earlier in results.conditions.items()}
+    folder = Folder(results.path / KEPT_APART / first.folder.name)
+    results = dataclasses.replace(
+        results,
+        comparison=side_by_side(conditions) if conditions else compared(results.comparison),
+        conditions=conditions,
+        published=[],
+        verdict=[],
+        notes=[
+            f"These are the runs that {results.path.resolve().name} chose. Nothing was chosen or fitted on this data."
+        ],
+    )
+    results.plots = draw_plots(results, folder.plots)
+    write_tables(results, folder)
+    log.info(f"The results are in {folder.path}, which `vcc report` and `vcc compare` take.")
+    return read_sweep(folder.path)
+
+
+def _require_same_cases(scored: Mapping[str, Evaluation]) -> None:
+    """Refuses data of which only some test folds have seen a part, unless the folds share all of it out."""
+    cases = [set(evaluation.predictions().ids) for evaluation in scored.values()]
+    everywhere = set.intersection(*cases)
+    if everywhere and (partly_seen := set.union(*cases) - everywhere):
+        raise UserError(
+            f"{len(partly_seen):,} of these cases, such as {min(partly_seen)!r}, or their patients, were in the "
+            "training of some of the sweep's runs. Take them out of the data to make it an external test."
+        )

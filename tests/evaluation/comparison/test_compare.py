@@ -142,7 +142,30 @@ def test_the_runs_of_a_lone_method_are_paired_with_each_other(make_run):
     assert compare(runs[:1])["pairs"] == compare(runs, baseline="net")["pairs"] == []
 
 
-def test_folds_are_pooled_and_the_t_test_runs_over_them(make_run):
+def test_cases_that_chose_the_models_give_no_p_value(make_run):
+    chose = {"splits": ["validation"] * 120, "kind": EvalSpec("validation")}
+    result = compare([make_run("a", 3, **chose), make_run("b", 1, **chose)], split="validation")
+    (pair,) = result["pairs"]
+    assert [pair[test]["p"] for test in ("bootstrap", "t_test", "delong", "mcnemar")] == [None] * 4
+    assert pair["difference"]["value"] > 0 and pair["difference"]["low"] is None
+    assert "data.test_folds" in format_comparison(result)
+
+
+def test_pooled_folds_take_twice_the_variance_of_one_test_set(make_run):
+    def of_folds(name, skill):
+        keys = ({"data": {"test_folds": 3, "test_fold": fold}} for fold in range(3))
+        rows = np.arange(120).reshape(3, 40)
+        return [
+            make_run(name, skill, rows=part, settings=fold) for part, fold in zip(rows, keys, strict=True)
+        ]
+
+    (whole,) = compare([make_run("a", 3), make_run("b", 1)])["pairs"]
+    (pooled,) = compare([*of_folds("a", 3), *of_folds("b", 1)])["pairs"]
+    for test, factor in {"bootstrap": 2**0.5, "delong": 2**0.5, "mcnemar": 2}.items():
+        assert pooled[test]["statistic"] * factor == pytest.approx(whole[test]["statistic"])
+
+
+def test_folds_are_pooled_and_get_no_t_test(make_run):
     folds = np.arange(120).reshape(3, 40)
     groups = {
         name: [
@@ -155,8 +178,7 @@ def test_folds_are_pooled_and_the_t_test_runs_over_them(make_run):
     assert result["methods"][0]["metrics"]["auc"]["value"] == pytest.approx(
         roc_auc_score(ILL, scores_of(3, 0))
     )
-    by_fold = ([roc_auc_score(ILL[rows], scores_of(skill, 0)[rows]) for rows in folds] for skill in (3, 1))
-    assert result["pairs"][0]["t_test"]["p"] == pytest.approx(stats.ttest_rel(*by_fold).pvalue)
+    assert result["pairs"][0]["t_test"]["p"] is None
     with pytest.raises(UserError, match="different cases"):
         compare([*groups["a"], *groups["b"][:2]])
     reseeded = [make_run(seed=k, rows=rows, settings={"data": {"fold": k}}) for k, rows in enumerate(folds)]

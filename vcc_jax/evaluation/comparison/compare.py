@@ -170,7 +170,11 @@ def _compare(
     if len(repeats) == 1 and baseline not in repeats and len(first_method) > 1:
         own_runs = {names_of(repeat.runs): [repeat] for repeat in first_method}
         notes.append("There is one method, so the pairs show how its own runs differ.")
-    if any(len(group) == 1 for group in repeats.values()):
+    if cases.is_pooled:
+        notes.append(
+            "The folds were trained on each other's cases, so the variance over patients is doubled."
+        )
+    elif any(len(group) == 1 for group in repeats.values()):
         notes.append("With one seed, an interval covers the choice of patients but not the luck of training.")
     paired_names = _choose_pairs(list(own_runs or repeats), baseline)
 

@@ -47,6 +47,11 @@ class MeasuredMethod:
         values = {metric: np.concatenate([one[metric] for one in plain]) for metric in plain[0]}
         resampled = [bootstrap(scorer, cases.units) for scorer in scorers]
         draws = {metric: np.mean([one[metric] for one in resampled], axis=0) for metric in plain[0]}
+        if cases.is_pooled:
+            centres = {metric: by_seed.mean() for metric, by_seed in values.items()}
+            draws = {
+                key: centres[key] + np.sqrt(cases.inflation) * (draws[key] - centres[key]) for key in draws
+            }
         of_runs = {
             run: unweighted(metrics.weighted(in_class_order(run, cases.task)), len(run.predictions))
             for repeat in repeats
@@ -55,7 +60,7 @@ class MeasuredMethod:
         return cls(name, repeats, values, draws, of_runs)
 
     def scores(self, cases: Cases, compared: ComparedMetrics) -> MethodScores:
-        if len(self.repeats) == 1:
+        if len(self.repeats) == 1 and not cases.is_pooled:
             metrics = {name: found | {"sd": None} for name, found in self._alone(cases, compared).items()}
         else:
             metrics = {name: self._over_seeds(name, cases, compared) for name in self.values}
@@ -79,7 +84,7 @@ class MeasuredMethod:
         if np.isnan(mean):
             return without_interval("it is undefined in a run") | {"sd": None}
         spread = paired.spread(self.draws[metric], cases.patients, [values])
-        method = "bootstrap over patients and seeds"
+        method = "bootstrap over patients and seeds" if len(values) > 1 else "bootstrap over patients"
         if lowest is None and spread:
             reach = spread.quantile() * spread.error
             result = estimate(mean, (mean - reach, mean + reach), method)
@@ -92,7 +97,7 @@ class MeasuredMethod:
         else:
             patients = compared.fewest_patients(metric, self.repeats[0].predictions, cases.units)
             result = wilson_bound(mean, patients, lowest)
-        return result | {"sd": float(values.std(ddof=1))}
+        return result | {"sd": float(values.std(ddof=1)) if len(values) > 1 else None}
 
 
 def compare_pair(
@@ -101,7 +106,16 @@ def compare_pair(
     difference, bootstrap_test = _difference(first, second, metric, metrics, cases)
     base, variant = metrics.split(metric)
     delong_test, mcnemar_test = _tests_of_models(first, second, base, variant, cases)
-    tests: list[TestName] = ["bootstrap", "t_test"]
+    tests: list[TestName] = ["bootstrap"] if cases.is_pooled else ["bootstrap", "t_test"]
+    t_test = (
+        paired.not_tested("the folds are not independent")
+        if cases.is_pooled
+        else _t_test(first, second, metric)
+    )
+    if were_seen := cases.split in ("train", "validation"):
+        reason = "these cases trained or chose the models. data.test_folds=5 tests every patient once instead"
+        difference = without_interval(reason, difference["value"])
+        bootstrap_test = t_test = delong_test = mcnemar_test = paired.not_tested(reason)
     is_binary = cases.task.positive is not None
     if base.startswith("auc/") or (is_binary and base in ("auc", ROBUST_AUC)):
         tests.append("delong")
@@ -115,10 +129,10 @@ def compare_pair(
         "metric": metric,
         "difference": difference,
         "bootstrap": bootstrap_test,
-        "t_test": _t_test(first, second, metric),
+        "t_test": t_test,
         "delong": delong_test,
         "mcnemar": mcnemar_test,
-        "tests": tests,
+        "tests": ["bootstrap"] if were_seen else tests,
     }
 
 
@@ -195,14 +209,14 @@ def _tests_of_models(
     if task.positive is not None and metric in ("recall", "specificity"):  # The accuracy on one class.
         counted = (labels == task.positive) == (metric == "recall")
     mcnemar = paired.mcnemar_test(
-        [right & counted for right in ours], [right & counted for right in theirs], units
+        [right & counted for right in ours], [right & counted for right in theirs], units, cases.inflation
     )
     if not counted.any():
         mcnemar = paired.not_tested("only one class is present")
     if task.positive is None:
         return paired.not_tested("it needs two classes"), mcnemar
     ours, theirs = ([seed.scores[:, task.positive] for seed in side] for side in sides)
-    return paired.delong_test(labels == task.positive, ours, theirs, units), mcnemar
+    return paired.delong_test(labels == task.positive, ours, theirs, units, cases.inflation), mcnemar
 
 
 def _match(first: Pools, second: Pools) -> list[int] | None:
@@ -215,7 +229,7 @@ def _keys(pools: Pools) -> list[Hashable]:
     seen: Counter[Hashable] = Counter()
     keys: list[Hashable] = []
     for pool in pools:
-        key = frozenset((run.seed, run.fold, frozenset(run.predictions.ids)) for run in pool)
+        key = frozenset((run.seed, run.fold, run.test_fold, frozenset(run.predictions.ids)) for run in pool)
         seen[key] += 1  # Files without a seed pair in the order given.
         keys.append((key, seen[key]))
     return keys

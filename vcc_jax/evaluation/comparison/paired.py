@@ -73,29 +73,31 @@ def paired_t_test(first: BySeed, second: BySeed) -> Test:
     return outcome(result.statistic, result.pvalue)
 
 
-def delong_test(truth: Truth, first: Sequence[Scores], second: Sequence[Scores], units: Units) -> Test:
+def delong_test(
+    truth: Truth, first: Sequence[Scores], second: Sequence[Scores], units: Units, inflation: float = 1
+) -> Test:
     """DeLong's test of whether the AUCs differ, each being the mean over a method's trained models."""
     if truth.all() or not truth.any():
         return not_tested("only one class is present")
     ours = np.mean([placements(truth, scores) for scores in first], axis=0)
     theirs = np.mean([placements(truth, scores) for scores in second], axis=0)
     if error := delong_error(truth, ours - theirs, units):
-        z = (ours - theirs)[truth].mean() / error
+        z = (ours - theirs)[truth].mean() / (error * np.sqrt(inflation))
         return outcome(z, 2 * scipy.stats.norm.sf(abs(z)))
     return outcome(0, 1) if np.allclose(ours, theirs) else not_tested("the variance cannot be estimated")
 
 
-def mcnemar_test(first: Sequence[Truth], second: Sequence[Truth], units: Units) -> Test:
+def mcnemar_test(first: Sequence[Truth], second: Sequence[Truth], units: Units, inflation: float = 1) -> Test:
     """McNemar's test of whether the accuracies differ, given which cases each trained model gets right.
 
-    The test is exact where each patient adds one win or loss, and uses chi-squared otherwise.
+    The test is exact where each patient adds one independent win or loss, and uses chi-squared otherwise.
     """
     leads = np.bincount(units, np.mean(first, axis=0) - np.mean(second, axis=0))
     leads = leads[np.abs(leads) > _ROUNDING]
     if not len(leads):
         return outcome(0, 1)
-    statistic = leads.sum() ** 2 / (leads @ leads)
-    if np.allclose(np.abs(leads), abs(leads[0])):
+    statistic = leads.sum() ** 2 / (inflation * leads @ leads)
+    if inflation == 1 and np.allclose(np.abs(leads), abs(leads[0])):
         return outcome(statistic, scipy.stats.binomtest(int((leads > 0).sum()), len(leads)).pvalue)
     return outcome(statistic, scipy.stats.chi2.sf(statistic, 1))
 

@@ -32,6 +32,16 @@ class Cases:
     task: Task
     labels: Labels
     units: Units
+    is_pooled: bool  # Whether a method's predictions are pooled from the folds of a cross-validation.
+
+    @property
+    def inflation(self) -> float:
+        """The factor on variances over patients.
+
+        Pooled folds were trained on each other's cases, so each case sways the result twice: as a test case, and
+        through the other folds' models. That at most doubles the variance of a stable learner's score.
+        """
+        return 2 if self.is_pooled else 1
 
     @property
     def patients(self) -> int:
@@ -110,7 +120,7 @@ def pair_up(methods: Mapping[str, Sequence[ScoredRun]], task: Task) -> tuple[Cas
     units = min((patient_units(own.patients, len(ids)) for own in of_pool.values()), key=np.max)
     split = next(filter(None, (run.predictions.splits[0] for run in runs)), None)
 
-    cases = Cases(ids, split, task, of_pool[tuple(first)].labels, units)
+    cases = Cases(ids, split, task, of_pool[tuple(first)].labels, units, is_pooled=max(map(len, of_pool)) > 1)
     return cases, {
         name: [Repeat(pool, of_pool[tuple(pool)]) for pool in group] for name, group in pools.items()
     }

@@ -1,4 +1,5 @@
 import io
+import shutil
 
 import numpy as np
 import pytest
@@ -157,6 +158,12 @@ def test_made_splits_keep_copies_together(tmp_path):
     cases = read_catalogue(folder_with_copies(tmp_path), DataConfig.of()).cases
     pairs = {(case.id[1:], case.split) for case in cases}
     assert (len(cases), len(pairs), len({split for _, split in pairs})) == (36, 12, 3)
+
+
+def test_without_the_search_only_identical_images_are_copies(tmp_path):
+    shutil.copy(folder_with_copies(tmp_path) / "a0.png", tmp_path / "c1.png")
+    cases = read_catalogue(tmp_path, DataConfig.of({"find_copies": False})).listed
+    assert len({case.copy_group for case in cases}) == 35
 
 
 def test_check_leaves_out_training_copies_of_a_test_picture(tmp_path):

@@ -115,6 +115,8 @@ def read_catalogue(
         labelled = [case for case in cases if case.label != UNKNOWN_LABEL]
         if settings.simulate_gaze:
             labelled = with_simulated_gaze(labelled, for_training=finds_classes)
+        if not settings.find_copies:
+            labelled = [replace(case, facts=case.facts._replace(signature="")) for case in labelled]
         catalogue.listed = _relate(sorted(labelled, key=lambda case: case.id), problems)
         used = assign_splits(
             catalogue.listed, catalogue.task, settings, problems, make=make_splits, gazed=catalogue.gazed

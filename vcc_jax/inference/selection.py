@@ -10,8 +10,8 @@ from vcc_jax.errors import UserError, choose
 from vcc_jax.inference.predictor import Predictor
 from vcc_jax.records.columns import columns_fingerprint
 from vcc_jax.records.dataset import Data, Dataset, open_dataset
+from vcc_jax.runs import leakage
 from vcc_jax.runs.evaluations import EvalSpec, plain_evaluation
-from vcc_jax.runs.leakage import Seen, read_seen, recognise
 from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions
 from vcc_jax.runs.run import Run
 
@@ -23,12 +23,12 @@ class RunOnData:
     """A loaded run, and the data as that run reads it."""
 
     predictor: Predictor
-    seen: Seen
+    seen: leakage.Seen
     dataset: Dataset
 
     @classmethod
     def of(cls, predictor: Predictor, data: Data, unrelated: bool = False) -> Self:
-        seen, settings = read_seen(predictor.run), predictor.settings.data
+        seen, settings = leakage.read_seen(predictor.run), predictor.settings.data
         dataset = open_dataset(data, settings, classes=predictor.task, make_splits=False)
         lost_its_splits = settings.test_folds and any(case.split for case in dataset.catalogue.listed)
         pictures = (case.pixels for case in dataset.cases)
@@ -57,7 +57,7 @@ class RunOnData:
         if self.predictor.settings.data.unrelated and self.seen.sources:
             tested = (case.pixels for case in cases if case.split == "test")
             unrelated |= self.seen.sources[0].images(*SPLITS).issuperset(tested)
-        recognition = recognise(self.seen, cases + left_out, unrelated)
+        recognition = leakage.recognise(self.seen, cases + left_out, unrelated)
         if refuse_doubts and not unrelated:
             run, data = self.predictor.run, self.dataset.path
             if not self.seen.is_complete:
@@ -65,7 +65,8 @@ class RunOnData:
                     f"{run} started from a run whose training cases are unknown, so they may be among those of "
                     f"{data}. If that run was trained on other patients, pass --unrelated."
                 )
-            recognition.refuse_doubts(run, data, "pass --unrelated")
+            doubtful = [case for case in recognition.doubtful if case.split == "test"]
+            leakage.refuse_doubts(doubtful, run, data, "pass --unrelated")
         return {case.id: split for case, split in zip(cases, recognition.splits, strict=False)}
 
 

@@ -14,13 +14,7 @@ from vcc_jax.runs import legacy
 from vcc_jax.runs.aliases import identifies_patient, redact_case_ids, redact_patient_ids
 from vcc_jax.runs.formats import FORMAT_VERSION, Stored, read_stored, reading, write_stored
 from vcc_jax.runs.leakage import read_seen
-from vcc_jax.runs.predictions import (
-    FILE_NAME,
-    IMAGE_COLUMN,
-    Predictions,
-    read_predictions,
-    write_predictions,
-)
+from vcc_jax.runs.predictions import FILE_NAME, IMAGE_COLUMN, Predictions, read_predictions, write_predictions
 from vcc_jax.runs.run import Run, read_notes
 from vcc_jax.scoring.results import EvaluationResult, ScoredCases
 

@@ -10,9 +10,9 @@ import json
 import logging
 import re
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, Self, TypeAlias
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 from vcc_jax.cases.case import SPLITS, Case
 from vcc_jax.cases.catalogue import format_2_signatures
@@ -40,14 +40,6 @@ _NAMES: tuple[Name, ...] = ("id", "patient")
 _UNIQUE_DIGITS = 8  # An id with so many, such as a DICOM UID, does not recur by chance.
 
 
-def _digest(value: object) -> str:
-    return json_digest(value, sort_keys=False)[:16]
-
-
-def _new_salt() -> str:
-    return secrets.token_hex(16)
-
-
 @dataclasses.dataclass(frozen=True)
 class CaseDigest:
     """The hashes that a run keeps of a case. A test case keeps no name, because its diagnosis is in predictions.csv."""
@@ -63,11 +55,10 @@ class CaseDigest:
 class SeenDataset:
     """The cases of one run's data set."""
 
-    salt: str
-    traces: tuple[CaseDigest, ...] = ()  # splits.json stores these fields under their names.
-    first_format: int = (
-        FORMAT_VERSION  # The format in which they were recorded, which decides their signatures.
-    )
+    # splits.json stores these fields under their names.
+    salt: str = dataclasses.field(default_factory=lambda: secrets.token_hex(16))
+    traces: tuple[CaseDigest, ...] = ()
+    first_format: int = FORMAT_VERSION  # It decides the kind of the signatures.
 
     def hashed(self, name: str | None) -> str | None:
         """The salted hash of a case's or a patient's id, however it is spelled."""
@@ -84,13 +75,9 @@ class SeenDataset:
     def images(self, *splits: str) -> set[str]:
         return {digest.pixels for digest in self.traces if digest.split in splits}
 
-    def covers(self, other: "SeenDataset") -> bool:
-        return other.images("train", "validation") <= self.images("train", "validation")
-
-    @classmethod
-    def of(cls, cases: Sequence[Case], salt: str) -> Self:
-        # In the order of the ids, the digests would hint at the ids.
-        return cls(salt, tuple(sorted(map(cls(salt).digest_of, cases), key=lambda digest: digest.pixels)))
+    def of(self, cases: Sequence[Case]) -> "SeenDataset":
+        """These cases, with the same salt. In the order of the ids, the digests would hint at the ids."""
+        return SeenDataset(self.salt, tuple(sorted(map(self.digest_of, cases), key=lambda one: one.pixels)))
 
     @classmethod
     def from_stored(cls, stored: Stored) -> Self:
@@ -118,22 +105,18 @@ def read_seen(run: Run) -> Seen:
     with reading(run.splits_file, _ADVICE):
         stored = json.loads(run.splits_file.read_bytes())
         if not isinstance(stored, list):
-            return _from_stored(stored, run.splits_file)
-        salted = SeenDataset(_new_salt())
+            check_version(stored, run.splits_file, "a run's list of cases")
+            if stored["checksum"] != _checksum(stored):
+                raise ValueError("its checksum does not match")
+            return Seen(tuple(map(SeenDataset.from_stored, stored["sources"])), stored["is_complete"])
+        salted = SeenDataset()
         digests = tuple(CaseDigest(**row) for row in legacy.upgrade_splits(stored, salted.hashed))
     inherited = _inherited_by(run)
     return Seen((SeenDataset(salted.salt, digests, 1), *inherited.sources), inherited.is_complete)
 
 
 def _checksum(seen: Stored) -> str:
-    return _digest([seen["sources"], seen["is_complete"]])
-
-
-def _from_stored(stored: Stored, path: Path) -> Seen:
-    check_version(stored, path, "a run's list of cases")
-    if stored["checksum"] != _checksum(stored):
-        raise ValueError("its checksum does not match")
-    return Seen(tuple(map(SeenDataset.from_stored, stored["sources"])), stored["is_complete"])
+    return json_digest([seen["sources"], seen["is_complete"]], sort_keys=False)[:16]
 
 
 def _seen_by_parent(parent: Run) -> Seen:
@@ -178,23 +161,16 @@ def record_seen(run: Run, cases: Sequence[Case], parent: Run | None = None) -> N
         log.warning(f"Warning: what {parent} was trained on is unknown. See whether it has a splits.json.")
     kept = earlier.sources
     is_resumed = parent is None and bool(kept)
-    own = SeenDataset.of(cases, kept[0].salt if is_resumed else _new_salt())
-    if is_resumed and own.covers(kept[0]):
+    own = (kept[0] if is_resumed else SeenDataset()).of(cases)
+    if is_resumed and kept[0].images("train", "validation") <= own.images("train", "validation"):
         kept = kept[1:]
     stored = dataclasses.asdict(Seen((own, *kept), earlier.is_complete))
     write_stored(run.splits_file, stored | {"checksum": _checksum(stored)})
 
 
-@dataclasses.dataclass(frozen=True)
-class Recognition:
-    splits: list[str]  # Each case's split for the run, or else its split in the folder.
-    doubtful: list[Case]  # Those with a seen case's id or patient id, and nothing else to go on.
-
-    def refuse_doubts(self, run: Run, data: Path, remedy: str) -> None:
-        if not self.doubtful:
-            return
-        ids = [case.id for case in self.doubtful]
-        listing = cache_folder("case_ids") / f"{_digest(ids)}.txt"
+def refuse_doubts(doubtful: Sequence[Case], run: Run, data: Path, remedy: str) -> None:
+    if ids := [case.id for case in doubtful]:
+        listing = cache_folder("case_ids") / f"{json_digest(ids)[:16]}.txt"
         write_atomically(listing, "".join(f"{case}\n" for case in ids))
         raise UserError(
             f"Cases of {data} have the id or the patient id of a case that {run} trained or validated on "
@@ -203,13 +179,13 @@ class Recognition:
         )
 
 
-def recognise(
-    seen: Seen, cases: Sequence[Case], unrelated: bool, held_out: Collection[str] = ("test",)
-) -> Recognition:
-    """Each case's role for the run, and the doubts about the splits `held_out`.
+class Recognition(NamedTuple):
+    splits: list[str]  # Each case's split for the run, or else its split in the folder.
+    doubtful: list[Case]  # Those with a seen case's id or patient id, and nothing else to go on.
 
-    With `unrelated`, the user vouches that an equal id alone means nothing.
-    """
+
+def recognise(seen: Seen, cases: Sequence[Case], unrelated: bool) -> Recognition:
+    """Each case's role for the run. With `unrelated`, the user vouches that an equal id alone means nothing."""
     roles: dict[Case, str] = {}
     doubtful: set[Case] = set()
     for dataset in seen.sources:
@@ -219,7 +195,7 @@ def recognise(
     for group in related_groups(cases):  # The folder may know of patients and copies that the run did not.
         if known := [roles[case] for case in group if case in roles]:
             roles.update({case: min(known, key=SPLITS.index) for case in group if case not in roles})
-    unsure = [case for case in cases if case in doubtful and case not in roles and case.split in held_out]
+    unsure = [case for case in cases if case in doubtful and case not in roles]
     return Recognition([roles.get(case, case.split) for case in cases], unsure)
 
 
@@ -230,10 +206,11 @@ def _match(dataset: SeenDataset, cases: Sequence[Case], unrelated: bool) -> tupl
     matches, unsettled = dict(copies), set()
     for name in _NAMES:
         is_proof = _copies_keep(dataset, copies, name)
-        for case, digest in _by_name(dataset, used, cases, name).items():
-            if (
-                name == "id" and case.pixels in tested
-            ):  # The run's own test picture, whatever it is now called.
+        known = {getattr(digest, name): digest for digest in used if getattr(digest, name)}
+        for case in cases:
+            if (digest := known.get(dataset.hashed(getattr(case, name)))) is None:
+                continue
+            if name == "id" and case.pixels in tested:  # The run's own test picture, under a new id.
                 continue
             if is_proof or (not unrelated and _is_unique(getattr(case, name))):
                 matches.setdefault(case, digest)
@@ -251,14 +228,6 @@ def _by_picture(digests: Sequence[CaseDigest], cases: Sequence[Case], stored_for
     return found | {
         case: digests[place] for case, place in zip(others, places, strict=True) if place is not None
     }
-
-
-def _by_name(
-    dataset: SeenDataset, digests: Sequence[CaseDigest], cases: Sequence[Case], name: Name
-) -> Matches:
-    known = {getattr(digest, name): digest for digest in digests if getattr(digest, name)}
-    hashes = {case: dataset.hashed(getattr(case, name)) for case in cases}
-    return {case: known[hashed] for case, hashed in hashes.items() if hashed in known}
 
 
 def _copies_keep(dataset: SeenDataset, copies: Matches, name: Name) -> bool:

@@ -94,20 +94,19 @@ class Predictions:
     def concatenate(parts: Sequence["Predictions"]) -> "Predictions":
         """The rows of all parts. Log odds and extra columns stay only if all parts have them."""
         log_odds = [part.log_odds for part in parts if part.log_odds is not None]
-        return Predictions(
+        return replace(
+            parts[0],
             ids=[case for part in parts for case in part.ids],
             splits=[split for part in parts for split in part.splits],
             patients=[patient for part in parts for patient in part.patients],
             labels=np.concatenate([part.labels for part in parts]),
             probabilities=np.concatenate([part.probabilities for part in parts]),
-            classes=parts[0].classes,
             extra={
                 name: [cell for part in parts for cell in part.extra[name]]
                 for name in parts[0].extra
                 if all(name in part.extra for part in parts)
             },
             log_odds=np.concatenate(log_odds) if len(log_odds) == len(parts) else None,
-            task_type=parts[0].task_type,
         )
 
     def take(self, rows: Sequence[int]) -> "Predictions":

@@ -15,7 +15,7 @@ from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.cases.case import Case
 from vcc_jax.cases.catalogue import with_format_2_splits
 from vcc_jax.configuration.schema import Config, Role, keys_with
-from vcc_jax.errors import UserError
+from vcc_jax.errors import ResourceError, UserError
 from vcc_jax.hashing import sha256, value_digest
 from vcc_jax.ops.platform import uses_cpu_kernels
 from vcc_jax.records.dataset import Dataset
@@ -24,7 +24,7 @@ from vcc_jax.resolution.loading import load_config
 from vcc_jax.runs.code import code_changes, code_of, keep_code
 from vcc_jax.runs.evaluations import tidy_evaluations
 from vcc_jax.runs.formats import FORMAT_VERSION
-from vcc_jax.runs.leakage import recognise, record_seen, seen_at_launch
+from vcc_jax.runs.leakage import recognise, record_seen, refuse_doubts, seen_at_launch
 from vcc_jax.runs.record import Extension, RunRecord, Weights, changed_settings
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import erase_paths
@@ -101,7 +101,7 @@ def _software() -> list[object]:
 
 def refuse_changes(run: Run, changes: list[str]) -> None:
     if changes:
-        raise UserError(f"{run.path} holds another run: {'; '.join(changes)}. Choose another --out.")
+        raise ResourceError(f"{run.path} holds another run: {'; '.join(changes)}. Choose another --out.")
 
 
 def _last_logged_step(run: Run) -> int:
@@ -131,7 +131,7 @@ def is_finished(run: Run, point: ResumePoint) -> bool:
     if _last_logged_step(run) == steps and any(run.best.glob("*")):
         return True
     cause = "its latest checkpoint was pruned" if run.record.pruned else f"{run.latest} is missing"
-    raise UserError(
+    raise ResourceError(
         f"{run} cannot train further: {cause}. Choose another --out; pretrained={run} starts there from this "
         "run's best weights."
     )
@@ -169,7 +169,7 @@ def changes(run: Run, config: Config) -> list[str]:
 def with_first_splits(run: Run, data: TrainData) -> TrainData:
     """The data with the splits that a started run began with, if format 2 drew them differently."""
     began, dataset = (run.record.data or {}).get("splits"), data.dataset
-    if run.record.first_format != 2 or began == dataset.fingerprint["splits"]:
+    if run.record.first_format > 2 or began == dataset.fingerprint["splits"]:
         return data
     older = Dataset(with_format_2_splits(dataset.catalogue, dataset.settings), dataset.origin)
     if began != older.fingerprint["splits"]:
@@ -185,9 +185,10 @@ def with_unseen_validation(run: Run, parent: Run | None, data: TrainData) -> Tra
     if parent is None and not (run.has_started() and any(part.step for part in run.record.pretrained)):
         return data
     dataset, seen = data.dataset, seen_at_launch(run, parent)
-    found = recognise(seen, dataset.cases, dataset.settings.unrelated, ["validation", "test"])
-    if parent is not None:
-        found.refuse_doubts(parent, dataset.path, "add data.unrelated=true")
+    found = recognise(seen, dataset.cases, dataset.settings.unrelated)
+    if parent is not None and any(case.split != "train" for case in found.doubtful):
+        # The training cases are named too, since another draw of the splits would hold them out.
+        refuse_doubts(found.doubtful, parent, dataset.path, "add data.unrelated=true")
     roles = dict(zip(dataset.cases, found.splits, strict=True))
     validation = dataset.indices("validation")
     if not (trained := [index for index in validation if roles[dataset.cases[index]] == "train"]):

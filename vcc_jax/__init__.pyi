@@ -28,10 +28,12 @@ from vcc_jax.inference.predictor import load as load
 from vcc_jax.inference.torch_import import import_torch as import_torch
 from vcc_jax.layers.backbone import Backbone as Backbone
 from vcc_jax.layers.context import Context as Context
+from vcc_jax.losses.registry import get_term as get_term
 from vcc_jax.losses.term import Term as Term
 from vcc_jax.models.base import Model as Model
 from vcc_jax.models.base import Solution as Solution
 from vcc_jax.models.base import TrainingCases as TrainingCases
+from vcc_jax.ops.neighbours import fused_knn as fused_knn
 from vcc_jax.records.building import build_data as build_data
 from vcc_jax.records.cache import prune_cache as prune_cache
 from vcc_jax.records.cache import show_cache as show_cache
@@ -53,4 +55,5 @@ from vcc_jax.sweeps.study import Condition as Condition
 from vcc_jax.sweeps.study import Range as Range
 from vcc_jax.sweeps.study import Study as Study
 from vcc_jax.sweeps.study import Variant as Variant
+from vcc_jax.training.parts import Parts as Parts
 from vcc_jax.training.train import train as train

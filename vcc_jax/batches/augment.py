@@ -159,9 +159,8 @@ def background_swap(
 def _lacks_finding(batch: Batch) -> Bool[Array, " b"]:
     if batch.multi_label:
         return (batch.label == 0).all(-1)
-    assert batch.summary is not None and batch.summary.negative is not None
     classes = batch.label.argmax(-1) if batch.label.ndim == 2 else jnp.round(batch.label).astype(int)
-    return jnp.asarray(batch.summary.negative)[classes] > 0
+    return jnp.asarray(batch.required_summary().negative)[classes] > 0
 
 
 def _nearest(eligible: Bool[Array, " b"], direction: int) -> Int[Array, " b"]:

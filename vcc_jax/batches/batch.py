@@ -60,6 +60,14 @@ class Batch(struct.PyTreeNode):
     multi_label: bool = struct.field(pytree_node=False, default=False)  # Whether each class is a finding.
     summary: DatasetStats | None = None
 
+    def required_summary(self) -> DatasetStats:
+        if self.summary is None:
+            raise UserError(
+                "This model or term reads facts about the training split, and batch.summary is None. "
+                "Take batches from vcc_jax.Parts, or copy the summary of one: batch.replace(summary=...)."
+            )
+        return self.summary
+
 
 class Outputs(TypedDict, total=False):
     """The outputs that the toolkit understands. Only "logits" must be given.

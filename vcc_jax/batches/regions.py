@@ -31,8 +31,7 @@ def target_maps(batch: Batch, target: str) -> Float[Array, "b h w"]:
 
 def classes_with_a_place(batch: Batch) -> Bool[Array, " classes"]:
     """The classes that can be seen somewhere: all but the first of `data.background`, which is their absence."""
-    assert batch.summary is not None and batch.summary.negative is not None
-    negative = jnp.asarray(batch.summary.negative) > 0
+    negative = jnp.asarray(batch.required_summary().negative) > 0
     if batch.multi_label:
         return jnp.ones_like(negative)
     return ~(negative & (negative.cumsum() == 1))

@@ -41,11 +41,11 @@ def _answer_weights(
     batch: Batch, given: tuple[float, ...] | None, classes: int
 ) -> Float[Array, "*findings answers"]:
     if given is None:
-        assert batch.summary is not None
-        counts = jnp.asarray(batch.summary.class_counts)
+        summary = batch.required_summary()
+        counts = jnp.asarray(summary.class_counts)
         if batch.multi_label:
-            assert batch.summary.absent_counts is not None
-            counts = jnp.stack([batch.summary.absent_counts, counts], -1)
+            assert summary.absent_counts is not None
+            counts = jnp.stack([summary.absent_counts, counts], -1)
         return safe_divide(1, counts)
     is_text = any(isinstance(weight, str) for weight in jax.tree.leaves(given))
     if is_text or (weights := jnp.asarray(given)).shape != (classes,):

@@ -37,10 +37,9 @@ def gaze_diffusivity(outputs: Outputs, batch: Batch) -> Term:
 @declare(per_example=True, needs="gaze")
 def gaze_location(outputs: Outputs, batch: Batch) -> Term:
     """The fullest cell of a 3x3 grid, counted down the columns; 0 for an image without a finding."""
-    assert batch.summary is not None and batch.summary.negative is not None
     time, keep = _time_on_grid(batch, 3)
     fullest = rearrange(time, "b row column -> b (column row)").argmax(-1)
-    negative = jnp.asarray(batch.summary.negative)
+    negative = jnp.asarray(batch.required_summary().negative)
     ill = jnp.minimum(1, (targets(batch, len(negative)) * (1 - negative)).sum(-1, keepdims=True))
     target = ill * jax.nn.one_hot(fullest, 9) + (1 - ill) * jax.nn.one_hot(0, 9)
     return _against(outputs["location_logits"], target.astype(time.dtype), keep)
@@ -49,9 +48,10 @@ def gaze_location(outputs: Outputs, batch: Batch) -> Term:
 @declare(per_example=True, needs="fixations")
 def gaze_time(outputs: Outputs, batch: Batch) -> Term:
     """The number of fixations, over the training split's mean plus two deviations. A heat map adds nothing."""
-    assert batch.summary is not None and batch.fixations is not None
+    assert batch.fixations is not None
     count = jnp.sum(batch.fixations[..., 2] > 0, 1)
-    usual = batch.summary.fixation_count_mean + 2 * batch.summary.fixation_count_std
+    summary = batch.required_summary()
+    usual = summary.fixation_count_mean + 2 * summary.fixation_count_std
     share = jnp.minimum(1, safe_divide(count, usual))
     keep = batch.valid & batch.has_gaze & (count > 0)
     return _against(outputs["time_logits"], jnp.stack([1 - share, share], -1), keep)

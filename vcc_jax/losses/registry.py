@@ -34,9 +34,14 @@ TERMS = {name: module for module, names in _FUNCTIONS_OF_MODULE.items() for name
 SUPPLIED = ("model", "keys", "params")
 
 
+def get_term(name: str) -> Callable[..., Term]:
+    """The shipped term of that name: a function of a model's outputs, the batch and the term's options."""
+    return pkgutil.resolve_name(f"vcc_jax.losses.{choose(TERMS, name, 'loss function')}:{name}")
+
+
 def resolve(function: object) -> Callable[..., Term]:
     if isinstance(function, str):
-        return pkgutil.resolve_name(f"vcc_jax.losses.{choose(TERMS, function, 'loss function')}:{function}")
+        return get_term(function)
     if not callable(function):
         raise UserError(f"A loss term must be a function or the name of a shipped one, not {function!r}.")
     return function

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, Float, Int
 
+from vcc_jax.errors import UserError
 from vcc_jax.ops.distances import Graph, Matrix, feature_distances, map_normalised, map_rows
 from vcc_jax.ops.elementwise import widen
 from vcc_jax.ops.platform import materialise, plain_smallest, plain_winners, take_rows, uses_cpu_kernels
@@ -62,6 +63,22 @@ def find_neighbours(
         return nearest(feature_distances(block) + (0 if offset is None else offset[rows]), k, dilation)
 
     return map_rows(on_block, graph)
+
+
+def fused_knn(
+    features: Float[Array, "b n c"],
+    attention: Float[Array, "b n"],
+    k: int,
+    alpha: Float[Array, ""] | float = 1.0,
+    dilation: int = 1,
+) -> Int[Array, "b n k"]:
+    """Each node's neighbours, the nearest first, under VCC-Net's fusion of feature and attention distances."""
+    if features.ndim != 3 or attention.shape != features.shape[:2]:
+        raise UserError(
+            "fused_knn takes features of shape (batch, nodes, channels) and attention of shape (batch, nodes), "
+            f"not {features.shape} and {attention.shape}."
+        )
+    return find_neighbours(Graph(features, features, attention, attention), k, dilation, alpha)
 
 
 @jax.custom_vjp

@@ -45,8 +45,9 @@ class Readout(nn.Module):
         sigma = parameter(self, "sigma", constant(self.sigma), ())
         x = resample(x, *(blur_weights(cells, sigma, self.radius) for cells in x.shape[1:]))
 
-        assert batch.summary is not None
-        mean = jax.image.resize(jnp.asarray(batch.summary.mean_density), batch.image.shape[1:3], "bilinear")
+        mean = jax.image.resize(
+            jnp.asarray(batch.required_summary().mean_density), batch.image.shape[1:3], "bilinear"
+        )
         x += parameter(self, "centre_weight", constant(1), ()) * jnp.log(pool(mean[None], 2, "mean") + 1e-9)
         log_density = nn.log_softmax(enlarge(x, 2), PIXELS)
         return {"log_saliency": log_density, "saliency": jnp.exp(log_density)}

@@ -1,0 +1,71 @@
+"""`Parts`: a config's batches, model and starting weights, for a training loop of the user's own."""
+
+from collections.abc import Iterator, Mapping
+
+import jax
+import numpy as np
+from flax.traverse_util import path_aware_map
+from jaxtyping import PRNGKeyArray
+
+from vcc_jax.batches.batch import Batch, Outputs
+from vcc_jax.batches.inputs import summarise
+from vcc_jax.batches.loader import ordered_batches
+from vcc_jax.errors import choose
+from vcc_jax.layers.context import Context, is_below
+from vcc_jax.records.dataset import Data
+from vcc_jax.resolution.loading import ConfigSource, load_config
+from vcc_jax.runtime.method import Collection, Variables
+from vcc_jax.training.data import prepare
+from vcc_jax.training.start import fetch_weights, starting_variables
+
+
+class Parts:
+    """What `train` would start from, with the same arguments. It writes no run."""
+
+    def __init__(
+        self, config: ConfigSource, *, data: Data, overrides: Mapping[str, object] | None = None
+    ) -> None:
+        self._data = prepare(load_config(config, overrides), data)
+        self._method, self._config = self._data.method, self._data.config
+        self._summary = self._method.cast(summarise(self._data.examples.dataset))
+        self._as_batch = jax.jit(self._method.batch)
+        self.model, self.classes = self._method.model, self._data.dataset.classes
+
+    def initial_variables(self) -> Variables:
+        """The "params" and "batch_stats" of the config's seed, with what `pretrained` names loaded."""
+        weights = fetch_weights(self._method, self._config.pretrained)
+        return starting_variables(self._method, self._config.seed, weights, self.classes)[0]
+
+    def batches(self, split: str = "train", epoch: int = 0) -> Iterator[Batch]:
+        """One pass over a split, without augmentation. Training cases come in the sampler's order for `epoch`."""
+        splits = {name: self._data.subset.indices(name) for name in ("train", "validation", "test")}
+        cases = self._data.order.epoch(epoch) if split == "train" else choose(splits, split, "split")
+        examples, size = self._data.examples, self._config.train.batch_size
+        with ordered_batches(
+            lambda row: examples(int(cases[row])),
+            len(cases),
+            np.arange(size),
+            lambda stacked: stacked,
+            batch_size=size,
+            longest=examples.longest,
+        ) as stream:
+            for stacked in stream:
+                with self._method.numerics():
+                    batch = self._as_batch(stacked, self._summary)
+                yield batch
+
+    def forward(self, variables: Variables, batch: Batch, key: PRNGKeyArray) -> tuple[Outputs, Collection]:
+        """The outputs in training, and the new "batch_stats". The parts in `train.freeze` get no gradient."""
+        frozen, keys = self._config.train.freeze, jax.random.split(key, len(batch.valid))
+        params = path_aware_map(
+            lambda path, one: jax.lax.stop_gradient(one) if is_below(path, frozen) else one,
+            variables["params"],
+        )
+        context = Context(
+            True, batch.valid, keys, key, frozen=frozen, frozen_norm=self._config.train.freeze_norm
+        )
+        return self._method.run_in_training(variables | {"params": params}, batch, context)
+
+    def predict(self, variables: Variables, batch: Batch) -> Outputs:
+        """The outputs in prediction, with "probabilities"."""
+        return self._method.with_probabilities(self._method.run_in_training(variables, batch, Context())[0])

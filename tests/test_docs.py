@@ -1,0 +1,111 @@
+"""Every Python example of the docs runs, and every `vcc` command that they show parses."""
+
+import functools
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import flax.linen as nn
+import numpy as np
+import optax
+import pytest
+from support.tiny import EXAMPLE_DATA
+from support.xray import smallest
+
+import vcc_jax
+from vcc_jax.cli.main import build_parser
+from vcc_jax.cli.options import take_overrides
+from vcc_jax.resolution.loading import load_config
+from vcc_jax.runs.run import Run
+from vcc_jax.runtime.method import Method
+from vcc_jax.training.preflight import check_config, preflight
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TEXTS = {str(page.relative_to(ROOT)): page.read_text() for page in PAGES}
+EXAMPLES = {page: re.findall(r"```python\n(.*?)```", text, re.S) for page, text in TEXTS.items()}
+IMAGE = EXAMPLE_DATA / "images" / "case0002.png"
+
+
+def commands_in(text):
+    """The words after `vcc` in each line of a code block. Optional words count as given."""
+    fenced = "".join(re.findall(r"^```\w*\n(.*?)^```", text, re.S | re.M))
+    indented = "".join(re.findall(r"^    .*\n", re.sub(r"(?ms)^```.*?^```", "", text), re.M))
+    lines = re.findall(
+        r"^ *(?:\$ |srun .* |(?:\w+=\S+ )+)?vcc (.*)", (fenced + indented).replace("\\\n", ""), re.M
+    )
+    without_shell = (re.sub(r" [>|] .*|\[(--.*?)\]", r"\1", line) for line in lines)
+    return [shlex.split(line, comments=True) for line in without_shell]
+
+
+@pytest.mark.parametrize("page", [page for page, text in TEXTS.items() if commands_in(text)])
+def test_the_commands_parse_and_a_presets_keys_exist(page):
+    parser, presets = build_parser(), vcc_jax.list_configs()
+    for words in commands_in(TEXTS[page]):
+        args, extra = parser.parse_known_args(words)
+        take_overrides(args, extra)
+        if words[0] in ("train", "bench") and words[1] in presets:
+            check_config(load_config(words[1], args.overrides))
+
+
+def tiny(config, overrides=None):
+    config = vcc_jax.get_config(config, overrides)
+    own = (
+        {} if isinstance(config.model.get("backbone", ""), str) else {"model.backbone": config.model.backbone}
+    )
+    return smallest(config, own | {"data.image_size": 64, "train.batch_size": 6})
+
+
+def trace_training(config, overrides=None, data=EXAMPLE_DATA):
+    """Every check that `train` makes, which traces the model and the user's code, without the compilation."""
+    preflight(load_config(tiny(config, overrides)), data)
+
+
+@pytest.fixture
+def folder(tiny_run, tmp_path, monkeypatch):
+    """A working folder with the data and images that the examples name, in which training gives `tiny_run`."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("DATA", "OTHER", "data/example"):
+        shutil.copytree(EXAMPLE_DATA, name)
+    Path("more_images").mkdir()
+    for name in ("image.png", "more_images/a.png"):
+        shutil.copy(IMAGE, name)
+
+    def train(config, *, data, out, overrides=None):
+        trace_training(config, overrides, data)
+        return Run(shutil.copytree(tiny_run, Path(out), dirs_exist_ok=True))
+
+    def parts(config, *, data, overrides=None, real=vcc_jax.Parts):
+        return real(tiny(config, overrides), data=data)
+
+    monkeypatch.setitem(vars(vcc_jax), "train", train)
+    monkeypatch.setitem(vars(vcc_jax), "Parts", parts)
+
+
+@pytest.mark.parametrize("page", [page for page, examples in EXAMPLES.items() if examples])
+def test_the_examples_run(page, folder, tiny_run, monkeypatch):
+    for name in set(re.findall(r'"(runs/\w+|RUN)"', "".join(EXAMPLES[page]))):
+        shutil.copytree(tiny_run, name)
+    if page == "docs/datasets.md":
+        vcc_jax.build_data("data/example", out="data/example-tfds")
+    if page == "docs/export.md":
+        vcc_jax.export(tiny_run, out="model.onnx")
+        monkeypatch.setattr(sys, "argv", ["script.py", "model.onnx", "image.png"])
+
+    # A short example leaves out its imports, and one that sets a key is a part of `get_config`.
+    names = {"vcc_jax": vcc_jax, "nn": nn, "np": np, "optax": optax, "functools": functools}
+    names |= {"__name__": "example", "DATA": "DATA", "RUN": "RUN"}
+    for number, example in enumerate(EXAMPLES[page], 1):
+        names["config"] = vcc_jax.get_config("resnet18")
+        exec(compile(example, f"example {number} of {page}", "exec"), names)
+        if "def get_study" in example:
+            assert vcc_jax.list_trials(names["get_study"]())
+        elif "def get_config" in example:
+            trace_training(names["get_config"]())
+        elif model := re.search(r"class (\w+)\(vcc_jax.Model", example):
+            names["config"].model = {"network": names[model[1]]}
+            assert Method.from_config(tiny(names["config"]), 2).variable_shapes()["params"]
+        elif re.search(r"^config\.", example, re.M):
+            trace_training(names["config"])

@@ -10,7 +10,7 @@ from vcc_jax.cases.shortcuts import shortcut_state
 from vcc_jax.errors import UserError, suggest
 from vcc_jax.hashing import value_digest
 from vcc_jax.records.dataset import Dataset
-from vcc_jax.scoring.robust import Shortcut
+from vcc_jax.scoring.scores import Shortcut
 from vcc_jax.tables import column_key, refuse_error
 
 # For each column that holds words rather than numbers: the words, whose places are their codes.

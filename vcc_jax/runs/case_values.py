@@ -9,7 +9,7 @@ from vcc_jax.cases.shortcuts import finding_classes, shortcut_state
 from vcc_jax.runs.predictions import Predictions, find_class
 from vcc_jax.scoring.metrics import MAP_SCORES, TERM_PREFIX, Probabilities, Scores
 from vcc_jax.scoring.own_metrics import CaseValues
-from vcc_jax.scoring.robust import RobustAuc, Shortcut
+from vcc_jax.scoring.scores import RobustAuc, Shortcut
 from vcc_jax.tasks.answers import THRESHOLD
 from vcc_jax.tasks.task import Task
 

@@ -26,7 +26,7 @@ from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.terms import Terms
 from vcc_jax.scoring.metrics import OF_HEADS, ROBUST_AUC, Probabilities, unweighted
 from vcc_jax.scoring.own_metrics import own_metric_value
-from vcc_jax.scoring.robust import RobustAuc
+from vcc_jax.scoring.scores import RobustAuc
 from vcc_jax.tasks.answers import fit_answers
 from vcc_jax.training.data import TrainData
 from vcc_jax.training.monitor import Scores

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 import jinja2
@@ -13,16 +13,104 @@ from tqdm import tqdm
 
 from vcc_jax.charts.plots import SPREAD_CAPTION, metric_name
 from vcc_jax.charts.style import styled, to_svg, wrapped
+from vcc_jax.configuration.keys import flatten, show_value
 from vcc_jax.errors import UserError
+from vcc_jax.evaluation.comparison.formats import Rows, method_rows, pair_rows, spread_caption
 from vcc_jax.evaluation.comparison.runs import label_of
-from vcc_jax.evaluation.display import metric_rows, printable, summary_of
-from vcc_jax.figures.report import plots, tables
+from vcc_jax.evaluation.display import (
+    finding_rows,
+    format_number,
+    group_rows,
+    leading_metrics,
+    metric_rows,
+    printable,
+    summary_of,
+    with_interval,
+)
+from vcc_jax.figures.report import plots
 from vcc_jax.figures.report.entries import Entry, read_sources
 from vcc_jax.files import local_path, without_folders, write_atomically
 from vcc_jax.hashing import sha256
+from vcc_jax.runs.evaluations import redact_groups
 from vcc_jax.runs.run import Run
+from vcc_jax.scoring.results import ScoredCases
 from vcc_jax.sweeps import plots as sweep_plots
-from vcc_jax.sweeps.results import SweepResults
+from vcc_jax.sweeps.results import SweepResults, show_setting
+from vcc_jax.sweeps.store import SCORES
+
+
+def _scores(result: ScoredCases, names: Sequence[str]) -> list[str]:
+    return [with_interval(result["metrics"][name]) if name in result["metrics"] else "" for name in names]
+
+
+def _overview_rows(entries: Sequence[Entry]) -> Rows:
+    """The runs' leading scores, first any that picked a checkpoint. A single run gets a row for each score."""
+    results = {entry: entry.evaluation for entry in entries if entry.evaluation}
+    picked = [entry.selected_by for entry, own in results.items() if entry.selected_by in own["metrics"]]
+    leading = [name for own in results.values() for name in leading_metrics(own)]
+    names = list(dict.fromkeys([*picked, *leading]))
+    if len(results) == 1:
+        ((entry, own),) = results.items()
+        return [["score", entry.name], *map(list, zip(names, _scores(own, names), strict=True))]
+    rows = [
+        [entry.name, f"{own['n']} {own['split']}", *_scores(own, names)] for entry, own in results.items()
+    ]
+    return [["run", "cases", *names], *rows]
+
+
+def _breakdowns(entry: Entry) -> dict[str, Rows]:
+    """The tables of each finding and of each column of `evaluate --by`, by caption."""
+    result, tables = entry.evaluation, dict[str, Rows]()
+    assert result is not None
+    if "findings" in result:
+        tables["Each finding"] = finding_rows(result)
+    for column, groups in result["by"].items():
+        if entry.scored and entry.scored.format_version == 1:  # It may have patients' ids for values.
+            groups = redact_groups(groups, entry.predictions.patients)
+        tables[f"By {column}"] = group_rows(result | {"by": {column: groups}}, column)
+    return tables
+
+
+def _config_rows(entry: Entry) -> Rows:
+    record = entry.run.record
+    weights = [PureWindowsPath(one.source).name for one in record.pretrained]  # Split at both kinds of slash.
+    facts = {"classes": ", ".join(record.classes), "loaded weights": ", ".join(weights) or "none"}
+    settings = flatten(record.config)
+    if settings["pretrained"]:
+        settings["pretrained"] = PureWindowsPath(settings["pretrained"]).name
+    facts |= {key: without_folders(show_value(value)) for key, value in settings.items()}
+    facts |= {f"version of {name}": version for name, version in record.versions.items()}
+    return [["key", "value"], *map(list, facts.items())]
+
+
+def _trial_rows(sweep: SweepResults) -> Rows:
+    """A row for each trial, without the errors of failed ones, which may name files and cases."""
+    names = list(dict.fromkeys([sweep.deciding_metric, *SCORES]))
+    return [["trial", "method", "setting", "seed", "state", *(f"validation {name}" for name in names)]] + [
+        [
+            *(trial["name"], trial["method"], without_folders(show_setting(trial["values"]))),
+            *(str(trial["seed"]), trial["state"]),
+            *(format_number(trial.get("scores", {}).get(name), "") for name in names),
+        ]
+        for trial in sweep.trials
+    ]
+
+
+def _conclusions(sweep: SweepResults) -> dict[str, Rows]:
+    """The tables of a sweep that has ended, by caption."""
+    if sweep.comparison is None:
+        return {}
+    choices = [[*row[:-1], without_folders(row[-1])] for row in sweep.choice_rows()]
+    found = {
+        "Settings, chosen on the validation split": choices,
+        f"Test scores. {spread_caption(sweep.comparison)}": method_rows(sweep.comparison),
+    }
+    if len(sweep.chosen) > 1:
+        found["Paired tests, Holm-corrected"] = pair_rows(sweep.comparison)
+    if sweep.published:
+        found["Beside the published figures"] = sweep.published_rows()
+    return found
+
 
 MAX_MISTAKES = 50
 _SIGNATURE = "<!-- vcc report "
@@ -133,8 +221,8 @@ def _sweep_section(sweep: SweepResults, gallery: Gallery) -> dict[str, object]:
         "name": without_folders(sweep.name),
         "description": sweep.description,
         "states": sweep.progress(),
-        "tables": tables.conclusions(sweep),
-        "trials": tables.trials(sweep),
+        "tables": _conclusions(sweep),
+        "trials": _trial_rows(sweep),
         "notes": notes,
         "plots": found,
     }
@@ -148,7 +236,7 @@ def _run_section(entry: Entry, prefix: str, gallery: Gallery) -> dict[str, objec
     section: dict[str, object] = {
         "name": entry.name,
         "plots": found,
-        "config": tables.config(entry),
+        "config": _config_rows(entry),
         "summary": None,
         "why_unscored": entry.why_unscored,
     }
@@ -157,7 +245,7 @@ def _run_section(entry: Entry, prefix: str, gallery: Gallery) -> dict[str, objec
         section |= {
             "summary": f"{summary_of(result).rstrip('.')}. {how} {gallery.label or ''}".strip(),
             "metrics": metric_rows(result),
-            "tables": tables.breakdowns(entry),
+            "tables": _breakdowns(entry),
             "notes": result["notes"],
         }
     return section
@@ -214,7 +302,7 @@ def report(
     names = [str(section["name"]) for section in sweep_sections or sections]
     page = _TEMPLATES.get_template("report.html").render(
         title=", ".join(names) if len(names) <= 3 else f"{len(names)} {'sweeps' if sweeps else 'runs'}",
-        overview=tables.overview(listed) if listed else None,
+        overview=_overview_rows(listed) if listed else None,
         label=gallery.label,
         cases_differ=len(set(cases.values())) > 1,
         has_images=has_images,

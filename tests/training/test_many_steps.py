@@ -15,7 +15,6 @@ import vcc_jax
 from vcc_jax.errors import Interrupted, TrainingError
 from vcc_jax.evaluation.attention import attention_scores, localisation_scores
 from vcc_jax.runtime.compilation import compiler_options
-from vcc_jax.training import validation
 from vcc_jax.training.data import shuffle
 from vcc_jax.training.stage_step import DeviceState
 
@@ -75,10 +74,12 @@ def test_the_devices_scores_of_attention_are_those_of_evaluate(flat, level):
     fixations = rng.uniform((-0.1, -0.1, 0), 1.1, (30, 3)).astype(np.float32) * [1, 1, level > 0 or flat != 1]
     if flat is not None:
         maps[flat][inside] = level
-    expected = attention_scores(*maps, inside, fixations) | localisation_scores(maps[0], mask, inside)
-    found = jax.jit(validation._attention_scores)(*maps, fixations, inside, mask)
-    for name, value in expected.items():
-        np.testing.assert_allclose(found[f"attention_{name}"], value, atol=1e-5, err_msg=name)
+
+    def scores(maps, inside, fixations, mask):
+        return attention_scores(*maps, inside, fixations) | localisation_scores(maps[0], mask, inside)
+
+    on_device = jax.tree.map(float, jax.jit(scores)(maps, inside, fixations, mask))
+    assert on_device == pytest.approx(scores(maps, inside, fixations, mask), abs=1e-5, nan_ok=True)
 
 
 def test_epochs_are_shuffled_as_grain_does_it():

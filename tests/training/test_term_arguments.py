@@ -21,7 +21,8 @@ from vcc_jax import Batch, Term, augmentation, term
 from vcc_jax.batches.examples import blank_summary
 from vcc_jax.resolution.loading import load_config
 from vcc_jax.runtime.devices import select_devices
-from vcc_jax.runtime.eval_step import TERM_SUMS, TermScorer
+from vcc_jax.runtime.eval_step import TERM_SUMS, EvalStep, held_out
+from vcc_jax.runtime.forward import Forward
 from vcc_jax.runtime.method import Method
 from vcc_jax.runtime.terms import Terms, bind_term
 
@@ -80,15 +81,17 @@ def config_with(microbatch=None, **terms):
 def validate(config, variables, count):
     method, devices = Method.from_config(config, 2), select_devices(count)
     examples, summary = made_up_examples(method, CASES), blank_summary(method.canvas, 2)
-    scorer = TermScorer(
-        method, Terms.of(config), devices, summary, config.train.batch_size, names=["log_probabilities"]
-    )
+    size = config.train.batch_size
+    step, options = EvalStep.of(Terms.of(config), "batch", devices, size)
+    forward = Forward(method, devices, summary, step, ["log_probabilities", TERM_SUMS], (options,))
     with method.numerics():
         on_devices = devices.replicate(variables)
-    outputs = list(scorer.each(on_devices, lambda row: jax.tree.map(lambda x: x[row], examples), CASES, 8))
-    sums = jax.tree.map(
-        lambda *pairs: np.sum(pairs[:: scorer.size], 0), *(output[TERM_SUMS] for output in outputs)
-    )
+
+    def load(row):
+        return held_out(jax.tree.map(lambda values: values[row], examples), row)
+
+    outputs = list(forward.each(on_devices, load, CASES, size, 8))
+    sums = jax.tree.map(lambda *pairs: np.sum(pairs[::size], 0), *(output[TERM_SUMS] for output in outputs))
     means = {name: float(total / count) if count else None for name, (total, count) in sums.items()}
     return {"means": means, "logs": [output["log_probabilities"].tolist() for output in outputs]}
 

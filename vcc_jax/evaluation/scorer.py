@@ -13,24 +13,11 @@ import numpy as np
 from vcc_jax.configuration.schema import MetricConfig
 from vcc_jax.errors import UserError
 from vcc_jax.evaluation.attention import mean_with_interval
-from vcc_jax.runs.case_values import (
-    SHORTCUT_COLUMN,
-    head_names,
-    read_case_values,
-    robust_auc_of,
-    stored_names,
-    variant_of,
-)
+from vcc_jax.runs import case_values
+from vcc_jax.runs.case_values import SHORTCUT_COLUMN
 from vcc_jax.runs.predictions import Predictions
-from vcc_jax.scoring.intervals import (
-    Draws,
-    Units,
-    WeightedMetrics,
-    Weights,
-    bootstrap,
-    bootstrap_estimate,
-    without_interval,
-)
+from vcc_jax.scoring import intervals
+from vcc_jax.scoring.intervals import Draws, Units, WeightedMetrics, Weights
 from vcc_jax.scoring.metrics import AT_THRESHOLD, OF_HEADS, ROBUST_AUC, split_score, unweighted
 from vcc_jax.scoring.own_metrics import CaseMeans, OwnMetrics
 from vcc_jax.scoring.results import Estimate
@@ -47,10 +34,10 @@ _NUMBER = re.compile(
 def further_scores(predictions: Predictions) -> list[str]:
     """The built-in scores that the predictions' further columns give."""
     names = [ROBUST_AUC] if SHORTCUT_COLUMN in predictions.extra else []
-    if variant_of(predictions, "at_threshold") is not None:
+    if case_values.variant_of(predictions, "at_threshold") is not None:
         names += [f"{metric}_at_threshold" for metric in AT_THRESHOLD]
-    names += [f"{metric}_{head}" for head in head_names(predictions) for metric in OF_HEADS]
-    return names + stored_names(predictions)
+    names += [f"{metric}_{head}" for head in case_values.head_names(predictions) for metric in OF_HEADS]
+    return names + case_values.stored_names(predictions)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,17 +50,17 @@ class Scorer:
 
     def weighted(self, predictions: Predictions) -> WeightedMetrics:
         """A function that gives the task's metrics and all of these under many weightings of the cases."""
-        stored = read_case_values(predictions)
+        stored = case_values.read_case_values(predictions)
         parts: list[WeightedMetrics] = [
             CaseMeans({name: stored[name] for name in self.further if name in stored}),
             OwnMetrics(self.own, predictions.labels, predictions.probabilities),
         ]
         if ROBUST_AUC in self.further:
-            parts.append(robust_auc_of(predictions, self.task))
+            parts.append(case_values.robust_auc_of(predictions, self.task))
         of_variants = {
             variant: self.task.metrics(cases.labels, cases.probabilities, cases.scores)
             for variant in {"", *(split_score(name)[1] for name in self.further)}
-            if (cases := variant_of(predictions, variant)) is not None
+            if (cases := case_values.variant_of(predictions, variant)) is not None
         }
 
         def scores(weights: Weights) -> dict[str, Draws]:
@@ -91,25 +78,29 @@ class Scorer:
 
         @functools.cache
         def of_variant(variant: str) -> dict[str, Estimate]:
-            if (cases := variant_of(predictions, variant)) is None:
+            if (cases := case_values.variant_of(predictions, variant)) is None:
                 return {}
             scores = self.task.score(cases.labels, cases.probabilities, patients=units, log_odds=cases.scores)
             return scores["metrics"]
 
-        stored, found = read_case_values(predictions), {}
+        stored, found = case_values.read_case_values(predictions), {}
         for name in self.further:
             metric, variant = split_score(name)
             if name == ROBUST_AUC:
-                found[name] = robust_auc_of(predictions, self.task).estimate(units)
+                found[name] = case_values.robust_auc_of(predictions, self.task).estimate(units)
             elif name in stored:
                 values, counts = stored[name]
                 found[name] = mean_with_interval(values, units, name.endswith("_pointing"), counts)
             else:
-                found[name] = of_variant(variant).get(metric, without_interval("the run has no such score"))
+                found[name] = of_variant(variant).get(
+                    metric, intervals.without_interval("the run has no such score")
+                )
         own = OwnMetrics(self.own, predictions.labels, predictions.probabilities)
-        draws = bootstrap(own, units) if self.own else {}
+        draws = intervals.bootstrap(own, units) if self.own else {}
         values_of_own = unweighted(own, len(units)).items()
-        return found | {name: bootstrap_estimate(value, draws[name], units) for name, value in values_of_own}
+        return found | {
+            name: intervals.bootstrap_estimate(value, draws[name], units) for name, value in values_of_own
+        }
 
 
 def column_of(by: str, columns: Collection[str]) -> str:

@@ -19,9 +19,9 @@ from vcc_jax.inference.selection import RunOnData, Selection
 from vcc_jax.ops.platform import on_cpu
 from vcc_jax.runs.case_values import as_columns, head_columns
 from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions
-from vcc_jax.runtime.eval_step import BATCH_SUMS, CASE_OUTPUTS, TERM_SUMS, Scope, TermScorer
+from vcc_jax.runtime.eval_step import BATCH_SUMS, CASE_OUTPUTS, TERM_SUMS, EvalStep, Scope, held_out
 from vcc_jax.runtime.feature_cache import with_features
-from vcc_jax.runtime.forward import HostOutputs
+from vcc_jax.runtime.forward import Forward, HostOutputs
 from vcc_jax.runtime.terms import BoundTerm, Terms
 from vcc_jax.scoring.metrics import TERM_PREFIX, Probabilities, ratio
 from vcc_jax.scoring.own_metrics import CaseValues
@@ -61,27 +61,18 @@ class RunCases:
         self, terms: Sequence[BoundTerm], scope: Scope, load: Loader, count: int
     ) -> Iterator[HostOutputs]:
         predictor, extension = self.predictor, add_grad_cam if self.with_grad_cam else None
-        names = (*CASE_OUTPUTS, BATCH_SUMS)
-        scorer = TermScorer(
-            self.method,
-            Terms(tuple(terms)),
-            predictor.devices,
-            predictor.summary,
-            self.batch_size,
-            scope,
-            names,
-            extension,
-        )
+        step, options = EvalStep.of(Terms(tuple(terms)), scope, predictor.devices, self.batch_size, extension)
+        names = (*CASE_OUTPUTS, TERM_SUMS, BATCH_SUMS)
+        forward = Forward(self.method, predictor.devices, predictor.summary, step, names, (options,))
 
         def aimed(row: int) -> Example:
-            example = load(row)
+            example = held_out(load(row), row)
             return example | {
                 "target": np.asarray(predictor.task.class_to_explain(example["label"]), np.int32)
             }
 
-        return predictor.calibrated(
-            scorer.each(predictor.variables, aimed, count, self.examples.longest), count
-        )
+        rows = forward.each(predictor.variables, aimed, count, self.batch_size, self.examples.longest)
+        return predictor.calibrated(rows, count)
 
     def outputs(self) -> Iterator[HostOutputs]:
         log.info(

@@ -1,6 +1,7 @@
 """`evaluate`: scores a run on one split of a data set."""
 
 import dataclasses
+import functools
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -23,21 +24,14 @@ from vcc_jax.inference.predictor import AnyRun, Predictor, RunList, load
 from vcc_jax.inference.selection import RunOnData, Selection, is_first_data, is_own_data, select
 from vcc_jax.records.columns import cells, column_names, columns_fingerprint, shortcut_values
 from vcc_jax.records.dataset import Data, Dataset
+from vcc_jax.runs import evaluations
 from vcc_jax.runs.case_values import (
     SHORTCUT_COLUMN,
     head_columns,
     shortcut_cells,
 )
 from vcc_jax.runs.code import metrics_of, term_of
-from vcc_jax.runs.evaluations import (
-    EvalSpec,
-    ScoredWeights,
-    check_out_folder,
-    remember_data_folder,
-    save_evaluation,
-    tidy_evaluations,
-    with_provenance,
-)
+from vcc_jax.runs.evaluations import EvalSpec, ScoredWeights
 from vcc_jax.runs.predictions import Predictions
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.compilation import reusing_traces
@@ -94,7 +88,7 @@ def _subgroups(dataset: Dataset, indices: Sequence[int], by: str) -> dict[str, l
 
 
 def _score(
-    loaded: Predictor | Ensemble, predictions: Predictions, own: Mapping[str, MetricConfig]
+    loaded: Predictor | Ensemble, own: Mapping[str, MetricConfig], predictions: Predictions
 ) -> ScoredCases:
     """Every score that the predictions give."""
     summary = _members_of(loaded)[0].summary
@@ -190,7 +184,7 @@ def evaluate(
     source = run.members if isinstance(run, Ensemble) else run
     loaded: Predictor | Ensemble = load(source, overrides, devices=devices, trust_code=trust_code)
     own_run = loaded.run if isinstance(loaded, Predictor) else None
-    out = None if out is None else check_out_folder(own_run, local_path(out))
+    out = None if out is None else evaluations.check_out_folder(own_run, local_path(out))
     members = [RunOnData.of(predictor, data, unrelated) for predictor in _members_of(loaded)]
     dataset = members[0].dataset
     selection = select(members, split, unrelated)
@@ -200,9 +194,9 @@ def evaluate(
     }
     if not shortcut and column_key(dataset.settings.shortcut_column or "") in column_names(dataset):
         shortcut = dataset.settings.shortcut_column or None  # Other data than the run's need not have it.
-    stored = (
-        {SHORTCUT_COLUMN: shortcut_cells(shortcut_values(dataset, shortcut)[indices])} if shortcut else {}
-    )
+    stored = {}
+    if shortcut:
+        stored[SHORTCUT_COLUMN] = shortcut_cells(shortcut_values(dataset, shortcut)[indices])
     _check_gaze(members, selection, gaze)
     given = None if config is None else Config.of(config)
     further = ConfigScores.of(
@@ -221,11 +215,11 @@ def evaluate(
         predictions = predict_cases(each[0], maps)
     controls, control_notes = predict_controls(each, unrelated)
     stored |= head_columns(controls, loaded.classes)
-    predictions = dataclasses.replace(predictions, extra={**predictions.extra, **stored}).at(
-        loaded.operating_point
-    )
+    predictions = dataclasses.replace(predictions, extra={**predictions.extra, **stored})
+    predictions = predictions.at(loaded.operating_point)
 
-    scores = _score(loaded, predictions, further.metrics)
+    score = functools.partial(_score, loaded, further.metrics)
+    scores = score(predictions)
     scores["metrics"] |= maps.undefined() if maps else {}
     scores["notes"] += _caveats(members) + selection.notes + further.notes + control_notes
     if lost := [name for term in further.terms if (name := TERM_PREFIX + term.name) not in predictions.extra]:
@@ -233,7 +227,7 @@ def evaluate(
             f"No score for {', '.join(lost)}: a term must be finite outside training, and heed batch.valid."
         )
     if own_run is not None and out is None:
-        tidy_evaluations(own_run)
+        evaluations.tidy_evaluations(own_run)
     kind = _eval_spec(members, selection, predictions, split, gaze)
     if not kind.own_data and any(member.seen.has_older_source for member in members):
         scores["notes"].append(_NO_SIGNATURES)
@@ -251,10 +245,7 @@ def evaluate(
         "grad_cam_cells": maps and maps.grad_cam_cells,
         "bit_depth": dataset.bit_depth,
         "by": {
-            column: {
-                value: _score(loaded, predictions.take(rows), further.metrics)
-                for value, rows in rows_of.items()
-            }
+            column: {value: score(predictions.take(rows)) for value, rows in rows_of.items()}
             for column, rows_of in groups.items()
         },
     }
@@ -262,8 +253,10 @@ def evaluate(
         result["members"] = [member.predictor.run.path.resolve().name for member in members]
     if own_run is None and out is None:
         log.info("An ensemble has no folder of its own. --out DIR keeps its predictions, for `vcc compare`.")
-        return with_provenance(result, kind, _weights(loaded), fingerprint)
-    saved = save_evaluation(own_run, result, predictions, kind, _weights(loaded), fingerprint, out)
-    remember_data_folder(fingerprint, dataset.path)
+        return evaluations.with_provenance(result, kind, _weights(loaded), fingerprint)
+    saved = evaluations.save_evaluation(
+        own_run, result, predictions, kind, _weights(loaded), fingerprint, out
+    )
+    evaluations.remember_data_folder(fingerprint, dataset.path)
     log.info(f"The results ({kind.describe()}) are in {saved.folder}.")
     return saved.result

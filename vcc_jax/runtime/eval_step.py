@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import logging
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Literal, Self, TypeAlias, cast
 
 import jax
@@ -18,7 +17,7 @@ from vcc_jax.batches.hooks import NeedsPlainOptions, TracedOptions
 from vcc_jax.errors import UserError
 from vcc_jax.runs.fingerprints import compilation_key
 from vcc_jax.runtime.devices import AXIS, Devices
-from vcc_jax.runtime.forward import Forward, HostOutputs, select_outputs
+from vcc_jax.runtime.forward import select_outputs
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.terms import BoundTerm, LossContext, Terms, prediction_pass
 
@@ -74,8 +73,6 @@ class EvalStep:
         options: dict[str, TracedOptions],
     ) -> Outputs:
         terms, rows = self.terms.with_traced(options), len(examples["valid"])
-        places = jax.lax.axis_index(AXIS) * rows + jnp.arange(rows)
-        examples = examples | {"valid": examples["valid"] & (places < self.size)}
         whole = functools.cache(lambda: prediction_pass(method, variables, examples, summary))
 
         def sums_of(terms: Terms, context: LossContext, is_alone: bool) -> Sums:
@@ -110,6 +107,7 @@ class EvalStep:
         if self.scope == "batch":
             return cast(Outputs, {**predictions, TERM_SUMS: in_each_row(terms)})
         # What does not depend on `valid`, such as the model, still runs once.
+        places = jax.lax.axis_index(AXIS) * rows + jnp.arange(rows)
         masks = examples["valid"] & (places != jnp.arange(rows * self.devices)[:, None])
         sums = jax.vmap(functools.partial(of_batch, terms))(masks)
         return cast(Outputs, {**predictions, TERM_SUMS: jax.tree.map(lambda pairs: pairs[places], sums)})
@@ -126,37 +124,3 @@ def _leave_out(term: BoundTerm, error: UserError, warn: bool) -> None:
 def held_out(example: Example, position: int) -> Example:
     """An example as `EvalStep` takes it. Domains are those of the training split, so no other case has one."""
     return example | {"position": np.array(position, np.uint32), "domain": np.array(-1, np.int32)}
-
-
-class TermScorer:
-    """Runs `EvalStep` over examples. Batches have `size` examples on any devices, since a term may compare them."""
-
-    def __init__(
-        self,
-        method: Method,
-        terms: Terms,
-        devices: Devices,
-        summary: DatasetStats | None,
-        size: int,
-        scope: Scope = "batch",
-        names: Sequence[str] = (),
-        extension: Extension | None = None,
-    ) -> None:
-        step, options = EvalStep.of(terms, scope, devices, size, extension)
-        self.size, self._padded_size = size, math.ceil(size / step.devices) * step.devices
-        self._forward = Forward(method, devices, summary, step, (*names, TERM_SUMS), (options,))
-
-    def each(
-        self, variables: Variables, load: Callable[[int], Example], count: int, longest: int | None
-    ) -> Iterator[HostOutputs]:
-        """`TERM_SUMS` and the named outputs of examples 0 to count - 1, as `Forward.each` gives them."""
-
-        def load_slot(slot: int) -> Example:
-            batch, place = divmod(slot, self._padded_size)
-            row = batch * self.size + (place if place < self.size else 0)
-            return held_out(load(row), row)
-
-        full_batches, rest = divmod(count, self.size)
-        slots = full_batches * self._padded_size + rest
-        padded = self._forward.each(variables, load_slot, slots, self._padded_size, longest)
-        return (outputs for slot, outputs in enumerate(padded) if slot % self._padded_size < self.size)

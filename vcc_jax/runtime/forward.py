@@ -1,6 +1,5 @@
 """Runs a model in prediction mode over any number of examples, on all devices."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -137,13 +136,14 @@ class Forward:
         longest: int | None = None,
     ) -> Iterator[HostOutputs]:
         """The outputs of `load(0)` to `load(count - 1)`, one by one, on the host. Probabilities are float64."""
-        size = math.ceil(batch_size / len(self.devices.all)) * len(self.devices.all)
-        slots = self.devices.slots(size)[:, 0]
-        stream = ordered_batches(load, count, slots, self.devices.shard, batch_size=size, longest=longest)
+        slots = self.devices.slots(batch_size)[:, 0]
+        stream = ordered_batches(
+            load, count, slots, self.devices.shard, batch_size=batch_size, longest=longest
+        )
         with stream as batches:
             queued = (jax.copy_to_host_async(self(variables, examples)) for examples in batches)
             for index, outputs in enumerate(_one_ahead(queued)):
                 arrays, tree = jax.tree.flatten(_in_float64(jax.device_get(outputs), self.method.task))
-                for row in range(min(size, count - index * size)):
+                for row in range(min(batch_size, count - index * batch_size)):
                     # A view would be read-only, and would keep its whole batch in memory.
                     yield jax.tree.unflatten(tree, [array[row].copy() for array in arrays])

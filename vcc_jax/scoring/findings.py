@@ -8,15 +8,8 @@ import numpy as np
 import scipy
 from jaxtyping import Float, Int
 
-from vcc_jax.scoring.intervals import (
-    Draws,
-    Patients,
-    Units,
-    Weights,
-    bootstrap,
-    bootstrap_estimate,
-    patient_units,
-)
+from vcc_jax.scoring import intervals
+from vcc_jax.scoring.intervals import Draws, Patients, Units, Weights
 from vcc_jax.scoring.metrics import (
     AT_THRESHOLD,
     METRICS,
@@ -109,12 +102,16 @@ def _means(each: Collection[Mapping[str, Draws]], names: Sequence[str]) -> dict[
 def score_findings(
     findings: Sequence[Finding], cases: int, patients: Patients | None, cuts: Mapping[str, float]
 ) -> ScoredCases:
-    units = patient_units(patients, cases)
+    units = intervals.patient_units(patients, cases)
     scored = {finding.name: _score_one(finding, units, cuts.get(finding.name)) for finding in findings}
     statistics, fewest = FindingMetrics(findings, cuts), fewest_patients(findings, units)
-    draws = bootstrap(statistics, units)  # All findings share each resample, as they share the patients.
+    draws = intervals.bootstrap(
+        statistics, units
+    )  # All findings share each resample, as they share the patients.
     means = unweighted(statistics, cases)
-    metrics = {name: bootstrap_estimate(mean, draws[name], units, fewest) for name, mean in means.items()}
+    metrics = {
+        name: intervals.bootstrap_estimate(mean, draws[name], units, fewest) for name, mean in means.items()
+    }
     metrics |= {f"auc/{name}": result["metrics"]["auc"] for name, result in scored.items()}
     return {
         "n": cases,

@@ -7,20 +7,8 @@ import scipy
 from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 
-from vcc_jax.scoring.intervals import (
-    Draws,
-    Patients,
-    Units,
-    Weights,
-    bootstrap,
-    bootstrap_estimate,
-    estimate,
-    logit_interval,
-    patient_units,
-    wilson,
-    wilson_bound,
-    without_interval,
-)
+from vcc_jax.scoring import intervals
+from vcc_jax.scoring.intervals import Draws, Patients, Units, Weights
 from vcc_jax.scoring.metrics import (
     AT_THRESHOLD,
     METRICS,
@@ -72,7 +60,7 @@ def score_predictions(
         positive = None
     elif positive is None:
         positive = 1
-    units = patient_units(patients, len(labels))
+    units = intervals.patient_units(patients, len(labels))
     called = None
     if positive is not None and log_odds is not None and threshold_log_odds is not None:
         called = log_odds[:, positive] >= threshold_log_odds
@@ -89,7 +77,7 @@ def score_predictions(
         "classes": list(classes),
         "positive_class": None if positive is None else classes[positive],
         "threshold": None if positive is None or threshold is None else float(threshold),
-        "metrics": {name: without_interval("there are no cases") for name in METRICS},
+        "metrics": {name: intervals.without_interval("there are no cases") for name in METRICS},
         "confusion_matrix": confusion.tolist(),
         "majority": None,
         "notes": [],
@@ -125,8 +113,8 @@ def auc_estimate(truth: Truth, scores: Scores, units: Units) -> Estimate:
     placed = placements(truth, scores)
     value = placed[truth].mean()
     if error := delong_error(truth, placed, units):
-        return estimate(value, logit_interval(value, error), "logit DeLong")
-    return wilson_bound(value, rarest_class_size(truth, units))
+        return intervals.estimate(value, intervals.logit_interval(value, error), "logit DeLong")
+    return intervals.wilson_bound(value, rarest_class_size(truth, units))
 
 
 def rarest_class_size(labels: np.ndarray, units: Units) -> int:
@@ -158,20 +146,22 @@ def _estimates(
         extra = at_threshold(weights)
         return metrics(weights) | {f"{name}_at_threshold": extra[name] for name in AT_THRESHOLD}
 
-    draws = bootstrap(statistics, units)
+    draws = intervals.bootstrap(statistics, units)
     independent, rarest = units.max() + 1 == len(labels), rarest_class_size(labels, units)
     results = {}
     for name, value in unweighted(statistics, len(labels)).items():
         among = denominators.get(name)
         if value is None:
-            results[name] = without_interval(_why_undefined(name, labels, classes, positive))
+            results[name] = intervals.without_interval(_why_undefined(name, labels, classes, positive))
         elif independent and among is not None:
-            results[name] = estimate(value, wilson(value, among.sum()), "Wilson")
+            results[name] = intervals.estimate(value, intervals.wilson(value, among.sum()), "Wilson")
         elif independent and name == "auc" and positive is not None:
             results[name] = auc_estimate(labels == positive, scores[:, positive], units)
         else:
             fewest = rarest if among is None else len(np.unique(units[among]))
-            results[name] = bootstrap_estimate(value, draws[name], units, fewest, lowest_value(name) or 0.0)
+            results[name] = intervals.bootstrap_estimate(
+                value, draws[name], units, fewest, lowest_value(name) or 0.0
+            )
     return results
 
 
@@ -279,11 +269,11 @@ class RobustAuc:
 
     def estimate(self, units: Units) -> Estimate:
         if (value := self.value) is None:
-            return without_interval("it needs positives without the shortcut and negatives with it")
+            return intervals.without_interval("it needs positives without the shortcut and negatives with it")
         if len(self.contests) == 1:
             (contest,) = self.contests
             return auc_estimate(
-                contest.truth, contest.scores, patient_units(units[contest.rows], len(contest.rows))
+                contest.truth, contest.scores, intervals.patient_units(units[contest.rows], len(contest.rows))
             )
-        draws = bootstrap(self, units)[ROBUST_AUC]
-        return bootstrap_estimate(value, draws, units, self.fewest_patients(units))
+        draws = intervals.bootstrap(self, units)[ROBUST_AUC]
+        return intervals.bootstrap_estimate(value, draws, units, self.fewest_patients(units))

@@ -6,16 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
 
 from vcc_jax.batches.batch import DatasetStats, Outputs
 from vcc_jax.batches.examples import DeviceExamples, Example, bytes_in, stack
 from vcc_jax.batches.loader import Machine, ordered_batches, shapes_on_device
 from vcc_jax.cases.shortcuts import finding_classes
 from vcc_jax.errors import TrainingError
-from vcc_jax.evaluation.attention import EPSILON, FLAT
+from vcc_jax.evaluation.attention import attention_scores, localisation_scores
 from vcc_jax.ops.platform import on_cpu
 from vcc_jax.records.columns import shortcut_values
 from vcc_jax.runtime.checkpoints import ValidationScores
@@ -64,46 +62,11 @@ class _ValidationStep:
             return outputs
         floats = outputs["attention"], examples["gaze"], examples["fixations"]
         attention, gaze, fixations = (array.astype(method.wide_dtype) for array in floats)
-        mask = examples["mask"] & examples["has_mask"][:, None, None]
-        scores = jax.vmap(_attention_scores)(attention, gaze, fixations, examples["inside"], mask)
-        return cast(Outputs, {**outputs, _MAP_SCORES: scores})
-
-
-def _attention_scores(
-    attention: Float[Array, "h w"],
-    gaze: Float[Array, "h w"],
-    fixations: Float[Array, "n 3"],
-    inside: Bool[Array, "h w"],
-    mask: Bool[Array, "h w"],
-) -> dict[str, Array]:
-    """One case's `attention_scores` and `localisation_scores`, on a device. NaN where they are undefined."""
-
-    def forms(values: Float[Array, "h w"]) -> tuple[Array, Array, Array]:
-        """The map from 0 to 1, standardised, and as a density."""
-        low, high = values.min(where=inside, initial=jnp.inf), values.max(where=inside, initial=-jnp.inf)
-        is_flat = high - low <= FLAT * jnp.maximum(-low, high)
-        standard = (values - values.mean(where=inside)) / values.std(where=inside)
-        mass = jnp.where(is_flat, 1, values - jnp.minimum(low, 0)) * inside
-        scaled = jnp.where(is_flat | (values == high), 1, (values - low) / (high - low))
-        return scaled * inside, jnp.where(is_flat, 0, standard) * inside, mass / mass.sum()
-
-    (scaled, ours, p), (_, theirs, q) = forms(attention), forms(gaze)
-    places = fixations[:, 1::-1]
-    row, column = jnp.minimum((places * np.array(gaze.shape)).astype(int), np.array(gaze.shape) - 1).T
-    weights = fixations[:, 2] * inside[row, column] * ((places >= 0) & (places <= 1)).all(1)
-    has_gaze, lesion, bright = (gaze * inside).any(), mask & inside, scaled >= 0.5
-    scores = {
-        "cc": (theirs.any(), jnp.mean(ours * theirs, where=inside)),
-        "nss": (weights.any(), ours[row, column] @ weights / weights.sum()),
-        "kl": (has_gaze, jnp.sum(q * jnp.log(EPSILON + q / (p + EPSILON))).clip(0)),
-        "sim": (has_gaze, jnp.minimum(p, q).sum()),
-        "pointing": (lesion.any(), jnp.mean(lesion, where=scaled == 1)),
-        "overlap": (lesion.any(), (bright & lesion).sum() / (bright | lesion).sum()),
-    }
-    return {
-        f"attention_{name}": jnp.where(is_defined, value, jnp.nan)
-        for name, (is_defined, value) in scores.items()
-    }
+        scores = jax.vmap(attention_scores)(attention, gaze, examples["inside"], fixations)
+        scores |= jax.vmap(localisation_scores)(attention, examples["mask"], examples["inside"])
+        return cast(
+            Outputs, {**outputs, _MAP_SCORES: {f"attention_{name}": own for name, own in scores.items()}}
+        )
 
 
 class ValidationSet:

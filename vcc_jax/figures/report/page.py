@@ -38,6 +38,20 @@ from vcc_jax.sweeps import plots as sweep_plots
 from vcc_jax.sweeps.results import SweepResults, show_setting
 from vcc_jax.sweeps.store import SCORES
 
+MAX_MISTAKES = 50
+_SIGNATURE = "<!-- vcc report "
+
+Source = str | Path | Run
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters["printable"] = printable
+
 
 def _scores(result: ScoredCases, names: Sequence[str]) -> list[str]:
     return [with_interval(result["metrics"][name]) if name in result["metrics"] else "" for name in names]
@@ -110,21 +124,6 @@ def _conclusions(sweep: SweepResults) -> dict[str, Rows]:
     if sweep.published:
         found["Beside the published figures"] = sweep.published_rows()
     return found
-
-
-MAX_MISTAKES = 50
-_SIGNATURE = "<!-- vcc report "
-
-Source = str | Path | Run
-
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader(__package__),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_TEMPLATES.filters["printable"] = printable
 
 
 class Plot(NamedTuple):

@@ -29,6 +29,9 @@ def test_a_row_without_a_finding_lacks_each(tmp_path, flag, words):
     assert report["classes"]["edema"] == 3
     assert report["unknown"] == {"edema": 0, "smoker": 4, "Support Devices": 6}
     assert list(check_data(folder, {"label_column": "edema"})["classes"].values()) == [9, 3]
+    table = folder / "labels.csv"
+    table.write_text(table.read_text().replace(f",{words[0]},\n", ",#REF!,\n", 1))
+    assert "line 2" in check_data(folder, {"label_column": "edema"})["errors"][0]
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,11 @@ import dataclasses
 import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, TypedDict
+from typing import Any, ClassVar, TypeAlias, cast
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, UInt16
+from jaxtyping import Array, Float, Int, UInt16
 
 from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.batches.examples import DeviceExamples, Example, unlabelled
@@ -25,20 +25,7 @@ from vcc_jax.records.dataset import Dataset
 KINDS = {"image": "vcc_jax.batches.inputs:ImageInput", "bag": "vcc_jax.batches.bags:BagInput"}
 
 
-class InputFields(TypedDict, total=False):
-    """The fields of `Batch` that depend on the kind of input."""
-
-    image: Float[Array, "b *patches h w 3"]
-    gaze: Float[Array, "b h w"]
-    inside: Bool[Array, "b h w"]
-    fixations: Float[Array, "b f 3"]
-    fixation_start: Float[Array, "b f"]
-    fixation_reader: Int[Array, "b f"]
-    mask: Bool[Array, "b *patches h w"]
-    patch_valid: Bool[Array, "b patches"]
-    windows: Int[Array, "b patches 3"]
-    surround: Float[Array, "b patches h w 3"]
-    full_bags: bool
+InputFields: TypeAlias = dict[str, Any]  # The fields of `Batch` that depend on the kind of input.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,17 +72,7 @@ class ImageInput(Input):
     """The whole canvas, with its gaze map, fixations and mask."""
 
     def example(self, record: Record) -> Example:
-        return {
-            "image": record["image"],
-            "gaze": record["gaze"],
-            "inside": record["inside"],
-            "fixations": record["fixations"],
-            "fixation_start": record["fixation_start"],
-            "fixation_reader": record["fixation_reader"],
-            "has_gaze": record["has_gaze"],
-            "mask": record["mask"],
-            "has_mask": record["has_mask"],
-        }
+        return cast(Example, dict(record))
 
     def fields(self, examples: DeviceExamples, dtype: jnp.dtype) -> InputFields:
         return {

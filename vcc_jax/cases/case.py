@@ -36,11 +36,6 @@ class Problems:
         except UserError as error:
             self.errors.append(str(error))
 
-    def add(self, other: "Problems") -> None:
-        self.errors += other.errors
-        self.warnings += other.warnings
-        self.notes += other.notes
-
     def stop_on_errors(self, data: Path) -> None:
         if len(self.errors) == 1:
             raise UserError(self.errors[0])

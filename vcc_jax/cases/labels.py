@@ -10,16 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from vcc_jax.cases import label_names
 from vcc_jax.cases.case import Case, Problems
-from vcc_jax.cases.label_names import (
-    is_negative,
-    label_key,
-    merged_labels,
-    names_background,
-    names_no_finding,
-    spelling,
-    usual_labels,
-)
+from vcc_jax.cases.label_names import label_key, merged_labels, spelling, usual_labels
 from vcc_jax.cases.layouts.listing import Entry, Listing
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some, suggest
@@ -92,7 +85,8 @@ def choose_findings(
 def _named_findings(rows: Sequence[Entry], column: str, problems: Problems) -> list[str]:
     names = (spelling(name) for row in rows for name in _JOINER.split(row.columns.get(column, "")))
     return sorted(
-        (name for name in usual_labels(names, problems) if not names_no_finding(name)), key=str.casefold
+        (name for name in usual_labels(names, problems) if not label_names.names_no_finding(name)),
+        key=str.casefold,
     )
 
 
@@ -112,8 +106,12 @@ def _fill_normal_rows(listing: Listing, findings: Sequence[str], problems: Probl
         return _STATES.get(label_key(row.columns.get(column, "")))
 
     rows = [row for entry in listing.entries for row in entry.rows]
-    for flag in sorted(filter(names_no_finding, listing.column_names())):
+    for flag in sorted(filter(label_names.names_no_finding, listing.column_names())):
         normal = [row for row in rows if state(row, flag) == 1]
+        if normal and (unclear := next((row for row in rows if state(row, flag) is None), None)):
+            raise UserError(
+                f"{unclear.where}: {flag} is {unclear.columns[flag]!r}, where 1, 0 or nothing belongs."
+            )
         for column in sorted(set(map(column_key, findings)) & listing.column_names() - {flag, *_NO_DISEASES}):
             spellings = {state(row, column): row.columns.get(column, "") for row in rows}
             # What normal images often have, such as a view or a habit, is no finding.
@@ -194,7 +192,7 @@ def positive_index(classes: Sequence[str], settings: DataConfig) -> int | None:
                 f"data.positive_class is {settings.positive_class!r}, which is not a class. {hint}"
             )
         return keys.index(label_key(settings.positive_class))
-    return 0 if is_negative(classes[1]) and not is_negative(classes[0]) else 1
+    return 0 if label_names.is_negative(classes[1]) and not label_names.is_negative(classes[0]) else 1
 
 
 def choose_background(
@@ -209,7 +207,9 @@ def choose_background(
     if settings.background == ("auto",):
         masked = task.class_counts([case.label for case in seen if case.has_lesion])
         is_marked = 2 * masked > task.class_counts([case.label for case in seen])
-        background = [i for i, key in enumerate(keys) if names_background(key) and not is_marked[i]]
+        background = [
+            i for i, key in enumerate(keys) if label_names.names_background(key) and not is_marked[i]
+        ]
         if len(background) == len(keys):
             background = []
         how = "judged by the classes' names and masks; data.background overrides this"

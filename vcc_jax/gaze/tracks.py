@@ -9,15 +9,8 @@ import numpy as np
 from jaxtyping import Float
 
 from vcc_jax.errors import UserError, choose
+from vcc_jax.gaze import spellings
 from vcc_jax.gaze.clocks import Series, sample_interval
-from vcc_jax.gaze.spellings import (
-    CENTRED_UNITS,
-    IMAGE_FRACTIONS,
-    IMAGE_PIXELS,
-    SCREEN_FRACTIONS,
-    SCREEN_NORM,
-    SCREEN_PIXELS,
-)
 
 Size: TypeAlias = tuple[float, float]  # Width, height.
 
@@ -61,7 +54,7 @@ class Track:
     x: Series
     y: Series
     duration: Series | None = None
-    units: str = SCREEN_PIXELS
+    units: str = spellings.SCREEN_PIXELS
     is_mouse: bool = False
     stimulus: str | None = None
     reader: str | None = None
@@ -213,10 +206,10 @@ def from_top_left(track: Track, origin: str | None) -> Track:
     """The track with its origin at the top left. The other origins have y pointing up."""
     if origin in (None, "top-left"):
         return track
-    if track.units in CENTRED_UNITS:
-        scale = 0.5 if track.units == SCREEN_NORM else 1
-        across = scale if track.units == SCREEN_NORM else _screen(track)[1] / _screen(track)[0]
-        track = replace(track, x=track.x * across, y=track.y * scale, units=SCREEN_FRACTIONS)
+    if track.units in spellings.CENTRED_UNITS:
+        scale = 0.5 if track.units == spellings.SCREEN_NORM else 1
+        across = scale if track.units == spellings.SCREEN_NORM else _screen(track)[1] / _screen(track)[0]
+        track = replace(track, x=track.x * across, y=track.y * scale, units=spellings.SCREEN_FRACTIONS)
     size = (1.0, 1.0) if track.units.endswith("fractions") else track.screen
     if size is None:
         raise UserError(f"Pixels from the origin {origin} need --screen, the size of their frame.")
@@ -232,7 +225,7 @@ def to_image(track: Track, geometry: Geometry, image_size: Size | None) -> Track
             "positions are given on the image only, so --ignore-file-position cannot be honoured. "
             "Export them in screen pixels."
         )
-    if track.units == IMAGE_PIXELS and image_size:
+    if track.units == spellings.IMAGE_PIXELS and image_size:
         return _within(track, Box(0, 0, *image_size))
     box = geometry.own_box(track)
     if track.units.startswith("image") or not (box or geometry.is_given):
@@ -244,7 +237,7 @@ def to_image(track: Track, geometry: Geometry, image_size: Size | None) -> Track
         )
     in_fractions = track.units.endswith("fractions")
     if not box and geometry.shown == "stretch" and in_fractions:
-        return replace(track, units=IMAGE_FRACTIONS)
+        return replace(track, units=spellings.IMAGE_FRACTIONS)
     box = box or geometry.image_box or _shown_box(track, geometry, image_size)
     if in_fractions:
         width, height = _screen(track)
@@ -254,7 +247,7 @@ def to_image(track: Track, geometry: Geometry, image_size: Size | None) -> Track
 
 def _within(track: Track, box: Box) -> Track:
     x, y = (track.x - box.left) / box.width, (track.y - box.top) / box.height
-    return replace(track, x=x, y=y, units=IMAGE_FRACTIONS)
+    return replace(track, x=x, y=y, units=spellings.IMAGE_FRACTIONS)
 
 
 def _screen(track: Track) -> Size:

@@ -11,7 +11,7 @@ from vcc_jax.inference.case_predictions import RunCases, predict_together
 from vcc_jax.inference.selection import RunOnData, Selection
 from vcc_jax.records.canvas import Frame, Record, resize
 from vcc_jax.records.dataset import Dataset
-from vcc_jax.records.gaze_controls import ControlledDataset
+from vcc_jax.records.gaze_controls import with_controls
 from vcc_jax.scoring.metrics import Labels, Probabilities
 from vcc_jax.tasks.task import Task
 
@@ -81,7 +81,7 @@ def _other_gaze(each: Sequence[RunCases]) -> Probabilities | None:
         gazed = [index for index, case in zip(cases.indices, cases.cases, strict=True) if case.has_gaze]
         if len(gazed) < 2:
             return None
-        dataset = ControlledDataset(cases.member.dataset, gazed, "other", share=1.0, seed=0)
+        dataset = with_controls(cases.member.dataset, gazed, "other", share=1.0, seed=0)
         swapped.append(dataclasses.replace(cases, member=dataclasses.replace(cases.member, dataset=dataset)))
     return predict_together(swapped).probabilities
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from vcc_jax.cases.case import Case
 from vcc_jax.cases.labels import has_finding
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.heatmaps import scale_to_peak
-from vcc_jax.records.canvas import Frame, Record, resize
+from vcc_jax.records.canvas import Record, resize
 from vcc_jax.records.dataset import Dataset
 
 
@@ -26,95 +26,82 @@ def _donors(indices: Sequence[int], cases: Sequence[Case], rng: np.random.Genera
     return dict(zip(order, order[shift:] + order[:shift], strict=True))
 
 
-def _with_gaze(record: Record, frame: Frame, gaze: np.ndarray, donor: Record | None = None) -> Record:
-    """The record with another gaze map, which has no padding, and with the donor's fixations or none."""
-    source, rows = (record, slice(0)) if donor is None else (donor, slice(None))
-    return record | {
-        "gaze": frame.pad(scale_to_peak(gaze)),
-        "has_gaze": np.array(gaze.any()),
-        "fixations": source["fixations"][rows],
-        "fixation_start": source["fixation_start"][rows],
-        "fixation_reader": source["fixation_reader"][rows],
-    }
-
-
 class ControlledDataset(Dataset):
-    """A view of a data set in which only the records at `gazed`, which all have gaze, differ."""
+    """A view of a data set in which the cases of `donors` have another's gaze or mask, or none, or the mean map."""
 
-    def __init__(self, dataset: Dataset, gazed: Sequence[int], source: str, share: float, seed: int) -> None:
+    def __init__(self, dataset: Dataset, donors: Mapping[int, int | None], source: str) -> None:
         vars(self).update(vars(dataset))
-        self._original, rng = dataset, np.random.default_rng(seed)
-        # One order serves every share, so the cases kept at 0.25 are also among those kept at 0.5.
-        kept = sorted(rng.permutation(gazed)[: round(share * len(gazed))].tolist())
-        self._hidden = set(gazed) - set(kept)
+        self._original, self._source, self.donors = dataset, source, donors
         self.cases = [
-            dataclasses.replace(case, has_gaze=False) if index in self._hidden else case
+            dataclasses.replace(case, has_gaze=donors[index] is not None) if index in donors else case
             for index, case in enumerate(dataset.cases)
         ]
-        self.donors = _donors(kept, self.cases, rng) if source == "other" else {}
-        self._averaged = set(kept if source == "mean" else ())
-        self._total = sum(self._content(index) for index in sorted(self._averaged))
-
-    def _content(self, index: int, size: tuple[int, int] | None = None) -> np.ndarray:
-        """A case's true map without its padding, stretched to `size` or else to the canvas."""
-        frame = self.frame(index)
-        return resize(self._original[index]["gaze"][frame.box], size or frame.canvas)
+        averaged = [index for index in sorted(donors) if donors[index] is not None and source == "mean"]
+        frames = map(self.frame, averaged)
+        maps = (
+            resize(dataset[i]["gaze"][frame.box], frame.canvas)
+            for i, frame in zip(averaged, frames, strict=True)
+        )
+        self._total = np.asarray(sum(maps))
 
     def __getitem__(self, index: int) -> Record:
         record, frame = self._original[index], self.frame(index)
-        if index in self._hidden:
-            return _with_gaze(record, frame, np.zeros(frame.content, np.float32))
-        if index in self._averaged:
-            return _with_gaze(record, frame, resize(np.asarray(self._total), frame.content))
-        if (donor := self.donors.get(index)) is None:
+        if index not in self.donors:
             return record
-        given = self._original[donor]
-        x, y, durations = given["fixations"].T
-        given["fixations"] = np.stack([*frame.to_canvas(*self.frame(donor).to_image(x, y)), durations], 1)
-        return _with_gaze(record, frame, self._content(donor, frame.content), given)
+        given, gaze, rows = record, np.zeros(frame.content, np.float32), slice(0)
+        if (donor := self.donors[index]) is not None:
+            given, theirs = record if donor == index else self._original[donor], self.frame(donor)
+            if self._source == "other":
+                gaze, rows = given["gaze"][theirs.box], slice(None)
+                x, y, durations = given["fixations"].T
+                given["fixations"] = np.stack([*frame.to_canvas(*theirs.to_image(x, y)), durations], 1)
+            else:
+                gaze = self._total if self._source == "mean" else given["mask"][theirs.box]
+        gaze = resize(gaze, frame.content)
+        return record | {
+            "gaze": frame.pad(scale_to_peak(gaze)),
+            "has_gaze": np.array(gaze.any()),
+            "fixations": given["fixations"][rows],
+            "fixation_start": given["fixation_start"][rows],
+            "fixation_reader": given["fixation_reader"][rows],
+        }
 
 
-class MasksAsGaze(Dataset):
-    """A view of a data set in which a training case's gaze map is its mask.
+def with_controls(dataset: Dataset, gazed: Sequence[int], source: str, share: float, seed: int) -> Dataset:
+    """The data set with the gaze of `source` for a share of the `gazed` cases, and with none for the others."""
+    rng = np.random.default_rng(seed)
+    # One order serves every share, so the cases kept at 0.25 are also among those kept at 0.5.
+    kept = sorted(rng.permutation(gazed)[: round(share * len(gazed))].tolist())
+    donors: dict[int, int | None] = dict.fromkeys(set(gazed) - set(kept))
+    if source != "own":
+        donors |= _donors(kept, dataset.cases, rng) if source == "other" else {index: index for index in kept}
+    return ControlledDataset(dataset, donors, source)
+
+
+def _with_masks_as_gaze(dataset: Dataset, seed: int) -> Dataset:
+    """The data set in which a training case's gaze map is its mask.
 
     A case without a finding gets another's mask. Otherwise, having a map at all would give the label away.
     """
-
-    def __init__(self, dataset: Dataset, seed: int) -> None:
-        vars(self).update(vars(dataset))
-        self._original, self._training = dataset, set(dataset.indices("train").tolist())
-        masked = list(filter(dataset.has_mask, sorted(self._training)))
-        if not masked:
-            raise UserError("train.gaze=mask needs masks, but no training case has one.")
-        rng = np.random.default_rng(seed)
-        self._owners = {
-            index: masked[rng.integers(len(masked))]
-            for index in sorted(self._training)
-            if not has_finding(dataset.cases[index].label, dataset.background)
-        } | {index: index for index in masked}
-        self.cases = [
-            dataclasses.replace(case, has_gaze=index in self._owners) if index in self._training else case
-            for index, case in enumerate(dataset.cases)
-        ]
-
-    def __getitem__(self, index: int) -> Record:
-        record, frame = self._original[index], self.frame(index)
-        if index not in self._training:
-            return record
-        gaze = np.zeros(frame.content, np.float32)
-        if (owner := self._owners.get(index)) is not None:
-            mask = (record if owner == index else self._original[owner])["mask"]
-            gaze = resize(mask[self.frame(owner).box], frame.content)
-        return _with_gaze(record, frame, gaze)
+    training, rng = dataset.indices("train").tolist(), np.random.default_rng(seed)
+    if not (masked := list(filter(dataset.has_mask, training))):
+        raise UserError("train.gaze=mask needs masks, but no training case has one.")
+    donors = {
+        index: None
+        if has_finding(dataset.cases[index].label, dataset.background)
+        else masked[rng.integers(len(masked))]
+        for index in training
+    }
+    return ControlledDataset(dataset, donors | {index: index for index in masked}, "mask")
 
 
 def control_gaze(dataset: Dataset, source: str, share: float, seed: int) -> Dataset:
     """The data set as training may see it. `source` is `train.gaze`, and `share` is `train.gaze_share`."""
     if source == "mask":
-        dataset, source = MasksAsGaze(dataset, seed), "own"
+        dataset, source = _with_masks_as_gaze(dataset, seed), "own"
     if source == "own" and share == 1:
         return dataset
     gazed = [int(index) for index in dataset.indices("train") if dataset.cases[index].has_gaze]
     if not gazed:
         raise UserError("train.gaze and train.gaze_share change nothing: no training case has gaze.")
-    return ControlledDataset(dataset, gazed, source, share, seed)
+    return with_controls(dataset, gazed, source, share, seed)

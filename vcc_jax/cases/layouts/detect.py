@@ -116,19 +116,15 @@ def read_listing(data: Path, settings: DataConfig, problems: Problems, for_train
     """
     if not data.exists():
         raise UserError(f"{data}: no such data folder.")
-    found = Problems()
     try:
-        listing = _read(data, settings, found)
+        listing = _read(data, settings, problems)
     except UnmetChoiceError as error:
         if for_training or error.role not in settings.columns:
             raise
-        problems.warnings.append(f"{data} is read without data.columns.{error.role}, which does not fit it.")
+        problems.errors, problems.warnings, problems.notes = [], [], []  # They are found again.
         others = {role: column for role, column in settings.columns.items() if role != error.role}
-        return read_listing(data, replace(settings, columns=others), problems, for_training)
-    except UserError:
-        problems.add(found)
-        raise
-    problems.add(found)
+        listing = read_listing(data, replace(settings, columns=others), problems, for_training)
+        problems.warnings.append(f"{data} is read without data.columns.{error.role}, which does not fit it.")
     if not listing.entries:
         raise UserError(f"{listing.source} lists no cases.")
     if for_training and settings.extra_cases and listing.layout != siim.LAYOUT:

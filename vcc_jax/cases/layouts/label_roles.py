@@ -71,7 +71,5 @@ def chosen_columns(settings: DataConfig) -> tuple[Mapping[str, str], Mapping[str
     known = (*ROLE_NAMES, *FIXATION_ROLES)
     if unknown := [role for role in settings.columns if role not in known]:
         raise UserError(f"data.columns.{unknown[0]} is not a role of a column. {suggest(unknown[0], known)}")
-    return (
-        {role: column for role, column in settings.columns.items() if role in ROLE_NAMES},
-        {role: column for role, column in settings.columns.items() if role in FIXATION_ROLES},
-    )
+    of_labels = {role: column for role, column in settings.columns.items() if role in ROLE_NAMES}
+    return of_labels, {role: column for role, column in settings.columns.items() if role not in of_labels}

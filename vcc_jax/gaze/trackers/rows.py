@@ -10,27 +10,10 @@ from jaxtyping import Int
 
 from vcc_jax.column_roles import Columns, bare_name
 from vcc_jax.errors import UserError
-from vcc_jax.gaze.clocks import (
-    Series,
-    clock_seconds,
-    holds_clock_times,
-    likely_seconds,
-    sample_interval,
-    usual_value,
-)
+from vcc_jax.gaze import clocks, spellings
+from vcc_jax.gaze.clocks import Series, sample_interval, usual_value
 from vcc_jax.gaze.detection import pixels_per_unit
-from vcc_jax.gaze.spellings import (
-    IMAGE_FRACTIONS,
-    IMAGE_PIXELS,
-    SCREEN_FRACTIONS,
-    SCREEN_PIXELS,
-    SECONDS,
-    Flags,
-    in_one_spelling,
-    read_movements,
-    stated_seconds,
-    word_keys,
-)
+from vcc_jax.gaze.spellings import SECONDS, Flags, in_one_spelling
 from vcc_jax.gaze.trackers.export import Export, numbers, words
 from vcc_jax.gaze.trackers.roles import read_positions
 from vcc_jax.gaze.tracks import Recording, Track, from_top_left, one_eye, runs
@@ -56,23 +39,23 @@ def read_times(
     def unit_of(name: str, usual: float, shortest: float) -> float:
         if time_unit:
             return SECONDS[time_unit]
-        if stated := stated_seconds(name):
+        if stated := spellings.stated_seconds(name):
             return stated
-        unit = likely_seconds(usual, shortest)
+        unit = clocks.likely_seconds(usual, shortest)
         symbol = next(symbol for symbol, length in SECONDS.items() if length == unit)
         notes.append(f"{name} is read as {symbol}, from the size of its values.")
         return unit
 
     clock, length = names.get("time"), names.get("duration")
-    is_clock = bool(clock and holds_clock_times(table, clock))
-    time = clock_seconds(table, str(clock)) if is_clock else numbers(table, clock)
+    is_clock = bool(clock and clocks.holds_clock_times(table, clock))
+    time = clocks.clock_seconds(table, str(clock)) if is_clock else numbers(table, clock)
     if length and (not clock or words(table, length).any()):
         duration = numbers(table, length)
         if clock and not is_clock:
             time = time * unit_of(clock, _fixation_step(table, names, time), _SHORTEST_FIXATION_STEP)
         return time, duration * unit_of(length, usual_value(duration), _SHORTEST_DURATION)
     if "end" in names:
-        duration = (clock_seconds if is_clock else numbers)(table, names["end"]) - time
+        duration = (clocks.clock_seconds if is_clock else numbers)(table, names["end"]) - time
         unit = 1 if is_clock else unit_of(str(clock), usual_value(duration), _SHORTEST_DURATION)
         return time * unit, duration * unit
     return time * (1 if is_clock else unit_of(str(clock), sample_interval(time), _SHORTEST_STEP)), None
@@ -109,7 +92,7 @@ class Rows:
         time, duration = read_times(self.table, names, time_unit, notes)
         self._is_fixation, self._is_blink = np.ones(len(table), bool), np.zeros(len(table), bool)
         if "event" in names:
-            self._is_fixation, self._is_blink = read_movements(self.table, names["event"], notes)
+            self._is_fixation, self._is_blink = spellings.read_movements(self.table, names["event"], notes)
         # Such columns repeat a fixation's position over its samples, and are empty between fixations.
         self._has_fixation_points = "fix" in bare_name(names.get("x") or "")
 
@@ -124,7 +107,12 @@ class Rows:
             self.table, names, hints, are_samples=self._are_samples and not is_mouse, notes=notes
         )
         x = np.where(self._is_blink, np.nan, x)
-        if not (hints.origin or units or hints.units in (IMAGE_FRACTIONS, IMAGE_PIXELS) or "units" in table):
+        if not (
+            hints.origin
+            or units
+            or hints.units in (spellings.IMAGE_FRACTIONS, spellings.IMAGE_PIXELS)
+            or "units" in table
+        ):
             # A cursor's x is negative on a monitor left of the main one.
             _refuse_centred(table, y if is_mouse else np.minimum(x, y))
         units = hints.units or units or _likely_units(table, x, y, hints.origin)
@@ -148,6 +136,13 @@ class Rows:
             track = self._all.take(part) if movement is None else self._fixations(part, movement, rows_in)
             track = from_top_left(track, self._origin)
             yield int(part[0]), replace(track, stimulus=case[part[0]] or None, reader=reader[part[0]] or None)
+
+    def on_media(self, track: Track) -> Track:
+        """The track without fixations that lack a position, for columns that are empty off the media."""
+        if track.duration is None:
+            return track
+        self.recording.outside += int(np.isnan(track.x).sum())
+        return track.take(~np.isnan(track.x))
 
     def text(self, role: str) -> Cells:
         cells = words(self.table, self._names.get(role))
@@ -278,7 +273,8 @@ def _by_reader_and_eye(table: Table, names: Columns) -> Table:
     if "reader" not in names and "eye" not in names:
         return table
     keys = zip(
-        *(word_keys(words(table, names.get(role))).tolist() for role in ("reader", "eye")), strict=True
+        *(spellings.word_keys(words(table, names.get(role))).tolist() for role in ("reader", "eye")),
+        strict=True,
     )
     places: dict[tuple[str, str], int] = {}
     return table.take(np.argsort([places.setdefault(key, len(places)) for key in keys], kind="stable"))
@@ -318,4 +314,4 @@ def _likely_units(table: Table, x: Series, y: Series, origin: str | None) -> str
             "screen-heights or screen-norm (PsychoPy's height and norm), screen-fractions or screen-pixels. "
             "Degrees and centimetres are not read."
         )
-    return SCREEN_FRACTIONS if reach <= 2 else SCREEN_PIXELS
+    return spellings.SCREEN_FRACTIONS if reach <= 2 else spellings.SCREEN_PIXELS

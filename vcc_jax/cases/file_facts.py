@@ -1,16 +1,19 @@
 """Decodes every file once, to find the bad ones and to learn what splits and the cache need to know."""
 
+import io
+import json
 import stat
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from vcc_jax.cases import metadata_cache, originals
+from vcc_jax.cases import metadata_cache
 from vcc_jax.cases.metadata_cache import key_of
-from vcc_jax.errors import UserError
+from vcc_jax.errors import UserError, machine_fault
 from vcc_jax.hashing import file_digest
 from vcc_jax.imaging import overlays
 from vcc_jax.imaging.copies import DIGITS, signature_of
@@ -119,8 +122,8 @@ class File(NamedTuple):
 
     def decode(self, bit_depth: int | None = None) -> DecodedImage:
         """The pixels of an image file, of a built data set's record, or of an array that `data=` was given."""
-        if originals.is_original(self.path):
-            return originals.decode_original(self.path)
+        if is_original(self.path):
+            return decode_original(self.path)
         if self.path.suffix == ARRAY_SUFFIX:
             return _decode_array(self.path, bit_depth)
         return decode_image(self.path, bit_depth) if self.role == "image" else decode_overlay(self.path)
@@ -140,8 +143,8 @@ FactsByFile: TypeAlias = dict[File, FileFacts | str]  # A file's facts, or why i
 def read_facts(data: Path, files: Iterable[File], bit_depth: int | None) -> tuple[FactsByFile, int | None]:
     """The files' facts, and the one depth at which the images are read, which is `bit_depth` if that is given."""
     files = list(dict.fromkeys(files))
-    if files and originals.is_original(files[0].path):  # A built data set brings the facts of all its files.
-        stored = originals.read_facts(files[0].path.parent)
+    if files and is_original(files[0].path):  # A built data set brings the facts of all its files.
+        stored = _stored_facts(files[0].path.parent)
         kept = {file: FileFacts.from_json(stored[int(file.path.name)]) for file in files}
         unsigned = [
             (file, own) for file, own in kept.items() if file.role == "image" and len(own.signature) != DIGITS
@@ -230,3 +233,47 @@ def _usual_range(levels: Levels) -> tuple[float, float]:
     sample = np.sort(levels[::rows, ::columns], axis=None, kind="stable")
     outer, white = len(sample) // 100, np.iinfo(levels.dtype).max
     return round(float(sample[outer] / white), 4), round(float(sample[-1 - outer] / white), 4)
+
+
+# It is an ArrayRecord file of .npz records, and the path FILE/17 stands for its record 17. A JSON file beside
+# it has the `FileFacts` of each record.
+
+
+ORIGINALS_FILE = "originals.array_record"
+
+
+def is_original(path: Path) -> bool:
+    return path.name.isdecimal() and path.parent.name == ORIGINALS_FILE
+
+
+def encode_original(decoded: DecodedImage) -> bytes:
+    content = io.BytesIO()
+    np.savez(content, levels=decoded.levels, lossy=decoded.lossy)
+    return content.getvalue()
+
+
+def decode_original(path: Path) -> DecodedImage:
+    from array_record.python.array_record_module import ArrayRecordReader
+
+    try:
+        with closing(ArrayRecordReader(str(path.parent), "readahead_buffer_size:0")) as reader:
+            (content,) = reader.read([int(path.name)])
+    except (RuntimeError, IndexError) as error:  # How ArrayRecord reports damage.
+        if machine_fault(error):
+            raise
+        raise _damaged(path.parent) from error
+    with np.load(io.BytesIO(content)) as parts:
+        return DecodedImage(parts["levels"], lossy=bool(parts["lossy"]))
+
+
+def _stored_facts(file: Path) -> list[dict[str, Any]]:
+    if not file.is_file():
+        raise _damaged(file)
+    try:
+        return json.loads(file.with_suffix(".json").read_bytes())
+    except (FileNotFoundError, ValueError) as error:
+        raise _damaged(file.with_suffix(".json")) from error
+
+
+def _damaged(file: Path) -> UserError:
+    return UserError(f"{file} is missing or damaged. Copy or build the data set again.")

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from tensorflow_datasets.core.features import ClassLabel, FeaturesDict, Tensor, Text
 
-from vcc_jax.cases import originals
+from vcc_jax.cases import file_facts
 from vcc_jax.cases.case import SPLITS, Case, OverlayFile
 from vcc_jax.cases.file_facts import File, FileFacts
 from vcc_jax.cases.layouts import built
@@ -221,9 +221,9 @@ def _write_originals(folder: Path, dataset: Dataset) -> dict[File, int]:
     files = _files_of(dataset.cases)
 
     def encode(file: File) -> bytes:
-        return originals.encode_original(files[file].confirm(file.decode(dataset.bit_depth), file.path))
+        return file_facts.encode_original(files[file].confirm(file.decode(dataset.bit_depth), file.path))
 
-    path = folder / originals.FILE_NAME
+    path = folder / file_facts.ORIGINALS_FILE
     with closing(map_with_progress(encode, list(files), "Writing the originals")) as records:
         write_records(path, records, compress=True)
     # The levels are scaled already, and the manifest says who the patient is.

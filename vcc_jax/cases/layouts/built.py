@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from vcc_jax.cases import originals
+from vcc_jax.cases import file_facts
 from vcc_jax.cases.case import Problems
 from vcc_jax.cases.layouts.listing import Entry, Listing
 from vcc_jax.configuration.keys import differences, show_value
@@ -89,7 +89,7 @@ def _listing(path: Path, manifest: Manifest) -> Listing:
 
 def _entry(path: Path, case: StoredCase) -> Entry:
     def original(number: int) -> Path:
-        return path.with_name(originals.FILE_NAME) / str(number)
+        return path.with_name(file_facts.ORIGINALS_FILE) / str(number)
 
     entry = Entry(
         case["id"], original(case["image"]), f"{path}, case {case['id']}", case["columns"], case["split"]

@@ -29,6 +29,9 @@ _UNSETTLED = ""
 # Raise it whenever a file would decode, or a record come out, differently.
 FORMAT_VERSION = 4
 ARRAY_SUFFIX = ".npy"
+# `vcc data build` keeps each decoded picture at its own size in this file of .npz records. The path FILE/17 stands
+# for its record 17, and a JSON file beside it has the `FileFacts` of each record.
+ORIGINALS_FILE = "originals.array_record"
 _SAMPLED_SIDE = 128
 _TOPIC = "facts"
 _SIGNATURE_TOPIC = "signatures"
@@ -233,13 +236,6 @@ def _usual_range(levels: Levels) -> tuple[float, float]:
     sample = np.sort(levels[::rows, ::columns], axis=None, kind="stable")
     outer, white = len(sample) // 100, np.iinfo(levels.dtype).max
     return round(float(sample[outer] / white), 4), round(float(sample[-1 - outer] / white), 4)
-
-
-# It is an ArrayRecord file of .npz records, and the path FILE/17 stands for its record 17. A JSON file beside
-# it has the `FileFacts` of each record.
-
-
-ORIGINALS_FILE = "originals.array_record"
 
 
 def is_original(path: Path) -> bool:

@@ -152,7 +152,7 @@ def test_images_that_are_nearly_black_or_white_are_named(tmp_path):
 
 def test_images_whose_readers_tie_are_named(tmp_path):
     make_folder(tmp_path, reader_label=["", *"0101010"])
-    (tmp_path / "station.json").write_text("{}")
+    (tmp_path / "station.json").write_text('{"task": "single_label"}')
     answers = [("c00", 0), ("c00", 1), ("c01", 0), ("c01", 0), ("unlabelled", 0), ("unlabelled", 1)]
     write_table(tmp_path / "answers.csv", [{"id": name, "before": answer} for name, answer in answers])
     assert "readers tie (1): unlabelled." in check_data(tmp_path)["problems"][0]

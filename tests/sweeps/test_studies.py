@@ -5,7 +5,7 @@ from support.tiny import vcc, vcc_json
 
 from vcc_jax.configuration.keys import differences
 from vcc_jax.sweeps.plan import Plan, Request
-from vcc_jax.sweeps.study import list_studies
+from vcc_jax.sweeps.study import list_studies, load_study
 from vcc_jax.training.preflight import check_config
 
 
@@ -143,6 +143,13 @@ def test_dcamils_figures_stand_at_the_papers_method_data_set_and_metric(shared, 
         for head, row in heads.items():
             expected |= cells(whole, row, [f"{metric}_{head}" for metric in metrics])
         assert_published(f"dcamil_{disease}_{study}", expected)
+
+
+@pytest.mark.parametrize("name", [name for name in list_studies() if name.startswith(("dcamil", "vcc_net"))])
+def test_a_papers_study_keeps_its_protocol(name):
+    expected = {"train.calibrate": False, "train.operating_point": "most_probable"}
+    for variant in load_study(name)[0].methods.values():
+        assert (expected.items() <= variant.overrides.items()) == (name != "vcc_net_gaze")
 
 
 def test_the_command_lists_studies_and_trials_and_names_mistakes(capsys):

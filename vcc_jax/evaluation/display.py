@@ -93,7 +93,8 @@ def format_result(result: ScoredCases, brief: bool = False) -> str:
             [name, *map(str, row)] for name, row in zip(classes, result["confusion_matrix"], strict=True)
         ]
         table = format_table([["true \\ predicted", *classes], *counts])
-        parts.append(f"{table}\nPredicted: {printable(answers_of(result))}.")
+        caveat = "" if result["threshold"] is None else " `accuracy` is of the most probable class."
+        parts.append(f"{table}\nPredicted: {printable(answers_of(result))}.{caveat}")
     notes = list(result["notes"])
     if len(shown) < len(every):
         notes.append(f"`vcc evaluate --all` shows {len(every) - len(shown)} more scores.")

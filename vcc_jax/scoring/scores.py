@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-import scipy
 from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 
@@ -20,7 +19,6 @@ from vcc_jax.scoring.metrics import (
     Ranking,
     Scores,
     Truth,
-    from_log_probabilities,
     lowest_value,
     mean_of_defined,
     predicted_classes,
@@ -30,7 +28,6 @@ from vcc_jax.scoring.metrics import (
 from vcc_jax.scoring.results import Estimate, ScoredCases
 
 FEW_PATIENTS = 10
-HIGHEST_LOSS = -np.log(1e-30)  # Of one case, whose class a model may give a probability of 0.
 
 
 def score_predictions(
@@ -95,18 +92,6 @@ def score_predictions(
         del values["calibration_error"]
         result["majority"] = {"class": classes[majority], "metrics": values}
     return result
-
-
-def validation_scores(
-    labels: Labels, log_probabilities: ArrayLike, positive: int | None, ordered: bool = False
-) -> dict[str, float | None]:
-    """Every metric, and the cross-entropy as "loss"."""
-    logs = np.asarray(log_probabilities, float)
-    scores = from_log_probabilities(logs)
-    metrics = Metrics(labels, scipy.special.softmax(logs, axis=1), positive, scores, ordered)
-    of_true_class = logs[np.arange(len(labels)), labels]
-    loss = float(np.minimum(-of_true_class, HIGHEST_LOSS).mean())
-    return unweighted(metrics, len(labels)) | {"loss": loss}
 
 
 def auc_estimate(truth: Truth, scores: Scores, units: Units) -> Estimate:

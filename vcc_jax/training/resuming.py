@@ -153,13 +153,6 @@ def continued(run: Run, point: ResumePoint) -> ResumePoint:
     return ResumePoint(schedule, saved_step, (*record.extensions, extension))
 
 
-def with_stored_defaults(run: Run, config: Config) -> Config:
-    """The config with the precision of products that the run started with, unless it names one."""
-    if config.matmul_precision != "auto":
-        return config
-    return load_config(config, {"matmul_precision": run.record.settings.matmul_precision})
-
-
 def changes(run: Run, config: Config) -> list[str]:
     """How a config and its code differ from the run's, other than in length."""
     settings = changed_settings(run.record.config, config.written, ignoring=keys_with(Role.LENGTH))

@@ -106,6 +106,14 @@ def test_a_trained_run_can_give_the_most_probable_class(data, run):
     assert loaded.thresholds == {"ill": 0.5}
 
 
+def test_validation_scores_what_the_run_gives(data, run):
+    logged = vcc_jax.load(run).notes.scores.as_dict()
+    scored = vcc_jax.evaluate(run, data=data, split="validation", terms=False)["metrics"]
+    for name in ("accuracy", "calibration_error", "recall_at_threshold", "specificity_at_threshold"):
+        assert logged[name] == pytest.approx(scored[name]["value"], abs=1e-6), name
+    assert logged["loss"] == pytest.approx(logged["loss/cls"], abs=1e-6)  # Neither is calibrated.
+
+
 def test_a_target_needs_two_classes(data, tmp_path):
     with pytest.raises(UserError, match="needs two classes or findings, but there are 3"):
         train(data, tmp_path, data__label_column="kind", train__operating_point="specificity:0.9")

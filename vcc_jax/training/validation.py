@@ -25,7 +25,7 @@ from vcc_jax.runtime.terms import Terms
 from vcc_jax.scoring.metrics import OF_HEADS, ROBUST_AUC, Probabilities, unweighted
 from vcc_jax.scoring.own_metrics import own_metric_value
 from vcc_jax.scoring.scores import RobustAuc
-from vcc_jax.tasks.answers import fit_answers
+from vcc_jax.tasks.answers import Calibration, fit_answers
 from vcc_jax.training.data import TrainData
 from vcc_jax.training.monitor import Scores
 from vcc_jax.training.stage_step import StageStep
@@ -34,18 +34,18 @@ _MAP_SCORES = "map_scores"  # The output with each case's scores of its attentio
 
 
 def score_predictions(prepared: TrainData, log_probabilities: Probabilities) -> Scores:
-    """The task's and the config's metrics, before calibration. Also the calibration and the thresholds."""
+    """The calibration and the thresholds, and the task's and the config's metrics as the run would give them."""
     task, labels = prepared.dataset.task, prepared.labels(prepared.scored_split)
-    probabilities = task.normalise(np.exp(log_probabilities))
+    calibrate, rule = prepared.config.train.calibrate, prepared.config.train.operating_point
+    fitted = fit_answers(task, labels, log_probabilities, calibrate=calibrate, rule=rule)
+    calibrated = Calibration.stored(task, fitted)(log_probabilities)
+    probabilities = task.normalise(np.exp(calibrated))
     own = {
         name: own_metric_value(name, entry, labels, probabilities)
         for name, entry in prepared.config.metrics.items()
     }
-    train = prepared.config.train
-    fitted = fit_answers(
-        task, labels, log_probabilities, calibrate=train.calibrate, rule=train.operating_point
-    )
-    return task.validate(labels, log_probabilities) | fitted | own
+    # Calibration would hide overfitting from the loss.
+    return task.validate(labels, calibrated) | {"loss": task.loss(labels, log_probabilities)} | fitted | own
 
 
 @dataclasses.dataclass(frozen=True)

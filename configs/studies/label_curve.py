@@ -64,7 +64,7 @@ def _resampled(methods: list[MethodScores]) -> Float[np.ndarray, "draws methods"
     cases, repeats = pair_up(groups, metrics.task)
     columns = []
     for name, own in repeats.items():
-        measured = MeasuredMethod.of(name, own, cases, metrics)
+        measured = MeasuredMethod(name, own, cases, metrics)
         draws, values = measured.draws["auc"], measured.values["auc"]
         if (seeds := len(values)) > 1:
             rng = np.random.default_rng(

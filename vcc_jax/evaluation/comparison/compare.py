@@ -117,19 +117,15 @@ def _subgroups(runs: Sequence[ScoredRun], by: str, data: Data | None) -> dict[st
 def _cases_of(runs: Sequence[ScoredRun], by: str, data: Data | None) -> dict[str, Case]:
     """By id, the cases that the runs were scored on."""
     source = next((run.source for run in runs if run.source), None)
-    settings = source.record.settings.data if source else DataConfig()
+    settings, task = (source.record.settings.data, source.record.task) if source else (DataConfig(), None)
     settings = dataclasses.replace(settings, marker=None, simulate_gaze=False)  # Only its columns are read.
-    if (
-        data is None
-        and (data := next((run.data for run in runs if run.data and run.data.exists()), None)) is None
-    ):
+    remembered = [run.data for run in runs if run.data and run.data.exists()]
+    if data is None and not remembered:
         raise UserError(
             f"--by {by}: the predictions have no such column. Name the data that has it with --data."
         )
-    folder = data_folder(data, settings, for_training=False)
-    catalogue = read_catalogue(
-        folder, settings, classes=source.record.task if source else None, make_splits=False
-    )
+    folder = remembered[0] if data is None else data_folder(data, settings, for_training=False)
+    catalogue = read_catalogue(folder, settings, classes=task, make_splits=False)
     catalogue.problems.stop_on_errors(folder)
     listed, cases = {case.id: case for case in catalogue.listed}, {}
     for run in runs:
@@ -179,14 +175,16 @@ def _compare(
     paired_names = _choose_pairs(list(own_runs or repeats), baseline)
 
     progress = tqdm(repeats.items(), unit="method", disable=None, delay=2, leave=False)
-    methods = {name: MeasuredMethod.of(name, group, cases, metrics) for name, group in progress}
-    measured = {
-        name: MeasuredMethod.of(name, group, cases, metrics) for name, group in own_runs.items()
-    } or methods
-    pairs = []
+    methods = {name: MeasuredMethod(name, group, cases, metrics) for name, group in progress}
+    measured = methods | {
+        name: MeasuredMethod(name, group, cases, metrics) for name, group in own_runs.items()
+    }
+    pairs: list[Pair] = []
     for metric in metrics.chosen:
-        tested = [compare_pair(measured[a], measured[b], metric, metrics, cases) for a, b in paired_names]
-        _correct_p_values(tested)
+        tested = [compare_pair(measured[first], measured[second], metric) for first, second in paired_names]
+        for test in TEST_TITLES:
+            for pair, p in zip(tested, holm([pair[test]["p"] for pair in tested]), strict=True):
+                pair[test] = pair[test] | {"p_holm": p}
         pairs += tested
     return {
         "n": len(cases.ids),
@@ -199,7 +197,7 @@ def _compare(
         "metric": metrics.chosen[0],
         "higher_is_better": {name: metrics.higher_is_better(name) for name in metrics.chosen},
         "runs": [_run_scores(run, methods[name]) for name, group in groups.items() for run in group],
-        "methods": [method.scores(cases, metrics) for method in methods.values()],
+        "methods": [method.scores() for method in methods.values()],
         "pairs": pairs,
         "notes": notes,
     }
@@ -225,13 +223,6 @@ def _choose_pairs(names: list[str], baseline: str | None) -> list[tuple[str, str
     if math.comb(len(names), 2) > MAX_PAIRS:
         raise UserError(f"{len(names)} methods make over {MAX_PAIRS:,} pairs. Name one with --baseline.")
     return list(itertools.combinations(names, 2))
-
-
-def _correct_p_values(pairs: Sequence[Pair]) -> None:
-    for test in TEST_TITLES:
-        corrected = holm([pair[test]["p"] for pair in pairs])
-        for pair, p in zip(pairs, corrected, strict=True):
-            pair[test] = pair[test] | {"p_holm": p}
 
 
 def _run_scores(run: ScoredRun, method: MeasuredMethod) -> RunScores:

@@ -1,9 +1,8 @@
 """Each method's scores over its seeds, and the difference between two methods with its interval and tests."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from typing import Self, TypeAlias, cast
+from typing import TypeAlias, cast
 
 import numpy as np
 
@@ -14,17 +13,8 @@ from vcc_jax.evaluation.comparison.results import MethodScores, Pair, Test, Test
 from vcc_jax.evaluation.comparison.runs import ScoredRun
 from vcc_jax.runs.case_values import robust_auc_of, variant_of
 from vcc_jax.runs.predictions import Predictions
+from vcc_jax.scoring import intervals
 from vcc_jax.scoring.findings import PRESENT, SIDES
-from vcc_jax.scoring.intervals import (
-    Draws,
-    bootstrap,
-    estimate,
-    logit_interval,
-    patient_units,
-    wilson,
-    wilson_bound,
-    without_interval,
-)
 from vcc_jax.scoring.metrics import ROBUST_AUC, unweighted
 from vcc_jax.scoring.results import Estimate
 from vcc_jax.tasks.single_label import SingleLabel
@@ -32,38 +22,35 @@ from vcc_jax.tasks.single_label import SingleLabel
 Pools: TypeAlias = Sequence[Sequence[ScoredRun]]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class MeasuredMethod:
-    name: str
-    repeats: list[Repeat]
-    values: dict[str, paired.BySeed]  # Of each metric.
-    draws: dict[str, Draws]  # Of each metric's mean over the repeats.
-    of_runs: dict[ScoredRun, dict[str, float | None]]  # Each run's metrics on its own cases.
+    """A method's metrics: `values` for each of its repeats, and `draws` of their mean over resampled patients."""
 
-    @classmethod
-    def of(cls, name: str, repeats: list[Repeat], cases: Cases, metrics: ComparedMetrics) -> Self:
+    def __init__(self, name: str, repeats: list[Repeat], cases: Cases, metrics: ComparedMetrics) -> None:
+        self.name, self.repeats, self.cases, self.metrics = name, repeats, cases, metrics
         scorers = [metrics.weighted(repeat.predictions) for repeat in repeats]
         plain = [scorer(np.ones((1, len(cases.ids)))) for scorer in scorers]
-        values = {metric: np.concatenate([one[metric] for one in plain]) for metric in plain[0]}
-        resampled = [bootstrap(scorer, cases.units) for scorer in scorers]
-        draws = {metric: np.mean([one[metric] for one in resampled], axis=0) for metric in plain[0]}
-        if cases.is_pooled:
-            centres = {metric: by_seed.mean() for metric, by_seed in values.items()}
-            draws = {
-                key: centres[key] + np.sqrt(cases.inflation) * (draws[key] - centres[key]) for key in draws
-            }
-        of_runs = {
+        resampled = [intervals.bootstrap(scorer, cases.units) for scorer in scorers]
+        self.values = {metric: np.concatenate([seed[metric] for seed in plain]) for metric in plain[0]}
+        self.draws = {}
+        for metric, values in self.values.items():
+            deviations = np.mean([seed[metric] for seed in resampled], axis=0) - values.mean()
+            self.draws[metric] = values.mean() + np.sqrt(cases.inflation) * deviations
+        self.of_runs = {  # Each run's metrics on its own cases.
             run: unweighted(metrics.weighted(in_class_order(run, cases.task)), len(run.predictions))
             for repeat in repeats
             for run in repeat.runs
         }
-        return cls(name, repeats, values, draws, of_runs)
 
-    def scores(self, cases: Cases, compared: ComparedMetrics) -> MethodScores:
-        if len(self.repeats) == 1 and not cases.is_pooled:
-            metrics = {name: found | {"sd": None} for name, found in self._alone(cases, compared).items()}
+    def scores(self) -> MethodScores:
+        if len(self.repeats) == 1 and not self.cases.is_pooled:  # The intervals are those of `evaluate`.
+            only, units = self.repeats[0].predictions, self.cases.units
+            usual = self.cases.task.score(
+                only.labels, only.probabilities, patients=units, log_odds=only.scores
+            )
+            found = usual["metrics"] | self.metrics.estimates(only, units)
+            metrics = {name: score | {"sd": None} for name, score in found.items()}
         else:
-            metrics = {name: self._over_seeds(name, cases, compared) for name in self.values}
+            metrics = {name: self._over_seeds(name) for name in self.values}
         return {
             "name": self.name,
             "runs": [str(run.path) for run in self.of_runs],
@@ -72,57 +59,53 @@ class MeasuredMethod:
             "metrics": metrics,
         }
 
-    def _alone(self, cases: Cases, compared: ComparedMetrics) -> dict[str, Estimate]:
-        """The intervals of one run, as `evaluate` makes them."""
-        only = self.repeats[0].predictions
-        usual = cases.task.score(only.labels, only.probabilities, patients=cases.units, log_odds=only.scores)
-        return usual["metrics"] | compared.estimates(only, cases.units)
+    def fewest_patients(self, metric: str) -> int:
+        """The fewest patients that the metric rests on."""
+        if metric == ROBUST_AUC:
+            return robust_auc_of(self.repeats[0].predictions, self.cases.task).fewest_patients(
+                self.cases.units
+            )
+        return self.cases.task.rarest_size(self.cases.labels, self.cases.units)
 
-    def _over_seeds(self, metric: str, cases: Cases, compared: ComparedMetrics) -> Estimate:
-        values, lowest = self.values[metric], compared.lowest(metric)
+    def _over_seeds(self, metric: str) -> Estimate:
+        values, lowest = self.values[metric], self.metrics.lowest(metric)
         mean = values.mean()
         if np.isnan(mean):
-            return without_interval("it is undefined in a run") | {"sd": None}
-        spread = paired.spread(self.draws[metric], cases.patients, [values])
+            return intervals.without_interval("it is undefined in a run") | {"sd": None}
+        spread = paired.spread(self.draws[metric], self.cases.patients, [values])
         method = "bootstrap over patients and seeds" if len(values) > 1 else "bootstrap over patients"
         if lowest is None and spread:
             reach = spread.quantile() * spread.error
-            result = estimate(mean, (mean - reach, mean + reach), method)
+            result = intervals.estimate(mean, (mean - reach, mean + reach), method)
         elif lowest is None:
-            result = without_interval("the resamples do not vary", float(mean))
+            result = intervals.without_interval("the resamples do not vary", float(mean))
         elif spread and lowest < mean < 1:
             span = 1 - lowest
-            low, high = logit_interval((mean - lowest) / span, spread.error / span, spread.quantile())
-            result = estimate(mean, (lowest + span * low, lowest + span * high), method)
+            low, high = intervals.logit_interval(
+                (mean - lowest) / span, spread.error / span, spread.quantile()
+            )
+            result = intervals.estimate(mean, (lowest + span * low, lowest + span * high), method)
         else:
-            patients = compared.fewest_patients(metric, self.repeats[0].predictions, cases.units)
-            result = wilson_bound(mean, patients, lowest)
+            result = intervals.wilson_bound(mean, self.fewest_patients(metric), lowest)
         return result | {"sd": float(values.std(ddof=1)) if len(values) > 1 else None}
 
 
-def compare_pair(
-    first: MeasuredMethod, second: MeasuredMethod, metric: str, metrics: ComparedMetrics, cases: Cases
-) -> Pair:
-    difference, bootstrap_test = _difference(first, second, metric, metrics, cases)
-    base, variant = metrics.split(metric)
-    delong_test, mcnemar_test = _tests_of_models(first, second, base, variant, cases)
+def compare_pair(first: MeasuredMethod, second: MeasuredMethod, metric: str) -> Pair:
+    cases, (base, variant) = first.cases, first.metrics.split(metric)
+    difference, bootstrap_test = _difference(first, second, metric)
+    t_test = _t_test(first, second, metric)
+    delong_test, mcnemar_test = _tests_of_models(first, second, base, variant)
     tests: list[TestName] = ["bootstrap"] if cases.is_pooled else ["bootstrap", "t_test"]
-    t_test = (
-        paired.not_tested("the folds are not independent")
-        if cases.is_pooled
-        else _t_test(first, second, metric)
-    )
-    if were_seen := cases.split in ("train", "validation"):
-        reason = "these cases trained or chose the models. data.test_folds=5 tests every patient once instead"
-        difference = without_interval(reason, difference["value"])
-        bootstrap_test = t_test = delong_test = mcnemar_test = paired.not_tested(reason)
     is_binary = cases.task.positive is not None
+    is_share = is_binary and base in ("recall", "specificity")
     if base.startswith("auc/") or (is_binary and base in ("auc", ROBUST_AUC)):
         tests.append("delong")
-    if (base == "accuracy" and not cases.task.is_multi_label) or (
-        is_binary and base in ("recall", "specificity")
-    ):
+    if is_share or (base == "accuracy" and not cases.task.is_multi_label):
         tests.append("mcnemar")
+    if cases.split in ("train", "validation"):
+        reason = "these cases trained or chose the models. data.test_folds=5 tests every patient once instead"
+        difference, tests = intervals.without_interval(reason, difference["value"]), ["bootstrap"]
+        bootstrap_test = t_test = delong_test = mcnemar_test = paired.not_tested(reason)
     return {
         "first": first.name,
         "second": second.name,
@@ -132,20 +115,18 @@ def compare_pair(
         "t_test": t_test,
         "delong": delong_test,
         "mcnemar": mcnemar_test,
-        "tests": ["bootstrap"] if were_seen else tests,
+        "tests": tests,
     }
 
 
-def _difference(
-    first: MeasuredMethod, second: MeasuredMethod, metric: str, metrics: ComparedMetrics, cases: Cases
-) -> tuple[Estimate, Test]:
-    lowest = metrics.lowest(metric)
+def _difference(first: MeasuredMethod, second: MeasuredMethod, metric: str) -> tuple[Estimate, Test]:
+    cases, lowest = first.cases, first.metrics.lowest(metric)
     span = np.inf if lowest is None else 1 - lowest
     ours, theirs = first.values[metric], second.values[metric]
     value = ours.mean() - theirs.mean()
     if np.isnan(value):
         reason = f"{metric} is undefined in a run"
-        return without_interval(reason), paired.not_tested(reason)
+        return intervals.without_interval(reason), paired.not_tested(reason)
     matched = _match([repeat.runs for repeat in first.repeats], [repeat.runs for repeat in second.repeats])
     seeds = [ours - theirs[matched]] if matched else [ours, theirs]
     if spread := paired.spread(first.draws[metric] - second.draws[metric], cases.patients, seeds):
@@ -157,34 +138,30 @@ def _difference(
         test = paired.outcome(t, spread.p_value(t))
     else:
         # The methods may still differ on a share of patients too small to have shown among these.
-        patients = metrics.fewest_patients(metric, first.repeats[0].predictions, cases.units)
-        reach = span * wilson(0, patients)[1]
-        method = f"Wilson bound, n = {patients}"
-        test = (
-            paired.outcome(0, 1) if np.isclose(value, 0) else paired.not_tested("the resamples do not vary")
-        )
+        patients, reason = first.fewest_patients(metric), "the resamples do not vary"
+        reach, method = span * intervals.wilson(0, patients)[1], f"Wilson bound, n = {patients}"
+        test = paired.outcome(0, 1) if np.isclose(value, 0) else paired.not_tested(reason)
         if lowest is None:
-            return without_interval("the resamples do not vary", float(value)), test
-    return estimate(value, (max(-span, value - reach), min(span, value + reach)), method), test
+            return intervals.without_interval(reason, float(value)), test
+    return intervals.estimate(value, (max(-span, value - reach), min(span, value + reach)), method), test
 
 
 def _t_test(first: MeasuredMethod, second: MeasuredMethod, metric: str) -> Test:
+    if first.cases.is_pooled:
+        return paired.not_tested("the folds are not independent")
     if matched := _match([[run] for run in first.of_runs], [[run] for run in second.of_runs]):
-        ours, theirs = (
-            np.array([run[metric] for run in side.of_runs.values()], float) for side in (first, second)
-        )
-        return paired.paired_t_test(ours, theirs[matched])
+        ours, theirs = ([run[metric] for run in side.of_runs.values()] for side in (first, second))
+        return paired.paired_t_test(np.array(ours, float), np.array(theirs, float)[matched])
     if len(first.of_runs) == len(second.of_runs) == 1:
         return paired.not_tested("it needs two seeds or folds")
     return paired.not_tested("the methods do not have the same seeds and folds")
 
 
 def _tests_of_models(
-    first: MeasuredMethod, second: MeasuredMethod, metric: str, variant: str, cases: Cases
+    first: MeasuredMethod, second: MeasuredMethod, metric: str, variant: str
 ) -> tuple[Test, Test]:
     """DeLong's and McNemar's tests. Of several findings, they test the one that the metric names."""
-    task, units = cases.task, cases.units
-    sides = []
+    cases, task, units, sides = first.cases, first.cases.task, first.cases.units, []
     for method in (first, second):
         seeds = [variant_of(repeat.predictions, variant) for repeat in method.repeats]
         if None in seeds:
@@ -203,14 +180,14 @@ def _tests_of_models(
         column = task.classes.index(metric.removeprefix("auc/"))
         rows, task = np.flatnonzero(~np.isnan(cases.labels[:, column])), SingleLabel(SIDES, PRESENT)
         sides = [[seed.of_finding(column) for seed in side] for side in sides]
-    labels, units = sides[0][0].labels, patient_units(units[rows], len(rows))
-    ours, theirs = ([task.is_correct(labels, seed.probabilities) for seed in side] for side in sides)
+    labels, units = sides[0][0].labels, intervals.patient_units(units[rows], len(rows))
     counted = np.ones(len(labels), bool)
     if task.positive is not None and metric in ("recall", "specificity"):  # The accuracy on one class.
         counted = (labels == task.positive) == (metric == "recall")
-    mcnemar = paired.mcnemar_test(
-        [right & counted for right in ours], [right & counted for right in theirs], units, cases.inflation
+    ours, theirs = (
+        [task.is_correct(labels, seed.probabilities) & counted for seed in side] for side in sides
     )
+    mcnemar = paired.mcnemar_test(ours, theirs, units, cases.inflation)
     if not counted.any():
         mcnemar = paired.not_tested("only one class is present")
     if task.positive is None:

@@ -97,14 +97,14 @@ def format_comparison(result: Comparison, style: str = "table", whole: bool = Tr
     text, table, start, end = choose(STYLES, style, "format")
     parts = [text(_caption(result)), table(method_rows(result))]
     if result["pairs"]:
-        parts += [table(pair_rows(result)), text(_legend(result))]
+        parts.append(table(pair_rows(result)))
     untested = [
         f"No {TEST_TITLES[test]} p-value: {pair[test]['reason']}."
         for pair in result["pairs"]
         for test in _tests_of(pair)
         if pair[test]["p"] is None
     ]
-    if notes := dict.fromkeys([*result["notes"], *untested]):
+    if notes := dict.fromkeys([*_legend(result), *result["notes"], *untested]):
         parts.append("\n".join(map(text, notes)))
     for column, groups in result.get("by", {}).items():
         parts.append(text(f"By {column}. The p-values are not corrected for the number of subgroups."))
@@ -153,13 +153,12 @@ def _caption(result: Comparison) -> str:
     return f"{caption}. {spread_caption(result)}."
 
 
-def _legend(result: Comparison) -> str:
+def _legend(result: Comparison) -> list[str]:
     pairs = sum(pair["metric"] == result["metric"] for pair in result["pairs"])
-    legend = f"Each metric's p-values are Holm-corrected over {pairs} pairs. " if pairs > 1 else ""
-    legend += "The bootstrap allows for patients and for the luck of training"
+    legend = [f"Each metric's p-values are Holm-corrected over {pairs} pairs."] if pairs > 1 else []
     if any({"delong", "mcnemar"} & set(_tests_of(pair)) for pair in result["pairs"]):
-        legend += "; DeLong's and McNemar's tests take the trained models as given"
-    return f"{legend}."
+        legend.append("DeLong's and McNemar's tests take the trained models as given.")
+    return legend
 
 
 def method_rows(result: Comparison, brief: bool = False) -> Rows:
@@ -180,12 +179,8 @@ def method_rows(result: Comparison, brief: bool = False) -> Rows:
         values = [estimate["value"] for estimate in estimates if estimate["value"] is not None]
         pick = max if higher_is_better.get(name, not is_lower_better(name)) else min
         best = format_number(pick(values)) if len(values) > 1 else None
-        columns[name] = [
-            Best(with_interval(estimate))
-            if format_number(estimate["value"]) == best
-            else with_interval(estimate)
-            for estimate in estimates
-        ]
+        cells = map(with_interval, estimates)
+        columns[name] = [Best(cell) if cell.split()[0] == best else cell for cell in cells]
     return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 
 
@@ -201,9 +196,8 @@ def pair_rows(result: Comparison, tests: Sequence[TestName] = ()) -> Rows:
     rows = [["metric", "A", "B", "A minus B", *(f"{TEST_TITLES[test]} p" for test in tests)]]
     for pair in pairs:
         p_values = [_p_value(pair[test]["p_holm"]) if test in _tests_of(pair) else "" for test in tests]
-        rows.append(
-            [pair["metric"], pair["first"], pair["second"], with_interval(pair["difference"]), *p_values]
-        )
+        difference = with_interval(pair["difference"])
+        rows.append([pair["metric"], pair["first"], pair["second"], difference, *p_values])
     return rows
 
 

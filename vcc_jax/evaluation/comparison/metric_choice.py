@@ -9,10 +9,8 @@ from vcc_jax.configuration.schema import MetricConfig
 from vcc_jax.errors import UserError, choose
 from vcc_jax.evaluation.comparison.runs import ScoredRun
 from vcc_jax.evaluation.scorer import Scorer, further_scores
-from vcc_jax.runs.case_values import SHORTCUT_COLUMN, read_shortcut, robust_auc_of, shortcut_cells
+from vcc_jax.runs.case_values import SHORTCUT_COLUMN, read_shortcut, shortcut_cells
 from vcc_jax.runs.code import metrics_of
-from vcc_jax.runs.predictions import Predictions
-from vcc_jax.scoring.intervals import Units
 from vcc_jax.scoring.metrics import (
     AT_THRESHOLD,
     MAP_SCORES,
@@ -125,12 +123,6 @@ class ComparedMetrics(Scorer):
     def split(self, metric: str) -> tuple[str, str]:
         """`split_score`, but a user's metric is no built-in one, whatever its name."""
         return ("", "") if metric in self.own else split_score(metric)
-
-    def fewest_patients(self, metric: str, predictions: Predictions, units: Units) -> int:
-        """The fewest patients that the metric rests on."""
-        if metric == ROBUST_AUC:
-            return robust_auc_of(predictions, self.task).fewest_patients(units)
-        return self.task.rarest_size(predictions.labels, units)
 
     def notes(self, runs: Sequence[ScoredRun]) -> list[str]:
         notes = []

@@ -74,7 +74,7 @@ def _texture(grey: Plane) -> Slopes | None:
     hardness = scipy.ndimage.maximum_filter(steepness, 3) / (_HARD_EDGE * np.quantile(sloping, 0.8))
     # Ranks are the same after any change of contrast. A mask's level counts once, however large the mask is.
     ranks = np.unique(grey, return_inverse=True)[1].astype(np.float32)
-    slopes = np.stack(np.gradient(ranks)) / (1 + hardness**4)
+    slopes = np.array(np.gradient(ranks)) / (1 + hardness**4)
     energy = (slopes**2).sum(0)
     return slopes / np.sqrt(scipy.ndimage.gaussian_filter(energy, 3, truncate=2.5) + energy.mean())
 

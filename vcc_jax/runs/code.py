@@ -15,15 +15,8 @@ from vcc_jax.configuration.schema import Config, MetricConfig, TermConfig
 from vcc_jax.errors import UserError
 from vcc_jax.files import cache_folder, write_atomically
 from vcc_jax.hashing import json_digest, sha256
-from vcc_jax.runs import legacy
-from vcc_jax.runs.fingerprints import (
-    Fingerprint,
-    LoadedFingerprint,
-    fingerprint,
-    is_importable,
-    is_library,
-    is_made_by,
-)
+from vcc_jax.runs import fingerprints, legacy
+from vcc_jax.runs.fingerprints import fingerprint
 from vcc_jax.runs.formats import reading
 from vcc_jax.runs.run import Run
 from vcc_jax.user_code.blame import blaming, name_of
@@ -91,14 +84,14 @@ def _is_trusted(run: Run, files: Files) -> bool:
 
 def _reference(key: str, value: object, file: Path | None) -> str | None:
     """The index's entry that makes a key's value again, or None if nothing does."""
-    if is_importable(value):
+    if fingerprints.is_importable(value):
         module = sys.modules[value.__module__]
         if source := source_of(module):
             return f"{_name_in_copy(source, file)}:{name_of(value)}"
-        if is_library(module):
+        if fingerprints.is_library(module):
             return f"{module.__name__}:{name_of(value)}"
     # The config may have been changed since its file made it.
-    if file and is_made_by(run_file(file, reuse=True), key, value):
+    if file and fingerprints.is_made_by(run_file(file, reuse=True), key, value):
         return _FROM_GET_CONFIG
     return None
 
@@ -122,7 +115,7 @@ def _is_made_again(key: str, value: object, reference: str, sources: list[Source
     """Whether the sources, run anew, make the value. Python keeps no text of an import to compare them with."""
     with blaming(sources[-1].path):
         made = _resolve(Bundle(sources), key, reference)
-    return LoadedFingerprint(made).digest == LoadedFingerprint(value).digest
+    return fingerprints.LoadedFingerprint(made).digest == fingerprints.LoadedFingerprint(value).digest
 
 
 def _name_in_copy(source: Source, file: Path | None) -> str:
@@ -140,7 +133,7 @@ def _files_of(run: Run, config: Config) -> Files:
     references = {}
     # Later sources replace earlier namesakes. The model's come last, because prediction runs them.
     for key in sorted(code, key=lambda key: key.startswith("model.")):
-        modules = Fingerprint(code[key]).modules
+        modules = fingerprints.Fingerprint(code[key]).modules
         behind = [source for module in modules for source in sources_behind(module, whole=True)]
         sources += [dataclasses.replace(source, name=_name_in_copy(source, file)) for source in behind]
         if not key.startswith(_REOPENED):

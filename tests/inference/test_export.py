@@ -174,6 +174,12 @@ def test_onnx_of_a_bag_method(tmp_path):
     assert_onnx_agrees(vcc_jax.load(bag_run(tmp_path / "run")), tmp_path / "model.onnx")
 
 
+def test_onnx_of_a_solved_probe(tmp_path):
+    config = smallest("gaze_probe", {"model.stride": 4, "data.image_size": 32})
+    run = vcc_jax.train(config, data=EXAMPLE_DATA, out=tmp_path / "run")
+    assert_onnx_agrees(vcc_jax.load(run), tmp_path / "model.onnx")
+
+
 def test_onnx_of_resnet18(tmp_path):
     predictor = untrained(tmp_path, "resnet18", **{"model.backbone": "resnet18"})
     assert_onnx_agrees(predictor, tmp_path / "model.onnx")

@@ -1,4 +1,4 @@
-"""Classifiers whose class-activation maps are trained towards gaze: GA-Net, IAA and EffNet+GG."""
+"""Classifiers with a second task from gaze: class-activation maps that match it, or facts about it."""
 
 from typing import ClassVar
 
@@ -65,4 +65,23 @@ class GazeGuidedCAM(ClassMapClassifier):
             "log_map_scale": parameter(self, "log_map_scale", constant(0), ()),
             "log_class_uncertainty": parameter(self, "log_class_uncertainty", constant(0), ()),
             "log_gaze_uncertainty": parameter(self, "log_gaze_uncertainty", constant(0), ()),
+        }
+
+
+class GazeMTL(ConvClassifier):
+    """GazeMTL (Saab et al., MICCAI 2021): more linear heads, which predict facts about the reader's gaze.
+
+    It adds "<task>_logits" for every task. The loss terms choose which of them train.
+    """
+
+    backbone: BackboneKind = "resnet50"
+
+    @nn.nowrap
+    def classify(self, maps: list[Array], batch: Batch, context: Context) -> Outputs:
+        pooled = widen(maps[-1]).mean((1, 2))
+        return {
+            "diffusivity_logits": Linear(2, name="diffusivity_head")(pooled),
+            "location_logits": Linear(9, name="location_head")(pooled),
+            "time_logits": Linear(2, name="time_head")(pooled),
+            **super().classify(maps, batch, context),
         }

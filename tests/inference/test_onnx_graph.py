@@ -41,6 +41,7 @@ FUNCTIONS = {
     "past_the_end": lambda x: x[places(x[0, 0], 9)],
     "table": lambda x: jnp.asarray(KERNEL)[places(x, 3)],
     "added_at": lambda x: x[0].at[places(x[1], 8), places(x[2], 3)].add(x[3]),
+    "fixed_noise": lambda x: x + jax.random.uniform(jax.random.fold_in(jax.random.key(0), 3), SHAPE),
     "scan": lambda x: jax.lax.scan(lambda total, row: (total + row, total * row), x[0], x, reverse=True)[1],
 }
 
@@ -60,6 +61,13 @@ def test_onnx_runtime_gives_what_jax_gives(name):
     for size in (1, 5):
         (found,) = session.run(None, {"x": x[:size]})
         np.testing.assert_allclose(found, expected[:size], rtol=1e-5, atol=1e-5, strict=True)
+
+
+def test_a_second_axis_of_unknown_length_can_be_sliced():
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, fixations"), np.float32)
+    traced = jax.make_jaxpr(jax.vmap(lambda x: (jnp.diff(x) * jnp.arange(x.size - 1)).sum() / x.size))(like)
+    session = onnxruntime.InferenceSession(to_onnx(traced, ["x"], ["y"]).SerializeToString())
+    assert session.run(None, {"x": np.float32([[1, 2, 4, 8]] * 2)})[0].tolist() == [2.5, 2.5]
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ Whatever depends on no input is computed here and stored. Every other operation 
 import functools
 import itertools
 import operator
-import string
 from collections.abc import Callable, Mapping, Sequence
+from string import ascii_lowercase
 from typing import Any
 
 import jax
@@ -24,7 +24,7 @@ OPSET = 18
 Value = str | np.ndarray  # The name of a node's result, or a constant.
 Shape = Sequence[Any]  # Each side is a number, or a symbolic size such as 10*batch.
 
-_SAME_NAME = "abs add ceil cos div erf exp floor log max min mul neg pow round sign sin sqrt sub tanh"
+_SAME_NAME = "abs add ceil cos div erf exp floor log max min mul neg pow sign sin sqrt sub tanh"
 _ELEMENTWISE = {name: name.capitalize() for name in _SAME_NAME.split()} | {
     "eq": "Equal",
     "ge": "GreaterOrEqual",
@@ -37,7 +37,13 @@ _REDUCTIONS = {"sum": "ReduceSum", "add": "ReduceSum", "max": "ReduceMax", "min"
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 
 
+def _untranslated(what: str) -> UserError:
+    return UserError(f"The model uses {what}, which cannot be written as ONNX. Export a .jax file.")
+
+
 def _pooled(combine: Callable[..., jax.Array], fill: float, x: jax.Array, **params: Any) -> jax.Array:
+    if {*params["base_dilation"], *params["window_dilation"]} != {1}:
+        raise _untranslated("dilated pooling")
     x = jnp.pad(x, params["padding"], constant_values=fill)
     window, steps = params["window_dimensions"], params["window_strides"]
     ends = [side - size + 1 for side, size in zip(x.shape, window, strict=True)]
@@ -59,7 +65,7 @@ def _added_at(x: jax.Array, places: jax.Array, values: jax.Array, **params: Any)
     """`x.at[places].add(values)` for single entries, as a product with one-hot rows."""
     numbers = params["dimension_numbers"]
     if numbers.update_window_dims:
-        raise NotImplementedError("sums of slices at computed places")
+        raise _untranslated("sums of slices at computed places")
     rows, axes = list(range(values.ndim)), [values.ndim + axis for axis in range(x.ndim)]
     for axis, row in zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True):
         axes[axis] = row
@@ -67,10 +73,6 @@ def _added_at(x: jax.Array, places: jax.Array, values: jax.Array, **params: Any)
     for column, axis in enumerate(numbers.scatter_dims_to_operand_dims):
         factors += [jax.nn.one_hot(places[..., column], x.shape[axis]), [*rows, axes[axis]]]
     return x + jnp.einsum(*factors, axes).astype(x.dtype)
-
-
-def _reversed(x: jax.Array, axis: int) -> jax.Array:
-    return x.take(np.arange(x.shape[axis])[::-1], axis)
 
 
 def _split(x: jax.Array, sizes: Sequence[int], axis: int) -> list[jax.Array]:
@@ -90,7 +92,6 @@ _REWRITES: dict[str, Callable[..., Any]] = {
     "reduce_or": lambda x, axes, **_: x.sum(axes) > 0,
     "reduce_window_max": functools.partial(_pooled, jnp.maximum, -np.inf),
     "reduce_window_sum": functools.partial(_pooled, jnp.add, 0),
-    "rev": lambda x, dimensions: functools.reduce(_reversed, dimensions, x),
     "rsqrt": lambda x, **_: 1 / jnp.sqrt(x),
     "scan": _unrolled,
     "scatter-add": _added_at,
@@ -133,12 +134,18 @@ class _Graph:
             return x
         return self.node("Transpose", x, perm=list(order)) if isinstance(x, str) else x.transpose(order)
 
-    def shape(self, sides: Shape) -> str:
-        def size(side: object) -> Value:
-            factors = [self.sizes.get(word) or _integers(int(word)) for word in str(side).split("*")]
-            return functools.reduce(functools.partial(self.node, "Mul"), factors)
+    def size(self, side: object) -> Value:
+        """A number, or a symbolic size that JAX prints as a sum of products, such as "2*batch*fixations - 1"."""
+        text = str(side).replace(" - ", " + -1*")
+        for sign, kind in ((" + ", "Add"), ("*", "Mul")):
+            if sign in text and "(" not in text:
+                return self.node(kind, *map(self.size, text.split(sign, 1)))
+        if text not in self.sizes and not text.removeprefix("-").isdigit():
+            raise _untranslated(f"an axis of length {side}")
+        return self.sizes.get(text) or _integers(int(text))
 
-        return self.node("Concat", *map(size, sides), axis=0)
+    def shape(self, sides: Shape) -> str:
+        return self.node("Concat", *map(self.size, sides), axis=0)
 
     def reshaped(self, x: Value, sides: Shape) -> str:
         known = [-1 if jax.export.is_symbolic_dim(side) else side for side in sides]
@@ -150,14 +157,14 @@ class _Graph:
         return x if aligned == list(new) else self.node("Expand", x, self.shape(new))
 
     def program(self, traced: ClosedJaxpr | Jaxpr, inputs: Sequence[Value]) -> list[Value]:
-        program, constants = (
-            (traced.jaxpr, traced.consts) if isinstance(traced, ClosedJaxpr) else (traced, ())
-        )
-        values = dict(zip([*program.constvars, *program.invars], [*constants, *inputs], strict=True))
+        closed = traced if isinstance(traced, ClosedJaxpr) else ClosedJaxpr(traced, [])
+        program = closed.jaxpr
+        values = dict(zip([*program.constvars, *program.invars], [*closed.consts, *inputs], strict=True))
 
         def read(atom: Any) -> Value:
             value = atom.val if isinstance(atom, Literal) else values[atom]
-            return value if isinstance(value, str) else np.asarray(value, atom.aval.dtype)
+            is_key = jax.dtypes.issubdtype(atom.aval.dtype, jax.dtypes.prng_key)
+            return value if isinstance(value, str) or is_key else np.asarray(value, atom.aval.dtype)
 
         needed = upstream(program, program.outvars)
         for equation in program.eqns:
@@ -172,9 +179,8 @@ class _Graph:
         made: Any = equation.outvars[0].aval
         if name in _CALLS:
             return self.program(params.get("jaxpr") or params["call_jaxpr"], inputs)
-        if not any(isinstance(x, str) for x in inputs) and not any(
-            map(jax.export.is_symbolic_dim, made.shape)
-        ):
+        reads_a_size = name == "dim_as_value" or any(map(jax.export.is_symbolic_dim, made.shape))
+        if not reads_a_size and not any(isinstance(x, str) for x in inputs):
             return jax.tree.leaves(equation.primitive.bind(*inputs, **params))
         if name in _REWRITES:
             return self.program(jax.make_jaxpr(functools.partial(_REWRITES[name], **params))(*given), inputs)
@@ -190,6 +196,8 @@ class _Graph:
                 return self.node("Relu", x)
             case "and" | "or" | "not" if made.dtype == bool:
                 return self.node(name.capitalize(), *inputs)
+            case "round" if params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
+                return self.node("Round", x)
             case "rem":
                 return self.node("Mod", *inputs, fmod=1)
             case _ if name in _ELEMENTWISE:
@@ -198,19 +206,20 @@ class _Graph:
                 return list(inputs)
             case "convert_element_type":
                 return self.cast(x, made.dtype)
+            case "select_n" if made.dtype == bool and len(inputs) == 3:  # ONNX Runtime's Where lacks bool.
+                no, yes = (self.cast(one, "int32") for one in inputs[1:])
+                return self.cast(self.node("Where", x, yes, no), bool)
             case "select_n" if len(inputs) == 3:
-                if made.dtype != bool:
-                    return self.node("Where", x, inputs[2], inputs[1])
-                return self.cast(
-                    self.node("Where", x, *(self.cast(inputs[i], "int32") for i in (2, 1))), bool
-                )
+                return self.node("Where", x, inputs[2], inputs[1])
             case "reshape" | "squeeze":
                 return self.reshaped(self.transposed(x, params.get("dimensions") or ()), made.shape)
             case "broadcast_in_dim":
                 return self.broadcast(x, shapes[0], made.shape, params["broadcast_dimensions"])
+            case "dim_as_value":
+                return self.cast(self.reshaped(self.size(params["dim"]), ()), made.dtype)
             case "iota":
                 side = made.shape[params["dimension"]]
-                count = self.node("Range", np.array(0), self.reshaped(self.shape([side]), ()), np.array(1))
+                count = self.node("Range", np.array(0), self.reshaped(self.size(side), ()), np.array(1))
                 return self.broadcast(self.cast(count, made.dtype), [side], made.shape, [params["dimension"]])
             case "tile":
                 return self.node("Tile", x, _integers(*params["reps"]))
@@ -223,12 +232,16 @@ class _Graph:
                 steps = params["strides"] or [1] * made.ndim
                 limits = params["start_indices"], params["limit_indices"], range(made.ndim), steps
                 return self.node("Slice", x, *(self.shape([one[axis] for axis in axes]) for one in limits))
+            case "rev":
+                axes = params["dimensions"]
+                last, before_first = np.full(len(axes), -1), np.full(len(axes), -(2**62))
+                return self.node("Slice", x, last, before_first, _integers(*axes), last)
             case "pad" if not any(between for _, _, between in params["padding_config"]):
                 before, after, _ = zip(*params["padding_config"], strict=True)
                 return self.node("Pad", x, _integers(*before, *after), inputs[1])
             case "reduce_sum" | "reduce_max" | "reduce_min":
                 return self.reduced(name.removeprefix("reduce_"), x, params["axes"])
-            case "reduce":  # Several of the above in one pass.
+            case "reduce" if all(step.primitive.name in _REDUCTIONS for step in params["jaxpr"].eqns):
                 steps = zip(params["jaxpr"].eqns, inputs, strict=False)
                 return [self.reduced(step.primitive.name, one, params["dimensions"]) for step, one in steps]
             case "argmax" | "argmin":
@@ -240,7 +253,7 @@ class _Graph:
             case "sort":  # TopK is stable, so the keys can take turns, from the last to the first.
                 arrays, axis = list(inputs), params["dimension"]
                 for key in reversed(range(params["num_keys"])):
-                    values, count = self.cast(arrays[key], "float64"), self.shape([made.shape[axis]])
+                    values, count = self.cast(arrays[key], "float64"), self.size(made.shape[axis])
                     places = self.node("TopK", values, count, axis=axis, largest=0) + "_places"
                     arrays = [self.node("GatherElements", one, places, axis=axis) for one in arrays]
                 return arrays
@@ -250,9 +263,13 @@ class _Graph:
                 return self.product(inputs, shapes, params["dimension_numbers"])
             case "conv_general_dilated" if set(params["lhs_dilation"]) == {1}:
                 return self.convolution(x, inputs[1], params)
+            case "gather" if len(shapes[1]) == 1:  # One slice, as JAX cuts it from an axis of unknown length.
+                axes, starts = params["dimension_numbers"].start_index_map, self.cast(inputs[1], "int64")
+                stops = self.node("Add", starts, self.shape([params["slice_sizes"][axis] for axis in axes]))
+                return self.reshaped(self.node("Slice", x, starts, stops, _integers(*axes)), made.shape)
             case "gather":
                 return self.gathered(x, inputs[1], shapes, params, made.shape)
-        raise NotImplementedError(name)
+        raise _untranslated(name)
 
     def reduced(self, how: str, x: Value, axes: Sequence[int]) -> str:
         return self.node(_REDUCTIONS[how], x, _integers(*axes), keepdims=0, noop_with_empty_axes=1)
@@ -261,10 +278,7 @@ class _Graph:
         summed, shared = numbers
         if len(shapes[1]) == 2 and summed == ((len(shapes[0]) - 1,), (0,)) and not shared[0]:
             return self.node("MatMul", *inputs)
-        left, right = (
-            string.ascii_lowercase[: len(shapes[0])],
-            list(string.ascii_lowercase[-len(shapes[1]) :]),
-        )
+        left, right = ascii_lowercase[: len(shapes[0])], list(ascii_lowercase[-len(shapes[1]) :])
         for ours, theirs in zip(summed[0] + shared[0], summed[1] + shared[1], strict=True):
             right[theirs] = left[ours]
         free = [letter for letter in [*left, *right] if (letter in left) != (letter in right)]
@@ -290,15 +304,14 @@ class _Graph:
         shared, indexed = numbers.operand_batching_dims, numbers.start_index_map
         whole = [axis for axis in range(len(sizes)) if axis not in shared + indexed]
         if any(sizes[axis] != 1 for axis in indexed) or any(sizes[axis] != shapes[0][axis] for axis in whole):
-            raise NotImplementedError("slices at computed places")
+            raise _untranslated("slices at computed places")
         leading = numbers.start_indices_batching_dims
         order = [*leading, *(axis for axis in range(len(shapes[1]) - 1) if axis not in leading)]
         places = self.cast(self.transposed(places, [*order, len(order)]), "int64")
         last = self.node("Sub", self.shape([shapes[0][axis] for axis in indexed]), _integers(1))
         places = self.node("Min", self.node("Max", places, _integers(0)), last)
-        y = self.node(
-            "GatherND", self.transposed(x, [*shared, *indexed, *whole]), places, batch_dims=len(shared)
-        )
+        x = self.transposed(x, [*shared, *indexed, *whole])
+        y = self.node("GatherND", x, places, batch_dims=len(shared))
         # The axes of `places` now come first. JAX puts the slices' axes at `offset_dims`.
         of_places = [axis for axis in range(len(made)) if axis not in numbers.offset_dims]
         now = [*(of_places[axis] for axis in order), *numbers.offset_dims]
@@ -317,12 +330,7 @@ def to_onnx(traced: ClosedJaxpr, inputs: Sequence[str], outputs: Sequence[str]) 
         for axis, side in enumerate(like.shape):
             if jax.export.is_symbolic_dim(side) and str(side) not in graph.sizes:
                 graph.sizes[str(side)] = graph.node("Shape", name, start=axis, end=axis + 1)
-    try:
-        results = graph.program(traced, inputs)
-    except NotImplementedError as error:
-        raise UserError(
-            f"The model uses {error}, which cannot be written as ONNX. Export a .jax file."
-        ) from None
+    results = graph.program(traced, inputs)
     for name, result in zip(outputs, results, strict=True):
         graph.nodes.append(make_node("Identity", [graph.name_of(result)], [name]))
     ends = list(map(_declared, inputs, traced.in_avals)), list(map(_declared, outputs, traced.out_avals))

@@ -61,9 +61,6 @@ def constant(value: float) -> Initialiser:
     return lambda _, shape: np.full(shape, value, np.float32)
 
 
-# `Method.folded` fills the collection. Layers that find no entry there compute as they do in training.
-
-
 def _is_making(module: nn.Module) -> bool:
     return module.is_mutable_collection(FOLDED) and not module.is_initializing()
 

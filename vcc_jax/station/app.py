@@ -227,7 +227,8 @@ def create_app(readings: Readings, guard: Guard, assistant: Assistant | None = N
         run, reading, advice = advise(images.entry(key))
         if field("shown") != advice.probabilities:
             raise Gone("The model's prediction has changed since this page showed it.")
-        readings.add_review(reading, Review(label(), now(), run, advice.probabilities, advice.answers))
+        decided = {kind: opinion.answer for kind, opinion in advice.opinions.items()}
+        readings.add_review(reading, Review(label(), now(), run, advice.probabilities, decided))
         return {}
 
     return app

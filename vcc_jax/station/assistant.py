@@ -98,10 +98,6 @@ class Advice(NamedTuple):
     def probabilities(self) -> dict[str, dict[str, float]]:
         return {kind: opinion.probabilities for kind, opinion in self.opinions.items()}
 
-    @property
-    def answers(self) -> dict[str, str]:
-        return {kind: opinion.answer for kind, opinion in self.opinions.items()}
-
 
 class Assistant:
     def __init__(self, predictor: "Predictor", name: str, question: Question) -> None:

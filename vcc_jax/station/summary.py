@@ -72,11 +72,6 @@ class Dispute(TypedDict):
     known: str | None
 
 
-class WithdrawnReading(TypedDict):
-    reader: str
-    id: str
-
-
 class ReadingsSummary(TypedDict):
     task: str
     classes: list[str]
@@ -86,7 +81,7 @@ class ReadingsSummary(TypedDict):
     pairs: list[Agreement]
     gaze_agreement: Estimate | None  # The CC of each reader's map with the others', over `n` images.
     disputed: list[Dispute]
-    withdrawn: list[WithdrawnReading]
+    withdrawn: list[dict[str, str]]  # Each reading's "reader" and "id".
     gone: dict[str, str]  # By id, the last path of each read picture that the data no longer has.
     unreadable: list[str]  # Ids.
     notes: list[str]

@@ -65,9 +65,8 @@ def check_readings(listing: Listing, settings: DataConfig, problems: Problems) -
                 votes[row["id"]][row["before"]] += 1
     _report_ties(listing, votes, setup, _label_column(settings), problems)
     _drop_changed(listing, roster, setup.get("secret", ""), problems)
-    if (
-        listing.fixations
-    ):  # The gaze of an image without a row, such as new/1, would pass to a namesake such as 1.
+    # The gaze of an image without a row, such as new/1, would pass to a namesake such as 1.
+    if listing.fixations:
         for name in votes.keys() - {entry.id for entry in listing.entries}:
             listing.fixations.by_id.pop(name, None)
 
@@ -79,9 +78,8 @@ def _drop_changed(listing: Listing, roster: _Stored, secret: str, problems: Prob
         for reading in map(_load, listing.source.parent.glob("readings/*/[!.]*.json")):
             read[reading.get("id", "")].add(reading.get("image_version", ""))
     versions = versions_of([entry.image for entry in listing.entries], secret)
-    if changed := {
-        entry.id for entry in listing.entries if read[entry.id] - {"", versions.get(entry.image, "")}
-    }:
+    current = {entry.id: versions.get(entry.image, "") for entry in listing.entries}
+    if changed := {case for case, version in current.items() if read[case] - {"", version}}:
         message = (
             f"Images left out because their files are no longer the pictures that were read ({len(changed):,}): "
             f"{some(sorted(changed))}. Start `vcc read DATA --out {listing.source.parent}` once to find them again."
@@ -118,9 +116,13 @@ def with_task(listing: Listing, settings: DataConfig, problems: Problems, for_tr
     kind, classes = setup.get("task"), setup.get("classes", ())
     if kind == MultiLabel.kind:
         return _with_findings(listing, settings, classes, problems)
-    if kind == Ordinal.kind and for_training:
-        return _with_grades(settings, classes, problems)
-    return settings
+    asks_otherwise = settings.classes or settings.merge_classes or settings.positive_class
+    if kind != Ordinal.kind or not for_training or asks_otherwise:
+        return settings
+    dropped = set(map(label_key, settings.drop_classes))
+    kept = tuple(grade for grade in classes if label_key(grade) not in dropped)
+    problems.notes.append(f"The classes are grades, in the order that readers were given: {some(kept, 20)}.")
+    return replace(settings, ordinal=True, classes=kept)
 
 
 def _with_findings(
@@ -142,13 +144,3 @@ def _with_findings(
         )
     listing.findings = findings
     return replace(settings, label_column="label")
-
-
-def _with_grades(settings: DataConfig, grades: Sequence[str], problems: Problems) -> DataConfig:
-    # With any of these keys, the user asks another question.
-    if settings.classes or settings.merge_classes or settings.positive_class:
-        return settings
-    dropped = set(map(label_key, settings.drop_classes))
-    kept = tuple(grade for grade in grades if label_key(grade) not in dropped)
-    problems.notes.append(f"The classes are grades, in the order that readers were given: {some(kept, 20)}.")
-    return replace(settings, ordinal=True, classes=kept)

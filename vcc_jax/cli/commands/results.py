@@ -5,15 +5,8 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from vcc_jax.cli.options import (
-    Commands,
-    add_devices,
-    add_json,
-    add_overrides,
-    add_run,
-    load_run,
-    print_result,
-)
+from vcc_jax.cli import options
+from vcc_jax.cli.options import Commands, picked, print_result
 from vcc_jax.errors import UserError
 from vcc_jax.scoring.results import EvaluationResult
 
@@ -25,7 +18,7 @@ def add_evaluate(commands: Commands) -> None:
         "evaluate", help="score a run, or a sweep's chosen runs, with 95%% intervals"
     )
     add = parser.add_argument
-    add_run(parser)
+    options.add_run(parser)
     add("members", nargs="*", metavar="RUN", help="further runs, which make it an ensemble")
     add("--data", type=Path, required=True, help="the run's data folder, or another")
     add("--split", choices=("train", "validation", "test", "all"), default="test")
@@ -48,7 +41,7 @@ def add_evaluate(commands: Commands) -> None:
         help="ids shared with the run's data name other cases and patients",
     )
     add("--all", action="store_true", help="show every score, not only the leading ones")
-    add("--no-terms", action="store_true", help="do not score the loss terms")
+    add("--no-terms", action="store_false", dest="terms", help="do not score the loss terms")
     add(
         "--explain",
         type=int,
@@ -56,7 +49,7 @@ def add_evaluate(commands: Commands) -> None:
         help="score occlusion maps on N cases; 0 for none (default: as many as are cheap)",
     )
     add("--format", choices=["table", "markdown", "latex"], default="table", help="of a sweep's tables")
-    add_json(parser)
+    options.add_json(parser)
     parser.set_defaults(run=run_evaluate, runs_model=lambda args: True)
 
 
@@ -71,18 +64,15 @@ def run_evaluate(args: argparse.Namespace) -> None:
     from vcc_jax.inference.evaluation import evaluate
     from vcc_jax.sweeps.results import is_sweep
 
-    options = {
-        name: getattr(args, name) for name in ("data", "split", "gaze", "shortcut", "unrelated", "explain")
-    }
-    options["terms"] = not args.no_terms
+    given = picked(args, "data", "split", "gaze", "shortcut", "unrelated", "explain", "terms")
     if is_sweep(args.folder):
-        return _evaluate_sweep(args, options)
-    loaded = [load_run(args, folder) for folder in (args.folder, *args.members)]
-    result = evaluate(loaded if args.members else loaded[0], by=args.by, out=args.out, **options)
+        return _evaluate_sweep(args, given)
+    loaded = [options.load_run(args, folder) for folder in (args.folder, *args.members)]
+    result = evaluate(loaded if args.members else loaded[0], by=args.by, out=args.out, **given)
     print_result(args, result, _format_evaluation(result, brief=not args.all))
 
 
-def _evaluate_sweep(args: argparse.Namespace, options: dict[str, Any]) -> None:
+def _evaluate_sweep(args: argparse.Namespace, given: dict[str, Any]) -> None:
     from vcc_jax.sweeps.external import evaluate_sweep
 
     if args.members or args.out or args.by or args.checkpoint != "best":
@@ -90,8 +80,8 @@ def _evaluate_sweep(args: argparse.Namespace, options: dict[str, Any]) -> None:
             "A sweep is evaluated alone, and without --out, --by or --checkpoint. "
             "`vcc compare SWEEP/evaluations/NAME --by COLUMN` then gives its subgroups."
         )
-    options |= {name: getattr(args, name) for name in ("overrides", "devices", "trust_code")}
-    results = evaluate_sweep(args.folder, **options)
+    given |= picked(args, "overrides", "devices", "trust_code")
+    results = evaluate_sweep(args.folder, **given)
     print_result(args, results.to_json(), results.format(args.format))
 
 
@@ -126,7 +116,7 @@ def add_compare(commands: Commands) -> None:
     add("--baseline", metavar="NAME", help="pair each method with this one only")
     add("--positive-class", metavar="CLASS", help="default: the runs' own")
     add("--format", choices=["table", "markdown", "latex"], default="table")
-    add_json(parser)
+    options.add_json(parser)
     parser.set_defaults(run=run_compare)
 
 
@@ -150,12 +140,8 @@ def run_compare(args: argparse.Namespace) -> None:
         [path for path in args.runs if not is_sweep(path)],
         groups=groups,
         metrics=args.metrics or (sweeps[0].comparison["metric"] if sweeps and sweeps[0].comparison else None),
-        by=args.by,
-        data=args.data,
-        split=args.split,
         baseline=args.baseline or usual_baseline,
-        positive_class=args.positive_class,
-        trust_code=args.trust_code,
+        **picked(args, "by", "data", "split", "positive_class", "trust_code"),
     )
     print_result(args, result, format_comparison(result, args.format))
 
@@ -193,9 +179,9 @@ def add_demo(commands: Commands) -> None:
     parser = commands.add_parser("demo", help="train and evaluate on synthetic images with synthetic gaze")
     parser.add_argument("--task", default="xray", help="xray (VCC-Net, the default) or fundus (DCAMIL)")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: runs/demo-TASK")
-    add_devices(parser)
-    add_json(parser)
-    add_overrides(parser)
+    options.add_devices(parser)
+    options.add_json(parser)
+    options.add_overrides(parser)
     parser.set_defaults(run=run_demo, runs_model=lambda args: True)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,11 +14,12 @@ from vcc_jax.configuration.groups import read_group
 from vcc_jax.configuration.keys import Nested, flatten, holds_code, to_nested, without_logger_objects
 from vcc_jax.configuration.schema import Config, MetricConfig, TermConfig
 from vcc_jax.errors import UserError
-from vcc_jax.files import cache_folder, write_atomically
+from vcc_jax.files import cache_folder, write_atomically, write_json
 from vcc_jax.hashing import json_digest, sha256
 from vcc_jax.runs import fingerprints, legacy
 from vcc_jax.runs.fingerprints import fingerprint
 from vcc_jax.runs.formats import reading
+from vcc_jax.runs.record import map_options, portable_option
 from vcc_jax.runs.run import Run
 from vcc_jax.user_code.blame import blaming, name_of
 from vcc_jax.user_code.bundle import (
@@ -162,8 +164,34 @@ def _kept_files(run: Run) -> Files:
     return {path: path.read_bytes() for path in paths if path.is_file()}
 
 
+def _path_file(entry: str, stored: object) -> Path:
+    return cache_folder("data_folders") / f"option-{sha256(entry, str(stored))[:16]}"
+
+
+def _remember_path(entry: str, option: object) -> None:
+    """Keeps an option that is an absolute path in the user's cache, because the run may be passed on."""
+    if (stored := portable_option(option)) is not option:
+        write_json(_path_file(entry, stored), {"path": str(option), "is_text": isinstance(option, str)})
+
+
+def _recall_path(entry: str, option: object) -> object:
+    """The path that a stored option stands for. Any other option is unchanged."""
+    if not (isinstance(option, str) and re.fullmatch(r".+#[0-9a-f]{8}", option)):
+        return option
+    if not _path_file(entry, option).is_file():
+        raise UserError(
+            f"The file {option.rpartition('#')[0]} lay on the machine that trained the run, which stores no path. "
+            "In Python, evaluate(..., config=) takes a config that names it."
+        )
+    known = json.loads(_path_file(entry, option).read_bytes())
+    return known["path"] if known["is_text"] else Path(known["path"])
+
+
 def keep_code(run: Run, config: Config) -> None:
     """Copies the user's config file and modules into the run, and remembers that this user has run them."""
+    for group in ("loss", "metrics"):
+        for name, options in config.written.get(group, {}).items():
+            map_options(options, functools.partial(_remember_path, f"{group}.{name}."))
     if not (files := _files_of(run, config)):
         return
     for path, text in files.items():
@@ -243,7 +271,12 @@ def _entry(run: Run, group: str, name: str, trust_code: bool) -> Nested:
     keys = [key for key in run.record.code if key.startswith(prefix) and key != f"{prefix}schedule"]
     for key, value in load_code(run, keys, trust_code).items():
         put(config, key, value)
-    return config[group][name]
+    if run.record.format_version < 3:  # Its file may still hold a path that reading it has cut.
+        map_options(
+            json.loads(run.info_file.read_bytes())["config"][group][name],
+            functools.partial(_remember_path, prefix),
+        )
+    return map_options(config[group][name], functools.partial(_recall_path, prefix))
 
 
 def metrics_of(run: Run, names: Sequence[str], trust_code: bool) -> dict[str, MetricConfig]:

@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path, PurePath
-from typing import Self
+from typing import Any, Self
 
 from vcc_jax.configuration.groups import with_defaults
 from vcc_jax.configuration.keys import (
@@ -24,10 +24,19 @@ from vcc_jax.tasks.choice import TASKS
 from vcc_jax.tasks.task import Task
 
 
-def _portable_option(value: object) -> object:
-    """A term's option, with an absolute path cut to its name and a hash that tells it from its namesakes."""
-    if isinstance(value, str) and PurePath(value).is_absolute():
-        return f"{PurePath(value).name}#{sha256(value)[:8]}"
+def map_options(options: Any, change: Callable[[object], object]) -> Any:
+    """A copy of nested options, with `change` applied to each single value."""
+    if isinstance(options, dict):
+        return {key: map_options(value, change) for key, value in options.items()}
+    if type(options) in (list, tuple):
+        return type(options)(map_options(value, change) for value in options)
+    return change(options)
+
+
+def portable_option(value: object) -> object:
+    """An option, with an absolute path cut to its name and a hash that tells it from its namesakes."""
+    if isinstance(value, str | PurePath) and PurePath(value).is_absolute():
+        return f"{PurePath(value).name}#{sha256(str(value))[:8]}"
     return value
 
 
@@ -40,11 +49,11 @@ def stored_form(config: Mapping[str, object]) -> Stored:
     legacy.unstage_removed_terms(plain)
     if plain["pretrained"] is not None:
         plain["pretrained"] = portable_source(plain["pretrained"])
-    plain["loss"] = {
-        name: {key: _portable_option(value) for key, value in entry.items()}
-        for name, entry in plain["loss"].items()
+    return plain | {
+        group: map_options(plain[group], portable_option)
+        for group in ("loss", "augment", "metrics")
+        if group in plain
     }
-    return plain
 
 
 @dataclasses.dataclass(frozen=True)

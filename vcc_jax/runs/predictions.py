@@ -201,9 +201,7 @@ def read_predictions(path: Path) -> Predictions:
         labels=labels,
         probabilities=probabilities,
         classes=classes,
-        extra={
-            _extra_name(name): table.text(name) for name in table.header if not _is_reserved(name, classes)
-        },
+        extra=dict(_read_extra(table, name) for name in table.header if not _is_reserved(name, classes)),
         log_odds=_read_log_odds(table, classes, probabilities),
         task_type=task_type,
     )
@@ -223,9 +221,12 @@ def _task_type(table: Table) -> type[Task]:
     )
 
 
-def _extra_name(column: str) -> str:
-    """An extra column's name. One such as "loss/myTerm" holds a key of the config, which keeps its spelling."""
-    return column if "/" in column else column_key(column)
+def _read_extra(table: Table, column: str) -> tuple[str, Sequence[str]]:
+    """An extra column's name and cells. In "loss/myTerm", a key of the config follows, which keeps its spelling."""
+    entry, slash, name = column.partition("/")
+    if slash and column_key(entry) in (THRESHOLD, CUT):
+        return f"{column_key(entry)}/{name}", list(map(str, table.numbers(column, missing=np.nan)))
+    return column if slash else column_key(column), table.text(column)
 
 
 def _optional_text(table: Table, column: str) -> Sequence[str]:

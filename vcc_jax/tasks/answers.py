@@ -5,7 +5,7 @@ Both are fitted on held-out cases, and stored among the scores of the best check
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Self, TypeAlias
+from typing import Self, TypeAlias, cast
 
 import numpy as np
 import scipy
@@ -64,7 +64,8 @@ class Calibration:
         """The calibrated log probabilities, on the host or in compiled code."""
         if (self.scale == 1).all() and not self.bias.any():
             return log_probabilities
-        return self.task.activate(self.task.logits(log_probabilities) * self.scale + self.bias)
+        logits = self.task.logits(log_probabilities) * self.scale + self.bias
+        return self.task.activate(cast(AnyArray, logits))
 
 
 def _fit_scale_and_bias(logits: LogOdds, labels: Labels) -> tuple[float, ByClass]:

@@ -135,7 +135,7 @@ def test_gaze_finds_a_small_lesion_and_new_cases_score_as_held_out_ones_did(task
     scores = {}
     for focus in (0.0, 1.5):
         model = OnCells(len(task.classes), focus=focus)
-        params, held_out = model.solve(cases)
+        params, held_out, _ = model.solve(cases)
         probabilities = np.exp(task.activate(logits_of(model, params, new)))
         scores[focus] = roc_auc_score(new.targets, probabilities)
         np.testing.assert_allclose(probabilities.mean(0), new.targets.mean(0), atol=0.06)
@@ -183,7 +183,7 @@ def test_a_probe_is_solved_without_any_gaze_or_any_case_of_a_class():
     for case in cases.outputs():
         case["cell_gaze"][:] = 0
     cases = dataclasses.replace(cases, targets=np.eye(3)[np.arange(30) % 2])
-    params, held_out = OnCells(3).solve(cases)
+    params, held_out, _ = OnCells(3).solve(cases)
     assert np.isfinite(logits_of(OnCells(3), params, cases)).all()
     assert special.softmax(held_out, 1)[:, 2].max() < 0.05
 
@@ -228,6 +228,7 @@ def test_a_solved_run_is_an_ordinary_one(tmp_path, caplog, monkeypatch):
     Image.fromarray(data[0][1]).save(tmp_path / "positive.png")
     (prediction,) = vcc_jax.load(run, checkpoint="latest").predict([tmp_path / "positive.png"])
     assert prediction.label == "1"
+    assert vcc_jax.load(run).thresholds == {"1": pytest.approx(0.5)}  # The prevalence.
     solve(run, data, **{"train.learning_rate": 2e-4, "train.steps": 5})
     assert "learns nothing from train.steps." in caplog.text and len(run.metrics()) == 1
 

@@ -38,6 +38,7 @@ class Solution(NamedTuple):
     params: Mapping[str, Any]  # The parameters that were solved for, nested as the model's modules are.
     # Each case's logits from a fit without its group. They set the operating point.
     held_out: Float[np.ndarray, "n classes"]
+    is_calibrated: bool = False  # Whether the logits are true log odds, by the way that they were fitted.
 
 
 class Model(nn.Module):

@@ -90,7 +90,7 @@ class Probe(CellModel):
         if not self.focus:
             means = np.array([_mean(case["cells"], case["cell_area"]) for case in cases.outputs()], float)
             answer, held_out = _solve_answer(means, np.zeros((len(means), 0, 1 + self.classes)), cases)
-            return Solution({"answer": _layer(answer)}, held_out)
+            return Solution({"answer": _layer(answer)}, held_out, is_calibrated=True)
         folds = cases.folds(_FOLDS)
         maps, maps_without = _solve_maps(cases, folds)
         summaries = []
@@ -101,7 +101,7 @@ class Probe(CellModel):
         means, tops = np.hsplit(np.array(summaries, float), [2 * (len(maps) - 1)])
         means[:, : len(maps) - 1] *= self.plain_mean
         answer, held_out = _solve_answer(means, tops.reshape(len(tops), len(_TOP_SHARES), -1), cases)
-        return Solution({"maps": _layer(maps), "answer": _layer(answer)}, held_out)
+        return Solution({"maps": _layer(maps), "answer": _layer(answer)}, held_out, is_calibrated=True)
 
 
 def _layer(weights: Matrix) -> dict[str, np.ndarray]:

@@ -139,9 +139,18 @@ def _key(task: Task, entry: str, name: str) -> str:
 
 
 def fit_answers(
-    task: Task, labels: Labels, log_probabilities: Probabilities, *, calibrate: bool | None, rule: str
+    task: Task,
+    labels: Labels,
+    log_probabilities: Probabilities,
+    *,
+    calibrate: bool | None,
+    rule: str,
+    is_calibrated: bool = False,
 ) -> dict[str, float | None]:
-    """The entries that a checkpoint stores: the calibration, the thresholds, and these cases' scores at them."""
+    """The entries that a checkpoint stores: the calibration, the thresholds, and these cases' scores at them.
+
+    If the model `is_calibrated`, Youden's best threshold is the prevalence, which is steadier than the cases' best.
+    """
     entries: dict[str, float | None] = {}
     calibration = Calibration.stored(task, {})
     if calibrate:
@@ -161,6 +170,7 @@ def fit_answers(
             entries |= {_key(task, entry, name): None for entry in (CUT, THRESHOLD)}
             continue
         else:
+            raw = scipy.special.logit(truth.mean()) if is_calibrated and rule == "youden" else raw
             cut = float(scale * raw + bias)
         entries |= {_key(task, CUT, name): cut, _key(task, THRESHOLD, name): float(scipy.special.expit(cut))}
         called = (scale * log_odds + bias >= cut).astype(int)

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jaxtyping import Float
 
 from vcc_jax.batches.examples import Loader
 from vcc_jax.cases.splits import related_groups
@@ -68,7 +67,7 @@ class Solver(Trainer):
         variables = self._with_solution(self._variables, solution, cases)
         log.info(f"Solving took {time.perf_counter() - started:.1f} s.")
 
-        scores = self._scores(variables, np.asarray(solution.held_out, float))
+        scores = self._scores(variables, solution)
         if self.spec.frozen_store:
             self.saver.share_frozen(frozen, self.spec.frozen_store)
         self.saver.keep_if_best(lambda: variables, 1, scores)
@@ -128,22 +127,23 @@ class Solver(Trainer):
                 raise UserError(f"solve must give {name} as finite numbers of the shape {shapes[name]}.")
         return variables | {"params": unflatten_dict(params | self.method.cast(solved), sep="/")}
 
-    def _scores(self, variables: Variables, logits: Float[np.ndarray, "n classes"]) -> ValidationScores:
+    def _scores(self, variables: Variables, solution: Solution) -> ValidationScores:
         data, task, train = self.data, self.data.dataset.task, self.config.train
-        held_out = np.asarray(task.activate(logits))
-        if data.scored_split == "train":
-            return ValidationScores.of(score_predictions(data, held_out))
-        examples, name = data.with_features("validation", self._stage, variables), "log_probabilities"
-        outputs = self._outputs(variables, examples, data.subset.indices("validation"), (name,))
-        scores = score_predictions(data, np.array([own[name] for own in outputs]))
+        held_out = task.activate(np.asarray(solution.held_out, float))
         fitted = fit_answers(
-            task, data.labels("train"), held_out, calibrate=train.calibrate, rule=train.operating_point
+            task,
+            data.labels("train"),
+            held_out,
+            calibrate=train.calibrate,
+            rule=train.operating_point,
+            is_calibrated=solution.is_calibrated,
         )
-        # The scores at a threshold are of other cases, or of another threshold.
+        if data.scored_split == "train":
+            return ValidationScores.of({**score_predictions(data, held_out), **fitted})
+        examples, output = data.with_features("validation", self._stage, variables), "log_probabilities"
+        outputs = self._outputs(variables, examples, data.subset.indices("validation"), (output,))
+        scores = {**score_predictions(data, np.array([own[output] for own in outputs])), **fitted}
+        # The scores at a threshold are of the training cases, so they cannot stand among the others.
         return ValidationScores.of(
-            {
-                name: value
-                for name, value in (scores | fitted).items()
-                if is_threshold(name) or name not in fitted
-            }
+            {name: value for name, value in scores.items() if is_threshold(name) or name not in fitted}
         )

@@ -194,6 +194,17 @@ def test_the_documented_script_gives_a_model_its_padding(tmp_path):
     assert documented_script(tmp_path / "model.onnx", [wide, IMAGES[1]]) == expected
 
 
+class Mapping(LinearHead):
+    def __call__(self, batch, context):
+        rows = jax.lax.map(lambda row: row[:, ::-1] ** 2, batch.image.swapaxes(0, 1)[:4])
+        return super().__call__(batch.replace(image=rows.swapaxes(0, 1)), context)
+
+
+def test_onnx_of_a_model_with_a_loop(tmp_path):
+    predictor = linear_predictor(tmp_path / "run", 30 * np.eye(3, 2, -2), network=Mapping)
+    assert_onnx_agrees(predictor, tmp_path / "model.onnx")
+
+
 def test_onnx_gives_nan_for_wrong_inputs_and_replaces_only_an_export(tmp_path):
     predictor = linear_predictor(tmp_path / "run", np.eye(3, 2))
     for _ in range(2):

@@ -48,7 +48,8 @@ FUNCTIONS = {
 
 def converted(function):
     like = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *SHAPE), np.float32)
-    return to_onnx(jax.make_jaxpr(jax.vmap(function))(like), ["x"], ["y"])
+    with jax.disable_jit():
+        return to_onnx(jax.make_jaxpr(jax.vmap(function))(like), ["x"], ["y"])
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

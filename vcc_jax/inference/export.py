@@ -242,7 +242,8 @@ def export(
         variables |= {FOLDED: jax.device_get(jax.jit(method.folded)(variables))}
         keys = model.used_fields(variables)
         function, arguments = jax.jit(model.function(variables, keys)), model.arguments(keys)
-        traced = function.trace(*arguments)
+        with jax.disable_jit(is_onnx):
+            traced = function.trace(*arguments)
         description = _describe(predictor, traced, keys)
         if is_onnx:
             description |= {"precision": method.precision, "platforms": ["onnx"]}

@@ -51,16 +51,6 @@ def _pooled(combine: Callable[..., jax.Array], fill: float, x: jax.Array, **para
     return functools.reduce(combine, shifted)
 
 
-def _unrolled(*arrays: jax.Array, jaxpr: ClosedJaxpr, length: int, reverse: bool, **params: Any) -> list[Any]:
-    first, last = params["num_consts"], params["num_consts"] + params["num_carry"]
-    carry, rows = arrays[first:last], {}
-    for step in reversed(range(length)) if reverse else range(length):
-        given = *arrays[:first], *carry, *(array[step] for array in arrays[last:])
-        results = jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *given)
-        carry, rows[step] = results[: len(carry)], results[len(carry) :]
-    return [*carry, *map(jnp.stack, zip(*(rows[step] for step in range(length)), strict=True))]
-
-
 def _added_at(x: jax.Array, places: jax.Array, values: jax.Array, **params: Any) -> jax.Array:
     """`x.at[places].add(values)` for single entries, as a product with one-hot rows."""
     numbers = params["dimension_numbers"]
@@ -82,7 +72,7 @@ def _split(x: jax.Array, sizes: Sequence[int], axis: int) -> list[jax.Array]:
 
 # The operations that ONNX lacks, in terms of those that it has.
 _REWRITES: dict[str, Callable[..., Any]] = {
-    "erfc": lambda x: 1 - jax.lax.erf(x),
+    "erfc": lambda x, **_: 1 - jax.lax.erf(x),
     "expm1": lambda x, **_: jnp.where(abs(x) < 1e-4, x, jnp.exp(x) - 1),
     "integer_pow": lambda x, y: x * x if y == 2 else (x ** float(y)).astype(x.dtype),
     "is_finite": lambda x: abs(x) < jnp.inf,
@@ -93,10 +83,9 @@ _REWRITES: dict[str, Callable[..., Any]] = {
     "reduce_window_max": functools.partial(_pooled, jnp.maximum, -np.inf),
     "reduce_window_sum": functools.partial(_pooled, jnp.add, 0),
     "rsqrt": lambda x, **_: 1 / jnp.sqrt(x),
-    "scan": _unrolled,
     "scatter-add": _added_at,
     "split": _split,
-    "square": lambda x: x * x,
+    "square": lambda x, **_: x * x,
     "stack": lambda *arrays, axis: jnp.concatenate([jnp.expand_dims(one, axis) for one in arrays], axis),
     "unstack": lambda x, axis: [one.squeeze(axis) for one in _split(x, [1] * x.shape[axis], axis)],
 }
@@ -324,7 +313,10 @@ def _declared(name: str, like: Any) -> onnx.ValueInfoProto:
 
 
 def to_onnx(traced: ClosedJaxpr, inputs: Sequence[str], outputs: Sequence[str]) -> onnx.ModelProto:
-    """The model, whose inputs and outputs get the given names. Its inputs may have symbolic sizes."""
+    """The model, whose inputs and outputs get the given names. Its inputs may have symbolic sizes.
+
+    Trace under `jax.disable_jit`, which unrolls loops of a known length.
+    """
     graph = _Graph()
     for name, like in zip(inputs, traced.in_avals, strict=True):
         for axis, side in enumerate(like.shape):

@@ -232,7 +232,8 @@ def _starts(table: Table, column: str, paths: Sequence[np.ndarray], notes: list[
     if not (unit := spellings.stated_seconds(column)):
         steps = np.concatenate([np.diff(np.sort(start[rows])) for rows in paths])
         unit = likely_seconds(usual_value(steps), _LONGEST_SECONDS / 1000)
-        notes.append(f"{table.path.name}: {column} is read in units of {unit:g} s.")
+        if unit != 1:
+            notes.append(f"{table.path.name}: {column} is read in units of {unit:g} s.")
     return start * unit
 
 

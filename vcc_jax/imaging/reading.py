@@ -16,19 +16,8 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 from vcc_jax.configuration.schema import DataConfig, DataSource
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
-from vcc_jax.imaging.decoded import (
-    MAX_FILE_BYTES,
-    MAX_PIXELS,
-    WHITE,
-    DecodedImage,
-    MeasuredImage,
-    Scaling,
-    check_size,
-    common_depth,
-    describe_depth,
-    quantise,
-    without_equal_channels,
-)
+from vcc_jax.imaging import decoded
+from vcc_jax.imaging.decoded import MAX_FILE_BYTES, MAX_PIXELS, WHITE, DecodedImage, MeasuredImage, Scaling
 from vcc_jax.parallel import map_with_progress
 
 logger = logging.getLogger(__name__)
@@ -114,7 +103,7 @@ def as_decoded(image: Path | str | np.ndarray, bit_depth: int | None = None) -> 
             f"An image must have the shape (height, width) or (height, width, 1 or 3), not {values.shape}."
         )
     if values.dtype.type is np.uint16:
-        levels = without_equal_channels(np.atleast_3d(values.astype(np.uint16, copy=False)))
+        levels = decoded.without_equal_channels(np.atleast_3d(values.astype(np.uint16, copy=False)))
         if levels.shape[2] == 3:
             return DecodedImage(levels)
         levels, own_bits = Scaling("The uint16 array", bit_depth).levels(levels)
@@ -124,7 +113,7 @@ def as_decoded(image: Path | str | np.ndarray, bit_depth: int | None = None) -> 
             raise UserError(
                 f"An image must be uint8, uint16, or floats from 0 to 1; this {values.dtype} array is not."
             )
-        values = quantise(values.astype(np.promote_types(values.dtype, np.float32), copy=False))
+        values = decoded.quantise(values.astype(np.promote_types(values.dtype, np.float32), copy=False))
     return DecodedImage(np.atleast_3d(values))
 
 
@@ -183,7 +172,7 @@ def _refusing_by_name(path: Path) -> Iterator[None]:
 
 
 def _decode(path: Path, image: ImageFile.ImageFile, scaling: Scaling) -> DecodedImage:
-    check_size(path, image.height, image.width)
+    decoded.check_size(path, image.height, image.width)
     # Other libraries turn this on, and missing rows then read as black.
     ImageFile.LOAD_TRUNCATED_IMAGES = False
     # A download that stopped early can leave zeros in place of the rest, which libjpeg decodes as noise.
@@ -226,9 +215,9 @@ def with_bit_depth(settings: DataSource, images: Sequence[Path | str | np.ndarra
     settings = DataConfig.of(settings)
     if settings.bit_depth:
         return settings
-    bit_depth = common_depth(map_with_progress(_own_depth, images, "Finding the bit depth"))
+    bit_depth = decoded.common_depth(map_with_progress(_own_depth, images, "Finding the bit depth"))
     if bit_depth:
-        logger.info(describe_depth(bit_depth))
+        logger.info(decoded.describe_depth(bit_depth))
     return dataclasses.replace(settings, bit_depth=bit_depth)
 
 

@@ -119,7 +119,7 @@ class Table:
             raise UserError(f"{self.path} has no column {name!r}. {suggest(column_key(name), self.columns)}")
         if any((column != found[0]).any() for column in found[1:]):
             raise UserError(f"{self.path} has {len(found)} different columns called {name!r}. Keep one.")
-        for row in np.flatnonzero(np.strings.startswith(found[0], "#")):
+        for row in np.flatnonzero(np.strings.startswith(found[0], "#")).tolist():
             refuse_error(found[0][row], name, self.where(row))
         return found[0]
 

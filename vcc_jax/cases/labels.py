@@ -320,7 +320,7 @@ def _by_value(grades: Sequence[str], listing: Listing) -> list[str]:
             f"data.ordinal needs the order of the grades in {listing.source} ({some(sorted(grades))}). {advice}"
         )
     names = {Fraction(name.replace(",", ".")): name for name in grades}
-    lowest, denominator = min(names, default=0), math.lcm(*(value.denominator for value in names))
+    lowest, denominator = min(names, default=Fraction(0)), math.lcm(*(value.denominator for value in names))
     step = Fraction(math.gcd(*(int((value - lowest) * denominator) for value in names)), denominator) or 1
     count = (max(names, default=0) - lowest) // step + 1
     if count > max(_MOST_GRADES, len(names)):

@@ -84,7 +84,7 @@ class Recording:
 
 def is_found(*coordinates: np.ndarray) -> np.ndarray:
     """Whether the coordinates are positions, and not NaN or a tracker's code for lost gaze."""
-    return (np.abs(coordinates) < _BEYOND_ANY_SCREEN).all(0)
+    return np.abs(coordinates).max(0) < _BEYOND_ANY_SCREEN
 
 
 def runs(*keys: np.ndarray) -> list[slice]:

@@ -139,11 +139,9 @@ class Solver(Trainer):
             is_calibrated=solution.is_calibrated,
         )
         if data.scored_split == "train":
-            return ValidationScores.of({**score_predictions(data, held_out), **fitted})
+            return ValidationScores.of(score_predictions(data, held_out, fitted))
         examples, output = data.with_features("validation", self._stage, variables), "log_probabilities"
         outputs = self._outputs(variables, examples, data.subset.indices("validation"), (output,))
-        scores = {**score_predictions(data, np.array([own[output] for own in outputs])), **fitted}
-        # The scores at a threshold are of the training cases, so they cannot stand among the others.
-        return ValidationScores.of(
-            {name: value for name, value in scores.items() if is_threshold(name) or name not in fitted}
-        )
+        # The scores at the threshold are of the training cases, so they cannot stand among validation's.
+        kept = {name: value for name, value in fitted.items() if is_threshold(name)}
+        return ValidationScores.of(score_predictions(data, np.array([own[output] for own in outputs]), kept))

@@ -33,11 +33,14 @@ from vcc_jax.training.stage_step import StageStep
 _MAP_SCORES = "map_scores"  # The output with each case's scores of its attention.
 
 
-def score_predictions(prepared: TrainData, log_probabilities: Probabilities) -> Scores:
-    """The calibration and the thresholds, and the task's and the config's metrics as the run would give them."""
+def score_predictions(
+    prepared: TrainData, log_probabilities: Probabilities, fitted: Scores | None = None
+) -> Scores:
+    """The calibration and thresholds, unless they are `fitted`, and the metrics as the run would give them."""
     task, labels = prepared.dataset.task, prepared.labels(prepared.scored_split)
     calibrate, rule = prepared.config.train.calibrate, prepared.config.train.operating_point
-    fitted = fit_answers(task, labels, log_probabilities, calibrate=calibrate, rule=rule)
+    if fitted is None:
+        fitted = fit_answers(task, labels, log_probabilities, calibrate=calibrate, rule=rule)
     calibrated = Calibration.stored(task, fitted)(log_probabilities)
     probabilities = task.normalise(np.exp(calibrated))
     own = {
@@ -45,7 +48,12 @@ def score_predictions(prepared: TrainData, log_probabilities: Probabilities) -> 
         for name, entry in prepared.config.metrics.items()
     }
     # Calibration would hide overfitting from the loss.
-    return task.validate(labels, calibrated) | {"loss": task.loss(labels, log_probabilities)} | fitted | own
+    return (
+        task.validate(labels, calibrated)
+        | {"loss": task.loss(labels, log_probabilities)}
+        | dict(fitted)
+        | own
+    )
 
 
 @dataclasses.dataclass(frozen=True)

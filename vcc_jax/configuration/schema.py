@@ -144,9 +144,7 @@ class DataConfig:
     test_fold: Annotated[int | None, whole(0, MAX_FOLDS - 1).or_none()] = field(
         default=None, metadata=_REPEAT
     )
-    find_copies: Flag = field(
-        default=True, metadata=_NOT_TUNABLE
-    )  # If false, only identical images are copies.
+    find_copies: Flag = field(default=True, metadata=_NOT_TUNABLE)  # Other than identical ones.
     # Whether ids shared with the data of the run that `pretrained` names are of other cases and patients.
     unrelated: Flag = field(default=False, metadata=_NOT_TUNABLE)
     extra_cases: Flag = False  # SIIM-ACR: also train on images outside the published split.

@@ -9,7 +9,7 @@ from support.tiny import finish, start_vcc, vcc, vcc_json, words
 import vcc_jax
 from vcc_jax.batches.inputs import CaseExamples
 from vcc_jax.errors import UserError
-from vcc_jax.records import case_rows
+from vcc_jax.records import store
 from vcc_jax.runs.predictions import read_predictions
 from vcc_jax.runtime.checkpoints import CheckpointDir
 
@@ -66,7 +66,7 @@ def test_predict_builds_the_bag_of_training_and_reports_both_heads(run, fundus, 
 
 
 def test_other_bags_decode_no_image_again(run, fundus, monkeypatch):
-    monkeypatch.delattr(case_rows, "fit_image")
+    monkeypatch.delattr(store, "fit_image")
     predictor = vcc_jax.load(run, {"input.patches": 3, "input.window": 100})
     examples = CaseExamples(vcc_jax.open_dataset(fundus, predictor.config.data), predictor.method.input, {})
     assert examples(0)["pixels"].shape == (3, 4, 4, 3)

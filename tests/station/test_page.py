@@ -146,6 +146,7 @@ def test_the_model_is_shown_between_two_answers(page, tiny_run, tmp_path):
         wait_for(page, "review")
         assert not page.is_visible("#undo")
         assert page.locator(".opinion h3").all_inner_texts() == ["From the image alone", "With your trace"]
+        assert all("(youden)" in text for text in page.locator(".opinion").all_inner_texts())
         assert page.evaluate(FIND_SPOT)[2] > 0  # The attention, in orange.
         alone = page.evaluate(FIND_SPOT)[2]
         page.click("#overlays [value=with_trace]")

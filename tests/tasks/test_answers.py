@@ -170,9 +170,9 @@ def test_pooled_folds_keep_their_own_thresholds_in_the_file(tmp_path, caplog):
 
 def test_another_tools_file_may_state_its_threshold(tmp_path):
     file = tmp_path / "p.csv"
-    file.write_text("id,label,p_ill,threshold/Ill\na,well,0.1,0.2\nb,ill,0.3,0.2\n")
+    file.write_text("id;label;p_ill;THRESHOLD/Ill\na;well;0,1;0,2\nb;ill;0,3;0,2\n")
     read = read_predictions(file)
     assert [read.classes[answer] for answer in read.decided] == ["well", "ill"]
     file.write_text("id,label,p_ill,threshold/ill\na,well,0.1,low\nb,ill,0.3,low\n")
     with pytest.raises(UserError, match="threshold/ill"):
-        read_predictions(file).decided  # noqa: B018
+        read_predictions(file)

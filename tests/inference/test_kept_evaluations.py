@@ -23,7 +23,7 @@ from vcc_jax.runs.evaluations import (
 )
 from vcc_jax.runs.predictions import write_predictions
 from vcc_jax.runs.run import Run
-from vcc_jax.runtime.checkpoints import CheckpointDir, CheckpointMetadata, ValidationScores
+from vcc_jax.runtime.checkpoints import CheckpointDir, CheckpointMetadata
 
 FILES = ("predictions.csv", "evaluation.json")
 
@@ -134,7 +134,7 @@ def test_other_weights_make_results_stale_and_pruning_does_not(run):
 
 def test_training_moves_stale_results_away(run):
     step = require_plain_evaluation(run).weights.step
-    replace_best(run, scores=ValidationScores(auc=0.0, accuracy=0.0, loss=100.0))
+    replace_best(run, scores={"auc": 0.0, "accuracy": 0.0, "loss": 100.0})
     train_on(EXAMPLE_DATA, run, **{"train.steps": 9})
     assert not (run.path / "predictions.csv").exists()
     run.prune(keep_best=False)

@@ -12,9 +12,9 @@ import pytest
 
 from vcc_jax.errors import UserError
 from vcc_jax.runtime import checkpoints
-from vcc_jax.runtime.checkpoints import CheckpointDir, CheckpointMetadata, RunningMeans, ValidationScores
+from vcc_jax.runtime.checkpoints import CheckpointDir, CheckpointMetadata, RunningMeans
 
-SCORES = ValidationScores(auc=None, accuracy=0.5, loss=0.7, threshold=0.4375)
+SCORES = {"auc": None, "accuracy": 0.5, "loss": 0.7, "threshold": 0.4375}
 
 
 def weights(seed, size=2000):

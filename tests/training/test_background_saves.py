@@ -106,7 +106,7 @@ def test_a_run_that_starts_again_keeps_no_best_of_its_first_start(tmp_path):
     # As if other pretrained weights had scored better than any that follow.
     best = CheckpointDir(Run(tmp_path / "run").best)
     old = best.read()
-    unbeaten = dataclasses.replace(old.notes, scores=dataclasses.replace(old.notes.scores, loss=0.0))
+    unbeaten = dataclasses.replace(old.notes, scores=old.notes.scores | {"loss": 0.0})
     best.save(jax.tree.map(np.zeros_like, old.arrays), unbeaten)
     vcc_jax.train(LINEAR, data=EXAMPLE_DATA, out=tmp_path / "run", overrides=keys)
     assert best.read().notes.checksum == CheckpointDir(whole.best).read().notes.checksum

@@ -3,6 +3,7 @@
 import functools
 import logging
 import statistics
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NotRequired, TypedDict
@@ -18,7 +19,6 @@ from vcc_jax.resolution.loading import ConfigSource, load_config
 from vcc_jax.runtime.devices import Devices, select_devices
 from vcc_jax.runtime.hosts import is_writer
 from vcc_jax.training.data import TrainData
-from vcc_jax.training.logs import Speedometer
 from vcc_jax.training.preflight import check_config, preflight
 
 log = logging.getLogger(__name__)
@@ -66,13 +66,13 @@ def _data_wait_share(workload: Workload, data: TrainData, calls: int) -> float:
         previous = jax.block_until_ready(
             workload.train(take(range(most), most))
         )  # Other shapes would compile here.
-        speed = Speedometer(data.config.train.batch_size)
+        started, waited = time.perf_counter(), 0.0
         for first in range(most, (calls + 1) * most, most):
-            batches = speed.wait_for(take, range(first, first + most), most)
+            asked, batches = time.perf_counter(), take(range(first, first + most), most)
+            waited += time.perf_counter() - asked
             previous, _ = workload.train(batches), jax.block_until_ready(previous)
-            speed.count(most)
         jax.block_until_ready(previous)
-        return speed.rates()["data_wait_share"]
+        return waited / (time.perf_counter() - started)
 
 
 def measure_training(

@@ -136,7 +136,7 @@ class Predictor(Predicts):
             )
         saved = folder.read()
         self.notes = saved.notes
-        fitted = saved.notes.scores.as_dict() if saved.notes.scores else {}
+        fitted = saved.notes.scores or {}
         self.calibration = Calibration.stored(self.task, fitted)
         self.operating_point = OperatingPoint.stored(self.task, fitted, config.train.operating_point)
         with self.method.numerics():

@@ -27,34 +27,14 @@ from vcc_jax.runs.run import newest_in, notes_of, read_newest, read_notes, seale
 from vcc_jax.runtime.devices import Tree
 from vcc_jax.tasks.answers import FITTED
 
-_FIELDS = ("auc", "accuracy", "loss", "threshold", "threshold_log_odds")
+Scores = Mapping[
+    str, float | None
+]  # A validation's metrics and terms, with the calibration and thresholds it fitted.
+_MAIN_SCORES = ("auc", "accuracy", "loss", "threshold", "threshold_log_odds")  # Stored at the notes' top.
 
 
-@dataclasses.dataclass(frozen=True)
-class ValidationScores:
-    auc: float | None  # None if the validation split has one class.
-    accuracy: float
-    loss: float  # The prediction's cross-entropy.
-    threshold: float | None = None  # On the positive class's probability, if there is such a class.
-    threshold_log_odds: float | None = None  # The same threshold, which does not round to 0 or 1.
-    # The other metrics, the terms as "loss/<term>", the calibration, and the thresholds of findings.
-    others: dict[str, float | None] = dataclasses.field(default_factory=dict)
-
-    @classmethod
-    def of(cls, values: Stored) -> Self:
-        """From values by name, as `as_dict` gives them."""
-        others = {name: value for name, value in values.items() if name not in _FIELDS}
-        return cls(**{name: values[name] for name in _FIELDS if name in values}, others=others)
-
-    def as_dict(self) -> dict[str, float | None]:
-        return {name: getattr(self, name) for name in _FIELDS} | self.others
-
-    def without_thresholds(self) -> dict[str, float | None]:
-        return {name: value for name, value in self.as_dict().items() if not is_threshold(name)}
-
-
-def is_threshold(name: str) -> bool:
-    return name.partition("/")[0] in FITTED
+def without_fitted(scores: Scores) -> dict[str, float | None]:
+    return {name: value for name, value in scores.items() if name.partition("/")[0] not in FITTED}
 
 
 @dataclasses.dataclass
@@ -78,35 +58,22 @@ class RunningMeans:
 @dataclasses.dataclass(frozen=True)
 class CheckpointMetadata:
     step: int
-    scores: ValidationScores | None = None  # Only a best checkpoint that training chose has them.
+    scores: Scores | None = None  # Only a best checkpoint that training chose has them.
     unlogged: RunningMeans | None = None  # Only a latest checkpoint has them.
     checksum: str | None = None  # Of the arrays. Saving adds it; format 1 stored none.
 
-    @property
-    def threshold(self) -> float | None:
-        return self.scores.threshold if self.scores else None
-
-    @property
-    def threshold_log_odds(self) -> float | None:
-        return self.scores.threshold_log_odds if self.scores else None
-
     @classmethod
     def from_stored(cls, stored: Stored) -> Self:
-        scores = {name: stored[name] for name in _FIELDS if name in stored} | stored.get("others", {})
-        return cls(
-            step=stored["step"],
-            scores=ValidationScores.of(scores) if "loss" in stored else None,
-            unlogged=RunningMeans(**stored["unlogged"]) if "unlogged" in stored else None,
-            checksum=stored.get("checksum"),
-        )
+        scores = {name: stored[name] for name in _MAIN_SCORES if name in stored} | stored.get("others", {})
+        unlogged = RunningMeans(**stored["unlogged"]) if "unlogged" in stored else None
+        return cls(stored["step"], scores or None, unlogged, stored.get("checksum"))
 
     def to_stored(self) -> Stored:
         stored: Stored = {"step": self.step, "checksum": self.checksum}
         if self.scores:
-            stored |= dataclasses.asdict(self.scores)
-        if self.unlogged:
-            stored["unlogged"] = dataclasses.asdict(self.unlogged)
-        return stored
+            others = dict(self.scores)
+            stored |= {name: others.pop(name) for name in _MAIN_SCORES if name in others} | {"others": others}
+        return stored | ({"unlogged": dataclasses.asdict(self.unlogged)} if self.unlogged else {})
 
 
 _ORBAX = threading.Lock()  # It numbers its operations with one counter for the whole process.
@@ -331,7 +298,9 @@ class CheckpointDir:
         self._delete_all_but(old)  # A killed process may have left a half-written one.
         try:
             _write_and_check(
-                self.folder / _UNCHECKED, arrays, dataclasses.replace(notes, checksum=checksum).to_stored()
+                self.folder / _UNCHECKED,
+                arrays,
+                dataclasses.replace(notes, checksum=checksum).to_stored(),
             )
             if frozen:
                 frozen.link_into(self.folder / _UNCHECKED)

@@ -17,7 +17,7 @@ from vcc_jax.evaluation.display import format_number
 from vcc_jax.files import without_folders, write_atomically
 from vcc_jax.ops.platform import on_cpu
 from vcc_jax.runs.run import Run
-from vcc_jax.runtime.checkpoints import CheckpointDir
+from vcc_jax.runtime.checkpoints import CheckpointDir, without_fitted
 from vcc_jax.runtime.compilation import reusing_traces
 from vcc_jax.runtime.devices import select_devices
 from vcc_jax.sweeps import checks
@@ -312,4 +312,4 @@ def _best_scores(run: Run) -> Scores:
     """The validation scores of a run's best checkpoint, with its "step"."""
     best = CheckpointDir(run.best).notes()
     assert best is not None and best.scores is not None
-    return best.scores.without_thresholds() | {"step": best.step}
+    return without_fitted(best.scores) | {"step": best.step}

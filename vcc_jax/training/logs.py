@@ -1,12 +1,13 @@
 """What a run reports: its steps' metrics in metrics.jsonl and the loggers, and the progress bar."""
 
 import collections
+import contextlib
 import json
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Self, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Self
 
 import jax
 from tqdm import tqdm
@@ -105,55 +106,24 @@ class Logs:
                 self._failed.add(name)
 
 
-Loaded = TypeVar("Loaded")
-
 CALL_S = 2  # The time that one call of the step may take, since signals wait for its end.
 LINE_EVERY_S = 20  # Where stderr is a file, a line now and then stands in for the bar.
 
 
-class Speedometer:
-    """Counts the steps, and the time spent waiting for batches, since it was last restarted."""
-
-    def __init__(self, batch_size: int) -> None:
-        self.batch_size = batch_size
-        self.restart()
-
-    def restart(self) -> None:
-        self._since, self._waited, self._steps = time.perf_counter(), 0.0, 0
-
-    def count(self, steps: int) -> None:
-        self._steps += steps
-
-    def wait_for(self, load: Callable[..., Loaded], *arguments: object) -> Loaded:
-        asked = time.perf_counter()
-        batches = load(*arguments)
-        self._waited += time.perf_counter() - asked
-        return batches
-
-    def rates(self) -> dict[str, float]:
-        """Call it once the queued steps have finished."""
-        if not self._steps:
-            return {}
-        seconds, images = time.perf_counter() - self._since, self._steps * self.batch_size
-        return {"images_per_second": images / seconds, "data_wait_share": self._waited / seconds}
-
-
 class Progress:
-    """A stage's progress bar. The first step includes compilation, so speeds are measured without it."""
+    """A stage's speed and progress bar. The first step includes compilation, so it does not count."""
 
     def __init__(self, step: StageStep, score: str | None = None) -> None:
         """The bar shows the loss and the validation `score`. A pack, whose runs differ in them, gives none."""
-        self._watched = ("loss", f"validation/{score}") if score else ()
-        self.speed = Speedometer(step.schedule.config.train.batch_size)
-        self._name, self._steps, self._total = step.stage.name, step.steps, step.schedule.steps
+        self._step, self._watched = step, ("loss", f"validation/{score}") if score else ()
         self._bar: tqdm | None = None
         self._previous: jax.Array | None = None
-        self._rates: dict[str, float] | None = (
-            None  # Measured as a pause begins, and kept for all runs of a pack.
-        )
+        # Measured as a pause begins, and kept for all runs of a pack.
+        self._rates: dict[str, float] | None = None
         self._steps_per_second = 0.0
         self._shown: dict[str, str] = {}
         self._started = self._last_line = time.perf_counter()
+        self._restart_clock()
 
     def __enter__(self) -> Self:
         return self
@@ -162,10 +132,20 @@ class Progress:
         if self._bar is not None:
             self._bar.close()
 
+    def _restart_clock(self) -> None:
+        self._since, self._waited, self._timed_steps = time.perf_counter(), 0.0, 0
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Wraps the wait for batches."""
+        asked = time.perf_counter()
+        yield
+        self._waited += time.perf_counter() - asked
+
     def steps_for_call(self, most: int) -> int:
         """How many steps the next call may take, up to `most`. Until a step has been timed, that is one."""
-        if most > 1 and (rates := self.rates()):
-            self._steps_per_second = rates["images_per_second"] / self.speed.batch_size
+        if most == 1 or not self.rates():
+            return 1
         return max(1, min(most, int(CALL_S * self._steps_per_second)))
 
     def advance(self, report: StepReport, steps: int) -> None:
@@ -178,42 +158,42 @@ class Progress:
         # A CPU's steps are slow. With only one queued ahead, Ctrl-C need not wait for many.
         if on_cpu():
             jax.block_until_ready(previous)
-        self.speed.count(steps)
+        self._timed_steps += steps
         self._bar.update(steps)
 
     def rates(self) -> dict[str, float]:
-        if self._rates is None:
+        """The speed since the last pause, for the log. It waits for the queued steps."""
+        if self._rates is None and self._timed_steps:
             jax.block_until_ready(self._previous)
-            self._rates = self.speed.rates()
-        return self._rates
+            seconds = time.perf_counter() - self._since
+            self._steps_per_second = self._timed_steps / seconds
+            images = self._steps_per_second * self._step.schedule.config.train.batch_size
+            self._rates = {"images_per_second": images, "data_wait_share": self._waited / seconds}
+        return self._rates or {}
 
     def _open_bar(self) -> None:
         log.info(f"The first step took {time.perf_counter() - self._started:.0f} s.")
         self._bar = tqdm(
-            desc=self._name,
-            total=self._total,
-            initial=self._steps.start + 1,
+            desc=self._step.stage.name,
+            total=self._step.schedule.steps,
+            initial=self._step.steps.start + 1,
             unit="step",
             disable=None if hosts.is_writer() else True,  # None shows it only on a terminal.
             smoothing=0.02,
         )
         self._started = time.perf_counter()
-        self.speed.restart()
+        self._restart_clock()
 
-    def show(self, step: int, line: Mapping[str, float | None]) -> None:
+    def show(self, step: int, line: Line) -> None:
         """Shows the line of a pause that has ended. Its time does not count as training's."""
         assert self._bar is not None, "a step has been taken"
-        self.speed.restart()
-        for name in self._watched:
-            if line.get(name) is not None:
-                self._shown[name] = f"{line[name]:.3f}"
+        self._restart_clock()
+        self._shown |= {name: f"{line[name]:.3f}" for name in self._watched if line.get(name) is not None}
         self._bar.set_postfix(self._shown, refresh=False)
-        now, taken = time.perf_counter(), step - self._steps.start - 1
-        is_time_for_a_line = now - self._last_line > LINE_EVERY_S or (
-            step == self._steps.stop and self._watched
-        )
-        if self._bar.disable and line and taken > 0 and is_time_for_a_line:
-            left = tqdm.format_interval((now - self._started) / taken * (self._total - step))
+        now, steps, total = time.perf_counter(), self._step.steps, self._step.schedule.steps
+        is_due = now - self._last_line > LINE_EVERY_S or (step == steps.stop and self._watched)
+        if self._bar.disable and line and is_due and (taken := step - steps.start - 1) > 0:
+            left = tqdm.format_interval((now - self._started) / taken * (total - step))
             values = ", ".join(f"{name} {value}" for name, value in self._shown.items())
-            log.info(f"Step {step} of {self._total}, {left} left" + (f": {values}" if values else "."))
+            log.info(f"Step {step} of {total}, {left} left" + (f": {values}" if values else "."))
             self._last_line = now

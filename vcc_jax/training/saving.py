@@ -25,7 +25,7 @@ from vcc_jax.runtime.checkpoints import (
     CheckpointMetadata,
     FrozenArrays,
     RunningMeans,
-    ValidationScores,
+    Scores,
     named_arrays,
 )
 from vcc_jax.runtime.method import Collection, Variables
@@ -105,7 +105,7 @@ class Saver:
             self._frozen = FrozenArrays(arrays, store)
             _FROZEN_IN_USE.add(self._frozen)
 
-    def keep_if_best(self, variables: Callable[[], Variables], step: int, scores: ValidationScores) -> None:
+    def keep_if_best(self, variables: Callable[[], Variables], step: int, scores: Scores) -> None:
         if not self._is_best(scores):
             return
         self.best_metadata = CheckpointMetadata(step, scores)
@@ -119,12 +119,12 @@ class Saver:
             }
             self._unwritten_best = arrays | jax.device_put(live, may_alias=False)
 
-    def _is_best(self, scores: ValidationScores) -> bool:
+    def _is_best(self, scores: Scores) -> bool:
         """While the score is undefined, the latest win by default: with one class, the loss favours leaning to it."""
-        best = self.best_metadata.scores.as_dict() if self.best_metadata.scores else {}
+        best = self.best_metadata.scores
         if not best or (best.get(self.monitor.name) is None and not self._loss_stands_in):
             return True
-        return self.monitor.rank(scores.as_dict()) > self.monitor.rank(best)
+        return self.monitor.rank(scores) > self.monitor.rank(best)
 
     def save_best(self) -> None:
         """Writes the best weights if they are still only in memory."""

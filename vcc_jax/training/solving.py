@@ -14,7 +14,7 @@ from vcc_jax.configuration.schema import Config, Role, TrainConfig, has_role
 from vcc_jax.errors import UserError, suggest
 from vcc_jax.models.base import Solution, TrainingCases
 from vcc_jax.resolution.loading import load_config
-from vcc_jax.runtime.checkpoints import RunningMeans, ValidationScores, is_threshold
+from vcc_jax.runtime.checkpoints import RunningMeans, Scores, without_fitted
 from vcc_jax.runtime.forward import Forward, HostOutputs
 from vcc_jax.runtime.method import Variables
 from vcc_jax.tasks.answers import fit_answers
@@ -77,7 +77,7 @@ class Solver(Trainer):
         self.saver.save_best()
         self.saver.wait()
         if self.spec.on_validation:
-            self.spec.on_validation(1, scores.as_dict())
+            self.spec.on_validation(1, dict(scores))
 
     def _training_cases(self, variables: Variables) -> TrainingCases:
         data, names, kept = self.data, self.method.model.solved_from, []
@@ -127,7 +127,7 @@ class Solver(Trainer):
                 raise UserError(f"solve must give {name} as finite numbers of the shape {shapes[name]}.")
         return variables | {"params": unflatten_dict(params | self.method.cast(solved), sep="/")}
 
-    def _scores(self, variables: Variables, solution: Solution) -> ValidationScores:
+    def _scores(self, variables: Variables, solution: Solution) -> Scores:
         data, task, train = self.data, self.data.dataset.task, self.config.train
         held_out = task.activate(np.asarray(solution.held_out, float))
         fitted = fit_answers(
@@ -139,9 +139,9 @@ class Solver(Trainer):
             is_calibrated=solution.is_calibrated,
         )
         if data.scored_split == "train":
-            return ValidationScores.of(score_predictions(data, held_out, fitted))
+            return score_predictions(data, held_out, fitted)
         examples, output = data.with_features("validation", self._stage, variables), "log_probabilities"
         outputs = self._outputs(variables, examples, data.subset.indices("validation"), (output,))
         # The scores at the threshold are of the training cases, so they cannot stand among validation's.
-        kept = {name: value for name, value in fitted.items() if is_threshold(name)}
-        return ValidationScores.of(score_predictions(data, np.array([own[output] for own in outputs]), kept))
+        kept = {name: value for name, value in fitted.items() if name not in without_fitted(fitted)}
+        return score_predictions(data, np.array([own[output] for own in outputs]), kept)

@@ -200,7 +200,8 @@ class DeviceState:
 
     def advance(self, batches: DeviceExamples, steps: range) -> StepReport:
         """Queues the steps, each of which goes by the number of those before it."""
-        self._state, report = self.train_step(self._state, batches, self._args(steps))
+        arguments = self._state, batches, self._args(steps)
+        self._state, report = self.train_step.compile_ahead(*arguments).result()(*arguments)
         return report
 
     def get(self) -> State:

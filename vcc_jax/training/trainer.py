@@ -21,7 +21,7 @@ from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import Interrupted, TrainingError
 from vcc_jax.runs.run import STOPPED_EARLY, Run
 from vcc_jax.runtime import hosts
-from vcc_jax.runtime.checkpoints import RunningMeans, ValidationScores
+from vcc_jax.runtime.checkpoints import RunningMeans, Scores
 from vcc_jax.runtime.devices import Devices
 from vcc_jax.runtime.forward import HostOutputs
 from vcc_jax.runtime.method import Variables
@@ -71,14 +71,12 @@ class StopSignals:
             raise KeyboardInterrupt
         self._received.append(number)
 
-    def agreed(self, at_pause: bool = True) -> int:
-        """The signal that any process has received, or 0. Processes ask each other only where all wait anyway."""
-        if at_pause or jax.process_count() == 1:
-            return hosts.largest(max(self._received, default=0))
-        return 0
+    def is_stopping(self, at_pause: bool) -> bool:
+        """Whether any process has received a signal. Processes ask each other only where all wait anyway."""
+        return (at_pause or jax.process_count() == 1) and bool(hosts.largest(len(self._received)))
 
     def raise_if_received(self, saved_step: int) -> None:
-        if number := self.agreed():
+        if number := hosts.largest(max(self._received, default=0)):
             raise Interrupted(f"Stopped and saved at step {saved_step}. The same command resumes.", number)
 
 
@@ -124,22 +122,27 @@ class Trainer:
         with StopSignals() as signals, self.method.numerics():
             while not self.is_finished:
                 signals.raise_if_received(self.saver.saved_step)
-                stage_step = self.next_stage()
-                start = self.start_stage(stage_step)
-                self.validation_set = ValidationSet(self.data, stage_step, start.variables)
-                progress = Progress(stage_step, self.data.monitor.name)
-                with self.batches(stage_step.steps, start.variables) as (take, most), progress:
-                    state = DeviceState(stage_step, most)
-                    state.place(start)
-                    del start
-                    done, is_stopping = stage_step.steps.start, False
-                    while done < stage_step.steps.stop and not (is_stopping or self.is_finished):
-                        steps = self.next_steps(done, progress.steps_for_call(most))
-                        report = state.advance(progress.speed.wait_for(take, steps, most), steps)
-                        progress.advance(report, len(steps))
-                        done, is_stopping = steps.stop, bool(signals.agreed(any(self.due_after(steps.stop))))
-                        self.after_steps(steps, report, state.get, progress, is_stopping)
-                del state  # The next stage needs its memory.
+                self._fit_stage(self.next_stage(), signals)
+
+    def _fit_stage(self, stage_step: StageStep, signals: StopSignals) -> None:
+        start = self.start_stage(stage_step)
+        self.validation_set = ValidationSet(self.data, stage_step, start.variables)
+        progress = Progress(stage_step, self.data.monitor.name)
+        with self.batches(stage_step.steps, start.variables) as batches, progress:
+            state = DeviceState(stage_step, batches.most_steps)
+            state.place(start)
+            del start
+
+            done, is_stopping = stage_step.steps.start, False
+            while done < stage_step.steps.stop and not (is_stopping or self.is_finished):
+                steps = self.next_steps(done, progress.steps_for_call(batches.most_steps))
+                with progress.waiting():
+                    examples = batches.take(steps, batches.most_steps)
+                report = state.advance(examples, steps)
+                progress.advance(report, len(steps))
+                done = steps.stop
+                is_stopping = signals.is_stopping(at_pause=any(self.due_after(done)))
+                self.after_steps(steps, report, state.get, progress, is_stopping)
 
     def next_stage(self) -> StageStep:
         """The step of the stage that follows the latest checkpoint."""
@@ -234,7 +237,7 @@ class Trainer:
             if self.spec.saves_before_callback:
                 self.saver.save_best()
                 self.saver.wait()
-            self.spec.on_validation(step, scores.as_dict())
+            self.spec.on_validation(step, dict(scores))
         return line
 
     def _is_time_to_save(self) -> bool:
@@ -245,7 +248,7 @@ class Trainer:
 
     def _validate(
         self, step: int, state: Callable[[], State], predict: Callable[[], HostOutputs] | None
-    ) -> ValidationScores:
+    ) -> Scores:
         def variables() -> Variables:
             return state().average or state().variables
 

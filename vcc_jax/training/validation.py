@@ -16,7 +16,7 @@ from vcc_jax.errors import TrainingError
 from vcc_jax.evaluation.attention import attention_scores, localisation_scores
 from vcc_jax.ops.platform import on_cpu
 from vcc_jax.records.columns import shortcut_values
-from vcc_jax.runtime.checkpoints import ValidationScores
+from vcc_jax.runtime.checkpoints import without_fitted
 from vcc_jax.runtime.eval_step import TERM_SUMS, EvalStep, held_out
 from vcc_jax.runtime.forward import Forward, HostOutputs
 from vcc_jax.runtime.fusion import FusedTree
@@ -150,7 +150,7 @@ class Validator:
     def predict(self, cases: ValidationSet, variables: Variables) -> HostOutputs:
         return cases.predict(functools.partial(self.forward, FusedTree.on(self.forward.devices, variables)))
 
-    def scores(self, outputs: HostOutputs, step: int) -> ValidationScores:
+    def scores(self, outputs: HostOutputs, step: int) -> Scores:
         log_probabilities = outputs["log_probabilities"].astype(np.float64)
         if np.isnan(log_probabilities).any():
             raise TrainingError(f"The validation predictions are not finite at step {step}.")
@@ -171,9 +171,8 @@ class Validator:
             shortcut = shortcut_values(self._data.dataset, column)[self._data.dataset.indices("validation")]
             robust = RobustAuc(labels, task.log_odds(log_probabilities), shortcut, finding_classes(task))
             scores[ROBUST_AUC] = robust.value
-        return ValidationScores.of(scores)
+        return scores
 
 
-def log_entries(scores: ValidationScores | None) -> dict[str, float | None]:
-    named = scores.without_thresholds() if scores else {}
-    return {f"validation/{name}": value for name, value in named.items()}
+def log_entries(scores: Scores | None) -> dict[str, float | None]:
+    return {f"validation/{name}": value for name, value in without_fitted(scores or {}).items()}

@@ -32,7 +32,7 @@ def run_train(args: argparse.Namespace) -> None:
     trained = train(config, data=args.data, out=args.out, devices=args.devices)
     if hosts.is_writer() and (best := CheckpointDir(trained.best).notes()) and best.scores:
         name = Monitor.of(config.train.select, config).name
-        score = format_number(best.scores.as_dict().get(name))
+        score = format_number(best.scores.get(name))
         print(
             f"{trained}: the best validation {'AUC' if name == 'auc' else name} is {score}, at step {best.step}."
         )

@@ -4,13 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple, Self
 
 import jax
 from flax.traverse_util import flatten_dict
 
-from vcc_jax.batches.batch import Outputs
 from vcc_jax.batches.examples import DeviceExamples, bytes_in
 from vcc_jax.batches.loader import Batches
 from vcc_jax.configuration.schema import Config, Role
@@ -42,9 +41,7 @@ log = logging.getLogger(__name__)
 class PackKey(NamedTuple):
     """Three keys, from the most shared work to the least. Runs that agree in one also agree in those after it."""
 
-    updates: (
-        Hashable  # The runs differ only in the model's numbers and the terms, so parts may stay the same.
-    )
+    updates: Hashable  # The runs differ only in the model's numbers and the terms.
     batches: Hashable  # They see the same batches.
     step: Hashable  # They share a compiled step.
 
@@ -87,9 +84,7 @@ def train_many(
 
         def closed(spec: RunSpec, error: Exception | None) -> tuple[RunSpec, Exception | None]:
             try:
-                stacks[spec].__exit__(
-                    type(error) if error else None, error, None
-                )  # Loggers report the error.
+                stacks[spec].__exit__(error and type(error), error, None)  # Loggers report the error.
             except Exception as failed_save:
                 return spec, failed_save
             return spec, error
@@ -113,7 +108,7 @@ def train_many(
             steps = {trainer: trainer.next_stage() for trainer in waiting}
             alike = [trainer for trainer in waiting if steps[trainer].can_pack_with(steps[waiting[0]])][:most]
             with waiting[0].method.numerics(), contextlib.ExitStack() as stack:
-                stage = _PackedStage(alike, [steps[trainer] for trainer in alike], stack)
+                stage = _PackedStage([_Lane(trainer, steps[trainer]) for trainer in alike], stack)
                 if (fitting := stage.runs_that_fit()) < len(alike):
                     most = fitting
                     log.info(f"The memory has room for {most} of these trials at a time.")
@@ -143,153 +138,139 @@ def make_pack(
     return SplitPack(steps, arguments, differs) if on_cpu() else VmapPack(steps, arguments, differs, most)
 
 
+class _Lane:
+    """One run of a pack."""
+
+    def __init__(self, trainer: Trainer, step: StageStep) -> None:
+        self.trainer, self.step, self.start = trainer, step, trainer.start_stage(step)
+        self.leader = self  # The first lane that sees the same batches.
+
+    def steps_at(self, offsets: range) -> range:
+        return range(self.step.steps.start + offsets.start, self.step.steps.start + offsets.stop)
+
+    def has_features_of(self, other: Self) -> bool:
+        """Whether both have the same frozen weights and model numbers, and so the same cached features."""
+        return not self.step.stage.freeze or not any(differing([self._frozen(), other._frozen()]))
+
+    def _frozen(self) -> object:
+        variables, freeze = sorted(flatten_dict(self.start.variables).items()), self.step.stage.freeze
+        return [array for path, array in variables if is_below(path[1:], freeze)], self.step.model_numbers
+
+    def has_validation_of(self, other: Self) -> bool:
+        return self.trainer.data.dataset is other.trainer.data.dataset and self.has_features_of(other)
+
+    def has_batches_of(self, other: Self) -> bool:
+        ours, theirs = ((lane.step.steps.start, batches_key(lane.trainer.config)) for lane in (self, other))
+        # Augmented batches hold no cached features.
+        return ours == theirs and (bool(self.step.program.augmentations) or self.has_features_of(other))
+
+
+def _groups(lanes: Iterable[_Lane], are_alike: Callable[[_Lane, _Lane], bool]) -> dict[_Lane, list[_Lane]]:
+    """The lanes that are alike, by the first of them."""
+    groups: dict[_Lane, list[_Lane]] = {}
+    for lane in lanes:
+        groups.setdefault(next((first for first in groups if are_alike(lane, first)), lane), []).append(lane)
+    return groups
+
+
 class _PackedStage:
     """Runs that share a compiled step, on their way to the ends of their stages. `stack` closes their batches."""
 
-    def __init__(self, trainers: list[Trainer], steps: list[StageStep], stack: contextlib.ExitStack) -> None:
-        self._trainers, self._steps = trainers, steps
-        self._running = list(range(len(trainers)))  # The lanes.
+    def __init__(self, lanes: list[_Lane], stack: contextlib.ExitStack) -> None:
+        self._running, steps = dict(enumerate(lanes)), [lane.step for lane in lanes]
         self._progress = stack.enter_context(Progress(max(steps, key=lambda step: len(step.steps))))
-        self._states = [trainer.start_stage(step) for trainer, step in zip(trainers, steps, strict=True)]
-        self._leaders = self._firsts(self._see_same_batches)  # Each lane reads its leader's batches.
-        self._streams: dict[int, Batches] = {}
-        for leader in set(self._leaders):
-            longest = max(
-                (steps[lane].steps for lane in self._running if self._leaders[lane] == leader), key=len
-            )
+        self._streams: dict[_Lane, Batches] = {}
+        for leader, group in _groups(lanes, _Lane.has_batches_of).items():
+            longest = max((lane.step.steps for lane in group), key=len)
             self._streams[leader] = stack.enter_context(
-                trainers[leader].batches(longest, self._states[leader].variables)
+                leader.trainer.batches(longest, leader.start.variables)
             )
+            for lane in group:
+                lane.leader = leader
         self._most = min(stream.most_steps for stream in self._streams.values())
-        self._first = self._batches(range(1))
-        self._pack = make_pack(steps, self._states, self._first[0], len(self._streams) == 1, self._most)
+        self._first, starts = self._batches(range(1)), [lane.start for lane in lanes]
+        self._pack = make_pack(steps, starts, self._first[0], len(self._streams) == 1, self._most)
         self._pack.compile_ahead(self._first[0])
-        self._prepare_validation()
 
-    def _firsts(self, are_alike: Callable[[int, int], bool]) -> list[int]:
-        """For each lane, the first one that is like it."""
-        firsts: list[int] = []
-        for lane in self._running:
-            firsts.append(next((first for first in dict.fromkeys(firsts) if are_alike(lane, first)), lane))
-        return firsts
-
-    def _prepare_validation(self) -> None:
-        """Runs with the same validation cases share them. If all do, the pack may predict for all at once."""
-        firsts, trainers = self._firsts(self._see_same_validation), self._trainers
-        self._validation_sets = {
-            first: ValidationSet(trainers[first].data, self._steps[first], self._states[first].variables)
-            for first in set(firsts)
-        }
-        for trainer, first in zip(trainers, firsts, strict=True):
-            trainer.validation_set = self._validation_sets[first]
-        self._forward_all: Callable[..., Outputs] | None = None
-        if len(self._validation_sets) == 1:
-            forwards = [trainer.validator.forward for trainer in trainers]
-            self._forward_all = self._pack.validation(forwards, trainers[0].validation_set.batch_shapes)
+        self._validation_sets = []
+        for first, group in _groups(lanes, _Lane.has_validation_of).items():
+            self._validation_sets.append(
+                cases := ValidationSet(first.trainer.data, first.step, first.start.variables)
+            )
+            for lane in group:
+                lane.trainer.validation_set = cases
+        forwards, are_shared = (
+            [lane.trainer.validator.forward for lane in lanes],
+            len(self._validation_sets) == 1,
+        )
+        self._forward_all = self._pack.validation(forwards, cases.batch_shapes) if are_shared else None
         if not self._forward_all:
-            trainers[0].validator.compile_ahead(trainers[0].validation_set)
-
-    def _see_same_validation(self, *lanes: int) -> bool:
-        first, second = (self._trainers[lane].data for lane in lanes)
-        return first.dataset is second.dataset and self._have_same_features(*lanes)
-
-    def _have_same_features(self, *lanes: int) -> bool:
-        if not self._steps[lanes[0]].stage.freeze:
-            return True
-        return not any(differing([_frozen(self._steps[lane], self._states[lane]) for lane in lanes]))
-
-    def _see_same_batches(self, *lanes: int) -> bool:
-        first, second = (self._steps[lane] for lane in lanes)
-        if first.steps.start != second.steps.start:
-            return False
-        if batches_key(first.schedule.config) != batches_key(second.schedule.config):
-            return False
-        # Augmented batches hold no cached features.
-        return bool(first.program.augmentations) or self._have_same_features(*lanes)
-
-    def _steps_at(self, lane: int, offsets: range) -> range:
-        start = self._steps[lane].steps.start
-        return range(start + offsets.start, start + offsets.stop)
+            first.trainer.validator.compile_ahead(cases)
 
     def _batches(self, offsets: range) -> LaneBatches:
-        leaders = {self._leaders[lane] for lane in self._running}
+        leaders = {lane.leader for lane in self._running.values()}
         loaded = {
-            leader: self._streams[leader].take(self._steps_at(leader, offsets), self._most)
-            for leader in leaders
+            leader: self._streams[leader].take(leader.steps_at(offsets), self._most) for leader in leaders
         }
-        return {lane: loaded[self._leaders[lane]] for lane in self._running}
+        return {place: loaded[lane.leader] for place, lane in self._running.items()}
 
     def runs_that_fit(self) -> int:
         """How many runs the memory has room for. One is always tried."""
-        if len(self._trainers) == 1:
+        if (others := len(self._running) - 1) == 0:
             return 1
-        room = room_on(list(self._pack.devices.local_mesh.devices))
         # Of data that grows with the runs, the first copy is a fixed cost.
-        copies = [cases.held_bytes for cases in self._validation_sets.values()]
-        further = sum(copies[1:]) + (len(self._streams) - 1) * bytes_in(self._first[0])
-        return max(
-            1, self._pack.runs_that_fit(self._first[0], room - copies[0], further / (len(self._trainers) - 1))
-        )
+        first, *further = [cases.held_bytes for cases in self._validation_sets]
+        for_each = (sum(further) + (len(self._streams) - 1) * bytes_in(self._first[0])) / others
+        room = room_on(list(self._pack.devices.local_mesh.devices)) - first
+        return max(1, self._pack.runs_that_fit(self._first[0], room, for_each))
 
     def train(self, signals: StopSignals) -> Iterator[tuple[Trainer, Exception | None]]:
         """Yields the runs that finish or fail. The others are left at the end of their stage, or at a signal."""
         self._describe()
-        self._pack.place(self._states)
-        offsets, batches = range(1), self._first
-        del self._states, self._first
+        self._pack.place([lane.start for lane in self._running.values()])
+        for lane in self._running.values():
+            del lane.start  # The host's copy.
+        offsets, batches, self._first = range(1), self._first, {}
         while True:
             reports = self._pack.advance(batches, offsets)
-            self._progress.advance(reports[self._running[-1]], len(offsets))
+            self._progress.advance(reports[max(reports)], len(offsets))
             # All runs start their saves before the first is waited for.
             yield from list(self._after_steps(offsets, reports, signals))
             if not self._running:
                 return
             most, done = self._progress.steps_for_call(self._most), offsets.stop
-            calls = (
-                self._trainers[lane].next_steps(self._steps[lane].steps[done], most) for lane in self._running
-            )
+            calls = [lane.trainer.next_steps(lane.step.steps[done], most) for lane in self._running.values()]
             offsets = range(done, done + min(map(len, calls)))
-            batches = self._progress.speed.wait_for(self._batches, offsets)
+            with self._progress.waiting():
+                batches = self._batches(offsets)
 
     def _after_steps(
         self, offsets: range, reports: dict[int, StepReport], signals: StopSignals
     ) -> Iterator[tuple[Trainer, Exception | None]]:
-        taken = {lane: self._steps_at(lane, offsets) for lane in self._running}
-        at_pause = any(any(self._trainers[lane].due_after(steps.stop)) for lane, steps in taken.items())
-        is_stopping = bool(signals.agreed(at_pause))
-        predict_all = functools.cache(self._trainers[0].validation_set.predict)
+        dues = [lane.trainer.due_after(lane.steps_at(offsets).stop) for lane in self._running.values()]
+        is_stopping = signals.is_stopping(at_pause=any(map(any, dues)))
+        predict_all = functools.cache(self._validation_sets[0].predict)
 
-        def predict(lane: int) -> HostOutputs:
-            assert self._forward_all is not None
-            return jax.tree.map(lambda lanes: lanes[lane], predict_all(self._forward_all, lanes=True))
+        def predict(place: int) -> HostOutputs:
+            return jax.tree.map(lambda lanes: lanes[place], predict_all(self._forward_all, lanes=True))
 
-        for lane, steps in taken.items():
-            trainer, get_state, failure = (
-                self._trainers[lane],
-                functools.partial(self._pack.state, lane),
-                None,
-            )
+        for place, lane in list(self._running.items()):
+            trainer, steps, failure = lane.trainer, lane.steps_at(offsets), None
+            get_state = functools.partial(self._pack.state, place)
+            own = functools.partial(predict, place) if self._forward_all else None
             try:
-                own = functools.partial(predict, lane) if self._forward_all else None
-                trainer.after_steps(steps, reports[lane], get_state, self._progress, is_stopping, own)
+                trainer.after_steps(steps, reports[place], get_state, self._progress, is_stopping, own)
             except Exception as error:
                 failure = error
-            if failure or trainer.is_finished or is_stopping or steps.stop == self._steps[lane].stage.stop:
-                self._running.remove(lane)
+            if failure or trainer.is_finished or is_stopping or steps.stop == lane.step.steps.stop:
+                del self._running[place]
             if failure or trainer.is_finished:
                 yield trainer, failure
 
     def _describe(self) -> None:
-        if len(self._trainers) == 1:
-            return
         sharing = "share their batches" if len(self._streams) == 1 else "load their own batches"
         # A few parameters that no gradient reaches are always shared, and not worth a word.
         if self._pack.shared_fraction > 0.1:
             sharing += f", and {self._pack.shared_fraction:.0%} of their parameters are common"
-        log.info(f"{len(self._trainers)} trials train as a pack. They {sharing}.")
-
-
-def _frozen(step: StageStep, state: State) -> object:
-    """All that a run's cached features depend on besides the data."""
-    variables = sorted(flatten_dict(state.variables).items())
-    return [array for path, array in variables if is_below(path[1:], step.stage.freeze)], step.model_numbers
+        if len(self._running) > 1:
+            log.info(f"{len(self._running)} trials train as a pack. They {sharing}.")

@@ -41,7 +41,8 @@ class Pack(abc.ABC):
     def __init__(self, steps: Sequence[StageStep], state: Signature, most: int = 1) -> None:
         self.steps, self.program, self.devices = steps, steps[0].program, steps[0].devices
         self.most = most  # The most steps of one call.
-        self._signature = state
+        self._state_shapes: State = state.abstract_values()
+        self._structure = state.structure
         self._is_per_trial = [True] * len(state.leaves)
 
     @abc.abstractmethod
@@ -73,21 +74,21 @@ class Pack(abc.ABC):
     def runs_that_fit(self, examples: DeviceExamples, room: float, data_bytes: float = 0) -> int:
         """How many runs have room by the compiler's figures, each with its `data_bytes` and its best weights."""
         fixed, for_each = self._bytes_needed(examples)
-        weights = bytes_in(self._signature.abstract_values().variables)
+        weights = bytes_in(self._state_shapes.variables)
         return int((room - fixed) / (for_each + data_bytes + weights))
 
     @property
     def shared_fraction(self) -> float:
         """The fraction of the parameters that all runs share."""
         # They are the state's first leaves.
-        params = jax.tree.leaves(self._signature.abstract_values().params)
+        params = jax.tree.leaves(self._state_shapes.params)
         return bytes_in(split(params, self._is_per_trial)[1]) / bytes_in(params)
 
     def _args(self, lane: int, offset: int) -> StepArgs:
         return self.steps[lane].args(self.steps[lane].steps[offset])
 
     def _abstract_parts(self) -> tuple[list, list]:
-        return split(jax.tree.leaves(self._signature.abstract_values()), self._is_per_trial)
+        return split(jax.tree.leaves(self._state_shapes), self._is_per_trial)
 
 
 class SequentialPack(Pack):
@@ -112,14 +113,10 @@ class SequentialPack(Pack):
 
     def compile_ahead(self, examples: DeviceExamples) -> Future[jax.stages.Compiled]:
         first = self._states[0]
-        return first.train_step.compile_ahead(
-            *first.abstract_arguments(self._signature.abstract_values(), examples)
-        )
+        return first.train_step.compile_ahead(*first.abstract_arguments(self._state_shapes, examples))
 
     def _bytes_needed(self, examples: DeviceExamples) -> tuple[float, float]:
-        return scratch_bytes(self.compile_ahead(examples).result()), bytes_in(
-            self._signature.abstract_values()
-        )
+        return scratch_bytes(self.compile_ahead(examples).result()), bytes_in(self._state_shapes)
 
 
 @traced_once
@@ -156,9 +153,7 @@ class SplitPack(Pack):
         return reports
 
     def state(self, lane: int) -> State:
-        return self._signature.structure.unflatten(
-            merge(self._per_trial[lane], self._shared, self._is_per_trial)
-        )
+        return self._structure.unflatten(merge(self._per_trial[lane], self._shared, self._is_per_trial))
 
     def _bytes_needed(self, examples: DeviceExamples) -> tuple[float, float]:
         (per_trial, shared), args = self._abstract_parts(), self._args(0, 0)

@@ -138,7 +138,7 @@ class VmapPack(Pack):
     def state(self, lane: int) -> State:
         per_trial = self._step.per_trial.unstack_on_host(_rows_at(self._state[0], lane))
         shared = self._step.shared.unstack_on_host(self._state[1])
-        return self._signature.structure.unflatten(merge(per_trial, shared, self._is_per_trial))
+        return self._structure.unflatten(merge(per_trial, shared, self._is_per_trial))
 
     def validation(self, forwards: Sequence[Forward], examples: DeviceExamples) -> Callable[..., Outputs]:
         on_host = jax.device_get(self._padded([forward.args for forward in forwards]))

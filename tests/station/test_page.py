@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 import numpy as np
 import pytest
 from support.browser import chromium
-from support.folders import save, save_dicom
+from support.folders import noise, save, save_dicom
 from support.station import running_station
 from support.tiny import EXAMPLE_DATA, PRESET, TINY
 
@@ -83,7 +83,8 @@ def answer(page, key):
 
 def test_reading_survives_a_kill_finds_each_dwell_and_trains(page, tmp_path):
     for name, (x, y) in SPOTS.items():
-        pixels = np.full((600, 900, 3), 90, np.uint8)
+        # Greys of its own, since copies of one picture could not be split for training.
+        pixels = np.kron(noise(x, (6, 9, 1)) // 2, np.ones((100, 100, 3), np.uint8))
         pixels[y - 3 : y + 3, x - 3 : x + 3] = (255, 0, 0)
         save(tmp_path / "images" / f"{name}.png", pixels)
     options = (tmp_path / "images", "--in-order", "--classes", ",".join(CLASSES))

@@ -1,10 +1,12 @@
 """The scores that stored predictions give, and subgroups of cases. `evaluate` and `compare` share them."""
 
 import bisect
+import contextlib
 import dataclasses
 import functools
 import itertools
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
@@ -18,17 +20,41 @@ from vcc_jax.runs.case_values import SHORTCUT_COLUMN
 from vcc_jax.runs.predictions import Predictions
 from vcc_jax.scoring import intervals
 from vcc_jax.scoring.intervals import Draws, Units, WeightedMetrics, Weights
-from vcc_jax.scoring.metrics import AT_THRESHOLD, OF_HEADS, ROBUST_AUC, split_score, unweighted
-from vcc_jax.scoring.own_metrics import CaseMeans, OwnMetrics
+from vcc_jax.scoring.metrics import (
+    AT_THRESHOLD,
+    OF_HEADS,
+    ROBUST_AUC,
+    Labels,
+    Probabilities,
+    ratio,
+    split_score,
+    unweighted,
+)
 from vcc_jax.scoring.results import Estimate
 from vcc_jax.tables import column_key
 from vcc_jax.tasks.task import Task
+from vcc_jax.user_code.blame import blaming
 
 MAX_GROUPS = 100
 _MOST_UNBINNED = 10  # Different numbers in a column. More are a measurement, and no longer a code.
 _NUMBER = re.compile(
     r"[<>]?=? *(-?\d+(?:[.,]\d+)?(?:e[-+]?\d+)?) *[y+]?", re.IGNORECASE
 )  # Also 058Y and >89.
+
+
+def own_metric_value(
+    name: str, entry: MetricConfig, labels: Labels, probabilities: Probabilities
+) -> float | None:
+    """The value of a user's metric, or None if it gives None or a number that is not finite."""
+    assert callable(entry.function), "a stored config holds only the function's name"
+    with blaming(f"metrics.{name}", entry.function):
+        value = entry.function(labels.copy(), probabilities.copy(), **entry.options)
+    if value is None:
+        return None
+    if np.ndim(value) or np.asarray(value).dtype.kind not in "biuf":
+        found = f"an array of shape {np.shape(value)}" if np.ndim(value) else f"a {type(value).__name__}"
+        raise UserError(f"metrics.{name} must return one number, not {found}.")
+    return float(value) if np.isfinite(value) else None
 
 
 def further_scores(predictions: Predictions) -> list[str]:
@@ -51,12 +77,7 @@ class Scorer:
     def weighted(self, predictions: Predictions) -> WeightedMetrics:
         """A function that gives the task's metrics and all of these under many weightings of the cases."""
         stored = case_values.read_case_values(predictions)
-        parts: list[WeightedMetrics] = [
-            CaseMeans({name: stored[name] for name in self.further if name in stored}),
-            OwnMetrics(self.own, predictions.labels, predictions.probabilities),
-        ]
-        if ROBUST_AUC in self.further:
-            parts.append(case_values.robust_auc_of(predictions, self.task))
+        robust = case_values.robust_auc_of(predictions, self.task) if ROBUST_AUC in self.further else None
         of_variants = {
             variant: self.task.metrics(cases.labels, cases.probabilities, cases.scores)
             for variant in {"", *(split_score(name)[1] for name in self.further)}
@@ -68,10 +89,29 @@ class Scorer:
             found = each[""].copy()
             for name in self.further:
                 metric, variant = split_score(name)
-                found[name] = each.get(variant, {}).get(metric, np.full(len(weights), np.nan))
-            return found | {name: draws for part in parts for name, draws in part(weights).items()}
+                if name in stored:
+                    values, counts = stored[name]
+                    counts = np.where(np.isfinite(values), counts, 0)
+                    found[name] = ratio(weights @ (np.nan_to_num(values) * counts), weights @ counts)
+                else:
+                    found[name] = each.get(variant, {}).get(metric, np.full(len(weights), np.nan))
+            return found | (robust(weights) if robust else {}) | self._own(predictions, weights)
 
         return scores
+
+    def _own(self, predictions: Predictions, weights: Weights) -> dict[str, Draws]:
+        """The user's metrics. A case's weight is how often the function is given it."""
+        values = {name: np.full(len(weights), np.nan) for name in self.own}
+        for resample, times in enumerate(weights if self.own else ()):
+            rows = np.repeat(np.arange(len(times)), times.astype(int))
+            cases = predictions.labels[rows], predictions.probabilities[rows]
+            # A resample may lack a class, which a function that is sound on the real cases may refuse.
+            ignored = () if (times == 1).all() else (Exception,)
+            with warnings.catch_warnings(action="ignore" if ignored else None):
+                for name, entry in self.own.items():
+                    with contextlib.suppress(*ignored):
+                        values[name][resample] = own_metric_value(name, entry, *cases)
+        return values
 
     def estimates(self, predictions: Predictions, units: Units) -> dict[str, Estimate]:
         """Each of these scores with its interval."""
@@ -95,7 +135,7 @@ class Scorer:
                 found[name] = of_variant(variant).get(
                     metric, intervals.without_interval("the run has no such score")
                 )
-        own = OwnMetrics(self.own, predictions.labels, predictions.probabilities)
+        own = functools.partial(self._own, predictions)
         draws = intervals.bootstrap(own, units) if self.own else {}
         values_of_own = unweighted(own, len(units)).items()
         return found | {

@@ -11,22 +11,10 @@ from matplotlib.figure import Figure
 
 from vcc_jax.charts.plots import draw_cells
 from vcc_jax.charts.style import wrapped
+from vcc_jax.figures import panels
 from vcc_jax.figures.explanations import Explanation
 from vcc_jax.figures.maps import Cases, row_label, verdict
-from vcc_jax.figures.panels import (
-    HEAT,
-    Box,
-    Panel,
-    Row,
-    Scale,
-    canvas_box,
-    caption,
-    draw_fixations,
-    draw_image,
-    draw_lesion,
-    grid,
-    outline,
-)
+from vcc_jax.figures.panels import HEAT, Box, Panel, Row, Scale
 
 BAG_SCALE = Scale(HEAT, "share of the largest weight")
 MAX_NUMBERED = 25
@@ -41,7 +29,7 @@ def _windows(one: Explanation) -> Int[np.ndarray, "patches 3"]:
 
 
 def _boxes(one: Explanation) -> list[Box]:
-    return [canvas_box(one.frame, top, left, side, side) for top, left, side in _windows(one)]
+    return [panels.canvas_box(one.frame, top, left, side, side) for top, left, side in _windows(one)]
 
 
 def _weights(one: Explanation) -> dict[str, Weights]:
@@ -50,10 +38,10 @@ def _weights(one: Explanation) -> dict[str, Weights]:
 
 
 def _draw_windows(axes: Axes, one: Explanation) -> None:
-    draw_fixations(axes, one.subject)
+    panels.draw_fixations(axes, one.subject)
     boxes = _boxes(one)
     for number, box in enumerate(boxes, 1):
-        outline(axes, box, edgecolor="white", linewidth=0.5)
+        panels.outline(axes, box, edgecolor="white", linewidth=0.5)
         if len(boxes) <= MAX_NUMBERED:
             place = box[0], box[3]
             axes.annotate(
@@ -66,19 +54,19 @@ def _draw_weights(axes: Axes, one: Explanation, weights: Weights) -> None:
     for index in shares.argsort():  # The heaviest is drawn last, on top.
         colour = colormaps[HEAT](shares[index])
         fill = (*colour[:3], 0.35 * shares[index])
-        outline(
+        panels.outline(
             axes, boxes[index], fill=True, facecolor=fill, edgecolor=colour, linewidth=0.5 + shares[index]
         )
 
 
 def bag_panels(one: Explanation) -> list[Panel]:
     draw = functools.partial(_draw_windows, one=one)
-    panels = [Panel(one.subject, "Windows", draw, caption(*verdict(one)), one.frame)]
+    shown = [Panel(one.subject, "Windows", draw, panels.caption(*verdict(one)), one.frame)]
     for head, weights in _weights(one).items():
         draw = functools.partial(_draw_weights, one=one, weights=weights)
         text = f"largest: {weights.max():.2f}, patch {weights.argmax() + 1}"
-        panels.append(Panel(one.subject, f"Weights of {head}", draw, text, one.frame))
-    return panels
+        shown.append(Panel(one.subject, f"Weights of {head}", draw, text, one.frame))
+    return shown
 
 
 def bag_figure(cases: Cases) -> Figure | None:
@@ -88,7 +76,7 @@ def bag_figure(cases: Cases) -> Figure | None:
         for one in by_run
         if "windows" in one.outputs
     ]
-    return grid(rows, BAG_SCALE) if rows else None
+    return panels.grid(rows, BAG_SCALE) if rows else None
 
 
 def _draw_band(figure: Figure, top: float, one: Explanation, heads: dict[str, Weights], first: int) -> float:
@@ -96,8 +84,8 @@ def _draw_band(figure: Figure, top: float, one: Explanation, heads: dict[str, We
     boxes = _boxes(one)[first : first + _PER_BAND]
     for column, (left, right, bottom, up) in enumerate(boxes):
         axes = figure.add_axes((column * _CELL + 0.015, top - _CELL + 0.03, _CELL - 0.03, _CELL - 0.03))
-        draw_image(axes, one.subject)
-        draw_lesion(axes, one.subject)
+        panels.draw_image(axes, one.subject)
+        panels.draw_lesion(axes, one.subject)
         axes.set(xlim=(left, right), ylim=(bottom, up), xticks=[], yticks=[], facecolor="black")
         axes.spines[:].set_visible(False)
         axes.set_title(str(first + column + 1), y=1, pad=2, fontsize=7)

@@ -7,20 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from vcc_jax.evaluation.display import printable
+from vcc_jax.figures import panels
 from vcc_jax.figures.explanations import EXPLANATIONS, Explanation, NodeView
-from vcc_jax.figures.panels import (
-    HEAT,
-    Box,
-    Panel,
-    Row,
-    Scale,
-    canvas_box,
-    caption,
-    draw_fixations,
-    draw_heat,
-    grid,
-    outline,
-)
+from vcc_jax.figures.panels import HEAT, Box, Panel, Row, Scale
 from vcc_jax.figures.subjects import Subject
 from vcc_jax.gaze.simulation import is_simulated
 from vcc_jax.inference.attribution import Extent
@@ -36,15 +25,15 @@ _NODE_COLOUR, _NEIGHBOUR_COLOUR = "#ff3b30", "#ffd60a"
 
 def image_panel(subject: Subject) -> Panel:
     return Panel(
-        subject, "Image", caption=caption("" if subject.label is None else f"label: {subject.label}")
+        subject, "Image", caption=panels.caption("" if subject.label is None else f"label: {subject.label}")
     )
 
 
 def reader_panel(subject: Subject) -> Panel:
     def draw(axes: Axes) -> None:
         if subject.heat is not None:
-            draw_heat(axes, subject, subject.heat)
-            draw_fixations(axes, subject)
+            panels.draw_heat(axes, subject, subject.heat)
+            panels.draw_fixations(axes, subject)
 
     title = "Reader's gaze"
     if is_simulated(subject.gaze):
@@ -69,8 +58,8 @@ def map_panel(one: Explanation, name: str, title: str | None = None) -> Panel:
         lines.append("{} x {} cells".format(*one.outputs[name].shape))
     if values.max() <= 0:
         lines.append("zero everywhere")
-    draw = functools.partial(draw_heat, subject=one.subject, values=values)
-    return Panel(one.subject, title or TITLES[name], draw, caption(*lines))
+    draw = functools.partial(panels.draw_heat, subject=one.subject, values=values)
+    return Panel(one.subject, title or TITLES[name], draw, panels.caption(*lines))
 
 
 def map_figure(cases: Cases, name: str) -> Figure | None:
@@ -79,21 +68,23 @@ def map_figure(cases: Cases, name: str) -> Figure | None:
     rows = []
     for by_run in cases:
         subject = by_run[0].subject
-        panels = [
+        shown = [
             map_panel(one, name, one.method if len(by_run) > 1 else None)
             for one in by_run
             if name in one.maps
         ]
-        if not panels:
+        if not shown:
             return None
         if name == "attention" and has_gaze:
-            panels.insert(0, reader_panel(subject))
-        rows.append(Row(printable(subject.name), [image_panel(subject), *panels]))
-    return grid(rows, HEAT_SCALE)
+            shown.insert(0, reader_panel(subject))
+        rows.append(Row(printable(subject.name), [image_panel(subject), *shown]))
+    return panels.grid(rows, HEAT_SCALE)
 
 
 def _box(frame: Frame, extent: Extent) -> Box:
-    return canvas_box(frame, extent.top, extent.left, extent.bottom - extent.top, extent.right - extent.left)
+    return panels.canvas_box(
+        frame, extent.top, extent.left, extent.bottom - extent.top, extent.right - extent.left
+    )
 
 
 def _centre(box: Box) -> tuple[float, float]:
@@ -104,7 +95,7 @@ def _draw_neighbours(axes: Axes, frame: Frame, view: NodeView, kind: str) -> Non
     reach, node = view.by_distance[kind], _box(frame, view.extent.cell(view.grid, view.node))
     for index in reach.neighbours:
         box = _box(frame, view.extent.cell(reach.distances.shape, index))
-        outline(axes, box, fill=True, color=_NEIGHBOUR_COLOUR, alpha=0.18, linewidth=0)
+        panels.outline(axes, box, fill=True, color=_NEIGHBOUR_COLOUR, alpha=0.18, linewidth=0)
         axes.plot(*zip(_centre(node), _centre(box), strict=True), "-o", color=_NEIGHBOUR_COLOUR, lw=0.7, ms=2)
 
 
@@ -120,7 +111,7 @@ def node_panel(one: Explanation, kind: str, distances: bool) -> Panel:
     def draw(axes: Axes) -> None:
         (_draw_distances if distances else _draw_neighbours)(axes, one.frame, view, kind)
         node = _box(one.frame, view.extent.cell(view.grid, view.node))
-        outline(axes, node, edgecolor=_NODE_COLOUR, linewidth=1.3, zorder=3)
+        panels.outline(axes, node, edgecolor=_NODE_COLOUR, linewidth=1.3, zorder=3)
 
     text = f"{len(reach.neighbours)} neighbours, block {one.node.block}"
     if distances:
@@ -141,4 +132,4 @@ def node_figure(cases: Cases, distances: bool) -> Figure | None:
         for one in by_run
         if one.node is not None
     ]
-    return grid(rows, _DISTANCE_SCALE if distances else None) if rows else None
+    return panels.grid(rows, _DISTANCE_SCALE if distances else None) if rows else None

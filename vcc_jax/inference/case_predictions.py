@@ -17,14 +17,13 @@ from vcc_jax.inference.ensemble import log_of_mean
 from vcc_jax.inference.map_scores import MapScores
 from vcc_jax.inference.selection import RunOnData, Selection
 from vcc_jax.ops.platform import on_cpu
-from vcc_jax.runs.case_values import as_columns, head_columns
+from vcc_jax.runs.case_values import CaseValues, as_columns, head_columns
 from vcc_jax.runs.predictions import IMAGE_COLUMN, Predictions
 from vcc_jax.runtime.eval_step import BATCH_SUMS, CASE_OUTPUTS, TERM_SUMS, EvalStep, Scope, held_out
 from vcc_jax.runtime.feature_cache import with_features
 from vcc_jax.runtime.forward import Forward, HostOutputs
 from vcc_jax.runtime.terms import BoundTerm, Terms
 from vcc_jax.scoring.metrics import TERM_PREFIX, Probabilities, ratio
-from vcc_jax.scoring.own_metrics import CaseValues
 
 log = logging.getLogger(__name__)
 

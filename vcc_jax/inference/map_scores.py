@@ -20,11 +20,11 @@ from vcc_jax.inference.model_facts import facts_of
 from vcc_jax.inference.predictor import Predictor
 from vcc_jax.records.canvas import Record, resize
 from vcc_jax.records.dataset import Dataset
+from vcc_jax.runs.case_values import CaseValues
 from vcc_jax.runtime.eval_step import BATCH_SUMS, TERM_SUMS
 from vcc_jax.runtime.feature_cache import Loader
 from vcc_jax.runtime.forward import HostOutputs, select_outputs
 from vcc_jax.scoring.intervals import without_interval
-from vcc_jax.scoring.own_metrics import CaseValues
 from vcc_jax.scoring.results import Estimate
 
 log = logging.getLogger(__name__)

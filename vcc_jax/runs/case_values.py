@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from vcc_jax.cases.shortcuts import finding_classes, shortcut_state
 from vcc_jax.runs.predictions import Predictions, find_class
 from vcc_jax.scoring.metrics import MAP_SCORES, TERM_PREFIX, Probabilities, Scores
-from vcc_jax.scoring.own_metrics import CaseValues
 from vcc_jax.scoring.scores import RobustAuc, Shortcut
 from vcc_jax.tasks.answers import THRESHOLD
 from vcc_jax.tasks.task import Task
@@ -16,6 +16,11 @@ from vcc_jax.tasks.task import Task
 _COUNT = "count/"  # Before a score's name. Without this column, each case counts once.
 _HEAD = "head/"  # Before a head's name, a slash and a class.
 SHORTCUT_COLUMN = "shortcut"
+
+
+class CaseValues(NamedTuple):
+    values: Scores  # NaN for a case that does not count.
+    counts: Scores
 
 
 def _cells(numbers: Scores) -> list[str]:

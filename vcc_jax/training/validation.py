@@ -14,6 +14,7 @@ from vcc_jax.batches.loader import Machine, ordered_batches, shapes_on_device
 from vcc_jax.cases.shortcuts import finding_classes
 from vcc_jax.errors import TrainingError
 from vcc_jax.evaluation.attention import attention_scores, localisation_scores
+from vcc_jax.evaluation.scorer import own_metric_value
 from vcc_jax.ops.platform import on_cpu
 from vcc_jax.records.columns import shortcut_values
 from vcc_jax.runtime.checkpoints import without_fitted
@@ -23,7 +24,6 @@ from vcc_jax.runtime.fusion import FusedTree
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.terms import Terms
 from vcc_jax.scoring.metrics import OF_HEADS, ROBUST_AUC, Probabilities, unweighted
-from vcc_jax.scoring.own_metrics import own_metric_value
 from vcc_jax.scoring.scores import RobustAuc
 from vcc_jax.tasks.answers import Calibration, fit_answers
 from vcc_jax.training.data import TrainData

@@ -185,7 +185,7 @@ def method_rows(result: Comparison, brief: bool = False) -> Rows:
 
 
 def _tests_of(pair: Pair) -> list[TestName]:
-    return pair.get("tests", ["bootstrap", "t_test"])
+    return pair.get("tests") or ["bootstrap", "t_test"]  # Formats 1 and 2 do not list them.
 
 
 def pair_rows(result: Comparison, tests: Sequence[TestName] = ()) -> Rows:

@@ -117,7 +117,7 @@ def _conclusions(sweep: SweepResults) -> dict[str, Rows]:
     choices = [[*row[:-1], without_folders(row[-1])] for row in sweep.choice_rows()]
     found = {
         "Settings, chosen on the validation split": choices,
-        f"Test scores. {spread_caption(sweep.comparison)}": method_rows(sweep.comparison),
+        f"{spread_caption(sweep.comparison)}, on the test cases": method_rows(sweep.comparison),
     }
     if len(sweep.chosen) > 1:
         found["Paired tests, Holm-corrected"] = pair_rows(sweep.comparison)

@@ -36,7 +36,7 @@ def evaluated(folder, **data):
 
 
 def test_findings_have_a_row_and_a_curve_each(tmp_path):
-    _, entry, page = evaluated(tmp_path, label_column="edema,mass")
+    predictor, entry, page = evaluated(tmp_path, label_column="edema,mass")
     assert re.findall(r'"finding">(\w+)</td><td[^>]*>(\d+)<', page) == [("edema", "10"), ("mass", "8")]
     assert not (tmp_path / "r_plots" / "confusion.svg").exists()
     own = entry.predictions
@@ -44,7 +44,8 @@ def test_findings_have_a_row_and_a_curve_each(tmp_path):
         known = ~np.isnan(own.labels[:, column])
         area = roc_auc_score(own.labels[known, column], own.probabilities[known, column])
         assert np.trapezoid(line.get_ydata(), line.get_xdata()) == pytest.approx(area)
-    errors = np.abs(own.probabilities - own.labels)
+    called = own.probabilities >= list(predictor.thresholds.values())
+    errors = np.abs(own.probabilities - own.labels) * (called != own.labels)
     assert errors[most_confident(entry, 1)[0]] == np.nanmax(errors)
 
 

@@ -94,6 +94,7 @@ def test_an_external_test_gives_each_method_the_mean_of_its_folds_models(cross_v
     results, data = external
     tested = sorted(row["id"] for row in table(data, "labels.csv") if row["split"] == "test")
     assert "other data" in results.comparison["label"] and len(results.comparison["pairs"]) == 1
+    assert results.comparison["pairs"][0]["t_test"]["p"] is None  # The folds share their training cases.
     for method in results.comparison["methods"]:
         folds = list(map(rows_of, results.evaluations[method["name"]]))
         assert [sorted(row["id"] for row in rows) for rows in folds] == [tested] * 3

@@ -40,6 +40,7 @@ class MeasuredMethod:
             for repeat in repeats
             for run in repeat.runs
         }
+        self.has_folds = cases.is_pooled or len({(run.fold, run.test_fold) for run in self.of_runs}) > 1
 
     def scores(self) -> MethodScores:
         if len(self.repeats) == 1 and not self.cases.is_pooled:  # The intervals are those of `evaluate`.
@@ -95,7 +96,7 @@ def compare_pair(first: MeasuredMethod, second: MeasuredMethod, metric: str) -> 
     difference, bootstrap_test = _difference(first, second, metric)
     t_test = _t_test(first, second, metric)
     delong_test, mcnemar_test = _tests_of_models(first, second, base, variant)
-    tests: list[TestName] = ["bootstrap"] if cases.is_pooled else ["bootstrap", "t_test"]
+    tests: list[TestName] = ["bootstrap"] if first.has_folds or second.has_folds else ["bootstrap", "t_test"]
     is_binary = cases.task.positive is not None
     is_share = is_binary and base in ("recall", "specificity")
     if base.startswith("auc/") or (is_binary and base in ("auc", ROBUST_AUC)):
@@ -147,13 +148,13 @@ def _difference(first: MeasuredMethod, second: MeasuredMethod, metric: str) -> t
 
 
 def _t_test(first: MeasuredMethod, second: MeasuredMethod, metric: str) -> Test:
-    if first.cases.is_pooled:
+    if first.has_folds or second.has_folds:
         return paired.not_tested("the folds are not independent")
     if matched := _match([[run] for run in first.of_runs], [[run] for run in second.of_runs]):
         ours, theirs = ([run[metric] for run in side.of_runs.values()] for side in (first, second))
         return paired.paired_t_test(np.array(ours, float), np.array(theirs, float)[matched])
     if len(first.of_runs) == len(second.of_runs) == 1:
-        return paired.not_tested("it needs two seeds or folds")
+        return paired.not_tested("it needs two seeds")
     return paired.not_tested("the methods do not have the same seeds and folds")
 
 

@@ -56,9 +56,8 @@ class Inputs:
         found, starts, hashes_of = {}, self._starts, functools.cache(_fetch_and_hash)
         for name in names:
             with _blaming(name):
-                found[name] = list(
-                    dict.fromkeys(digest for start in starts[name] for digest in hashes_of(*start))
-                )
+                hashes = [digest for start in starts[name] for digest in hashes_of(*start)]
+            found[name] = list(dict.fromkeys(hashes))
         return found
 
     def preflight(self) -> None:
@@ -166,25 +165,20 @@ def _test_labels(dataset: Dataset) -> list[tuple[str, str]]:
     return [(case.id, dataset.task.name_of(case.label)) for case in dataset.cases if case.split == "test"]
 
 
-def _refuse(folder: Folder, method: str, changes: Sequence[str]) -> None:
-    if changes:
-        listed = "; ".join(changes[:MAX_CHANGES_SHOWN])
-        raise UserError(f"{folder.path} holds another sweep: for {method}, {listed}. Choose another --out.")
+def refuse_changes(folder: Folder, changes: Sequence[str]) -> None:
+    if shown := changes[:MAX_CHANGES_SHOWN]:
+        raise UserError(f"{folder.path} holds another sweep: {'; '.join(shown)}. Choose another --out.")
 
 
-def refuse_changed_methods(plan: Plan, folder: Folder, earlier: SweepRecord) -> None:
-    """Refuses any change to a method that has run. Methods may be added or left out, and a search may grow."""
+def changed_methods(plan: Plan, folder: Folder, earlier: SweepRecord) -> list[str]:
+    """The changes to the first method that has run and differs. Methods may be added or left out."""
     for name, definition in plan.definitions().items():
-        if name in earlier.definitions and folder.states.exists():
-            _refuse(folder, name, earlier.definitions[name].changes_to(definition))
+        if name in earlier.definitions and (changes := earlier.definitions[name].changes_to(definition)):
+            return [f"for {name}, {change}" for change in changes]
     for trial in _started_trials(plan, folder):
-        _refuse(folder, trial.name, resuming.changes(folder.run(trial.name), plan.config(trial)))
-
-
-def refuse_changed_inputs(folder: Folder, earlier: SweepRecord, record: SweepRecord) -> None:
-    if changes := changed_inputs(earlier, record.fingerprints, record.weights):
-        listed = "; ".join(changes[:MAX_CHANGES_SHOWN])
-        raise UserError(f"{folder.path} holds another sweep: {listed}. Choose another --out.")
+        if changes := resuming.changes(folder.run(trial.name), plan.config(trial)):
+            return [f"for {trial.name}, {change}" for change in changes]
+    return []
 
 
 def _started_trials(plan: Plan, folder: Folder) -> Iterator[Trial]:

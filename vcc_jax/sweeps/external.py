@@ -8,16 +8,15 @@ from typing import Any
 
 import vcc_jax
 from vcc_jax.errors import UserError
-from vcc_jax.evaluation.comparison.compare import compare
 from vcc_jax.evaluation.comparison.results import Comparison
 from vcc_jax.records.dataset import Data
 from vcc_jax.runs.evaluations import KEPT_APART, EvalSpec, Evaluation, folder_for, read_evaluation
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.compilation import reusing_traces
 from vcc_jax.sweeps.checks import logging_data_once
-from vcc_jax.sweeps.finalize import side_by_side, usable_baseline, write_tables
+from vcc_jax.sweeps.finalize import compare_chosen, side_by_side, write_tables
 from vcc_jax.sweeps.plots import draw_plots
-from vcc_jax.sweeps.results import SweepResults, metric_values_of, read_sweep
+from vcc_jax.sweeps.results import SweepResults, read_sweep
 from vcc_jax.sweeps.store import Folder
 
 log = logging.getLogger(__name__)
@@ -30,8 +29,7 @@ def evaluate_sweep(
     """Scores each method's chosen runs on `data`, and compares the methods as the sweep did.
 
     The `options` are those of `evaluate`, except `out` and `by`. Occlusion maps are scored only with `explain`.
-    The results go into SWEEP/evaluations/NAME, which `read_sweep`,
-    `report` and `vcc compare` open as they do the sweep.
+    The results go into SWEEP/evaluations/NAME, which `read_sweep`, `report` and `vcc compare` open as the sweep.
     """
     results = read_sweep(read_sweep(sweep).path)
     if results.comparison is None:
@@ -52,19 +50,9 @@ def evaluate_sweep(
     _require_same_cases(scored)
 
     def compared(earlier: Comparison) -> Comparison:
-        evaluations = {
-            row["name"]: [scored[Path(run).name] for run in row["runs"]] for row in earlier["methods"]
-        }
-        metric = earlier["metric"]
-        values = [metric_values_of(found).get(metric) for group in evaluations.values() for found in group]
-        return compare(
-            [],
-            groups={method: [found.folder for found in group] for method, group in evaluations.items()},
-            metric=None if None in values else metric,
-            split=None if split == "all" else split,
-            baseline=usable_baseline(results.baseline, list(evaluations)),
-            trust_code=options.get("trust_code", False),
-        )
+        groups = {row["name"]: [scored[Path(run).name] for run in row["runs"]] for row in earlier["methods"]}
+        wanted = [earlier["metric"], *earlier.get("higher_is_better", ())]
+        return compare_chosen(groups, wanted, results.baseline, trust_code=options.get("trust_code", False))
 
     conditions = {name: compared(earlier) for name, earlier in results.conditions.items()}
     folder = Folder(results.path / KEPT_APART / first.folder.name)
@@ -74,9 +62,7 @@ def evaluate_sweep(
         conditions=conditions,
         published=[],
         verdict=[],
-        notes=[
-            f"These are the runs that {results.path.resolve().name} chose. Nothing was chosen or fitted on this data."
-        ],
+        notes=["These are the runs that the sweep chose. Nothing was chosen or fitted on this data."],
     )
     results.plots = draw_plots(results, folder.plots)
     write_tables(results, folder)

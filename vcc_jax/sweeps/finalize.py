@@ -5,8 +5,9 @@ import logging
 import math
 import shutil
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import vcc_jax
 from vcc_jax.configuration.schema import Config
@@ -14,10 +15,9 @@ from vcc_jax.evaluation.comparison.compare import MAX_PAIRS, compare
 from vcc_jax.evaluation.comparison.formats import STYLES
 from vcc_jax.evaluation.comparison.results import Comparison
 from vcc_jax.files import write_atomically, write_csv
-from vcc_jax.runs.evaluations import plain_evaluation, require_plain_evaluation
+from vcc_jax.runs.evaluations import Evaluation, plain_evaluation, require_plain_evaluation
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.compilation import reusing_traces
-from vcc_jax.scoring.metrics import METRICS
 from vcc_jax.sweeps.checks import changed_since_launch
 from vcc_jax.sweeps.plan import Plan
 from vcc_jax.sweeps.results import (
@@ -32,12 +32,13 @@ from vcc_jax.sweeps.results import (
     show_setting,
     write_results,
 )
-from vcc_jax.sweeps.store import ENDED, Folder, Scores, Trial
+from vcc_jax.sweeps.store import ENDED, Folder, Trial
 from vcc_jax.sweeps.study import arm_name
 from vcc_jax.sweeps.worker import Job
-from vcc_jax.tasks.choice import task_type
 
 log = logging.getLogger(__name__)
+
+Evaluations = Mapping[str, Sequence[Evaluation]]  # Of each method's chosen runs.
 
 
 @reusing_traces()
@@ -77,15 +78,16 @@ def _choose(plan: Plan, folder: Folder) -> dict[str, Choice]:
     return chosen
 
 
-def _score(job: Job, plan: Plan, folder: Folder, trial: Trial) -> Scores:
-    """A run's test metrics. It is scored again unless it holds, still current, what the sweep scored."""
+def _score(job: Job, plan: Plan, folder: Folder, trial: Trial) -> Evaluation:
+    """A run's test results. It is scored again unless it holds, still current, what the sweep scored."""
     run, state = folder.run(trial.name), folder.state(trial.name)
     found = plain_evaluation(run) if "test" in state else None
     if found is None or state["test"] != metric_values_of(found):
         log.info(f"Scoring {trial.name} on the test split.")
         _evaluate(plan.config(dataclasses.replace(trial, point=state["point"])), job.data, run, job.devices)
-        state = folder.update(trial.name, test=metric_values_of(require_plain_evaluation(run)))
-    return state["test"]
+        found = require_plain_evaluation(run)
+        folder.update(trial.name, test=metric_values_of(found))
+    return found
 
 
 def _evaluate(config: Config, data: Path, run: Run, devices: int | None) -> None:
@@ -96,51 +98,42 @@ def _evaluate(config: Config, data: Path, run: Run, devices: int | None) -> None
         raise changed_since_launch(f"{data} is no longer what {run.path.name} was trained on")
 
 
-def _compare_methods(plan: Plan, results: SweepResults, evaluations: dict[str, list[Scores]]) -> None:
-    if not plan.study.conditions:
-        results.comparison = _compare(plan, results, evaluations, plan.monitor.name)
-        return
+def _compare_methods(plan: Plan, results: SweepResults, evaluations: Evaluations) -> None:
+    def compared(condition: str | None, metric: str | None) -> Comparison:
+        arms = [arm for arm in evaluations if plan.arms[arm].condition == condition]
+        first, *others = (config.metrics for arm, config in dict(plan.known_configs).items() if arm in arms)
+        return compare_chosen(
+            {plan.arms[arm].method: evaluations[arm] for arm in arms},
+            [metric or plan.monitor.name, *plan.study.also_tested],
+            plan.study.baseline,
+            metrics={name: entry for name, entry in first.items() if all(name in other for other in others)},
+        )
+
     for name, condition in plan.study.conditions.items():
-        if arms := {arm: runs for arm, runs in evaluations.items() if plan.arms[arm].condition == name}:
-            results.conditions[name] = _compare(plan, results, arms, condition.metric or plan.monitor.name)
-    results.comparison = side_by_side(results.conditions)
-    if plan.study.verdict:
+        if any(plan.arms[arm].condition == name for arm in evaluations):
+            results.conditions[name] = compared(name, condition.metric)
+    results.comparison = side_by_side(results.conditions) if results.conditions else compared(None, None)
+    if plan.study.verdict and results.conditions:
         results.verdict = list(plan.study.verdict(results.conditions))
 
 
-def _compare(
-    plan: Plan, results: SweepResults, evaluations: dict[str, list[Scores]], metric: str
+def compare_chosen(
+    evaluations: Evaluations, wanted: Sequence[str], baseline: str | None, **options: Any
 ) -> Comparison:
-    """The comparison of the arms that `evaluations` names, under their methods' names."""
-    runs = {plan.arms[arm].method: results.runs[arm] for arm in evaluations}
-    configs = [config for name, config in dict(plan.known_configs).items() if name in evaluations]
-    shared = {
-        name: entry
-        for name, entry in configs[0].metrics.items()
-        if all(name in config.metrics for config in configs)
-    }
+    """`compare` on those of the `wanted` scores that every run has. The task's main one stands in for the first."""
+    scored = [evaluation for group in evaluations.values() for evaluation in group]
     # The loss is no test metric, and a test split without gaze has no attention CC.
     defined = [
-        name
-        for name in (metric, *plan.study.also_tested)
-        if all(run.get(name) is not None for scores in evaluations.values() for run in scores)
+        name for name in wanted if all(metric_values_of(found).get(name) is not None for found in scored)
     ]
-    first = metric if metric in (*shared, *METRICS, *defined) else task_type(configs[0].data).default_metric
-    return compare(
-        [],
-        groups=runs,
-        metric=[first, *defined],
-        metrics=shared,
-        split="test",
-        baseline=usable_baseline(plan.study.baseline, list(runs)),
-    )
-
-
-def usable_baseline(baseline: str | None, methods: list[str]) -> str | None:
-    """The study's baseline if it has a result. Otherwise all pairs are tested, unless they are too many or none."""
-    if baseline in methods:
-        return baseline
-    return None if 1 <= math.comb(len(methods), 2) <= MAX_PAIRS else methods[0]
+    if wanted[0] not in defined:
+        assert scored[0].run is not None
+        defined.insert(0, scored[0].run.record.task.default_metric)
+    if baseline not in evaluations:
+        can_pair_all = 1 <= math.comb(len(evaluations), 2) <= MAX_PAIRS
+        baseline = None if can_pair_all else next(iter(evaluations))
+    groups = {method: [found.folder for found in group] for method, group in evaluations.items()}
+    return compare([], groups=groups, metric=defined, baseline=baseline, **options)
 
 
 def side_by_side(conditions: Mapping[str, Comparison]) -> Comparison:
@@ -155,11 +148,11 @@ def side_by_side(conditions: Mapping[str, Comparison]) -> Comparison:
     return joined
 
 
-def _published(plan: Plan, data_set: str, evaluations: dict[str, list[Scores]]) -> list[PublishedFigure]:
+def _published(plan: Plan, data_set: str, evaluations: Evaluations) -> list[PublishedFigure]:
     rows = []
     for name, runs in evaluations.items():
         for metric, figure in plan.methods[name].variant.published.get(data_set, {}).items():
-            values = [value for run in runs if (value := run.get(metric)) is not None]
+            values = [value for run in runs if (value := metric_values_of(run).get(metric)) is not None]
             ours = statistics.fmean(values) if len(values) == len(runs) else None
             rows.append(PublishedFigure(method=name, metric=metric, ours=ours, published=figure))
     return rows
@@ -176,14 +169,11 @@ def _notes(plan: Plan, folder: Folder, results: SweepResults) -> list[str]:
     if results.deciding_metric != results.metric:
         cause = "has one class" if results.metric == "auc" else f"gives no {results.metric}"
         notes.append(f"The validation split {cause}, so its loss chose the settings instead.")
-    if (
-        results.comparison
-        and not results.conditions
-        and results.metric not in ("loss", results.comparison["metric"])
-    ):
-        notes.append(
-            f"The test split gives no {results.metric}, so {results.comparison['metric']} is compared."
-        )
+    compared = (
+        results.comparison["metric"] if results.comparison and not results.conditions else results.metric
+    )
+    if results.metric not in ("loss", compared):
+        notes.append(f"The test split gives no {results.metric}, so {compared} is compared.")
     if plan.test_folds:
         notes.append(
             f"Each of the {plan.test_folds} test folds chose its own setting, checkpoint and threshold, "

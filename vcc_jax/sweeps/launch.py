@@ -75,8 +75,8 @@ def sweep(
         plan, data = _make_plan(request, data, folder)
     settings = None if slurm is None else cluster.parameters(slurm)
     with stopping_on_faults(), checks.logging_data_once(shown), reusing_traces(), folder.launching():
-        if earlier := folder.earlier_record():
-            checks.refuse_changed_methods(plan, folder, earlier)
+        if (earlier := folder.earlier_record()) and folder.states.exists():
+            checks.refuse_changes(folder, checks.changed_methods(plan, folder, earlier))
         name = earlier.slurm_job if earlier else None
         if earlier and name and cluster.is_queued(name):
             asks_more = give_up or (keep_checkpoints and not earlier.keep_checkpoints)
@@ -165,7 +165,7 @@ def _check_and_record(
         keep_checkpoints=keep_checkpoints or bool(earlier and earlier.keep_checkpoints),
     )
     if earlier and folder.states.exists():
-        checks.refuse_changed_inputs(folder, earlier, record)
+        checks.refuse_changes(folder, checks.changed_inputs(earlier, record.fingerprints, weights))
         checks.upgrade_trials(plan, folder, inputs)
         record = dataclasses.replace(
             record,

@@ -23,15 +23,6 @@ from vcc_jax.sweeps.worker import Job
 log = logging.getLogger(__name__)
 
 MAX_WORKERS = 1024
-# The system ends a process with these when memory, the disk or an allowance has run out.
-_OUT_OF_RESOURCES = (
-    signal.SIGKILL,
-    signal.SIGBUS,
-    signal.SIGABRT,
-    signal.SIGXCPU,
-    signal.SIGXFSZ,
-    signal.SIGHUP,
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +60,8 @@ def _shares_of_cores(count: int) -> list[tuple[int, ...]]:
 
 POLL_S = 0.2
 STOP_TIMEOUT_S = 75  # For a worker to finish its step and save.
+# The system ends a process with these when memory, the disk or an allowance has run out.
+_OUT_OF_RESOURCES = [signal.Signals[f"SIG{name}"] for name in ("KILL", "BUS", "ABRT", "XCPU", "XFSZ", "HUP")]
 ATTEMPTS = 2  # For a trial whose process dies.
 STOPPED = "Stopped. The same command resumes the sweep."
 # A process that a signal ends has minus its number as exit code, or 128 more than it.

@@ -1,6 +1,6 @@
 """A sweep's charts. Its report shows the same ones."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -69,27 +69,30 @@ def by_condition(conditions: Mapping[str, Comparison], baseline: str | None) -> 
 def draw_plots(results: SweepResults, folder: Path, of_study: StudyFigure | None = None) -> dict[str, Path]:
     """Writes PNG files, and returns them by caption."""
     files = {}
-    if results.conditions:
-        with styled():
-            charts = {CONDITIONS_CAPTION: ("conditions", by_condition(results.conditions, results.baseline))}
-            own = {results.name: ("study", of_study(results.conditions))} if of_study else {}
-            for caption, (name, figure) in (own | charts).items():
-                files[caption] = folder / f"{name}.png"
-                write_atomically(files[caption], to_png(figure, _DPI))
-        return files
     with styled():
-        figures = {
-            "test": (TEST_CAPTION, scores_on_test(results, tested_metrics(results))),
-            "curves": ("Validation score of the chosen runs: mean and standard deviation", _curves(results)),
-        }
-        if keys := varied_keys(results):
-            caption = "Validation score of each finished trial; stars were chosen"
-            figures["settings"] = caption, trials_against(results, keys)
-        for name, (caption, figure) in figures.items():
-            figure.axes[0].set_title(caption, loc="left", pad=8)
+        for name, caption, figure in _figures(results, of_study):
+            if not results.conditions:
+                figure.axes[0].set_title(caption, loc="left", pad=8)
             files[caption] = folder / f"{name}.png"
             write_atomically(files[caption], to_png(figure, _DPI))
     return files
+
+
+def _figures(results: SweepResults, of_study: StudyFigure | None) -> Iterator[tuple[str, str, Figure]]:
+    """Each figure, after its file's name and its caption."""
+    if results.conditions:
+        if of_study:
+            yield "study", results.name, of_study(results.conditions)
+        yield "conditions", CONDITIONS_CAPTION, by_condition(results.conditions, results.baseline)
+        return
+    yield "test", TEST_CAPTION, scores_on_test(results, tested_metrics(results))
+    yield "curves", "Validation score of the chosen runs: mean and standard deviation", _curves(results)
+    if keys := varied_keys(results):
+        yield (
+            "settings",
+            "Validation score of each finished trial; stars were chosen",
+            trials_against(results, keys),
+        )
 
 
 def tested_metrics(results: SweepResults) -> list[str]:

@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 from flax.traverse_util import flatten_dict
 from PIL import Image
-from support.tiny import EXAMPLE_DATA
+from support.tiny import EXAMPLE_DATA, start_vcc, words
 from support.xray import smallest
 
 import vcc_jax
@@ -82,6 +82,18 @@ def test_a_run_computes_features_once_keeps_the_weights_and_opens_without_their_
     )
     with pytest.raises(vcc_jax.UserError, match="runs in PyTorch"):
         vcc_jax.export(run, out=tmp_path / "model.onnx")
+
+
+def test_two_devices_train_with_augmentation_and_do_not_hang(tmp_path):
+    _, overrides = saved("test_efficientnet", tmp_path)
+    overrides |= {"train.steps": 3, "train.batch_size": 8, "data.image_size": 224}
+    arguments = "--data", EXAMPLE_DATA, "--out", tmp_path / "run", "--devices", 2, *words(overrides)
+    with start_vcc("train", "resnet18", *arguments) as process:
+        try:
+            _, err = process.communicate(timeout=240)
+        finally:
+            process.kill()
+    assert process.returncode == 0, err
 
 
 def test_an_unknown_name_is_refused():

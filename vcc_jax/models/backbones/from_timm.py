@@ -4,16 +4,19 @@ import copy
 import functools
 import importlib.metadata
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, Float
 
 from vcc_jax.errors import UserError
 from vcc_jax.layers.backbone import Backbone, FeatureMaps, Normalisation, Tensors
 from vcc_jax.layers.context import Context, notice
+from vcc_jax.ops.platform import on_cpu
 
 PREFIX = "timm:"
 
@@ -56,6 +59,10 @@ def _last_map(
     return found[:, -rows * columns :].reshape(len(found), rows, columns, -1)
 
 
+def _in_place(compute: Callable[..., np.ndarray], _context: object, result: Any, *buffers: Any) -> None:
+    np.asarray(result)[...] = compute(*jax.tree.map(np.asarray, buffers))
+
+
 @functools.cache
 def _map_shape(name: str, height: int, width: int) -> tuple[int, ...]:
     try:
@@ -88,6 +95,9 @@ class TimmBackbone(Backbone):
             (len(image), *_map_shape(self.architecture, *image.shape[1:3])), np.float32
         )
         compute = functools.partial(_last_map, self.architecture, importlib.metadata.version("timm"))
+        if on_cpu():  # `pure_callback` would hang: it copies its arguments on the threads that wait for it.
+            call = buffer_callback(functools.partial(_in_place, compute), like, vmap_method="sequential")
+            return [call(*given).astype(dtype)]
         return [jax.pure_callback(compute, like, *given, vmap_method="sequential").astype(dtype)]
 
     @nn.nowrap

@@ -34,6 +34,7 @@ def _draw_forest(axes: Axes, methods: Sequence[str], estimates: Mapping[str, Est
     axes.set_yticks(range(len(methods)), [wrapped(method, 22, 2) for method in methods])
     axes.set_ylim(len(methods) - 0.3, -0.7)
     axes.grid(axis="x", alpha=0.3)
+    axes.locator_params(axis="x", nbins=5)
 
 
 def _draw_scores(axes: Axes, methods: Sequence[str], comparison: Comparison, metric: str) -> None:
@@ -85,8 +86,16 @@ def _figures(results: SweepResults, of_study: StudyFigure | None) -> Iterator[tu
             yield "study", results.name, of_study(results.conditions)
         yield "conditions", CONDITIONS_CAPTION, by_condition(results.conditions, results.baseline)
         return
-    yield "test", TEST_CAPTION, scores_on_test(results, tested_metrics(results))
-    yield "curves", "Validation score of the chosen runs: mean and standard deviation", _curves(results)
+    label = results.comparison and results.comparison.get("label")
+    yield (
+        "test",
+        f"{label} {TEST_CAPTION}" if label else TEST_CAPTION,
+        scores_on_test(results, tested_metrics(results)),
+    )
+    if any(
+        Run(run).record.steps != 1 for runs in results.runs.values() for run in runs
+    ):  # A solved model has no curve.
+        yield "curves", "Validation score of the chosen runs: mean and standard deviation", _curves(results)
     if keys := varied_keys(results):
         yield (
             "settings",

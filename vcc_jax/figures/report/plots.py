@@ -158,6 +158,8 @@ def calibration(entries: Sequence[Entry]) -> Figure | None:
 
 
 def validation(entries: Sequence[Entry], metric: str) -> Figure | None:
+    if all(entry.run.record.steps == 1 for entry in entries):  # A solved model has no curve.
+        return None
     curves = {}
     for method, own in _by_method(entries).items():
         logged = [charts.logged_curve(entry.log, f"validation/{metric}") for entry in own]

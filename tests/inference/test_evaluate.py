@@ -30,7 +30,8 @@ def test_vcc_net_predicts_what_evaluation_scored(tiny_run, tmp_path, capsys):
         result["positive_class"] == "nodule" and 0 < result["metrics"]["attention_cc_mean_map"]["value"] < 1
     )
     predicted = vcc_json(capsys, "predict", tiny_run, *(EXAMPLE_DATA / row["image"] for row in TEST))
-    assert [one["probabilities"]["nodule"] for one in predicted] == pytest.approx(scores, abs=1e-6)
+    # `predict` folds batch norm into the weights, and evaluation, which takes a gradient, cannot.
+    assert [one["probabilities"]["nodule"] for one in predicted] == pytest.approx(scores, abs=1e-5)
 
 
 @pytest.mark.parametrize("batch_size", [1, 4, 64])

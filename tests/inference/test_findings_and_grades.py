@@ -57,7 +57,7 @@ def test_an_exported_model_gives_each_findings_own_probability(findings, tmp_pat
 def test_grades_are_ordered_as_numbers_and_scored_by_kappa(data, tmp_path):
     run = vcc_jax.train(LINEAR, data=data, out=tmp_path / "run", overrides=GRADES)
     result = vcc_jax.evaluate(run, data=data, split="all", explain=0, terms=False, out=tmp_path / "scores")
-    assert result["classes"] == ["1", "2", "10"]
+    assert result["classes"] == [str(grade) for grade in range(1, 11)]  # The cases have 1, 2 and 10.
     rows = rows_of(tmp_path / "scores" / "predictions.csv")
     truth, predicted = ([row[name] for row in rows] for name in ("label", "predicted"))
     expected = cohen_kappa_score(truth, predicted, labels=result["classes"], weights="quadratic")

@@ -295,7 +295,9 @@ def make_train_step(
 
     def step() -> Tensor:
         optimiser.zero_grad()
-        loss = total_loss(loss_terms(model(images), gaze, labels))
+        outputs = model(images)
+        with torch.autocast(device, torch.bfloat16, outputs[0].dtype == torch.bfloat16, cache_enabled=False):
+            loss = total_loss(loss_terms(outputs, gaze, labels))
         loss.backward()
         optimiser.step()
         return loss.detach()

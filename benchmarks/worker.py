@@ -130,6 +130,8 @@ def pytorch(side: Side) -> Actions:
     options = {"device": device, "wrap": wrap, "size": side.size or 224}
     domains = {"domains": 1000} if side.model == "dcamil" else {}  # As many as our side imagines.
 
+    graphed: list[object] = []
+
     def captured(call: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
         if not side.graph or device == "cpu":
             return call
@@ -140,6 +142,7 @@ def pytorch(side: Side) -> Actions:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             result = call()
+        graphed.append(call)  # The graph reads the weights and inputs that the call holds.
         return lambda: graph.replay() or result
 
     def predictor(batch: int) -> Callable[[], object]:

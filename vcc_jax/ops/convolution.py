@@ -1,5 +1,7 @@
 """Convolutions over channels-last maps, padded as PyTorch pads them."""
 
+import jax
+import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, Float
 
@@ -26,7 +28,21 @@ def conv(
         from vcc_jax.ops.cpu.depthwise import cpu_depthwise
 
         return cpu_depthwise(x, kernel)
+    if (kernel.shape[:3], stride, groups, x.shape[1] % 2, x.shape[2] % 2) == ((7, 7, 3), 2, 1, 0, 0):
+        return _over_squares(x, kernel)
     return plain_conv(x, kernel, stride, groups)
+
+
+def _over_squares(x: Float[Array, "b h w 3"], kernel: Float[Array, "7 7 3 d"]) -> Float[Array, "b h/2 w/2 d"]:
+    """A ResNet's first convolution, with each 2x2 square as 16 channels. Three would idle a GPU's matrix units."""
+    x = jnp.pad(rearrange(x, "b (h i) (w j) c -> b h w (i j c)", i=2, j=2), ((0, 0), (0, 0), (0, 0), (0, 4)))
+    kernel = rearrange(
+        jnp.pad(kernel, ((1, 0), (1, 0), (0, 0), (0, 0))), "(h i) (w j) c d -> h w (i j c) d", i=2, j=2
+    )
+    kernel = jnp.pad(kernel, ((0, 0), (0, 0), (0, 4), (0, 0)))
+    return jax.lax.conv_general_dilated(
+        x, kernel, (1, 1), [(2, 1)] * 2, dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
 
 
 def has_transform(kernel: Float[Array, "k k c/groups d"], stride: int, groups: int) -> bool:

@@ -57,11 +57,20 @@ def _rows(x: Activations) -> Float[Array, "n c"]:
     return widen(x).reshape(-1, x.shape[-1])
 
 
+def _column_sums(first: Float[Array, "n c"], second: Float[Array, "n c"]) -> tuple[Channels, Channels]:
+    """A GPU gives a column's sum few of its cores, so it first adds up under 32 slabs of rows entry by entry."""
+    slabs = next((count for count in range(31, 15, -1) if len(first) % count == 0), None)
+    if uses_cpu_kernels() or slabs is None or len(first) < slabs**2:
+        return two_sums(first, second, (0,))
+    partial = two_sums(*(rows.reshape(slabs, -1, rows.shape[-1]) for rows in (first, second)), (0,))
+    return two_sums(*jax.lax.optimization_barrier(partial), (0,))
+
+
 def _moments(x: Activations, valid: Valid, axes: tuple[str, ...]) -> Moments:
     """Totals and counts are summed over the named axes: a mean of means would weigh padding."""
     rows = _rows(_real(x, valid))
     examples = jnp.asarray(len(x) if valid is None else valid.sum(), rows.dtype)
-    total, squares, examples = jax.lax.psum((*two_sums(rows, rows * rows, (0,)), examples), axes)
+    total, squares, examples = jax.lax.psum((*_column_sums(rows, rows * rows), examples), axes)
     count = jnp.maximum(examples * math.prod(x.shape[1:-1]), 1)
     mean = total / count
     if x.ndim > 2:
@@ -108,7 +117,7 @@ def _backward(
         to_bias = rows.sum(0)
         to_scale = materialise(((rows * _rows(x)).sum(0) - mean * to_bias) * inverse)
     else:
-        to_bias, to_scale = two_sums(rows, rows * standard, (0,))
+        to_bias, to_scale = _column_sums(rows, rows * standard)
     all_to_bias, all_to_scale = jax.lax.psum((to_bias, to_scale), axes)
     to_x = (rows - (all_to_bias + standard * all_to_scale) * (1 / count)) * materialise(scale * inverse)
     to_x = materialise(to_x.astype(x.dtype))

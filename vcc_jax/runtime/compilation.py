@@ -27,13 +27,9 @@ log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_GPU_OPTIONS = {
-    # Triton's matmuls add two thirds to the compiling, gain 5% at most, and crash the compiler on some packs.
-    "xla_gpu_enable_triton_gemm": False,
-    # With the convolutions in it, a whole step is one CUDA graph.
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION",
-    "xla_gpu_graph_min_graph_size": 1,
-}
+# Triton's matmuls add two thirds to the compiling, gain 5% at most, and crash the compiler on some packs.
+# Convolutions stay out of command buffers, in which cuDNN fails if the program was not tuned in this process.
+_GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 _DETERMINISTIC = "xla_gpu_exclude_nondeterministic_ops"
 _COMPILERS = threading.Semaphore(4)  # More would disturb each other's tuning on a GPU.
 

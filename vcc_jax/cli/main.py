@@ -10,10 +10,9 @@ import signal
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from vcc_jax.cli.commands import bench, data, inference, results, station, training
-from vcc_jax.cli.options import refuse_urls, take_overrides
+from vcc_jax.cli.options import Command, refuse_urls, take_overrides
 from vcc_jax.errors import Interrupted, TrainingError, UserError, machine_fault
 from vcc_jax.hardware import restart_with_huge_pages, will_run_on_cpu
 from vcc_jax.parallel import collect_garbage_rarely
@@ -40,28 +39,14 @@ _COMMANDS = (
 )
 
 
-class _Parser(argparse.ArgumentParser):
-    """The parser of `vcc` and of each command, so that --traceback may stand anywhere."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self.add_argument(
-            "--traceback",
-            action="store_true",
-            default=argparse.SUPPRESS,  # A command's default would undo the switch before its name.
-            help="show the Python traceback behind an error message",
-        )
-
-
 def build_parser() -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = _Parser(
+    parser = Command(
         prog="vcc",
         description="Gaze-guided medical image classification. Research software, not a medical device.",
     )
     parser.set_defaults(runs_model=lambda args: False, traceback=False)
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for add_command in _COMMANDS:
-        add_command(subparsers)
+        add_command(parser)
     return parser
 
 

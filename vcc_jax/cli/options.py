@@ -1,47 +1,89 @@
-"""Options that several commands share."""
+"""The parser of a command, and the options that several commands share."""
 
 import argparse
+import functools
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
+import vcc_jax
 from vcc_jax.errors import UserError
 from vcc_jax.files import local_path
 
 if TYPE_CHECKING:
     from vcc_jax.inference.predictor import Predictor
 
-Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
-
 _OVERRIDE = re.compile(r"([A-Za-z_][\w.]*|train\.rate_factors\.[\w./]+)=(.*)", re.DOTALL)
 
 
-def add_overrides(parser: argparse.ArgumentParser) -> None:
-    """Lets the command take `key=value` words, which arrive as the dict `args.overrides`."""
-    parser.epilog = "Trailing key=value words override the config; `vcc configs NAME` prints every key."
-    parser.set_defaults(overrides={})
+class Command(argparse.ArgumentParser):
+    """The parser of `vcc` and of each command, so that --traceback may stand anywhere."""
 
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        # A command's default would undo the switch before its name.
+        self.add_flag(
+            "--traceback", "show the Python traceback behind an error message", default=argparse.SUPPRESS
+        )
 
-def add_json(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print one JSON value instead of a table")
+    @functools.cached_property
+    def _commands(self) -> Any:
+        return self.add_subparsers(title="commands", metavar="COMMAND", required=not self.get_default("run"))
 
+    def add_command(self, name: str, run: Callable[..., int | None] | None, help: str) -> "Command":
+        """The parser of a command below this one. Without `run`, it needs a further command."""
+        parser = self._commands.add_parser(name, help=help)
+        parser.set_defaults(run=run)
+        return parser
 
-def add_devices(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--devices", type=int, metavar="N", help="use N local devices (default: all); virtual ones on a CPU"
-    )
+    def add_flag(self, name: str, help: str, **more: Any) -> None:
+        self.add_argument(name, action="store_true", help=help, **more)
 
+    def add_value(self, name: str, metavar: str | tuple[str, ...], help: str, **more: Any) -> None:
+        self.add_argument(name, metavar=metavar, help=help, **more)
 
-def add_hosts(parser: argparse.ArgumentParser) -> None:
-    """The arguments that `join_hosts` reads."""
-    add_devices(parser)
-    hosts = parser.add_argument_group("several hosts")
-    hosts.add_argument("--hosts", metavar="HOW", help="slurm, tpu, or the first process's HOST:PORT")
-    hosts.add_argument("--processes", type=int, metavar="N", help="with HOST:PORT: how many there are")
-    hosts.add_argument(
-        "--process-id", type=int, metavar="I", help="with HOST:PORT: this one's number, from 0"
-    )
+    def add_path(self, name: str, metavar: str, help: str, **more: Any) -> None:
+        self.add_value(name, metavar, help, type=Path, **more)
+
+    def add_count(self, name: str, help: str, **more: Any) -> None:
+        self.add_value(name, "N", help, type=int, **more)
+
+    def add_repeated(self, name: str, metavar: str, help: str, **more: Any) -> None:
+        self.add_value(name, metavar, help, action="append", default=[], **more)
+
+    def add_overrides(self) -> None:
+        """Lets the command take `key=value` words, which arrive as the dict `args.overrides`."""
+        self.epilog = "Trailing key=value words override the config; `vcc configs NAME` prints every key."
+        self.set_defaults(overrides={})
+
+    def add_json(self) -> None:
+        self.add_flag("--json", "print one JSON value instead of a table")
+
+    def add_format(self, help: str | None = None) -> None:
+        self.add_argument("--format", choices=["table", "markdown", "latex"], default="table", help=help)
+
+    def add_devices(self) -> None:
+        self.add_count("--devices", "use N local devices (default: all); virtual ones on a CPU")
+
+    def add_hosts(self) -> None:
+        """The arguments that `join_hosts` reads."""
+        self.add_devices()
+        add = self.add_argument_group("several hosts").add_argument
+        add("--hosts", metavar="HOW", help="slurm, tpu, or the first process's HOST:PORT")
+        add("--processes", type=int, metavar="N", help="with HOST:PORT: how many there are")
+        add("--process-id", type=int, metavar="I", help="with HOST:PORT: this one's number, from 0")
+
+    def add_run(self) -> None:
+        """The arguments that `load_run` reads."""
+        self.add_path("folder", "RUN", "a run folder")
+        self.add_argument(
+            "--checkpoint", choices=("best", "latest"), default="best", help="default: best on validation"
+        )
+        self.add_flag("--trust-code", "run the config file of someone else's own model")
+        self.add_devices()
+        self.add_overrides()
 
 
 def join_hosts(args: argparse.Namespace) -> None:
@@ -65,9 +107,8 @@ def print_json(value: object) -> None:
 def print_result(args: argparse.Namespace, value: object, text: str) -> None:
     """Prints `value` under --json, and otherwise `text`."""
     if args.json:
-        print_json(value)
-    else:
-        print(text)
+        return print_json(value)
+    print(text)
 
 
 def _is_override(word: object) -> bool:
@@ -96,21 +137,8 @@ def refuse_urls(args: argparse.Namespace) -> None:
                 local_path(value)
 
 
-def add_run(parser: argparse.ArgumentParser) -> None:
-    """The arguments that `load_run` reads."""
-    parser.add_argument("folder", type=Path, metavar="RUN", help="a run folder")
-    parser.add_argument(
-        "--checkpoint", choices=("best", "latest"), default="best", help="default: best on validation"
-    )
-    parser.add_argument(
-        "--trust-code", action="store_true", help="run the config file of someone else's own model"
-    )
-    add_devices(parser)
-    add_overrides(parser)
-
-
 def load_run(args: argparse.Namespace, folder: str | Path | None = None) -> "Predictor":
     """The RUN of the command line, or another `folder` with the same options."""
-    from vcc_jax.inference.predictor import load
-
-    return load(folder or args.folder, args.overrides, **picked(args, "checkpoint", "devices", "trust_code"))
+    return vcc_jax.load(
+        folder or args.folder, **picked(args, "overrides", "checkpoint", "devices", "trust_code")
+    )

@@ -1,4 +1,4 @@
 """The commands, grouped by subject. Heavy imports wait until a command runs.
 
-Each `add_NAME(commands)` sets `run(args)` and, if the command can run a model, `runs_model(args)`.
+Each `add_NAME(vcc)` adds a command with its `run(args)` and, if it can run a model, sets `runs_model(args)`.
 """

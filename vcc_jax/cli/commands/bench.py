@@ -4,7 +4,8 @@ import argparse
 from collections.abc import Mapping
 from pathlib import Path
 
-from vcc_jax.cli.options import Commands, add_hosts, add_json, add_overrides, join_hosts, picked, print_json
+import vcc_jax
+from vcc_jax.cli.options import Command, join_hosts, picked, print_json
 from vcc_jax.errors import UserError
 
 # Each key's heading, and how its value is scaled and shown.
@@ -29,33 +30,22 @@ COLUMNS = {
 }
 
 
-def add_bench(commands: Commands) -> None:
-    parser = commands.add_parser("bench", help="speed, memory and scaling on this machine")
-    add = parser.add_argument
-    add("config", metavar="CONFIG", help="a preset, or a Python file")
-    add("--steps", type=int, default=5, metavar="N", help="timed steps (default: 5)")
-    add("--data", type=Path, help="also measure the wait for this folder's batches")
-    add("--scaling", action="store_true", help="weak and strong scaling on 1, 2, 4, ... devices")
-    add("--target", metavar="GPU", help="h100: compile for GPUs that are not here, and count")
-    add("--pack", type=int, metavar="N", help="with --target: N seeds in one step")
-    add(
-        "--out",
-        type=Path,
-        metavar="DIR",
-        help="for --scaling's JSON and plot (default: build), or --target's step.hlo",
+def add_bench(vcc: Command) -> None:
+    parser = vcc.add_command("bench", run_bench, "speed, memory and scaling on this machine")
+    parser.add_value("config", "CONFIG", "a preset, or a Python file")
+    parser.add_count("--steps", "timed steps (default: 5)", default=5)
+    parser.add_path("--data", "DATA", "also measure the wait for this folder's batches")
+    parser.add_flag("--scaling", "weak and strong scaling on 1, 2, 4, ... devices")
+    parser.add_value("--target", "GPU", "h100: compile for GPUs that are not here, and count")
+    parser.add_count("--pack", "with --target: N seeds in one step")
+    parser.add_path("--out", "DIR", "for --scaling's JSON and plot (default: build), or --target's step.hlo")
+    parser.add_path(
+        "--profile", "DIR", "write a trace (default: build/profile)", nargs="?", const=Path("build/profile")
     )
-    add(
-        "--profile",
-        type=Path,
-        nargs="?",
-        const=Path("build/profile"),
-        metavar="DIR",
-        help="write a trace (default: build/profile)",
-    )
-    add_hosts(parser)
-    add_json(parser)
-    add_overrides(parser)
-    parser.set_defaults(run=run_bench, runs_model=lambda args: not args.target)
+    parser.add_hosts()
+    parser.add_json()
+    parser.add_overrides()
+    parser.set_defaults(runs_model=lambda args: not args.target)
 
 
 def _cells(row: Mapping[str, object]) -> dict[str, str]:
@@ -70,18 +60,14 @@ def _count_for_target(args: argparse.Namespace) -> None:
     if unfit := [name for name in ("data", "scaling", "profile", "hosts") if getattr(args, name)]:
         raise UserError(f"--target runs nothing, so it takes no --{unfit[0]}.")
 
-    from vcc_jax.benchmark.target import bench_target
     from vcc_jax.evaluation.display import format_table
 
-    pack = 1 if args.pack is None else args.pack
-    counts = bench_target(
-        args.config, args.overrides, target=args.target, devices=args.devices, pack=pack, out=args.out
-    )
+    options = picked(args, "overrides", "target", "devices", "out")
+    counts = vcc_jax.bench_target(args.config, pack=1 if args.pack is None else args.pack, **options)
     if args.json:
         return print_json(counts)
-    print(
-        f"One step of {args.config} on each {counts['target']}\n\n{format_table(list(_cells(counts).items()))}"
-    )
+    table = format_table(list(_cells(counts).items()))
+    print(f"One step of {args.config} on each {counts['target']}\n\n{table}")
     advice = "It does not fit: lower train.batch_size, or set train.microbatch_size or remat=true."
     print(f"\n{'It fits.' if counts['fits'] else advice} These are the compiler's counts, not speeds.")
 
@@ -111,8 +97,7 @@ def run_bench(args: argparse.Namespace) -> None:
     if not is_writer():
         return
     if args.json:
-        print_json(result)
-        return
+        return print_json(result)
     print(f"{args.config} on {result['hardware']}\n\n{format_table(table)}")
     if result["virtual_devices"]:
         print("\nVirtual CPU devices share the same cores: this shows that the code runs, not how it scales.")

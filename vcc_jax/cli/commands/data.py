@@ -7,54 +7,54 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from vcc_jax.cli.options import Commands, add_json, add_overrides, print_json, print_result
+import vcc_jax
+from vcc_jax.cli.options import Command, print_json, print_result
 from vcc_jax.errors import UserError
 from vcc_jax.records.cache import DEFAULT_DAYS, CacheReport, prune_cache, show_cache
 
 _Size: TypeAlias = Literal["bytes", "in_use_bytes", "removed_bytes"]
 
 
-def add_data(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "data", help="check a data folder, build it as TFDS, or preview an image with its gaze"
+def add_data(vcc: Command) -> None:
+    data = vcc.add_command(
+        "data", None, "check a data folder, build it as TFDS, or preview an image with its gaze"
     )
-    actions = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    check = actions.add_parser("check", help="counts and every problem, before any training")
-    check.add_argument("data", type=Path, metavar="DATA", help="a data folder, or a labels table")
-    add_json(check)
-    check.set_defaults(run=run_check)
+    check = data.add_command("check", run_check, "counts and every problem, before any training")
+    check.add_path("data", "DATA", "a data folder, or a labels table")
+    check.add_json()
 
-    build = actions.add_parser("build", help="write a self-contained TFDS data set, which is valid DATA too")
-    build.add_argument("data", type=Path, metavar="DATA", help="a data folder, or a labels table")
-    build.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
-    build.add_argument(
-        "--dicom-patient-ids", action="store_true", help="keep the ids in DICOM headers (default: pseudonyms)"
+    build = data.add_command(
+        "build", run_build, "write a self-contained TFDS data set, which is valid DATA too"
     )
-    build.set_defaults(run=run_build)
+    build.add_path("data", "DATA", "a data folder, or a labels table")
+    build.add_path("--out", "DIR", "a new or empty folder", required=True)
+    build.add_flag("--dicom-patient-ids", "keep the ids in DICOM headers (default: pseudonyms)")
 
-    preview = actions.add_parser("preview", help="the decoded image at its own size, with gaze drawn on")
-    preview.add_argument("image", type=Path, metavar="IMAGE", help="a PNG, JPEG, TIFF or DICOM file")
-    preview.add_argument("--out", type=Path, required=True, metavar="PNG", help="the file to write")
-    preview.add_argument("--gaze", type=Path, metavar="FILE", help="a fixation table or a heat-map image")
-    preview.set_defaults(run=run_preview)
+    preview = data.add_command(
+        "preview", run_preview, "the decoded image at its own size, with gaze drawn on"
+    )
+    preview.add_path("image", "IMAGE", "a PNG, JPEG, TIFF or DICOM file")
+    preview.add_path("--out", "PNG", "the file to write", required=True)
+    preview.add_path("--gaze", "FILE", "a fixation table or a heat-map image")
 
-    kvasir = actions.add_parser("kvasir", help="make the benchmark's folder from its two public downloads")
-    kvasir.add_argument("images", type=Path, metavar="KVASIR_SEG", help="the folder with images/ and masks/")
-    kvasir.add_argument("gaze", type=Path, metavar="GAZE", help="GazeMedSeg's kvasir_fixation.csv")
-    kvasir.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
-    kvasir.set_defaults(run=run_kvasir)
+    kvasir = data.add_command(
+        "kvasir", run_kvasir, "make the benchmark's folder from its two public downloads"
+    )
+    kvasir.add_path("images", "KVASIR_SEG", "the folder with images/ and masks/")
+    kvasir.add_path("gaze", "GAZE", "GazeMedSeg's kvasir_fixation.csv")
+    kvasir.add_path("--out", "DIR", "a new or empty folder", required=True)
 
     for action in (check, build, preview):
-        action.add_argument("--config", default="vcc_net", help="the preset or file whose data keys apply")
-        add_overrides(action)
+        action.add_value("--config", "CONFIG", "the preset or file whose data keys apply", default="vcc_net")
+        action.add_overrides()
 
 
 def run_check(args: argparse.Namespace) -> None:
-    from vcc_jax.cases.check_report import check_data, format_check
+    from vcc_jax.cases.check_report import format_check
     from vcc_jax.resolution.loading import load_config
 
-    report = check_data(args.data, load_config(args.config, args.overrides).data)
+    report = vcc_jax.check_data(args.data, load_config(args.config, args.overrides).data)
     print_result(args, report, format_check(report))
     if errors := report["errors"]:
         first, *others = errors
@@ -62,25 +62,22 @@ def run_check(args: argparse.Namespace) -> None:
 
 
 def run_build(args: argparse.Namespace) -> None:
-    from vcc_jax.records.building import build_data
     from vcc_jax.resolution.loading import load_config
 
     settings = load_config(args.config, args.overrides).data
-    print(build_data(args.data, args.out, settings, dicom_patient_ids=args.dicom_patient_ids))
+    print(vcc_jax.build_data(args.data, args.out, settings, dicom_patient_ids=args.dicom_patient_ids))
 
 
 def run_preview(args: argparse.Namespace) -> None:
-    from vcc_jax.records.preview import preview_image
     from vcc_jax.resolution.loading import load_config
 
-    preview_image(args.image, args.out, args.gaze, load_config(args.config, args.overrides).data)
+    vcc_jax.preview_image(args.image, args.out, args.gaze, load_config(args.config, args.overrides).data)
     print(args.out)
 
 
 def run_kvasir(args: argparse.Namespace) -> None:
-    from vcc_jax.cases.kvasir import make_kvasir
 
-    print(make_kvasir(args.images, args.gaze, args.out))
+    print(vcc_jax.make_kvasir(args.images, args.gaze, args.out))
 
 
 def _numbers(example: str) -> Callable[[str], tuple[float, ...]]:
@@ -93,16 +90,13 @@ def _numbers(example: str) -> Callable[[str], tuple[float, ...]]:
     return parse
 
 
-def add_gaze(commands: Commands) -> None:
-    parser = commands.add_parser(
-        "gaze",
-        help="turn tracker exports into one fixation table",
-        description="Reads Tobii, Gazepoint, EyeLink, SMI, Pupil Labs, BIDS, mouse logs and any table.",
-    )
+def add_gaze(vcc: Command) -> None:
+    parser = vcc.add_command("gaze", run_gaze, "turn tracker exports into one fixation table")
+    parser.description = "Reads Tobii, Gazepoint, EyeLink, SMI, Pupil Labs, BIDS, mouse logs and any table."
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
-    parser.add_argument("--out", required=True, type=Path, metavar="CSV", help="such as DATA/fixations.csv")
-    parser.add_argument("--force", action="store_true", help="replace a CSV that this command did not write")
-    add_json(parser)
+    parser.add_path("--out", "CSV", "such as DATA/fixations.csv", required=True)
+    parser.add_flag("--force", "replace a CSV that this command did not write")
+    parser.add_json()
 
     add = parser.add_argument_group("which image, which reader").add_argument
     add("--data", type=Path, help="a data folder: stimuli are matched to its ids, and it gives image sizes")
@@ -135,22 +129,19 @@ def add_gaze(commands: Commands) -> None:
     add("--units", help="screen- or image-, then pixels or fractions; or screen-heights, screen-norm")
     add("--origin", help="top-left (default), or with y upwards bottom-left or centre")
     add("--time-unit", help="s, ms, us or ns")
-    parser.set_defaults(run=run_gaze)
 
 
 def run_gaze(args: argparse.Namespace) -> None:
-    from vcc_jax.cases.gaze_import import convert_gaze
 
     if bad := [word for word in args.column if "=" not in word]:
         raise UserError(f"--column {bad[0]} should be ROLE=NAME, such as --column x=GazeX.")
     for_the_shell = ("run", "runs_model", "traceback", "json", "column")
     options = {key: value for key, value in vars(args).items() if key not in for_the_shell}
-    result = convert_gaze(**options, columns=dict(word.split("=", 1) for word in args.column))
+    result = vcc_jax.convert_gaze(**options, columns=dict(word.split("=", 1) for word in args.column))
     if args.json:
         files = [dataclasses.asdict(file) for file in result.files]
         counts = {"out": str(args.out), "fixations": len(result.fixations), "units": result.units}
-        print_json(counts | {"files": files, "unmatched": result.unmatched})
-        return
+        return print_json(counts | {"files": files, "unmatched": result.unmatched})
     for file in result.files:
         others = f", and {file.other_events:,} rows of other events" if file.other_events else ""
         print(
@@ -169,19 +160,16 @@ def run_gaze(args: argparse.Namespace) -> None:
     )
 
 
-def add_cache(commands: Commands) -> None:
-    parser = commands.add_parser("cache", help="show what the cache holds, or prune it")
-    add_json(parser)
-    parser.set_defaults(run=run_cache_show)
-    actions = parser.add_subparsers(title="commands", metavar="COMMAND")
+def add_cache(vcc: Command) -> None:
+    parser = vcc.add_command("cache", run_cache_show, "show what the cache holds, or prune it")
+    parser.add_json()
 
-    show = actions.add_parser("show", help="the size of each part (the default)")
-    prune = actions.add_parser("prune", help="remove what has not been used lately; safe while jobs run")
-    prune.add_argument(
-        "parts",
-        nargs="*",
-        metavar="PART",
-        help="records, surveys, arrays, compiled or weights (default: all but weights)",
+    show = parser.add_command("show", run_cache_show, "the size of each part (the default)")
+    prune = parser.add_command(
+        "prune", run_cache_prune, "remove what has not been used lately; safe while jobs run"
+    )
+    prune.add_value(
+        "parts", "PART", "records, surveys, arrays, compiled or weights (default: all but weights)", nargs="*"
     )
     age = prune.add_mutually_exclusive_group()
     age.add_argument(
@@ -192,10 +180,9 @@ def add_cache(commands: Commands) -> None:
         help=f"what has not been used for this long (default: {DEFAULT_DAYS:g})",
     )
     age.add_argument("--all", action="store_true", help="whatever its age")
-    prune.add_argument("--dry-run", action="store_true", help="only say what would be removed")
-    prune.set_defaults(run=run_cache_prune)
+    prune.add_flag("--dry-run", "only say what would be removed")
     for action in (show, prune):
-        add_json(action)
+        action.add_json()
 
 
 def run_cache_show(args: argparse.Namespace) -> None:
@@ -211,8 +198,7 @@ def run_cache_prune(args: argparse.Namespace) -> None:
 def _print_cache(report: CacheReport, columns: dict[str, _Size], as_json: bool) -> None:
     """Prints the size of each part. `columns` has the report's key for each title."""
     if as_json:
-        print_json(report)
-        return
+        return print_json(report)
     sizes = {name: [part[key] for key in columns.values()] for name, part in report["parts"].items()}
     sizes["total"] = [sum(column) for column in zip(*sizes.values(), strict=True)]
     print(f"Cache: {report['folder']}\n")

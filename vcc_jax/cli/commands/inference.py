@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vcc_jax.cli.options import Commands, add_json, add_overrides, add_run, load_run, picked, print_json
+import vcc_jax
+from vcc_jax.cli.options import Command, load_run, picked, print_json
 from vcc_jax.errors import UserError
 
 if TYPE_CHECKING:
@@ -19,28 +20,27 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def add_predict(commands: Commands) -> None:
-    parser = commands.add_parser("predict", help="class probabilities for images")
-    add = parser.add_argument
-    add_run(parser)
-    add(
+def add_predict(vcc: Command) -> None:
+    parser = vcc.add_command("predict", run_predict, "class probabilities for images")
+    parser.add_run()
+    parser.add_value(
         "images",
+        "IMAGE",
+        "an image, or a folder of them; further runs before them make an ensemble",
         nargs="+",
-        metavar="IMAGE",
-        help="an image, or a folder of them; further runs before them make an ensemble",
     )
-    add("--gaze", type=Path, metavar="FILE", help="a fixation table, or one image's heat map")
-    add(
+    parser.add_path("--gaze", "FILE", "a fixation table, or one image's heat map")
+    parser.add_value(
         "--outputs",
+        "NAME,...",
+        "more of the model's outputs, such as features, for --json or --save",
         type=lambda names: [name.strip() for name in names.split(",")],
         action="extend",
         default=[],
-        metavar="NAME,...",
-        help="more of the model's outputs, such as features, for --json or --save",
     )
-    add("--save", type=Path, metavar="FILE", help="write probabilities and --outputs as an .npz file")
-    add_json(parser)
-    parser.set_defaults(run=run_predict, runs_model=lambda args: True)
+    parser.add_path("--save", "FILE", "write probabilities and --outputs as an .npz file")
+    parser.add_json()
+    parser.set_defaults(runs_model=lambda args: True)
 
 
 def run_predict(args: argparse.Namespace) -> None:
@@ -110,11 +110,8 @@ def _table_lines(predictions: Iterable["Prediction"], names: Sequence[str], task
     from vcc_jax.evaluation.display import format_number, printable
 
     header = ["image", "label", *(f"p({name})" for name in task.classes)]
-    columns = [
-        ["image", *names],
-        ["label", *task.classes],
-        *([title, format_number(1)] for title in header[2:]),
-    ]
+    columns = [["image", *names], ["label", *task.classes]]
+    columns += [[title, format_number(1)] for title in header[2:]]
     widths = [max(map(len, column)) for column in columns]
     order = list(range(len(header)))
     if task.is_multi_label:  # A list of findings has no fixed width, so it comes last.
@@ -130,29 +127,24 @@ def _table_lines(predictions: Iterable["Prediction"], names: Sequence[str], task
         yield line([one.image, one.label, *map(format_number, one.probabilities.values())], note)
 
 
-def add_explain(commands: Commands) -> None:
-    parser = commands.add_parser("explain", help="occlusion, Grad-CAM, attention, graph and bag figures")
-    add = parser.add_argument
-    add_run(parser)
-    add(
-        "paths",
-        nargs="+",
-        metavar="IMAGE",
-        help="an image or a folder of them; further runs come before these",
+def add_explain(vcc: Command) -> None:
+    parser = vcc.add_command("explain", run_explain, "occlusion, Grad-CAM, attention, graph and bag figures")
+    parser.add_run()
+    parser.add_value(
+        "paths", "IMAGE", "an image or a folder of them; further runs come before these", nargs="+"
     )
-    add("--out", type=Path, required=True, metavar="DIR")
-    add("--gaze", type=Path, metavar="FILE", help="fixations or a heat map: drawn, and given to the model")
-    add("--mask", type=Path, metavar="FILE", help="one image's lesion mask, to outline")
-    add("--data", type=Path, help="the images' data folder, for their labels, masks and gaze")
-    add("--class", dest="target", metavar="NAME", help="default: the predicted class")
-    add("--node", type=float, nargs=2, metavar=("X", "Y"), help="in pixels (default: the peak of attention)")
-    add("--block", type=int, metavar="N", help="the graph block, from 0")
-    add("--map", metavar="NAME", help="make only this explanation: occlusion, grad_cam or local_scores")
-    parser.set_defaults(run=run_explain, runs_model=lambda args: True)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    parser.add_path("--gaze", "FILE", "fixations or a heat map: drawn, and given to the model")
+    parser.add_path("--mask", "FILE", "one image's lesion mask, to outline")
+    parser.add_path("--data", "DATA", "the images' data folder, for their labels, masks and gaze")
+    parser.add_value("--class", "NAME", "default: the predicted class", dest="target")
+    parser.add_value("--node", ("X", "Y"), "in pixels (default: the peak of attention)", type=float, nargs=2)
+    parser.add_count("--block", "the graph block, from 0")
+    parser.add_value("--map", "NAME", "make only this explanation: occlusion, grad_cam or local_scores")
+    parser.set_defaults(runs_model=lambda args: True)
 
 
 def run_explain(args: argparse.Namespace) -> None:
-    from vcc_jax.figures.explain import explain
     from vcc_jax.runs.run import Run
 
     others = list(itertools.takewhile(lambda path: Run(path).info_file.is_file(), args.paths))
@@ -161,48 +153,42 @@ def run_explain(args: argparse.Namespace) -> None:
     options = picked(args, "gaze", "mask", "data", "target", "node", "block")
     if args.map is not None:
         options["maps"] = args.map
-    print(*explain(runs, images, out=args.out, **options), sep="\n")
+    print(*vcc_jax.explain(runs, images, out=args.out, **options), sep="\n")
 
 
-def add_export(commands: Commands) -> None:
-    parser = commands.add_parser("export", help="one file that runs the model with JAX alone, or as ONNX")
-    add_run(parser)
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="model.jax or model.onnx")
-    parser.add_argument("--gaze", action="store_true", help="the model also takes a reader's gaze")
-    add_json(parser)
-    parser.set_defaults(run=run_export)
+def add_export(vcc: Command) -> None:
+    parser = vcc.add_command("export", run_export, "one file that runs the model with JAX alone, or as ONNX")
+    parser.add_run()
+    parser.add_path("--out", "FILE", "model.jax or model.onnx", required=True)
+    parser.add_flag("--gaze", "the model also takes a reader's gaze")
+    parser.add_json()
 
 
 def run_export(args: argparse.Namespace) -> None:
     from vcc_jax.evaluation.display import format_table, printable
-    from vcc_jax.inference.export import export
     from vcc_jax.tasks.answers import describe_point
 
-    description = export(load_run(args), out=args.out, gaze=args.gaze)
+    description = vcc_jax.export(load_run(args), out=args.out, gaze=args.gaze)
     if args.json:
-        print_json(description)
-        return
+        return print_json(description)
     print(printable(f"Wrote {args.out}, with the classes {', '.join(description['classes'])}."))
-    print(
-        printable(
-            f"Operating point: {describe_point(description['operating_point'], description['thresholds'])}."
-        )
-    )
+    point = describe_point(description["operating_point"], description["thresholds"])
+    print(printable(f"Operating point: {point}."))
     rows = [[one["name"], " x ".join(map(str, one["shape"])), one["dtype"]] for one in description["inputs"]]
     print(format_table([["input", "shape", "type"], *rows]))
 
 
-def add_import_torch(commands: Commands) -> None:
-    parser = commands.add_parser("import-torch", help="a checkpoint of the VCC-Net authors' code as a run")
-    parser.add_argument("file", type=Path, metavar="FILE", help="a .pth or .safetensors file")
-    parser.add_argument("--out", type=Path, required=True, metavar="RUN", help="the new run folder")
-    parser.add_argument("--classes", metavar="A,B", help="the outputs' names, in order (default: 0,1,...)")
-    add_overrides(parser)
-    parser.set_defaults(run=run_import_torch)
+def add_import_torch(vcc: Command) -> None:
+    parser = vcc.add_command(
+        "import-torch", run_import_torch, "a checkpoint of the VCC-Net authors' code as a run"
+    )
+    parser.add_path("file", "FILE", "a .pth or .safetensors file")
+    parser.add_path("--out", "RUN", "the new run folder", required=True)
+    parser.add_value("--classes", "A,B", "the outputs' names, in order (default: 0,1,...)")
+    parser.add_overrides()
 
 
 def run_import_torch(args: argparse.Namespace) -> None:
-    from vcc_jax.inference.torch_import import import_torch
 
     classes = [name.strip() for name in args.classes.split(",")] if args.classes else None
-    print(import_torch(args.file, out=args.out, classes=classes, overrides=args.overrides))
+    print(vcc_jax.import_torch(args.file, out=args.out, classes=classes, overrides=args.overrides))

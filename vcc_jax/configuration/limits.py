@@ -121,6 +121,7 @@ TEXT = Limit("text", lambda value: True, str)
 _SIZE = Limit(f"a side or (height, width), in pixels from 8 up to {MAX_IMAGE_SIDE}", _is_size, _to_size)
 
 Flag = Annotated[bool, FLAG]
+OptionalText = Annotated[str | None, TEXT.or_none()]
 Count = Annotated[int, whole(1)]
 OptionalCount = Annotated[int | None, whole(1).or_none()]
 Counts = Annotated[tuple[int, ...], Limit("whole numbers above 0, one for each layer", _are_counts)]

@@ -3,41 +3,22 @@
 To add a key, add its line here and its row there. Stored runs and sweeps that lack it get its default.
 """
 
+# ruff: noqa: RUF009  # `_key` makes a dataclass's field.
+
 import dataclasses
 import enum
 import functools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Self, TypeAlias
+from typing import Annotated, Any, Self, TypeAlias
 
 from ml_collections import ConfigDict
 
+from vcc_jax.configuration import limits
 from vcc_jax.configuration.groups import NOT_A_KEY, OTHER_GROUPS, OtherKeys, fields_below, keys_of, read_group
 from vcc_jax.configuration.keys import Nested, to_nested
-from vcc_jax.configuration.limits import (
-    BELOW_ONE,
-    FLAG,
-    POSITIVE,
-    TEXT,
-    BelowOne,
-    Count,
-    Flag,
-    Labels,
-    Limit,
-    Names,
-    NotNegative,
-    Number,
-    OptionalCount,
-    Positive,
-    Share,
-    Size,
-    name_or_function,
-    number,
-    one_of,
-    to_labels,
-    whole,
-)
+from vcc_jax.configuration.limits import Flag, Limit, one_of
 from vcc_jax.errors import UserError, suggest
 
 MAX_FOLDS = 1000
@@ -59,34 +40,31 @@ class Role(enum.Flag):
     PREDICTION = enum.auto()  # It may be overridden when a trained run is opened.
 
 
-# The metadata of fields.
-_INCIDENTAL = {"role": Role.INCIDENTAL}
-_REPEAT = {"role": Role.REPEAT | Role.NOT_TUNABLE}
-_LENGTH = {"role": Role.LENGTH | Role.UPDATE}
-_MODEL = {"role": Role.MODEL}
-_UPDATE = {"role": Role.UPDATE}
-_NOT_TUNABLE = {"role": Role.NOT_TUNABLE}
-_PREDICTION = {"role": Role.PREDICTION}
+def _key(default: object, role: Role | None = None, **metadata: object) -> Any:
+    """A key's field. `written=` is its default as a config holds it, where that differs from its checked form."""
+    if default == {}:
+        return field(default_factory=dict, metadata={"role": role, **metadata})
+    return field(default=default, metadata={"role": role, **metadata})
 
 
 def _to_loggers(loggers: object) -> tuple[object, ...]:
     if isinstance(loggers, str | None):
-        return to_labels(loggers)
+        return limits.to_labels(loggers)
     return loggers if type(loggers) is tuple else (loggers,)
 
 
 _MERGES = Limit(
     'like {"ill": [1, 2]}',
     lambda merges: not merges or isinstance(merges, dict),
-    lambda merges: {name: to_labels(labels) for name, labels in (merges or {}).items()},
+    lambda merges: {name: limits.to_labels(labels) for name, labels in (merges or {}).items()},
 )
 _SEED = Limit("a whole number", lambda seed: isinstance(seed, int))
-_SIGMA = number(
+_SIGMA = limits.number(
     "a fraction of the longer side, such as 0.0244 for 25 pixels of 1,024", lambda sigma: 0 < sigma <= 1
 )
-_CUTOFF = number("a number above 0, up to 100", lambda sigmas: 0 < sigmas <= 100)
-_FRACTION = number("a number above 0, up to 1", lambda fraction: 0 < fraction <= 1)
-_MARKER = number(
+_CUTOFF = limits.number("a number above 0, up to 100", lambda sigmas: 0 < sigmas <= 100)
+_FRACTION = limits.number("a number above 0, up to 1", lambda fraction: 0 < fraction <= 1)
+_MARKER = limits.number(
     "the share of cases in which it follows the label, such as 0.95", lambda share: 0 <= share <= 1
 )
 _LABEL_COLUMN = Limit(
@@ -94,14 +72,17 @@ _LABEL_COLUMN = Limit(
     lambda names: names not in (None, "", ()),
     lambda names: ",".join(map(str, names)) if isinstance(names, tuple) else str(names),
 )
+_RULE = re.compile(r"youden|most_probable|(sensitivity|specificity):0?\.0*[1-9]\d*")
 _OPERATING_POINT = Limit(
     "youden, most_probable, or a share between 0 and 1 as in sensitivity:0.9 and specificity:0.9",
-    lambda rule: bool(
-        re.fullmatch(r"youden|most_probable|(sensitivity|specificity):0?\.0*[1-9]\d*", str(rule))
-    ),
+    lambda rule: bool(_RULE.fullmatch(str(rule))),
 )
 _LOGGERS = Limit("a list of loggers", lambda loggers: True, _to_loggers)
-_OPTIMIZER = name_or_function("that makes an Optax transformation, such as optax.adam")
+_OPTIMIZER = limits.name_or_function("that makes an Optax transformation, such as optax.adam")
+_SCHEDULE = limits.name_or_function("of the share done")
+_SAMPLER = limits.name_or_function("that draws cases")
+_FoldCount = Annotated[int | None, limits.whole(2, MAX_FOLDS).or_none()]
+_Fold = Annotated[int | None, limits.whole(0, MAX_FOLDS - 1).or_none()]
 
 # What `DataConfig.of` takes.
 DataSource: TypeAlias = "DataConfig | ConfigDict | Mapping[str, object] | None"
@@ -111,44 +92,37 @@ DataSource: TypeAlias = "DataConfig | ConfigDict | Mapping[str, object] | None"
 class DataConfig:
     """`data.*`: how a folder becomes cases, splits and records."""
 
-    # "written" is a default as a config holds it, where that differs from its checked form.
-    image_size: Size = field(default=(224, 224), metadata={"written": 224})  # Height and width.
+    image_size: limits.Size = _key((224, 224), written=224)  # Height and width.
     resize: Annotated[str, one_of("pad", "stretch")] = "pad"
     # The bits in use in 16-bit files. None decides it once for the data set.
-    bit_depth: Annotated[int | None, whole(8, 16).or_none()] = None
+    bit_depth: Annotated[int | None, limits.whole(8, 16).or_none()] = None
     # Several findings have commas between them.
-    label_column: Annotated[str, _LABEL_COLUMN] = field(default="label", metadata=_NOT_TUNABLE)
-    ordinal: Flag = field(default=False, metadata=_NOT_TUNABLE)  # Whether the classes are ordered.
+    label_column: Annotated[str, _LABEL_COLUMN] = _key("label", Role.NOT_TUNABLE)
+    ordinal: Flag = _key(False, Role.NOT_TUNABLE)  # Whether the classes are ordered.
     # The column of each role.
-    columns: Mapping[str, Annotated[str, TEXT]] = field(default_factory=dict, metadata=_NOT_TUNABLE)
-    # In order; no other label may occur.
-    classes: Labels = field(default=(), metadata={"written": None} | _NOT_TUNABLE)
-    merge_classes: Annotated[Mapping[str, tuple[str, ...]], _MERGES] = field(
-        default_factory=dict, metadata={"written": None} | _NOT_TUNABLE
+    columns: Mapping[str, Annotated[str, limits.TEXT]] = _key({}, Role.NOT_TUNABLE)
+    classes: limits.Labels = _key((), Role.NOT_TUNABLE, written=None)  # In order; no other label may occur.
+    merge_classes: Annotated[Mapping[str, tuple[str, ...]], _MERGES] = _key(
+        {}, Role.NOT_TUNABLE, written=None
     )
-    # Their cases are left out.
-    drop_classes: Labels = field(default=(), metadata={"written": None} | _NOT_TUNABLE)
-    positive_class: Annotated[str | None, TEXT.or_none()] = None
+    drop_classes: limits.Labels = _key((), Role.NOT_TUNABLE, written=None)  # Their cases are left out.
+    positive_class: limits.OptionalText = None
     # The classes without a finding: "auto", "none" or their names.
-    background: Labels = field(default=("auto",), metadata={"written": "auto"})
-    split_seed: Annotated[int, _SEED] = field(default=0, metadata=_NOT_TUNABLE)
-    validation_share: BelowOne = field(default=0.15, metadata=_NOT_TUNABLE)
-    test_share: BelowOne = field(default=0.2, metadata=_NOT_TUNABLE)
+    background: limits.Labels = _key(("auto",), written="auto")
+    split_seed: Annotated[int, _SEED] = _key(0, Role.NOT_TUNABLE)
+    validation_share: limits.BelowOne = _key(0.15, Role.NOT_TUNABLE)
+    test_share: limits.BelowOne = _key(0.2, Role.NOT_TUNABLE)
     # Cross-validation cuts all but the test split into `folds` parts, of which `fold` validates.
-    folds: Annotated[int | None, whole(2, MAX_FOLDS).or_none()] = field(default=None, metadata=_NOT_TUNABLE)
-    fold: Annotated[int | None, whole(0, MAX_FOLDS - 1).or_none()] = field(default=None, metadata=_REPEAT)
+    folds: _FoldCount = _key(None, Role.NOT_TUNABLE)
+    fold: _Fold = _key(None, Role.REPEAT | Role.NOT_TUNABLE)
     # All cases are cut into `test_folds` parts, of which `test_fold` is the test split.
-    test_folds: Annotated[int | None, whole(2, MAX_FOLDS).or_none()] = field(
-        default=None, metadata=_NOT_TUNABLE
-    )
-    test_fold: Annotated[int | None, whole(0, MAX_FOLDS - 1).or_none()] = field(
-        default=None, metadata=_REPEAT
-    )
-    find_copies: Flag = field(default=True, metadata=_NOT_TUNABLE)  # Other than identical ones.
+    test_folds: _FoldCount = _key(None, Role.NOT_TUNABLE)
+    test_fold: _Fold = _key(None, Role.REPEAT | Role.NOT_TUNABLE)
+    find_copies: Flag = _key(True, Role.NOT_TUNABLE)  # Other than identical ones.
     # Whether ids shared with the data of the run that `pretrained` names are of other cases and patients.
-    unrelated: Flag = field(default=False, metadata=_NOT_TUNABLE)
+    unrelated: Flag = _key(False, Role.NOT_TUNABLE)
     extra_cases: Flag = False  # SIIM-ACR: also train on images outside the published split.
-    readers: Labels = field(default=(), metadata={"written": None})  # Whose gaze; empty pools everyone's.
+    readers: limits.Labels = _key((), written=None)  # Whose gaze; empty pools everyone's.
     gaze_units: Annotated[str, one_of("auto", "fractions", "pixels")] = "auto"
     gaze_sigma: Annotated[float, _SIGMA] = 25 / 1024
     gaze_cutoff: Annotated[float, _CUTOFF] = 6.0  # In sigmas.
@@ -158,7 +132,7 @@ class DataConfig:
     marker_shape: Annotated[str, one_of("cross", "square", "disc", "ring")] = "cross"
     marker_size: Annotated[float, _FRACTION] = 0.1  # Of the image's shorter side.
     marker_opacity: Annotated[float, _FRACTION] = 1.0
-    shortcut: Annotated[str | None, TEXT.or_none()] = None  # The column that robust AUC is scored by.
+    shortcut: limits.OptionalText = None  # The column that robust AUC is scored by.
 
     @property
     def shortcut_column(self) -> str | None:
@@ -191,10 +165,8 @@ class DataConfig:
         return data
 
     def check_fold(self) -> None:
-        for key, fold, count in (
-            ("fold", self.fold, self.folds),
-            ("test_fold", self.test_fold, self.test_folds),
-        ):
+        for key in ("fold", "test_fold"):
+            fold, count = getattr(self, key), getattr(self, f"{key}s")
             if count is None and fold is not None:
                 raise UserError(f"data.{key} must be None unless data.{key}s is set, not {fold}.")
             if count is not None and fold not in range(count):
@@ -209,21 +181,21 @@ class InputConfig:
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # Of pixels from 0 to 1.
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     columns: tuple[str, ...] = ()  # Of labels.csv, handed to the loss terms.
-    options: OtherKeys = field(default_factory=dict)  # Fields of the kind's class, such as a bag's `patches`.
+    options: OtherKeys = _key({})  # Fields of the kind's class, such as a bag's `patches`.
 
 
 @dataclass(frozen=True)
 class BasicChanges:
     """The largest random change of each basic sort."""
 
-    probability: Share = 0.5
+    probability: limits.Share = 0.5
     flip: Flag = True
-    shift: Number = 0.0625
-    scale: Number = 0.1
-    rotation: Number = 15.0  # In degrees.
-    brightness: Number = 0.2
-    contrast: Number = 0.2
-    gamma: Number = 0.2
+    shift: limits.Number = 0.0625
+    scale: limits.Number = 0.1
+    rotation: limits.Number = 15.0  # In degrees.
+    brightness: limits.Number = 0.2
+    contrast: limits.Number = 0.2
+    gamma: limits.Number = 0.2
 
 
 @dataclass(frozen=True)
@@ -233,8 +205,8 @@ class AugmentationConfig:
     function: str | Callable[..., object]
     per_example: Flag = False  # The promise that rows do not interact.
     normalised: Flag = True  # If not, it comes before the normalisation, and sees pixels from 0 to 1.
-    static: Labels = ()  # The options that are not traced.
-    options: OtherKeys = field(default_factory=dict)
+    static: limits.Labels = ()  # The options that are not traced.
+    options: OtherKeys = _key({})
 
 
 @dataclass(frozen=True)
@@ -252,7 +224,7 @@ class MetricConfig:
 
     function: str | Callable[..., float]  # In a stored config, "python:" and its name.
     higher_is_better: Flag = True
-    options: OtherKeys = field(default_factory=dict)
+    options: OtherKeys = _key({})
 
 
 @dataclass(frozen=True)
@@ -260,7 +232,7 @@ class ModelConfig:
     """`model.*`. models/registry.py checks the fields against the network's."""
 
     network: str | type | None = None  # A shipped name, or a subclass of Model.
-    fields: OtherKeys = field(default_factory=dict)
+    fields: OtherKeys = _key({})
 
 
 @dataclass(frozen=True)
@@ -268,100 +240,89 @@ class TermConfig:
     """`loss.NAME.*`. losses/registry.py checks the options against the function's signature."""
 
     function: str | Callable[..., object]
-    weight: Number = 1.0
+    weight: limits.Number = 1.0
     schedule: str | Callable[[float], float] = "constant"  # A factor on the weight.
-    per_example: Annotated[bool | None, FLAG] = None  # None leaves it to what the function declares.
-    static: Labels = ()  # The options that are not traced.
-    options: OtherKeys = field(default_factory=dict)
+    per_example: Annotated[bool | None, limits.FLAG] = None  # None leaves it to what the function declares.
+    static: limits.Labels = ()  # The options that are not traced.
+    options: OtherKeys = _key({})
 
 
 @dataclass(frozen=True)
 class StageConfig:
     """`stages.NAME.*`."""
 
-    share: Positive  # Of the steps.
-    terms: Names
-    freeze: Names = ()
-    model: Mapping[str, object] = field(default_factory=dict)  # Fields that differ in this stage.
+    share: limits.Positive  # Of the steps.
+    terms: limits.Names
+    freeze: limits.Names = ()
+    model: Mapping[str, object] = _key({})  # Fields that differ in this stage.
 
 
 @dataclass(frozen=True)
 class TrainConfig:
     """`train.*`."""
 
-    epochs: Positive = field(default=200, metadata=_LENGTH)
-    steps: OptionalCount = field(default=None, metadata=_LENGTH)  # Wins over epochs.
-    batch_size: Annotated[int, whole(1, 65536)] = field(default=8, metadata=_PREDICTION)  # Over all devices.
-    microbatch_size: OptionalCount = None
-    norm_group: OptionalCount = None  # The examples that share batch statistics. None is the microbatch.
+    epochs: limits.Positive = _key(200, Role.LENGTH | Role.UPDATE)
+    steps: limits.OptionalCount = _key(None, Role.LENGTH | Role.UPDATE)  # Wins over epochs.
+    batch_size: Annotated[int, limits.whole(1, 65536)] = _key(8, Role.PREDICTION)  # Over all devices.
+    microbatch_size: limits.OptionalCount = None
+    # The examples that share batch statistics. None is the microbatch.
+    norm_group: limits.OptionalCount = None
     optimizer: Annotated[str | Callable[..., object], _OPTIMIZER] = "adam"
-    learning_rate: NotNegative = field(default=2e-4, metadata=_UPDATE)
-    # By part, such as "backbone".
-    rate_factors: Mapping[str, NotNegative] = field(default_factory=dict, metadata=_UPDATE)
-    momentum: BelowOne = field(default=0.9, metadata=_UPDATE)
-    weight_decay: NotNegative = field(default=0.0, metadata=_UPDATE)
-    clip_norm: Annotated[float | None, POSITIVE.or_none()] = field(default=None, metadata=_UPDATE)
-    schedule: Annotated[str | Callable[[float], float], name_or_function("of the share done")] = field(
-        default="constant", metadata=_UPDATE
-    )
-    warmup_share: BelowOne = field(default=0.0, metadata=_UPDATE)
-    decay_epochs: Positive = field(default=50, metadata=_UPDATE)
-    decay_factor: Share = field(default=0.5, metadata=_UPDATE)
-    freeze: Names = ()
+    learning_rate: limits.NotNegative = _key(2e-4, Role.UPDATE)
+    rate_factors: Mapping[str, limits.NotNegative] = _key({}, Role.UPDATE)  # By part, such as "backbone".
+    momentum: limits.BelowOne = _key(0.9, Role.UPDATE)
+    weight_decay: limits.NotNegative = _key(0.0, Role.UPDATE)
+    clip_norm: Annotated[float | None, limits.POSITIVE.or_none()] = _key(None, Role.UPDATE)
+    schedule: Annotated[str | Callable[[float], float], _SCHEDULE] = _key("constant", Role.UPDATE)
+    warmup_share: limits.BelowOne = _key(0.0, Role.UPDATE)
+    decay_epochs: limits.Positive = _key(50, Role.UPDATE)
+    decay_factor: limits.Share = _key(0.5, Role.UPDATE)
+    freeze: limits.Names = ()
     freeze_norm: bool = False
     # Controls: "other" is another training image's gaze, "mean" their mean map, and "mask" the lesion.
     gaze: Annotated[str, one_of("own", "other", "mean", "mask")] = "own"
-    gaze_share: Share = 1.0  # Of the training cases with gaze, the share that keeps it.
-    sampler: Annotated[str | Callable[..., object], name_or_function("that draws cases")] = "shuffle"
-    cases: OptionalCount = None  # The size of a stratified subset of the training split.
-    # None is the task's main score.
-    select: Annotated[str | None, TEXT.or_none()] = field(default=None, metadata=_MODEL)
+    gaze_share: limits.Share = 1.0  # Of the training cases with gaze, the share that keeps it.
+    sampler: Annotated[str | Callable[..., object], _SAMPLER] = "shuffle"
+    cases: limits.OptionalCount = None  # The size of a stratified subset of the training split.
+    select: limits.OptionalText = _key(None, Role.MODEL)  # None is the task's main score.
     # None marks a run from before this key, which stays uncalibrated.
-    calibrate: Annotated[bool | None, FLAG.or_none()] = field(
-        default=True, metadata={"role": Role.MODEL | Role.NOT_TUNABLE}
-    )
-    operating_point: Annotated[str, _OPERATING_POINT] = field(
-        default="youden", metadata={"role": Role.MODEL | Role.PREDICTION}
-    )
-    patience: OptionalCount = field(default=None, metadata=_MODEL)  # In validations.
+    calibrate: Annotated[bool | None, limits.FLAG.or_none()] = _key(True, Role.MODEL | Role.NOT_TUNABLE)
+    operating_point: Annotated[str, _OPERATING_POINT] = _key("youden", Role.MODEL | Role.PREDICTION)
+    patience: limits.OptionalCount = _key(None, Role.MODEL)  # In validations.
     # The decay of the averaged weights.
-    ema: Annotated[float | None, BELOW_ONE.or_none()] = field(default=None, metadata=_UPDATE)
+    ema: Annotated[float | None, limits.BELOW_ONE.or_none()] = _key(None, Role.UPDATE)
     # Names, or the user's objects. They are neither fingerprinted nor copied.
-    loggers: Annotated[tuple[object, ...], _LOGGERS] = field(default=("tensorboard",), metadata=_INCIDENTAL)
+    loggers: Annotated[tuple[object, ...], _LOGGERS] = _key(("tensorboard",), Role.INCIDENTAL)
     # How batches reach the devices. All ways give the same batches.
-    loading: Annotated[str, one_of("auto", "device", "processes", "threads")] = field(
-        default="auto", metadata=_INCIDENTAL
-    )
-    log_every: Count = field(default=10, metadata=_INCIDENTAL)  # In steps, as are the next two.
-    checkpoint_every: OptionalCount = field(default=None, metadata=_INCIDENTAL)  # None goes by the clock.
-    validate_every: OptionalCount = field(default=None, metadata=_MODEL)  # None is each epoch.
-    checkpoint_minutes: Positive = field(default=10, metadata=_INCIDENTAL)
+    loading: Annotated[str, one_of("auto", "device", "processes", "threads")] = _key("auto", Role.INCIDENTAL)
+    log_every: limits.Count = _key(10, Role.INCIDENTAL)  # In steps, as are the next two.
+    checkpoint_every: limits.OptionalCount = _key(None, Role.INCIDENTAL)  # None goes by the clock.
+    validate_every: limits.OptionalCount = _key(None, Role.MODEL)  # None is each epoch.
+    checkpoint_minutes: limits.Positive = _key(10, Role.INCIDENTAL)
 
 
 @dataclass(frozen=True)
 class Config:
     """A checked config. To change one, use `load_config(config, overrides)`, which keeps `written` true."""
 
-    name: str = field(default="custom", metadata=_INCIDENTAL)  # Of the preset or file.
-    file: str | None = field(default=None, metadata=_INCIDENTAL)  # The user's file that it came from.
-    seed: Annotated[int, whole(0)] = field(default=0, metadata=_REPEAT)
-    precision: Annotated[str, one_of("float32", "bfloat16", "float64")] = field(
-        default="float32", metadata=_PREDICTION
+    name: str = _key("custom", Role.INCIDENTAL)  # Of the preset or file.
+    file: str | None = _key(None, Role.INCIDENTAL)  # The user's file that it came from.
+    seed: Annotated[int, limits.whole(0)] = _key(0, Role.REPEAT | Role.NOT_TUNABLE)
+    precision: Annotated[str, one_of("float32", "bfloat16", "float64")] = _key("float32", Role.PREDICTION)
+    matmul_precision: Annotated[str, one_of("auto", "highest", "high", "default")] = _key(
+        "auto", Role.PREDICTION
     )
-    matmul_precision: Annotated[str, one_of("auto", "highest", "high", "default")] = field(
-        default="auto", metadata=_PREDICTION
-    )
-    deterministic: bool = field(default=False, metadata={"role": Role.INCIDENTAL | Role.PREDICTION})
-    remat: bool = field(default=False, metadata=_INCIDENTAL)
+    deterministic: bool = _key(False, Role.INCIDENTAL | Role.PREDICTION)
+    remat: bool = _key(False, Role.INCIDENTAL)
     pretrained: str | None = "imagenet"
-    data: DataConfig = field(default=DataConfig(), metadata=_PREDICTION)
-    input: InputConfig = field(default=InputConfig(), metadata=_PREDICTION)
-    augment: AugmentConfig = field(default=AugmentConfig(), metadata=_UPDATE)
-    model: ModelConfig = field(default=ModelConfig(), metadata={"role": Role.MODEL | Role.PREDICTION})
-    loss: Mapping[str, TermConfig] = field(default_factory=dict, metadata=_MODEL)
-    metrics: Mapping[str, MetricConfig] = field(default_factory=dict, metadata=_MODEL)
+    data: DataConfig = _key(DataConfig(), Role.PREDICTION)
+    input: InputConfig = _key(InputConfig(), Role.PREDICTION)
+    augment: AugmentConfig = _key(AugmentConfig(), Role.UPDATE)
+    model: ModelConfig = _key(ModelConfig(), Role.MODEL | Role.PREDICTION)
+    loss: Mapping[str, TermConfig] = _key({}, Role.MODEL)
+    metrics: Mapping[str, MetricConfig] = _key({}, Role.MODEL)
     train: TrainConfig = TrainConfig()
-    stages: Mapping[str, StageConfig] = field(default_factory=dict)
+    stages: Mapping[str, StageConfig] = _key({})
     # The keys and values as the user gave them, which is what a run stores and shows.
     written: Nested = field(default_factory=dict, compare=False, repr=False, metadata=NOT_A_KEY)
 
@@ -395,7 +356,7 @@ class Config:
 @functools.cache
 def keys_with(roles: Role) -> tuple[str, ...]:
     """The keys and groups that have any of the roles."""
-    return tuple(key for key, own in fields_below(Config) if own.metadata.get("role", Role(0)) & roles)
+    return tuple(key for key, own in fields_below(Config) if (own.metadata.get("role") or Role(0)) & roles)
 
 
 def has_role(key: str, roles: Role) -> bool:

@@ -19,12 +19,12 @@ from vcc_jax.files import local_path
 from vcc_jax.user_code.blame import blaming
 from vcc_jax.user_code.bundle import run_file
 
+Options: TypeAlias = dict[str, Option] | None  # None stands for any key.
+
 _HOOK_SWITCHES = {"per_example": Option(False, bool), "static": Option(())}
 
 
-def _with_switches(
-    options: dict[str, Option] | None, switches: dict[str, Option]
-) -> dict[str, Option] | None:
+def _hook_options(options: Options, **switches: Option) -> Options:
     if options is None:
         return None
     # An option whose default is text may also take None or a number.
@@ -34,7 +34,7 @@ def _with_switches(
     }
 
 
-def open_keys(config: Nested, path: list[str]) -> dict[str, Option] | None:
+def open_keys(config: Nested, path: list[str]) -> Options:
     """The keys that the group at `path` takes besides the schema's, or None if it takes any key.
 
     The imports are inside the function because they load JAX, which most configs can be read without.
@@ -43,17 +43,17 @@ def open_keys(config: Nested, path: list[str]) -> dict[str, Option] | None:
         case ["loss", name]:
             from vcc_jax.losses.registry import options_of
 
-            return _with_switches(options_of(config["loss"][name]["function"]), _HOOK_SWITCHES)
+            return _hook_options(options_of(config["loss"][name]["function"]), **_HOOK_SWITCHES)
         case ["augment", name]:
             from vcc_jax.batches.augment import resolve_augmentation
             from vcc_jax.batches.hooks import declared_options
 
             options = declared_options(resolve_augmentation(config["augment"][name]["function"]))
-            return _with_switches(options, _HOOK_SWITCHES | {"normalised": Option(True, bool)})
+            return _hook_options(options, **_HOOK_SWITCHES, normalised=Option(True, bool))
         case ["metrics", name] if callable(config["metrics"][name]["function"]):
             from vcc_jax.batches.hooks import declared_options
 
-            return _with_switches(declared_options(config["metrics"][name]["function"]), {})
+            return _hook_options(declared_options(config["metrics"][name]["function"]))
         case ["model"] | ["stages", _, "model"]:
             from vcc_jax.models.registry import fields_of
 
@@ -157,9 +157,7 @@ def _set_function(config: Nested, group: str, name: str, function: object) -> No
 def apply_overrides(config: Nested, overrides: Mapping[str, object]) -> None:
     """Changes a config in place. Naming a function adds a term or augmentation, and None removes an entry."""
     overrides = dict(overrides)
-    for key in list(
-        overrides
-    ):  # First whole entries, such as "loss.mine" set to what `vcc_jax.term` returns.
+    for key in list(overrides):  # First whole entries, such as "loss.mine" set to a `vcc_jax.term`.
         if _ENTRY_KEY.fullmatch(key) and isinstance(overrides[key], Mapping | ConfigDict):
             group, name = key.split(".")
             config[group][name] = to_nested(overrides.pop(key))
@@ -184,10 +182,8 @@ def _files_in(folder: Path) -> dict[str, Path]:
 
 def list_configs(folder: Path = CONFIGS) -> dict[str, str]:
     """Each preset's name and what it is."""
-    docstrings = {
-        name: ast.get_docstring(ast.parse(path.read_bytes())) for name, path in _files_in(folder).items()
-    }
-    return {name: (text or "").partition("\n")[0] for name, text in docstrings.items()}
+    trees = {name: ast.parse(path.read_bytes()) for name, path in _files_in(folder).items()}
+    return {name: (ast.get_docstring(tree) or "").partition("\n")[0] for name, tree in trees.items()}
 
 
 def find_file(source: str | Path, folder: Path, what: str) -> Path:

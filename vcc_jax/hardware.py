@@ -40,9 +40,8 @@ def visible_gpus() -> list[str]:
         return []
     if (given := given_gpus()) is not None or not shutil.which("nvidia-smi"):
         return given or []
-    found = subprocess.run(
-        ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True
-    )
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    found = subprocess.run(query, capture_output=True, text=True)
     return found.stdout.split() if found.returncode == 0 else []
 
 

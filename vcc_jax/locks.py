@@ -18,13 +18,11 @@ def locked(file: Path, busy: str, *, wait: bool = False) -> Iterator[None]:
     file.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(file, thread_local=False)
     try:
-        lock.acquire(timeout=1 if wait else 0)
+        held = lock.acquire(timeout=1 if wait else 0)
     except filelock.Timeout:
         if not wait:
             raise ResourceError(busy) from None
         log.info(busy)
-        lock.acquire()
-    try:
+        held = lock.acquire()
+    with held:
         yield
-    finally:
-        lock.release()

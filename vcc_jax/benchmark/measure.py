@@ -57,15 +57,12 @@ def _queued_step_seconds(workload: Workload, steps: int) -> float:
 def _data_wait_share(workload: Workload, data: TrainData, calls: int) -> float:
     """The share of training time in which the next real batches were not ready."""
     loader = data.loader(workload.step, workload.pack.state(0).variables)
-    with loader.batches(range(data.schedule.steps + (calls + 1) * MOST_STEPS), data.config.train.loading) as (
-        take,
-        most,
-    ):
+    steps = range(data.schedule.steps + (calls + 1) * MOST_STEPS)
+    with loader.batches(steps, data.config.train.loading) as (take, most):
         if (most := min(most, workload.steps_per_call)) != workload.steps_per_call:
             workload = Workload(data.config, workload.devices, data.method, steps_per_call=most)
-        previous = jax.block_until_ready(
-            workload.train(take(range(most), most))
-        )  # Other shapes would compile here.
+        # Other shapes would compile here.
+        previous = jax.block_until_ready(workload.train(take(range(most), most)))
         started, waited = time.perf_counter(), 0.0
         for first in range(most, (calls + 1) * most, most):
             asked, batches = time.perf_counter(), take(range(first, first + most), most)

@@ -37,8 +37,7 @@ _INNER = re.compile(r"(?:body|to_apply|calls|true_computation|false_computation)
 _TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 
 
-@dataclasses.dataclass(frozen=True)
-class Operation:
+class Operation(NamedTuple):
     kind: str  # Such as "fusion".
     bytes: int  # Of its operands and results.
     times: int  # More than once in a loop.
@@ -138,9 +137,8 @@ def _absent_devices(target: Target, count: int) -> Devices:
     nodes = -(-count // _PER_NODE)
     layout = f"1x{nodes}x{count // nodes}"
     try:
-        return Devices(
-            tuple(get_topology_desc("", "cuda", target_config=target.description, topology=layout).devices)
-        )
+        topology = get_topology_desc("", "cuda", target_config=target.description, topology=layout)
+        return Devices(tuple(topology.devices))
     except (NotImplementedError, RuntimeError) as error:
         raise UserError(
             f'JAX\'s CUDA compiler did not load ({error}). Install it with pip install ".[cuda]", and set '
@@ -160,9 +158,8 @@ def lower_for(config: Config, devices: Devices, pack: int) -> jax.stages.Lowered
         state, examples, _ = arguments.abstract_values()
         if pack == 1:
             alone = DeviceState(steps[0])
-            return alone.train_step.function.lower(
-                *Signature.of(alone.abstract_arguments(state, examples)).abstract_values()
-            )
+            shapes = Signature.of(alone.abstract_arguments(state, examples)).abstract_values()
+            return alone.train_step.function.lower(*shapes)
         differs = (True,) * len(jax.tree.leaves((state, examples))) + differing_args(steps)
         return VmapPack(steps, arguments, differs, most=1).lower(examples)
 
@@ -181,9 +178,8 @@ def bench_target(
     check_config(config)
     check_pack(pack)
     absent = _absent_devices(gpu, 1 if devices is None else devices)
-    log.info(
-        f"Compiling {config.name} at batch {config.train.batch_size} for {len(absent.all)} x {gpu.name}."
-    )
+    count, batch_size = len(absent.all), config.train.batch_size
+    log.info(f"Compiling {config.name} at batch {batch_size} for {count} x {gpu.name}.")
     started = time.perf_counter()
     compiled = lower_for(config, absent, pack).compile(compiler_options(absent.all, config.deterministic))
     seconds, text, memory = time.perf_counter() - started, compiled.as_text() or "", total_bytes(compiled)
@@ -193,9 +189,9 @@ def bench_target(
     return Counts(
         config=config.name,
         target=gpu.name,
-        devices=len(absent.all),
+        devices=count,
         precision=config.precision,
-        batch_size=config.train.batch_size,
+        batch_size=batch_size,
         pack=pack,
         launches=sum(one.times for one in found if one.is_launch),
         all_reduces=sum(one.times for one in found if one.kind in ("all-reduce", "all-reduce-start")),

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from vcc_jax.batches.examples import DeviceExamples, Example, blank_summary
+from vcc_jax.batches.examples import DeviceExamples, Example
 from vcc_jax.batches.loader import takes_many_steps
 from vcc_jax.configuration.schema import Config
 from vcc_jax.ops.platform import tracing_for
@@ -43,9 +43,8 @@ def process_peak_gb() -> float:
 
 def made_up_method(config: Config) -> Method:
     task = task_type(config.data)
-    return Method.from_config(
-        config, len(config.data.label_columns) if task.is_multi_label else CLASSES, CASES, task
-    )
+    classes = len(config.data.label_columns) if task.is_multi_label else CLASSES
+    return Method.from_config(config, classes, CASES, task)
 
 
 def made_up_examples(method: Method, slots: Int[np.ndarray, "*layout"]) -> Example:
@@ -63,8 +62,7 @@ def first_step(config: Config, method: Method, devices: Devices, steps: int = 1)
     schedule = Schedule(config, CASES, first_steps=10**6)  # So long that every stage has steps.
     check_stages(schedule, method)
     with method.numerics():
-        stats = blank_summary(method.canvas, method.model.classes)
-        step = StageStep(method, schedule, schedule.stages()[0], devices, stats)
+        step = StageStep(method, schedule, schedule.stages()[0], devices, method.blank_summary())
     step.steps = range(steps)
     return step
 
@@ -85,41 +83,32 @@ class Workload:
         self.step = first_step(config, self.method, devices, most)
         slots = self.step.slots if most == 1 else np.stack([self.step.slots] * most, 1)
         self._batch = devices.shard(made_up_examples(self.method, slots))
-        steps = [
-            self.step,
-            *(first_step(other, made_up_method(other), devices, most) for other in companions),
-        ]
+        steps = [self.step, *(first_step(one, made_up_method(one), devices, most) for one in companions)]
+        self._lanes = range(len(steps))
         start = functools.cache(self.method.initial_variables)
         with self.method.numerics():
             states = [step.fresh_state(start(step.schedule.config.seed)) for step in steps]
             shares_batches = all(other.seed == config.seed for other in companions)
-            self.pack, self._lanes = (
-                make_pack(steps, states, self._batch, shares_batches, most),
-                range(len(steps)),
-            )
+            self.pack = make_pack(steps, states, self._batch, shares_batches, most)
             self.pack.place(states)
         self._state_shapes = Signature.of(states[0])
-        self._forward = Forward(
-            self.method, devices, blank_summary(self.method.canvas, self.method.model.classes)
-        )
+        self._forward = Forward(self.method, devices, self.method.blank_summary())
         self._prediction_batch = functools.cache(
             lambda size: devices.shard(made_up_examples(self.method, devices.slots(size)[:, 0]))
         )
 
     def train(self, batch: DeviceExamples | None = None) -> list[Float[Array, "..."]]:
         """Queues one call's steps of every run, and returns the losses."""
+        batches = dict.fromkeys(self._lanes, self._batch if batch is None else batch)
         with self.method.numerics():
-            results = self.pack.advance(
-                dict.fromkeys(self._lanes, self._batch if batch is None else batch), self.step.steps
-            )
+            results = self.pack.advance(batches, self.step.steps)
         return [result.metrics["loss"] for result in results.values()]
 
     @functools.cached_property
     def _variables(self) -> Weights:
         with self.method.numerics():
-            return with_folded(
-                self.method, self.devices, self.devices.replicate(self.pack.state(0).variables)
-            )
+            variables = self.devices.replicate(self.pack.state(0).variables)
+            return with_folded(self.method, self.devices, variables)
 
     def predict(self, size: int) -> Float[np.ndarray, "b classes"]:
         return np.asarray(self._forward(self._variables, self._prediction_batch(size))["probabilities"])

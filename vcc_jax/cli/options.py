@@ -139,6 +139,5 @@ def refuse_urls(args: argparse.Namespace) -> None:
 
 def load_run(args: argparse.Namespace, folder: str | Path | None = None) -> "Predictor":
     """The RUN of the command line, or another `folder` with the same options."""
-    return vcc_jax.load(
-        folder or args.folder, **picked(args, "overrides", "checkpoint", "devices", "trust_code")
-    )
+    options = picked(args, "checkpoint", "devices", "trust_code")
+    return vcc_jax.load(folder or args.folder, args.overrides, **options)

@@ -32,9 +32,8 @@ def smoothed_cross_entropy(
     """A share `smoothing` of the target is spread over all classes."""
     asked = Targets.of(read_output(outputs, output), batch)
     surprise = -asked.log_probabilities
-    return Term.mean_of(
-        (1 - smoothing) * asked.of_truth(surprise) + smoothing * surprise.mean(-1), asked.keep
-    )
+    smoothed = (1 - smoothing) * asked.of_truth(surprise) + smoothing * surprise.mean(-1)
+    return Term.mean_of(smoothed, asked.keep)
 
 
 def _answer_weights(

@@ -56,9 +56,8 @@ class Targets(NamedTuple):
         own = jnp.expand_dims(targets(batch, classes), patch_axes).astype(logits.dtype)
         keep = jnp.broadcast_to(jnp.expand_dims(known(batch, classes), patch_axes), logits.shape)
         if batch.multi_label:
-            return cls(
-                jax.nn.log_sigmoid(jnp.stack([-logits, logits], -1)), jnp.stack([1 - own, own], -1), keep
-            )
+            logs = jax.nn.log_sigmoid(jnp.stack([-logits, logits], -1))
+            return cls(logs, jnp.stack([1 - own, own], -1), keep)
         return cls(jax.nn.log_softmax(logits)[..., None, :], own[..., None, :], keep[..., :1])
 
     def of_truth(

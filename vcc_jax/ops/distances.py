@@ -108,8 +108,7 @@ def map_normalised(
     low, high = _whole_range(attention_distances, graph)
 
     def on_block(block: Graph, _: Array) -> Arrays:
-        return function(
-            _norm(feature_distances(block), *feature_range), _norm(attention_distances(block), low, high)
-        )
+        features = _norm(feature_distances(block), *feature_range)
+        return function(features, _norm(attention_distances(block), low, high))
 
     return map_rows(on_block, graph), (low == high).reshape(-1)

@@ -26,10 +26,8 @@ def _repeated_argmin(values: Float[Array, "*rows m"], count: int) -> Int[Array, 
 
 def smallest(values: Float[Array, "*rows m"], count: int) -> Int[Array, "*rows count"]:
     if not uses_cpu_kernels():
-        has_many_rows = values.shape[-2] >= _FEWEST_ROWS
-        return (_repeated_argmin if has_many_rows and count <= _MOST_ROUNDS else plain_smallest)(
-            values, count
-        )
+        few_of_many = count <= _MOST_ROUNDS and values.shape[-2] >= _FEWEST_ROWS
+        return _repeated_argmin(values, count) if few_of_many else plain_smallest(values, count)
     from vcc_jax.ops.cpu.neighbours import cpu_smallest
 
     return cpu_smallest(values, count)

@@ -3,10 +3,9 @@
 `ops/cpu` rests on parts of JAX that change between releases, so it is imported only where it is called.
 """
 
-import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 import jax
 import jax.numpy as jnp
@@ -31,11 +30,9 @@ def uses_cpu_kernels() -> bool:
     return _wants_tuned_kernels() and on_cpu()
 
 
-@contextlib.contextmanager
-def tracing_for(platform: str) -> Iterator[None]:
+def tracing_for(platform: str) -> AbstractContextManager[None]:
     """Picks the kernels of `platform`, to lower or export for hardware that is not here."""
-    with _TARGET(platform):
-        yield
+    return _TARGET(platform)
 
 
 def materialise(x: jax.Array) -> jax.Array:

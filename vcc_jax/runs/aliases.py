@@ -61,9 +61,8 @@ def redact_patient_ids(predictions: Predictions) -> Predictions:
         if patient:
             first_image[patient] = min(image, first_image.get(patient, image))
     aliases = _aliases("patient", first_image)
-    return dataclasses.replace(
-        predictions, patients=[aliases.get(name or "") for name in predictions.patients]
-    )
+    patients = [aliases.get(name or "") for name in predictions.patients]
+    return dataclasses.replace(predictions, patients=patients)
 
 
 def _real_ids_file(ids: Sequence[str]) -> Path:

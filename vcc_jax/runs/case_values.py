@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vcc_jax.cases.shortcuts import finding_classes, shortcut_state
-from vcc_jax.runs.predictions import Predictions, find_class
+from vcc_jax.runs.predictions import Predictions
 from vcc_jax.scoring.metrics import MAP_SCORES, TERM_PREFIX, Probabilities, Scores
 from vcc_jax.scoring.scores import RobustAuc, Shortcut
 from vcc_jax.tasks.answers import THRESHOLD
@@ -63,27 +63,15 @@ def head_names(predictions: Predictions) -> list[str]:
     return list(dict.fromkeys(name.split("/")[1] for name in predictions.extra if name.startswith(_HEAD)))
 
 
-def _by_class(predictions: Predictions, prefix: str) -> Probabilities:
-    """The columns that are named by the prefix and a class. A class without one gets NaN."""
-    values = np.full(predictions.probabilities.shape, np.nan)
-    for column in (column for column in predictions.extra if column.startswith(prefix)):
-        if (place := find_class(column.removeprefix(prefix), predictions.classes)) is not None:
-            values[:, place] = predictions.numbers(column)
-    return values
-
-
 def variant_of(predictions: Predictions, variant: str) -> Predictions | None:
     """The predictions of a head, or the answers "at_threshold" as probabilities of 0 and 1. None without them."""
     if not variant:
         return predictions
     if variant != "at_threshold":
-        head = _by_class(predictions, f"{_HEAD}{variant}/")
-        return (
-            None
-            if np.isnan(head).any()
-            else dataclasses.replace(predictions, probabilities=head, log_odds=None)
-        )
-    has_threshold = np.isfinite(_by_class(predictions, f"{THRESHOLD}/"))
+        head = predictions.by_class(f"{_HEAD}{variant}/")
+        of_head = dataclasses.replace(predictions, probabilities=head, log_odds=None)
+        return None if np.isnan(head).any() else of_head
+    has_threshold = np.isfinite(predictions.by_class(f"{THRESHOLD}/"))
     if not has_threshold.any():
         return None
     labels, answers = predictions.labels, predictions.decided

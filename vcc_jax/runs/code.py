@@ -21,16 +21,9 @@ from vcc_jax.runs.fingerprints import fingerprint
 from vcc_jax.runs.formats import reading
 from vcc_jax.runs.record import map_options, portable_option
 from vcc_jax.runs.run import Run
+from vcc_jax.user_code import bundle
 from vcc_jax.user_code.blame import blaming, name_of
-from vcc_jax.user_code.bundle import (
-    CONFIG_MODULE,
-    Bundle,
-    run_file,
-    source_of,
-    sources_behind,
-    with_local_imports,
-    with_neighbours,
-)
+from vcc_jax.user_code.bundle import CONFIG_MODULE, Bundle
 from vcc_jax.user_code.sources import Source
 
 Files = dict[Path, bytes]
@@ -88,21 +81,21 @@ def _reference(key: str, value: object, file: Path | None) -> str | None:
     """The index's entry that makes a key's value again, or None if nothing does."""
     if fingerprints.is_importable(value):
         module = sys.modules[value.__module__]
-        if source := source_of(module):
+        if source := bundle.source_of(module):
             return f"{_name_in_copy(source, file)}:{name_of(value)}"
         if fingerprints.is_library(module):
             return f"{module.__name__}:{name_of(value)}"
     # The config may have been changed since its file made it.
-    if file and fingerprints.is_made_by(run_file(file, reuse=True), key, value):
+    if file and fingerprints.is_made_by(bundle.run_file(file, reuse=True), key, value):
         return _FROM_GET_CONFIG
     return None
 
 
-def _resolve(bundle: Bundle, key: str, reference: str) -> object:
+def _resolve(copy: Bundle, key: str, reference: str) -> object:
     if reference == _FROM_GET_CONFIG:
-        return flatten(bundle.module(CONFIG_MODULE).get_config())[key]
+        return flatten(copy.module(CONFIG_MODULE).get_config())[key]
     module, _, name = reference.partition(":")
-    return functools.reduce(getattr, name.split("."), bundle.module(module))
+    return functools.reduce(getattr, name.split("."), copy.module(module))
 
 
 def _may_be_edited(source: Source) -> bool:
@@ -131,12 +124,12 @@ def _files_of(run: Run, config: Config) -> Files:
     """The copy of a config's code, by each file's path in the run."""
     file = Path(config.file) if config.file else None
     code = _code_in(config)
-    sources = with_local_imports(Source.read(CONFIG_MODULE, file), whole=True, loaded={}) if file else []
+    sources = bundle.with_local_imports(Source.read(CONFIG_MODULE, file), whole=True) if file else []
     references = {}
     # Later sources replace earlier namesakes. The model's come last, because prediction runs them.
     for key in sorted(code, key=lambda key: key.startswith("model.")):
         modules = fingerprints.Fingerprint(code[key]).modules
-        behind = [source for module in modules for source in sources_behind(module, whole=True)]
+        behind = [source for module in modules for source in bundle.sources_behind(module, whole=True)]
         sources += [dataclasses.replace(source, name=_name_in_copy(source, file)) for source in behind]
         if not key.startswith(_REOPENED):
             continue
@@ -205,22 +198,19 @@ def _open_copy(run: Run, trust_code: bool) -> tuple[Bundle, dict[str, str | None
     """The copy's modules, none of which has run yet, and its index."""
     files = _kept_files(run)
     index = files.get(run.code_folder / _INDEX)
-    sources = [
-        Source(_module_name(run, path), path.absolute(), text)
-        for path, text in files.items()
-        if path.suffix == ".py"
-    ]
+    modules = {path: text for path, text in files.items() if path.suffix == ".py"}
+    sources = [Source(_module_name(run, path), path.absolute(), text) for path, text in modules.items()]
     if index is None and run.code_file in files:  # Format 1 finds the neighbours that were put beside it.
-        sources = with_neighbours(Source(CONFIG_MODULE, run.code_file.absolute(), files[run.code_file]))
+        sources = bundle.with_neighbours(sources[0])
         files = {run.path / source.relative_path: source.text for source in sources}
     if files and not (trust_code or _is_trusted(run, files)):
         names = ", ".join(str(path) for path in files)
         raise UserError(
             f"{run} needs to run code that was not trained with here: {names}. Read it, then pass --trust-code."
         )
-    bundle = Bundle.latest(sources, closed=True)
+    copy = Bundle.latest(sources, closed=True)
     with reading(run.code_folder / _INDEX, _ADVICE):
-        return bundle, None if index is None else dict(json.loads(index))
+        return copy, None if index is None else dict(json.loads(index))
 
 
 def _module_name(run: Run, path: Path) -> str:
@@ -242,9 +232,9 @@ def load_code(run: Run, keys: Sequence[str], trust_code: bool) -> dict[str, obje
 
 
 def _load_from_copy(run: Run, keys: Sequence[str], trust_code: bool) -> dict[str, object]:
-    bundle, index = _open_copy(run, trust_code)
+    copy, index = _open_copy(run, trust_code)
     if index is None:
-        index = dict.fromkeys(keys, _FROM_GET_CONFIG) if bundle.sources else {}
+        index = dict.fromkeys(keys, _FROM_GET_CONFIG) if copy.sources else {}
     if lost := [key for key in keys if not index.get(key)]:
         raise UserError(
             f"{run} has no copy of {', '.join(lost)}, which was defined or changed in Python. {_ADVICE}"
@@ -252,7 +242,7 @@ def _load_from_copy(run: Run, keys: Sequence[str], trust_code: bool) -> dict[str
 
     try:
         with blaming(run.code_file):
-            return {key: _resolve(bundle, key, str(index[key])) for key in keys}
+            return {key: _resolve(copy, key, str(index[key])) for key in keys}
     except UserError as error:
         raise UserError(f"The code in {run} does not run ({error}). {_ADVICE}") from error
 
@@ -272,10 +262,8 @@ def _entry(run: Run, group: str, name: str, trust_code: bool) -> Nested:
     for key, value in load_code(run, keys, trust_code).items():
         put(config, key, value)
     if run.record.format_version < 3:  # Its file may still hold a path that reading it has cut.
-        map_options(
-            json.loads(run.info_file.read_bytes())["config"][group][name],
-            functools.partial(_remember_path, prefix),
-        )
+        written = json.loads(run.info_file.read_bytes())["config"][group][name]
+        map_options(written, functools.partial(_remember_path, prefix))
     return map_options(config[group][name], functools.partial(_recall_path, prefix))
 
 

@@ -24,6 +24,8 @@ RESULT_NAME = "evaluation.json"
 KEPT_APART = "evaluations"  # The run's folder for every evaluation but the plain one.
 _AGAIN = "Run `vcc evaluate` again."
 
+Groups = dict[str, ScoredCases]  # By a column's value.
+
 
 @dataclasses.dataclass(frozen=True)
 class EvalSpec:
@@ -187,9 +189,7 @@ def check_out_folder(run: Run | None, out: Path) -> Path | None:
     return None if out.resolve() == run.path.resolve() else out
 
 
-def redact_groups(
-    groups: Mapping[str, ScoredCases], patients: Sequence[str | None]
-) -> dict[str, ScoredCases]:
+def redact_groups(groups: Groups, patients: Sequence[str | None]) -> Groups:
     """The results for each value of a column, with a number for a value that is a patient's id or a path."""
     stored = {}
     for number, (value, group) in enumerate(groups.items(), 1):
@@ -232,7 +232,12 @@ def save_evaluation(
 def tidy_evaluations(run: Run) -> None:
     """Leaves only current, plain results in RUN/predictions.csv, in today's format. Others are moved."""
     _tidy_top_folder(run)
-    _mark_superseded(run)
+    # Stale evaluations are marked, so that they are still known as such once the checkpoints are pruned.
+    for folder in (run.path / KEPT_APART).glob("*"):
+        with contextlib.suppress(UserError):  # A damaged one is reported to whoever reads it.
+            found = read_evaluation(folder)
+            if found and found.is_stale and "superseded" not in found.result:
+                write_stored(folder / RESULT_NAME, {**found.result, "superseded": True})
 
 
 def _tidy_top_folder(run: Run) -> None:
@@ -243,29 +248,17 @@ def _tidy_top_folder(run: Run) -> None:
         return
     if found is None:
         return
-    folder = folder_for(run, found.kind, found.data)
+    kind, weights, data = found.kind, found.weights, found.data
+    folder = folder_for(run, kind, data)
     if found.is_stale:
-        folder = run.path / KEPT_APART / f"{found.kind.folder_name(found.data)}-step-{found.weights.step}"
+        folder = run.path / KEPT_APART / f"{kind.folder_name(data)}-step-{weights.step}"
     if found.format_version == 1:
         if data_folder := found.data_folder():
-            remember_data_folder(found.data, data_folder)
-        save_evaluation(
-            run, found.result, found.predictions(), found.kind, found.weights, found.data, run.path
-        )
+            remember_data_folder(data, data_folder)
+        save_evaluation(run, found.result, found.predictions(), kind, weights, data, run.path)
     if folder != run.path:
         folder.mkdir(parents=True, exist_ok=True)
         for name in (FILE_NAME, RESULT_NAME):  # The scores go first, so that they never lack their record.
             if (run.path / name).exists():
                 (run.path / name).replace(folder / name)
-        log.info(
-            f"The evaluation of step {found.weights.step} ({found.kind.describe()}) is moved to {folder}."
-        )
-
-
-def _mark_superseded(run: Run) -> None:
-    """Marks stale evaluations, so that they are still known as such once the checkpoints are pruned."""
-    for folder in (run.path / KEPT_APART).glob("*"):
-        with contextlib.suppress(UserError):  # A damaged one is reported to whoever reads it.
-            found = read_evaluation(folder)
-            if found and found.is_stale and "superseded" not in found.result:
-                write_stored(folder / RESULT_NAME, {**found.result, "superseded": True})
+        log.info(f"The evaluation of step {weights.step} ({kind.describe()}) is moved to {folder}.")

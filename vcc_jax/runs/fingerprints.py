@@ -20,7 +20,7 @@ from ml_collections import ConfigDict
 from vcc_jax.configuration.keys import flatten
 from vcc_jax.configuration.schema import Role, keys_with
 from vcc_jax.hashing import sha256
-from vcc_jax.user_code.blame import blaming, name_of
+from vcc_jax.user_code.blame import blaming, name_of, without_partials
 from vcc_jax.user_code.bundle import source_of, sources_behind
 from vcc_jax.user_code.sources import Source, is_installed, syntax_of
 
@@ -63,9 +63,7 @@ def _normal_text(source: Source) -> str:
 
 def _installed_text(value: object) -> str | None:
     """The text of the file that defines an installed function or class. Ours is left out, to allow upgrades."""
-    if isinstance(value, partial):
-        return _installed_text(value.func)
-    name = getattr(value, "__module__", None) or ""
+    name = getattr(without_partials(value), "__module__", None) or ""
     path = Path(getattr(sys.modules.get(name), "__file__", None) or "")
     if path.suffix != ".py" or not is_installed(path) or name.startswith("vcc_jax."):
         return None

@@ -225,9 +225,8 @@ def _by_picture(digests: Sequence[CaseDigest], cases: Sequence[Case], stored_for
     others = [case for case in cases if case not in found and stored_format > 1]
     signatures = format_2_signatures(others) if stored_format == 2 else [case.signature for case in others]
     places = find_copies(signatures, [digest.signature for digest in digests])
-    return found | {
-        case: digests[place] for case, place in zip(others, places, strict=True) if place is not None
-    }
+    pairs = zip(others, places, strict=True)
+    return found | {case: digests[place] for case, place in pairs if place is not None}
 
 
 def _copies_keep(dataset: SeenDataset, copies: Matches, name: Name) -> bool:

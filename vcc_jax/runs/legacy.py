@@ -11,7 +11,6 @@ from types import FunctionType
 from typing import TYPE_CHECKING
 
 from vcc_jax.cases.case import SPLITS
-from vcc_jax.configuration.defaults import unstage
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError
 from vcc_jax.hashing import sha256, value_digest
@@ -25,9 +24,8 @@ if TYPE_CHECKING:
     from vcc_jax.runs.leakage import SeenDataset
     from vcc_jax.runs.run import Run
 
-IsTrusted = Callable[
-    [dict[Path, bytes]], bool
-]  # Whether a run's files, given with their contents, may be run.
+# Whether a run's files, given with their contents, may be run.
+IsTrusted = Callable[[dict[Path, bytes]], bool]
 
 
 def upgrade_record(stored: Stored) -> Stored:
@@ -53,11 +51,6 @@ def kept_settings(first: Stored, config: Stored) -> Stored:
         if config["train"]["operating_point"] == "most_probable":  # The papers' studies have named it since.
             kept["train.operating_point"] = first["train"]["operating_point"]
     return kept
-
-
-def unstage_removed_terms(config: Stored) -> None:
-    """Takes the terms that a config lacks out of its stages, which still named them. It works in place."""
-    unstage(config, lambda name: name not in config["loss"])
 
 
 def upgrade_splits(rows: list[Stored], hashed: Callable[[str | None], str | None]) -> list[Stored]:

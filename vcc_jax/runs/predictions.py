@@ -68,24 +68,24 @@ class Predictions:
     def decided(self) -> Labels:
         """Each case's answer: at the thresholds of its row or, without any, as the task decides."""
         is_exact = self.log_odds is not None and any(name.startswith(f"{CUT}/") for name in self.extra)
-        cuts = np.full(self.probabilities.shape, np.nan)
-        for column in self.extra:
-            entry, _, name = column.partition("/")
-            if (
-                entry == (CUT if is_exact else THRESHOLD)
-                and (place := find_class(name, self.classes)) is not None
-            ):
-                cuts[:, place] = self.numbers(column)
+        cuts = self.by_class(f"{CUT if is_exact else THRESHOLD}/")
         return decide_at(self.task, self.probabilities, self.scores if is_exact else self.probabilities, cuts)
+
+    def by_class(self, prefix: str) -> Probabilities:
+        """The extra columns that are named by the prefix and a class. A class without one gets NaN."""
+        values = np.full(self.probabilities.shape, np.nan)
+        for column in (column for column in self.extra if column.startswith(prefix)):
+            if (place := find_class(column.removeprefix(prefix), self.classes)) is not None:
+                values[:, place] = self.numbers(column)
+        return values
 
     def numbers(self, column: str) -> Scores:
         """An extra column, with NaN for an empty cell."""
         try:
             return np.array([cell or "nan" for cell in self.extra[column]], float)
         except ValueError as error:
-            raise UserError(
-                f"The column {column!r} of the predictions must hold numbers: {error}."
-            ) from error
+            message = f"The column {column!r} of the predictions must hold numbers: {error}."
+            raise UserError(message) from error
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -169,13 +169,9 @@ def _label_columns(predictions: Predictions) -> list[Column]:
     task, labels, decided = predictions.task, predictions.labels, predictions.decided
     if task.is_multi_label:
         written = np.select([labels == 1, labels == 0], ["1", "0"], "")
-        return _for_each_class(_LABEL, task.classes, written) + _for_each_class(
-            _PREDICTED, task.classes, decided
-        )
-    columns: list[Column] = [
-        ("label", list(map(task.name_of, labels))),
-        ("predicted", list(map(task.name_of, decided))),
-    ]
+        columns = _for_each_class(_LABEL, task.classes, written)
+        return columns + _for_each_class(_PREDICTED, task.classes, decided)
+    columns = [("label", list(map(task.name_of, labels))), ("predicted", list(map(task.name_of, decided)))]
     if task.is_ordered:
         columns.append((_EXPECTED_GRADE, expected_grade(predictions.probabilities).tolist()))
     return columns
@@ -260,10 +256,8 @@ def _class_of(column: str) -> str:
 
 
 def _is_reserved(column: str, classes: Sequence[str]) -> bool:
-    is_of_class = any(
-        column.startswith(prefix) and column.removeprefix(prefix) in classes
-        for prefix in (_LOG_ODDS, _LABEL, _PREDICTED)
-    )
+    prefixes = [prefix for prefix in (_LOG_ODDS, _LABEL, _PREDICTED) if column.startswith(prefix)]
+    is_of_class = any(column.removeprefix(prefix) in classes for prefix in prefixes)
     return column_key(column) in _COLUMNS or bool(_class_of(column)) or is_of_class
 
 
@@ -288,11 +282,8 @@ def _read_log_odds(table: Table, classes: Sequence[str], probabilities: Probabil
 
 
 def _read_probabilities(table: Table, of_findings: bool) -> tuple[list[str], Probabilities]:
-    found = [
-        (_class_of(name), _numbers(table, place))
-        for place, name in enumerate(table.header)
-        if _class_of(name)
-    ]
+    names = map(_class_of, table.header)
+    found = [(name, _numbers(table, place)) for place, name in enumerate(names) if name]
     if not found:
         raise UserError(
             f"{table.path} has no probabilities. Add a column p_<class> for each class, "
@@ -304,9 +295,8 @@ def _read_probabilities(table: Table, of_findings: bool) -> tuple[list[str], Pro
     classes = [name for name, _ in found]
     probabilities = np.column_stack([values for _, values in found])
     if len(set(classes)) < len(classes):
-        raise UserError(
-            f"{table.path} has two columns called 'p_{max(classes, key=classes.count)}'. Keep one."
-        )
+        repeated = max(classes, key=classes.count)
+        raise UserError(f"{table.path} has two columns called 'p_{repeated}'. Keep one.")
     wrong = ((probabilities < 0) | (probabilities > 1 + 1e-6)).any(1)
     if not of_findings:
         wrong |= np.abs(probabilities.sum(1) - 1) > _ROUNDING * len(classes)

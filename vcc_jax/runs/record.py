@@ -6,15 +6,10 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path, PurePath
 from typing import Any, Self
 
+from vcc_jax.configuration import keys
+from vcc_jax.configuration.defaults import unstage
 from vcc_jax.configuration.groups import with_defaults
-from vcc_jax.configuration.keys import (
-    differences,
-    flatten,
-    show_value,
-    to_nested,
-    to_plain,
-    without_logger_objects,
-)
+from vcc_jax.configuration.keys import show_value
 from vcc_jax.configuration.schema import Config, Role, keys_with
 from vcc_jax.files import portable_source
 from vcc_jax.hashing import json_digest, sha256
@@ -42,18 +37,15 @@ def portable_option(value: object) -> object:
 
 def stored_form(config: Mapping[str, object]) -> Stored:
     """A config as records hold it: plain JSON, without paths, and with the keys that are newer than it."""
-    plain = to_plain(
-        with_defaults(Config, without_logger_objects(legacy.with_earlier_defaults(to_nested(config))))
-    )
+    nested = keys.without_logger_objects(legacy.with_earlier_defaults(keys.to_nested(config)))
+    plain = keys.to_plain(with_defaults(Config, nested))
     del plain["file"]
-    legacy.unstage_removed_terms(plain)
+    unstage(plain, lambda name: name not in plain["loss"])  # Format 1's stages still named removed terms.
     if plain["pretrained"] is not None:
         plain["pretrained"] = portable_source(plain["pretrained"])
-    return plain | {
-        group: map_options(plain[group], portable_option)
-        for group in ("loss", "augment", "metrics")
-        if group in plain
-    }
+    for group in plain.keys() & {"loss", "augment", "metrics"}:
+        plain[group] = map_options(plain[group], portable_option)
+    return plain
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +107,7 @@ class RunRecord:
     @functools.cached_property
     def settings(self) -> Config:
         """The config, typed. A key that held code now holds "python:" and the code's name."""
-        return Config.draft(to_nested(self.config))
+        return Config.draft(keys.to_nested(self.config))
 
     @property
     def task(self) -> Task:
@@ -147,19 +139,15 @@ class RunRecord:
 
 def settings_of(config: Mapping[str, object], ignoring: Collection[str] = ()) -> Stored:
     """The flat keys of a config that decide what is learned. Keys newer than it have their defaults."""
-    flat = flatten(stored_form(config))
+    flat = keys.flatten(stored_form(config))
     ignored = {*keys_with(Role.INCIDENTAL), *ignoring}
     return {key: value for key, value in flat.items() if key not in ignored}
 
 
 def _content(weights: Weights) -> object:
     """The identity of pretrained weights, which a file keeps under another name."""
-    return (
-        weights.target,
-        weights.sha256 or weights.source,
-        weights.step,
-        list(map(_content, weights.earlier)),
-    )
+    earlier = list(map(_content, weights.earlier))
+    return weights.target, weights.sha256 or weights.source, weights.step, earlier
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,18 +164,13 @@ class Experiment:
     def of(cls, record: RunRecord) -> Self:
         folds = record.settings.data.fold, record.settings.data.test_fold
         # Each fold has splits of its own, and with them its own numbering of domains.
-        data = {
-            part: digest
-            for part, digest in (record.data or {}).items()
-            if folds == (None, None) or part not in ("splits", "domains")
-        }
+        varying = () if folds == (None, None) else ("splits", "domains")
+        rescheduled = [entry for entry in record.extensions if entry.changed_schedule]
         inputs = {
-            "data": data,
+            "data": {part: digest for part, digest in (record.data or {}).items() if part not in varying},
             "code": record.code,
             "weights": list(map(_content, record.pretrained)),
-            "schedule": [
-                (entry.at_step, entry.old_steps) for entry in record.extensions if entry.changed_schedule
-            ],
+            "schedule": [(entry.at_step, entry.old_steps) for entry in rescheduled],
         }
         digests = {name: json_digest(value)[:8] for name, value in inputs.items()}
         return cls(settings_of(record.config, keys_with(Role.REPEAT)), digests, record.settings.seed, *folds)
@@ -197,10 +180,10 @@ def changed_settings(
     old: Mapping[str, object], new: Mapping[str, object], ignoring: Collection[str] = ()
 ) -> list[str]:
     """How two configs differ in what they learn, as phrases for a message."""
-    pairs = differences(settings_of(old, ignoring), settings_of(new, ignoring))
+    pairs = keys.differences(settings_of(old, ignoring), settings_of(new, ignoring))
     return [f"{key} was {show_value(was)} and is now {show_value(now)}" for key, (was, now) in pairs.items()]
 
 
 def changed_data(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
     """How two sets of data fingerprints differ, as phrases for a message."""
-    return [f"the data differs in its {part}" for part in differences(old, new)]
+    return [f"the data differs in its {part}" for part in keys.differences(old, new)]

@@ -120,9 +120,8 @@ class Run:
 
     def has_started(self) -> bool:
         """Whether the folder holds a checkpoint or a line of the log."""
-        return any(self.checkpoints.glob("*/*")) or (
-            self.metrics_file.exists() and self.metrics_file.stat().st_size > 0
-        )
+        has_log = self.metrics_file.exists() and self.metrics_file.stat().st_size > 0
+        return has_log or any(self.checkpoints.glob("*/*"))
 
     def prune(self, keep_best: bool = True) -> None:
         """Deletes the checkpoint that only resuming needs, or both. The run can then train no further."""

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import errno
-import hashlib
+import functools
 import logging
 import os
 import shutil
@@ -27,9 +27,8 @@ from vcc_jax.runs.run import newest_in, notes_of, read_newest, read_notes, seale
 from vcc_jax.runtime.devices import Tree
 from vcc_jax.tasks.answers import FITTED
 
-Scores = Mapping[
-    str, float | None
-]  # A validation's metrics and terms, with the calibration and thresholds it fitted.
+# A validation's metrics and terms, with the calibration and thresholds it fitted.
+Scores = Mapping[str, float | None]
 _MAIN_SCORES = ("auc", "accuracy", "loss", "threshold", "threshold_log_odds")  # Stored at the notes' top.
 
 
@@ -117,11 +116,8 @@ def _checkpointer() -> ocp.Checkpointer:
     )
     arrays = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, use_compression=False)
     notes = ocp.JsonCheckpointHandler(multiprocessing_options=alone)
-    handler = ocp.CompositeCheckpointHandler(
-        arrays=arrays,
-        notes=notes,
-        composite_options=ocp.CompositeOptions(multiprocessing_options=alone),
-    )
+    options = ocp.CompositeOptions(multiprocessing_options=alone)
+    handler = ocp.CompositeCheckpointHandler(arrays=arrays, notes=notes, composite_options=options)
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
@@ -163,19 +159,15 @@ _UNCHECKED = "unchecked"  # A new checkpoint's name until it has been read back.
 
 def named_arrays(tree: object) -> dict[str, np.ndarray]:
     """The leaves by their dotted paths. A dict of that form stays as it is."""
-    leaves = jax.tree.leaves_with_path(tree)
-    return {
-        jax.tree_util.keystr(path, simple=True, separator=".").replace("/", "."): leaf
-        for path, leaf in leaves
-    }
+    dotted = functools.partial(jax.tree_util.keystr, simple=True, separator=".")
+    return {dotted(path).replace("/", "."): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def _checksum(arrays: Mapping[str, np.ndarray]) -> str:
-    digest = hashlib.sha256()
+    parts: list[str | np.ndarray] = []
     for name, array in sorted(arrays.items()):
-        digest.update(f"{name} {array.dtype.name} {array.shape}\n".encode())
-        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()
+        parts += [f"{name} {array.dtype.name} {array.shape}\n", array]
+    return sha256(*parts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -221,9 +213,8 @@ def _write_and_check(path: Path, arrays: dict[str, np.ndarray], notes: Stored) -
 
 
 def _require_equal(found: Mapping[str, np.ndarray], written: Mapping[str, np.ndarray]) -> None:
-    if found.keys() != written.keys() or not all(
-        np.array_equal(found[name], written[name], equal_nan=True) for name in found
-    ):
+    equal = (np.array_equal(found[name], written[name], equal_nan=True) for name in found)
+    if found.keys() != written.keys() or not all(equal):
         raise ValueError("other arrays were read")
 
 
@@ -292,19 +283,15 @@ class CheckpointDir:
         """Replaces the checkpoint by the arrays of `tree` and those of `frozen`."""
         arrays = {name: np.asarray(leaf) for name, leaf in named_arrays(tree).items()}
         checksum = sha256(_checksum(arrays), frozen.checksum) if frozen else _checksum(arrays)
-        old = newest_in(self.folder)
+        old, unchecked = newest_in(self.folder), self.folder / _UNCHECKED
         new = self.folder / str(int(old.name) + 1 if old else 1)
         self.folder.mkdir(parents=True, exist_ok=True)
         self._delete_all_but(old)  # A killed process may have left a half-written one.
         try:
-            _write_and_check(
-                self.folder / _UNCHECKED,
-                arrays,
-                dataclasses.replace(notes, checksum=checksum).to_stored(),
-            )
+            _write_and_check(unchecked, arrays, dataclasses.replace(notes, checksum=checksum).to_stored())
             if frozen:
-                frozen.link_into(self.folder / _UNCHECKED)
-            (self.folder / _UNCHECKED).rename(new)
+                frozen.link_into(unchecked)
+            unchecked.rename(new)
             flush_to_disk(self.folder)
         except Exception as error:
             self._delete_all_but(old)

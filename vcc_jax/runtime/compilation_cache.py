@@ -114,12 +114,11 @@ def drop_unshared_cache() -> None:
 def _is_shared(folder: Path) -> bool:
     """Whether every process sees a file that the first one makes there."""
     with contextlib.ExitStack() as stack:
-        probe = None
+        name = None
         if hosts.is_writer():
             with contextlib.suppress(OSError):
                 folder.mkdir(parents=True, exist_ok=True)
-                probe = Path(
-                    stack.enter_context(tempfile.NamedTemporaryFile(dir=folder, prefix=".probe-")).name
-                )
-        name = hosts.gather(probe and probe.name)[0]
+                probe = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder, prefix=".probe-"))
+                name = Path(probe.name).name
+        name = hosts.gather(name)[0]
         return all(hosts.gather(name is not None and (folder / name).exists()))

@@ -99,9 +99,12 @@ def _digests(traced: ClosedJaxpr | Jaxpr, input_names: Sequence[object] | None =
     return [value_digest(digest_of(atom)) for atom in program.outvars]
 
 
+def is_random_key(value: object) -> bool:
+    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def _constant(value: Any) -> str:
-    is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-    return array_digest(np.asarray(jax.random.key_data(value) if is_key else value))
+    return array_digest(np.asarray(jax.random.key_data(value) if is_random_key(value) else value))
 
 
 def _parameter(name: str, value: object) -> object:

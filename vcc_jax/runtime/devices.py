@@ -22,7 +22,6 @@ from vcc_jax.ops.platform import on_cpu
 from vcc_jax.parallel import usable_cores
 from vcc_jax.runtime import hosts
 from vcc_jax.runtime.compilation_cache import drop_unshared_cache, use_compilation_cache
-from vcc_jax.runtime.hosts import refuse_idle_gpus
 
 # XLA's CPU backend drops remat's barriers, and then keeps every activation after all.
 KEEP_REMAT_BARRIERS: dict[str, str | bool] = {"xla_disable_hlo_passes": "cse_barrier_expander"}
@@ -112,34 +111,26 @@ class Devices:
     def local_mesh(self) -> Mesh:
         return Mesh(np.array([self.all[place] for place in self.local]), (AXIS,))
 
-    def _sharding(self, spec: PartitionSpec) -> NamedSharding:
-        return NamedSharding(self.local_mesh, spec)
-
     def replicate(self, tree: Tree) -> Tree:
         """A copy on every local device. It never aliases its source, so it may be donated."""
-        return jax.device_put(tree, self._sharding(PartitionSpec()), may_alias=False)
+        return jax.device_put(tree, NamedSharding(self.local_mesh, PartitionSpec()), may_alias=False)
 
     def placed(self, tree: Tree) -> Tree:
         """The arrays on every local device. Only those that are still on the host are sent, in one call."""
         leaves, structure = jax.tree.flatten(tree)
-        sent = self.replicate(
-            {place: leaf for place, leaf in enumerate(leaves) if not isinstance(leaf, jax.Array)}
-        )
+        on_host = {place: leaf for place, leaf in enumerate(leaves) if not isinstance(leaf, jax.Array)}
+        sent = self.replicate(on_host)
         return jax.tree.unflatten(structure, [sent.get(place, leaf) for place, leaf in enumerate(leaves)])
 
     def shard(self, examples: Example) -> DeviceExamples:
         """Sends row i of each array to local device i."""
-        return jax.device_put(examples, self._sharding(PartitionSpec(AXIS)))
+        return jax.device_put(examples, NamedSharding(self.local_mesh, PartitionSpec(AXIS)))
 
     def pmap(self, function: Callable[..., object], donate: bool = False) -> jax.stages.Wrapped:
         """Maps `function(replicated state, sharded batch, replicated extras)`, whose result all devices share."""
+        donated = (0,) if donate else ()
         return jax.pmap(
-            function,
-            AXIS,
-            in_axes=(None, 0, None),
-            out_axes=None,
-            devices=self.all,
-            donate_argnums=(0,) if donate else (),
+            function, AXIS, in_axes=(None, 0, None), out_axes=None, devices=self.all, donate_argnums=donated
         )
 
 
@@ -168,7 +159,7 @@ def select_devices(count: int | None = None) -> Devices:
     if count is not None and count < 1:
         raise UserError("--devices must be at least 1.")
     reserve_virtual_devices(count)
-    refuse_idle_gpus(count)
+    hosts.refuse_idle_gpus(count)
     local = jax.local_devices()
     if count is not None and count > len(local):
         message = f"{count} devices were asked for, but there are {len(local)}."

@@ -26,9 +26,8 @@ log = logging.getLogger(__name__)
 # What an example's sums are computed on: that case alone, its whole batch, or its batch without it.
 Scope: TypeAlias = Literal["case", "batch", "others"]
 Sums: TypeAlias = dict[str, Float[Array, "*b 2"]]  # A total and a count, by the term's name in the log.
-Extension: TypeAlias = Callable[
-    [LossContext, DeviceExamples], LossContext
-]  # It adds outputs, as Grad-CAM does.
+# It adds outputs, as Grad-CAM does.
+Extension: TypeAlias = Callable[[LossContext, DeviceExamples], LossContext]
 
 TERM_SUMS = "term_sums"  # The output that holds each example's `Sums`.
 BATCH_SUMS = "batch_sums"  # With the scope "case": the batch's `Sums` of the terms that may compare cases.
@@ -78,19 +77,16 @@ class EvalStep:
         def sums_of(terms: Terms, context: LossContext, is_alone: bool) -> Sums:
             leave_out = functools.partial(_leave_out, warn=not is_alone)
             shares = terms.shares(context, 1 if is_alone else self.devices, self.size, leave_out)
-            return {
-                name: jnp.array(share, method.wide_dtype)
-                for name, share in (shares | context.monitored()).items()
-            }
+            shares |= context.monitored()
+            return {name: jnp.array(share, method.wide_dtype) for name, share in shares.items()}
 
         def of_case(example: DeviceExamples) -> dict[str, object]:
             alone = jax.tree.map(lambda values: values[None], example)
             context = prediction_pass(method, variables, alone, summary)
             context = self.extension(context, alone) if self.extension else context
             outputs = select_outputs(method.with_probabilities(context.outputs), CASE_OUTPUTS)
-            return jax.tree.map(lambda values: values[0], outputs) | {
-                TERM_SUMS: sums_of(terms, context, True)
-            }
+            outputs = jax.tree.map(lambda values: values[0], outputs)
+            return outputs | {TERM_SUMS: sums_of(terms, context, True)}
 
         def of_batch(terms: Terms, valid: Bool[Array, " b"]) -> Sums:
             kept = dataclasses.replace(whole(), batch=whole().batch.replace(valid=valid))

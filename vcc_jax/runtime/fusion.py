@@ -50,9 +50,8 @@ class FusedArrays:
     @classmethod
     def of_state(cls, leaves: Sequence[tuple[KeyPath, AnyArray]]) -> Self:
         """Parameters, statistics and each of the optimiser's moments have stacks of their own."""
-        return cls.by_kind(
-            [_kind(leaf, (key for key in path if not isinstance(key, DictKey))) for path, leaf in leaves]
-        )
+        kinds = [_kind(leaf, (key for key in path if not isinstance(key, DictKey))) for path, leaf in leaves]
+        return cls.by_kind(kinds)
 
     def stack(self, arrays: Sequence[AnyArray]) -> list[AnyArray]:
         stack = jnp.stack if any(isinstance(array, jax.Array) for array in arrays) else np.stack
@@ -92,12 +91,10 @@ class FusedTree(struct.PyTreeNode):
     def on(cls, devices: Devices, tree: object) -> Self:
         """The tree on every local device. Its vectors are stacked on the host, which needs no compilation."""
         leaves, structure = jax.tree.flatten(tree)
-        vectors = jax.device_get(
-            {place: leaf for place, leaf in enumerate(leaves) if leaf.ndim <= 1 and not on_cpu()}
-        )
-        return devices.placed(
-            cls.of(jax.tree.unflatten(structure, [vectors.get(*pair) for pair in enumerate(leaves)]))
-        )
+        vectors = {place: leaf for place, leaf in enumerate(leaves) if leaf.ndim <= 1 and not on_cpu()}
+        on_host = jax.device_get(vectors)
+        leaves = [on_host.get(place, leaf) for place, leaf in enumerate(leaves)]
+        return devices.placed(cls.of(jax.tree.unflatten(structure, leaves)))
 
     def tree(self) -> Any:
         return self.structure.unflatten(self.fused.unstack(self.arrays))
@@ -111,9 +108,8 @@ def on_stacked_params(
     A stack goes by its first member's path. `parts` have rates of their own, and so stacks of their own.
     """
     paths, parts = sorted(params), list(parts)
-    fused = FusedArrays.by_kind(
-        [_kind(params[path], [is_below([path], [part]) for part in parts]) for path in paths]
-    )
+    kinds = [_kind(params[path], [is_below([path], [part]) for part in parts]) for path in paths]
+    fused = FusedArrays.by_kind(kinds)
     stack_paths = [paths[group[0]] for group in fused.groups]
 
     def stacked_update(*arguments: object) -> Tree:
@@ -155,12 +151,10 @@ def summed_with_norm(gradients: Params, devices: int, in_buckets: bool) -> tuple
 def _global_norm(arrays: Iterable[Array]) -> Float[Array, ""]:
     """The norm of all entries. Small arrays are joined first, since each shape would be a kernel to compile."""
     flat = [array.ravel() for array in arrays]
-    joined = jnp.concatenate(
-        [jnp.zeros(0, jnp.float32), *(part for part in flat if part.size < _SMALL_ARRAY)]
-    )
-    squares = [
-        jnp.sum(part * part) for part in [*(part for part in flat if part.size >= _SMALL_ARRAY), joined]
-    ]
+    small = [part for part in flat if part.size < _SMALL_ARRAY]
+    large = [part for part in flat if part.size >= _SMALL_ARRAY]
+    joined = jnp.concatenate([jnp.zeros(0, jnp.float32), *small])
+    squares = [jnp.sum(part * part) for part in [*large, joined]]
     return jnp.sqrt(jnp.stack(squares).sum())
 
 

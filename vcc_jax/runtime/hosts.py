@@ -7,7 +7,6 @@ is late and queue behind the training steps. All processes must make the same ca
 import atexit
 import contextlib
 import functools
-import hashlib
 import ipaddress
 import itertools
 import json
@@ -21,6 +20,7 @@ import jax
 
 from vcc_jax.errors import TrainingError, UserError, some
 from vcc_jax.hardware import given_gpus
+from vcc_jax.hashing import sha256
 from vcc_jax.ops.platform import on_cpu
 
 
@@ -141,9 +141,7 @@ def is_writer() -> bool:
 
 
 def _distributed() -> Any:
-    from jax._src.distributed import (
-        global_state,  # JAX has no public way to its store. Orbax takes this one too.
-    )
+    from jax._src.distributed import global_state  # JAX has no public way to it. Orbax takes this one too.
 
     return global_state
 
@@ -197,7 +195,7 @@ def wait_for_all() -> None:
 def _comparable(fact: object) -> str:
     """Short facts stay readable, and the others become a digest that starts with #."""
     text = json.dumps(fact, sort_keys=True, default=str)
-    return text if len(text) <= _LONGEST_SHOWN else "#" + hashlib.sha256(text.encode()).hexdigest()
+    return text if len(text) <= _LONGEST_SHOWN else "#" + sha256(text)
 
 
 def require_agreement(facts: Mapping[str, object]) -> None:

@@ -128,9 +128,8 @@ class Method:
 
     def normalised(self, plain: Batch) -> Batch:
         surround = None if plain.surround is None else self.input.normalise(plain.surround)
-        return plain.replace(
-            image=self.input.normalise(plain.image).astype(self.precision), surround=surround
-        )
+        image = self.input.normalise(plain.image).astype(self.precision)
+        return plain.replace(image=image, surround=surround)
 
     def batch(self, examples: DeviceExamples, summary: DatasetStats | None) -> Batch:
         """Stacked examples as the model takes them, without augmentation."""
@@ -142,13 +141,17 @@ class Method:
         example["label"] = self.task.blank_label(self.model.classes)
         return stack([example] * count) | {"valid": np.ones(count, bool)}
 
+    def blank_summary(self) -> DatasetStats:
+        return self.cast(blank_summary(self.canvas, self.model.classes))
+
+    def _blank_batch(self, count: int) -> Batch:
+        return self.batch(*jax.tree.map(jnp.asarray, (self.blank_examples(count), self.blank_summary())))
+
     def _with_task(self, context: Context) -> Context:
         return dataclasses.replace(context, multi_label=self.task.is_multi_label)
 
     def _init(self, key: PRNGKeyArray) -> Variables:
-        summary = self.cast(blank_summary(self.canvas, self.model.classes))
-        batch = self.batch(*jax.tree.map(jnp.asarray, (self.blank_examples(2), summary)))
-        variables = self.model.init(key, batch, self._with_task(Context(all_outputs=True)))
+        variables = self.model.init(key, self._blank_batch(2), self._with_task(Context(all_outputs=True)))
         return {"params": variables["params"], "batch_stats": variables.get("batch_stats", {})}
 
     def initial_variables(self, seed: int) -> Variables:
@@ -156,12 +159,9 @@ class Method:
         drawn: dict[tuple[str, ...], Array] = {}
 
         def draw_the_rest() -> dict[tuple[str, ...], Array]:
-            rest: dict[tuple[str, ...], Array] = {}
-            for path, value in flatten_dict(self._init(key)).items():
-                if isinstance(value, jax.core.Tracer):
-                    rest[path] = value
-                else:
-                    drawn[path] = value
+            flat = flatten_dict(self._init(key))
+            rest = {path: value for path, value in flat.items() if isinstance(value, jax.core.Tracer)}
+            drawn.update({path: value for path, value in flat.items() if path not in rest})
             return rest
 
         with self.numerics():
@@ -178,9 +178,9 @@ class Method:
 
     def folded(self, variables: Variables) -> Collection:
         """What `predict` would work out from the weights at every call. Give it there as `variables[FOLDED]`."""
-        summary = self.cast(blank_summary(self.canvas, self.model.classes))
-        batch = self.batch(*jax.tree.map(jnp.asarray, (self.blank_examples(1), summary)))
-        _, made = self.model.apply(variables, batch, self._with_task(Context()), mutable=[FOLDED])
+        _, made = self.model.apply(
+            variables, self._blank_batch(1), self._with_task(Context()), mutable=[FOLDED]
+        )
         return dict(made.get(FOLDED, {}))
 
     def reusing(self, stored: Mapping[str, Array]) -> contextlib.AbstractContextManager[Marked]:
@@ -194,10 +194,9 @@ class Method:
         self, variables: Variables, batch: Batch, context: Context, stored: Mapping[str, Array] | None = None
     ) -> tuple[Outputs, Collection]:
         """The model's outputs, and its new running statistics. `stored` are the batch's cached features."""
+        context = self._with_task(context)
         with self._using(stored):
-            outputs, changed = self.model.apply(
-                variables, batch, self._with_task(context), mutable=["batch_stats"]
-            )
+            outputs, changed = self.model.apply(variables, batch, context, mutable=["batch_stats"])
         return outputs, dict(changed["batch_stats"])
 
     def predict(
@@ -209,10 +208,9 @@ class Method:
     ) -> Outputs:
         """The model's outputs in prediction mode, with "probabilities" and "log_probabilities"."""
         outputs: Outputs
+        context = self._with_task(context or Context())
         with self._using(examples.get("stored")):
-            outputs, _ = self.model.apply(
-                variables, self.batch(examples, summary), self._with_task(context or Context()), mutable=[]
-            )
+            outputs, _ = self.model.apply(variables, self.batch(examples, summary), context, mutable=[])
         assert isinstance(outputs, dict), "a model returns a dict of named outputs"
         return self.with_probabilities(outputs)
 

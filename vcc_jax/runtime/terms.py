@@ -20,15 +20,8 @@ from vcc_jax.layers.context import Context
 from vcc_jax.losses.registry import SUPPLIED, resolve
 from vcc_jax.losses.term import Term, traits_of
 from vcc_jax.ops.normalisation import NormGroups
+from vcc_jax.runtime import whole_batch
 from vcc_jax.runtime.method import Method, Variables
-from vcc_jax.runtime.whole_batch import (
-    Shapes,
-    gather_batch,
-    gather_outputs,
-    gather_rows,
-    shapes_of,
-    take_rows,
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,22 +127,22 @@ class LossContext:
 
     def whole(self, size: int) -> Self:
         """The pass as one device would have it, without the padding after `size`. The compiler drops unread parts."""
-        shapes: dict[str, Shapes] = {}
+        shapes: dict[str, whole_batch.Shapes] = {}
 
         def note_shapes() -> None:
             rows = len(self.batch.valid)
-            one_more = self.model(take_rows(self.batch, jnp.arange(rows + 1) % rows))
-            shapes.update({name: shapes_of(output) for name, output in one_more.items()})
+            one_more = self.model(whole_batch.take_rows(self.batch, jnp.arange(rows + 1) % rows))
+            shapes.update({name: whole_batch.shapes_of(output) for name, output in one_more.items()})
 
         jax.eval_shape(note_shapes)
-        keys = gather_rows(self.context.keys, size)
+        keys = whole_batch.gather_rows(self.context.keys, size)
         groups = self.context.groups and NormGroups(self.context.groups.size, size, None)
         return dataclasses.replace(
             self,
             context=dataclasses.replace(self.context, valid=None, keys=keys, axes=(), groups=groups),
-            batch=gather_batch(self.batch, size),
-            outputs=gather_outputs(self.outputs, shapes, size),
-            keys=gather_rows(self.keys, size),
+            batch=whole_batch.gather_batch(self.batch, size),
+            outputs=whole_batch.gather_outputs(self.outputs, shapes, size),
+            keys=whole_batch.gather_rows(self.keys, size),
         )
 
     def monitored(self) -> dict[str, Term]:
@@ -163,9 +156,8 @@ def prediction_pass(
     """A pass without augmentation or dropout. Its keys depend only on "position", so scores can be compared."""
     context, batch = Context(all_outputs=True), method.batch(examples, summary)
     outputs, _ = method.run_in_training(variables, batch, context, examples.get("stored"))
-    return LossContext(
-        method, variables, context, batch, outputs, example_keys(jax.random.key(0), examples["position"])
-    )
+    keys = example_keys(jax.random.key(0), examples["position"])
+    return LossContext(method, variables, context, batch, outputs, keys)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,9 +167,8 @@ class Terms:
     @classmethod
     def of(cls, config: Config, names: Iterable[str] | None = None) -> Self:
         """The named terms, or all of the config's."""
-        return cls(
-            tuple(bind_term(name, config.loss[name]) for name in (config.loss if names is None else names))
-        )
+        names = config.loss if names is None else names
+        return cls(tuple(bind_term(name, config.loss[name]) for name in names))
 
     def split_traced(self) -> tuple[Self, dict[str, TracedOptions]]:
         """The terms without the floats and arrays of their options, and those values by each term's key."""
@@ -206,9 +197,8 @@ class Terms:
             try:
                 total, count = term(context.outputs, context.batch, context.supplies(term))
                 # Every device computes the same whole term, and the devices' shares are added up.
-                shares[f"loss/{term.name}"] = (
-                    Term(total / devices, count / devices) if is_whole else Term(total, count)
-                )
+                share = Term(total / devices, count / devices) if is_whole else Term(total, count)
+                shares[f"loss/{term.name}"] = share
             except UserError as error:
                 if on_error is None:
                     raise

@@ -48,18 +48,17 @@ def own_share(whole: Batch, rows: int) -> Batch:
     return own.replace(valid=own.valid & is_real)
 
 
-def _example_axes(tree: object, with_one_more: Shapes) -> list[dict[int, int]]:
-    """For each leaf, the axes that grow with the batch and by how much. A length alone could be chance."""
-    return [
+def _gather(tree: object, with_one_more: Shapes, size: int) -> object:
+    """`with_one_more` are the shapes that the tree would have if this device had one more example."""
+    leaves, structure = jax.tree.flatten(tree)
+    # For each leaf, the axes that grow with the batch and by how much. A length alone could be chance.
+    growth = [
         {axis: after[axis] - length for axis, length in enumerate(before) if after[axis] != length}
         for before, after in zip(shapes_of(tree), with_one_more, strict=True)
     ]
-
-
-def _gather(tree: Tree, with_one_more: Shapes, size: int) -> Tree:
-    """`with_one_more` are the shapes that the tree would have if this device had one more example."""
-    leaves, structure = jax.tree.flatten(tree)
-    for place, axes in enumerate(_example_axes(tree, with_one_more)):
+    if any(list(axes.values()) not in ([], [1]) for axes in growth):
+        return _Unjoinable()
+    for place, axes in enumerate(growth):
         for axis in axes:
             leaves[place] = _joined(leaves[place], size, axis)
     return jax.tree.unflatten(structure, leaves)
@@ -92,10 +91,6 @@ class _WholeOutputs(dict[str, object]):
 
 
 def gather_outputs(outputs: Outputs, with_one_more: dict[str, Shapes], size: int) -> Outputs:
-    whole = _WholeOutputs()
-    for name, output in outputs.items():
-        growth = [list(axes.values()) for axes in _example_axes(output, with_one_more[name])]
-        is_joinable = all(rows in ([], [1]) for rows in growth)
-        whole[name] = _gather(output, with_one_more[name], size) if is_joinable else _Unjoinable()
+    whole = _WholeOutputs({name: _gather(one, with_one_more[name], size) for name, one in outputs.items()})
     # It has the same keys and values, which a TypedDict cannot say of a subclass.
     return cast(Outputs, whole)

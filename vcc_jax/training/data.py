@@ -41,9 +41,7 @@ _EPOCH, _SUBSET = 1, 2
 
 def shuffle(labels: Labels, seed: int, epoch: int) -> list[int]:
     """Every case once."""
-    from grain.experimental import (
-        index_shuffle,  # Grain is slow to import, and `bench` needs no data library.
-    )
+    from grain.experimental import index_shuffle  # It is slow to import, and `bench` needs no data library.
 
     last = len(labels) - 1
     return [index_shuffle(place, last, (seed + epoch) % 2**32, rounds=4) for place in range(last + 1)]
@@ -123,9 +121,8 @@ def training_subset(dataset: Dataset, size: int | None, seed: int) -> Dataset:
     order = stratified_order(task.strata(labels), seed)
     kept = task.class_counts([labels[place] for place in order[:size]])
     if lost := np.flatnonzero((task.class_counts(labels) > 0) & (kept == 0)).tolist():
-        log.warning(
-            f"Warning: train.cases={size} leaves no case of {some(task.classes[one] for one in lost)}."
-        )
+        names = some(task.classes[one] for one in lost)
+        log.warning(f"Warning: train.cases={size} leaves no case of {names}.")
     return dataset.without(train[order[size:]])
 
 
@@ -192,9 +189,8 @@ class TrainData:
     def available(self) -> Available:
         cases = [case for case in self.examples.dataset.cases if case.split == "train"]
         gazed = [case for case in cases if case.has_gaze]
-        has_fixations = self.config.train.gaze in ("own", "other") and any(
-            case.has_fixations for case in gazed
-        )
+        is_readers = self.config.train.gaze in ("own", "other")
+        has_fixations = is_readers and any(case.has_fixations for case in gazed)
         return Available(bool(gazed), has_fixations, any(case.mask is not None for case in cases))
 
     @property
@@ -203,9 +199,8 @@ class TrainData:
         return "validation" if len(self.dataset.indices("validation")) else "train"
 
     def labels(self, split: str) -> Labels:
-        return self.subset.task.encode(
-            [self.subset.cases[index].label for index in self.subset.indices(split)]
-        )
+        subset = self.subset
+        return subset.task.encode([subset.cases[index].label for index in subset.indices(split)])
 
     @functools.cached_property
     def order(self) -> Sampler:
@@ -216,9 +211,7 @@ class TrainData:
         self, split: str, stage: Stage, variables: Variables, examples: Loader | None = None
     ) -> Loader:
         """A split's examples, with the cached features of the parts that the stage freezes."""
-        from vcc_jax.runtime.feature_cache import (
-            with_features,  # It imports TFDS, which `bench` does not need.
-        )
+        from vcc_jax.runtime.feature_cache import with_features  # It imports TFDS, which `bench` can spare.
 
         method, cases = self.method.with_model(**stage.model), self.subset.indices(split)
         load = examples or self.examples

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from vcc_jax.errors import UserError, choose, suggest
 from vcc_jax.layers.context import is_below
+from vcc_jax.runtime.dataflow import is_random_key
 from vcc_jax.runtime.fusion import Params
 
 Number = float | Float[Array, ""]
@@ -54,29 +55,24 @@ def lion(learning_rate: Number, momentum: float, weight_decay: Number) -> optax.
 
 
 OPTIMIZERS: dict[str, MakeOptimizer] = {"adam": adam, "adamw": adamw, "sgd": sgd, "lion": lion}
+_NUMBERS: tuple[str, ...] = ("learning_rate", "momentum", "weight_decay")
 
 
 def find_optimizer(choice: str | MakeOptimizer) -> MakeOptimizer:
     return choice if callable(choice) else choose(OPTIMIZERS, choice, "train.optimizer")
 
 
-def fixed_arguments(make: MakeOptimizer) -> set[str]:
+def fixed_arguments(choice: str | MakeOptimizer) -> set[str]:
     """The keywords that a `functools.partial` has set."""
-    return set(make.keywords) if isinstance(make, functools.partial) else set()
+    return set(choice.keywords) if isinstance(choice, functools.partial) else set()
 
 
 def wanted_numbers(choice: str | MakeOptimizer) -> dict[str, str]:
     """Which of the config's numbers the function takes, each with the name of its parameter."""
-    make = find_optimizer(choice)
-    parameters = {
-        name: parameter
-        for name, parameter in inspect.signature(make).parameters.items()
-        if name not in fixed_arguments(make)
-    }
-    wanted: dict[str, str] = {
-        name: name for name in ("learning_rate", "momentum", "weight_decay") if name in parameters
-    }
-    if "learning_rate" in wanted or "learning_rate" in fixed_arguments(make):
+    fixed, declared = fixed_arguments(choice), inspect.signature(find_optimizer(choice)).parameters
+    parameters = {name: parameter for name, parameter in declared.items() if name not in fixed}
+    wanted = {name: name for name in _NUMBERS if name in parameters}
+    if "learning_rate" in wanted or "learning_rate" in fixed:
         return wanted
     for name, parameter in parameters.items():
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -97,13 +93,9 @@ def _make(choice: str | MakeOptimizer, hyperparams: OptimizerHyperparams) -> opt
     return made
 
 
-def _is_key(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def _storable(state: optax.OptState) -> optax.OptState:
     """Checkpoints hold NumPy arrays, so random keys become their bits."""
-    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, state)
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if is_random_key(leaf) else leaf, state)
 
 
 def _revived(stored: optax.OptState, fresh: optax.OptState) -> optax.OptState:
@@ -116,7 +108,7 @@ def _revived(stored: optax.OptState, fresh: optax.OptState) -> optax.OptState:
         if holds_numbers(new):
             inner = _revived(old.inner_state, new.inner_state)
             return old._replace(hyperparams=new.hyperparams, inner_state=inner)
-        return jax.random.wrap_key_data(old, impl=jax.random.key_impl(new)) if _is_key(new) else old
+        return jax.random.wrap_key_data(old, impl=jax.random.key_impl(new)) if is_random_key(new) else old
 
     return jax.tree.map(revive, fresh, stored, is_leaf=holds_numbers)
 
@@ -149,7 +141,7 @@ def build_optimizer(
     before = []
     if hyperparams.clip_norm is not None:
         before.append(optax.clip_by_global_norm(hyperparams.clip_norm))
-    decays_itself = "weight_decay" in {*wanted_numbers(choice), *fixed_arguments(find_optimizer(choice))}
+    decays_itself = "weight_decay" in {*wanted_numbers(choice), *fixed_arguments(choice)}
     if hyperparams.weight_decay is not None and not decays_itself:
         before.append(optax.add_decayed_weights(hyperparams.weight_decay))
 

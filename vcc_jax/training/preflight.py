@@ -3,7 +3,7 @@
 import functools
 import logging
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ from flax.traverse_util import flatten_dict
 
 from vcc_jax.batches.augment import bind_augmentations
 from vcc_jax.batches.batch import DatasetStats
-from vcc_jax.batches.examples import DeviceExamples, blank_summary
+from vcc_jax.batches.examples import DeviceExamples
 from vcc_jax.batches.hooks import with_readable_options
 from vcc_jax.cases.catalogue import read_catalogue
 from vcc_jax.configuration.keys import holds_code
@@ -26,42 +26,23 @@ from vcc_jax.runtime.dataflow import trace_digests
 from vcc_jax.runtime.forward import select_outputs
 from vcc_jax.runtime.method import Method, Variables
 from vcc_jax.runtime.terms import bind_term
-from vcc_jax.scoring.metrics import (
-    AGAINST_GAZE,
-    AGAINST_MASKS,
-    MAP_SCORES,
-    METRICS,
-    OF_HEADS,
-    ROBUST_AUC,
-    split_score,
-)
+from vcc_jax.scoring import metrics
 from vcc_jax.tasks.answers import check_rule
 from vcc_jax.tasks.choice import task_type
+from vcc_jax.training import optimizers
 from vcc_jax.training.data import TrainData, find_sampler, prepare
 from vcc_jax.training.loggers.registry import check_loggers
 from vcc_jax.training.monitor import refuse_taken_names, require_score
-from vcc_jax.training.optimizers import (
-    OptimizerHyperparams,
-    build_optimizer,
-    check_parts,
-    find_optimizer,
-    fixed_arguments,
-    wanted_numbers,
-)
 from vcc_jax.training.required_inputs import require_inputs
-from vcc_jax.training.schedule import (
-    Schedule,
-    Stage,
-    rate_schedule,
-    schedule_without_data,
-    term_weight,
-)
+from vcc_jax.training.schedule import Schedule, Stage, rate_schedule, schedule_without_data, term_weight
 from vcc_jax.training.stage_step import StageStep
 from vcc_jax.training.train_step import Params, TrainStep, split_params
 from vcc_jax.training.validation import score_predictions
 from vcc_jax.user_code.blame import blaming, place_of
 
 log = logging.getLogger(__name__)
+
+_SCORED = ("attention", "heads")  # The outputs that have scores of their own.
 
 
 def preflight(config: Config, data: Data) -> TrainData:
@@ -95,7 +76,7 @@ def check_config(config: Config) -> Method:
     bind_augmentations(config.augment)
     with blaming("train.schedule", train.schedule):
         float(rate_schedule(train.schedule)(0.0, 1.0))
-    find_optimizer(train.optimizer)
+    optimizers.find_optimizer(train.optimizer)
     find_sampler(train.sampler)
     check_loggers(train.loggers)
     refuse_taken_names(config)
@@ -128,14 +109,13 @@ def _shapes(variables: Variables) -> dict[str, tuple[int, ...]]:
 
 def _check_outputs(outputs: object, method: Method, rows: int) -> None:
     network = type(method.model)
+    subject = place_of(network.__call__) + network.__name__
     if not isinstance(outputs, dict) or "logits" not in outputs:
-        raise UserError(
-            f'{place_of(network.__call__)}{network.__name__} must return a dict that holds "logits".'
-        )
+        raise UserError(f'{subject} must return a dict that holds "logits".')
     if (shape := np.shape(outputs["logits"])) != (rows, method.model.classes):
         raise UserError(
-            f'{place_of(network.__call__)}{network.__name__} gives "logits" of the shape {shape} for {rows} '
-            f"examples and {method.model.classes} classes (self.classes)."
+            f'{subject} gives "logits" of the shape {shape} for {rows} examples and '
+            f"{method.model.classes} classes (self.classes)."
         )
 
 
@@ -154,8 +134,8 @@ def _trace(program: TrainStep, variable_shapes: Signature, arg_shapes: Signature
     )
     digests = {term.key: value_digest(values[f"loss/{term.name}"]) for term in program.terms.all}
 
-    def update(hyperparams: OptimizerHyperparams, params: Params) -> object:
-        optimizer = build_optimizer(program.optimizer, hyperparams)
+    def update(hyperparams: optimizers.OptimizerHyperparams, params: Params) -> object:
+        optimizer = optimizers.build_optimizer(program.optimizer, hyperparams)
         return optimizer.update(params, optimizer.init(params), params)
 
     if callable(program.optimizer):
@@ -176,8 +156,7 @@ def _checked_shapes(method: Method) -> Variables:
 
     if place_of(type(method.model).__call__):
         with method.numerics():
-            summary = method.cast(blank_summary(method.canvas, method.model.classes))
-            jax.eval_shape(predict, variables, method.blank_examples(3), summary)
+            jax.eval_shape(predict, variables, method.blank_examples(3), method.blank_summary())
     return variables
 
 
@@ -196,7 +175,7 @@ def _check_stage(schedule: Schedule, method: Method, stage: Stage) -> StageTrace
     with method.numerics():
         args = Signature.of(step.args(stage.start))
         trace = _trace(step.program, Signature.of(variables), args)
-    check_parts(schedule.config.train.rate_factors, flatten_dict(variables["params"], sep="/"))
+    optimizers.check_parts(schedule.config.train.rate_factors, flatten_dict(variables["params"], sep="/"))
     return trace
 
 
@@ -247,9 +226,9 @@ def check_own_code(config: Config, data: Path) -> None:
 
 
 def _say_unused_keys(train: TrainConfig) -> None:
-    if "learning_rate" not in wanted_numbers(train.optimizer):
+    if "learning_rate" not in optimizers.wanted_numbers(train.optimizer):
         log.info("train.optimizer brings its own rate, so train.learning_rate is not used.")
-    for name in sorted(fixed_arguments(find_optimizer(train.optimizer)) & {"momentum", "weight_decay"}):
+    for name in sorted(optimizers.fixed_arguments(train.optimizer) & {"momentum", "weight_decay"}):
         log.info(f"train.optimizer brings its own {name}, so train.{name} is not used.")
 
 
@@ -262,42 +241,34 @@ def _check_sampler_and_scores(data: TrainData) -> None:
     scores = score_predictions(data, np.log(made_up))
     if scores["loss"] is None:
         raise UserError("No validation case has a known label.")
-    name = data.monitor.name
+    name, patience = data.monitor.name, data.config.train.patience
     if name in scores and scores[name] is None:
-        rule = (
-            "the loss stands in for it" if data.config.train.patience else "the latest weights are the best"
-        )
+        rule = "the loss stands in for it" if patience else "the latest weights are the best"
         log.info(f"The validation split gives no {name}, as with one class: {rule}.")
 
 
 def require_validation_score(data: TrainData, name: str, key: str) -> None:
     """Refuses to choose by a score that this model or data does not give. `key` is where the user asked for it."""
-    dataset, method = data.dataset, data.method.with_model(**data.schedule.stages()[-1].model)
-    cases, variant = dataset.indices("validation"), split_score(name)[1]
-    lacks = {
-        "no validation case has gaze": name in AGAINST_GAZE
-        and not any(dataset.cases[index].has_gaze for index in cases),
-        "no validation case has a mask": name in AGAINST_MASKS and not any(map(dataset.has_mask, cases)),
-        "neither data.shortcut nor data.marker is set": name == ROBUST_AUC
-        and not dataset.settings.shortcut_column,
-        "a threshold needs two classes or findings": variant == "at_threshold"
-        and not dataset.task.thresholded,
-    }
     if name in data.config.metrics:
         return
-    if cause := next(filter(lacks.get, lacks), None):
-        raise UserError(f"{key} cannot be {name}: {cause}.")
-    if variant in ("", "at_threshold") and name not in MAP_SCORES:
+    dataset, method = data.dataset, data.method.with_model(**data.schedule.stages()[-1].model)
+    cases, variant = dataset.indices("validation"), metrics.split_score(name)[1]
+    cannot = f"{key} cannot be {name}"
+    if name in metrics.AGAINST_GAZE and not any(dataset.cases[index].has_gaze for index in cases):
+        raise UserError(f"{cannot}: no validation case has gaze.")
+    if name in metrics.AGAINST_MASKS and not any(map(dataset.has_mask, cases)):
+        raise UserError(f"{cannot}: no validation case has a mask.")
+    if name == metrics.ROBUST_AUC and not dataset.settings.shortcut_column:
+        raise UserError(f"{cannot}: neither data.shortcut nor data.marker is set.")
+    if variant == "at_threshold" and not dataset.task.thresholded:
+        raise UserError(f"{cannot}: a threshold needs two classes or findings.")
+    if variant in ("", "at_threshold") and name not in metrics.MAP_SCORES:
         return
-    summary = method.cast(blank_summary(method.canvas, method.model.classes))
-
-    def maps_and_heads(*arguments: Any) -> dict[str, Any]:
-        return select_outputs(method.predict(*arguments), ("attention", "heads"))
-
     with method.numerics():
-        outputs = jax.eval_shape(maps_and_heads, method.variable_shapes(), method.blank_examples(2), summary)
+        blanks = method.variable_shapes(), method.blank_examples(2), method.blank_summary()
+        outputs = jax.eval_shape(lambda *given: select_outputs(method.predict(*given), _SCORED), *blanks)
     if not variant and "attention" not in outputs:
-        raise UserError(f"{key} cannot be {name}: the model gives no attention map.")
-    if variant and variant not in outputs.get("heads", {}):
-        known = [*METRICS, *(f"{metric}_{head}" for metric in OF_HEADS for head in outputs.get("heads", {}))]
+        raise UserError(f"{cannot}: the model gives no attention map.")
+    if variant and variant not in (heads := outputs.get("heads", {})):
+        known = [*metrics.METRICS, *(f"{metric}_{head}" for metric in metrics.OF_HEADS for head in heads)]
         raise UserError(f"Unknown {key} {name!r}: the model has no head {variant!r}. {suggest(name, known)}")

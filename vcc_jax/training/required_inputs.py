@@ -40,18 +40,12 @@ def _needs_of(function: Callable[[Batch], Any], shapes: Batch) -> set[Need]:
     """What a function of the batch reads. If it gives a `Term`, also what it counts no example without."""
     with jax.disable_jit():  # A jitted call would seem to read all that it is given.
         traced = jax.make_jaxpr(function)(shapes)
-    program, names = (
-        traced.jaxpr,
-        [jax.tree_util.keystr(path[-1:])[1:] for path, _ in jax.tree.leaves_with_path(shapes)],
-    )
+    program = traced.jaxpr
+    names = [jax.tree_util.keystr(path[-1:])[1:] for path, _ in jax.tree.leaves_with_path(shapes)]
 
     def read_by(results: list, needs: Mapping[str, Need]) -> set[Need]:
-        read = upstream(program, results)
-        return {
-            needs[name]
-            for name, value in zip(names, program.invars, strict=True)
-            if value in read and name in needs
-        }
+        read, inputs = upstream(program, results), zip(names, program.invars, strict=True)
+        return {needs[name] for name, value in inputs if value in read and name in needs}
 
     count = program.outvars[1:]
     if (needs := read_by(program.outvars, _NEED_OF_FIELD)) or not read_by(count, _NEED_OF_FLAG):
@@ -66,9 +60,8 @@ def _needs_of(function: Callable[[Batch], Any], shapes: Batch) -> set[Need]:
 def _step_with(term: str | None, config: Config, method: Method) -> StageStep:
     """The step of the first stage that has the term."""
     schedule = schedule_without_data(config)
-    return StageStep.for_tracing(
-        method, schedule, next(one for one in schedule.stages() if term in (None, *one.terms))
-    )
+    stage = next(one for one in schedule.stages() if term in (None, *one.terms))
+    return StageStep.for_tracing(method, schedule, stage)
 
 
 def _declared(need: Need, options: Mapping[str, object]) -> set[Need]:
@@ -89,9 +82,8 @@ def _needs_of_term(name: str, config: Config, method: Method) -> set[Need]:
     def of_batch(batch: Batch) -> object:
         variables = zeros(method.variable_shapes())
         params = flatten_dict(variables["params"], sep="/")
-        context = replace(
-            program.run_model(params, variables["batch_stats"], zeros(examples), args)[0], batch=batch
-        )
+        context = program.run_model(params, variables["batch_stats"], zeros(examples), args)[0]
+        context = replace(context, batch=batch)
         return term(context.outputs, batch, context.supplies(term))
 
     keys = example_keys(jax.random.key(0), jnp.arange(program.microbatch_size))
@@ -121,13 +113,11 @@ def _unmet_needs(config: Config, method: Method, available: Available) -> dict[s
     with method.numerics():
         terms = [name for name, entry in config.loss.items() if entry.weight]
         needs = {f"loss.{name}": _needs_of_term(name, config, method) for name in terms}
-        needs |= {
-            f"augment.{name}": _needs_of_augmentation(name, config, method) for name in config.augment.further
-        }
+        for name in config.augment.further:
+            needs[f"augment.{name}"] = _needs_of_augmentation(name, config, method)
     needs |= {f"model.{field}": {"gaze"} for field in method.model.gaze_guided_fields()}
-    return {
-        key: own for key, own in needs.items() if own and not any(getattr(available, need) for need in own)
-    }
+    met = {need for need, is_there in available._asdict().items() if is_there}
+    return {key: own for key, own in needs.items() if own and not own & met}
 
 
 def _subject_and_switches(keys: list[str]) -> tuple[str, str]:

@@ -17,11 +17,9 @@ _MANY_CASES = 10**6  # Before the data is known: so many that no stage is withou
 
 # From the share of a stage that has run, and the product of the decays so far, to a factor on the rate.
 RATE_SCHEDULES: dict[str, Callable[[float, float], float]] = {
-    "constant": lambda progress, decayed: 1.0,
-    "cosine": lambda progress, decayed: (
-        FINAL_RATE + (1 - FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2
-    ),
-    "linear": lambda progress, decayed: FINAL_RATE + (1 - FINAL_RATE) * (1 - progress),
+    "constant": lambda progress, _: 1.0,
+    "cosine": lambda progress, _: FINAL_RATE + (1 - FINAL_RATE) * (1 + math.cos(math.pi * progress)) / 2,
+    "linear": lambda progress, _: FINAL_RATE + (1 - FINAL_RATE) * (1 - progress),
     "step": lambda progress, decayed: decayed,
 }
 

@@ -12,31 +12,26 @@ from vcc_jax.runs.record import Weights
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.runtime.method import Method, Variables
-from vcc_jax.weights.pretrained import (
-    Part,
-    check_pretrained,
-    fetch_pretrained,
-    load_pretrained,
-    warn_of_other_normalisation,
-)
+from vcc_jax.weights import pretrained
+from vcc_jax.weights.pretrained import Part
 from vcc_jax.weights.sources import weights_in
 
 log = logging.getLogger(__name__)
 
 
-def fetch_weights(method: Method, pretrained: str | Path | None) -> Run | list[Part]:
+def fetch_weights(method: Method, choice: str | Path | None) -> Run | list[Part]:
     """Finds or downloads what `config.pretrained` names, without loading it."""
-    if pretrained is None or str(pretrained).lower() == "none":
+    if choice is None or str(choice).lower() == "none":
         return []
-    source, normalisation = str(pretrained), (method.input.mean, method.input.std)
+    source, normalisation = str(choice), (method.input.mean, method.input.std)
     folder = Path(source).expanduser()
     if source != "imagenet" and folder.is_dir() and not weights_in(folder):
         run = Run(folder)
         theirs = run.record.settings.input
-        warn_of_other_normalisation(source, (theirs.mean, theirs.std), normalisation)
+        pretrained.warn_of_other_normalisation(source, (theirs.mean, theirs.std), normalisation)
         return run
-    parts = fetch_pretrained(method.model, source)
-    check_pretrained(parts, normalisation)
+    parts = pretrained.fetch_pretrained(method.model, source)
+    pretrained.check_pretrained(parts, normalisation)
     return parts
 
 
@@ -71,10 +66,8 @@ def starting_variables(
     """Also returns, for config.json, which weights were loaded."""
     variables = method.initial_variables(seed)
     if not isinstance(weights, Run):
-        variables, loaded = load_pretrained(variables, weights)
-        return variables, tuple(
-            Weights(entry["target"], entry["source"], entry["sha256"]) for entry in loaded
-        )
+        variables, loaded = pretrained.load_pretrained(variables, weights)
+        return variables, tuple(Weights(one["target"], one["source"], one["sha256"]) for one in loaded)
     checkpoint = CheckpointDir(weights.best).read()
     variables = _from_run(method, variables, weights, checkpoint.arrays, classes)
     notes = checkpoint.notes

@@ -121,7 +121,7 @@ def source_of(module: ModuleType | None) -> Source | None:
     return source if is_named_by_place else Source.read(path.stem, path)
 
 
-def with_local_imports(start: Source, whole: bool, loaded: Mapping[str, Source]) -> list[Source]:
+def with_local_imports(start: Source, whole: bool, loaded: Mapping[str, Source] = {}) -> list[Source]:
     """A module, then the user's modules that it imports from anywhere. `whole` is as in `syntax_of`."""
     folders = [start.folder, *(Path(entry) for entry in sys.path if not is_installed(Path(entry)))]
     return with_imports(start, lambda name: loaded.get(name) or find_source(name, folders), whole)

@@ -116,9 +116,8 @@ def _entries(x: Float[Array, "b h w c"], channels: int) -> int:
 
 
 def transform_kernel(kernel: Float[Array, "3 3 c d"], flipped: bool = False) -> Float[Array, "36 c d"]:
-    return _transform(
-        _FROM_KERNEL[:, ::-1] if flipped else _FROM_KERNEL, kernel.reshape(9, *kernel.shape[2:])
-    )
+    matrix = _FROM_KERNEL[:, ::-1] if flipped else _FROM_KERNEL
+    return _transform(matrix, kernel.reshape(9, *kernel.shape[2:]))
 
 
 def convolve(

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from vcc_jax import UserError, base_config, get_config
-from vcc_jax.configuration.groups import defaults_of, read_group, takes_any_name, with_defaults
+from vcc_jax.configuration.groups import read_group, takes_any_name, with_defaults
 from vcc_jax.configuration.keys import flatten, to_plain
 from vcc_jax.configuration.limits import Count, NotNegative
 from vcc_jax.configuration.schema import Config, DataConfig, Role, has_role, keys_with
@@ -55,7 +55,7 @@ def test_the_docs_list_every_key_with_its_default():
 
 
 def test_a_written_default_reads_as_the_held_one():
-    assert read_group(Config, defaults_of(Config)) == Config()
+    assert read_group(Config, with_defaults(Config, {})) == Config()
 
 
 def test_values_take_one_form_and_the_written_one_is_kept():

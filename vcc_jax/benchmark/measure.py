@@ -48,12 +48,6 @@ def _median_seconds(action: Callable[[], object], times: int) -> float:
     return statistics.median(seconds(action) for _ in range(times))
 
 
-def _queued_step_seconds(workload: Workload, steps: int) -> float:
-    """A warm step's time when each is queued while the one before it runs, as in training."""
-    seconds(workload.train)
-    return seconds(lambda: [workload.train() for _ in range(steps)]) / (steps * workload.steps_per_call)
-
-
 def _data_wait_share(workload: Workload, data: TrainData, calls: int) -> float:
     """The share of training time in which the next real batches were not ready."""
     loader = data.loader(workload.step, workload.pack.state(0).variables)
@@ -82,7 +76,9 @@ def measure_training(
     workload = Workload(config, devices, prepared.method if prepared else None)
     log.info(f"Timing {config.name} at batch {config.train.batch_size} for {devices.describe()}.")
     first = seconds(workload.train)
-    step = _queued_step_seconds(workload, steps)
+    seconds(workload.train)
+    # Each warm step is queued while the one before it runs, as in training.
+    step = seconds(lambda: [workload.train() for _ in range(steps)]) / (steps * workload.steps_per_call)
     result = Measurement(
         config=config.name,
         hardware=devices.describe(),
@@ -128,10 +124,6 @@ class Scaling(TypedDict):
     weak: list[Measurement]  # Each device's batch stays the same.
 
 
-def _doublings(most: int) -> list[int]:
-    return sorted({2**power for power in range(most.bit_length())} | {most})
-
-
 def _with_larger_batch(config: Config, factor: int) -> Config:
     sizes = {"train.batch_size": config.train.batch_size * factor}
     if config.train.microbatch_size:
@@ -166,7 +158,8 @@ def bench_scaling(
         row["peak_memory_gb"] = workload.step_memory_gb()  # A process's peak would be earlier rows' too.
         return row
 
-    counts = _doublings(len(everything.local))
+    most = len(everything.local)
+    counts = sorted({2**power for power in range(most.bit_length())} | {most})
     strong = [measure("strong", count, base) for count in counts]
     weak = strong[:1] + [measure("weak", count, _with_larger_batch(base, count)) for count in counts[1:]]
     result = Scaling(

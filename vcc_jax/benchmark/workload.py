@@ -36,11 +36,6 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def process_peak_gb() -> float:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
-
-
 def made_up_method(config: Config) -> Method:
     task = task_type(config.data)
     classes = len(config.data.label_columns) if task.is_multi_label else CLASSES
@@ -124,17 +119,15 @@ class Workload:
         microbatches = self.step.slots.shape[1]  # XLA counts the body of their loop once.
         return cost["flops"] * len(self.devices.all) * microbatches
 
-    def compiled(self) -> jax.stages.Compiled:
-        """The step of a single run."""
+    def step_memory_gb(self) -> float:
+        """A single run's step's arguments and scratch memory on one device, as the compiler laid them out."""
         assert isinstance(self.pack, SequentialPack)
         with self.method.numerics():
-            return self.pack.compile_ahead(self._batch).result()
-
-    def step_memory_gb(self) -> float:
-        """The training step's arguments and scratch memory on one device, as the compiler laid them out."""
-        return total_bytes(self.compiled()) / 1e9
+            return total_bytes(self.pack.compile_ahead(self._batch).result()) / 1e9
 
     def peak_memory_gb(self) -> float:
         """The peak so far of an accelerator's memory, or on a CPU of the whole process's."""
-        statistics = self.devices.all[self.devices.local[0]].memory_stats()
-        return statistics["peak_bytes_in_use"] / 1e9 if statistics else process_peak_gb()
+        if statistics := self.devices.all[self.devices.local[0]].memory_stats():
+            return statistics["peak_bytes_in_use"] / 1e9
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable
 
 from ml_collections import ConfigDict
 
-from vcc_jax.configuration.groups import defaults_of, keys_of
+from vcc_jax.configuration.groups import keys_of, with_defaults
 from vcc_jax.configuration.keys import Nested
 from vcc_jax.configuration.schema import AugmentConfig, Config, TermConfig
 
 
 def base_config() -> ConfigDict:
     """The protocol of the chest X-ray methods, without a model."""
-    defaults = defaults_of(Config)
+    defaults = with_defaults(Config, {})
     del defaults["name"], defaults["file"]  # Loading a config sets these.
     return ConfigDict(defaults | {"loss": {"cls": term("cross_entropy")}}, type_safe=False)
 

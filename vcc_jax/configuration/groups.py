@@ -41,26 +41,17 @@ def _collector_of_groups(group: type) -> dataclasses.Field[object] | None:
     return next((field for field in dataclasses.fields(group) if "collects_groups" in field.metadata), None)
 
 
-def defaults_of(group: type) -> Nested:
-    """Every key's default, as a config would hold it."""
-    defaults: Nested = {}
-    for name, field in keys_of(group).items():
-        if is_group(field.type):
-            defaults[name] = defaults_of(field.type)
-        elif get_origin(field.type) is Mapping:
-            defaults[name] = {}
-        else:
-            defaults[name] = field.metadata.get("written", field.default)
-    return defaults
-
-
 def with_defaults(group: type, values: Nested) -> Nested:
-    """`values` with the defaults of the keys that it lacks, such as those that are newer than it."""
-    filled = defaults_of(group) | values
+    """`values` with the defaults of the keys that it lacks, as a config would hold them."""
+    filled: Nested = {}
     for name, field in keys_of(group).items():
+        if is_group(field.type) or get_origin(field.type) is Mapping:
+            filled[name] = values.get(name, {})
+        else:
+            filled[name] = values.get(name, field.metadata.get("written", field.default))
         if is_group(field.type) and isinstance(filled[name], dict):
             filled[name] = with_defaults(field.type, filled[name])
-    return filled
+    return filled | {name: value for name, value in values.items() if name not in filled}
 
 
 def _annotation_at(group: type, path: list[str]) -> object:

@@ -20,6 +20,14 @@ def flatten(config: Mapping[str, object] | ConfigDict, prefix: str = "") -> dict
     return flat
 
 
+def put(config: Nested, key: str, value: object) -> None:
+    """Sets a flat key in nested groups, in place."""
+    *path, last = key.split(".")
+    for name in path:
+        config = config.setdefault(name, {})
+    config[last] = value
+
+
 def to_nested(value: object) -> Any:
     """A copy made of dicts and tuples. Functions and classes stay as they are."""
     if isinstance(value, Mapping | ConfigDict):

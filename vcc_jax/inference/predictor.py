@@ -17,7 +17,7 @@ from tqdm import tqdm
 from vcc_jax.batches.batch import DatasetStats, Outputs
 from vcc_jax.batches.examples import DeviceExamples, Example, blank_record
 from vcc_jax.batches.inputs import load_image
-from vcc_jax.configuration.keys import to_nested
+from vcc_jax.configuration.keys import put, to_nested
 from vcc_jax.configuration.schema import Config, DataConfig, Role, has_role
 from vcc_jax.errors import UserError, suggest
 from vcc_jax.files import local_path
@@ -32,7 +32,7 @@ from vcc_jax.ops.elementwise import widen
 from vcc_jax.ops.platform import on_cpu
 from vcc_jax.records.ood import Statistics, ood_warnings
 from vcc_jax.resolution.loading import get_config
-from vcc_jax.runs.code import load_code, put
+from vcc_jax.runs.code import load_code
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import CheckpointDir
 from vcc_jax.runtime.devices import select_devices

@@ -13,27 +13,26 @@ from vcc_jax.losses.term import Term, declare
 from vcc_jax.ops.distances import Graph, Matrix, map_normalised
 
 _BLOCKS = {"all": slice(None), "last": slice(-1, None)}
+PerImage = tuple[
+    Float[Array, " b"], Bool[Array, " b"]
+]  # Each image's value, and whether its attention is flat.
 
 
 def _over_blocks(
-    per_image: Callable[[Graph], tuple[Float[Array, " b"], Bool[Array, " b"]]],
-    outputs: Outputs,
-    batch: Batch,
-    blocks: str,
-    gradient: bool,
+    gap: Callable[[Graph], PerImage], outputs: Outputs, batch: Batch, blocks: str, gradient: bool
 ) -> Term:
     graphs = outputs["graphs"][choose(_BLOCKS, blocks, "alignment blocks")]
     if graphs[0].node_attention is None:
         raise UserError("The alignment term needs attention. With model.attention=none, set loss.align=None.")
     if not gradient:
         graphs = jax.lax.stop_gradient(graphs)
-    values, flat = zip(*map(per_image, graphs), strict=True)
+    values, flat = zip(*map(gap, graphs), strict=True)
     # A flat map says nothing about which nodes belong together.
     return Term.mean_of(jnp.stack(values), batch.valid & ~jnp.stack(flat))
 
 
 @jax.jit
-def _squared_gap(graph: Graph) -> tuple[Float[Array, " b"], Bool[Array, " b"]]:
+def _squared_gap(graph: Graph) -> PerImage:
     rows, flat = map_normalised(lambda features, attention: jnp.mean((features - attention) ** 2, -1), graph)
     return rows.mean(-1), flat
 
@@ -58,7 +57,7 @@ def alignment_kl(
         log_q = jax.nn.log_softmax(-attention / temperature)
         return jnp.sum(jnp.exp(log_q) * (log_q - log_p), -1)
 
-    def per_image(graph: Graph) -> tuple[Float[Array, " b"], Bool[Array, " b"]]:
+    def per_image(graph: Graph) -> PerImage:
         rows, flat = map_normalised(divergence, graph)
         return rows.mean(-1), flat
 

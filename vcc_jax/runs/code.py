@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from vcc_jax.configuration.groups import read_group
-from vcc_jax.configuration.keys import Nested, flatten, holds_code, to_nested, without_logger_objects
+from vcc_jax.configuration.keys import Nested, flatten, holds_code, put, to_nested, without_logger_objects
 from vcc_jax.configuration.schema import Config, MetricConfig, TermConfig
 from vcc_jax.errors import UserError
 from vcc_jax.files import cache_folder, write_atomically, write_json
@@ -245,13 +245,6 @@ def _load_from_copy(run: Run, keys: Sequence[str], trust_code: bool) -> dict[str
             return {key: _resolve(copy, key, str(index[key])) for key in keys}
     except UserError as error:
         raise UserError(f"The code in {run} does not run ({error}). {_ADVICE}") from error
-
-
-def put(config: Nested, key: str, value: object) -> None:
-    *path, last = key.split(".")
-    for name in path:
-        config = config[name]
-    config[last] = value
 
 
 def _entry(run: Run, group: str, name: str, trust_code: bool) -> Nested:

@@ -11,6 +11,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING
 
 from vcc_jax.cases.case import SPLITS
+from vcc_jax.configuration.keys import put
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError
 from vcc_jax.hashing import sha256, value_digest
@@ -79,12 +80,8 @@ def _upgrade_definition(flat: Stored) -> Stored:
     for key, value in flat.items():
         if re.fullmatch(r"vary .*|the order of vary|metric|seeds|budget", key):
             choice[key] = _without_fingerprints(value)
-            continue
-        *groups, name = key.split(".")
-        place = config
-        for group in groups:
-            place = place.setdefault(group, {})
-        place[name] = _without_fingerprints(value)
+        else:
+            put(config, key, _without_fingerprints(value))
     return {"config": config, "choice": choice}
 
 

@@ -14,7 +14,7 @@ from vcc_jax.configuration.schema import Config, Role, keys_with
 from vcc_jax.files import portable_source
 from vcc_jax.hashing import json_digest, sha256
 from vcc_jax.runs import legacy
-from vcc_jax.runs.formats import FORMAT_VERSION, Stored, read_stored, reading, write_stored
+from vcc_jax.runs.formats import FORMAT_VERSION, Stored, read_stored, reading
 from vcc_jax.tasks.choice import TASKS
 from vcc_jax.tasks.task import Task
 
@@ -132,9 +132,6 @@ class RunRecord:
                 "extensions": tuple(Extension(**entry) for entry in stored["extensions"]),
             }
             return cls(**stored | typed)
-
-    def write(self, path: Path) -> None:
-        write_stored(path, dataclasses.asdict(self))
 
 
 def settings_of(config: Mapping[str, object], ignoring: Collection[str] = ()) -> Stored:

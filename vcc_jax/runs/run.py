@@ -13,7 +13,7 @@ from vcc_jax.errors import ResourceError, UserError, machine_fault
 from vcc_jax.files import local_path
 from vcc_jax.hashing import json_digest
 from vcc_jax.locks import locked
-from vcc_jax.runs.formats import FORMAT_VERSION, Stored, check_version, reading
+from vcc_jax.runs.formats import FORMAT_VERSION, Stored, check_version, reading, write_stored
 from vcc_jax.runs.record import RunRecord
 
 T = TypeVar("T")
@@ -96,7 +96,7 @@ class Run:
         return RunRecord.read(self.info_file)
 
     def write_record(self, record: RunRecord) -> None:
-        record.write(self.info_file)
+        write_stored(self.info_file, dataclasses.asdict(record))
         self.__dict__.pop("record", None)
 
     def saved_step(self, checkpoint: str) -> int | None:

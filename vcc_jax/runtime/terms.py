@@ -32,7 +32,10 @@ class BoundTerm(Hook):
 
     def __call__(self, outputs: Outputs, batch: Batch, supplies: Mapping[str, object] | None = None) -> Term:
         supplied = {name: value for name, value in (supplies or {}).items() if name in self.asks_for}
-        known_keys = _what_there_is(outputs, batch, self.key)
+        known_keys = (
+            f"The model's outputs are {', '.join(outputs)}; the batch's columns (input.columns) are "
+            f"{', '.join(batch.columns) or 'none'}. {self.key}=None removes it."
+        )
         try:
             with self.running(known_keys):
                 term = self.function(outputs, batch, **supplied, **self.options)
@@ -41,13 +44,6 @@ class BoundTerm(Hook):
         if not isinstance(term, Term) or any(getattr(part, "shape", ()) for part in term):
             raise self.mistake("must return Term(total, count), two scalars: see Term.mean_of.")
         return term
-
-
-def _what_there_is(outputs: Outputs, batch: Batch, key: str) -> str:
-    return (
-        f"The model's outputs are {', '.join(outputs)}; the batch's columns (input.columns) are "
-        f"{', '.join(batch.columns) or 'none'}. {key}=None removes it."
-    )
 
 
 def _is_per_example(function: object) -> bool:

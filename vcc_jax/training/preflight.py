@@ -203,12 +203,6 @@ def check_stages(schedule: Schedule, method: Method) -> list[StageTrace]:
     return traces
 
 
-def _count_classes(config: Config, data: Path) -> int | None:
-    """The number of classes in the labels, without building a record. None if they cannot be read."""
-    catalogue = read_catalogue(data, config.data)
-    return None if catalogue.problems.errors else len(catalogue.task.classes)
-
-
 def check_own_code(config: Config, data: Path) -> None:
     """`check_stages` before the data is built, and so with a guess at the number of classes."""
     if not _has_own_parts(config):
@@ -219,8 +213,8 @@ def check_own_code(config: Config, data: Path) -> None:
         check_stages(schedule, Method.from_config(config, guess, task=task))
     except UserError:
         # Code that is written for the data's own classes is no mistake.
-        classes = _count_classes(config, data)
-        if classes in (None, guess):
+        catalogue = read_catalogue(data, config.data)  # It builds no record.
+        if catalogue.problems.errors or (classes := len(catalogue.task.classes)) == guess:
             raise
         check_stages(schedule, Method.from_config(config, classes, task=task))
 

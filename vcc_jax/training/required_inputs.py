@@ -120,10 +120,13 @@ def _unmet_needs(config: Config, method: Method, available: Available) -> dict[s
     return {key: own for key, own in needs.items() if own and not own & met}
 
 
-def _subject_and_switches(keys: list[str]) -> tuple[str, str]:
+def _refusal(keys: list[str], lack_and_advice: str) -> UserError:
+    """The error that names the keys, and ends with the overrides that switch them off."""
     endings = {"loss": ".weight=0", "augment": "=None", "model": "=0"}
-    subject = f"{', '.join(keys)} {'needs' if len(keys) == 1 else 'need'}"
-    return subject, " ".join(key + endings[key.partition(".")[0]] for key in keys)
+    switches = " ".join(key + endings[key.partition(".")[0]] for key in keys)
+    return UserError(
+        f"{', '.join(keys)} {'needs' if len(keys) == 1 else 'need'} {lack_and_advice} {switches}"
+    )
 
 
 def require_inputs(config: Config, method: Method, available: Available) -> None:
@@ -134,20 +137,12 @@ def require_inputs(config: Config, method: Method, available: Available) -> None
         return
     needs = _unmet_needs(config, method, supply)
     if keys := [key for key, own in needs.items() if own == {"masks"}]:
-        subject, switches = _subject_and_switches(keys)
-        raise UserError(
-            f"{subject} masks, but no training case has one. Add masks to the data, or train with {switches}"
-        )
-    if not needs:
+        raise _refusal(keys, "masks, but no training case has one. Add masks to the data, or train with")
+    if not (keys := list(needs)):
         return
-    subject, switches = _subject_and_switches(list(needs))
     if available.gaze:
-        raise UserError(
-            f"{subject} fixations, and training has only heat maps. Give fixations, or train with {switches}"
-        )
+        raise _refusal(keys, "fixations, and training has only heat maps. Give fixations, or train with")
     cause = " that train.gaze_share keeps" if config.train.gaze_share < 1 else ""
     masks = " train.gaze=mask puts the masks in its place." if available.masks else ""
-    raise UserError(
-        f"{subject} gaze, but no training case has gaze{cause}.{masks} "
-        f"Add gaze to the data, or train without it: {switches}"
-    )
+    advice = "Add gaze to the data, or train without it:"
+    raise _refusal(keys, f"gaze, but no training case has gaze{cause}.{masks} {advice}")

@@ -52,9 +52,8 @@ def add_data(vcc: Command) -> None:
 
 def run_check(args: argparse.Namespace) -> None:
     from vcc_jax.cases.check_report import format_check
-    from vcc_jax.resolution.loading import load_config
 
-    report = vcc_jax.check_data(args.data, load_config(args.config, args.overrides).data)
+    report = vcc_jax.check_data(args.data, vcc_jax.get_config(args.config, args.overrides).data)
     print_result(args, report, format_check(report))
     if errors := report["errors"]:
         first, *others = errors
@@ -62,16 +61,15 @@ def run_check(args: argparse.Namespace) -> None:
 
 
 def run_build(args: argparse.Namespace) -> None:
-    from vcc_jax.resolution.loading import load_config
 
-    settings = load_config(args.config, args.overrides).data
+    settings = vcc_jax.get_config(args.config, args.overrides).data
     print(vcc_jax.build_data(args.data, args.out, settings, dicom_patient_ids=args.dicom_patient_ids))
 
 
 def run_preview(args: argparse.Namespace) -> None:
-    from vcc_jax.resolution.loading import load_config
 
-    vcc_jax.preview_image(args.image, args.out, args.gaze, load_config(args.config, args.overrides).data)
+    settings = vcc_jax.get_config(args.config, args.overrides).data
+    vcc_jax.preview_image(args.image, args.out, args.gaze, settings)
     print(args.out)
 
 
@@ -172,13 +170,8 @@ def add_cache(vcc: Command) -> None:
         "parts", "PART", "records, surveys, arrays, compiled or weights (default: all but weights)", nargs="*"
     )
     age = prune.add_mutually_exclusive_group()
-    age.add_argument(
-        "--older-than",
-        type=float,
-        default=DEFAULT_DAYS,
-        metavar="DAYS",
-        help=f"what has not been used for this long (default: {DEFAULT_DAYS:g})",
-    )
+    unused = f"what has not been used for this long (default: {DEFAULT_DAYS:g})"
+    age.add_argument("--older-than", type=float, default=DEFAULT_DAYS, metavar="DAYS", help=unused)
     age.add_argument("--all", action="store_true", help="whatever its age")
     prune.add_flag("--dry-run", "only say what would be removed")
     for action in (show, prune):

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tqdm import tqdm
+
 import vcc_jax
 from vcc_jax.cli.options import Command, load_run, picked, print_json
 from vcc_jax.errors import UserError
@@ -18,6 +20,10 @@ if TYPE_CHECKING:
     from vcc_jax.tasks.task import Task
 
 log = logging.getLogger(__name__)
+
+
+def _with_commas(names: str) -> list[str]:
+    return [name.strip() for name in names.split(",")]
 
 
 def add_predict(vcc: Command) -> None:
@@ -30,14 +36,8 @@ def add_predict(vcc: Command) -> None:
         nargs="+",
     )
     parser.add_path("--gaze", "FILE", "a fixation table, or one image's heat map")
-    parser.add_value(
-        "--outputs",
-        "NAME,...",
-        "more of the model's outputs, such as features, for --json or --save",
-        type=lambda names: [name.strip() for name in names.split(",")],
-        action="extend",
-        default=[],
-    )
+    outputs = "more of the model's outputs, such as features, for --json or --save"
+    parser.add_value("--outputs", "NAME,...", outputs, type=_with_commas, action="extend", default=[])
     parser.add_path("--save", "FILE", "write probabilities and --outputs as an .npz file")
     parser.add_json()
     parser.set_defaults(runs_model=lambda args: True)
@@ -75,9 +75,12 @@ def run_predict(args: argparse.Namespace) -> None:
                 yield result
 
     if args.json:
-        _print_lines(_json_lines(predictions(), args.outputs))
+        lines = _json_lines(predictions(), args.outputs)
     else:
-        _print_lines(_table_lines(predictions(), list(map(str, images)), predictor.task))
+        lines = _table_lines(predictions(), list(map(str, images)), predictor.task)
+    for line in lines:
+        tqdm.write(line)  # Unlike print, it does not run into the progress bar.
+        sys.stdout.flush()
     if file:
         file.write()
     if flagged:
@@ -86,14 +89,6 @@ def run_predict(args: argparse.Namespace) -> None:
         if len(images) > 1:
             errors.insert(0, f"No prediction for {len(errors):,} of {len(images):,} images:")
         raise UserError("\n  ".join(errors))
-
-
-def _print_lines(lines: Iterable[str]) -> None:
-    from tqdm import tqdm
-
-    for line in lines:
-        tqdm.write(line)  # Unlike print, it does not run into the progress bar.
-        sys.stdout.flush()
 
 
 def _json_lines(predictions: Iterable["Prediction"], outputs: Sequence[str]) -> Iterator[str]:
@@ -190,5 +185,5 @@ def add_import_torch(vcc: Command) -> None:
 
 def run_import_torch(args: argparse.Namespace) -> None:
 
-    classes = [name.strip() for name in args.classes.split(",")] if args.classes else None
+    classes = _with_commas(args.classes) if args.classes else None
     print(vcc_jax.import_torch(args.file, out=args.out, classes=classes, overrides=args.overrides))

@@ -35,12 +35,10 @@ def run_train(args: argparse.Namespace) -> None:
         print(f"{trained}: the best validation {title} is {score}, at step {best.step}.")
 
 
-class _SbatchOption(argparse.Action):
-    """An option that collects into a dict: in a list, `key=value` words would be taken for overrides."""
-
-    def __call__(self, parser: object, args: argparse.Namespace, word: object, option: object = None) -> None:
-        key, has_value, value = str(word).partition("=")
-        args.sbatch = (args.sbatch or {}) | {key: value if has_value else True}
+def _sbatch_option(word: str) -> tuple[str, str | bool]:
+    """The word as a pair, which unlike `key=value` is not taken for an override."""
+    key, has_value, value = word.partition("=")
+    return key, value if has_value else True
 
 
 def add_sweep(vcc: Command) -> None:
@@ -68,8 +66,8 @@ def add_sweep(vcc: Command) -> None:
     parser.add_count("--devices", "devices for each worker")
     parser.add_count("--pack", "the most trials in one step (default: as many as pay and fit)")
     parser.add_flag("--slurm", "run the workers as Slurm jobs")
-    parser.add_value(
-        "--sbatch", "KEY=VALUE", "such as gpus=1; may be repeated; implies --slurm", action=_SbatchOption
+    parser.add_repeated(
+        "--sbatch", "KEY=VALUE", "such as gpus=1; may be repeated; implies --slurm", type=_sbatch_option
     )
     parser.add_flag("--no-wait", "submit to Slurm and return")
     parser.add_format()
@@ -101,7 +99,7 @@ def run_sweep(args: argparse.Namespace) -> int:
         raise UserError("vcc sweep needs --data and --out, unless it is a --dry-run.")
     options = picked(args, "data", "out", "workers", "devices", "pack")
     options |= picked(args, "retry_failed", "give_up", "keep_checkpoints")
-    slurm = args.sbatch or ({} if args.slurm else None)
+    slurm = dict(args.sbatch) if args.sbatch or args.slurm else None
     results = vcc_jax.sweep(args.study, **choice, **options, slurm=slurm, wait=not args.no_wait)
     print_result(args, results.to_json(), results.format(args.format))
     lacks_a_result = any(trial["method"] not in results.chosen for trial in results.trials)

@@ -9,15 +9,15 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
 from vcc_jax.ops.cpu import winograd
-from vcc_jax.ops.cpu.winograd import map_parts, sum_parts, windows
+from vcc_jax.ops.cpu.winograd import Maps, map_parts, sum_parts, windows
 from vcc_jax.ops.platform import plain_conv
 
-Maps = Float[Array, "b h w c"]
 Kernel = Float[Array, "k k c d"]
 
 # Winograd's transforms cost c + d where its matmuls cost c * d, and the kernel's is paid for however few
@@ -82,9 +82,7 @@ def _kernel_gradient(x: Maps, gradient: Maps, shape: tuple[int, ...], stride: in
     return total.reshape(shape).astype(x.dtype)
 
 
-def _output_type(
-    x: jax.core.ShapedArray, kernel: jax.core.ShapedArray, *, stride: int
-) -> jax.core.ShapedArray:
+def _output_type(x: ShapedArray, kernel: ShapedArray, *, stride: int) -> ShapedArray:
     b, h, w, _ = x.shape
     return x.update(shape=(b, math.ceil(h / stride), math.ceil(w / stride), kernel.shape[-1]))
 

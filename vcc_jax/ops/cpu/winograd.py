@@ -19,6 +19,8 @@ from jaxtyping import Array, Float
 from vcc_jax.ops.cpu.fusion import unfused
 from vcc_jax.ops.platform import take_rows
 
+Maps = Float[Array, "b h w c"]
+
 TILE, PATCH = 4, 6
 # With infinity, the interpolation points. These round several times less than the usual 0, +-1, +-2.
 _POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)
@@ -28,7 +30,7 @@ _POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)
 _ENTRIES_AT_ONCE = 2**25
 
 
-def patches(x: Float[Array, "b h w c"], size: int, stride: int, margin: int) -> Float[Array, "size*size n c"]:
+def patches(x: Maps, size: int, stride: int, margin: int) -> Float[Array, "size*size n c"]:
     """A patch for each `stride` x `stride` cell, starting `margin` before it. Zero beyond the map's edge."""
     b, h, w, c = x.shape
 
@@ -43,7 +45,7 @@ def patches(x: Float[Array, "b h w c"], size: int, stride: int, margin: int) -> 
     return unfused(jnp.where(flat[:, None] >= 0, found, 0)).reshape(size * size, -1, c)
 
 
-def windows(x: Float[Array, "b h w c"], size: int, stride: int) -> Float[Array, "n size*size*c"]:
+def windows(x: Maps, size: int, stride: int) -> Float[Array, "n size*size*c"]:
     """What a convolution reads for each of its outputs. A window's row is copied whole, so c may be small."""
     b, h, w, c = x.shape
     padded = unfused(jnp.pad(x, ((0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0))))
@@ -107,11 +109,11 @@ def tile_count(shape: tuple[int, ...]) -> int:
     return shape[0] * math.ceil(shape[1] / TILE) * math.ceil(shape[2] / TILE)
 
 
-def _transformed(x: Float[Array, "b h w c"]) -> Float[Array, "36 tiles c"]:
+def _transformed(x: Maps) -> Float[Array, "36 tiles c"]:
     return _transform(_FROM_PATCH, patches(x, PATCH, TILE, 1))
 
 
-def _entries(x: Float[Array, "b h w c"], channels: int) -> int:
+def _entries(x: Maps, channels: int) -> int:
     return PATCH**2 * tile_count((1, *x.shape[1:])) * channels
 
 
@@ -120,17 +122,13 @@ def transform_kernel(kernel: Float[Array, "3 3 c d"], flipped: bool = False) -> 
     return _transform(matrix, kernel.reshape(9, *kernel.shape[2:]))
 
 
-def convolve(
-    x: Float[Array, "b h w c"], kernel: Float[Array, "3 3 c d"], transposed: bool = False
-) -> Float[Array, "b h w d"]:
+def convolve(x: Maps, kernel: Float[Array, "3 3 c d"], transposed: bool = False) -> Float[Array, "b h w d"]:
     """The convolution or, with `transposed`, its gradient to the input: `x` is then the output's gradient."""
     return _with_weights(x, transform_kernel(kernel, transposed), transposed)
 
 
 @jax.custom_batching.custom_vmap
-def convolve_transformed(
-    x: Float[Array, "b h w c"], weights: Float[Array, "36 c d"]
-) -> Float[Array, "b h w d"]:
+def convolve_transformed(x: Maps, weights: Float[Array, "36 c d"]) -> Float[Array, "b h w d"]:
     return _with_weights(x, weights, False)
 
 
@@ -141,7 +139,7 @@ def _as_one_batch(_size: int, mapped: list[bool], x: Array, weights: Array) -> t
     return y.reshape(*x.shape[:2], *y.shape[1:]), True
 
 
-def _with_weights(x: Float[Array, "b h w c"], weights: Float[Array, "36 c d"], transposed: bool) -> Array:
+def _with_weights(x: Maps, weights: Float[Array, "36 c d"], transposed: bool) -> Array:
     _, h, w, _ = x.shape
 
     def on_part(part: Array) -> Array:
@@ -153,7 +151,7 @@ def _with_weights(x: Float[Array, "b h w c"], weights: Float[Array, "36 c d"], t
     return map_parts(on_part, x, _entries(x, max(weights.shape[1:])))
 
 
-def kernel_gradient(x: Float[Array, "b h w c"], gradient: Float[Array, "b h w d"]) -> Float[Array, "3 3 c d"]:
+def kernel_gradient(x: Maps, gradient: Float[Array, "b h w d"]) -> Float[Array, "3 3 c d"]:
     c, d = x.shape[-1], gradient.shape[-1]
 
     def on_part(part: Array, its_gradient: Array) -> Array:

@@ -162,7 +162,7 @@ def test_a_preset_and_the_schemas_keys_are_read_without_jax():
 
 
 def test_a_role_holds_for_a_key_and_for_the_keys_below_it():
-    assert keys_with(Role.REPEAT) == ("seed", "data.fold")
+    assert keys_with(Role.REPEAT) == ("seed", "data.fold", "data.test_fold")
     assert keys_with(Role.LENGTH) == ("train.epochs", "train.steps")
     assert has_role("loss.cls.weight", Role.MODEL | Role.UPDATE)
     assert has_role("data.columns.patient", Role.NOT_TUNABLE)

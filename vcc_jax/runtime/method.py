@@ -160,9 +160,8 @@ class Method:
 
         def draw_the_rest() -> dict[tuple[str, ...], Array]:
             flat = flatten_dict(self._init(key))
-            rest = {path: value for path, value in flat.items() if isinstance(value, jax.core.Tracer)}
-            drawn.update({path: value for path, value in flat.items() if path not in rest})
-            return rest
+            drawn.update({path: one for path, one in flat.items() if not isinstance(one, jax.core.Tracer)})
+            return {path: value for path, value in flat.items() if path not in drawn}
 
         with self.numerics():
             key = jax.random.key(seed)

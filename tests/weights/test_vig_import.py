@@ -90,7 +90,7 @@ def test_imagenet_weights_fill_both_vigs_or_fail(tensors, tmp_path):
 
     del published["backbone.7.0.fc2.1.running_var"]
     published["stem.convs.0.weight"] = np.zeros((24, 3, 3, 3), np.float32)
-    with pytest.raises(UserError, match=r"wrong shape for stem.*; it lacks backbone.7.0.fc2.1.running_var"):
+    with pytest.raises(UserError, match=r"lacks backbone.7.0.fc2.1.running_var; it .* wrong shape for stem"):
         load(published)
 
 

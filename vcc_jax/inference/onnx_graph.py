@@ -242,8 +242,8 @@ class _Graph:
             case "sort":  # TopK is stable, so the keys can take turns, from the last to the first.
                 arrays, axis = list(inputs), params["dimension"]
                 for key in reversed(range(params["num_keys"])):
-                    values, count = self.cast(arrays[key], "float64"), self.size(made.shape[axis])
-                    places = self.node("TopK", values, count, axis=axis, largest=0) + "_places"
+                    values, length = self.cast(arrays[key], "float64"), self.size(made.shape[axis])
+                    places = self.node("TopK", values, length, axis=axis, largest=0) + "_places"
                     arrays = [self.node("GatherElements", one, places, axis=axis) for one in arrays]
                 return arrays
             case "cumsum":

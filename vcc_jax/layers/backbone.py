@@ -52,7 +52,8 @@ class Pyramid(Backbone):
     taps_finer_maps: ClassVar[bool] = True
     side_multiple: ClassVar[int] = 32
 
-    weights: str | None = dataclasses.field(default=None, kw_only=True)
+    _: dataclasses.KW_ONLY
+    weights: str | None = None
 
     @nn.nowrap
     def default_weights(self) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import jax
 import numpy as np
-from flax.traverse_util import path_aware_map
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import PRNGKeyArray
 
 from vcc_jax.batches.batch import Batch, Outputs
@@ -57,14 +57,12 @@ class Parts:
     def forward(self, variables: Variables, batch: Batch, key: PRNGKeyArray) -> tuple[Outputs, Collection]:
         """The outputs in training, and the new "batch_stats". The parts in `train.freeze` get no gradient."""
         frozen, keys = self._config.train.freeze, jax.random.split(key, len(batch.valid))
-        params = path_aware_map(
-            lambda path, one: jax.lax.stop_gradient(one) if is_below(path, frozen) else one,
-            variables["params"],
-        )
+        params = flatten_dict(variables["params"])
+        params |= {path: jax.lax.stop_gradient(one) for path, one in params.items() if is_below(path, frozen)}
         context = Context(
             True, batch.valid, keys, key, frozen=frozen, frozen_norm=self._config.train.freeze_norm
         )
-        return self._method.run_in_training(variables | {"params": params}, batch, context)
+        return self._method.run_in_training(variables | {"params": unflatten_dict(params)}, batch, context)
 
     def predict(self, variables: Variables, batch: Batch) -> Outputs:
         """The outputs in prediction, with "probabilities"."""

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from functools import partial
 from importlib import resources
+from typing import Any
 
 import flax.linen as nn
 
@@ -24,9 +25,8 @@ _PYRAMIDS = {one.__name__: one for one in (ConvNeXt, DenseNet, EfficientNet, Res
 def _shaped_like_timms(name: str) -> Maker:
     """The backbone for a name such as "resnet34", or "resnet34.tv_in1k" with the tag of its weights."""
     architecture, _, tag = name.partition(".")
-    shape = {
-        key: tuple(one) if isinstance(one, list) else one for key, one in _TIMM_SHAPES[architecture].items()
-    }
+    listed = _TIMM_SHAPES[architecture].items()
+    shape: dict[str, Any] = {key: tuple(one) if isinstance(one, list) else one for key, one in listed}
     family, default_tag = shape.pop("family"), shape.pop("tag")
     weights = f"{architecture}.{tag or default_tag}"
     if family == "ViT":

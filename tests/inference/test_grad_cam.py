@@ -18,7 +18,7 @@ from vcc_jax.inference import case_predictions
 from vcc_jax.inference import predictor as predictor_module
 from vcc_jax.inference.attribution import grad_cam
 from vcc_jax.layers.basic import ConvNorm
-from vcc_jax.ops.resampling import pool
+from vcc_jax.ops.maps import pool
 from vcc_jax.runs.predictions import read_predictions
 from vcc_jax.runtime.compilation import Executable
 

@@ -7,7 +7,7 @@ import pytest
 import vcc_jax
 from vcc_jax.inference.attribution import BICUBIC, Extent
 from vcc_jax.inference.model_facts import count_multiplications, extents_of, facts_of
-from vcc_jax.ops.resampling import overlapping_max_pool, pool
+from vcc_jax.ops.maps import overlapping_max_pool, pool
 from vcc_jax.runtime.method import Method
 
 

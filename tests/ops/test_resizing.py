@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from vcc_jax.ops.resampling import resize_squares
+from vcc_jax.ops.maps import resize_squares
 
 
 @pytest.mark.parametrize(

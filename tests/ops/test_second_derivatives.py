@@ -8,10 +8,10 @@ import pytest
 from vcc_jax.ops.convolution import conv
 from vcc_jax.ops.distances import Graph, map_normalised
 from vcc_jax.ops.elementwise import gelu, scale_gradient
+from vcc_jax.ops.maps import overlapping_max_pool
 from vcc_jax.ops.neighbours import find_neighbours, neighbour_max
 from vcc_jax.ops.normalisation import batch_norm
 from vcc_jax.ops.platform import tracing_for
-from vcc_jax.ops.resampling import overlapping_max_pool
 
 
 def normed_over_two_shares(x, weights):

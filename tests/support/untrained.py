@@ -5,7 +5,7 @@ from support.bags import TINY_BAG, random_like
 
 import vcc_jax
 from vcc_jax.layers.basic import Linear
-from vcc_jax.ops.resampling import pool
+from vcc_jax.ops.maps import pool
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import CheckpointDir, CheckpointMetadata
 from vcc_jax.runtime.method import Method

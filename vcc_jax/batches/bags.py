@@ -12,7 +12,7 @@ from vcc_jax.batches.inputs import Input, InputFields
 from vcc_jax.configuration.limits import Side, one_of, whole
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.heatmaps import best_windows, cut, grid_corners, sliding_corners
-from vcc_jax.ops.resampling import resize_squares
+from vcc_jax.ops.maps import resize_squares
 from vcc_jax.records.canvas import Record
 
 DISPLAY = 800  # The longer side of the display that `input.window` is measured on, in pixels.

@@ -26,9 +26,9 @@ from vcc_jax.layers.context import Context, notice
 from vcc_jax.ops.convolution import by_group, paired_linear, upsample
 from vcc_jax.ops.distances import Graph
 from vcc_jax.ops.elementwise import gelu
+from vcc_jax.ops.maps import pool
 from vcc_jax.ops.neighbours import find_neighbours, neighbour_max, within_reach
 from vcc_jax.ops.platform import materialise
-from vcc_jax.ops.resampling import pool
 
 GROUPS = 4
 

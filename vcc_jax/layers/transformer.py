@@ -12,7 +12,7 @@ from vcc_jax.layers.basic import Dropout, Linear, constant, fan_in_uniform, para
 from vcc_jax.layers.context import Context
 from vcc_jax.ops.convolution import linear
 from vcc_jax.ops.elementwise import gelu, widen
-from vcc_jax.ops.resampling import whole_cells
+from vcc_jax.ops.maps import whole_cells
 
 Dense = functools.partial(Linear, kernel_init=small_normal)
 

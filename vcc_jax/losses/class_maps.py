@@ -10,8 +10,7 @@ from vcc_jax.losses.classification import cross_entropy
 from vcc_jax.losses.labels import has_class, own_shares
 from vcc_jax.losses.term import Term, declare, gaze_target
 from vcc_jax.ops.elementwise import widen
-from vcc_jax.ops.maps import PIXELS, Maps, Weights, enlarge_to, minmax, resample, to_peak
-from vcc_jax.ops.resampling import pool
+from vcc_jax.ops.maps import PIXELS, Maps, Weights, enlarge_to, minmax, pool, resample, to_peak
 
 
 def _true_map_and_gaze(outputs: Outputs, batch: Batch) -> tuple[Maps, Maps, Bool[Array, " b"]]:

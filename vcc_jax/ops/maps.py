@@ -1,12 +1,17 @@
-"""Scaling and resampling of one-channel maps. A resampling is a matrix for each axis."""
+"""Scaling maps, and changing their size: fitting to a grid of cells, pooling and resampling."""
+
+import functools
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from einops import repeat
+from einops import reduce, repeat
 from jaxtyping import Array, Float, Int
 
+from vcc_jax.errors import UserError
 from vcc_jax.ops.elementwise import safe_divide
+from vcc_jax.ops.platform import materialise
 
 Maps = Float[Array, "b h w"]
 Weights = Float[np.ndarray, "new old"]
@@ -73,3 +78,62 @@ def sum_on_grid(fixations: Float[Array, "b f 3"], values: Float[Array, "b f"], s
     examples = jnp.arange(len(fixations))[:, None]
     grid = jnp.zeros((len(fixations), *size), values.dtype)
     return grid.at[examples, *cells_of(fixations, size)].add(values)
+
+
+def whole_cells(x: Float[Array, "b h w c"], size: int) -> Float[Array, "b _ _ c"]:
+    """The map without the last rows and columns that fill no square of `size`, as PyTorch drops them."""
+    rows, columns = x.shape[1] // size, x.shape[2] // size
+    if not rows or not columns:
+        raise UserError(
+            "The image is too small for this backbone, which needs 32 px a side. "
+            "Raise data.image_size or, for bags, input.patch_size."
+        )
+    return x[:, : rows * size, : columns * size]
+
+
+def on_grid(x: Float[Array, "b h w *c"], grid: tuple[int, ...]) -> Float[Array, "b rows columns *c"]:
+    """The map on another grid. A whole factor repeats or averages cells, and any other interpolates."""
+    (height, width), (rows, columns) = x.shape[1:3], grid
+    finer, coarser = rows // height, height // rows
+    if (finer * height, finer * width) == (rows, columns):
+        return enlarge(x, finer)
+    if (coarser * rows, coarser * columns) == (height, width):
+        return pool(x, coarser, "mean")
+    return jax.image.resize(x, (len(x), rows, columns, *x.shape[3:]), "bilinear")
+
+
+def pool(x: Float[Array, "b h w *c"], size: int, how: str) -> Float[Array, "b h/size w/size *c"]:
+    """Pooling over squares of `size`. `how` is "mean" or "max"."""
+    return x if size == 1 else reduce(x, "b (h i) (w j) ... -> b h w ...", how, i=size, j=size)
+
+
+def overlapping_max_pool(x: Float[Array, "b h w c"]) -> Float[Array, "b h/2 w/2 c"]:
+    """The 3x3 maximum at stride 2, padded by 1."""
+    x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=-jnp.inf)
+    x = jnp.maximum(jnp.maximum(x[:, :-2:2], x[:, 1:-1:2]), x[:, 2::2])
+    return jnp.maximum(jnp.maximum(x[:, :, :-2:2], x[:, :, 1:-1:2]), x[:, :, 2::2])
+
+
+def _taps(old: int, new: int) -> tuple[Int[np.ndarray, "taps new"], Float[np.ndarray, "taps new"]]:
+    """The old pixels that each new one reads, and their weights. Shrinking widens the reach, against aliasing."""
+    centres, reach = (np.arange(new) + 0.5) * old / new - 0.5, max(1, old / new)
+    places = np.floor(centres - reach).astype(np.int32) + 1 + np.arange(math.ceil(2 * reach))[:, None]
+    weights = np.maximum(0, 1 - np.abs(places - centres) / reach) * ((places >= 0) & (places < old))
+    return places, weights / weights.sum(0)
+
+
+def _along(x: Float[Array, "..."], axis: int, size: int) -> Float[Array, "..."]:
+    """`x` resized along one axis, which counts from the end."""
+    places, weights = _taps(x.shape[axis], size)
+    weights = weights.reshape(*weights.shape, *[1] * (-axis - 1)).astype(x.dtype)
+    terms = (jnp.take(x, at, axis, mode="clip") * share for at, share in zip(places, weights, strict=True))
+    return materialise(functools.reduce(jnp.add, terms))
+
+
+@functools.partial(jax.jit, static_argnames="size")
+def resize_squares(images: Float[Array, "*b side side c"], size: int) -> Float[Array, "*b size size c"]:
+    """Bilinear resizing, with the values of `jax.image.resize`.
+
+    That multiplies by whole matrices, which is several times slower on a CPU and can fail XLA's GPU compiler.
+    """
+    return images if size == images.shape[-2] else _along(_along(materialise(images), -2, size), -3, size)

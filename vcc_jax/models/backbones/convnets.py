@@ -20,7 +20,7 @@ from vcc_jax.layers.basic import (
 from vcc_jax.layers.context import Context
 from vcc_jax.layers.transformer import MLP, Dense, LayerNorm, Patches
 from vcc_jax.ops.elementwise import gelu, safe_sqrt, widen
-from vcc_jax.ops.resampling import overlapping_max_pool, pool, whole_cells
+from vcc_jax.ops.maps import overlapping_max_pool, pool, whole_cells
 
 
 class VGGGroup(nn.Module):

@@ -7,7 +7,7 @@ from vcc_jax.layers.backbone import FeatureMaps, Pyramid
 from vcc_jax.layers.basic import BatchNorm, Conv, Linear, checkpointed, he_normal, normed
 from vcc_jax.layers.context import Context
 from vcc_jax.ops.elementwise import widen
-from vcc_jax.ops.resampling import overlapping_max_pool
+from vcc_jax.ops.maps import overlapping_max_pool
 
 
 def _conv(features: int, size: int, stride: int, name: str, groups: int = 1) -> Conv:

@@ -14,7 +14,7 @@ from vcc_jax.layers.context import Context, notice_resized_table
 from vcc_jax.layers.graph import GraphBlock, PositionOffset
 from vcc_jax.ops.distances import Graph
 from vcc_jax.ops.elementwise import gelu
-from vcc_jax.ops.resampling import pool
+from vcc_jax.ops.maps import pool
 
 Neighbours = Annotated[int, whole(1, 256)]
 

@@ -18,8 +18,7 @@ from vcc_jax.layers.transformer import LayerNorm
 from vcc_jax.models.backbones.registry import BackboneKind
 from vcc_jax.models.xray.base import ConvClassifier, checked_image, known_gaze
 from vcc_jax.ops.elementwise import scale_gradient, widen
-from vcc_jax.ops.maps import PIXELS, enlarge, resample, to_density, to_peak
-from vcc_jax.ops.resampling import on_grid, pool
+from vcc_jax.ops.maps import PIXELS, enlarge, on_grid, pool, resample, to_density, to_peak
 
 
 def pool_by(saliency: Float[Array, "b h w"], features: Float[Array, "b _ _ c"]) -> Float[Array, "b c"]:

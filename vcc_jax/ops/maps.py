@@ -38,6 +38,7 @@ def enlarge(maps: Float[Array, "b h w *c"], factor: int) -> Float[Array, "b h*fa
 
 
 def resample(maps: Maps, rows: Weights | Array, columns: Weights | Array) -> Float[Array, "b new_h new_w"]:
+    """The maps under a matrix of weights for each axis."""
     rows, columns = jnp.asarray(rows, maps.dtype), jnp.asarray(columns, maps.dtype)
     return jnp.einsum("bhw,ih,jw->bij", maps, rows, columns, precision=jax.lax.Precision.HIGHEST)
 

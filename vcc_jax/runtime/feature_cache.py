@@ -18,7 +18,7 @@ from tensorflow_datasets.core.features import FeaturesDict, Tensor
 from tqdm import tqdm
 
 from vcc_jax.batches.batch import DatasetStats
-from vcc_jax.batches.examples import DeviceExamples, Example, Loader, blank_summary
+from vcc_jax.batches.examples import DeviceExamples, Example, Loader
 from vcc_jax.hashing import sha256
 from vcc_jax.layers.context import Context, is_below
 from vcc_jax.records.store import Row, RowKind, cached_rows
@@ -58,7 +58,7 @@ class FrozenPart:
         self.method, self._freeze = method, freeze
         self.field = "pixels" if method.reads_bags else "image"  # The field of an example that it reads.
         self.rows = _BAGS_AT_ONCE if method.reads_bags else _IMAGES_AT_ONCE
-        summary = method.cast(blank_summary(method.canvas, method.model.classes))
+        summary = method.blank_summary()
         self._inputs = flatten_dict(method.variable_shapes()), method.blank_examples(self.rows), summary
         with method.numerics():
             traced, results = jax.make_jaxpr(self._run, return_shape=True)(*self._inputs)

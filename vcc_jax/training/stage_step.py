@@ -12,7 +12,7 @@ from jaxtyping import Array, Int
 
 from vcc_jax.batches.augment import bind_augmentations
 from vcc_jax.batches.batch import DatasetStats
-from vcc_jax.batches.examples import DeviceExamples, blank_summary
+from vcc_jax.batches.examples import DeviceExamples
 from vcc_jax.configuration.keys import holds_code
 from vcc_jax.ops.platform import on_cpu
 from vcc_jax.runs.fingerprints import compilation_key
@@ -77,8 +77,7 @@ class StageStep:
     @classmethod
     def for_tracing(cls, method: Method, schedule: Schedule, stage: Stage) -> Self:
         """A step for one device and made-up statistics of the data."""
-        stats = blank_summary(method.canvas, method.model.classes)
-        return cls(method, schedule, stage, Devices(tuple(jax.local_devices()[:1])), stats)
+        return cls(method, schedule, stage, Devices(tuple(jax.local_devices()[:1])), method.blank_summary())
 
     def fresh_state(self, variables: Variables) -> State:
         """The variables with a new optimiser state, on the host."""

@@ -39,27 +39,22 @@ def read_sheets(content: bytes, path: Path) -> dict[str, str]:
         workbook = python_calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
         visible = python_calamine.SheetVisibleEnum.Visible
         names = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == visible]
-        sheets = {name: _rows(workbook.get_sheet_by_name(name, load_merged_cells=True)) for name in names}
+        sheets = {name: _text(workbook.get_sheet_by_name(name, load_merged_cells=True)) for name in names}
     except (python_calamine.CalamineError, zipfile.BadZipFile) as error:
         raise UserError(f"{path} cannot be read as a workbook ({error}). Save it as CSV in UTF-8.") from None
-    texts = {}
-    for name, rows in sheets.items():
-        text = io.StringIO()
-        csv.writer(text, quoting=csv.QUOTE_ALL).writerows(rows)
-        if rows:
-            texts[name] = text.getvalue()
-    return texts
+    return {name: text for name, text in sheets.items() if text}
 
 
-def _rows(sheet: python_calamine.CalamineSheet) -> list[list[str]]:
+def _text(sheet: python_calamine.CalamineSheet) -> str:
     """A sheet's cells. One that is merged downwards, such as a patient's beside their images, holds for each row."""
-    rows = [
-        list(map(_cell_text, row)) for row in sheet.to_python(skip_empty_area=False, preserve_errors=True)
-    ]
+    values = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+    rows = [list(map(_cell_text, row)) for row in values]
     for (top, left), (bottom, _) in sheet.merged_cell_ranges:
         for row in rows[top + 1 : bottom + 1]:
             row[left : left + 1] = rows[top][left : left + 1]
-    return rows
+    text = io.StringIO()
+    csv.writer(text, quoting=csv.QUOTE_ALL).writerows(rows)
+    return text.getvalue()
 
 
 def _cell_text(value: object) -> str:

@@ -9,6 +9,7 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
@@ -93,6 +94,17 @@ class Table:
     separator: str = ","
     decimal_marks: str = ""  # Those that its first lines show beyond doubt, as in 0,25 or 12.5.
 
+    @classmethod
+    def of(cls, path: Path, header: Sequence[str], rows: Iterable[tuple[int, list[str]]]) -> "Table":
+        """The table of rows that come with their line numbers. Only a few are Python's strings at a time."""
+        rows, blocks, lines = iter(rows), [], [np.empty(0, int)]
+        while chunk := list(itertools.islice(rows, 1 + _CELLS_AT_ONCE // max(1, len(header)))):
+            blocks.append(np.strings.strip(np.array([row for _, row in chunk], _TEXT)))
+            lines.append(np.array([line for line, _ in chunk]))
+        blocks = blocks or [np.empty((0, len(header)), _TEXT)]
+        cells = tuple(np.concatenate([block[:, i] for block in blocks]) for i in range(len(header)))
+        return cls(path, tuple(header), cells, np.concatenate(lines))
+
     @property
     def columns(self) -> list[str]:
         return [column_key(name) for name in self.header]
@@ -112,9 +124,7 @@ class Table:
 
     def array(self, name: str) -> Cells:
         """A column as a NumPy array of text."""
-        found = [
-            column for key, column in zip(self.columns, self.cells, strict=True) if key == column_key(name)
-        ]
+        found = [self.cells[i] for i, key in enumerate(self.columns) if key == column_key(name)]
         if not found:
             raise UserError(f"{self.path} has no column {name!r}. {suggest(column_key(name), self.columns)}")
         if any((column != found[0]).any() for column in found[1:]):
@@ -216,6 +226,17 @@ def _number_or_nan(cell: str) -> float:
         return np.nan
 
 
+class _Needs(NamedTuple):
+    """The columns by which a header is known."""
+
+    required: Sequence[str]
+    sought: Sequence[ColumnTest] = ()
+
+    def lacking(self, header: Sequence[str]) -> int:
+        absent = sum(column_key(name) not in header for name in self.required)
+        return absent + sum(not any(map(test, header)) for test in self.sought)
+
+
 def read_table(
     path: Path,
     required: Sequence[str] = (),
@@ -229,46 +250,49 @@ def read_table(
     With `optional`, only those columns and the required ones are kept, which saves memory on wide files.
     """
     path = Path(path)
-    content, notes = _choose_sheet(path, required, sought)
+    needs = _Needs(required, sought)
+    content, notes = _choose_sheet(path, needs)
     first_lines = _first_lines(path, content)
-    separator, skipped = _find_header(path, first_lines, required, sought)
+    separator, skipped = _find_header(path, first_lines, needs)
     rows = _rows(path, itertools.islice(_lines(path, content), skipped, None), separator, skipped)
     header = [unescape_cell(name.strip()) for name in next(rows)[1]]
-    kept = _kept_columns(header, required, optional, sought)
+    kept = [i for i, name in enumerate(header) if name]
+    # The message about an absent column lists all that there are.
+    if optional is not None and all(any(map(test, header)) for test in sought):
+        others = filter(optional, header) if callable(optional) else optional
+        wanted = set(map(column_key, (*required, *others)))
+        kept = [i for i in kept if column_key(header[i]) in wanted]
     if len(kept) * _line_count(content) > MAX_CELLS:
         raise UserError(f"{path} has more cells than the limit of {MAX_CELLS:,}.")
 
-    blocks, lines = [np.empty((0, len(kept)), _TEXT)], [np.empty(0, int)]
-    while chunk := list(itertools.islice(rows, 1 + _CELLS_AT_ONCE // len(header))):
-        for line, row in chunk:
+    def kept_cells() -> Iterator[tuple[int, list[str]]]:
+        for line, row in rows:
             if len(row) != len(header):
                 _fit_row(row, len(header), f"{path}, line {line}", separator)
-        picked = [row if len(kept) == len(header) else [row[i] for i in kept] for _, row in chunk]
-        block = np.strings.strip(np.array(picked, _TEXT))
-        if (escaped := np.strings.startswith(block, "'")).any():
-            block[escaped] = [unescape_cell(cell) for cell in block[escaped]]
-        # Files that were joined end to end repeat their header.
-        is_data = (block != np.array([header[i] for i in kept], _TEXT)).any(axis=1)
-        blocks.append(block[is_data])
-        lines.append(np.array([line for line, _ in chunk])[is_data])
-    cells = tuple(np.concatenate([block[:, i] for block in blocks]) for i in range(len(kept)))
+            yield line, row if len(kept) == len(header) else [row[i] for i in kept]
+
+    table = Table.of(path, [header[i] for i in kept], kept_cells())
+    is_data = np.zeros(len(table), bool)
+    for name, cells in zip(table.header, table.cells, strict=True):
+        if (escaped := np.strings.startswith(cells, "'")).any():
+            cells[escaped] = [unescape_cell(cell) for cell in cells[escaped]]
+        is_data |= cells != name  # Files that were joined end to end repeat their header.
     marks = _decimal_marks(cell for line in first_lines[skipped:] for cell in _split(line, separator))
-    names = tuple(header[i] for i in kept)
-    return Table(path, names, cells, np.concatenate(lines), tuple(notes), separator, marks)
+    table = replace(table, notes=tuple(notes), separator=separator, decimal_marks=marks)
+    return table if is_data.all() else table.take(is_data)
 
 
 def has_columns(path: Path, names: Sequence[str]) -> bool:
     """Whether the file is a table with these columns. Its rows are not parsed."""
+    needs = _Needs(names)
     try:
-        _find_header(path, _first_lines(path, _choose_sheet(path, names, ())[0]), names, ())
+        _find_header(path, _first_lines(path, _choose_sheet(path, needs)[0]), needs)
     except UserError:
         return False
     return True
 
 
-def _choose_sheet(
-    path: Path, required: Sequence[str], sought: Sequence[ColumnTest]
-) -> tuple[bytes, list[str]]:
+def _choose_sheet(path: Path, needs: _Needs) -> tuple[bytes, list[str]]:
     """The table in UTF-8, and notes. Of a workbook's sheets, just one may have the columns."""
     texts, notes = _read_texts(path)
     sheets = {name: text.encode(errors="replace") for name, text in texts.items()}
@@ -277,7 +301,7 @@ def _choose_sheet(
     fitting = [
         name
         for name, content in sheets.items()
-        if any(not _lacking(_split(line, ","), required, sought) for line in _first_lines(path, content))
+        if any(not needs.lacking(_split(line, ",")) for line in _first_lines(path, content))
     ]
     if len(fitting) > 1:
         raise UserError(f"{path}: the sheets {some(map(repr, fitting))} could each be the table. Keep one.")
@@ -287,27 +311,6 @@ def _choose_sheet(
 
 def _first_lines(path: Path, content: bytes) -> list[str]:
     return list(itertools.islice(_lines(path, content), _HEADER_WITHIN))
-
-
-def _lacking(header: Sequence[str], required: Sequence[str], sought: Sequence[ColumnTest]) -> int:
-    absent = sum(column_key(name) not in header for name in required)
-    return absent + sum(not any(map(test, header)) for test in sought)
-
-
-def _kept_columns(
-    header: Sequence[str],
-    required: Sequence[str],
-    optional: Collection[str] | ColumnTest | None,
-    sought: Sequence[ColumnTest],
-) -> list[int]:
-    named = [i for i, name in enumerate(header) if name]
-    # The message about an absent column lists all that there are.
-    if optional is None or not all(any(map(test, header)) for test in sought):
-        return named
-    if callable(optional):
-        optional = list(filter(optional, header))
-    wanted = {column_key(name) for name in (*required, *optional)}
-    return [i for i in named if column_key(header[i]) in wanted]
 
 
 def _lines(path: Path, content: bytes) -> Iterator[str]:
@@ -349,11 +352,8 @@ def _split(line: str, separator: str) -> list[str]:
         return []
 
 
-def _find_header(
-    path: Path, lines: list[str], required: Sequence[str], sought: Sequence[ColumnTest]
-) -> tuple[str, int]:
+def _find_header(path: Path, lines: list[str], needs: _Needs) -> tuple[str, int]:
     """The separator, and the number of lines above the header."""
-    needed = {column_key(name) for name in required}
     # The best candidate lacks the fewest columns, then is best divided, comes first and has the rarest separator.
     candidates: list[tuple[int, float, int, int, str]] = []
     for rank, separator in enumerate(_SEPARATORS):
@@ -361,8 +361,8 @@ def _find_header(
         usual = statistics.median_high(sum(map(bool, row)) for row in rows.values()) if rows else 1
         for number, row in rows.items():
             named = sum(map(bool, row))
-            if needed or sought:
-                candidates.append((_lacking(row, required, sought), named < 2, number, rank, separator))
+            if needs.required or needs.sought:
+                candidates.append((needs.lacking(row), named < 2, number, rank, separator))
             elif named >= usual:
                 # The true separator divides every line from the header on; a decimal comma does not.
                 undivided = statistics.fmean(len(rows[later]) < 2 for later in rows if later >= number)
@@ -372,8 +372,7 @@ def _find_header(
         raise UserError(f"{path} is empty.")
     _, _, number, _, separator = min(candidates)
     header = _split(lines[number], separator)
-    if needed - set(header):
-        absent = " or ".join(repr(name) for name in required if column_key(name) not in header)
+    if absent := " or ".join(repr(name) for name in needs.required if column_key(name) not in header):
         found = ", ".join(filter(None, header))[:300]
         raise UserError(
             f"{path} has no column {absent}. Line {number + 1}, taken as its header, has: {found}."

@@ -63,7 +63,7 @@ def convert_gaze(
         if units in CENTRED_UNITS and origins.get(origin or "centre") != "centre":
             raise UserError(f"--units {units.replace(' ', '-')} counts from the centre. Leave out --origin.")
         origin = "centre" if units in CENTRED_UNITS else origin
-    images = {entry.id: entry.image for entry in find_images(local_path(data))} if data else None
+    images = {entry.id: entry.image for entry in find_images(local_path(data))} if data else {}
     hints = Hints(
         format=format,
         columns=columns or {},
@@ -72,11 +72,12 @@ def convert_gaze(
         time_unit=time_unit,
         eye=eye,
         stimulus_message=_compiled(stimulus_message),
-        screen=screen,
+        reader=reader,
+        stimulus=id,
+        trials=local_path(trials) if trials else None,
+        geometry=geometry,
         files=tuple(paths),
-        images=frozenset(
-            name_key(name) for case, path in (images or {}).items() for name in (case, path.name)
-        ),
+        images=frozenset(name_key(name) for case, path in images.items() for name in (case, path.name)),
     )
 
     @functools.cache
@@ -87,16 +88,7 @@ def convert_gaze(
         height, width = image.stored_size if as_stored else image.size
         return width, height
 
-    result = convert(
-        paths,
-        hints,
-        geometry,
-        size_of=size_of,
-        images={case: path.as_posix() for case, path in images.items()} if images else None,
-        reader=reader,
-        stimulus=id,
-        trials=local_path(trials) if trials else None,
-    )
+    result = convert(hints, size_of, {case: path.as_posix() for case, path in images.items()} or None)
     if out:
         result.write(Path(out))
     return result

@@ -2,8 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,18 +16,8 @@ from vcc_jax.gaze.detection import detect_fixations
 from vcc_jax.gaze.spellings import IMAGE_FRACTIONS, IMAGE_PIXELS
 from vcc_jax.gaze.stimuli import match_ids, plain_ids
 from vcc_jax.gaze.trackers import bids, eyelink, gazepoint, pupil, smi, table, tobii
-from vcc_jax.gaze.trackers.export import Export, Hints
-from vcc_jax.gaze.tracks import (
-    Geometry,
-    Recording,
-    Showing,
-    Size,
-    Track,
-    check_one_clock,
-    is_found,
-    split,
-    to_image,
-)
+from vcc_jax.gaze.trackers.export import Export, FileSummary, Hints, naming
+from vcc_jax.gaze.tracks import Geometry, Showing, Size, Track, check_one_clock, is_found, split, to_image
 from vcc_jax.tables import read_table
 
 logger = logging.getLogger(__name__)
@@ -38,7 +28,7 @@ SizeOf = Callable[[str, bool], Size | None]
 
 class Format(NamedTuple):
     recognises: Callable[[Export], bool]
-    read: Callable[[Export], Recording]
+    read: Callable[[Export], list[Track]]
     options: tuple[str, ...] = ()  # The fields of `Hints` that it honours.
 
 
@@ -70,9 +60,9 @@ _FLAGS = {
 }
 
 
-def read_export(export: Export) -> tuple[str, Recording]:
-    """The format's name, and the file's content."""
-    name = export.hints.format or _recognise(export)
+def read_export(export: Export) -> list[Track]:
+    """The file's tracks. Its format, and what was left out, go into its summary."""
+    name = export.summary.format = export.hints.format or _recognise(export)
     reader = choose(FORMATS, name, "format")
     if export.path.suffix.lower() == ".gz" and name != "bids":
         raise UserError(f"{export.path} is packed with gzip, and is no BIDS recording. Unpack it.")
@@ -84,13 +74,12 @@ def read_export(export: Export) -> tuple[str, Recording]:
             f"{export.path} is read as {name}, which cannot honour "
             f"{' or '.join(_FLAGS[option] for option in refused)}. Leave that out{other_way}."
         )
-    recording = reader.read(export)
-    if export.hints.stimulus_message and not (export.has_found_message or recording.is_spare):
+    tracks = reader.read(export)
+    if export.hints.stimulus_message and not (export.has_found_message or export.summary.is_spare):
         raise UserError(
             f"{export.path} has no message that --stimulus-message {export.hints.stimulus_message.pattern!r} fits."
         )
-    recording.notes = export.notes + recording.notes
-    return name, recording
+    return tracks
 
 
 def _recognise(export: Export) -> str:
@@ -119,20 +108,6 @@ class Fixation(NamedTuple):
 
 
 @dataclass
-class FileSummary:
-    file: str
-    format: str
-    fixations: int = 0
-    found_by: str = "tracker"
-    lost: int = 0  # Samples, and fixations without a position or a duration.
-    off_image: int = 0
-    other_events: int = 0  # Rows of saccades, blinks and the like.
-    columns: dict[str, str] = field(default_factory=dict)  # By role, where the format leaves a choice.
-    is_spare: bool = False  # Another of the files holds this recording.
-    notes: list[str] = field(default_factory=list)
-
-
-@dataclass
 class Conversion:
     fixations: list[Fixation]
     files: list[FileSummary]
@@ -146,40 +121,13 @@ class Conversion:
         write_csv(path, Fixation._fields, self.fixations)
 
 
-def convert(
-    files: Sequence[Path],
-    hints: Hints,
-    geometry: Geometry,
-    *,
-    size_of: SizeOf,
-    images: Mapping[str, str] | None = None,
-    reader: str | None = None,
-    stimulus: str | None = None,
-    trials: Path | None = None,
-) -> Conversion:
+def convert(hints: Hints, size_of: SizeOf, images: Mapping[str, str] | None) -> Conversion:
     """The fixations of all exports as one table. `images` maps a data folder's ids to their files."""
-    summaries, loaded = [], []
-    for path, name in tqdm(_distinct_names(files).items(), "Reading", unit="file", disable=None, delay=2):
-        kind, recording = read_export(Export(path, name, hints))
-        summary = FileSummary(
-            str(path),
-            kind,
-            lost=recording.lost,
-            off_image=recording.outside,
-            other_events=recording.other_events,
-            columns=recording.columns,
-            is_spare=recording.is_spare,
-            notes=recording.notes,
-        )
-        summaries.append(summary)
-        tracks = recording.tracks
-        if trials and tracks:
-            tracks = _split_by_trials(path, tracks, _read_trials(trials, path, len(files)))
-        for track in filter(len, tracks):
-            named = replace(
-                track, stimulus=stimulus or track.stimulus or name, reader=reader or track.reader or name
-            )
-            loaded.append((summary, replace(named, screen=geometry.screen or track.screen)))
+    files, summaries, loaded = _distinct_names(hints.files), [], []
+    for path, name in tqdm(files.items(), "Reading", unit="file", disable=None, delay=2):
+        export = Export(path, name, hints)
+        summaries.append(export.summary)
+        loaded += [(export.summary, track) for track in _named_tracks(export)]
 
     names = dict.fromkeys(str(track.stimulus) for _, track in loaded)
     ids = plain_ids(names) if images is None else match_ids(names, images)
@@ -193,10 +141,8 @@ def convert(
     for summary, track in tqdm(loaded, "Fixations", unit="stimulus", disable=None, delay=2):
         if (case := ids.get(str(track.stimulus))) is None:
             continue
-        try:
-            placed = _on_image(track, geometry, case, size_of, summary)
-        except UserError as error:
-            raise UserError(f"{summary.file}, stimulus {track.stimulus!r}: {error}") from None
+        with naming(f"{summary.file}, stimulus {track.stimulus!r}"):
+            placed = _on_image(track, hints.geometry, case, size_of, summary)
         for row in _rows(placed, case):
             # A tracker's sample file and its fixation file list the same fixations.
             if row.start is not None and row in listed:
@@ -228,12 +174,18 @@ def _distinct_names(files: Sequence[Path]) -> dict[Path, str]:
     return names
 
 
-def _split_by_trials(path: Path, tracks: list[Track], showings: list[Showing]) -> list[Track]:
-    try:
-        check_one_clock(tracks)
-    except UserError as error:
-        raise UserError(f"{path} cannot be split by --trials: {error}") from None
-    return [part for track in tracks for part in split(track, showings)]
+def _named_tracks(export: Export) -> Iterator[Track]:
+    """The file's tracks, each with a stimulus and a reader. The user's options win over what the file says."""
+    hints, tracks = export.hints, read_export(export)
+    if hints.trials and tracks:
+        showings = _read_trials(hints.trials, export.path, len(hints.files))
+        with naming(f"{export.path} cannot be split by --trials"):
+            check_one_clock(tracks)
+        tracks = [part for track in tracks for part in split(track, showings)]
+    for track in filter(len, tracks):
+        stimulus = hints.stimulus or track.stimulus or export.name
+        reader = hints.reader or track.reader or export.name
+        yield replace(track, stimulus=stimulus, reader=reader, screen=hints.geometry.screen or track.screen)
 
 
 def _read_trials(trials: Path, export: Path, file_count: int) -> list[Showing]:
@@ -284,21 +236,12 @@ def _on_image(track: Track, geometry: Geometry, case: str, size_of: SizeOf, summ
     return track.take(inside)
 
 
-def _rows(track: Track, case: str) -> list[Fixation]:
+def _rows(track: Track, case: str) -> Iterator[Fixation]:
     assert track.duration is not None
-    values = np.stack([track.x, track.y, track.duration, track.time], 1).tolist()
-    return [
-        Fixation(
-            case,
-            round(x, 6),
-            round(y, 6),
-            round(duration, 6),
-            str(track.reader),
-            round(start, 6) if np.isfinite(start) else None,
-            track.units,
-        )
-        for x, y, duration, start in values
-    ]
+    for values in np.stack([track.x, track.y, track.duration, track.time], 1).tolist():
+        x, y, duration, start = (round(value, 6) for value in values)
+        known_start = start if np.isfinite(start) else None
+        yield Fixation(case, x, y, duration, str(track.reader), known_start, track.units)
 
 
 def _report(result: Conversion) -> None:
@@ -321,9 +264,6 @@ def _report(result: Conversion) -> None:
             if units.startswith("camera"):
                 advice = "Export them mapped to a surface or a reference image."
             logger.warning(
-                "No geometry: %d fixations keep the file's frame (%s, origin top left). They are NOT "
-                "positions on the image, and a data folder refuses them. %s",
-                count,
-                units,
-                advice,
+                f"No geometry: {count} fixations keep the file's frame ({units}, origin top left). They are NOT "
+                f"positions on the image, and a data folder refuses them. {advice}"
             )

@@ -50,11 +50,11 @@ FIXATION_ROLES = (*(role.name for role in (*_ROLES, _INDEX, _START, _END)), "eve
 class Fixations:
     """The places at which readers looked in one image, as fractions of the upright image from the top left."""
 
-    x: Float[np.ndarray, " n"]
-    y: Float[np.ndarray, " n"]
-    weight: Float[np.ndarray, " n"]
+    x: Series
+    y: Series
+    weight: Series
     reader: Shaped[np.ndarray, " n"]  # Text; empty where unknown.
-    start: Float[np.ndarray, " n"]  # Seconds on any clock; NaN where only the order of the rows is known.
+    start: Series  # Seconds on any clock; NaN where only the order of the rows is known.
     # The left, top, right and bottom of what a zoomed viewer showed, in the unit of x and y.
     view: Float[np.ndarray, "n 4"] | None = None
 
@@ -86,9 +86,7 @@ class Fixations:
 
     def take(self, rows: np.ndarray) -> "Fixations":
         view = None if self.view is None else self.view[rows]
-        return Fixations(
-            self.x[rows], self.y[rows], self.weight[rows], self.reader[rows], self.start[rows], view
-        )
+        return Fixations(**{name: getattr(self, name)[rows] for name in FIELDS}, view=view)
 
     @property
     def on_image(self) -> Bool[np.ndarray, " n"]:
@@ -254,12 +252,8 @@ def _read_columns(path: Path, need_id: bool, chosen: Chosen) -> tuple[Table, Col
     table, names = read_with_roles(path, roles, basic)
     is_weighted = _filled(table, names, "duration") or _filled(table, names, "weight")
     # Without a duration, a column that is called `time` could be one.
-    roles += [
-        _INDEX,
-        replace(_START, spellings=(*_START.spellings, "timestamp(m?s)?", "time(m?s)?", "t"))
-        if is_weighted
-        else _START,
-    ]
+    times = ("timestamp(m?s)?", "time(m?s)?", "t") if is_weighted else ()
+    roles += [_INDEX, replace(_START, spellings=(*_START.spellings, *times))]
     if "end" in chosen or not is_weighted:
         roles.append(_END)
     return table, assign_roles(table, [*roles, event_role(table)], chosen)
@@ -282,7 +276,7 @@ def _look_like_pixels(table: Table, x: np.ndarray, y: np.ndarray) -> bool:
     return bool(large.any() and large.mean() >= 0.5)
 
 
-def _weights(table: Table, names: Columns, notes: list[str]) -> Float[np.ndarray, " n"]:
+def _weights(table: Table, names: Columns, notes: list[str]) -> Series:
     if _filled(table, names, "duration"):
         return _in_seconds(table, table.numbers(names["duration"]), names["duration"], notes)
     if _filled(table, names, "weight"):
@@ -293,16 +287,14 @@ def _weights(table: Table, names: Columns, notes: list[str]) -> Float[np.ndarray
     return np.ones(len(table))
 
 
-def _checked(table: Table, weights: Float[np.ndarray, " n"], name: str) -> Float[np.ndarray, " n"]:
+def _checked(table: Table, weights: Series, name: str) -> Series:
     if (bad := (weights < 0) | (weights > 1e15)).any():
         row = int(bad.argmax())
         raise UserError(f"{table.where(row)}: {name} is {weights[row]:g}; it must lie between 0 and 1e15.")
     return weights
 
 
-def _in_seconds(
-    table: Table, durations: Float[np.ndarray, " n"], name: str, notes: list[str]
-) -> Float[np.ndarray, " n"]:
+def _in_seconds(table: Table, durations: Series, name: str, notes: list[str]) -> Series:
     durations = _checked(table, durations, name)
     if unit := spellings.stated_seconds(name):
         return durations / round(1 / unit)

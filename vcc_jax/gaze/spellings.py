@@ -189,8 +189,4 @@ def read_movements(table: Table, column: str, notes: list[str]) -> tuple[Flags, 
     known = fixations | lost | {kind for kind, word in words.items() if not word or _OTHER.fullmatch(word)}
     if not is_flag and (unknown := [kind for kind in words if kind not in known]):
         notes.append(f"Rows whose {column} is {some(map(repr, unknown), 5)} are not taken for fixations.")
-    return _among(cells, fixations), _among(cells, lost)
-
-
-def _among(cells: Cells, kinds: set[str]) -> Flags:
-    return np.fromiter((cell in kinds for cell in cells.tolist()), bool, len(cells))
+    return np.isin(cells, list(fixations)), np.isin(cells, list(lost))

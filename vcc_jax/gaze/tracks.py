@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -69,19 +69,6 @@ class Track:
         return replace(self, time=self.time[rows], x=self.x[rows], y=self.y[rows], duration=duration)
 
 
-@dataclass
-class Recording:
-    """The tracks of a file, and the counts of what its reader has already left out."""
-
-    tracks: list[Track]
-    lost: int = 0
-    outside: int = 0
-    other_events: int = 0  # Rows of saccades, blinks and the like.
-    columns: dict[str, str] = field(default_factory=dict)  # By role, where the format leaves a choice.
-    is_spare: bool = False  # Another of the files holds this recording.
-    notes: list[str] = field(default_factory=list)
-
-
 def is_found(*coordinates: np.ndarray) -> np.ndarray:
     """Whether the coordinates are positions, and not NaN or a tracker's code for lost gaze."""
     return np.abs(coordinates).max(0) < _BEYOND_ANY_SCREEN
@@ -101,9 +88,8 @@ def as_fixations(samples: Track, spans: Iterable[slice]) -> Track:
     time, step, found = samples.time, sample_interval(samples.time), is_found(samples.x, samples.y)
     rows = []
     for span in spans:
-        place = [
-            axis[span][found[span]].mean() if found[span].any() else np.nan for axis in (samples.x, samples.y)
-        ]
+        seen = span.start + np.flatnonzero(found[span])
+        place = (samples.x[seen].mean(), samples.y[seen].mean()) if len(seen) else (np.nan, np.nan)
         rows.append((time[span.start], *place, time[span.stop - 1] - time[span.start] + step))
     start, x, y, duration = np.array(rows).reshape(-1, 4).T
     return replace(samples, time=start, x=x, y=y, duration=duration)

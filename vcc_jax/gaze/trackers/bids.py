@@ -5,6 +5,7 @@ import io
 import json
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
@@ -17,12 +18,10 @@ from vcc_jax.gaze.clocks import Series, likely_seconds, sample_interval, usual_v
 from vcc_jax.gaze.spellings import SCREEN_FRACTIONS, SCREEN_PIXELS, stated_seconds
 from vcc_jax.gaze.trackers.export import Export, is_one_of, numbers, read_unpacked, showings_in, words
 from vcc_jax.gaze.trackers.roles import read_positions
-from vcc_jax.gaze.tracks import Recording, Showing, Size, Track, from_top_left, split
+from vcc_jax.gaze.tracks import Showing, Size, Track, from_top_left, split
 from vcc_jax.tables import Table, read_table, read_text
 
 Sidecar: TypeAlias = dict[str, object]
-
-_ROWS_AT_ONCE = 20_000
 
 
 def split_name(path: Path) -> tuple[dict[str, str], str]:
@@ -45,13 +44,10 @@ def companions(path: Path, suffix: str, *extensions: str) -> list[Path]:
     found = []
     for folder in reversed(folders):
         named = (file for extension in extensions for file in folder.glob(f"*{suffix}{extension}"))
-        fitting = [
-            (len(own), file)
-            for file in named
-            for own, kind in [split_name(file)]
-            if kind == suffix and own.items() <= entities.items() and not file.name.startswith(".")
-        ]
-        found += [file for _, file in sorted(fitting)]
+        for file in sorted(named, key=lambda file: (len(split_name(file)[0]), file)):
+            own, kind = split_name(file)
+            if kind == suffix and own.items() <= entities.items() and not file.name.startswith("."):
+                found.append(file)
     return found
 
 
@@ -78,16 +74,13 @@ def read_recording(path: Path, sidecar: Sidecar) -> Table:
     reader = csv.reader(io.StringIO(read_unpacked(path), newline=None), delimiter="\t")
     listed = sidecar.get("Columns")
     header = list(map(str, listed)) if isinstance(listed, list) else []
-    blocks, block = [], []
-    lines: list[int] = []
-    try:
-        for row in reader:
-            if not "".join(row).strip():
-                continue
+
+    def samples() -> Iterator[tuple[int, list[str]]]:
+        for number, row in enumerate(row for row in reader if "".join(row).strip()):
             while len(row) > len(header) and not row[-1].strip():
                 row.pop()
-            if not lines and (row == header or any(cell.endswith("x_coordinate") for cell in row)):
-                header = row
+            if not number and (row == header or any(cell.endswith("x_coordinate") for cell in row)):
+                header[:] = row  # In place, for the table that is being made of these rows.
             elif not header:
                 raise UserError(f"{path} has no JSON sidecar that lists its Columns. Keep the two together.")
             elif len(row) != len(header):
@@ -96,16 +89,12 @@ def read_recording(path: Path, sidecar: Sidecar) -> Table:
                     f"lists {len(header)} Columns."
                 )
             else:
-                block.append(row)
-                lines.append(reader.line_num)
-            if len(block) == _ROWS_AT_ONCE:
-                blocks.append(np.array(block, np.dtypes.StringDType()))
-                block = []
+                yield reader.line_num, row
+
+    try:
+        return Table.of(path, header, samples())
     except csv.Error as error:
         raise UserError(f"{path}, line {reader.line_num}: {error}.") from None
-    blocks.append(np.array(block, np.dtypes.StringDType()).reshape(len(block), len(header)))
-    cells = np.strings.strip(np.concatenate(blocks))
-    return Table(path, tuple(header), tuple(cells.T), np.array(lines, int))
 
 
 _SAMPLES = ("physio", "eyetrack")  # The second is from drafts of the standard.
@@ -121,10 +110,12 @@ def is_bids(export: Export) -> bool:
     return "sub" in entities and suffix in (*_SAMPLES, "physioevents")
 
 
-def read_bids(export: Export) -> Recording:
-    path, hints = export.path, export.hints
+def read_bids(export: Export) -> list[Track]:
+    path, hints, summary = export.path, export.hints, export.summary
     if (chosen := _chosen_file(export)) != path:
-        return Recording([], is_spare=True, notes=[f"This recording is read from {chosen.name}."])
+        summary.is_spare = True
+        summary.notes.append(f"This recording is read from {chosen.name}.")
+        return []
     sidecar = read_sidecar(path, split_name(path)[1])
     frame = sidecar.get("SampleCoordinateSystem", "gaze-on-screen")
     if frame != "gaze-on-screen":
@@ -132,26 +123,19 @@ def read_bids(export: Export) -> Recording:
     table = read_recording(path, sidecar)
     of_samples = {role: column for role, column in hints.columns.items() if role != "id"}
     names = assign_roles(table, _ROLES, of_samples, COMMAND_OPTION)
-    recording = Recording([], columns=dict(names.filled))
+    summary.columns = dict(names.filled)
 
     display = section(read_sidecar(path, "events"), "StimulusPresentation")
-    origin = hints.origin or _origin(
-        path, display.get("ScreenOrigin") or sidecar.get("EnvironmentCoordinates")
-    )
-    x, y = read_positions(
-        table, names, replace(hints, origin=origin), are_samples=True, notes=recording.notes
-    )
+    corner = display.get("ScreenOrigin") or sidecar.get("EnvironmentCoordinates")
+    origin = hints.origin or _origin(path, corner)
+    x, y = read_positions(table, names, replace(hints, origin=origin), are_samples=True, notes=summary.notes)
     listed = [] if hints.stimulus_message else _showings(export)
     clock = _Clock(table, names.get("time"), sidecar, listed)
-    track = Track(
-        clock.time,
-        x,
-        y,
-        units=hints.units or _units(path, sidecar, names["x"]),
-        reader=f"sub-{split_name(path)[0].get('sub')}" if is_bids(export) else None,
-        screen=hints.screen or _screen(display.get("ScreenResolution") or sidecar.get("ScreenResolution")),
-    )
-    track = from_top_left(track, origin)
+    units = hints.units or _units(path, sidecar, names["x"])
+    reader = f"sub-{split_name(path)[0].get('sub')}" if is_bids(export) else None
+    resolution = display.get("ScreenResolution") or sidecar.get("ScreenResolution")
+    screen = hints.geometry.screen or _screen(resolution)
+    track = from_top_left(Track(clock.time, x, y, units=units, reader=reader, screen=screen), origin)
 
     messages: list[tuple[float, str]] = []
     for file in companions(path, "physioevents", ".tsv.gz", ".tsv")[-1:]:
@@ -160,11 +144,10 @@ def read_bids(export: Export) -> Recording:
         onset = clock.of_onsets(numbers(events, "onset"), about)
         messages = list(zip(onset.tolist(), words(events, "message").tolist(), strict=True))
         if (is_fixation := is_one_of(events, "trial_type", "fixation")).any():
-            recording.lost = int(np.isnan(x).sum())
+            summary.lost = int(np.isnan(x).sum())
             track = _fixations(track, onset[is_fixation], _durations(events.take(is_fixation), about))
     showings = listed or showings_in(export, messages, path.name.partition(".")[0], has_spaces=False)
-    recording.tracks = list(split(track, showings))
-    return recording
+    return list(split(track, showings))
 
 
 def _chosen_file(export: Export) -> Path:
@@ -174,13 +157,9 @@ def _chosen_file(export: Export) -> Path:
         return path.resolve().parent, split_name(path)[0] | {"recording": ""}
 
     given = {path.resolve(): path for path in (*export.hints.files, export.path)}.values()
-    sidecars = {
-        path: read_sidecar(path, split_name(path)[1])
-        for path in given
-        if recording_of(path) == recording_of(export.path)
-        and split_name(path)[1] in _SAMPLES
-        and path.suffix != ".json"
-    }
+    recording = recording_of(export.path)
+    own = [path for path in given if recording_of(path) == recording and path.suffix != ".json"]
+    sidecars = {path: read_sidecar(path, kind) for path in own if (kind := split_name(path)[1]) in _SAMPLES}
     eyes = {
         path: str(sidecar.get("RecordedEye")).lower()
         for path, sidecar in sidecars.items()

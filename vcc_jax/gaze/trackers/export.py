@@ -5,7 +5,7 @@ import gzip
 import math
 import re
 import zlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from vcc_jax.errors import UserError
 from vcc_jax.gaze.clocks import Series
 from vcc_jax.gaze.spellings import TOTALS, on_axis, word_keys
 from vcc_jax.gaze.stimuli import media_in
-from vcc_jax.gaze.tracks import Showing
+from vcc_jax.gaze.tracks import Geometry, Showing
 from vcc_jax.tables import MAX_BYTES, Table, encoding_notes, read_table, read_text
 
 LARGEST_VALUE = 1e20  # Above any clock in nanoseconds, and far from overflow.
@@ -40,9 +40,35 @@ class Hints:
     time_unit: str | None = None
     eye: str | None = None
     stimulus_message: re.Pattern[str] | None = None
-    screen: tuple[float, float] | None = None
+    reader: str | None = None
+    stimulus: str | None = None  # --id.
+    trials: Path | None = None
+    geometry: Geometry = field(default_factory=Geometry)
     files: tuple[Path, ...] = ()  # All that are read together.
     images: Collection[str] = ()  # The `name_key` of each image of the data folder.
+
+
+@dataclass
+class FileSummary:
+    file: str
+    format: str
+    fixations: int = 0
+    found_by: str = "tracker"
+    lost: int = 0  # Samples, and fixations without a position or a duration.
+    off_image: int = 0
+    other_events: int = 0  # Rows of saccades, blinks and the like.
+    columns: dict[str, str] = field(default_factory=dict)  # By role, where the format leaves a choice.
+    is_spare: bool = False  # Another of the files holds this recording.
+    notes: list[str] = field(default_factory=list)
+
+
+@contextlib.contextmanager
+def naming(place: object) -> Iterator[None]:
+    """A context whose errors begin by naming the place."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None
 
 
 class Export:
@@ -53,7 +79,7 @@ class Export:
         if not text or text.isspace():
             raise UserError(f"{path} is empty.")
         is_plain = text.isascii() or path.suffix.lower() == ".gz"
-        self.notes = [] if is_plain else encoding_notes(path)
+        self.summary = FileSummary(str(path), "", notes=[] if is_plain else encoding_notes(path))
         self.head = text[:_HEAD_CHARACTERS].splitlines()[:200]
         last_line = text[-_HEAD_CHARACTERS:].rstrip("\r\n\t,; ").splitlines()[-1:]
         self._ends_in_totals = any(map(_TOTALS.match, last_line))
@@ -101,19 +127,17 @@ class Export:
 
     def media_in(self, message: str, *, has_spaces: bool = False) -> str | None:
         """The stimulus that one of the tracker's messages names."""
-        try:
+        with naming(self.path):
             name = media_in(message, self.hints.stimulus_message, self.hints.images, has_spaces=has_spaces)
-        except UserError as error:
-            raise UserError(f"{self.path}: {error}") from None
         self.has_found_message |= name is not None
         return name
 
-    def setting(self, name: str) -> list[str]:
-        """The values of a `Name: value` line above the table."""
+    def setting(self, name: str) -> str:
+        """The value of a `Name: value` line above the table."""
         for line in self.head:
             if match := re.match(rf'[#\s"]*{name}:(.*)', line, re.IGNORECASE):
-                return [word for cell in re.split(r"[\t;,]", match[1]) if (word := cell.strip(' "'))]
-        return []
+                return " ".join(word for cell in re.split(r"[\t;,]", match[1]) if (word := cell.strip(' "')))
+        return ""
 
 
 def _split_points(table: Table) -> Table:
@@ -121,15 +145,11 @@ def _split_points(table: Table) -> Table:
     for name, cells in zip(table.header, table.cells, strict=True):
         if any(map(_POINT.fullmatch, cells[:200].tolist())):
             # Any other cell stays whole, so that it counts as empty or is refused as no number.
-            pairs = [
-                point.groups() if (point := _POINT.fullmatch(cell)) else (cell, cell)
-                for cell in cells.tolist()
-            ]
+            pairs = [point.groups() if (point := _POINT.fullmatch(cell)) else (cell, cell) for cell in cells]
             header += [f"{name}_x", f"{name}_y"]
             columns += list(np.array(pairs, cells.dtype).T)
-    return replace(
-        table, header=tuple(header), cells=tuple(columns), decimal_marks="." + table.decimal_marks.strip(".")
-    )
+    marks = "." + table.decimal_marks.strip(".")
+    return replace(table, header=tuple(header), cells=tuple(columns), decimal_marks=marks)
 
 
 def read_unpacked(path: Path) -> str:

@@ -11,12 +11,13 @@ import numpy as np
 
 from vcc_jax.column_roles import Role
 from vcc_jax.errors import UserError
+from vcc_jax.gaze.clocks import Series
 from vcc_jax.gaze.spellings import SCREEN_PIXELS
 from vcc_jax.gaze.stimuli import plain_ids
 from vcc_jax.gaze.trackers.export import LARGEST_VALUE, Export
 from vcc_jax.gaze.trackers.roles import read_columns
 from vcc_jax.gaze.trackers.rows import Rows
-from vcc_jax.gaze.tracks import Anchor, Box, Recording, Showing, Size, Track, mean_of_eyes, one_eye, split
+from vcc_jax.gaze.tracks import Anchor, Box, Showing, Size, Track, mean_of_eyes, one_eye, split
 from vcc_jax.tables import read_text
 
 _OWN_LINE = re.compile(r"\*\* (CONVERTED FROM|VERSION: EYELINK)|(MSG|START)\s+\d|[ES]FIX\s+[LR]\s")
@@ -55,7 +56,6 @@ class _Parser:
         self.fixations: dict[str, array] = defaultdict(lambda: array("d"))
         self.samples = array("d")
         self.eyes = ["left"]
-        self.lost = 0
         self.corner = (0.0, 0.0)
         self.screen: Size | None = None
 
@@ -84,7 +84,7 @@ class _Parser:
         if self.has_fixations:
             x_of_each_eye = cells[1 : 3 * len(self.eyes) : 3]
             if all(cell == "." for cell in x_of_each_eye):
-                self.lost += 1
+                self.export.summary.lost += 1
             return
         places = {eye: cells[1 + 3 * i : 3 + 3 * i] for i, eye in enumerate(self.eyes)}
         wanted = {eye: place for eye, place in places.items() if self.export.hints.eye in (None, eye)}
@@ -180,7 +180,7 @@ class _Parser:
         ]
 
 
-def read_eyelink(export: Export) -> Recording:
+def read_eyelink(export: Export) -> list[Track]:
     text = read_text(export.path)
     parser = _Parser(export, has_fixations=bool(re.search(r"(?:^|[\r\n])EFIX\s", text)))
     for number, match in enumerate(re.finditer(r"([^\r\n]*)(?:\r\n?|\n|$)", text), 1):
@@ -193,19 +193,17 @@ def read_eyelink(export: Export) -> Recording:
                 f"{export.path}, line {number}: cannot read {line[:80]!r}. Is it cut short?"
             ) from None
 
-    def parts(
-        time: np.ndarray, x: np.ndarray, y: np.ndarray, duration: np.ndarray | None = None
-    ) -> list[Track]:
-        track = Track(time, x - parser.corner[0], y - parser.corner[1], duration)
-        return list(split(replace(track, screen=parser.screen), showings))
+    def parts(time: Series, x: Series, y: Series, duration: Series | None = None) -> list[Track]:
+        track = Track(time, x - parser.corner[0], y - parser.corner[1], duration, screen=parser.screen)
+        return list(split(track, showings))
 
     showings = parser.showings()
     if not parser.has_fixations:
         samples = np.array(parser.samples).reshape(-1, 5).T
-        return Recording(parts(samples[0] / 1e3, mean_of_eyes(samples[1:3]), mean_of_eyes(samples[3:])))
+        return parts(samples[0] / 1e3, mean_of_eyes(samples[1:3]), mean_of_eyes(samples[3:]))
     eyes = {eye: parts(*np.array(values).reshape(-1, 4).T) for eye, values in parser.fixations.items()}
     both = (dict(zip(eyes, tracks, strict=True)) for tracks in zip(*eyes.values(), strict=True))
-    return Recording([track for pair in both for track in one_eye(pair, export.hints.eye)], parser.lost)
+    return [track for pair in both for track in one_eye(pair, export.hints.eye)]
 
 
 _POSITIONS = ("currentfix#", "averagegaze#")
@@ -226,7 +224,7 @@ def is_data_viewer(export: Export) -> bool:
     return bool(is_unedited or export.column("currentfixx|currentsac(start|end)x"))
 
 
-def read_data_viewer(export: Export) -> Recording:
+def read_data_viewer(export: Export) -> list[Track]:
     if not (export.pair(*_POSITIONS, "(left|right)gaze#") or "x" in export.hints.columns):
         raise UserError(
             f"{export.path} is a Data Viewer report without positions of gaze. Export a fixation report "
@@ -234,14 +232,10 @@ def read_data_viewer(export: Export) -> Recording:
         )
     # The eyes' own columns come before their average, which can be empty if only one was tracked.
     positions = _POSITIONS[:1] if export.pair("(left|right)gaze#") else _POSITIONS
-    table, names = read_columns(export, positions, _ROLES)
-    rows = Rows(export, table, names, time_unit="ms", units=SCREEN_PIXELS)
+    rows = Rows(export, read_columns(export, positions, _ROLES), time_unit="ms", units=SCREEN_PIXELS)
+    export.summary.notes += rows.notes
     trial = rows.text("trial")
-    has_trials = len(set(trial.tolist())) > 1
-    tracks = [
-        replace(
-            track, stimulus=track.stimulus or (f"{export.name} trial {trial[row]}" if has_trials else None)
-        )
-        for row, track in rows.tracks()
-    ]
-    return replace(rows.recording, tracks=tracks)
+    unnamed = {name: f"{export.name} trial {name}" for name in set(trial.tolist())}
+    if len(unnamed) < 2:
+        return [track for _, track in rows.tracks()]
+    return [replace(track, stimulus=track.stimulus or unnamed[trial[row]]) for row, track in rows.tracks()]

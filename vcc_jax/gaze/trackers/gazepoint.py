@@ -7,14 +7,14 @@ import numpy as np
 
 from vcc_jax.gaze.spellings import SCREEN_FRACTIONS
 from vcc_jax.gaze.trackers.export import Export, is_false, numbers, words
-from vcc_jax.gaze.tracks import Recording, Track, runs
+from vcc_jax.gaze.tracks import Track, runs
 
 
 def is_gazepoint(export: Export) -> bool:
     return bool(export.pair("fpog#", "bpog#"))
 
 
-def read_gazepoint(export: Export) -> Recording:
+def read_gazepoint(export: Export) -> list[Track]:
     has_fixations = bool(export.pair("fpog#") and export.column("fpogd"))
     # The name of the time column holds the date: TIME(2025/04/04 11:57:50.638).
     clock = export.column(r"time(\d*|insecs)")
@@ -33,9 +33,9 @@ def read_gazepoint(export: Export) -> Recording:
         media = _named_by_messages(export, words(table, "USER"))
     reader = re.sub(r"_(all_gaze|fixations)$", "", export.name)
 
-    recording = Recording([])
+    tracks = []
     if has_fixations:
-        recording.lost = int(is_false(table, "BPOGV").sum())
+        export.summary.lost = int(is_false(table, "BPOGV").sum())
     for part in runs(words(table, "MEDIA_ID"), media):
         rows = np.arange(part.start, part.stop)
         if export.hints.stimulus_message and not media[part.start]:
@@ -49,8 +49,8 @@ def read_gazepoint(export: Export) -> Recording:
                 rows = rows[[run.stop - 1 for run in runs(identity[rows])]]
             track = Track(time[rows], x[rows], y[rows], duration[rows])
         stimulus = media[part.start] or None
-        recording.tracks.append(replace(track, units=SCREEN_FRACTIONS, stimulus=stimulus, reader=reader))
-    return recording
+        tracks.append(replace(track, units=SCREEN_FRACTIONS, stimulus=stimulus, reader=reader))
+    return tracks
 
 
 def _named_by_messages(export: Export, messages: np.ndarray) -> np.ndarray:

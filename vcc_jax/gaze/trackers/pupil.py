@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from vcc_jax.gaze.spellings import CAMERA_FRACTIONS, CAMERA_PIXELS, SURFACE_FRACTIONS, SURFACE_PIXELS
+from vcc_jax.gaze.spellings import CAMERA_FRACTIONS, CAMERA_PIXELS, SURFACE_FRACTIONS, SURFACE_PIXELS, Flags
 from vcc_jax.gaze.trackers.export import Export, is_false, numbers, words
-from vcc_jax.gaze.tracks import Recording, Track, as_fixations, runs
+from vcc_jax.gaze.tracks import Track, as_fixations, runs
 from vcc_jax.tables import read_table
 
 LOWEST_CONFIDENCE = 0.6  # Pupil Player's own default.
@@ -19,7 +19,7 @@ def is_pupil_core(export: Export) -> bool:
     return bool(has_gaze) and not is_pupil_image
 
 
-def read_pupil_core(export: Export) -> Recording:
+def read_pupil_core(export: Export) -> list[Track]:
     position = export.pair("normpos#", "#norm") or ("norm_pos_x", "norm_pos_y")
     length = export.column("duration")
     clock = export.need(export.column("starttimestamp", "gazetimestamp", "timestamp"), "the time stamp")
@@ -33,16 +33,19 @@ def read_pupil_core(export: Export) -> Recording:
         folder = export.name.rpartition("/")[0] or export.path.resolve().parent.name
         samples = replace(samples, stimulus=surface[1], reader=folder)
     if not length:
-        return Recording([samples])
+        return [samples]
 
     # On a surface, a fixation has a row for each video frame.
-    is_on = ~is_false(table, on_surface)
-    duration = numbers(table, length) / 1e3
     fixations = runs(words(table, identity), time)
-    kept = [run for run in fixations if is_on[run].mean() >= 0.5]
-    track = as_fixations(replace(samples, x=np.where(is_on, x, np.nan)), kept)
-    track = replace(track, duration=duration[[run.start for run in kept]])
-    return Recording([track], outside=len(fixations) - len(kept))
+    track, kept = _on_surface(export, samples, fixations, ~is_false(table, on_surface))
+    return [replace(track, duration=numbers(table, length)[[run.start for run in kept]] / 1e3)]
+
+
+def _on_surface(export: Export, samples: Track, spans: list[slice], on: Flags) -> tuple[Track, list[slice]]:
+    """The fixations among these spans of samples that lie mostly on the surface, and their spans."""
+    kept = [span for span in spans if on[span].mean() >= 0.5]
+    export.summary.off_image += len(spans) - len(kept)
+    return as_fixations(replace(samples, x=np.where(on, samples.x, np.nan)), kept), kept
 
 
 _POSITIONS = (
@@ -58,7 +61,7 @@ def is_pupil_cloud(export: Export) -> bool:
     return bool(export.pair(*_POSITIONS) and export.column("(start)?timestampns"))
 
 
-def read_pupil_cloud(export: Export) -> Recording:
+def read_pupil_cloud(export: Export) -> list[Track]:
     position = export.pair(*_POSITIONS) or ("fixation x [px]", "fixation y [px]")
     clock = export.need(export.column("(start)?timestampns"), "timestamp [ns]")
     length = export.column("durationms")
@@ -68,29 +71,26 @@ def read_pupil_cloud(export: Export) -> Recording:
     )
     time, x, y = (numbers(table, name) for name in (clock, *position))
     x = np.where((words(table, "blink id") != "") | is_false(table, "worn"), np.nan, x)
-    if "normalized" in position[0].lower():
-        units = SURFACE_FRACTIONS
-    elif detected:
-        units = SURFACE_PIXELS
-    else:
-        units = CAMERA_PIXELS
+    pixels = SURFACE_PIXELS if detected else CAMERA_PIXELS
+    units = SURFACE_FRACTIONS if "normalized" in position[0].lower() else pixels
     everything = Track(time / 1e9, x, y, numbers(table, length) / 1e3 if length else None, units)
     is_on = ~is_false(table, detected)
     identity, session = words(table, "fixation id"), words(table, "recording id")
     wearers = _wearers(export)
 
-    recording = Recording([])
+    tracks = []
     for rows in runs(session):
         track, on = everything.take(rows), is_on[rows]
         if not length and identity.any():
-            recording.lost += int((on & np.isnan(track.x)).sum())
-            track, on = _numbered(track, identity[rows], on)
-        if track.duration is not None:
-            recording.outside += int((~on).sum())
+            export.summary.lost += int((on & np.isnan(track.x)).sum())
+            numbered = [run for run in runs(identity[rows]) if identity[rows][run.start]]
+            track, _ = _on_surface(export, track, numbered, on)
+        elif length:
+            export.summary.off_image += int((~on).sum())
             track = track.take(on)
         reader = wearers.get(session[rows.start], session[rows.start])
-        recording.tracks.append(replace(track, reader=reader or None))
-    return recording
+        tracks.append(replace(track, reader=reader or None))
+    return tracks
 
 
 def _wearers(export: Export) -> dict[str, str]:
@@ -101,10 +101,3 @@ def _wearers(export: Export) -> dict[str, str]:
     table = read_table(path)
     pairs = zip(words(table, "recording id"), words(table, "wearer name"), strict=True)
     return {session: wearer for session, wearer in pairs if wearer}
-
-
-def _numbered(samples: Track, identity: np.ndarray, is_on: np.ndarray) -> tuple[Track, np.ndarray]:
-    """The fixations that the tracker numbered among its samples, and if each was mostly on the surface."""
-    spans = [run for run in runs(identity) if identity[run.start]]
-    on_surface = replace(samples, x=np.where(is_on, samples.x, np.nan))
-    return as_fixations(on_surface, spans), np.array([is_on[span].mean() >= 0.5 for span in spans], bool)

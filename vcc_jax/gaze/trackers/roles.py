@@ -41,10 +41,8 @@ def has_eye(export: Export, eye: str) -> bool:
     return bool(export.pair(*spellings.of_eye(eye)))
 
 
-def read_columns(
-    export: Export, positions: Sequence[str], others: Sequence[Role] = ()
-) -> tuple[Table, Columns]:
-    """The table and its roles. `positions` spell x and y, best first; `others` add to or replace the `ROLES`."""
+def read_columns(export: Export, positions: Sequence[str], others: Sequence[Role] = ()) -> Columns:
+    """The table's roles. `positions` spell x and y, best first; `others` add to or replace the `ROLES`."""
     chosen = export.hints.columns
     roles = {role.name: role for role in (*_position_roles(export, positions), *ROLES, *others)}
     required = [role for role in roles.values() if role.required]
@@ -72,7 +70,8 @@ def read_columns(
             f"{export.path} has no column of times or durations among {', '.join(table.header)[:300]}. "
             "Name one, as in --column time=NAME or --column duration=NAME."
         )
-    return table, names
+    export.summary.columns = dict(names.filled)
+    return names
 
 
 def _position_roles(export: Export, positions: Sequence[str]) -> list[Role]:

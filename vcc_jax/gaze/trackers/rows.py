@@ -16,7 +16,7 @@ from vcc_jax.gaze.detection import pixels_per_unit
 from vcc_jax.gaze.spellings import SECONDS, Flags, in_one_spelling
 from vcc_jax.gaze.trackers.export import Export, numbers, words
 from vcc_jax.gaze.trackers.roles import read_positions
-from vcc_jax.gaze.tracks import Recording, Track, from_top_left, one_eye, runs
+from vcc_jax.gaze.tracks import Track, from_top_left, one_eye, runs
 from vcc_jax.tables import Cells, Table
 
 # The fewest seconds that each can plausibly be.
@@ -31,9 +31,7 @@ _MOST_DEGREES = 60  # Positions that stay this near the centre are no pixels.
 _PAUSE = 0.1  # Seconds without a row that end a fixation of unstated duration.
 
 
-def read_times(
-    table: Table, names: Columns, time_unit: str | None, notes: list[str]
-) -> tuple[Series, Series | None]:
+def read_times(names: Columns, time_unit: str | None, notes: list[str]) -> tuple[Series, Series | None]:
     """Each row's time and, if the table has them, its duration. A unit that had to be guessed is noted."""
 
     def unit_of(name: str, usual: float, shortest: float) -> float:
@@ -46,13 +44,13 @@ def read_times(
         notes.append(f"{name} is read as {symbol}, from the size of its values.")
         return unit
 
-    clock, length = names.get("time"), names.get("duration")
+    table, clock, length = names.table, names.get("time"), names.get("duration")
     is_clock = bool(clock and clocks.holds_clock_times(table, clock))
     time = clocks.clock_seconds(table, str(clock)) if is_clock else numbers(table, clock)
     if length and (not clock or words(table, length).any()):
         duration = numbers(table, length)
         if clock and not is_clock:
-            time = time * unit_of(clock, _fixation_step(table, names, time), _SHORTEST_FIXATION_STEP)
+            time = time * unit_of(clock, _fixation_step(names, time), _SHORTEST_FIXATION_STEP)
         return time, duration * unit_of(length, usual_value(duration), _SHORTEST_DURATION)
     if "end" in names:
         duration = (clocks.clock_seconds if is_clock else numbers)(table, names["end"]) - time
@@ -61,66 +59,56 @@ def read_times(
     return time * (1 if is_clock else unit_of(str(clock), sample_interval(time), _SHORTEST_STEP)), None
 
 
-def _fixation_step(table: Table, names: Columns, time: Series) -> float:
+def _fixation_step(names: Columns, time: Series) -> float:
     """The usual time from one fixation to the next, also where each is repeated over its samples."""
-    movements = runs(words(table, names.get("fixation") or names["duration"]))
+    movements = runs(words(names.table, names.get("fixation") or names["duration"]))
     step = sample_interval(time[[run.start for run in movements]])
     return sample_interval(time) if len(movements) < 2 else step
 
 
 class Rows:
-    """A table's rows as tracks. `recording` gathers counts and notes; the caller adds the `tracks` that it wants."""
+    """A table's rows as tracks. `notes` say how they were read, and the export's summary counts those left out."""
 
     def __init__(
-        self,
-        export: Export,
-        table: Table,
-        names: Columns,
-        *,
-        time_unit: str | None = None,
-        units: str | None = None,
-        is_mouse: bool = False,
+        self, export: Export, names: Columns, *, time_unit: str = "", units: str = "", is_mouse: bool = False
     ) -> None:
         """`time_unit` and `units` are the format's own, if it has any."""
+        self.table = table = _by_reader_and_eye(names.table, names)
+        names = replace(names, table=table)
         self._export, self._names, hints = export, names, export.hints
         if not hints.origin and export.column("loggedtime") and export.column("confidenceinterval"):
             hints = replace(hints, origin="centre")  # These are the columns of PsychoPy's ioHub.
         self._origin = hints.origin
-        self.recording = Recording([], columns=dict(names.filled), notes=replace(names, filled={}).notes())
-        self.table = _by_reader_and_eye(table, names)
-        time_unit, notes = hints.time_unit or time_unit, self.recording.notes
-        time, duration = read_times(self.table, names, time_unit, notes)
+        self.notes = notes = replace(names, filled={}).notes()
+        time_unit = hints.time_unit or time_unit
+        time, duration = read_times(names, time_unit, notes)
         self._is_fixation, self._is_blink = np.ones(len(table), bool), np.zeros(len(table), bool)
         if "event" in names:
-            self._is_fixation, self._is_blink = spellings.read_movements(self.table, names["event"], notes)
+            self._is_fixation, self._is_blink = spellings.read_movements(table, names["event"], notes)
         # Such columns repeat a fixation's position over its samples, and are empty between fixations.
         self._has_fixation_points = "fix" in bare_name(names.get("x") or "")
 
         if duration is not None and self._describes_no_fixations(time, duration):
             notes.append("The durations are not those of fixations, so the rows are samples.")
             untimed = {role: name for role, name in names.filled.items() if role not in ("duration", "end")}
-            time, duration = read_times(self.table, replace(names, filled=untimed), time_unit, [])
+            time, duration = read_times(replace(names, filled=untimed), time_unit, [])
         # Also where each sample repeats the position and duration of its fixation.
         self._are_samples = duration is None or 2 * _goes_on(time, duration).sum() > len(time)
         is_mouse = is_mouse and duration is None
         x, y = read_positions(
-            self.table, names, hints, are_samples=self._are_samples and not is_mouse, notes=notes
+            table, names, hints, are_samples=self._are_samples and not is_mouse, notes=notes
         )
         x = np.where(self._is_blink, np.nan, x)
-        if not (
-            hints.origin
-            or units
-            or hints.units in (spellings.IMAGE_FRACTIONS, spellings.IMAGE_PIXELS)
-            or "units" in table
-        ):
+        is_on_image = hints.units in (spellings.IMAGE_FRACTIONS, spellings.IMAGE_PIXELS)
+        if not (hints.origin or units or is_on_image or "units" in table):
             # A cursor's x is negative on a monitor left of the main one.
             _refuse_centred(table, y if is_mouse else np.minimum(x, y))
         units = hints.units or units or _likely_units(table, x, y, hints.origin)
-        self._all = Track(time, x, y, duration, units, is_mouse, screen=hints.screen)
+        self._all = Track(time, x, y, duration, units, is_mouse, screen=hints.geometry.screen)
         if duration is None and not is_mouse and hints.format != "table":
             self._check_are_samples()
 
-    def tracks(self, apart: Sequence[np.ndarray] = ()) -> Iterator[tuple[int, Track]]:
+    def tracks(self, apart: Sequence[np.ndarray] = (), *, counts: bool = True) -> Iterator[tuple[int, Track]]:
         """A track for each look at a stimulus, with its first row. A change in any of `apart` ends one too."""
         reader, case, trial = (self.text(role) for role in ("reader", "id", "trial"))
         used = self._rows_of_one_eye(reader, case, trial)
@@ -128,7 +116,7 @@ class Rows:
             used &= case != ""
         movement = self._number_fixations(reader, trial)
         if movement is not None:
-            self._count_left_out(used, movement)
+            self._count_left_out(used & counts, movement)
             rows_in = np.bincount(movement + 1)[1:]
         rows = np.flatnonzero(used)
         for run in runs(*(key[rows] for key in (reader, case, trial, self.text("eye"), *apart))):
@@ -141,7 +129,7 @@ class Rows:
         """The track without fixations that lack a position, for columns that are empty off the media."""
         if track.duration is None:
             return track
-        self.recording.outside += int(np.isnan(track.x).sum())
+        self._export.summary.off_image += int(np.isnan(track.x).sum())
         return track.take(~np.isnan(track.x))
 
     def text(self, role: str) -> Cells:
@@ -159,18 +147,15 @@ class Rows:
         goes_on = _goes_on(time, duration)
         if is_marked or goes_on.mean() < 0.5:
             return False
-        x = next(
-            self.table.array(self._names[role]) for role in ("x", "left_x", "right_x") if role in self._names
-        )
+        x = self.table.array(next(filter(None, map(self._names.get, ("x", "left_x", "right_x")))))
         return bool((x[1:] != x[:-1])[goes_on[1:]].mean() > 0.1)
 
     def _check_are_samples(self) -> None:
         scale = pixels_per_unit(self._all)
         jumps = np.hypot(np.diff(self._all.x) * scale[0], np.diff(self._all.y) * scale[1])
         jumps = jumps[np.isfinite(jumps) & (np.diff(self._all.time) > 0)]
-        if sample_interval(self._all.time) > _SLOWEST_STEP or (
-            len(jumps) and np.median(jumps) > _WIDEST_STEP
-        ):
+        is_jumpy = len(jumps) and np.median(jumps) > _WIDEST_STEP
+        if is_jumpy or sample_interval(self._all.time) > _SLOWEST_STEP:
             raise UserError(
                 f"{self.table.path}: its rows lie too far apart for gaze samples, by their positions or by "
                 f"{self._names['time']!r} (--column time=NAME takes another time). If they are fixations, add "
@@ -236,11 +221,11 @@ class Rows:
 
     def _count_left_out(self, used: Flags, movement: Indices) -> None:
         if not self._are_samples:
-            self.recording.other_events += int((used & (movement < 0)).sum())
+            self._export.summary.other_events += int((used & (movement < 0)).sum())
         elif self._has_fixation_points:
-            self.recording.lost += int((used & self._is_blink).sum())
+            self._export.summary.lost += int((used & self._is_blink).sum())
         else:
-            self.recording.lost += int((used & np.isnan(self._all.x)).sum())
+            self._export.summary.lost += int((used & np.isnan(self._all.x)).sum())
 
     def _fixations(self, part: Indices, movement: Indices, rows_in: Indices) -> Track:
         step = sample_interval(self._all.time[part])
@@ -257,9 +242,8 @@ class Rows:
                 for axis in (own.x, own.y)
             )
         if own.duration is None:
-            return replace(
-                own, time=own.time[first], x=x, y=y, duration=own.time[last] - own.time[first] + step
-            )
+            duration = own.time[last] - own.time[first] + step
+            return replace(own, time=own.time[first], x=x, y=y, duration=duration)
         # Where the duration grows while a fixation lasts, its last row describes it.
         is_running = (own.duration[last] > own.duration[first]) & found[last]
         x, y = np.where(is_running, own.x[last], x), np.where(is_running, own.y[last], y)
@@ -272,10 +256,8 @@ def _by_reader_and_eye(table: Table, names: Columns) -> Table:
     """Brings together the rows of readers or eyes that take turns, in the order of their first rows."""
     if "reader" not in names and "eye" not in names:
         return table
-    keys = zip(
-        *(spellings.word_keys(words(table, names.get(role))).tolist() for role in ("reader", "eye")),
-        strict=True,
-    )
+    readers, eyes = (spellings.word_keys(words(table, names.get(role))) for role in ("reader", "eye"))
+    keys = zip(readers, eyes, strict=True)
     places: dict[tuple[str, str], int] = {}
     return table.take(np.argsort([places.setdefault(key, len(places)) for key in keys], kind="stable"))
 

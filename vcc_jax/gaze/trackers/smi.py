@@ -8,36 +8,23 @@ from dataclasses import replace
 import numpy as np
 
 from vcc_jax.errors import UserError
+from vcc_jax.gaze.fixations import group_rows
 from vcc_jax.gaze.spellings import stated_seconds
 from vcc_jax.gaze.trackers.export import Export, is_one_of, numbers, showings_in, words
-from vcc_jax.gaze.tracks import (
-    Recording,
-    Size,
-    Track,
-    as_fixations,
-    is_found,
-    mean_of_eyes,
-    one_eye,
-    runs,
-    split,
-)
+from vcc_jax.gaze.tracks import Size, Track, as_fixations, is_found, mean_of_eyes, one_eye, runs, split
 from vcc_jax.tables import Table, column_key, read_text
 
 
 def screen_of(export: Export) -> Size | None:
-    sides = [int(word) for word in " ".join(export.setting("Calibration Area")).split() if word.isdecimal()]
+    sides = [int(word) for word in export.setting("Calibration Area").split() if word.isdecimal()]
     return (sides[0], sides[1]) if len(sides) == 2 and min(sides) > 0 else None
-
-
-def subject_of(export: Export) -> str | None:
-    return " ".join(export.setting("Subject")) or None
 
 
 def is_smi_events(export: Export) -> bool:
     return bool(export.column("tableheaderforfixations") or export.pair("fixationposition#px"))
 
 
-def read_smi_events(export: Export) -> Recording:
+def read_smi_events(export: Export) -> list[Track]:
     if position := export.pair("fixationposition#px"):
         return _read_statistics(export, position)
     fixations, events = _tables(export)
@@ -45,26 +32,20 @@ def read_smi_events(export: Export) -> Recording:
     x, y = numbers(fixations, "Location X"), numbers(fixations, "Location Y")
     start, duration = (numbers(fixations, name) / 1e6 for name in ("Start", "Duration"))
     x = np.where((x == 0) & (y == 0), np.nan, x)
-    everything = Track(start, x, y, duration, screen=screen_of(export), reader=subject_of(export))
+    everything = Track(start, x, y, duration, screen=screen_of(export), reader=export.setting("Subject"))
     messages = defaultdict(list)
-    for trial, time, text in zip(
-        words(events, "Trial"), numbers(events, "Start") / 1e6, events.text("Description"), strict=True
-    ):
+    times, texts = numbers(events, "Start") / 1e6, events.text("Description")
+    for trial, time, text in zip(words(events, "Trial"), times, texts, strict=True):
         messages[trial].append((time, text))
 
-    trials = words(fixations, "Trial")
+    trials = group_rows(words(fixations, "Trial"))
     tracks: list[Track] = []
-    order = np.argsort(trials, kind="stable")
-    groups = sorted((order[run] for run in runs(trials[order])), key=lambda rows: rows[0])
-    for rows in groups:
-        trial = trials[rows[0]]
-        otherwise = f"{export.name} trial {trial}"
-        if len(groups) == 1:
-            otherwise = " ".join(export.setting("Stimulus"))
+    for trial, rows in sorted(trials.items(), key=lambda item: item[1][0]):
+        otherwise = f"{export.name} trial {trial}" if len(trials) > 1 else export.setting("Stimulus")
         showings = showings_in(export, messages[trial], otherwise)
         for track in _one_eye(export, everything, eye, rows):
             tracks += split(track, showings)
-    return Recording(tracks)
+    return tracks
 
 
 def _one_eye(export: Export, track: Track, eye: np.ndarray, rows: np.ndarray) -> list[Track]:
@@ -99,14 +80,13 @@ def _tables(export: Export) -> tuple[Table, Table]:
         needed = keys.index(last_needed) + 1 if last_needed in keys else 0
         if short := [number for number, cells in rows[kind] if len(cells) < needed]:
             raise UserError(f"{export.path}, line {short[0]}: the row is cut short.")
-        padded = [(cells + [""] * len(header))[: len(header)] for _, cells in rows[kind]]
-        columns = np.array(padded, np.dtypes.StringDType()).reshape(-1, len(header)).T
-        return Table(export.path, tuple(header), tuple(columns), np.array([n for n, _ in rows[kind]], int))
+        padded = [(number, (cells + [""] * len(header))[: len(header)]) for number, cells in rows[kind]]
+        return Table.of(export.path, header, padded)
 
     return table("fixation", "location_y"), table("userevent", "start")
 
 
-def _read_statistics(export: Export, position: tuple[str, str]) -> Recording:
+def _read_statistics(export: Export, position: tuple[str, str]) -> list[Track]:
     length = export.need(export.column("eventdurationms"), "Event Duration [ms]")
     clock = export.column("eventstart(trial|raw)timems")
     table = export.table(
@@ -123,7 +103,7 @@ def _read_statistics(export: Export, position: tuple[str, str]) -> Recording:
     for (who, _, what), rows in views.items():
         for track in _one_eye(export, everything, eye, np.array(rows)):
             tracks.append(replace(track, reader=who or None, stimulus=what or None))
-    return Recording(tracks)
+    return tracks
 
 
 _EYES = ("left", "right", "binocular")
@@ -138,7 +118,7 @@ def is_smi_samples(export: Export) -> bool:
     return bool(_positions(export))
 
 
-def read_smi_samples(export: Export) -> Recording:
+def read_smi_samples(export: Export) -> list[Track]:
     positions = {eye: pair for eye, pair in _positions(export).items() if export.hints.eye in (None, eye)}
     if not positions:
         raise UserError(
@@ -170,11 +150,11 @@ def read_smi_samples(export: Export) -> Recording:
     has_fixations = np.any(is_fixation)
     stimulus, trial, reader = (words(table, name) for name in ("Stimulus", "Trial", "Participant"))
     by_message = showings_in(export, zip(message_times, messages, strict=True), None)
-    screen, subject, has_trials = screen_of(export), subject_of(export), len(runs(trial)) > 1
+    screen, subject, has_trials = screen_of(export), export.setting("Subject"), len(runs(trial)) > 1
 
-    recording = Recording([])
+    tracks = []
     if has_fixations:
-        recording.lost = int(np.isnan(places[:, 0]).all(0).sum())
+        export.summary.lost = int(np.isnan(places[:, 0]).all(0).sum())
     for rows in runs(reader, trial, stimulus):
         unnamed = f"{export.name} trial {trial[rows.start]}" if has_trials else None
         name = None if export.hints.stimulus_message else stimulus[rows.start]
@@ -188,8 +168,8 @@ def read_smi_samples(export: Export) -> Recording:
             (whole,) = one_eye(eyes, None)
         during = (s for s in by_message if s.start <= time[rows.stop - 1] and s.end > time[rows.start])
         parts = [whole] if name else split(whole, during)
-        recording.tracks += [replace(part, stimulus=name or part.stimulus or unnamed) for part in parts]
-    return recording
+        tracks += [replace(part, stimulus=name or part.stimulus or unnamed) for part in parts]
+    return tracks
 
 
 def _message_column(export: Export) -> str | None:

@@ -10,7 +10,7 @@ from vcc_jax.gaze.spellings import CURSOR, FIXATION, GAZE, UNITS
 from vcc_jax.gaze.trackers.export import Export, words
 from vcc_jax.gaze.trackers.roles import EYES, has_eye, read_columns
 from vcc_jax.gaze.trackers.rows import Rows
-from vcc_jax.gaze.tracks import Recording, Track
+from vcc_jax.gaze.tracks import Track
 
 
 def is_table(export: Export) -> bool:
@@ -18,14 +18,15 @@ def is_table(export: Export) -> bool:
     return bool(export.hints.columns or has_position)
 
 
-def read_any_table(export: Export, is_mouse: bool = False) -> Recording:
-    table, names = read_columns(export, (CURSOR, GAZE, FIXATION) if is_mouse else (GAZE, FIXATION, CURSOR))
+def read_any_table(export: Export, is_mouse: bool = False) -> list[Track]:
+    names = read_columns(export, (CURSOR, GAZE, FIXATION) if is_mouse else (GAZE, FIXATION, CURSOR))
     # The tables of `vcc gaze` itself state their units.
-    is_own = len(table) > 0 and np.isin(np.strings.lower(words(table, "units")), UNITS).all()
-    rows = Rows(export, table, names, time_unit="s" if is_own else None, is_mouse=is_mouse)
+    is_own = len(names.table) > 0 and np.isin(np.strings.lower(words(names.table, "units")), UNITS).all()
+    rows = Rows(export, names, time_unit="s" if is_own else "", is_mouse=is_mouse)
+    export.summary.notes += rows.notes
     cursor = export.pair(CURSOR)
     if cursor and not is_mouse and cursor[0] not in names.filled.values():
-        rows.recording.notes.append(
+        export.summary.notes.append(
             f"The gaze is read, and not the cursor in {cursor[0]!r}. For that, add --format mouse."
         )
     has_units = is_own and not export.hints.units
@@ -35,7 +36,7 @@ def read_any_table(export: Export, is_mouse: bool = False) -> Recording:
     tracks = [replace(track, units=stated[row] or track.units) for row, track in rows.tracks([stated])]
     if export.hints.format != "table":
         _check_regular(export, [track for track in tracks if track.duration is None and not track.is_mouse])
-    return replace(rows.recording, tracks=tracks)
+    return tracks
 
 
 def _check_regular(export: Export, samples: list[Track]) -> None:
@@ -66,7 +67,7 @@ def is_mouse(export: Export) -> bool:
     return bool(in_file_name or in_column_name or export.column("buttons?|(mouse|pointer)?moved?"))
 
 
-def read_mouse(export: Export) -> Recording:
+def read_mouse(export: Export) -> list[Track]:
     is_guess = not export.hints.format and "x" not in export.hints.columns
     if is_guess and (gaze := export.pair(".*(gaze|eye|pog).*#.*", "#.*(gaze|eye|pog).*")):
         raise UserError(

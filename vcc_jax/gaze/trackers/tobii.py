@@ -16,7 +16,7 @@ from vcc_jax.gaze.stimuli import is_media, is_video
 from vcc_jax.gaze.trackers.export import Export, is_one_of, numbers, words
 from vcc_jax.gaze.trackers.roles import read_columns
 from vcc_jax.gaze.trackers.rows import LONGEST_SAMPLE, Rows
-from vcc_jax.gaze.tracks import Box, Recording, Size, Track, runs
+from vcc_jax.gaze.tracks import Box, Size, Track, runs
 from vcc_jax.tables import Table, read_table
 
 _PIXELS = "(dacspx|rcspx|px)?"
@@ -44,7 +44,7 @@ def is_tobii(export: Export) -> bool:
     return bool(export.column(own) and position)
 
 
-def read_tobii(export: Export) -> Recording:
+def read_tobii(export: Export) -> list[Track]:
     names = {role: name for role, patterns in _COLUMNS.items() if (name := export.column(*patterns))}
     layout = [export.column(pattern) for pattern in _LAYOUT]
     fixation, gaze = (_positions(export, kind, has_box=all(layout[:4])) for kind in ("fixation", "gaze"))
@@ -58,7 +58,7 @@ def read_tobii(export: Export) -> Recording:
     shown = np.where(words(table, media) != "", words(table, media), words(table, stimulus))
     table = replace(table, header=(*table.header, "shown"), cells=(*table.cells, shown))
 
-    recording = Recording([])
+    tracks = []
     for whole in runs(*(spellings.word_keys(words(table, names.get(role))) for role in ("reader", "trial"))):
         own = table.take(np.r_[whole])
         is_filtered = fixation[0] and _is_filtered(own, names, filter_name)
@@ -66,7 +66,7 @@ def read_tobii(export: Export) -> Recording:
         if not (is_filtered and "duration" in names):
             export.need(names.get("time"), "Recording timestamp")
         position, units = fixation if is_filtered or not gaze[0] else gaze
-        rows = Rows(export, own, Columns(own, roles | position | {"id": "shown"}), units=units)
+        rows = Rows(export, Columns(own, roles | position | {"id": "shown"}), units=units)
         places = np.stack([numbers(own, name) for name in layout], 1)
         for row, track in rows.tracks(list(np.nan_to_num(places).T)):
             if units == spellings.IMAGE_FRACTIONS:
@@ -75,12 +75,8 @@ def read_tobii(export: Export) -> Recording:
             is_placed = np.isfinite(box).all() and min(box[2:]) > 0 and not is_video(track.stimulus or "")
             screen = (width, height) if width > 0 and height > 0 else None
             reader = track.reader or rows.text("trial")[row] or None
-            recording.tracks.append(
-                replace(track, reader=reader, screen=screen, place=box if is_placed else None)
-            )
-        recording.lost += rows.recording.lost
-        recording.outside += rows.recording.outside
-    return recording
+            tracks.append(replace(track, reader=reader, screen=screen, place=box if is_placed else None))
+    return tracks
 
 
 def _gaze_rows(table: Table) -> Table:
@@ -107,12 +103,11 @@ def _positions(export: Export, kind: str, has_box: bool) -> tuple[dict[str, str]
     frames = [pixels, fractions] if has_box else [fractions, pixels]
     for suffix, units in [*frames, ("mcspx", spellings.CAMERA_PIXELS)]:
         for prefixes in ([""], ["left_", "right_"]):
-            pairs = {eye: export.pair(f"{kind}point{eye[:-1]}#{suffix}") for eye in prefixes}
-            if roles := {
-                eye + axis: name
-                for eye, pair in pairs.items()
-                for axis, name in zip("xy", pair or (), strict=False)
-            }:
+            roles: dict[str, str] = {}
+            for eye in prefixes:
+                if pair := export.pair(f"{kind}point{eye[:-1]}#{suffix}"):
+                    roles[f"{eye}x"], roles[f"{eye}y"] = pair
+            if roles:
                 return roles, units
     return {}, spellings.SCREEN_PIXELS
 
@@ -132,7 +127,7 @@ def is_tobii_glasses(export: Export) -> bool:
     return bool(export.column("mapped(fixation|gazedata|gazepoint)x.+"))
 
 
-def read_tobii_glasses(export: Export) -> Recording:
+def read_tobii_glasses(export: Export) -> list[Track]:
     common = {role: name for role in ("time", "reader", "trial") if (name := export.column(*_COLUMNS[role]))}
     media = export.column("presentedmedianame")
     kept = {*common.values(), media, export.column("event"), export.column("sensor")}
@@ -144,7 +139,7 @@ def read_tobii_glasses(export: Export) -> Recording:
     if not snapshots or (shows_images and not export.hints.format):
         return read_tobii(export)
 
-    recording = Recording([])
+    tracks = []
     for name, parts in snapshots.items():
         own: dict[str, str] = {role: parts[role] for role in ("x", "y", "event", "fixation") if role in parts}
         if not is_one_of(table, own.get("event"), "fixation").any():
@@ -153,11 +148,11 @@ def read_tobii_glasses(export: Export) -> Recording:
         is_mapped = words(table, own["x"]) != ""
         # The rows in which gaze lies elsewhere stay out, so that they do not count as lost.
         seen = table.take(is_mapped | is_one_of(table, own.get("event"), "saccade"))
-        rows = Rows(export, seen, Columns(seen, own | common, option=COMMAND_OPTION), units=units)
+        rows = Rows(export, Columns(seen, own | common, option=COMMAND_OPTION), units=units)
         size = _size(table, parts)
-        recording.tracks += [replace(track, stimulus=name, screen=size) for _, track in rows.tracks()]
-        recording.notes += rows.recording.notes
-    return recording
+        tracks += [replace(track, stimulus=name, screen=size) for _, track in rows.tracks(counts=False)]
+        export.summary.notes += rows.notes
+    return tracks
 
 
 def _part(column: str) -> tuple[str, str] | None:
@@ -216,10 +211,10 @@ def is_tobii_studio(export: Export) -> bool:
     return bool(is_marked and export.pair(*_POSITIONS, "gazepoint(left|right)#adcspx"))
 
 
-def read_tobii_studio(export: Export) -> Recording:
-    table, names = read_columns(export, _POSITIONS, _ROLES)
+def read_tobii_studio(export: Export) -> list[Track]:
+    names = read_columns(export, _POSITIONS, _ROLES)
     on_media = bool(re.search("mcspx|mapped", bare_name(names.get("x") or "")))
-    rows = Rows(export, table, names, time_unit="ms", units=spellings.SCREEN_PIXELS)
+    rows = Rows(export, names, time_unit="ms", units=spellings.SCREEN_PIXELS)
     boxes = _carried_on(np.stack([numbers(rows.table, export.column(name)) for name in _BOX], axis=1))
     resolutions = words(rows.table, export.column("recordingresolution"))
 
@@ -229,12 +224,12 @@ def read_tobii_studio(export: Export) -> Recording:
             track = rows.on_media(track)
         if not export.hints.units:
             track = _placed(track, Box(*boxes[row]), on_media)
-        screen = _screen(resolutions[row] or " ".join(export.setting("Recording resolution")))
-        reader = track.reader or " ".join(export.setting("Participant")) or None
+        screen = _screen(resolutions[row] or export.setting("Recording resolution"))
+        reader = track.reader or export.setting("Participant") or None
         tracks.append(replace(track, screen=screen, reader=reader))
     # The export has each position in several frames, which are no alternatives worth a note.
-    notes = [note for note in rows.recording.notes if not re.search("not used as the [xy]:", note)]
-    return replace(rows.recording, tracks=tracks, notes=notes)
+    export.summary.notes += [note for note in rows.notes if not re.search("not used as the [xy]:", note)]
+    return tracks
 
 
 def _carried_on(boxes: Float[np.ndarray, "rows 4"]) -> Float[np.ndarray, "rows 4"]:

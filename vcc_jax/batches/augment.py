@@ -1,6 +1,7 @@
 """Augmentations: the shipped ones, and the list that `config.augment` asks for."""
 
 import dataclasses
+import functools
 import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -126,12 +127,9 @@ def flip_vertical(batch: Batch, keys: PRNGKeyArray, *, probability: Share = 0.5)
     if batch.fixations is not None:
         y, duration = batch.fixations[..., 1], batch.fixations[..., 2]
         flipped["fixations"] = batch.fixations.at[..., 1].set(jnp.where(duration > 0, 1 - y, y))
-    return batch.replace(
-        **{
-            name: jnp.where(per_example(chosen, new), new, getattr(batch, name))
-            for name, new in flipped.items()
-        }
-    )
+    for name, new in flipped.items():
+        batch = batch.replace(**{name: jnp.where(per_example(chosen, new), new, getattr(batch, name))})
+    return batch
 
 
 def background_swap(
@@ -238,19 +236,11 @@ def _basic_entries(config: AugmentConfig) -> dict[str, AugmentationConfig]:
     if not config.probability:
         return {}
     options = {name: getattr(config, name) for name in keys_of(BasicChanges)}
+    entry = functools.partial(AugmentationConfig, per_example=True, normalised=False)
     # With fixed amounts, the compiler drops the changes that are switched off.
-    entries = {
-        "basic": AugmentationConfig(
-            basic_changes, per_example=True, normalised=False, static=tuple(options), options=options
-        )
-    }
+    entries = {"basic": entry(basic_changes, static=tuple(options), options=options)}
     if config.flip_vertical:
-        entries["flip_vertical"] = AugmentationConfig(
-            flip_vertical,
-            per_example=True,
-            normalised=False,
-            options={"probability": float(config.probability)},
-        )
+        entries["flip_vertical"] = entry(flip_vertical, options={"probability": float(config.probability)})
     return entries
 
 

@@ -92,12 +92,8 @@ def keep_on_devices(examples: CaseExamples, load: Loader, mesh: Mesh, spare: flo
 
     The result is None if a new copy is needed, and those of other runs take more than `spare` bytes.
     """
-    source = (
-        mesh,
-        examples.dataset,
-        examples.kind,
-        None if load is examples else getattr(load, "recipe", load),
-    )
+    features = None if load is examples else getattr(load, "recipe", load)
+    source = (mesh, examples.dataset, examples.kind, features)
     with _lock, jax.enable_x64(False):
         if (copy := _copies.get(source)) is None and bytes_on_device() <= spare:
             copy = _copies[source] = DeviceDataset(examples, load, mesh)

@@ -10,13 +10,8 @@ from vcc_jax.batches.batch import DatasetStats
 from vcc_jax.records.canvas import Record, padded_fixations
 
 MIN_FIXATION_ROWS = 256
-_BY_PATCH = (
-    "pixels",
-    "windows",
-    "patch_valid",
-    "mask",
-    "stored",
-)  # The fields of a bag that have a row a patch.
+# The fields of a bag that have a row a patch.
+_BY_PATCH = ("pixels", "windows", "patch_valid", "mask", "stored")
 
 A = TypeVar("A", np.ndarray, jax.Array)
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import pkgutil
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias, cast
 
@@ -97,7 +96,7 @@ def build_input(config: Config) -> Input:
     return kind(mean=given.mean, std=given.std, columns=given.columns, **options)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class LoadedImage:
     """An image as the model takes it, with the steps that led there."""
 

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -31,7 +30,7 @@ MOST_STEPS, CALL_BYTES = 128, 2**29  # The limits on one call's steps, and on th
 AHEAD = 2**29  # The bytes of batches that the workers may send to a device before they are used.
 
 
-@contextmanager
+@contextlib.contextmanager
 def prefetched(
     make: Callable[[int], Sent], steps: range, threads: int | None = None
 ) -> Iterator[Iterator[Sent]]:
@@ -55,7 +54,7 @@ def ordered_batches(
     *,
     batch_size: int,
     longest: int | None,
-) -> AbstractContextManager[Iterator[Sent]]:
+) -> contextlib.AbstractContextManager[Iterator[Sent]]:
     """A context with examples 0 to count - 1, each once. The last batch is padded with its first example."""
 
     def make(index: int) -> Sent:
@@ -100,13 +99,12 @@ def takes_many_steps() -> bool:
 
 def shapes_on_device(example: Example, layout: tuple[int, ...]) -> DeviceExamples:
     """The shapes that a batch in `layout` has once it is sent, from one stacked example."""
+
+    def sent(row: np.ndarray) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*layout, *row.shape[1:]), jax.dtypes.canonicalize_dtype(row.dtype))
+
     with jax.enable_x64(False):
-        return jax.tree.map(
-            lambda row: jax.ShapeDtypeStruct(
-                (*layout, *row.shape[1:]), jax.dtypes.canonicalize_dtype(row.dtype)
-            ),
-            example,
-        )
+        return jax.tree.map(sent, example)
 
 
 class Batches(NamedTuple):
@@ -164,9 +162,8 @@ class DataLoader:
         if "device" in ways and (on_devices := keep_on_devices(self.examples, load, self.mesh, spare)):
 
             def gather(steps: range, most: int) -> DeviceExamples:
-                return on_devices.gather(
-                    self.draws.at_each(steps, most) if most > 1 else self.draws.at(steps[0])
-                )
+                rows = self.draws.at_each(steps, most) if most > 1 else self.draws.at(steps[0])
+                return on_devices.gather(rows)
 
             yield Batches(gather, self._steps_per_call(example))
             return

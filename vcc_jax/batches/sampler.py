@@ -57,9 +57,8 @@ def load_rows(load: Loader, longest: int, patches: int, rows: BatchIndices) -> E
     positions = rows.positions.ravel().tolist()
     loaded = {}
     for position, case in dict(zip(positions, rows.cases.ravel().tolist(), strict=True)).items():
-        example = load(case)
-        loaded[position] = (
-            shuffle_patches(example, rows.patch_order(position, patches)) if patches else example
-        )
+        loaded[position] = load(case)
+        if patches:
+            loaded[position] = shuffle_patches(loaded[position], rows.patch_order(position, patches))
     stacked = stack([loaded[position] for position in positions], longest, rows.valid.shape)
     return stacked | {"valid": rows.valid, "position": rows.wrapped_positions}

@@ -27,6 +27,8 @@ class Problems:
     errors: list[str] = field(default_factory=list)  # These stop training.
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # Decisions that the user should see.
+    # A key that does not fit is an error in training. A trained run's keys describe its own data, and no other.
+    for_training: bool = True
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
@@ -51,6 +53,9 @@ class OverlayFile(NamedTuple):
 
     path: Path
     facts: FileFacts
+
+    def decode(self, role: str) -> DecodedImage:
+        return self.facts.confirm(File(role, self.path).decode(), self.path)
 
 
 @dataclass(frozen=True)
@@ -127,8 +132,7 @@ class Case:
             return self.fixations
         if self.gaze_map is None or not self.has_heat_map:
             return None
-        path, facts = self.gaze_map
-        heat_map = overlays.heat_map_of(facts.confirm(File("gaze_map", path).decode(), path), path)
+        heat_map = overlays.heat_map_of(self.gaze_map.decode("gaze_map"), self.gaze_map.path)
         return overlays.upright(heat_map, self.size, self.facts.orientation)
 
     def read_mask(self) -> Mask | None:
@@ -136,11 +140,8 @@ class Case:
             return None
         if isinstance(self.mask, RunLengths):
             return self.mask.decode()
-        decoded = (facts.confirm(File("mask", path).decode(), path) for path, facts in self.mask_files)
-        masks = [
-            overlays.upright(overlays.mask_of(one), self.size, self.facts.orientation) for one in decoded
-        ]
-        return overlays.union(masks)
+        masks = (overlays.mask_of(file.decode("mask")) for file in self.mask_files)
+        return overlays.union([overlays.upright(mask, self.size, self.facts.orientation) for mask in masks])
 
     def gaze_identity(self) -> object:
         """Plain values that change whenever the gaze does. Runs store a hash of them."""

@@ -5,20 +5,15 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
+
 from vcc_jax.cases.case import Case, OverlayFile, Problems
 from vcc_jax.cases.file_facts import FactsByFile, File, FileFacts, read_facts, sign_again
 from vcc_jax.cases.gaze_join import attach_fixations
-from vcc_jax.cases.labels import (
-    UNKNOWN_LABEL,
-    assign_labels,
-    check_classes,
-    check_learnable,
-    choose_background,
-    has_finding,
-)
+from vcc_jax.cases.labels import UNKNOWN_LABEL, assign_labels, choose_background, has_finding
 from vcc_jax.cases.layouts import built, readings
 from vcc_jax.cases.layouts.detect import read_listing
-from vcc_jax.cases.layouts.listing import Entry, Listing, path_id
+from vcc_jax.cases.layouts.listing import Entry, Listing
 from vcc_jax.cases.patients import patients_in_paths, usual_spellings
 from vcc_jax.cases.shortcuts import draws_of, with_markers
 from vcc_jax.cases.splits import assign_splits
@@ -29,6 +24,7 @@ from vcc_jax.hashing import value_digest
 from vcc_jax.imaging import overlays
 from vcc_jax.imaging.copies import format_2_signature_of, group_copies
 from vcc_jax.imaging.decoded import describe_depth
+from vcc_jax.imaging.reading import path_id
 from vcc_jax.parallel import map_with_progress
 from vcc_jax.tasks.single_label import SingleLabel
 from vcc_jax.tasks.task import Label, Task
@@ -37,12 +33,6 @@ from vcc_jax.tasks.task import Label, Task
 def _simulated(case: Case) -> Case:
     fixations = simulate_reading(case.read_mask(), draws_of(case, "gaze"))
     return replace(case, fixations=fixations, gaze_map=None, has_gaze=True)
-
-
-def with_simulated_gaze(cases: Sequence[Case], for_training: bool) -> list[Case]:
-    if for_training and cases and all(case.mask is None for case in cases):
-        raise UserError("data.simulate_gaze makes gaze from masks, but no case has a mask.")
-    return list(map_with_progress(_simulated, cases, "Simulating gaze"))
 
 
 @dataclass
@@ -92,14 +82,14 @@ def read_catalogue(
     make_splits: bool = True,
 ) -> Catalogue:
     """The folder's cases. `classes` are a trained run's, or its task; without them they are found and checked."""
-    catalogue = Catalogue()
-    problems, finds_classes = catalogue.problems, classes is None
+    problems = Problems(for_training=classes is None)
+    catalogue = Catalogue(problems=problems)
     with problems.collecting():
         if built.is_in(data):
-            listing, settings = built.read(data, settings, problems, for_training=finds_classes)
+            listing, settings = built.read(data, settings, problems)
         else:
-            listing = read_listing(data, settings, problems, for_training=finds_classes)
-            settings = readings.with_task(listing, settings, problems, for_training=finds_classes)
+            listing = read_listing(data, settings, problems)
+            settings = readings.with_task(listing, settings, problems)
         catalogue.layout = listing.layout
         _drop_repeated_ids(listing, problems)
         catalogue.task, labels = assign_labels(listing, settings, classes, problems)
@@ -109,12 +99,12 @@ def read_catalogue(
         _report_flat_maps(cases, problems)
         if "patient" not in settings.columns:
             cases = _with_patients_from_paths(cases, data, problems)
-        cases, catalogue.gazed = attach_fixations(
-            cases, listing, settings, problems, for_training=finds_classes
-        )
+        cases, catalogue.gazed = attach_fixations(cases, listing, settings, problems)
         labelled = [case for case in cases if case.label != UNKNOWN_LABEL]
         if settings.simulate_gaze:
-            labelled = with_simulated_gaze(labelled, for_training=finds_classes)
+            if problems.for_training and labelled and all(case.mask is None for case in labelled):
+                raise UserError("data.simulate_gaze makes gaze from masks, but no case has a mask.")
+            labelled = list(map_with_progress(_simulated, labelled, "Simulating gaze"))
         if not settings.find_copies:
             labelled = [replace(case, facts=case.facts._replace(signature="")) for case in labelled]
         catalogue.listed = _relate(sorted(labelled, key=lambda case: case.id), problems)
@@ -122,16 +112,13 @@ def read_catalogue(
             catalogue.listed, catalogue.task, settings, problems, make=make_splits, gazed=catalogue.gazed
         )
         catalogue.cases = with_markers(used, catalogue.task, settings)
-        catalogue.background = choose_background(catalogue.task, used, settings, problems, finds_classes)
+        catalogue.background = choose_background(catalogue.task, used, settings, problems)
         _report_what_is_made_up(used, catalogue.background, settings, problems)
 
-        if finds_classes and not problems.errors:
-            check_classes(catalogue.task, len(catalogue.listed), listing.source, settings)
+        if problems.for_training and not problems.errors:
+            _check_classes(catalogue, listing.source, settings)
             if make_splits:
-                training = [case for case in catalogue.cases if case.split == "train"]
-                check_learnable(
-                    catalogue.task, catalogue.listed, training, listing.source, settings, problems
-                )
+                _check_learnable(catalogue, listing.source, settings)
     return catalogue
 
 
@@ -249,10 +236,8 @@ def _with_patients_from_paths(cases: list[Case], data: Path, problems: Problems)
         f"The patients are taken from the images' paths, as {patients[0]!r} is from {cases[0].image}; "
         "data.columns.patient=none turns this off."
     )
-    return [
-        replace(case, columns=case.columns | {"patient": name})
-        for case, name in zip(cases, patients, strict=True)
-    ]
+    pairs = zip(cases, patients, strict=True)
+    return [replace(case, columns=case.columns | {"patient": name}) for case, name in pairs]
 
 
 def _relate(cases: Sequence[Case], problems: Problems) -> list[Case]:
@@ -261,9 +246,8 @@ def _relate(cases: Sequence[Case], problems: Problems) -> list[Case]:
     spellings = usual_spellings(filter(None, patients))
     if respelt := [f"{name!r} is {usual!r}" for name, usual in spellings.items() if name != usual]:
         problems.notes.append(f"Patients spelt in several ways count once: {some(respelt, 4)}.")
-    named = [
-        replace(case, patient=spellings.get(name or "")) for case, name in zip(cases, patients, strict=True)
-    ]
+    pairs = zip(cases, patients, strict=True)
+    named = [replace(case, patient=spellings.get(name or "")) for case, name in pairs]
     return _with_copies(named, [case.signature for case in cases])
 
 
@@ -272,11 +256,76 @@ def _with_copies(cases: Sequence[Case], signatures: Sequence[str]) -> list[Case]
     return [replace(case, copy_of=cases[original].pixels) for case, original in originals]
 
 
+def _check_classes(catalogue: Catalogue, source: Path, settings: DataConfig) -> None:
+    classes = catalogue.classes
+    if catalogue.task.is_multi_label:
+        return
+    if len(classes) < 2:
+        raise UserError(f"{source} has one class, {classes[0]!r}. Training needs two or more.")
+    if len(classes) > max(20, len(catalogue.listed) // 2):
+        raise UserError(
+            f"{source}: {settings.label_column} has {len(classes):,} values, too many for classes."
+        )
+
+
+def _check_learnable(catalogue: Catalogue, source: Path, settings: DataConfig) -> None:
+    """Reports each class that cannot be learned, which is usually a mistyped label."""
+    task, cases, problems = catalogue.task, catalogue.listed, catalogue.problems
+    training = [case for case in catalogue.cases if case.split == "train"]
+    patients = {case.patient for case in cases}
+    if len(patients) == 1 and None not in patients:
+        raise UserError(
+            f"Every case in {source} has the patient {patients.pop()!r}, so none can be held out. "
+            "If that is an anonymiser's placeholder, add a patient column to labels.csv."
+        )
+    if not training:
+        raise UserError(f"{source} has no training cases.")
+    if task.is_multi_label:
+        _check_findings(task, training, problems)
+        return
+    counts = task.class_counts([case.label for case in cases])
+    training_counts = task.class_counts([case.label for case in training])
+    if task.is_ordered and np.count_nonzero(training_counts) < 2:
+        raise UserError(f"{source} has training cases of one grade. Training needs two or more.")
+    expects_several = len(task.classes) > 2 and counts.max() > 2 and not settings.classes
+
+    def mistyped(number: int, cause: str) -> str:
+        first = next(case for case in cases if task.class_counts([case.label])[number])
+        remedy = "Correct it, or use data.merge_classes or data.drop_classes."
+        return f"{first.where}: unknown label {task.classes[number]!r}: {cause}. {remedy}"
+
+    for number, name in enumerate(task.classes):
+        if task.is_ordered and not training_counts[number] and (settings.classes or counts[number] != 1):
+            problems.warnings.append(
+                f"No training case has the grade {name!r}, which keeps its place on the scale."
+            )
+        elif not counts[number]:
+            problems.errors.append(f"data.classes names {name!r}, which no case in {source} has.")
+        elif not training_counts[number]:
+            problems.errors.append(mistyped(number, "no training case has it"))
+        elif counts[number] == 1 and expects_several:
+            keep = "To keep a class of one case, list the classes in data.classes."
+            problems.errors.append(f"{mistyped(number, 'no other case has it')} {keep}")
+
+
+def _check_findings(task: Task, training: Sequence[Case], problems: Problems) -> None:
+    """Reports findings that cannot be learned. Parts of public sets often lack one, so only lacking all is an error."""
+    labels = [case.label for case in training]
+    counts = zip(task.classes, task.class_counts(labels), task.absent_counts(labels), strict=True)
+    if one_sided := [name for name, present, absent in counts if not (present and absent)]:
+        report = problems.errors if len(one_sided) == len(task.classes) else problems.warnings
+        report.append(
+            f"Findings that cannot be learned, because training lacks cases with them or cases known to be "
+            f"without: {some(one_sided)}. If an empty cell means absent, "
+            """give 'data.merge_classes={"0": [""]}'."""
+        )
+
+
 def format_2_signatures(cases: Sequence[Case]) -> list[str]:
     """The signatures to compare with those that a run of format 2 holds. A case without a signature gets none."""
-    signed = [(File("image", case.image), case.facts) for case in cases if case.signature]
-    signatures = iter(sign_again(signed, format_2_signature_of))
-    return [case.signature and next(signatures) for case in cases]
+    signed = {File("image", case.image): case.facts for case in cases if case.signature}
+    signatures = sign_again(signed, format_2_signature_of)
+    return [case.signature and signatures[File("image", case.image)] for case in cases]
 
 
 def with_format_2_splits(catalogue: Catalogue, settings: DataConfig) -> Catalogue:

@@ -136,7 +136,7 @@ class CheckReport(TypedDict):
 def check_data(data: Path | str, settings: DataSource = None) -> CheckReport:
     """Decodes every image, and reports what it finds. `settings` is `config.data`, or some of its keys."""
     catalogue = read_catalogue(local_path(data), DataConfig.of(settings))
-    task, listed, problems = catalogue.task, catalogue.listed, catalogue.problems
+    task, listed, used, problems = catalogue.task, catalogue.listed, catalogue.cases, catalogue.problems
 
     def by_name(counts: np.ndarray) -> dict[str, int]:
         return dict(zip(task.classes, map(int, counts), strict=True))
@@ -146,7 +146,7 @@ def check_data(data: Path | str, settings: DataSource = None) -> CheckReport:
 
     labels = [case.label for case in listed]
     unknown = len(labels) - task.class_counts(labels) - task.absent_counts(labels)
-    used_split = {case.id: case.split for case in catalogue.cases}
+    used_split = {case.id: case.split for case in used}
     splits = Counter(case.split or used_split.get(case.id) for case in listed)
     gaze = [case.fixations for case in listed if case.fixations]
     fixations = sum(map(len, gaze))
@@ -165,9 +165,7 @@ def check_data(data: Path | str, settings: DataSource = None) -> CheckReport:
         "background": [task.classes[index] for index in catalogue.background],
         "gaze_by_class": by_class(case for case in listed if case.has_gaze),
         "splits": {split: splits[split] for split in SPLITS if splits[split]},
-        "used": {
-            split: by_class(case for case in catalogue.cases if case.split == split) for split in SPLITS
-        },
+        "used": {split: by_class(case for case in used if case.split == split) for split in SPLITS},
         "fixations": fixations,
         "off_image_share": off_image / fixations if fixations else None,
         "readers": sorted({name for own in gaze for name in own.reader} - {""}),
@@ -205,12 +203,9 @@ def format_check(report: CheckReport) -> str:
 
 
 def _class_table(report: CheckReport) -> list[str]:
-    if report["unknown"]:
-        rows = [["finding", "present", "absent", "unknown", "with gaze", *SPLITS]]
-    else:
-        rows = [
-            ["grade" if report["task"] == Ordinal.kind else "class", "cases", "share", "with gaze", *SPLITS]
-        ]
+    kind = "grade" if report["task"] == Ordinal.kind else "class"
+    counted = ["finding", "present", "absent", "unknown"] if report["unknown"] else [kind, "cases", "share"]
+    rows = [[*counted, "with gaze", *SPLITS]]
     for name, count in list(report["classes"].items())[:50]:
         title = f"{name} (positive)" if name == report["positive_class"] else name
         if (unknown := report["unknown"].get(name)) is None:

@@ -11,17 +11,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from vcc_jax.cases import metadata_cache
-from vcc_jax.cases.metadata_cache import key_of
+from vcc_jax.cases.metadata_cache import key_of, remembered
 from vcc_jax.errors import UserError, machine_fault
 from vcc_jax.hashing import file_digest
 from vcc_jax.imaging import overlays
 from vcc_jax.imaging.copies import DIGITS, signature_of
-from vcc_jax.imaging.decoded import MAX_FILE_BYTES, DecodedImage, Levels, common_depth
+from vcc_jax.imaging.decoded import MAX_FILE_BYTES, DecodedImage, Levels, common_depth, thinned
 from vcc_jax.imaging.reading import as_decoded, decode_image, decode_overlay
-from vcc_jax.parallel import map_with_progress
 
-_HASH_TOPIC = "hashes"
 # File clocks tick slowly: a file this new could change again and keep its time stamps.
 _SETTLED_NS = 2 * 10**9
 _UNSETTLED = ""
@@ -33,8 +30,6 @@ ARRAY_SUFFIX = ".npy"
 # for its record 17, and a JSON file beside it has the `FileFacts` of each record.
 ORIGINALS_FILE = "originals.array_record"
 _SAMPLED_SIDE = 128
-_TOPIC = "facts"
-_SIGNATURE_TOPIC = "signatures"
 
 
 class FileHash(NamedTuple):
@@ -48,16 +43,8 @@ class FileHash(NamedTuple):
 def hash_files(paths: Sequence[Path]) -> dict[Path, FileHash]:
     """The hash of each file, without those that cannot be read or are too large for an image."""
     stamps = {path: stamp for path in paths if (stamp := _stamp(path)) is not None}
-    known = metadata_cache.get_all(_HASH_TOPIC, set(stamps.values()) - {_UNSETTLED})
-    hashes = {path: FileHash(known[stamp], stamp) for path, stamp in stamps.items() if stamp in known}
-    pending = [path for path in stamps if path not in hashes]
-    with metadata_cache.putting(_HASH_TOPIC) as put:
-        for path, sha256 in zip(pending, map_with_progress(_hash, pending, "Reading files"), strict=True):
-            if sha256 is not None:
-                hashes[path] = FileHash(sha256, stamps[path])
-                if stamps[path] != _UNSETTLED:
-                    put(stamps[path], sha256)
-    return hashes
+    hashes = remembered("hashes", stamps, _hash, "Reading files", lambda _, sha256: sha256 is not None)
+    return {path: FileHash(sha256, stamps[path]) for path, sha256 in hashes.items() if sha256 is not None}
 
 
 def _hash(path: Path) -> str | None:
@@ -149,11 +136,11 @@ def read_facts(data: Path, files: Iterable[File], bit_depth: int | None) -> tupl
     if files and is_original(files[0].path):  # A built data set brings the facts of all its files.
         stored = _stored_facts(files[0].path.parent)
         kept = {file: FileFacts.from_json(stored[int(file.path.name)]) for file in files}
-        unsigned = [
-            (file, own) for file, own in kept.items() if file.role == "image" and len(own.signature) != DIGITS
-        ]
-        for (file, own), signature in zip(unsigned, sign_again(unsigned, signature_of), strict=True):
-            kept[file] = own._replace(signature=signature)
+        unsigned = {
+            file: own for file, own in kept.items() if file.role == "image" and len(own.signature) != DIGITS
+        }
+        for file, signature in sign_again(unsigned, signature_of).items():
+            kept[file] = kept[file]._replace(signature=signature)
         return {**kept}, bit_depth
     hashes = hash_files([file.path for file in files])
     found = _facts_at_depth(files, hashes, None)
@@ -168,42 +155,31 @@ def read_facts(data: Path, files: Iterable[File], bit_depth: int | None) -> tupl
     return found, bit_depth
 
 
-def sign_again(images: Sequence[tuple[File, FileFacts]], sign: Callable[[Levels], str]) -> list[str]:
+def sign_again(images: Mapping[File, FileFacts], sign: Callable[[Levels], str]) -> dict[File, str]:
     """The images' signatures of a kind that their facts lack, because another format stored one side of a match."""
-    keys = [key_of(sign.__name__, DIGITS, facts.pixels) for _, facts in images]
-    known = metadata_cache.get_all(_SIGNATURE_TOPIC, keys)
-    pending = {key: file for key, (file, _) in zip(keys, images, strict=True) if key not in known}
-    results = map_with_progress(
-        lambda file: sign(file.decode().levels), [*pending.values()], "Checking images"
+    keys = {file: key_of(sign.__name__, DIGITS, facts.pixels) for file, facts in images.items()}
+    return remembered(
+        "signatures", keys, lambda file: sign(file.decode().levels), "Checking images", lambda *_: True
     )
-    with metadata_cache.putting(_SIGNATURE_TOPIC) as put:
-        for key, signature in zip(pending, results, strict=True):
-            put(key, known.setdefault(key, signature))
-    return [known[key] for key in keys]
 
 
-def _facts_at_depth(
-    files: Sequence[File], hashes: Mapping[Path, FileHash], bit_depth: int | None
-) -> FactsByFile:
+def _facts_at_depth(files: list[File], hashes: Mapping[Path, FileHash], bit_depth: int | None) -> FactsByFile:
     """The files' facts at one bit depth. Bytes that were decoded before, in any file, are not decoded again."""
-    keys = {
+    keys = dict.fromkeys(files, "") | {
         file: key_of(FORMAT_VERSION, DIGITS, file.role, file.path.suffix.lower(), own.sha256, bit_depth)
         for file in files
         if (own := hashes.get(file.path))
     }
-    known = metadata_cache.get_all(_TOPIC, keys.values())
-    found: FactsByFile = {file: FileFacts.from_json(known[key]) for file, key in keys.items() if key in known}
-    pending = [file for file in files if file not in found]
-    with metadata_cache.putting(_TOPIC) as put:
-        results = map_with_progress(lambda file: _look_at(file, bit_depth), pending, "Checking images")
-        for file, result in zip(pending, results, strict=True):
-            found[file] = result
-            if isinstance(result, FileFacts) and file in keys and hashes[file.path].still_holds(file.path):
-                put(keys[file], result._asdict())
-    return found
+
+    def keeps(file: File, result: object) -> bool:
+        return not isinstance(result, str) and hashes[file.path].still_holds(file.path)
+
+    found = remembered("facts", keys, lambda file: _look_at(file, bit_depth), "Checking images", keeps)
+    return {file: own if isinstance(own, str) else FileFacts.from_json(own) for file, own in found.items()}
 
 
-def _look_at(file: File, bit_depth: int | None) -> FileFacts | str:
+def _look_at(file: File, bit_depth: int | None) -> dict[str, Any] | str:
+    """The fields of the file's facts, or why it cannot be used."""
     role, path = file
     try:
         decoded = file.decode(bit_depth)
@@ -227,13 +203,12 @@ def _look_at(file: File, bit_depth: int | None) -> FileFacts | str:
         darkest=darkest,
         brightest=brightest,
         resampled_from=decoded.resampled_from,
-    )
+    )._asdict()
 
 
 def _usual_range(levels: Levels) -> tuple[float, float]:
     """The 1st and the 99th percentile of a sample of the levels, from 0 to 1."""
-    rows, columns = (max(1, side // _SAMPLED_SIDE) for side in levels.shape[:2])
-    sample = np.sort(levels[::rows, ::columns], axis=None, kind="stable")
+    sample = np.sort(thinned(levels, _SAMPLED_SIDE), axis=None, kind="stable")
     outer, white = len(sample) // 100, np.iinfo(levels.dtype).max
     return round(float(sample[outer] / white), 4), round(float(sample[-1 - outer] / white), 4)
 

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from vcc_jax import tables
 from vcc_jax.cases.case import Case, Problems
+from vcc_jax.cases.label_names import words
 from vcc_jax.cases.layouts import mimic
 from vcc_jax.cases.layouts.label_roles import chosen_columns
-from vcc_jax.cases.layouts.listing import Listing, find_file, refuse_columns, words
+from vcc_jax.cases.layouts.listing import Listing, find_file, refuse_columns
 from vcc_jax.column_roles import UnmetChoiceError
 from vcc_jax.configuration.schema import DataConfig, DataSource
 from vcc_jax.errors import UserError, some, suggest
@@ -107,7 +108,7 @@ def join_fixations(
 
 
 def attach_fixations(
-    cases: Sequence[Case], listing: Listing, settings: DataConfig, problems: Problems, for_training: bool
+    cases: Sequence[Case], listing: Listing, settings: DataConfig, problems: Problems
 ) -> tuple[list[Case], set[str]]:
     """The cases with the chosen readers' fixations, and the ids with gaze from any reader.
 
@@ -120,7 +121,7 @@ def attach_fixations(
     elif table:
         problems.notes += table.notes
         matches = _match_listing(table, listing, problems)
-        readers = _choose_readers(table, settings.readers, problems, for_training)
+        readers = _choose_readers(table, settings.readers, problems)
         sizes = {case.id: case.facts.stored_size for case in cases}
         readable = {name: case for name, case in matches.items() if case in sizes}
         joined = join_fixations(table, readable, sizes)
@@ -149,15 +150,13 @@ def _match_listing(table: FixationTable, listing: Listing, problems: Problems) -
     return matches
 
 
-def _choose_readers(
-    table: FixationTable, readers: Sequence[str], problems: Problems, for_training: bool
-) -> Sequence[str]:
+def _choose_readers(table: FixationTable, readers: Sequence[str], problems: Problems) -> Sequence[str]:
     """The readers to keep, or none for all. Other data than a run was trained on may well have other readers."""
     if not readers:
         return ()
     known = {name for own in table.by_id.values() for name in own.reader}
     unknown = [name for name in readers if name not in known]
-    if unknown and for_training:
+    if unknown and problems.for_training:
         hint = suggest(unknown[0], known) if known - {""} else "It has no reader column."
         problems.errors.append(f"data.readers names {unknown[0]!r}, who is not in {table.path}. {hint}")
     elif len(unknown) == len(readers):
@@ -187,9 +186,8 @@ def read_gaze(file: Path, images: Sequence[Path], settings: DataSource = None) -
                 f"{file} is a heat map, which fits one image, not {len(images)}. Give a fixation table."
             )
         return [overlays.read_fitting_heat_map(file, decode_image(images[0]))]
-    table = read_fixations(
-        file, settings.gaze_units, need_id=len(images) > 1, columns=chosen_columns(settings)[1]
-    )
+    columns = chosen_columns(settings)[1]
+    table = read_fixations(file, settings.gaze_units, need_id=len(images) > 1, columns=columns)
     if not table.by_id:
         raise UserError(f"{file} has no fixations.")
     ids = [image_id(path) for path in images]

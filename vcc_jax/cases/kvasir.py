@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 _LONGEST_SIDE = 384
 _JPEG_QUALITY = 85
 _TEST_EVERY = 5
+_LABEL_COLUMNS = ("id", "image", "label", "split", "mask", "area", "source_name")
 _GAZE_COLUMNS = ("IMAGE", "CURRENT_FIX_X", "CURRENT_FIX_Y", "CURRENT_FIX_DURATION")
 _BENCHMARK_DIGEST = "ccd3e418dbbcc1a0"  # Of the names and labels behind docs/results.md.
 
@@ -46,9 +47,13 @@ def make_kvasir(images: Path | str, gaze: Path | str, out: Path | str) -> Path:
         for part in ("images", "masks"):
             (draft / part).mkdir(parents=True)
         cases = [(case, pictures[name], masks[name]) for name, case in ids.items()]
-        areas = np.array(list(map_with_progress(functools.partial(_reduce, draft), cases, "Reducing images")))
-        labels = (areas > np.median(areas)).astype(int).tolist()
-        _write_labels(draft / "labels.csv", cases, labels, areas.tolist())
+        areas = list(map_with_progress(functools.partial(_reduce, draft), cases, "Reducing images"))
+        labels = np.greater(areas, np.median(areas)).astype(int).tolist()
+        rows = []
+        for number, ((case, picture, _), label, area) in enumerate(zip(cases, labels, areas, strict=True), 1):
+            split, mask = "train" if number % _TEST_EVERY else "test", f"masks/{case}.png"
+            rows.append([case, f"images/{case}.jpg", label, split, mask, round(area, 6), picture.name])
+        write_csv(draft / "labels.csv", _LABEL_COLUMNS, rows)
         write_csv(draft / "fixations.csv", ["id", "x", "y", "weight"], fixations)
         draft.replace(out.resolve())
     _say_whether_it_is_the_benchmark(list(ids), labels)
@@ -88,22 +93,9 @@ def _reduce(folder: Path, case: tuple[str, Path, Path]) -> float:
     picture = Image.fromarray(np.broadcast_to(levels, (*image.size, 3)).astype(np.uint8))
     smaller = picture.resize((width, height), Image.Resampling.LANCZOS)
     smaller.save(folder / "images" / f"{name}.jpg", quality=_JPEG_QUALITY)
-    Image.fromarray(np.uint8(255) * mask).resize(smaller.size, Image.Resampling.NEAREST).save(
-        folder / "masks" / f"{name}.png"
-    )
+    outline = Image.fromarray(np.uint8(255) * mask).resize(smaller.size, Image.Resampling.NEAREST)
+    outline.save(folder / "masks" / f"{name}.png")
     return float(mask.mean())
-
-
-def _write_labels(
-    path: Path, cases: Sequence[tuple[str, Path, Path]], labels: Sequence[int], areas: Sequence[float]
-) -> None:
-    rows = []
-    for number, ((name, source, _), label, area) in enumerate(zip(cases, labels, areas, strict=True), 1):
-        split = "train" if number % _TEST_EVERY else "test"
-        rows.append(
-            [name, f"images/{name}.jpg", label, split, f"masks/{name}.png", round(area, 6), source.name]
-        )
-    write_csv(path, ["id", "image", "label", "split", "mask", "area", "source_name"], rows)
 
 
 def _say_whether_it_is_the_benchmark(names: Sequence[str], labels: Sequence[int]) -> None:

@@ -1,13 +1,8 @@
-"""Which spellings name the same label, and which labels mean that nothing was found."""
+"""What the names of labels and folders mean, and which spellings are the same name."""
 
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Iterable
-
-from vcc_jax.cases.case import Problems
-from vcc_jax.configuration.schema import DataConfig
-from vcc_jax.errors import UserError, some
 
 _NEGATIVE = re.compile(
     r"normal|negative|neg|healthy|none|false|absent|benign|control|0|(no|non|not)([ _-].*)?"
@@ -16,6 +11,23 @@ _NO_FINDING = re.compile(r"normal|none|negative|healthy|no[ _-]?findings?")
 # A benign lesion, or a class that is "non-referable", is negative, but can still be seen.
 _BACKGROUND = re.compile(r"normal|negative|neg|healthy|none|false|absent|control|0|no([ _-].*|findings?)?")
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?")
+
+_IMAGES = {"image", "images", "img", "imgs", "dicom", "dicoms", "dcm", "png", "jpg", "jpeg", "tif", "tiff"}
+_FILLERS = {"data", "dataset", "set", "input", "files", "all", "raw", "original", "resized", "preprocessed"}
+_OVERLAYS = re.compile(
+    r"masks?|gt|ground ?truths?|seg|segmentations?|annotations?|labels|overlays?|thumbnails?"
+    r"|gaze( ?maps?)?|heat ?maps?|saliency"
+)
+_OVERLAY_WORD = re.compile(rf"\b({_OVERLAYS.pattern})\b")
+_NUMBERED_PART = re.compile(
+    r"\b(fold|split|part|batch|chunk|shard|base|images|patient|subject|person|case|study|series|site) \d+\b"
+)
+
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "validate", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 
 
 def spelling(label: str) -> str:
@@ -42,23 +54,41 @@ def names_no_finding(label: str) -> bool:
     return bool(_NO_FINDING.fullmatch(label_key(label)))
 
 
-def usual_labels(labels: Iterable[str], problems: Problems) -> list[str]:
-    """The commonest spelling of each class."""
-    spellings: dict[str, Counter[str]] = {}
-    for label in labels:
-        if key := label_key(label):
-            spellings.setdefault(key, Counter())[label] += 1
-    for counts in spellings.values():
-        if len(counts) > 1:
-            problems.notes.append(f"The labels {some(map(repr, sorted(counts)))} are read as one class.")
-    return [max(sorted(counts), key=counts.__getitem__) for counts in spellings.values()]
+def words(name: str) -> list[str]:
+    """The words of a name: `trainLabels_2` gives train, labels and 2."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    return re.findall(r"\d+|[^\W\d_]+", spaced.casefold())
 
 
-def merged_labels(settings: DataConfig) -> dict[str, str]:
-    """The class that `data.merge_classes` makes of each label, by the label's key."""
-    merged: dict[str, str] = {}
-    for name, parts in settings.merge_classes.items():
-        for part in parts:
-            if (earlier := merged.setdefault(label_key(part), name)) != name:
-                raise UserError(f"data.merge_classes puts {part!r} into both {earlier!r} and {name!r}.")
-    return merged
+def splits_in(names: Iterable[str]) -> set[str]:
+    """The splits that any of these names mention."""
+    return {SPLIT_NAMES[word] for name in names for word in words(name) if word in SPLIT_NAMES}
+
+
+def _telling_words(name: str) -> list[str]:
+    return [word for word in words(name) if word not in _IMAGES and word not in _FILLERS]
+
+
+def split_of_folder(name: str) -> str:
+    """The split of a folder such as `train` or `Test_Images`; empty for any other."""
+    return SPLIT_NAMES.get(" ".join(_telling_words(name)), "")
+
+
+def may_be_class(name: str) -> bool:
+    """Whether a folder may be a class, which one named for a split, a fold, a patient or a kind of file is not."""
+    telling, phrase = _telling_words(name), " ".join(words(name))
+    is_size = len(telling) == 1 < len(words(name)) and telling[0].isdigit() and int(telling[0]) >= 32
+    is_kind = bool(words(name)) and (not telling or is_size or _OVERLAYS.fullmatch(" ".join(telling)))
+    return not (is_kind or splits_in([name]) or _NUMBERED_PART.search(phrase))
+
+
+def names_an_overlay(name: str) -> bool:
+    """Whether the name speaks of masks, heat maps or the like, which belong to images but are no cases."""
+    return bool(_OVERLAY_WORD.search(" ".join(words(name))))
+
+
+def without_kind(name: str) -> str:
+    """The part that an image's name shares with its mask's: `image_7` and `7_mask_2` both give 7."""
+    phrase = " ".join(_telling_words(name))
+    numbered_overlay = rf"(?<=\S) ({_OVERLAYS.pattern}) \d$"
+    return " ".join(_OVERLAY_WORD.sub("", re.sub(numbered_overlay, "", phrase)).split())

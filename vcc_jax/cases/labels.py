@@ -6,13 +6,10 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from pathlib import Path
-
-import numpy as np
 
 from vcc_jax.cases import label_names
 from vcc_jax.cases.case import Case, Problems
-from vcc_jax.cases.label_names import label_key, merged_labels, spelling, usual_labels
+from vcc_jax.cases.label_names import label_key, spelling
 from vcc_jax.cases.layouts.listing import Entry, Listing
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some, suggest
@@ -34,18 +31,41 @@ _STATES = {
 UNKNOWN_LABEL = -1  # Of a case whose label is in error. Its files are still checked.
 
 
+def usual_labels(labels: Iterable[str], problems: Problems) -> list[str]:
+    """The commonest spelling of each class."""
+    spellings: dict[str, Counter[str]] = {}
+    for label in labels:
+        if key := label_key(label):
+            spellings.setdefault(key, Counter())[label] += 1
+    for counts in spellings.values():
+        if len(counts) > 1:
+            problems.notes.append(f"The labels {some(map(repr, sorted(counts)))} are read as one class.")
+    return [max(sorted(counts), key=counts.__getitem__) for counts in spellings.values()]
+
+
+def merged_labels(settings: DataConfig) -> dict[str, str]:
+    """The class that `data.merge_classes` makes of each label, by the label's key."""
+    merged: dict[str, str] = {}
+    for name, parts in settings.merge_classes.items():
+        for part in parts:
+            if (earlier := merged.setdefault(label_key(part), name)) != name:
+                raise UserError(f"data.merge_classes puts {part!r} into both {earlier!r} and {name!r}.")
+    return merged
+
+
+def _classes_of(run: Sequence[str] | Task | None) -> Sequence[str] | None:
+    return run.classes if isinstance(run, Task) else run or None
+
+
 def choose_findings(
-    listing: Listing,
-    settings: DataConfig,
-    trained: Sequence[str] | None,
-    has_findings: bool | None,
-    problems: Problems,
+    listing: Listing, settings: DataConfig, run: Sequence[str] | Task | None, problems: Problems
 ) -> Sequence[str]:
     """The findings to learn, or none if each case has one class.
 
-    `trained` are a run's classes, and `has_findings` says whether those are findings, where that is known.
+    `run` is a trained run's task or else its classes, of which it is not known whether they are findings.
     Findings that the rows name, as in `Edema|Mass`, become columns of 0 and 1 here.
     """
+    trained, has_findings = _classes_of(run), run.is_multi_label if isinstance(run, Task) else None
     columns = listing.column_names()
     key = column_key(settings.label_column)
     source = key if key in columns else "label"
@@ -84,10 +104,8 @@ def choose_findings(
 
 def _named_findings(rows: Sequence[Entry], column: str, problems: Problems) -> list[str]:
     names = (spelling(name) for row in rows for name in _JOINER.split(row.columns.get(column, "")))
-    return sorted(
-        (name for name in usual_labels(names, problems) if not label_names.names_no_finding(name)),
-        key=str.casefold,
-    )
+    findings = (name for name in usual_labels(names, problems) if not label_names.names_no_finding(name))
+    return sorted(findings, key=str.casefold)
 
 
 def _add_columns(entry: Entry, source: str, findings: Sequence[str]) -> None:
@@ -196,20 +214,19 @@ def positive_index(classes: Sequence[str], settings: DataConfig) -> int | None:
 
 
 def choose_background(
-    task: Task, cases: Sequence[Case], settings: DataConfig, problems: Problems, for_training: bool
+    task: Task, cases: Sequence[Case], settings: DataConfig, problems: Problems
 ) -> tuple[int, ...]:
     """The classes that have no finding: those of `data.background`, or else those whose names say so.
 
     A class whose cases mostly have a lesion mask has a finding, whatever its name. Test cases do not count.
     """
-    seen = [case for case in cases if case.split != "test"] or cases
+    seen, for_training = [case for case in cases if case.split != "test"] or cases, problems.for_training
     keys = [label_key(name) for name in task.classes]
     if settings.background == ("auto",):
         masked = task.class_counts([case.label for case in seen if case.has_lesion])
         is_marked = 2 * masked > task.class_counts([case.label for case in seen])
-        background = [
-            i for i, key in enumerate(keys) if label_names.names_background(key) and not is_marked[i]
-        ]
+        is_named = map(label_names.names_background, keys)
+        background = [i for i, says_so in enumerate(is_named) if says_so and not is_marked[i]]
         if len(background) == len(keys):
             background = []
         how = "judged by the classes' names and masks; data.background overrides this"
@@ -244,17 +261,12 @@ def assign_labels(
     listing: Listing, settings: DataConfig, trained: Sequence[str] | Task | None, problems: Problems
 ) -> tuple[Task, dict[str, Label]]:
     """The task, and by id the label of each entry that is not dropped. `trained` is a run's task, or its classes."""
-    classes: tuple[str, ...] | None
-    if isinstance(trained, Task):
-        classes, has_findings = trained.classes, trained.is_multi_label
-    else:
-        classes, has_findings = tuple(trained) if trained else None, None
-    findings = choose_findings(listing, settings, classes, has_findings, problems)
+    findings = choose_findings(listing, settings, trained, problems)
     if not (listing.is_built and settings.label_column == "label"):
         _fill_normal_rows(listing, findings or [settings.label_column], problems)
     if findings:
         return MultiLabel(tuple(findings)), read_findings(listing, findings, settings, problems)
-    classes, labels = _read_classes(listing, settings, classes, problems)
+    classes, labels = _read_classes(listing, settings, _classes_of(trained), problems)
     if isinstance(trained, Task):
         return type(trained)(classes, positive_index(classes, settings)), labels
     # A column's own name may hold a comma.
@@ -281,14 +293,13 @@ def _read_classes(
     numbers = {label_key(name): number for number, name in enumerate(classes)}
     if set(numbers) == set(map(str, range(len(listing.class_order)))):  # The paper's numbers for its classes.
         numbers |= {label_key(name): numbers[str(number)] for number, name in enumerate(listing.class_order)}
-    labels: dict[str, Label] = {
-        name: numbers.get(label_key(label), UNKNOWN_LABEL) for name, label in written.items()
-    }
-
+    labels: dict[str, Label] = {}
     unknown: dict[str, list[Entry]] = {}
     for entry in listing.entries:
-        if labels.get(entry.id) == UNKNOWN_LABEL:
-            unknown.setdefault(written[entry.id], []).append(entry)
+        if (label := written.get(entry.id)) is not None:
+            labels[entry.id] = numbers.get(label_key(label), UNKNOWN_LABEL)
+            if labels[entry.id] == UNKNOWN_LABEL:
+                unknown.setdefault(label, []).append(entry)
     problems.errors += [_unknown_label(label, own, classes, settings) for label, own in unknown.items()]
     return tuple(classes), labels
 
@@ -381,73 +392,3 @@ def _merge_and_drop(
             f"Cases whose {settings.label_column} is {how} are left out ({len(kept) - len(labelled):,})."
         )
     return labelled
-
-
-def check_classes(task: Task, case_count: int, source: Path, settings: DataConfig) -> None:
-    classes = task.classes
-    if task.is_multi_label:
-        return
-    if len(classes) < 2:
-        raise UserError(f"{source} has one class, {classes[0]!r}. Training needs two or more.")
-    if len(classes) > max(20, case_count // 2):
-        raise UserError(
-            f"{source}: {settings.label_column} has {len(classes):,} values, too many for classes."
-        )
-
-
-def check_learnable(
-    task: Task,
-    cases: Sequence[Case],
-    training: Sequence[Case],
-    source: Path,
-    settings: DataConfig,
-    problems: Problems,
-) -> None:
-    """Reports each class that cannot be learned, which is usually a mistyped label."""
-    patients = {case.patient for case in cases}
-    if len(patients) == 1 and None not in patients:
-        raise UserError(
-            f"Every case in {source} has the patient {patients.pop()!r}, so none can be held out. "
-            "If that is an anonymiser's placeholder, add a patient column to labels.csv."
-        )
-    if not training:
-        raise UserError(f"{source} has no training cases.")
-    if isinstance(task, MultiLabel):
-        _check_findings(task, training, problems)
-        return
-    counts = task.class_counts([case.label for case in cases])
-    training_counts = task.class_counts([case.label for case in training])
-    if task.is_ordered and np.count_nonzero(training_counts) < 2:
-        raise UserError(f"{source} has training cases of one grade. Training needs two or more.")
-    expects_several = len(task.classes) > 2 and counts.max() > 2 and not settings.classes
-
-    def mistyped(number: int, cause: str) -> str:
-        first = next(case for case in cases if task.class_counts([case.label])[number])
-        remedy = "Correct it, or use data.merge_classes or data.drop_classes."
-        return f"{first.where}: unknown label {task.classes[number]!r}: {cause}. {remedy}"
-
-    for number, name in enumerate(task.classes):
-        if task.is_ordered and not training_counts[number] and (settings.classes or counts[number] != 1):
-            problems.warnings.append(
-                f"No training case has the grade {name!r}, which keeps its place on the scale."
-            )
-        elif not counts[number]:
-            problems.errors.append(f"data.classes names {name!r}, which no case in {source} has.")
-        elif not training_counts[number]:
-            problems.errors.append(mistyped(number, "no training case has it"))
-        elif counts[number] == 1 and expects_several:
-            keep = "To keep a class of one case, list the classes in data.classes."
-            problems.errors.append(f"{mistyped(number, 'no other case has it')} {keep}")
-
-
-def _check_findings(task: MultiLabel, training: Sequence[Case], problems: Problems) -> None:
-    """Reports findings that cannot be learned. Parts of public sets often lack one, so only lacking all is an error."""
-    labels = [case.label for case in training]
-    counts = zip(task.classes, task.class_counts(labels), task.absent_counts(labels), strict=True)
-    if one_sided := [name for name, present, absent in counts if not (present and absent)]:
-        report = problems.errors if len(one_sided) == len(task.classes) else problems.warnings
-        report.append(
-            f"Findings that cannot be learned, because training lacks cases with them or cases known to be "
-            f"without: {some(one_sided)}. If an empty cell means absent, "
-            """give 'data.merge_classes={"0": [""]}'."""
-        )

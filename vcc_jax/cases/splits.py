@@ -5,6 +5,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+import numpy as np
+import scipy
+
 from vcc_jax.cases.case import SPLITS, Case, Problems
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError
@@ -51,21 +54,13 @@ def _without_leaks(cases: Sequence[Case], problems: Problems) -> list[Case]:
 
 def related_groups(cases: Sequence[Case]) -> list[Group]:
     """Cases joined, directly or through others, by a patient or by copies of an image."""
-    parents = list(range(len(cases)))
-
-    def root(index: int) -> int:
-        while parents[index] != index:
-            parents[index] = parents[parents[index]]
-            index = parents[index]
-        return index
-
     first: dict[tuple[str, str], int] = {}
-    for index, case in enumerate(cases):
-        for tie in _ties(case):
-            parents[root(index)] = root(first.setdefault(tie, index))
+    links = [(index, first.setdefault(tie, index)) for index, case in enumerate(cases) for tie in _ties(case)]
+    ends = np.array(links, int).reshape(-1, 2).T
+    graph = scipy.sparse.coo_array((np.ones(len(links)), tuple(ends)), (len(cases), len(cases)))
     groups = defaultdict(list)
-    for index, case in enumerate(cases):
-        groups[root(index)].append(case)
+    for case, number in zip(cases, scipy.sparse.csgraph.connected_components(graph)[1], strict=True):
+        groups[number].append(case)
     return list(groups.values())
 
 
@@ -124,13 +119,10 @@ class _Lottery:
 
     def _with_and_without_gaze(self, groups: Sequence[Group]) -> tuple[list[Group], list[Group]]:
         """The groups with gaze and those without, each shuffled."""
-        with_gaze, without = [], []
+        parts: dict[bool, list[Group]] = {True: [], False: []}
         for group in sorted(groups, key=self._lot):
-            if any(case.id in self.gazed for case in group):
-                with_gaze.append(group)
-            else:
-                without.append(group)
-        return with_gaze, without
+            parts[any(case.id in self.gazed for case in group)].append(group)
+        return parts[True], parts[False]
 
     def _lot(self, group: Group) -> str:
         return value_digest((self.seed, min(case.id for case in group)))

@@ -171,20 +171,14 @@ def draw_fundus(rng: np.random.Generator, size: int, lesion: bool) -> Drawing:
     return Drawing(with_grain(rng, image.transpose(1, 2, 0), 0.008), spots > 0.5, fixations)
 
 
-class SyntheticTask(NamedTuple):
-    positive: str
-    description: str
-
-
+# Each task's positive class, and its description.
 TASKS = {
-    "xray": SyntheticTask(
-        "nodule", "Chest-like pictures. The gaze scans the lungs and dwells on the nodule, if any."
-    ),
-    "fundus": SyntheticTask(
+    "xray": ("nodule", "Chest-like pictures. The gaze scans the lungs and dwells on the nodule, if any."),
+    "fundus": (
         "lesion",
         "Fundus-like pictures. The gaze visits five places alike in both classes; one holds the lesion.",
     ),
-    "shortcut": SyntheticTask(
+    "shortcut": (
         "nodule",
         "Chest-like pictures. A white square in an upper corner marks exactly the nodule cases in train and\n"
         "validation, and half of each class in test (the `marker` column). The gaze dwells on the nodule.",
@@ -201,11 +195,8 @@ def make_synthetic(
     replace any file with different content is refused.
     """
     choose(TASKS, task, "synthetic task")
-    for name, value, allowed in (
-        ("cases", cases, CASES),
-        ("size", size, SIZES),
-        ("seed", seed, range(2**63)),
-    ):
+    limits = {"cases": (cases, CASES), "size": (size, SIZES), "seed": (seed, range(2**63))}
+    for name, (value, allowed) in limits.items():
         if not isinstance(value, int | np.integer) or int(value) not in allowed:
             raise UserError(
                 f"{name} must be a whole number from {allowed[0]} to {allowed[-1]:,}, not {value!r}."
@@ -233,11 +224,10 @@ def _plan(cases: int, rng: np.random.Generator) -> list[tuple[str, bool, bool]]:
 def _write(folder: Path, task: str, cases: int, size: int, seed: int) -> None:
     (folder / "images").mkdir()
     (folder / "masks").mkdir()
+    positive, description = TASKS[task]
     labels, fixations = [], []
-    plan = _plan(cases, np.random.default_rng(seed))
-    for index, (split, lesion, marker) in enumerate(
-        tqdm(plan, "Drawing", delay=2, leave=False, disable=None)
-    ):
+    plan = tqdm(_plan(cases, np.random.default_rng(seed)), "Drawing", delay=2, leave=False, disable=None)
+    for index, (split, lesion, marker) in enumerate(plan):
         rng = np.random.default_rng([seed, index + 1])
         if task == "fundus":
             drawing = draw_fundus(rng, size, lesion)
@@ -249,7 +239,7 @@ def _write(folder: Path, task: str, cases: int, size: int, seed: int) -> None:
         Image.fromarray(drawing.image).save(folder / image, compress_level=1)
         if mask:
             Image.fromarray(drawing.mask.astype(np.uint8) * 255).save(folder / mask)
-        row = [name, image, TASKS[task].positive if lesion else "normal", split, f"patient{index:04}", mask]
+        row = [name, image, positive if lesion else "normal", split, f"patient{index:04}", mask]
         labels.append([*row, int(marker)] if task == "shortcut" else row)
         fixations += [(name, f"{x:.4f}", f"{y:.4f}", round(time)) for x, y, time in drawing.fixations]
     header = ["id", "image", "label", "split", "patient", "mask"]
@@ -258,7 +248,7 @@ def _write(folder: Path, task: str, cases: int, size: int, seed: int) -> None:
     (folder / "SYNTHETIC.md").write_text(
         "# Synthetic data\n\n"
         "A program drew these images and their gaze. They show no patient and no reader.\n\n"
-        f"{TASKS[task].description}\n"
+        f"{description}\n"
         "Fixations are fractions of the image, from the top left; durations are in milliseconds.\n\n"
         f'    vcc_jax.make_synthetic(out, task="{task}", cases={cases}, size={size}, seed={seed})\n'
     )

@@ -63,7 +63,5 @@ def clock_seconds(table: Table, name: str) -> Series:
 
 def _seconds_of_day(clock: re.Match[str]) -> float:
     hour, minute, second, half_of_day = clock.groups()
-    hours = int(hour) % 12 if half_of_day else int(hour)
-    if half_of_day and half_of_day.lower() == "pm":
-        hours += 12
+    hours = int(hour) % 12 + 12 * (half_of_day.lower() == "pm") if half_of_day else int(hour)
     return 3600 * hours + 60 * int(minute) + float(re.sub("[,:]", ".", second))

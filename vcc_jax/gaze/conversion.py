@@ -50,14 +50,8 @@ FORMATS = {
     "table": Format(table.is_table, table.read_any_table, (*_OF_TABLES, "eye")),
 }
 # The fields of `Hints` that not every format can honour, as the command spells them.
-_FLAGS = {
-    "columns": "--column",
-    "units": "--units",
-    "origin": "--origin",
-    "time_unit": "--time-unit",
-    "eye": "--eye",
-    "stimulus_message": "--stimulus-message",
-}
+_FLAGS = {option: "--" + option.replace("_", "-") for option in (*_OF_TABLES, "eye", "stimulus_message")}
+_FLAGS["columns"] = "--column"
 
 
 def read_export(export: Export) -> list[Track]:

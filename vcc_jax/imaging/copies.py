@@ -34,7 +34,7 @@ _NEIGHBOURS = 4  # On each side, in each order.
 
 Plane = Float[np.ndarray, "side side"]
 Slopes = Float[np.ndarray, "2 side side"]  # Downwards and to the right.
-Rows = Int[np.ndarray, " pairs"]
+Pairs = Int[np.ndarray, "2 pairs"]
 
 
 def signature_of(levels: Levels) -> str:
@@ -139,7 +139,7 @@ def group_copies(signatures: Sequence[str]) -> list[int]:
     views = np.frombuffer(bytes.fromhex("".join(distinct)), np.uint8).reshape(-1, bits // 8)
     links = scipy.sparse.csr_array((len(distinct), len(distinct)), dtype=bool)
     for rows in _close_neighbours(views, most_differing):
-        first, second = np.array(rows) // (len(views) // len(distinct))
+        first, second = rows // (len(views) // len(distinct))
         if (differ := first != second).any():
             links += scipy.sparse.coo_array((differ[differ], (first[differ], second[differ])), links.shape)
     groups = scipy.sparse.csgraph.connected_components(links, directed=False)[1]
@@ -150,9 +150,7 @@ def group_copies(signatures: Sequence[str]) -> list[int]:
     ]
 
 
-def _close_neighbours(
-    views: UInt8[np.ndarray, "n bytes"], most_differing: int
-) -> Iterator[tuple[Rows, Rows]]:
+def _close_neighbours(views: UInt8[np.ndarray, "n bytes"], most_differing: int) -> Iterator[Pairs]:
     """Batches of close rows.
 
     Sorted by a random choice of their bytes, copies often lie side by side (Charikar 2002). So only
@@ -169,4 +167,4 @@ def _close_neighbours(
         for offset in range(1, _NEIGHBOURS + 1):
             differing = np.bitwise_count(in_order[:, offset:] ^ in_order[:, :-offset])
             places = np.flatnonzero(differing.sum(axis=0, dtype=np.uint16) <= most_differing)
-            yield order[places], order[places + offset]
+            yield order[np.stack([places, places + offset])]

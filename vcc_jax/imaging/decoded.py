@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Bool, Float32, UInt
+from jaxtyping import Bool, Float, Float32, UInt
+from PIL import Image
 
 from vcc_jax.errors import UserError
 from vcc_jax.hashing import array_digest
@@ -128,7 +129,9 @@ class DecodedImage:
     def digest(self) -> str:
         """A hash that is the same for the same pixels, whatever the format, bit depth or number of equal channels."""
         levels = without_equal_channels(self.levels)
-        if levels.dtype == np.uint16 and is_widened(levels):
+        # 8-bit values may have been widened by 257. The middle row usually settles that, and much sooner.
+        parts = levels[len(levels) // 2], levels
+        if levels.dtype == np.uint16 and not any((part % 257).any() for part in parts):
             levels = levels.astype(np.uint8)
         return array_digest(levels)[:32]
 
@@ -163,10 +166,21 @@ def without_equal_channels(levels: Levels) -> Levels:
     return levels[..., :1] if is_grey else levels
 
 
-def is_widened(values: np.ndarray) -> bool:
-    """Whether 16-bit values are 8-bit ones times 257."""
-    middle_row = values[len(values) // 2]
-    return not (middle_row % 257).any() and not (values % 257).any()
+def resize(
+    values: np.ndarray, size: tuple[int, int], method: Image.Resampling = Image.Resampling.BILINEAR
+) -> Float[np.ndarray, "h w"]:
+    """One channel as float32; shrinking averages over the pixels rather than skipping them."""
+    values = np.ascontiguousarray(values, np.float32)
+    if values.shape == size:
+        return values
+    height, width = size
+    return np.asarray(Image.fromarray(values).resize((width, height), method))
+
+
+def thinned(levels: Levels, side: int) -> Levels:
+    """Every n-th pixel, so that at least `side` are left of each side. Unlike resizing, this makes no new tones."""
+    row_step, column_step = (max(1, length // side) for length in levels.shape[:2])
+    return levels[::row_step, ::column_step]
 
 
 def quantise(fractions: np.ndarray) -> UInt[np.ndarray, "..."]:

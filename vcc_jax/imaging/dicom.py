@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pydicom
-from PIL import Image
 from pydicom import encaps, filereader, pixels, uid
 
 from vcc_jax.errors import UserError
-from vcc_jax.imaging.decoded import MAX_FILE_BYTES, DecodedImage, MeasuredImage, Scaling, check_size, quantise
+from vcc_jax.imaging import decoded
+from vcc_jax.imaging.decoded import MAX_FILE_BYTES, DecodedImage, MeasuredImage, Scaling, quantise, resize
 from vcc_jax.imaging.dicom_grey import GreyImage, has_window, palette_colours
 
 _END_OF_IMAGE = b"\xff\xd9"
@@ -21,27 +21,26 @@ _BY_PILLOW = (uid.JPEGBaseline8Bit, uid.JPEG2000, uid.JPEG2000Lossless, *_HIGH_T
 _JPEG_FAMILY = (*uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes, *_BY_PILLOW)
 _BY_PYDICOM = (*uid.UncompressedTransferSyntaxes, uid.RLELossless)
 
-# Programs that save the pixels of the file that they are given, in the syntax that they are given.
+# Programs that decode the `values` of the file that they are given, in the syntax that they are given.
 _THROUGH_PYDICOM = """
-import io, sys, numpy, pydicom
+import sys, pydicom
 file = pydicom.dcmread(sys.argv[1], force=True)
 file.file_meta.TransferSyntaxUID = sys.argv[2]
-saved = io.BytesIO()
-numpy.save(saved, pydicom.pixels.pixel_array(file, index=0))
-sys.stdout.buffer.write(saved.getbuffer())
+values = pydicom.pixels.pixel_array(file, index=0)
 """
 # pydicom does not hand 12-bit JPEG to GDCM, whose own reader decodes it.
 _TWELVE_BITS = """
-import io, sys, gdcm, numpy
+import sys, gdcm, numpy
 reader = gdcm.ImageReader()
 reader.SetFileName(sys.argv[1])
 content = reader.GetImage().GetBuffer() if reader.Read() else None
 if content is None:
     sys.exit("GDCM cannot decode them")
-saved = io.BytesIO()
-numpy.save(saved, numpy.frombuffer(content.encode("utf-8", "surrogateescape"), numpy.uint16))
-sys.stdout.buffer.write(saved.getbuffer())
+values = numpy.frombuffer(content.encode("utf-8", "surrogateescape"), numpy.uint16)
 """
+_HAND_BACK = (
+    "import io, numpy; numpy.save(saved := io.BytesIO(), values); sys.stdout.buffer.write(saved.getbuffer())"
+)
 
 _GROUPS = ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence")
 _GROUPED = ("PixelMeasuresSequence", "PixelValueTransformationSequence", "FrameVOILUTSequence")
@@ -86,7 +85,8 @@ def _from_jpeg(path: Path, file: pydicom.FileDataset, syntax: uid.UID) -> np.nda
 
 def _decode_apart(program: str, path: Path, syntax: uid.UID, read_as: uid.UID) -> np.ndarray:
     """Pixels from GDCM in a process of its own: it aborts on some damage, only prints other, and holds the GIL."""
-    done = subprocess.run([sys.executable, "-P", "-c", program, path, read_as], capture_output=True)
+    command = [sys.executable, "-P", "-c", program + _HAND_BACK, str(path), read_as]
+    done = subprocess.run(command, capture_output=True)
     if done.returncode or b"Corrupt JPEG" in done.stderr:
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2].strip()[:200]
         raise UserError(
@@ -123,7 +123,7 @@ def read_dicom(path: Path, scaling: Scaling) -> DecodedImage:
     resampled_from = None
     if size != levels.shape[:2]:
         resampled_from = (file.Rows, file.Columns)
-        channels = [np.rint(_resampled(channel, size)) for channel in np.moveaxis(levels, 2, 0)]
+        channels = [np.rint(resize(channel, size)) for channel in np.moveaxis(levels, 2, 0)]
         levels = np.stack(channels, axis=2).astype(levels.dtype)
     return DecodedImage(levels, patient, view.upper(), inferred_bits=inferred, resampled_from=resampled_from)
 
@@ -138,7 +138,7 @@ def measure_dicom(path: Path, scaling: Scaling) -> MeasuredImage | None:
     low, high = float(values[~is_padding].min()), float(values[~is_padding].max())
     values[is_padding] = low
     if size != values.shape:
-        values, is_padding = _resampled(values, size), _resampled(is_padding, size) > 0.5
+        values, is_padding = resize(values, size), resize(is_padding, size) > 0.5
     black, white = grey.window
     unit = str(file.get("RescaleType") or ("HU" if file.get("Modality") == "CT" else ""))
     return MeasuredImage(
@@ -167,14 +167,13 @@ def _open(path: Path) -> pydicom.FileDataset:
     file = pydicom.dcmread(path, defer_size="1 MB", force=True)
     if not any(name in file for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
         raise UserError(f"{path} holds no pixels: it is truncated, or a DICOM file that is not an image.")
-    check_size(path, file.Rows, file.Columns)
+    decoded.check_size(path, file.Rows, file.Columns)
     if (frames := int(file.get("NumberOfFrames") or 1)) > 1:
         raise UserError(f"{path} has {frames} frames. Only single images are read: save the frame you want.")
     if "TransferSyntaxUID" not in file.file_meta:  # Old archives hold bare data sets.
         is_little = file.original_encoding[1]
-        file.file_meta.TransferSyntaxUID = (
-            uid.ImplicitVRLittleEndian if is_little else uid.ExplicitVRBigEndian
-        )
+        syntax = uid.ImplicitVRLittleEndian if is_little else uid.ExplicitVRBigEndian
+        file.file_meta.TransferSyntaxUID = syntax
     _lift_functional_groups(file)
     return file
 
@@ -209,14 +208,9 @@ def _size_in_square_pixels(path: Path, file: pydicom.Dataset) -> tuple[int, int]
         return file.Rows, file.Columns
     shorter = min(height, width)
     size = round(file.Rows * height / shorter), round(file.Columns * width / shorter)
-    check_size(path, *size)
+    decoded.check_size(path, *size)
     return size
 
 
 def _is_length(value: object) -> bool:
     return isinstance(value, int | float) and 0 < value < np.inf
-
-
-def _resampled(values: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    image = Image.fromarray(values.astype(np.float32))
-    return np.array(image.resize((size[1], size[0]), Image.Resampling.BILINEAR))

@@ -60,11 +60,8 @@ def _same_shape(first: Size, second: Size) -> bool:
 
 def needs_turning(size: Size, image_size: Size, orientation: int) -> bool:
     """Whether an overlay was drawn on the pixels as stored, before EXIF turned the image on its side."""
-    return (
-        orientation in (5, 6, 7, 8)
-        and not _same_shape(size, image_size)
-        and _same_shape(size[::-1], image_size)
-    )
+    is_on_its_side = orientation in (5, 6, 7, 8)
+    return is_on_its_side and not _same_shape(size, image_size) and _same_shape(size[::-1], image_size)
 
 
 def check_fit(

@@ -54,6 +54,12 @@ def image_id(path: Path | str) -> str:
     return stem if stem and dot + suffix.lower() in SUFFIXES else name
 
 
+def path_id(image: Path, folder: Path) -> str:
+    """The id of an image whose name is not its own: its path from the folder, without the suffix."""
+    parent = image.parent.relative_to(folder) if image.is_relative_to(folder) else image.parent
+    return (parent / image_id(image)).as_posix()
+
+
 def list_images(folder: Path) -> list[Path]:
     """The images in a folder and below it, sorted, without hidden files."""
     found, seen = [], set()
@@ -120,21 +126,6 @@ def as_decoded(image: Path | str | np.ndarray, bit_depth: int | None = None) -> 
 def decode_overlay(path: Path) -> DecodedImage:
     """Decodes a mask or a heat map, whose brightest pixels count however few they are."""
     return _read(Path(path), Scaling(path, keeps_peaks=True))
-
-
-def may_need_depth(path: Path) -> bool:
-    """Whether a bit depth can change how the file is read, judged from the header alone."""
-    try:
-        if not path.is_file():
-            return False
-        if is_dicom(path):
-            from vcc_jax.imaging.dicom import leaves_depth_open
-
-            return leaves_depth_open(path)
-        with Image.open(path, formats=_FORMATS) as image:
-            return image.mode.startswith("I")
-    except Exception:  # Decoders raise every kind of error; reading the file will name it.
-        return False
 
 
 def _read(path: Path, scaling: Scaling) -> DecodedImage:
@@ -222,9 +213,20 @@ def with_bit_depth(settings: DataSource, images: Sequence[Path | str | np.ndarra
 
 
 def _own_depth(image: Path | str | np.ndarray) -> int:
-    if isinstance(image, str | Path) and not may_need_depth(Path(image)):
-        return 0
     try:
+        if isinstance(image, str | Path) and not _may_need_depth(Path(image)):
+            return 0
         return as_decoded(image).inferred_bits
     except UserError:
         return 0  # Whoever goes on to read the image reports it.
+
+
+def _may_need_depth(path: Path) -> bool:
+    """Whether a bit depth can change how the file is read, judged from the header alone."""
+    with _refusing_by_name(path):
+        if is_dicom(path):
+            from vcc_jax.imaging.dicom import leaves_depth_open
+
+            return leaves_depth_open(path)
+        with Image.open(path, formats=_FORMATS) as image:
+            return image.mode.startswith("I")

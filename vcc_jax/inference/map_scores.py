@@ -15,10 +15,11 @@ from vcc_jax.evaluation.attention import (
     mean_with_interval,
     reader_agreement,
 )
+from vcc_jax.imaging.decoded import resize
 from vcc_jax.inference.attribution import MAX_PASSES, Extent, Map, Occluder
 from vcc_jax.inference.model_facts import facts_of
 from vcc_jax.inference.predictor import Predictor
-from vcc_jax.records.canvas import Record, resize
+from vcc_jax.records.canvas import Record
 from vcc_jax.records.dataset import Dataset
 from vcc_jax.runs.case_values import CaseValues
 from vcc_jax.runtime.eval_step import BATCH_SUMS, TERM_SUMS

@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
-from typing import TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from PIL import Image
@@ -71,7 +71,7 @@ def find_column(columns: Columns, name: str) -> str | None:
     return next((own for own in columns if column_key(own) == column_key(name)), None)
 
 
-def _named_columns(table: object) -> Iterable[tuple[object, object]]:
+def _named_columns(table: Any) -> Iterable[tuple[object, object]]:
     if isinstance(table, Mapping):
         return table.items()
     if isinstance(table, np.ndarray):
@@ -79,14 +79,10 @@ def _named_columns(table: object) -> Iterable[tuple[object, object]]:
     if isinstance(table, list | tuple):
         names = dict.fromkeys(name for row in table for name in row)
         return [(name, [row.get(name) for row in table]) for name in names]
-    return _frame_columns(table)
-
-
-def _frame_columns(frame: "pandas.DataFrame") -> list[tuple[object, object]]:  # type: ignore[name-defined]
-    """A data frame's columns. A named index counts as one, since it often holds the id or the patient."""
-    indexed = [name for name in getattr(getattr(frame, "index", None), "names", ()) if name is not None]
-    levels = [(name, frame.index.get_level_values(name)) for name in indexed if name not in frame.columns]
-    return levels + [(name, frame[name]) for name in frame.columns]
+    # A data frame's named index counts as a column, since it often holds the id or the patient.
+    indexed = [name for name in getattr(getattr(table, "index", None), "names", ()) if name is not None]
+    levels = [(name, table.index.get_level_values(name)) for name in indexed if name not in table.columns]
+    return levels + [(name, table[name]) for name in table.columns]
 
 
 def _cell(value: object, where: str) -> str:

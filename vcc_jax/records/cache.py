@@ -6,6 +6,7 @@ Trust marks, case aliases and the places of data folders cannot be made again, s
 import contextlib
 import dataclasses
 import fcntl
+import math
 import os
 import re
 import shutil
@@ -71,23 +72,19 @@ def prune_cache(
     names = [parts] if isinstance(parts, str) else list(parts) or _PRUNED_BY_DEFAULT
     for name in names:
         choose(_PARTS, name, "part of the cache")
-    unused_since = time.time() - older_than * _DAY_S if older_than else float("inf")
+    unused_since = time.time() - older_than * _DAY_S if older_than else math.inf
     return _survey(dict.fromkeys(names, unused_since), dry_run)
 
 
 def _survey(unused_since: dict[str, float], dry_run: bool) -> CacheReport:
-    root = cache_root()
-    parts = {
-        name: _survey_part(root / part.folder, part, unused_since.get(name, float("-inf")), dry_run)
-        for name, part in _PARTS.items()
-    }
-    return {"folder": str(root), "parts": parts}
+    parts = {name: _survey_part(_PARTS[name], unused_since.get(name, -math.inf), dry_run) for name in _PARTS}
+    return {"folder": str(cache_root()), "parts": parts}
 
 
-def _survey_part(folder: Path, part: _Part, unused_since: float, dry_run: bool) -> PartReport:
+def _survey_part(part: _Part, unused_since: float, dry_run: bool) -> PartReport:
     report: PartReport = {"bytes": 0, "in_use_bytes": 0, "removed_bytes": 0}
-    prunes = unused_since > float("-inf")
-    for entry in sorted(folder.glob("*")):
+    prunes = unused_since > -math.inf
+    for entry in sorted((cache_root() / part.folder).glob("*")):
         if not re.fullmatch(part.names, entry.name) or entry.is_symlink():
             continue
         with _keeping_users_out(entry, prunes) if part.is_leased else contextlib.nullcontext(True) as is_free:

@@ -13,7 +13,7 @@ from vcc_jax.configuration.schema import DataConfig, DataSource
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.gaze.heatmaps import Gaze, HeatMap, scale_to_peak, soft_map
-from vcc_jax.imaging.decoded import WHITE, DecodedImage, Levels, without_equal_channels
+from vcc_jax.imaging.decoded import WHITE, DecodedImage, Levels, resize, without_equal_channels
 from vcc_jax.imaging.overlays import Mask, Size
 from vcc_jax.imaging.reading import as_decoded
 
@@ -88,17 +88,6 @@ def _fitted(image: Size, canvas: Size) -> Size:
     height, width = image
     scale = min(canvas[0] / height, canvas[1] / width)
     return max(1, round(height * scale)), max(1, round(width * scale))
-
-
-def resize(
-    values: np.ndarray, size: Size, method: Image.Resampling = Image.Resampling.BILINEAR
-) -> Float[np.ndarray, "h w"]:
-    """One channel as float32; shrinking averages over the pixels rather than skipping them."""
-    values = np.ascontiguousarray(values, np.float32)
-    if values.shape == size:
-        return values
-    height, width = size
-    return np.asarray(Image.fromarray(values).resize((width, height), method))
 
 
 def fit_image(levels: Levels, frame: Frame) -> UInt16[np.ndarray, "h w c"]:

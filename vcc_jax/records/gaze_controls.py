@@ -10,7 +10,8 @@ from vcc_jax.cases.case import Case
 from vcc_jax.cases.labels import has_finding
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.heatmaps import scale_to_peak
-from vcc_jax.records.canvas import Record, resize
+from vcc_jax.imaging.decoded import resize
+from vcc_jax.records.canvas import Record
 from vcc_jax.records.dataset import Dataset
 
 
@@ -37,11 +38,8 @@ class ControlledDataset(Dataset):
             for index, case in enumerate(dataset.cases)
         ]
         averaged = [index for index in sorted(donors) if donors[index] is not None and source == "mean"]
-        frames = map(self.frame, averaged)
-        maps = (
-            resize(dataset[i]["gaze"][frame.box], frame.canvas)
-            for i, frame in zip(averaged, frames, strict=True)
-        )
+        frames = {index: self.frame(index) for index in averaged}
+        maps = (resize(dataset[index]["gaze"][frame.box], frame.canvas) for index, frame in frames.items())
         self._total = np.asarray(sum(maps))
 
     def __getitem__(self, index: int) -> Record:
@@ -86,12 +84,10 @@ def _with_masks_as_gaze(dataset: Dataset, seed: int) -> Dataset:
     training, rng = dataset.indices("train").tolist(), np.random.default_rng(seed)
     if not (masked := list(filter(dataset.has_mask, training))):
         raise UserError("train.gaze=mask needs masks, but no training case has one.")
-    donors = {
-        index: None
-        if has_finding(dataset.cases[index].label, dataset.background)
-        else masked[rng.integers(len(masked))]
-        for index in training
-    }
+    donors: dict[int, int | None] = dict.fromkeys(training)
+    for index in training:
+        if not has_finding(dataset.cases[index].label, dataset.background):
+            donors[index] = masked[rng.integers(len(masked))]
     return ControlledDataset(dataset, donors | {index: index for index in masked}, "mask")
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Float
 from PIL import Image
 
-from vcc_jax.imaging.decoded import WHITE, DecodedImage, Levels
-from vcc_jax.records.canvas import Frame, Record, resize
+from vcc_jax.imaging.decoded import WHITE, DecodedImage, resize, thinned
+from vcc_jax.records.canvas import Frame, Record
 
 if TYPE_CHECKING:
     from vcc_jax.records.dataset import Dataset
@@ -47,7 +47,7 @@ class Statistics:
 
     @classmethod
     def of(cls, record: Record, frame: Frame) -> "Statistics":
-        channels = np.moveaxis(_thinned(record["image"][frame.box]), 2, 0) / np.float32(WHITE)
+        channels = np.moveaxis(thinned(record["image"][frame.box], _SAMPLED_SIDE), 2, 0) / np.float32(WHITE)
         # At one small size, they hardly depend on the canvas or on noise.
         small = np.stack([resize(channel, _THUMBNAIL, Image.Resampling.BOX) for channel in channels])
         grey = small.mean(0)
@@ -57,12 +57,6 @@ class Statistics:
             colour=float(np.ptp(small, axis=0).mean()),
             main_tones=_share_of_main_tones(channels.mean(0)),
         )
-
-
-def _thinned(levels: Levels) -> Levels:
-    """Every n-th pixel of a large image. Unlike resizing, this makes no new tones."""
-    row_step, column_step = (max(1, side // _SAMPLED_SIDE) for side in levels.shape[:2])
-    return levels[::row_step, ::column_step]
 
 
 def _share_of_main_tones(grey: Float[np.ndarray, "h w"]) -> float:
@@ -89,7 +83,7 @@ def summarise(images: list[Statistics]) -> Appearance:
 
 def ood_warnings(image: DecodedImage, own: Statistics, training: Appearance | None) -> tuple[str, ...]:
     """Why a prediction for this image should not be trusted, in sentences. It is empty for a usual image."""
-    grey = _thinned(image.levels).mean(2) / np.iinfo(image.levels.dtype).max
+    grey = thinned(image.levels, _SAMPLED_SIDE).mean(2) / np.iinfo(image.levels.dtype).max
     if np.ptp(grey) <= _BLANK_RANGE:
         return ("The image is blank.",)
     trained_on_masks = training is not None and training["main_tones"]["median"] >= _RESIZED_MASK_SHARE

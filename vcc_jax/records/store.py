@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
-import tensorflow_datasets as tfds
 from array_record.python.array_record_data_source import ArrayRecordDataSource
 from tensorflow_datasets.core.features import FeaturesDict, Tensor
 
@@ -57,12 +56,7 @@ _MASK = Tensor(shape=(None, None), dtype=np.bool_, encoding="zlib")
 _GAZE_MAP = Tensor(shape=(None, None), dtype=np.float32, encoding="bytes")
 
 
-def write_segment(
-    partial: Path,
-    features: tfds.features.FeaturesDict,
-    keys: Sequence[str],
-    rows: Iterator[Mapping[str, object]],
-) -> Path:
+def write_segment(partial: Path, features: FeaturesDict, keys: Sequence[str], rows: Iterator[Row]) -> Path:
     """Writes a row for each key into the folder `partial`, which gets a name of its own once it is whole."""
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
@@ -110,7 +104,7 @@ def _checksums(segment: Path) -> bytes:
 @dataclasses.dataclass(frozen=True)
 class RowKind:
     name: str  # Lower-case letters and underscores.
-    features: tfds.features.FeaturesDict
+    features: FeaturesDict
 
 
 class StoredRows:
@@ -182,10 +176,8 @@ def _find(folder: Path, wanted: Collection[str]) -> dict[str, Place]:
         if (keys := read_keys(segment)) is None:
             logger.info(f"The cache {segment} is damaged, and is removed.")
             shutil.rmtree(segment, ignore_errors=True)
-        elif own := {
-            key: (segment, row) for row, key in enumerate(keys) if key in wanted and key not in places
-        }:
-            places |= own
+        elif own := [(row, key) for row, key in enumerate(keys) if key in wanted and key not in places]:
+            places |= {key: (segment, row) for row, key in own}
             os.utime(segment)  # The time of its last use.
     return places
 
@@ -232,12 +224,8 @@ def _make_rows(
 
 def _image_row(settings: DataConfig, bit_depth: int | None, case: Case) -> Row:
     frame = Frame.of(case.size, settings)
-    image = case.read_image(bit_depth)
-    mask = case.read_mask()
-    return {
-        "image": fit_image(image.levels, frame),
-        "mask": np.zeros((1, 1), bool) if mask is None else fit_mask(mask, frame),
-    }
+    image, mask = fit_image(case.read_image(bit_depth).levels, frame), case.read_mask()
+    return {"image": image, "mask": np.zeros((1, 1), bool) if mask is None else fit_mask(mask, frame)}
 
 
 def _gaze_row(settings: DataConfig, case: Case) -> Row:

@@ -5,17 +5,21 @@ A `DatasetBuilder` would ask TFDS's public bucket about the user's data, and hol
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 
 import tensorflow_datasets as tfds
 from array_record.python.array_record_module import ArrayRecordWriter
+from tensorflow_datasets.core import SplitInfo
+from tensorflow_datasets.core.features import FeaturesDict
 
 from vcc_jax.cases.file_facts import FORMAT_VERSION
 
 _NAME = "vcc_cases"
 _SHARD_LENGTH = 4096
+
+Fields = Mapping[str, object]  # A row, by feature.
 
 
 def write_records(path: Path, records: Iterable[bytes], *, compress: bool) -> None:
@@ -30,14 +34,8 @@ def write_records(path: Path, records: Iterable[bytes], *, compress: bool) -> No
 
 
 def write_split(
-    folder: Path,
-    split: str,
-    features: tfds.features.FeaturesDict,
-    rows: Iterator[Mapping[str, object]],
-    count: int,
-    *,
-    compress: bool,
-) -> tfds.core.SplitInfo:
+    folder: Path, split: str, features: FeaturesDict, rows: Iterator[Fields], count: int, *, compress: bool
+) -> SplitInfo:
     """Writes the next `count` rows."""
     lengths = [min(_SHARD_LENGTH, count - start) for start in range(0, count, _SHARD_LENGTH)]
     names = tfds.core.ShardedFileTemplate(
@@ -48,20 +46,15 @@ def write_split(
         records = map(features.serialize_example, itertools.islice(rows, length))
         write_records(shard, records, compress=compress)
     size = sum(shard.stat().st_size for shard in shards)
-    return tfds.core.SplitInfo(split, lengths, size, filename_template=names)
+    return SplitInfo(split, lengths, size, filename_template=names)
 
 
-def describe(
-    folder: Path,
-    features: tfds.features.FeaturesDict,
-    splits: Sequence[tfds.core.SplitInfo],
-    description: str = "",
-) -> None:
+def describe(folder: Path, features: FeaturesDict, splits: list[SplitInfo], description: str = "") -> None:
     """Adds the files by which TFDS knows the folder."""
     tfds.folder_dataset.write_metadata(
         data_dir=folder,
         features=features,
-        split_infos=list(splits),
+        split_infos=splits,
         version=f"{FORMAT_VERSION}.0.0",
         check_data=False,  # The check needs TensorFlow, and prints.
         disable_shuffling=True,

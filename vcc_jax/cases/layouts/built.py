@@ -56,9 +56,7 @@ def is_in(folder: Path) -> bool:
     return (folder / MANIFEST).is_file() and (folder / "dataset_info.json").is_file()
 
 
-def read(
-    folder: Path, settings: DataConfig, problems: Problems, for_training: bool
-) -> tuple[Listing, DataConfig]:
+def read(folder: Path, settings: DataConfig, problems: Problems) -> tuple[Listing, DataConfig]:
     """The cases, and the settings with which they mean what they meant in the build."""
     path = folder / MANIFEST
     try:
@@ -68,9 +66,9 @@ def read(
         listing = _listing(path, manifest)
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged ({error}). Copy or build the data set again.") from error
-    settings = _without_applied_keys(folder, manifest["applied"], settings, problems, for_training)
+    settings = _without_applied_keys(folder, manifest["applied"], settings, problems)
     settings = _with_bit_depth(folder, manifest["bit_depth"], settings)
-    return listing, _with_classes(manifest, settings) if for_training else settings
+    return listing, _with_classes(manifest, settings) if problems.for_training else settings
 
 
 def _listing(path: Path, manifest: Manifest) -> Listing:
@@ -91,9 +89,8 @@ def _entry(path: Path, case: StoredCase) -> Entry:
     def original(number: int) -> Path:
         return path.with_name(file_facts.ORIGINALS_FILE) / str(number)
 
-    entry = Entry(
-        case["id"], original(case["image"]), f"{path}, case {case['id']}", case["columns"], case["split"]
-    )
+    where = f"{path}, case {case['id']}"
+    entry = Entry(case["id"], original(case["image"]), where, case["columns"], case["split"])
     if "mask" in case:
         entry.mask, entry.more_masks = original(case["mask"]), list(map(original, case.get("more_masks", ())))
     if runs := case.get("run_lengths"):
@@ -104,7 +101,7 @@ def _entry(path: Path, case: StoredCase) -> Entry:
 
 
 def _without_applied_keys(
-    folder: Path, applied: Mapping[str, object], settings: DataConfig, problems: Problems, for_training: bool
+    folder: Path, applied: Mapping[str, object], settings: DataConfig, problems: Problems
 ) -> DataConfig:
     """The settings without the keys that the build applied. Any other value acts on what the folder holds."""
     defaults = DataConfig()
@@ -114,7 +111,7 @@ def _without_applied_keys(
 
     chosen = [key for key in APPLIED_KEYS if differs(key, getattr(defaults, key))]
     others = [key for key in chosen if differs(key, applied[key])]
-    if for_training and (unmet := [key for key in others if key in _READING_KEYS]):
+    if problems.for_training and (unmet := [key for key in others if key in _READING_KEYS]):
         raise UserError(
             f"data.{unmet[0]} says how to read the source files, and {folder} was built with "
             f"data.{unmet[0]}={show_value(applied[unmet[0]])}. Leave the key out, or build the data set again."
@@ -140,11 +137,9 @@ def _with_bit_depth(folder: Path, bit_depth: int | None, settings: DataConfig) -
 
 def _with_classes(manifest: Manifest, settings: DataConfig) -> DataConfig:
     """The settings with the build's classes in their order, unless they make other classes."""
-    defaults = DataConfig()
-    makes_others = settings.classes or any(
-        getattr(settings, key) != getattr(defaults, key) for key in _LABEL_KEYS
-    )
-    if makes_others or manifest["has_findings"] or (settings.ordinal and not manifest["has_order"]):
+    makes_others = any(getattr(settings, key) != getattr(DataConfig(), key) for key in _LABEL_KEYS)
+    lacks_order = settings.ordinal and not manifest["has_order"]
+    if settings.classes or makes_others or manifest["has_findings"] or lacks_order:
         return settings
     positive_class = settings.positive_class or manifest["positive_class"]
     return dataclasses.replace(settings, classes=tuple(manifest["classes"]), positive_class=positive_class)

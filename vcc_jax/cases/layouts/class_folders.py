@@ -7,24 +7,22 @@ from pathlib import Path
 
 from vcc_jax.cases.case import Problems
 from vcc_jax.cases.gaze_join import attach_gaze_file
-from vcc_jax.cases.label_names import label_key
-from vcc_jax.cases.layouts import mimic, siim
-from vcc_jax.cases.layouts.listing import (
+from vcc_jax.cases.label_names import (
     SPLIT_NAMES,
-    Entry,
-    Listing,
-    find_file,
-    loose,
+    label_key,
     may_be_class,
     names_an_overlay,
-    path_id,
     split_of_folder,
     without_kind,
 )
+from vcc_jax.cases.layouts import mimic, siim
+from vcc_jax.cases.layouts.listing import Entry, Listing, find_file, loose
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some
-from vcc_jax.imaging.reading import image_id, list_images
+from vcc_jax.imaging.reading import image_id, list_images, path_id
 from vcc_jax.tables import read_table
+
+AUTHORS_TABLES = ("siim.csv", "mimic_part.csv", "MouseData.csv")
 
 
 def read_class_folders(folder: Path, settings: DataConfig, problems: Problems) -> Listing | None:
@@ -180,10 +178,8 @@ def read_authors_folders(folder: Path, problems: Problems) -> Listing:
             )
         if strays := sorted(set(maps) - set(map(image_id, paths))):
             message = f"Heat maps in {maps_folder} that are not named like any image: {some(strays, 3)}."
-            if len(strays) == len(maps):
-                problems.errors.append(message)
-            else:
-                problems.warnings.append(message)
+            report = problems.errors if len(strays) == len(maps) else problems.warnings
+            report.append(message)
     if other_classes:
         counts = some(f"{count:,} {label}" for label, count in other_classes.items())
         problems.notes.append(f"Test images of classes that training does not have are left out: {counts}.")

@@ -7,10 +7,11 @@ from pathlib import Path
 from vcc_jax import tables
 from vcc_jax.cases.case import Problems
 from vcc_jax.cases.gaze_join import holds_gaze
+from vcc_jax.cases.label_names import words
 from vcc_jax.cases.layouts import class_folders, label_table, mimic, public_tables, siim
 from vcc_jax.cases.layouts.label_roles import IMAGE, LABEL, PATIENT, chosen_columns
 from vcc_jax.cases.layouts.label_table import read_label_table
-from vcc_jax.cases.layouts.listing import Entry, Listing, find_file, loose, refuse_columns, words
+from vcc_jax.cases.layouts.listing import Entry, Listing, find_file, loose, refuse_columns
 from vcc_jax.column_roles import UnmetChoiceError, assign_roles, bare_name
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some
@@ -18,14 +19,7 @@ from vcc_jax.imaging.reading import image_id
 from vcc_jax.tables import Table
 
 LABEL_TABLES = tuple(f"labels{suffix}" for suffix in tables.SUFFIXES)
-_LABEL_FILES = (
-    *LABEL_TABLES,
-    *siim.MASK_FILES,
-    "master_sheet.csv",
-    "siim.csv",
-    "mimic_part.csv",
-    "MouseData.csv",
-)
+_LABEL_FILES = (*LABEL_TABLES, *siim.MASK_FILES, "master_sheet.csv", *class_folders.AUTHORS_TABLES)
 
 
 def read_tables(folder: Path, settings: DataConfig) -> list[Table]:
@@ -108,7 +102,7 @@ def _agrees(cells: Sequence[str], rows: Sequence[tuple[Entry, int]]) -> bool:
     return len(pairs) == len(labels) and (len(folders) > 1 or len(labels) == 1)
 
 
-def read_listing(data: Path, settings: DataConfig, problems: Problems, for_training: bool = True) -> Listing:
+def read_listing(data: Path, settings: DataConfig, problems: Problems) -> Listing:
     """The entries of `data`, which is a folder, or a labels table under any name.
 
     For training, a key that the layout cannot honour is refused. A trained run's keys describe its own data,
@@ -119,17 +113,17 @@ def read_listing(data: Path, settings: DataConfig, problems: Problems, for_train
     try:
         listing = _read(data, settings, problems)
     except UnmetChoiceError as error:
-        if for_training or error.role not in settings.columns:
+        if problems.for_training or error.role not in settings.columns:
             raise
         problems.errors, problems.warnings, problems.notes = [], [], []  # They are found again.
         others = {role: column for role, column in settings.columns.items() if role != error.role}
-        listing = read_listing(data, replace(settings, columns=others), problems, for_training)
+        listing = read_listing(data, replace(settings, columns=others), problems)
         problems.warnings.append(f"{data} is read without data.columns.{error.role}, which does not fit it.")
     if not listing.entries:
         raise UserError(f"{listing.source} lists no cases.")
-    if for_training and settings.extra_cases and listing.layout != siim.LAYOUT:
+    if problems.for_training and settings.extra_cases and listing.layout != siim.LAYOUT:
         raise UserError(f"data.extra_cases is for the published split of {siim.LAYOUT}, which {data} is not.")
-    if for_training and settings.gaze_units != "auto" and listing.has_fixed_units:
+    if problems.for_training and settings.gaze_units != "auto" and listing.has_fixed_units:
         raise UserError(f"data.gaze_units cannot be used: the unit of the gaze of {listing.layout} is fixed.")
     return listing
 
@@ -189,9 +183,7 @@ def _read_unnamed(data: Path, settings: DataConfig, problems: Problems) -> Listi
         raise UserError(f"{data} has no labels.csv and no folder per class. {advice(found)}") from error
     compare_with_folders(listing, found, settings, problems)
     taken = {"patient"} if any("patient" in entry.columns for entry in listing.entries) else set()
-    chosen = chosen_columns(settings)[0]
-    unmet = {
-        role: column for role, column in chosen.items() if role not in taken and column.lower() != "none"
-    }
+    chosen = chosen_columns(settings)[0].items()
+    unmet = {role: column for role, column in chosen if role not in taken and column.lower() != "none"}
     refuse_columns(unmet, f"{data} has a folder per class, and no table with that column")
     return listing

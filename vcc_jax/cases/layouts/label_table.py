@@ -8,26 +8,17 @@ from pathlib import Path, PurePosixPath
 
 from vcc_jax.cases.case import Problems
 from vcc_jax.cases.gaze_join import attach_gaze_file
+from vcc_jax.cases.label_names import names_an_overlay, splits_in
 from vcc_jax.cases.layouts import public_tables
 from vcc_jax.cases.layouts.label_roles import IMAGE, chosen_columns, roles_for
-from vcc_jax.cases.layouts.listing import (
-    Entry,
-    Listing,
-    loose,
-    names_an_overlay,
-    path_finder,
-    path_id,
-    read_split,
-    report_absent,
-    splits_in,
-)
+from vcc_jax.cases.layouts.listing import Entry, Listing, loose, path_finder, read_split, report_absent
 from vcc_jax.cases.layouts.public_tables import PublicTable
 from vcc_jax.cases.layouts.readings import check_readings
 from vcc_jax.cases.patients import patient_key
 from vcc_jax.column_roles import Columns, assign_roles, bare_name
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some
-from vcc_jax.imaging.reading import image_id, list_images
+from vcc_jax.imaging.reading import image_id, list_images, path_id
 from vcc_jax.tables import Table, column_key, read_table
 
 _NO_FILE = ("", "na", "n/a", "nan", "none", "null", "-")
@@ -78,9 +69,8 @@ class ImageFinder:
 
     @cached_property
     def _folder_names(self) -> set[str]:
-        return {
-            loose(name) for files in self._by_id.values() for file in files for name in self._folders_of(file)
-        }
+        files = (file for namesakes in self._by_id.values() for file in namesakes)
+        return {loose(name) for file in files for name in self._folders_of(file)}
 
     @cached_property
     def _shortened(self) -> Counter[tuple[str, ...]]:
@@ -90,9 +80,8 @@ class ImageFinder:
 
     def _without_stale_folders(self, written: PurePosixPath) -> tuple[str, ...]:
         """The path's parts after the last folder that has no namesake here, as after it was renamed."""
-        stale = [
-            place for place, name in enumerate(written.parent.parts, 1) if name not in self._folder_names
-        ]
+        folders = enumerate(written.parent.parts, 1)
+        stale = [place for place, name in folders if name not in self._folder_names]
         return written.parts[max(stale, default=0) :]
 
     def _folders_of(self, file: Path) -> tuple[str, ...]:
@@ -122,7 +111,7 @@ def read(folder: Path, paths: Sequence[Path], settings: DataConfig, problems: Pr
     chosen = chosen_columns(settings)[0]
     tables = [read_label_table(path, chosen) for path in paths]
     public = public_tables.by_header(tables[0].header)
-    roles = [_assign(table, public, chosen, settings) for table in tables]
+    roles = [_assign(table, {**public.columns, **chosen} if public else chosen, settings) for table in tables]
     _report_roles(roles[0], settings, problems)
 
     names = [name for columns in roles for name in columns.table.text(columns["image"])]
@@ -135,7 +124,9 @@ def read(folder: Path, paths: Sequence[Path], settings: DataConfig, problems: Pr
 
     listing = Listing(paths[0].name, paths[0], _one_for_each_image(entries, problems))
     if public:
-        public.describe(listing, folder, problems)
+        listing.layout, listing.unlabelled = public.name, public.unlabelled
+        if public.complete:
+            public.complete(listing, folder, problems)
     elif column_key(roles[0]["image"]) == "image":
         _refuse_copied_rows(listing, problems)
     attach_gaze_file(listing, folder, settings, problems)
@@ -152,17 +143,13 @@ def read_label_table(path: Path, chosen: Mapping[str, str]) -> Table:
     return read_table(path, sought=[names_images])
 
 
-def _assign(
-    table: Table, public: PublicTable | None, chosen: Mapping[str, str], settings: DataConfig
-) -> Columns:
+def _assign(table: Table, chosen: Mapping[str, str], settings: DataConfig) -> Columns:
     named = [name for name in (settings.label_column, *settings.label_columns) if name in table]
     for name in named:
         table.array(name)  # Refuses two different columns of one name.
     # Those who need no labels, such as the reading station, name the image as the label.
     finds_label = settings.label_column == "label" or not (named or settings.label_column == "image")
-    return assign_roles(
-        table, roles_for(table, finds_label), {**(public.columns if public else {}), **chosen}
-    )
+    return assign_roles(table, roles_for(table, finds_label), chosen)
 
 
 def _report_roles(columns: Columns, settings: DataConfig, problems: Problems) -> None:
@@ -207,12 +194,9 @@ def _entries(
             continue
         if public and not image:
             continue
-        mask, gaze_map = overlays.get("mask"), overlays.get("gaze_map")
-        name = row.get("id") or image_id(row["image"])
+        name, image = row.get("id") or image_id(row["image"]), image or finder.as_written(row["image"])
         split = split or (public.splits.get(table.path.name, "") if public else "")
-        entries.append(
-            Entry(name, image or finder.as_written(row["image"]), where, row, split, mask, gaze_map)
-        )
+        entries.append(Entry(name, image, where, row, split, overlays.get("mask"), overlays.get("gaze_map")))
     return entries
 
 

@@ -1,77 +1,19 @@
 """What a layout's files say, before any image is opened."""
 
 import functools
-import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from vcc_jax.cases.case import Problems
-from vcc_jax.cases.label_names import label_key
+from vcc_jax.cases.label_names import SPLIT_NAMES, label_key
 from vcc_jax.column_roles import UnmetChoiceError
 from vcc_jax.errors import UserError, some
 from vcc_jax.gaze.fixations import FixationTable
 from vcc_jax.imaging.overlays import RunLengths
 from vcc_jax.imaging.reading import image_id, list_images
 from vcc_jax.tables import column_key
-
-_IMAGES = {"image", "images", "img", "imgs", "dicom", "dicoms", "dcm", "png", "jpg", "jpeg", "tif", "tiff"}
-_FILLERS = {"data", "dataset", "set", "input", "files", "all", "raw", "original", "resized", "preprocessed"}
-_OVERLAYS = re.compile(
-    r"masks?|gt|ground ?truths?|seg|segmentations?|annotations?|labels|overlays?|thumbnails?"
-    r"|gaze( ?maps?)?|heat ?maps?|saliency"
-)
-_OVERLAY_WORD = re.compile(rf"\b({_OVERLAYS.pattern})\b")
-_NUMBERED_PART = re.compile(
-    r"\b(fold|split|part|batch|chunk|shard|base|images|patient|subject|person|case|study|series|site) \d+\b"
-)
-
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "validate", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-
-
-def words(name: str) -> list[str]:
-    """The words of a name: `trainLabels_2` gives train, labels and 2."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
-    return re.findall(r"\d+|[^\W\d_]+", spaced.casefold())
-
-
-def splits_in(names: Iterable[str]) -> set[str]:
-    """The splits that any of these names mention."""
-    return {SPLIT_NAMES[word] for name in names for word in words(name) if word in SPLIT_NAMES}
-
-
-def _telling_words(name: str) -> list[str]:
-    return [word for word in words(name) if word not in _IMAGES and word not in _FILLERS]
-
-
-def split_of_folder(name: str) -> str:
-    """The split of a folder such as `train` or `Test_Images`; empty for any other."""
-    return SPLIT_NAMES.get(" ".join(_telling_words(name)), "")
-
-
-def may_be_class(name: str) -> bool:
-    """Whether a folder may be a class, which one named for a split, a fold, a patient or a kind of file is not."""
-    telling, phrase = _telling_words(name), " ".join(words(name))
-    is_size = len(telling) == 1 < len(words(name)) and telling[0].isdigit() and int(telling[0]) >= 32
-    is_kind = bool(words(name)) and (not telling or is_size or _OVERLAYS.fullmatch(" ".join(telling)))
-    return not (is_kind or splits_in([name]) or _NUMBERED_PART.search(phrase))
-
-
-def names_an_overlay(name: str) -> bool:
-    """Whether the name speaks of masks, heat maps or the like, which belong to images but are no cases."""
-    return bool(_OVERLAY_WORD.search(" ".join(words(name))))
-
-
-def without_kind(name: str) -> str:
-    """The part that an image's name shares with its mask's: `image_7` and `7_mask_2` both give 7."""
-    phrase = " ".join(_telling_words(name))
-    numbered_overlay = rf"(?<=\S) ({_OVERLAYS.pattern}) \d$"
-    return " ".join(_OVERLAY_WORD.sub("", re.sub(numbered_overlay, "", phrase)).split())
 
 
 @dataclass
@@ -147,12 +89,6 @@ def read_split(cell: str, where: str, problems: Problems) -> str:
 def refuse_columns(chosen: Mapping[str, str], reason: str) -> None:
     if roles := list(chosen):
         raise UnmetChoiceError(f"data.columns.{roles[0]} cannot be used: {reason}.", roles[0])
-
-
-def path_id(image: Path, folder: Path) -> str:
-    """The id of an image whose name is not its own: its path from the folder, without the suffix."""
-    parent = image.parent.relative_to(folder) if image.is_relative_to(folder) else image.parent
-    return (parent / image_id(image)).as_posix()
 
 
 def loose(name: str) -> str:

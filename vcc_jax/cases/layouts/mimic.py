@@ -11,15 +11,8 @@ import numpy as np
 from tqdm import tqdm
 
 from vcc_jax.cases.case import Problems
-from vcc_jax.cases.layouts.listing import (
-    SPLIT_NAMES,
-    Entry,
-    Listing,
-    find_file,
-    images_by_id,
-    read_split,
-    report_absent,
-)
+from vcc_jax.cases.label_names import SPLIT_NAMES
+from vcc_jax.cases.layouts.listing import Entry, Listing, find_file, images_by_id, read_split, report_absent
 from vcc_jax.errors import UserError, some
 from vcc_jax.gaze.fixations import Fixations, FixationTable, group_rows
 from vcc_jax.imaging.reading import image_id, is_dicom
@@ -166,29 +159,24 @@ def _columns(readings: Sequence[Reading]) -> dict[str, str]:
     row = readings[0].row
     in_path = re.search(r"p(\d{3,})[/\\]", row["image"])
     patient = row.get("subject_id") or (in_path[1] if in_path else "")
-    return columns | {
-        "label": REFLACX_CLASSES[int(columns["label"])],
-        "patient": patient,
-        "readings": str(len(readings)),
-    }
+    label = REFLACX_CLASSES[int(columns["label"])]
+    return columns | {"label": label, "patient": patient, "readings": str(len(readings))}
 
 
 def _fixations(folder: Path, reading: Reading) -> tuple[Fixations, Counter[str]]:
     """The fixations on the part of the image that was on the screen, and how many are left out for each reason."""
     if min(reading.size) <= 0:
         raise UserError(f"{reading.where}: image_size_x and image_size_y must be above 0.")
-    table = read_table(
-        folder / reading.row["id"] / "fixations.csv", _FIXATION_COLUMNS, optional=_VIEW_COLUMNS
-    )
+    path = folder / reading.row["id"] / "fixations.csv"
+    table = read_table(path, _FIXATION_COLUMNS, optional=_VIEW_COLUMNS)
     x, y, start, end = (table.numbers(name, missing=np.nan) for name in _FIXATION_COLUMNS)
     fixations = Fixations.of(x, y, end - start, reading.row["id"], start)
     is_unseen = np.zeros(len(table), bool)
     if all(name in table for name in _VIEW_COLUMNS):
         height, width = reading.size
         edges = zip(_VIEW_COLUMNS, (0, 0, width, height), strict=True)
-        left, top, right, bottom = view = np.array(
-            [table.numbers(name, missing=edge) for name, edge in edges]
-        )
+        view = np.array([table.numbers(name, missing=edge) for name, edge in edges])
+        left, top, right, bottom = view
         is_unseen = (x < left) | (x > right) | (y < top) | (y > bottom)
         fixations = replace(fixations, view=view.T)
     fixations = fixations.in_fractions(*reading.size)
@@ -206,32 +194,29 @@ def _split(reading: Reading, problems: Problems) -> str:
 
 
 def read_reflacx(folder: Path, sheets: Sequence[Path], problems: Problems) -> Listing:
-    readings, discarded = defaultdict(list), 0
+    source, readings, discarded = sheets[0].parent, defaultdict(list), 0
     for sheet in sheets:
         table = read_table(sheet, _REQUIRED)
         problems.notes += table.notes
-        sizes = zip(
-            table.numbers("image_size_y", missing=0), table.numbers("image_size_x", missing=0), strict=True
-        )
-        for number, (row, size) in enumerate(zip(table.rows(), sizes, strict=True)):
+        heights, widths = (table.numbers(f"image_size_{axis}", missing=0) for axis in "yx")
+        for number, row in enumerate(table.rows()):
             if row.get("eye_tracking_data_discarded", "").lower() in ("true", "1", "1.0"):
                 discarded += 1
             else:
-                readings[image_id(row["image"])].append(
-                    Reading(row, table.where(number), size, _findings(row))
-                )
+                reading = Reading(row, table.where(number), (heights[number], widths[number]), _findings(row))
+                readings[image_id(row["image"])].append(reading)
     if discarded:
         problems.notes.append(
             f"Readings whose eye tracking the authors discarded are left out ({discarded:,})."
         )
     images = images_by_id(folder, readings)
-    report_absent(sheets[0].parent, readings, images, problems)
+    report_absent(source, readings, images, problems)
     entries, by_id, left_out = [], {}, Counter[str]()
     for name, path in tqdm(images.items(), desc="Reading fixations", unit=" cases", delay=1, disable=None):
         own = readings[name]
         entries.append(Entry(name, path, own[0].where, _columns(own), _split(own[0], problems)))
         with problems.collecting():
-            parts, counts = zip(*(_fixations(sheets[0].parent, reading) for reading in own), strict=True)
+            parts, counts = zip(*(_fixations(source, reading) for reading in own), strict=True)
             by_id[name] = Fixations.join(parts)
             left_out = sum(counts, left_out)
     problems.notes += [f"Fixations {reason} are left out ({count:,})." for reason, count in left_out.items()]
@@ -239,6 +224,4 @@ def read_reflacx(folder: Path, sheets: Sequence[Path], problems: Problems) -> Li
         problems.notes.append(
             "MIMIC-CXR's validate cases count as train, and a validation split is drawn from train."
         )
-    return Listing(
-        "REFLACX", sheets[0].parent, entries, FixationTable(sheets[0].parent, by_id), REFLACX_CLASSES
-    )
+    return Listing("REFLACX", source, entries, FixationTable(source, by_id), REFLACX_CLASSES)

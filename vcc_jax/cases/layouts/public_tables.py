@@ -35,16 +35,11 @@ class PublicTable:
     name: str
     header: tuple[str, ...]  # The columns by which it is known, under any file name.
     files: tuple[str, ...]  # Each has glob patterns with spaces between. The first that finds tables is read.
-    columns: Mapping[str, str]  # By role.
+    columns: Mapping[str, str] = field(default_factory=dict)  # By role.
     beside: str = ""  # A file that the folder must have too, where the table's own name is a common one.
     splits: Mapping[str, str] = field(default_factory=dict)  # By the name of the table.
     unlabelled: tuple[str, ...] = ()
     complete: Callable[[Listing, Path, Problems], None] | None = None  # Adds what the set's other files say.
-
-    def describe(self, listing: Listing, folder: Path, problems: Problems) -> None:
-        listing.layout, listing.unlabelled = self.name, self.unlabelled
-        if self.complete:
-            self.complete(listing, folder, problems)
 
 
 def _complete_nih(listing: Listing, folder: Path, problems: Problems) -> None:
@@ -81,9 +76,8 @@ def _complete_rsna(listing: Listing, folder: Path, problems: Problems) -> None:
         )
         return
     try:
-        patients = {
-            row["subset_img_id"]: row["img_id"].partition("_")[0] for row in json.loads(read_text(path))
-        }
+        rows = json.loads(read_text(path))
+        patients = {row["subset_img_id"]: row["img_id"].partition("_")[0] for row in rows}
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is not RSNA's {_RSNA_MAPPING} ({error!r}). Download it again.") from None
     if absent := [entry.id for entry in listing.entries if image_id(entry.image) not in patients]:
@@ -101,10 +95,8 @@ def _complete_messidor_2(listing: Listing, folder: Path, problems: Problems) -> 
             "Without messidor-2.csv, which pairs the images, a patient's two eyes can lie in different splits."
         )
         return
-    pairs = read_table(path, ("left", "right")).rows()
-    patients = {
-        image_id(loose(row[eye])): image_id(row["left"]) for row in pairs for eye in ("left", "right")
-    }
+    pairs = read_table(path, eyes := ("left", "right")).rows()
+    patients = {image_id(loose(row[eye])): image_id(row["left"]) for row in pairs for eye in eyes}
     for entry in listing.entries:
         entry.columns.setdefault("patient", patients.get(image_id(loose(entry.image.name)), ""))
 
@@ -133,19 +125,8 @@ SETS = (
         columns={"image": "patientId", "label": "Target"},
         complete=_complete_rsna,
     ),
-    PublicTable(
-        "EyePACS",
-        header=("image", "level"),
-        files=("trainLabels.csv",),
-        columns={},
-    ),
-    PublicTable(
-        "APTOS 2019",
-        header=("id_code", "diagnosis"),
-        files=("train.csv",),
-        beside="test.csv",
-        columns={},
-    ),
+    PublicTable("EyePACS", header=("image", "level"), files=("trainLabels.csv",)),
+    PublicTable("APTOS 2019", header=("id_code", "diagnosis"), files=("train.csv",), beside="test.csv"),
     PublicTable(
         "Messidor",
         header=("Image name", "Ophthalmologic department", "Retinopathy grade"),

@@ -108,7 +108,7 @@ def _report_ties(listing: Listing, votes: _Votes, setup: _Stored, column: str, p
         )
 
 
-def with_task(listing: Listing, settings: DataConfig, problems: Problems, for_training: bool) -> DataConfig:
+def with_task(listing: Listing, settings: DataConfig, problems: Problems) -> DataConfig:
     """The settings with which findings and grades mean what they meant to the readers."""
     setup = _load(find_file(listing.source.parent, "station.json")) if listing.source.is_file() else {}
     if _label_column(settings) not in ("label", READER_LABEL):
@@ -117,7 +117,7 @@ def with_task(listing: Listing, settings: DataConfig, problems: Problems, for_tr
     if kind == MultiLabel.kind:
         return _with_findings(listing, settings, classes, problems)
     asks_otherwise = settings.classes or settings.merge_classes or settings.positive_class
-    if kind != Ordinal.kind or not for_training or asks_otherwise:
+    if kind != Ordinal.kind or not problems.for_training or asks_otherwise:
         return settings
     dropped = set(map(label_key, settings.drop_classes))
     kept = tuple(grade for grade in classes if label_key(grade) not in dropped)

@@ -17,7 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from vcc_jax.batches import device_dataset
+from vcc_jax.batches import loader
 from vcc_jax.batches.loader import MEMORY_SHARE, Machine
 from vcc_jax.cli.main import main
 from vcc_jax.ops.platform import tracing_for
@@ -93,8 +93,8 @@ def encode(part: FrozenPart, _weights: object, pixels: np.ndarray) -> dict[str, 
 if __name__ == "__main__":
     Executable._compile, FrozenPart.encode = stand_in, encode
     Machine.of = lambda _device: Machine(True, MEMORY_SHARE * MEMORY, usable_cores())
-    device_dataset._gatherer, driver.room_on = (
-        gathering_once(device_dataset._gatherer),
+    loader._gatherer, driver.room_on = (
+        gathering_once(loader._gatherer),
         lambda _devices: MEMORY,
     )
     collect_garbage_rarely()

@@ -112,7 +112,7 @@ def test_impossible_bags_are_refused(overrides, message):
 
 
 def test_bags_need_neither_tfds_nor_grain():
-    code = "import sys, vcc_jax.batches.bags; sys.exit(bool({'grain', 'tensorflow_datasets'} & sys.modules.keys()))"
+    code = "import sys, vcc_jax.batches.inputs; sys.exit(bool({'grain', 'tensorflow_datasets'} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -5,7 +5,7 @@ from support.folders import make_folder
 
 from vcc_jax import check_data
 from vcc_jax.cases.catalogue import read_catalogue
-from vcc_jax.cases.patients import patient_key
+from vcc_jax.cases.naming import patient_key
 from vcc_jax.configuration.schema import DataConfig
 
 SPELLINGS = [

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from vcc_jax import make_synthetic, open_dataset
 from vcc_jax.cases import file_facts
 from vcc_jax.errors import UserError, is_full_disk
-from vcc_jax.records import store, tfds_files
+from vcc_jax.records import store
 from vcc_jax.records.cache import prune_cache, show_cache
 
 SMALL = {"image_size": (12, 16)}
@@ -90,9 +90,9 @@ def test_deleting_the_cache_while_it_is_in_use_changes_no_record(folder, cache):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
 def test_a_full_disk_leaves_no_cache(folder, cache, monkeypatch):
-    writer = tfds_files.ArrayRecordWriter
+    writer = store.ArrayRecordWriter
     with monkeypatch.context() as patch, pytest.raises(OSError) as caught:
-        patch.setattr(tfds_files, "ArrayRecordWriter", lambda path, options: writer("/dev/full", options))
+        patch.setattr(store, "ArrayRecordWriter", lambda path, options: writer("/dev/full", options))
         open_dataset(folder, SMALL)
     assert is_full_disk(caught.value)
     assert not any(path.is_dir() for path in cache.glob("datasets/*/*"))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vcc_jax.cases.file_facts import File, FileFacts
-from vcc_jax.cases.patients import names_a_patient
+from vcc_jax.cases.naming import names_a_patient
 from vcc_jax.errors import UserError
 from vcc_jax.gaze.fixations import Fixations
 from vcc_jax.gaze.heatmaps import Gaze

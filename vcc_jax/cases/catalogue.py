@@ -14,7 +14,7 @@ from vcc_jax.cases.labels import UNKNOWN_LABEL, assign_labels, choose_background
 from vcc_jax.cases.layouts import built, readings
 from vcc_jax.cases.layouts.detect import read_listing
 from vcc_jax.cases.layouts.listing import Entry, Listing
-from vcc_jax.cases.patients import patients_in_paths, usual_spellings
+from vcc_jax.cases.naming import patients_in_paths, usual_spellings
 from vcc_jax.cases.shortcuts import draws_of, with_markers
 from vcc_jax.cases.splits import assign_splits
 from vcc_jax.configuration.schema import MARKER_COLUMN, DataConfig

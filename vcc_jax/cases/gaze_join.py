@@ -8,10 +8,10 @@ from pathlib import Path
 
 from vcc_jax import tables
 from vcc_jax.cases.case import Case, Problems
-from vcc_jax.cases.label_names import words
 from vcc_jax.cases.layouts import mimic
 from vcc_jax.cases.layouts.label_roles import chosen_columns
 from vcc_jax.cases.layouts.listing import Listing, find_file, refuse_columns
+from vcc_jax.cases.naming import words
 from vcc_jax.column_roles import UnmetChoiceError
 from vcc_jax.configuration.schema import DataConfig, DataSource
 from vcc_jax.errors import UserError, some, suggest

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from fractions import Fraction
 
-from vcc_jax.cases import label_names
+from vcc_jax.cases import naming
 from vcc_jax.cases.case import Case, Problems
-from vcc_jax.cases.label_names import label_key, spelling
 from vcc_jax.cases.layouts.listing import Entry, Listing
+from vcc_jax.cases.naming import label_key, spelling
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some, suggest
 from vcc_jax.tables import column_key
@@ -104,7 +104,7 @@ def choose_findings(
 
 def _named_findings(rows: Sequence[Entry], column: str, problems: Problems) -> list[str]:
     names = (spelling(name) for row in rows for name in _JOINER.split(row.columns.get(column, "")))
-    findings = (name for name in usual_labels(names, problems) if not label_names.names_no_finding(name))
+    findings = (name for name in usual_labels(names, problems) if not naming.names_no_finding(name))
     return sorted(findings, key=str.casefold)
 
 
@@ -124,7 +124,7 @@ def _fill_normal_rows(listing: Listing, findings: Sequence[str], problems: Probl
         return _STATES.get(label_key(row.columns.get(column, "")))
 
     rows = [row for entry in listing.entries for row in entry.rows]
-    for flag in sorted(filter(label_names.names_no_finding, listing.column_names())):
+    for flag in sorted(filter(naming.names_no_finding, listing.column_names())):
         normal = [row for row in rows if state(row, flag) == 1]
         if normal and (unclear := next((row for row in rows if state(row, flag) is None), None)):
             raise UserError(
@@ -210,7 +210,7 @@ def positive_index(classes: Sequence[str], settings: DataConfig) -> int | None:
                 f"data.positive_class is {settings.positive_class!r}, which is not a class. {hint}"
             )
         return keys.index(label_key(settings.positive_class))
-    return 0 if label_names.is_negative(classes[1]) and not label_names.is_negative(classes[0]) else 1
+    return 0 if naming.is_negative(classes[1]) and not naming.is_negative(classes[0]) else 1
 
 
 def choose_background(
@@ -225,7 +225,7 @@ def choose_background(
     if settings.background == ("auto",):
         masked = task.class_counts([case.label for case in seen if case.has_lesion])
         is_marked = 2 * masked > task.class_counts([case.label for case in seen])
-        is_named = map(label_names.names_background, keys)
+        is_named = map(naming.names_background, keys)
         background = [i for i, says_so in enumerate(is_named) if says_so and not is_marked[i]]
         if len(background) == len(keys):
             background = []

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from vcc_jax.cases.case import Case
-from vcc_jax.cases.label_names import is_negative
 from vcc_jax.cases.labels import has_finding
+from vcc_jax.cases.naming import is_negative
 from vcc_jax.configuration.schema import MARKER_COLUMN, DataConfig
 from vcc_jax.errors import UserError
 from vcc_jax.hashing import sha256

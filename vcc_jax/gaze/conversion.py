@@ -15,7 +15,8 @@ from vcc_jax.files import write_csv
 from vcc_jax.gaze.detection import detect_fixations
 from vcc_jax.gaze.spellings import IMAGE_FRACTIONS, IMAGE_PIXELS
 from vcc_jax.gaze.stimuli import match_ids, plain_ids
-from vcc_jax.gaze.trackers import bids, eyelink, gazepoint, pupil, smi, table, tobii
+from vcc_jax.gaze.trackers import bids, eyelink, gazepoint, pupil, smi, tobii
+from vcc_jax.gaze.trackers import rows as table
 from vcc_jax.gaze.trackers.export import Export, FileSummary, Hints, naming
 from vcc_jax.gaze.tracks import Geometry, Showing, Size, Track, check_one_clock, is_found, split, to_image
 from vcc_jax.tables import read_table

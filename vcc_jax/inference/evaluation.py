@@ -22,8 +22,7 @@ from vcc_jax.inference.gaze_controls import predict_controls
 from vcc_jax.inference.map_scores import MapScores
 from vcc_jax.inference.predictor import AnyRun, Predictor, RunList, load
 from vcc_jax.inference.selection import RunOnData, Selection, is_first_data, is_own_data, select
-from vcc_jax.records.columns import cells, column_names, columns_fingerprint, shortcut_values
-from vcc_jax.records.dataset import Data, Dataset
+from vcc_jax.records.dataset import Data, Dataset, cells, column_names, columns_fingerprint, shortcut_values
 from vcc_jax.runs import evaluations
 from vcc_jax.runs.case_values import (
     SHORTCUT_COLUMN,

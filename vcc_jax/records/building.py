@@ -12,10 +12,9 @@ from tensorflow_datasets.core.features import ClassLabel, FeaturesDict, Tensor, 
 
 from vcc_jax.cases import file_facts
 from vcc_jax.cases.case import SPLITS, Case, OverlayFile
-from vcc_jax.cases.file_facts import File, FileFacts
+from vcc_jax.cases.file_facts import File, FileFacts, key_of
 from vcc_jax.cases.layouts import built
-from vcc_jax.cases.metadata_cache import key_of
-from vcc_jax.cases.patients import names_a_patient
+from vcc_jax.cases.naming import names_a_patient
 from vcc_jax.configuration.schema import DataSource
 from vcc_jax.errors import UserError
 from vcc_jax.files import cache_folder, flush_to_disk, local_path, require_empty_folder
@@ -24,7 +23,7 @@ from vcc_jax.locks import locked
 from vcc_jax.parallel import map_with_progress
 from vcc_jax.records.canvas import padded_fixations
 from vcc_jax.records.dataset import Data, Dataset, open_dataset
-from vcc_jax.records.tfds_files import describe, write_records, write_split
+from vcc_jax.records.store import describe, write_records, write_split
 from vcc_jax.tables import column_key
 from vcc_jax.tasks.multi_label import UNKNOWN
 from vcc_jax.tasks.task import Task

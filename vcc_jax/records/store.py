@@ -6,24 +6,27 @@ segments for the rows that the folder lacks, so it neither repeats work nor lose
 
 import dataclasses
 import functools
+import itertools
 import logging
 import math
 import os
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
+import tensorflow_datasets as tfds
 from array_record.python.array_record_data_source import ArrayRecordDataSource
+from array_record.python.array_record_module import ArrayRecordWriter
+from tensorflow_datasets.core import SplitInfo
 from tensorflow_datasets.core.features import FeaturesDict, Tensor
 
 from vcc_jax.cases.case import Case
-from vcc_jax.cases.file_facts import FORMAT_VERSION
-from vcc_jax.cases.metadata_cache import key_of
+from vcc_jax.cases.file_facts import FORMAT_VERSION, key_of
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import machine_fault
 from vcc_jax.files import Lease, cache_folder, write_atomically
@@ -31,9 +34,58 @@ from vcc_jax.hashing import file_digest
 from vcc_jax.locks import locked
 from vcc_jax.parallel import map_with_progress
 from vcc_jax.records.canvas import Frame, fit_gaze, fit_image, fit_mask
-from vcc_jax.records.tfds_files import describe, write_split
 
 logger = logging.getLogger(__name__)
+
+# The shards are written directly and then described to TFDS, as its guide "Load external tfrecord" shows.
+# A `DatasetBuilder` would ask TFDS's public bucket about the user's data, and hold a shard in memory.
+
+
+_NAME = "vcc_cases"
+_SHARD_LENGTH = 4096
+
+Fields = Mapping[str, object]  # A row, by feature.
+
+
+def write_records(path: Path, records: Iterable[bytes], *, compress: bool) -> None:
+    """One ArrayRecord file, from which any one record can be read quickly."""
+    options = "group_size:1,zstd:3" if compress else "group_size:1,uncompressed"
+    try:
+        with closing(ArrayRecordWriter(str(path), options)) as file:
+            for record in records:
+                file.write(record)
+    except RuntimeError as error:  # How ArrayRecord reports a failed write.
+        raise OSError(f"{path} could not be written: {error}") from error
+
+
+def write_split(
+    folder: Path, split: str, features: FeaturesDict, rows: Iterator[Fields], count: int, *, compress: bool
+) -> SplitInfo:
+    """Writes the next `count` rows."""
+    lengths = [min(_SHARD_LENGTH, count - start) for start in range(0, count, _SHARD_LENGTH)]
+    names = tfds.core.ShardedFileTemplate(
+        data_dir=folder, dataset_name=_NAME, split=split, filetype_suffix="array_record"
+    )
+    shards = [Path(shard) for shard in names.sharded_filepaths(len(lengths))]
+    for shard, length in zip(shards, lengths, strict=True):
+        records = map(features.serialize_example, itertools.islice(rows, length))
+        write_records(shard, records, compress=compress)
+    size = sum(shard.stat().st_size for shard in shards)
+    return SplitInfo(split, lengths, size, filename_template=names)
+
+
+def describe(folder: Path, features: FeaturesDict, splits: list[SplitInfo], description: str = "") -> None:
+    """Adds the files by which TFDS knows the folder."""
+    tfds.folder_dataset.write_metadata(
+        data_dir=folder,
+        features=features,
+        split_infos=splits,
+        version=f"{FORMAT_VERSION}.0.0",
+        check_data=False,  # The check needs TensorFlow, and prints.
+        disable_shuffling=True,
+        description=description,
+    )
+
 
 SHARD = "vcc_cases-cases.array_record-00000-of-00001"
 MAX_ROWS = 4096  # One shard.

@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple, Self, TypeAlias
 
 from vcc_jax.cases.case import SPLITS, Case
 from vcc_jax.cases.catalogue import format_2_signatures
-from vcc_jax.cases.patients import patient_key
+from vcc_jax.cases.naming import patient_key
 from vcc_jax.cases.splits import related_groups
 from vcc_jax.errors import UserError, some
 from vcc_jax.files import cache_folder, write_atomically

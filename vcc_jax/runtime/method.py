@@ -12,10 +12,9 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, PRNGKeyArray
 from ml_collections import ConfigDict
 
-from vcc_jax.batches.bags import BagInput
 from vcc_jax.batches.batch import Batch, DatasetStats, Outputs
 from vcc_jax.batches.examples import DeviceExamples, Example, blank_record, blank_summary, stack
-from vcc_jax.batches.inputs import Input, build_input
+from vcc_jax.batches.inputs import BagInput, Input, build_input
 from vcc_jax.configuration.schema import Config
 from vcc_jax.errors import UserError, some
 from vcc_jax.layers.basic import FOLDED

@@ -14,8 +14,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from vcc_jax.cases.label_names import label_key
 from vcc_jax.cases.layouts.readings import versions_of
+from vcc_jax.cases.naming import label_key
 from vcc_jax.errors import UserError
 from vcc_jax.files import flush_to_disk, write_atomically, write_csv
 from vcc_jax.hashing import value_digest

@@ -12,10 +12,10 @@ import numpy as np
 
 from vcc_jax.cases.case import Problems
 from vcc_jax.cases.gaze_import import find_images
-from vcc_jax.cases.label_names import label_key, spelling, split_of_folder
 from vcc_jax.cases.labels import UNKNOWN_LABEL, assign_labels, choose_findings, read_findings
 from vcc_jax.cases.layouts.detect import read_listing
 from vcc_jax.cases.layouts.listing import Entry, Listing
+from vcc_jax.cases.naming import label_key, spelling, split_of_folder
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some, suggest
 from vcc_jax.hashing import value_digest

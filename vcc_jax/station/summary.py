@@ -8,7 +8,7 @@ from typing import TypedDict
 
 import numpy as np
 
-from vcc_jax.cases.patients import patient_key
+from vcc_jax.cases.naming import patient_key
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.evaluation.attention import mean_with_interval, reader_agreement
 from vcc_jax.evaluation.comparison.paired import mcnemar_test

@@ -19,8 +19,7 @@ from vcc_jax.batches.sampler import BatchSampler
 from vcc_jax.configuration.keys import flatten
 from vcc_jax.configuration.schema import Config, Role, has_role
 from vcc_jax.errors import UserError, choose, some
-from vcc_jax.records.columns import columns_fingerprint, find_categories
-from vcc_jax.records.dataset import Data, Dataset, open_dataset
+from vcc_jax.records.dataset import Data, Dataset, columns_fingerprint, find_categories, open_dataset
 from vcc_jax.records.gaze_controls import control_gaze
 from vcc_jax.runs.fingerprints import fingerprint
 from vcc_jax.runtime.method import Method, Variables

@@ -16,7 +16,7 @@ from vcc_jax.errors import TrainingError
 from vcc_jax.evaluation.attention import attention_scores, localisation_scores
 from vcc_jax.evaluation.scorer import own_metric_value
 from vcc_jax.ops.platform import on_cpu
-from vcc_jax.records.columns import shortcut_values
+from vcc_jax.records.dataset import shortcut_values
 from vcc_jax.runtime.checkpoints import without_fitted
 from vcc_jax.runtime.eval_step import TERM_SUMS, EvalStep, held_out
 from vcc_jax.runtime.forward import Forward, HostOutputs

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from vcc_jax.cases.case import Problems
 from vcc_jax.cases.gaze_join import attach_gaze_file
-from vcc_jax.cases.label_names import (
+from vcc_jax.cases.layouts import mimic, siim
+from vcc_jax.cases.layouts.listing import Entry, Listing, find_file, loose
+from vcc_jax.cases.naming import (
     SPLIT_NAMES,
     label_key,
     may_be_class,
@@ -15,8 +17,6 @@ from vcc_jax.cases.label_names import (
     split_of_folder,
     without_kind,
 )
-from vcc_jax.cases.layouts import mimic, siim
-from vcc_jax.cases.layouts.listing import Entry, Listing, find_file, loose
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some
 from vcc_jax.imaging.reading import image_id, list_images, path_id

@@ -7,11 +7,11 @@ from pathlib import Path
 from vcc_jax import tables
 from vcc_jax.cases.case import Problems
 from vcc_jax.cases.gaze_join import holds_gaze
-from vcc_jax.cases.label_names import words
 from vcc_jax.cases.layouts import class_folders, label_table, mimic, public_tables, siim
 from vcc_jax.cases.layouts.label_roles import IMAGE, LABEL, PATIENT, chosen_columns
 from vcc_jax.cases.layouts.label_table import read_label_table
 from vcc_jax.cases.layouts.listing import Entry, Listing, find_file, loose, refuse_columns
+from vcc_jax.cases.naming import words
 from vcc_jax.column_roles import UnmetChoiceError, assign_roles, bare_name
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some

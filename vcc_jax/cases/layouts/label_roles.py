@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from vcc_jax.cases.label_names import SPLIT_NAMES
+from vcc_jax.cases.naming import SPLIT_NAMES
 from vcc_jax.column_roles import Role, bare_name
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, suggest

@@ -8,13 +8,12 @@ from pathlib import Path, PurePosixPath
 
 from vcc_jax.cases.case import Problems
 from vcc_jax.cases.gaze_join import attach_gaze_file
-from vcc_jax.cases.label_names import names_an_overlay, splits_in
 from vcc_jax.cases.layouts import public_tables
 from vcc_jax.cases.layouts.label_roles import IMAGE, chosen_columns, roles_for
 from vcc_jax.cases.layouts.listing import Entry, Listing, loose, path_finder, read_split, report_absent
 from vcc_jax.cases.layouts.public_tables import PublicTable
 from vcc_jax.cases.layouts.readings import check_readings
-from vcc_jax.cases.patients import patient_key
+from vcc_jax.cases.naming import names_an_overlay, patient_key, splits_in
 from vcc_jax.column_roles import Columns, assign_roles, bare_name
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vcc_jax.cases.case import Problems
-from vcc_jax.cases.label_names import SPLIT_NAMES, label_key
+from vcc_jax.cases.naming import SPLIT_NAMES, label_key
 from vcc_jax.column_roles import UnmetChoiceError
 from vcc_jax.errors import UserError, some
 from vcc_jax.gaze.fixations import FixationTable

@@ -11,8 +11,8 @@ import numpy as np
 from tqdm import tqdm
 
 from vcc_jax.cases.case import Problems
-from vcc_jax.cases.label_names import SPLIT_NAMES
 from vcc_jax.cases.layouts.listing import Entry, Listing, find_file, images_by_id, read_split, report_absent
+from vcc_jax.cases.naming import SPLIT_NAMES
 from vcc_jax.errors import UserError, some
 from vcc_jax.gaze.fixations import Fixations, FixationTable, group_rows
 from vcc_jax.imaging.reading import image_id, is_dicom

@@ -10,8 +10,8 @@ from typing import Any
 
 from vcc_jax.cases.case import Problems
 from vcc_jax.cases.file_facts import hash_files
-from vcc_jax.cases.label_names import label_key
 from vcc_jax.cases.layouts.listing import Listing, find_file
+from vcc_jax.cases.naming import label_key
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some
 from vcc_jax.tables import column_key, read_table

@@ -102,7 +102,4 @@ def _check_size(content: bytes, path: Path) -> None:
 
 
 def _column_number(letters: bytes) -> int:
-    number = 0
-    for letter in letters:
-        number = 26 * number + letter - ord("A") + 1
-    return number
+    return sum(26**place * (letter - ord("A") + 1) for place, letter in enumerate(reversed(letters)))

@@ -78,15 +78,6 @@ def shuffle_patches(bag: ExampleOf[A], order: A) -> ExampleOf[A]:
     return bag | jax.tree.map(lambda patches: patches[order], by_patch)
 
 
-def unlabelled(columns: Sequence[str]) -> Example:
-    """The fields that come from labels.csv, for an image that has none."""
-    return {
-        "label": np.array(0, np.int32),
-        "domain": np.array(0, np.int32),
-        "columns": dict.fromkeys(columns, np.array(np.nan, np.float32)),
-    }
-
-
 def blank_record(canvas: tuple[int, int]) -> Record:
     """A record of noise with gaze, for tracing and benchmarks, which then meet no ties and no flat map."""
     rng = np.random.default_rng(0)

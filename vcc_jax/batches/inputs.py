@@ -1,7 +1,6 @@
 """Kinds of input: how a record becomes an example on the host, and examples a batch on the device."""
 
 import dataclasses
-import pkgutil
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeAlias, cast
 
@@ -10,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, UInt16
 
 from vcc_jax.batches.batch import DatasetStats
-from vcc_jax.batches.examples import DeviceExamples, Example, unlabelled
+from vcc_jax.batches.examples import DeviceExamples, Example
 from vcc_jax.configuration.limits import Side, check_options, one_of, whole
 from vcc_jax.configuration.schema import Config, DataConfig
 from vcc_jax.errors import UserError, choose
@@ -20,9 +19,6 @@ from vcc_jax.imaging.reading import as_decoded
 from vcc_jax.ops.maps import resize_squares
 from vcc_jax.records.canvas import Frame, Record, make_record
 from vcc_jax.records.dataset import Categories, Dataset, column_values
-
-KINDS = {"image": "vcc_jax.batches.inputs:ImageInput", "bag": "vcc_jax.batches.inputs:BagInput"}
-
 
 InputFields: TypeAlias = dict[str, Any]  # The fields of `Batch` that depend on the kind of input.
 
@@ -52,7 +48,8 @@ class Input:
 
     def unlabelled_example(self, record: Record) -> Example:
         """The example of an image that has no row in labels.csv."""
-        return self.example(record) | unlabelled(self.columns)
+        zero, unknown = np.array(0, np.int32), dict.fromkeys(self.columns, np.array(np.nan, np.float32))
+        return self.example(record) | {"label": zero, "domain": zero, "columns": unknown}
 
     def fields(self, examples: DeviceExamples, dtype: jnp.dtype) -> InputFields:
         """The `Batch` fields of stacked examples, under jit. Pixels run from 0 to 1."""
@@ -83,88 +80,6 @@ class ImageInput(Input):
             "fixation_reader": examples["fixation_reader"],
             "mask": examples["mask"],
         }
-
-
-def build_input(config: Config) -> Input:
-    given = config.input
-    kind = pkgutil.resolve_name(choose(KINDS, given.kind, "input.kind"))
-    types = {field.name: field.type for field in dataclasses.fields(kind)}
-    check_options("input.", given.options, types)
-    options = dict(given.options)
-    if "canvas" in types:
-        options["canvas"] = config.data.image_size
-    return kind(mean=given.mean, std=given.std, columns=given.columns, **options)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class LoadedImage:
-    """An image as the model takes it, with the steps that led there."""
-
-    example: Example
-    frame: Frame
-    decoded: DecodedImage
-    record: Record
-
-
-def load_image(
-    image: Path | np.ndarray, kind: Input, data: DataConfig, gaze: Gaze | None = None
-) -> LoadedImage:
-    """The example that the same image and gaze would give in a data set, without a label."""
-    decoded = as_decoded(image, data.bit_depth)
-    record = make_record(decoded, data, gaze)
-    return LoadedImage(kind.unlabelled_example(record), Frame.of(decoded.size, data), decoded, record)
-
-
-class CaseExamples:
-    """A data set's `Loader`: it reads a case's record, and adds its label, domain and columns."""
-
-    def __init__(self, dataset: Dataset, kind: Input, categories: Categories) -> None:
-        self.dataset, self.kind = dataset, kind
-        self.domains = number_domains(dataset)
-        self.columns = {name: column_values(dataset, name, categories) for name in kind.columns}
-        # The most fixations of any case.
-        self.longest = max((len(case.fixations) for case in dataset.cases if case.fixations), default=1)
-
-    def __call__(self, index: int) -> Example:
-        return self.kind.example(self.dataset[index]) | {
-            "label": self.dataset.task.encode(self.dataset.cases[index].label),
-            "domain": self.domains[index],
-            "columns": {name: values[index] for name, values in self.columns.items()},
-        }
-
-
-def number_domains(dataset: Dataset) -> Int[np.ndarray, " cases"]:
-    """Each training case's domain, from 0. Without a `domain`, a case is a domain of its own."""
-    numbers: dict[str | int, int] = {}
-    domains = np.zeros(len(dataset), np.int32)
-    for index in dataset.indices("train"):
-        domain = dataset.cases[index].domain or int(index)
-        domains[index] = numbers.setdefault(domain, len(numbers))
-    return domains
-
-
-def summarise(dataset: Dataset) -> DatasetStats:
-    """The statistics of the training split, from one pass over its gaze."""
-    train = dataset.indices("train")
-    labels = [dataset.cases[index].label for index in train]
-    total, density = np.zeros((2, *dataset.frame(0).canvas))
-    maps, fixation_counts = 0, []
-    for index in train:
-        if dataset.cases[index].has_gaze and (record := dataset[index])["has_gaze"]:
-            maps += 1
-            total += record["gaze"]
-            density += record["gaze"] / record["gaze"].sum()
-            if len(record["fixations"]):
-                fixation_counts.append(len(record["fixations"]))
-    return DatasetStats(
-        class_counts=dataset.task.class_counts(labels),
-        absent_counts=dataset.task.absent_counts(labels),
-        mean_map=total / max(1, maps),
-        mean_density=density / max(1, maps),
-        fixation_count_mean=np.array(np.mean(fixation_counts or [0])),
-        fixation_count_std=np.array(np.std(fixation_counts or [0])),
-        negative=np.isin(range(len(dataset.classes)), dataset.background).astype(float),
-    )
 
 
 DISPLAY = 800  # The longer side of the display that `input.window` is measured on, in pixels.
@@ -255,3 +170,88 @@ class BagInput(Input):
 
     def _resized(self, windows: Float[Array, "b n side side c"]) -> Float[Array, "b n size size c"]:
         return resize_squares(windows, self.patch_size)
+
+
+KINDS: dict[str, type[Input]] = {"image": ImageInput, "bag": BagInput}
+
+
+def build_input(config: Config) -> Input:
+    given = config.input
+    kind = choose(KINDS, given.kind, "input.kind")
+    types = {field.name: field.type for field in dataclasses.fields(kind)}
+    check_options("input.", given.options, types)
+    options = dict(given.options)
+    if "canvas" in types:
+        options["canvas"] = config.data.image_size
+    return kind(mean=given.mean, std=given.std, columns=given.columns, **options)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LoadedImage:
+    """An image as the model takes it, with the steps that led there."""
+
+    example: Example
+    frame: Frame
+    decoded: DecodedImage
+    record: Record
+
+
+def load_image(
+    image: Path | np.ndarray, kind: Input, data: DataConfig, gaze: Gaze | None = None
+) -> LoadedImage:
+    """The example that the same image and gaze would give in a data set, without a label."""
+    decoded = as_decoded(image, data.bit_depth)
+    record = make_record(decoded, data, gaze)
+    return LoadedImage(kind.unlabelled_example(record), Frame.of(decoded.size, data), decoded, record)
+
+
+class CaseExamples:
+    """A data set's `Loader`: it reads a case's record, and adds its label, domain and columns."""
+
+    def __init__(self, dataset: Dataset, kind: Input, categories: Categories) -> None:
+        self.dataset, self.kind = dataset, kind
+        self.domains = number_domains(dataset)
+        self.columns = {name: column_values(dataset, name, categories) for name in kind.columns}
+        # The most fixations of any case.
+        self.longest = max((len(case.fixations) for case in dataset.cases if case.fixations), default=1)
+
+    def __call__(self, index: int) -> Example:
+        return self.kind.example(self.dataset[index]) | {
+            "label": self.dataset.task.encode(self.dataset.cases[index].label),
+            "domain": self.domains[index],
+            "columns": {name: values[index] for name, values in self.columns.items()},
+        }
+
+
+def number_domains(dataset: Dataset) -> Int[np.ndarray, " cases"]:
+    """Each training case's domain, from 0. Without a `domain`, a case is a domain of its own."""
+    numbers: dict[str | int, int] = {}
+    domains = np.zeros(len(dataset), np.int32)
+    for index in dataset.indices("train"):
+        domain = dataset.cases[index].domain or int(index)
+        domains[index] = numbers.setdefault(domain, len(numbers))
+    return domains
+
+
+def summarise(dataset: Dataset) -> DatasetStats:
+    """The statistics of the training split, from one pass over its gaze."""
+    train = dataset.indices("train")
+    labels = [dataset.cases[index].label for index in train]
+    total, density = np.zeros((2, *dataset.frame(0).canvas))
+    maps, fixation_counts = 0, []
+    for index in train:
+        if dataset.cases[index].has_gaze and (record := dataset[index])["has_gaze"]:
+            maps += 1
+            total += record["gaze"]
+            density += record["gaze"] / record["gaze"].sum()
+            if len(record["fixations"]):
+                fixation_counts.append(len(record["fixations"]))
+    return DatasetStats(
+        class_counts=dataset.task.class_counts(labels),
+        absent_counts=dataset.task.absent_counts(labels),
+        mean_map=total / max(1, maps),
+        mean_density=density / max(1, maps),
+        fixation_count_mean=np.array(np.mean(fixation_counts or [0])),
+        fixation_count_std=np.array(np.std(fixation_counts or [0])),
+        negative=np.isin(range(len(dataset.classes)), dataset.background).astype(float),
+    )

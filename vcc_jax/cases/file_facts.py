@@ -9,7 +9,6 @@ import time
 import uuid
 import zlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -24,11 +23,19 @@ from vcc_jax.imaging.decoded import MAX_FILE_BYTES, DecodedImage, Levels, common
 from vcc_jax.imaging.reading import as_decoded, decode_image, decode_overlay
 from vcc_jax.parallel import map_with_progress
 
-# Each process appends to a file of its own, a line at a time. So no lock is needed, and a kill loses nothing.
-
-
 CACHE_PART = "surveys"
 _KEY_LENGTH = 32
+# File clocks tick slowly: a file this new could change again and keep its time stamps.
+_SETTLED_NS = 2 * 10**9
+_UNSETTLED = ""
+
+# Raise it whenever a file would decode, or a record come out, differently.
+FORMAT_VERSION = 4
+ARRAY_SUFFIX = ".npy"
+# `vcc data build` keeps each decoded picture at its own size in this file of .npz records. The path FILE/17 stands
+# for its record 17, and a JSON file beside it has the `FileFacts` of each record.
+ORIGINALS_FILE = "originals.array_record"
+_SAMPLED_SIDE = 128
 
 Item = TypeVar("Item")
 Keeps = Callable[[Item, Any], bool]  # Whether an item's value may be stored.
@@ -46,6 +53,7 @@ def remembered(
     known = _stored(topic, set(keys.values()) - {""})
     values = {item: known[key] for item, key in keys.items() if key in known}
     pending = [item for item in keys if item not in values]
+    # Each process appends to a file of its own, a line at a time. So no lock is needed, and a kill loses nothing.
     own_file = cache_folder(CACHE_PART) / f"{topic}-{uuid.uuid4().hex}.memo"
     for item, value in zip(pending, map_with_progress(make, pending, what), strict=True):
         values[item] = value
@@ -76,19 +84,6 @@ def _stored(topic: str, keys: Collection[str]) -> dict[str, Any]:
 
 def _line(content: bytes) -> bytes:
     return b"%b %08x\n" % (content, zlib.crc32(content))
-
-
-# File clocks tick slowly: a file this new could change again and keep its time stamps.
-_SETTLED_NS = 2 * 10**9
-_UNSETTLED = ""
-
-# Raise it whenever a file would decode, or a record come out, differently.
-FORMAT_VERSION = 4
-ARRAY_SUFFIX = ".npy"
-# `vcc data build` keeps each decoded picture at its own size in this file of .npz records. The path FILE/17 stands
-# for its record 17, and a JSON file beside it has the `FileFacts` of each record.
-ORIGINALS_FILE = "originals.array_record"
-_SAMPLED_SIDE = 128
 
 
 class FileHash(NamedTuple):
@@ -286,7 +281,7 @@ def decode_original(path: Path) -> DecodedImage:
     from array_record.python.array_record_module import ArrayRecordReader
 
     try:
-        with closing(ArrayRecordReader(str(path.parent), "readahead_buffer_size:0")) as reader:
+        with contextlib.closing(ArrayRecordReader(str(path.parent), "readahead_buffer_size:0")) as reader:
             (content,) = reader.read([int(path.name)])
     except (RuntimeError, IndexError) as error:  # How ArrayRecord reports damage.
         if machine_fault(error):

@@ -15,8 +15,7 @@ from vcc_jax.files import write_csv
 from vcc_jax.gaze.detection import detect_fixations
 from vcc_jax.gaze.spellings import IMAGE_FRACTIONS, IMAGE_PIXELS
 from vcc_jax.gaze.stimuli import match_ids, plain_ids
-from vcc_jax.gaze.trackers import bids, eyelink, gazepoint, pupil, smi, tobii
-from vcc_jax.gaze.trackers import rows as table
+from vcc_jax.gaze.trackers import bids, eyelink, gazepoint, pupil, rows, smi, tobii
 from vcc_jax.gaze.trackers.export import Export, FileSummary, Hints, naming
 from vcc_jax.gaze.tracks import Geometry, Showing, Size, Track, check_one_clock, is_found, split, to_image
 from vcc_jax.tables import read_table
@@ -47,8 +46,8 @@ FORMATS = {
     "pupil-cloud": Format(pupil.is_pupil_cloud, pupil.read_pupil_cloud),
     "eyelink": Format(eyelink.is_eyelink, eyelink.read_eyelink, ("eye", "stimulus_message")),
     "data-viewer": Format(eyelink.is_data_viewer, eyelink.read_data_viewer, (*_OF_TABLES, "eye")),
-    "mouse": Format(table.is_mouse, table.read_mouse, _OF_TABLES),
-    "table": Format(table.is_table, table.read_any_table, (*_OF_TABLES, "eye")),
+    "mouse": Format(rows.is_mouse, rows.read_mouse, _OF_TABLES),
+    "table": Format(rows.is_table, rows.read_any_table, (*_OF_TABLES, "eye")),
 }
 # The fields of `Hints` that not every format can honour, as the command spells them.
 _FLAGS = {option: "--" + option.replace("_", "-") for option in (*_OF_TABLES, "eye", "stimulus_message")}
@@ -131,7 +130,7 @@ def convert(hints: Hints, size_of: SizeOf, images: Mapping[str, str] | None) -> 
             f"No stimulus is an image of the data folder. The exports have {_a_few(names)}; the folder has "
             f"{_a_few(images)}. Name the stimuli with --id, --trials, --column id=... or --stimulus-message."
         )
-    rows: list[Fixation] = []
+    fixations: list[Fixation] = []
     listed: set[Fixation] = set()
     for summary, track in tqdm(loaded, "Fixations", unit="stimulus", disable=None, delay=2):
         if (case := ids.get(str(track.stimulus))) is None:
@@ -144,9 +143,9 @@ def convert(hints: Hints, size_of: SizeOf, images: Mapping[str, str] | None) -> 
                 summary.notes.append("Fixations that were listed twice are counted once.")
             else:
                 listed.add(row)
-                rows.append(row)
+                fixations.append(row)
                 summary.fixations += 1
-    result = Conversion(rows, summaries, [name for name in names if name not in ids])
+    result = Conversion(fixations, summaries, [name for name in names if name not in ids])
     _report(result)
     return result
 

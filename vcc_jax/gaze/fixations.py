@@ -15,7 +15,7 @@ from vcc_jax.errors import UserError, choose
 from vcc_jax.gaze import spellings
 from vcc_jax.gaze.clocks import Series, clock_seconds, holds_clock_times, likely_seconds, usual_value
 from vcc_jax.gaze.spellings import TOTALS, event_role, in_one_spelling, read_movements, stated_units, word_key
-from vcc_jax.tables import Table
+from vcc_jax.tables import Cells, Table
 
 # Fractions may stray a little off the image; pixels are seldom this close to the corner.
 _LARGEST_FRACTION = 3.0
@@ -181,22 +181,19 @@ def read_fixations(
     )
     reader = in_one_spelling(table.array(names["reader"])) if "reader" in names else ""
     fixations = Fixations.of(x, y, _weights(table, names, notes), reader)
-    by_id = _in_order(table, names, fixations, ids, notes)
+    by_id = _in_order(replace(names, table=table), fixations, ids, notes)
     return FixationTable(table.path, by_id, set(by_id) if pixels else (), notes)
 
 
-def _in_order(
-    table: Table, names: Columns, fixations: Fixations, ids: np.ndarray, notes: list[str]
-) -> dict[str, Fixations]:
+def _in_order(names: Columns, fixations: Fixations, ids: Cells, notes: list[str]) -> dict[str, Fixations]:
     """Each id's fixations, sorted by their index and with their starts in seconds, where the table has those."""
-    groups, index = group_rows(ids), np.zeros(len(table))
+    table, groups, index = names.table, group_rows(ids), np.zeros(len(ids))
     with _if_readable(names, "index", notes):
         index = table.numbers(names["index"], np.nan) if "index" in names else index
     with _if_readable(names, "start", notes):
         if _filled(table, names, "start"):
-            paths = [
-                rows[own] for rows in groups.values() for own in group_rows(fixations.reader[rows]).values()
-            ]
+            readers = fixations.reader
+            paths = [rows[own] for rows in groups.values() for own in group_rows(readers[rows]).values()]
             start = _starts(table, names["start"], paths, notes)
             if _filled(table, names, "duration"):
                 for rows in paths:

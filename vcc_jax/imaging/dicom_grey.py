@@ -50,7 +50,11 @@ class LookupTable:
 
     @property
     def white(self) -> int:
-        return _white(int(self.entries.max()), self.stated_bits)
+        """White's entry at the stated depth, unless entries exceed it, lie far below it, or fill one bit less."""
+        highest = int(self.entries.max())
+        bits = max(8, highest.bit_length())
+        is_merely_dim = bits == self.stated_bits - 1 and highest < 0.99 * 2**bits
+        return 2 ** (self.stated_bits if is_merely_dim else bits) - 1
 
     @property
     def span(self) -> tuple[float, float]:
@@ -58,13 +62,6 @@ class LookupTable:
         steps = np.flatnonzero(np.diff(self.entries))
         start, end = (steps[0], steps[-1] + 1) if len(steps) else (0, 1)
         return float(self.first + start), float(self.first + end)
-
-
-def _white(highest: int, stated_bits: int) -> int:
-    """The entry for white. The stated depth holds, unless entries exceed it, lie far below it, or fill one bit less."""
-    bits = max(8, highest.bit_length())
-    is_merely_dim = bits == stated_bits - 1 and highest < 0.99 * 2**bits
-    return 2 ** (stated_bits if is_merely_dim else bits) - 1
 
 
 def palette_colours(stored: np.ndarray, file: pydicom.Dataset) -> Levels:

@@ -64,11 +64,9 @@ def needs_turning(size: Size, image_size: Size, orientation: int) -> bool:
     return is_on_its_side and not _same_shape(size, image_size) and _same_shape(size[::-1], image_size)
 
 
-def check_fit(
-    path: Path | str, size: Size, image_size: Size, orientation: int, stored_size: Size | None = None
-) -> None:
+def check_fit(path: Path, size: Size, image_size: Size, orientation: int, stored_size: Size) -> None:
     """Refuses an overlay of another shape than its image, as shown or, if its pixels are oblong, as stored."""
-    fits = _same_shape(size, image_size) or _same_shape(size, stored_size or image_size)
+    fits = _same_shape(size, image_size) or _same_shape(size, stored_size)
     if not fits and not needs_turning(size, image_size, orientation):
         raise UserError(
             f"{path} is {size[1]} x {size[0]} pixels, but its image is {image_size[1]} x {image_size[0]}. "

@@ -249,7 +249,11 @@ def save_arrays(arrays: Arrays) -> Path:
     lease_until_exit(pictures)
     folder = pictures / _digest(tables)
     with locked(pictures.with_suffix(".lock"), "Waiting for another process to save the arrays.", wait=True):
-        _save_pictures(arrays, pictures)
+        for row in _rows(arrays):
+            with _naming_row(row.number):
+                for column, picture in row.pictures.items():
+                    if isinstance(picture, np.ndarray):
+                        _save_picture(picture, pictures / row.file_name(column))
         for name, table in tables.items():
             if table:
                 write_csv(folder / name, list(table), zip(*table.values(), strict=True))
@@ -290,16 +294,8 @@ def _gaze_table(arrays: Arrays, fixations: dict[int, Fixations], ids: list[str])
     return text_columns({"id": owners, **values}, _GAZE)
 
 
-def _save_pictures(arrays: Arrays, folder: Path) -> None:
-    """Saves the pictures. Files that are there and unchanged are kept, so a save that was stopped goes on."""
-    for row in _rows(arrays):
-        for column, picture in row.pictures.items():
-            if isinstance(picture, np.ndarray):
-                with _naming_row(row.number):
-                    _save_picture(picture, folder / row.file_name(column))
-
-
 def _save_picture(picture: np.ndarray, path: Path) -> None:
+    """Saves a picture. A file that is there and unchanged is kept, so a save that was stopped goes on."""
     content = io.BytesIO()
     if path.suffix == ARRAY_SUFFIX:
         np.save(content, np.ascontiguousarray(picture))

@@ -1,9 +1,10 @@
 """`build_data`: writes data as one folder that plain TFDS and Grain read, and that is valid data here."""
 
+import dataclasses
 import json
 import logging
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -23,13 +24,14 @@ from vcc_jax.locks import locked
 from vcc_jax.parallel import map_with_progress
 from vcc_jax.records.canvas import padded_fixations
 from vcc_jax.records.dataset import Data, Dataset, open_dataset
-from vcc_jax.records.store import describe, write_records, write_split
+from vcc_jax.records.store import Split, write_records, write_tfds
 from vcc_jax.tables import column_key
 from vcc_jax.tasks.multi_label import UNKNOWN
 from vcc_jax.tasks.task import Task
 
 logger = logging.getLogger(__name__)
 
+_DESCRIPTION = "Medical images with labels and gaze, built by `vcc data build`."
 _FILE_COLUMNS = ("image", "mask", "gaze_map")
 
 
@@ -79,12 +81,9 @@ def make_manifest(
 def _path_columns(cases: Sequence[Case]) -> set[str]:
     """The columns that name source files, under the role's name or their own."""
     names = {name for case in cases for name in case.columns} - {"id"}
-    return {
-        name
-        for name in names
-        for role in names.intersection(_FILE_COLUMNS)
-        if all(case.columns.get(name) == case.columns.get(role) for case in cases)
-    }
+    cells = {name: [case.columns.get(name) for case in cases] for name in names}
+    of_files = [cells[role] for role in _FILE_COLUMNS if role in cells]
+    return {name for name in names if cells[name] in of_files}
 
 
 def _label_cells(case: Case, task: Task) -> dict[str, str]:
@@ -102,8 +101,7 @@ def _stored(case: Case, columns: dict[str, str], numbers: Mapping[File, int]) ->
         if case.more_masks:
             stored["more_masks"] = [numbers[File("mask", file.path)] for file in case.more_masks]
     elif case.mask is not None:
-        ranges = [(int(start), int(stop)) for start, stop in case.mask.ranges]
-        stored["run_lengths"] = {"ranges": ranges, "side": case.mask.side}
+        stored["run_lengths"] = dataclasses.asdict(case.mask)
     if case.gaze_map is not None:
         stored["gaze_map"] = numbers[File("gaze_map", case.gaze_map.path)]
     if own := case.fixations:
@@ -155,16 +153,13 @@ def _features(dataset: Dataset, most_fixations: int) -> FeaturesDict:
     def array(shape: tuple[int, ...], dtype: type, doc: str) -> Tensor:
         return Tensor(shape=shape, dtype=dtype, encoding="bytes" if shape else "none", doc=doc)
 
-    findings = f"1, 0 or NaN (unknown) for each of: {json.dumps(task.classes)}"
+    states = f"1, 0 or NaN (unknown) for each of: {json.dumps(task.classes)}"
+    findings = array((len(task.classes),), np.float32, states)
     return FeaturesDict(
         {
             "id": Text(),
             "patient": Text(doc="Empty if unknown."),
-            "label": (
-                array((len(task.classes),), np.float32, findings)
-                if task.is_multi_label
-                else ClassLabel(names=task.classes)
-            ),
+            "label": findings if task.is_multi_label else ClassLabel(names=task.classes),
             "image": array((*canvas, 3), np.uint16, "From 0 (black) to 65535 (white)."),
             "inside": array(canvas, np.bool_, "The image, without its padding."),
             "gaze": array(canvas, np.float32, "From 0 to 1; all 0 without gaze."),
@@ -197,12 +192,14 @@ def _write_splits(folder: Path, dataset: Dataset, patients: Mapping[str, str]) -
             "fixation_count": count,
         }
 
-    splits = []
-    for split in SPLITS:
-        if indices := dataset.indices(split).tolist():
-            with closing(map_with_progress(example, indices, f"Writing {split}")) as examples:
-                splits.append(write_split(folder, split, features, examples, len(indices), compress=True))
-    describe(folder, features, splits, "Medical images with labels and gaze, built by `vcc data build`.")
+    def splits() -> Generator[Split, None, None]:
+        for split in SPLITS:
+            if indices := dataset.indices(split).tolist():
+                with closing(map_with_progress(example, indices, f"Writing {split}")) as examples:
+                    yield split, examples, len(indices)
+
+    with closing(splits()) as each:
+        write_tfds(folder, features, each, compress=True, description=_DESCRIPTION)
 
 
 def _files_of(cases: Sequence[Case]) -> dict[File, FileFacts]:

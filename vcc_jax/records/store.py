@@ -4,7 +4,6 @@ The rows of one kind and recipe share a folder of segments, whichever data sets 
 segments for the rows that the folder lacks, so it neither repeats work nor loses much when it is stopped.
 """
 
-import dataclasses
 import functools
 import itertools
 import logging
@@ -16,13 +15,12 @@ import uuid
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow_datasets as tfds
 from array_record.python.array_record_data_source import ArrayRecordDataSource
 from array_record.python.array_record_module import ArrayRecordWriter
-from tensorflow_datasets.core import SplitInfo
 from tensorflow_datasets.core.features import FeaturesDict, Tensor
 
 from vcc_jax.cases.case import Case
@@ -37,14 +35,26 @@ from vcc_jax.records.canvas import Frame, fit_gaze, fit_image, fit_mask
 
 logger = logging.getLogger(__name__)
 
-# The shards are written directly and then described to TFDS, as its guide "Load external tfrecord" shows.
-# A `DatasetBuilder` would ask TFDS's public bucket about the user's data, and hold a shard in memory.
-
-
 _NAME = "vcc_cases"
-_SHARD_LENGTH = 4096
+_SHARD = "vcc_cases-cases.array_record-00000-of-00001"
+_SHARD_LENGTH = 4096  # A segment has one shard.
+_SPLIT = "cases"  # Splits are lists of indices, so that changing them rebuilds nothing.
+_KEYS, _CHECKSUMS, _VERIFIED = "keys.txt", "checksums", "verified"
+_BACKDATED_S = 10  # File clocks tick slowly. Any later write then gives a file another time.
 
-Fields = Mapping[str, object]  # A row, by feature.
+Row: TypeAlias = dict[str, np.ndarray]
+# From names to their rows, in order.
+Maker: TypeAlias = Callable[[Sequence[str]], Generator[Row, None, None]]
+Split: TypeAlias = tuple[str, Iterator[Mapping[str, object]], int]  # Its name, its rows and their number.
+Place: TypeAlias = tuple[Path, int]  # A segment, and a row's number in it.
+
+_SEGMENTS_PER_BUILD = 32  # A build that is stopped loses at most one.
+_FEWEST_ROWS = 16
+_MAX_OPEN_SEGMENTS = 128
+
+_IMAGE = Tensor(shape=(None, None, None), dtype=np.uint16, encoding="bytes")
+_MASK = Tensor(shape=(None, None), dtype=np.bool_, encoding="zlib")
+_GAZE_MAP = Tensor(shape=(None, None), dtype=np.float32, encoding="bytes")
 
 
 def write_records(path: Path, records: Iterable[bytes], *, compress: bool) -> None:
@@ -58,54 +68,34 @@ def write_records(path: Path, records: Iterable[bytes], *, compress: bool) -> No
         raise OSError(f"{path} could not be written: {error}") from error
 
 
-def write_split(
-    folder: Path, split: str, features: FeaturesDict, rows: Iterator[Fields], count: int, *, compress: bool
-) -> SplitInfo:
-    """Writes the next `count` rows."""
-    lengths = [min(_SHARD_LENGTH, count - start) for start in range(0, count, _SHARD_LENGTH)]
-    names = tfds.core.ShardedFileTemplate(
-        data_dir=folder, dataset_name=_NAME, split=split, filetype_suffix="array_record"
-    )
-    shards = [Path(shard) for shard in names.sharded_filepaths(len(lengths))]
-    for shard, length in zip(shards, lengths, strict=True):
-        records = map(features.serialize_example, itertools.islice(rows, length))
-        write_records(shard, records, compress=compress)
-    size = sum(shard.stat().st_size for shard in shards)
-    return SplitInfo(split, lengths, size, filename_template=names)
+def write_tfds(
+    folder: Path, features: FeaturesDict, splits: Iterable[Split], *, compress: bool, description: str = ""
+) -> None:
+    """Writes the shards directly, and then describes them to TFDS, as its guide "Load external tfrecord" shows.
 
-
-def describe(folder: Path, features: FeaturesDict, splits: list[SplitInfo], description: str = "") -> None:
-    """Adds the files by which TFDS knows the folder."""
+    A `DatasetBuilder` would ask TFDS's public bucket about the user's data, and hold a shard in memory.
+    """
+    infos = []
+    for split, rows, count in splits:
+        lengths = [min(_SHARD_LENGTH, count - start) for start in range(0, count, _SHARD_LENGTH)]
+        names = tfds.core.ShardedFileTemplate(
+            data_dir=folder, dataset_name=_NAME, split=split, filetype_suffix="array_record"
+        )
+        shards = [Path(shard) for shard in names.sharded_filepaths(len(lengths))]
+        for shard, length in zip(shards, lengths, strict=True):
+            records = map(features.serialize_example, itertools.islice(rows, length))
+            write_records(shard, records, compress=compress)
+        size = sum(shard.stat().st_size for shard in shards)
+        infos.append(tfds.core.SplitInfo(split, lengths, size, filename_template=names))
     tfds.folder_dataset.write_metadata(
         data_dir=folder,
         features=features,
-        split_infos=splits,
+        split_infos=infos,
         version=f"{FORMAT_VERSION}.0.0",
         check_data=False,  # The check needs TensorFlow, and prints.
         disable_shuffling=True,
         description=description,
     )
-
-
-SHARD = "vcc_cases-cases.array_record-00000-of-00001"
-MAX_ROWS = 4096  # One shard.
-
-_SPLIT = "cases"  # Splits are lists of indices, so that changing them rebuilds nothing.
-_KEYS, _CHECKSUMS, _VERIFIED = "keys.txt", "checksums", "verified"
-_BACKDATED_S = 10  # File clocks tick slowly. Any later write then gives a file another time.
-
-Row: TypeAlias = dict[str, np.ndarray]
-# From names to their rows, in order.
-Maker: TypeAlias = Callable[[Sequence[str]], Generator[Row, None, None]]
-Place: TypeAlias = tuple[Path, int]  # A segment, and a row's number in it.
-
-_SEGMENTS_PER_BUILD = 32  # A build that is stopped loses at most one.
-_FEWEST_ROWS = 16
-_MAX_OPEN_SEGMENTS = 128
-
-_IMAGE = Tensor(shape=(None, None, None), dtype=np.uint16, encoding="bytes")
-_MASK = Tensor(shape=(None, None), dtype=np.bool_, encoding="zlib")
-_GAZE_MAP = Tensor(shape=(None, None), dtype=np.float32, encoding="bytes")
 
 
 def write_segment(partial: Path, features: FeaturesDict, keys: Sequence[str], rows: Iterator[Row]) -> Path:
@@ -114,7 +104,7 @@ def write_segment(partial: Path, features: FeaturesDict, keys: Sequence[str], ro
     partial.mkdir()
     try:
         # Compression would take most of the time to write or read a record.
-        describe(partial, features, [write_split(partial, _SPLIT, features, rows, len(keys), compress=False)])
+        write_tfds(partial, features, [(_SPLIT, rows, len(keys))], compress=False)
         (partial / _KEYS).write_text("\n".join(keys))
         (partial / _CHECKSUMS).write_bytes(_checksums(partial))
         earlier = time.time() - _BACKDATED_S
@@ -153,8 +143,7 @@ def _checksums(segment: Path) -> bytes:
     return "\n".join(map(file_digest, _contents(segment))).encode()
 
 
-@dataclasses.dataclass(frozen=True)
-class RowKind:
+class RowKind(NamedTuple):
     name: str  # Lower-case letters and underscores.
     features: FeaturesDict
 
@@ -185,7 +174,7 @@ class StoredRows:
         if (source := self._sources.get(segment)) is None:
             if len(self._sources) >= _MAX_OPEN_SEGMENTS:
                 self._sources = {}
-            source = self._sources[segment] = ArrayRecordDataSource(segment / SHARD)
+            source = self._sources[segment] = ArrayRecordDataSource(segment / _SHARD)
         return source
 
     def _make_again(self, name: str, segment: Path) -> Row:
@@ -237,7 +226,7 @@ def _find(folder: Path, wanted: Collection[str]) -> dict[str, Place]:
 def _build(partial: Path, kind: RowKind, missing: Mapping[str, str], make: Maker) -> dict[str, Place]:
     """Stores the `missing` rows, whose names it has by key, and returns their places."""
     keys = list(missing)
-    length = min(max(math.ceil(len(keys) / _SEGMENTS_PER_BUILD), _FEWEST_ROWS), MAX_ROWS)
+    length = min(max(math.ceil(len(keys) / _SEGMENTS_PER_BUILD), _FEWEST_ROWS), _SHARD_LENGTH)
     places: dict[str, Place] = {}
     with closing(make(list(missing.values()))) as rows:
         for start in range(0, len(keys), length):

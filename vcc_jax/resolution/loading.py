@@ -1,7 +1,6 @@
 """Finds a preset or a user's file, applies `key=value` overrides, and resolves it into a checked config."""
 
 import ast
-import pkgutil
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -62,7 +61,7 @@ def open_keys(config: Nested, path: list[str]) -> Options:
             from vcc_jax.batches.inputs import KINDS
 
             if kind := KINDS.get(config["input"]["kind"]):
-                return options_of_class(pkgutil.resolve_name(kind), without=("canvas",))
+                return options_of_class(kind, without=("canvas",))
     return {}
 
 

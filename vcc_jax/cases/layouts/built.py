@@ -24,11 +24,6 @@ _READING_KEYS = ("columns", "gaze_units", "extra_cases")
 APPLIED_KEYS = (*_LABEL_KEYS, *_READING_KEYS, "readers")
 
 
-class StoredRunLengths(TypedDict):
-    ranges: list[tuple[int, int]]
-    side: int
-
-
 class StoredCase(TypedDict):
     id: str
     split: str
@@ -37,7 +32,7 @@ class StoredCase(TypedDict):
     mask: NotRequired[int]
     gaze_map: NotRequired[int]
     more_masks: NotRequired[list[int]]
-    run_lengths: NotRequired[StoredRunLengths]
+    run_lengths: NotRequired[dict[str, Any]]  # The fields of `RunLengths`, by name.
     fixations: NotRequired[dict[str, list[Any]]]  # The fields of `Fixations`, by name.
 
 

@@ -5,18 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from vcc_jax.cases import naming
 from vcc_jax.cases.case import Problems
 from vcc_jax.cases.gaze_join import attach_gaze_file
 from vcc_jax.cases.layouts import mimic, siim
 from vcc_jax.cases.layouts.listing import Entry, Listing, find_file, loose
-from vcc_jax.cases.naming import (
-    SPLIT_NAMES,
-    label_key,
-    may_be_class,
-    names_an_overlay,
-    split_of_folder,
-    without_kind,
-)
+from vcc_jax.cases.naming import SPLIT_NAMES, label_key, names_an_overlay, split_of_folder
 from vcc_jax.configuration.schema import DataConfig
 from vcc_jax.errors import UserError, some
 from vcc_jax.imaging.reading import image_id, list_images, path_id
@@ -91,7 +85,7 @@ def _class_and_split(folders: Sequence[str]) -> tuple[str, str]:
 
 
 def _check_classes(folder: Path, names: set[str]) -> None:
-    if others := sorted(name for name in names if not may_be_class(name)):
+    if others := sorted(name for name in names if not naming.may_be_class(name)):
         raise UserError(
             f"{folder} has no labels.csv, and {some(others, 4)} cannot be taken for classes: such folders hold "
             "a split, a part of the data or a kind of file. Add a labels.csv with the columns image and label "
@@ -104,7 +98,7 @@ def _overlays(paths: Sequence[Path], root: Path, classes: Sequence[str]) -> set[
 
     def shared_name(path: Path) -> tuple[str, ...]:
         *folders, _ = path.relative_to(root).parts
-        return tuple(filter(None, map(without_kind, (*folders, image_id(path)))))
+        return tuple(filter(None, map(naming.without_kind, (*folders, image_id(path)))))
 
     marked, certain = set(), set()
     for path in paths:

@@ -37,12 +37,8 @@ class Entry:
     @property
     def agreed_columns(self) -> dict[str, str]:
         """The image's cells. One in which its rows differ, such as a box's corner, is empty."""
-        differing = {
-            name
-            for row in self.repeats
-            for name, cell in row.columns.items()
-            if cell != self.columns.get(name)
-        }
+        cells = (pair for row in self.repeats for pair in row.columns.items())
+        differing = {name for name, cell in cells if cell != self.columns.get(name)}
         return self.columns | dict.fromkeys(differing - {"patient"}, "")
 
 

@@ -89,10 +89,9 @@ def read_box_labels(path: Path) -> dict[str, tuple[str, str]]:
     labels: dict[str, tuple[str, str]] = {}
     class_ids = table.numbers("class_id")
     for row, name in enumerate(map(image_id, table.text("image_id"))):
-        if class_ids[row] != _NO_FINDING:
-            labels[name] = _PNEUMOTHORAX, table.where(row)
-        elif name not in labels:
-            labels[name] = _NORMAL, table.where(row)
+        has_box = class_ids[row] != _NO_FINDING
+        if has_box or name not in labels:
+            labels[name] = (_PNEUMOTHORAX if has_box else _NORMAL), table.where(row)
     return labels
 
 
@@ -155,10 +154,8 @@ def read(folder: Path, settings: DataConfig, problems: Problems) -> Listing:
         )
     images = images_by_id(folder, labels)
     splits = _published_split(folder, list(labels), problems)
-    if splits:
-        report_absent(folder / "train_list.csv and test_list.csv", splits, images, problems)
-    else:
-        report_absent(source, labels, images, problems)
+    lists = folder / "train_list.csv and test_list.csv"
+    report_absent(lists if splits else source, splits or labels, images, problems)
     extra = [name for name in images if name not in splits]
     # A folder with little of the published set is a sample, and all of its images are wanted.
     if extra and len(images) - len(extra) > len(splits) / 2 and not settings.extra_cases:

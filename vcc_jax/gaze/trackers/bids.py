@@ -286,9 +286,8 @@ def _units(path: Path, sidecar: Sidecar, column: str) -> str:
 
 
 def _screen(resolution: object) -> Size | None:
-    if not (isinstance(resolution, list) and len(resolution) == 2):
+    sides = resolution if isinstance(resolution, list) else []
+    if len(sides) != 2 or not all(isinstance(side, int | float) and side > 0 for side in sides):
         return None
-    if not all(isinstance(side, int | float) and side > 0 for side in resolution):
-        return None
-    width, height = (side + side % 2 for side in resolution)  # Converters give 1919 for 1920.
+    width, height = (side + side % 2 for side in sides)  # Converters give 1919 for 1920.
     return width, height

@@ -33,16 +33,14 @@ def read_smi_events(export: Export) -> list[Track]:
     start, duration = (numbers(fixations, name) / 1e6 for name in ("Start", "Duration"))
     x = np.where((x == 0) & (y == 0), np.nan, x)
     everything = Track(start, x, y, duration, screen=screen_of(export), reader=export.setting("Subject"))
-    messages = defaultdict(list)
-    times, texts = numbers(events, "Start") / 1e6, events.text("Description")
-    for trial, time, text in zip(words(events, "Trial"), times, texts, strict=True):
-        messages[trial].append((time, text))
+    times, texts = numbers(events, "Start") / 1e6, events.array("Description")
+    messages = group_rows(words(events, "Trial"))
 
     trials = group_rows(words(fixations, "Trial"))
     tracks: list[Track] = []
     for trial, rows in sorted(trials.items(), key=lambda item: item[1][0]):
         otherwise = f"{export.name} trial {trial}" if len(trials) > 1 else export.setting("Stimulus")
-        showings = showings_in(export, messages[trial], otherwise)
+        showings = showings_in(export, [(times[i], texts[i]) for i in messages.get(trial, ())], otherwise)
         for track in _one_eye(export, everything, eye, rows):
             tracks += split(track, showings)
     return tracks

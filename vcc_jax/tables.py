@@ -267,9 +267,13 @@ def read_table(
 
     def kept_cells() -> Iterator[tuple[int, list[str]]]:
         for line, row in rows:
-            if len(row) != len(header):
-                _fit_row(row, len(header), f"{path}, line {line}", separator)
-            yield line, row if len(kept) == len(header) else [row[i] for i in kept]
+            if len(row) > len(header) and "".join(row[len(header) :]).strip():
+                raise UserError(
+                    f"{path}, line {line} has {len(row)} cells, but the header has {len(header)}. "
+                    f"A value that contains {separator!r} needs quotation marks."
+                )
+            row += [""] * (len(header) - len(row))
+            yield line, row if len(row) == len(kept) else [row[i] for i in kept]
 
     table = Table.of(path, [header[i] for i in kept], kept_cells())
     is_data = np.zeros(len(table), bool)
@@ -332,15 +336,6 @@ def _rows(path: Path, lines: Iterator[str], separator: str, skipped: int) -> Ite
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{path}, line {line}: {error}. Is a quotation mark left open?") from None
-
-
-def _fit_row(row: list[str], width: int, where: str, separator: str) -> None:
-    if "".join(row[width:]).strip():
-        raise UserError(
-            f"{where} has {len(row)} cells, but the header has {width}. "
-            f"A value that contains {separator!r} needs quotation marks."
-        )
-    row[:] = row[:width] + [""] * (width - len(row))
 
 
 def _split(line: str, separator: str) -> list[str]:

@@ -35,7 +35,13 @@ def read_class_folders(folder: Path, settings: DataConfig, problems: Problems) -
             outside.append(path)
     if not entries:
         return None
-    _check_classes(folder, {entry.columns["label"] for entry in entries} - set(settings.classes))
+    names = {entry.columns["label"] for entry in entries} - set(settings.classes)
+    if others := sorted(name for name in names if not naming.may_be_class(name)):
+        raise UserError(
+            f"{folder} has no labels.csv, and {some(others, 4)} cannot be taken for classes: such folders hold "
+            "a split, a part of the data or a kind of file. Add a labels.csv with the columns image and label "
+            "or, if they are classes, list all classes in data.classes."
+        )
 
     if settings.columns.get("mask", "").lower() != "none" and (used := _attach_masks(entries, overlays)):
         overlays -= used
@@ -82,15 +88,6 @@ def _class_and_split(folders: Sequence[str]) -> tuple[str, str]:
     if split := split_of_folder(first):
         return second, split
     return first, split_of_folder(second)
-
-
-def _check_classes(folder: Path, names: set[str]) -> None:
-    if others := sorted(name for name in names if not naming.may_be_class(name)):
-        raise UserError(
-            f"{folder} has no labels.csv, and {some(others, 4)} cannot be taken for classes: such folders hold "
-            "a split, a part of the data or a kind of file. Add a labels.csv with the columns image and label "
-            "or, if they are classes, list all classes in data.classes."
-        )
 
 
 def _overlays(paths: Sequence[Path], root: Path, classes: Sequence[str]) -> set[Path]:

@@ -187,12 +187,6 @@ def _fixations(folder: Path, reading: Reading) -> tuple[Fixations, Counter[str]]
     return fixations.take(~is_lost & ~is_unseen), counts
 
 
-def _split(reading: Reading, problems: Problems) -> str:
-    """The reading's split. MIMIC-CXR's validation split is about 1% of it, too few here to choose a checkpoint on."""
-    split = read_split(reading.row.get("split", ""), reading.where, problems)
-    return "train" if split == "validation" else split
-
-
 def read_reflacx(folder: Path, sheets: Sequence[Path], problems: Problems) -> Listing:
     source, readings, discarded = sheets[0].parent, defaultdict(list), 0
     for sheet in sheets:
@@ -214,7 +208,9 @@ def read_reflacx(folder: Path, sheets: Sequence[Path], problems: Problems) -> Li
     entries, by_id, left_out = [], {}, Counter[str]()
     for name, path in tqdm(images.items(), desc="Reading fixations", unit=" cases", delay=1, disable=None):
         own = readings[name]
-        entries.append(Entry(name, path, own[0].where, _columns(own), _split(own[0], problems)))
+        # MIMIC-CXR's validation split is about 1% of it, too few here to choose a checkpoint on.
+        split = read_split(own[0].row.get("split", ""), own[0].where, problems).replace("validation", "train")
+        entries.append(Entry(name, path, own[0].where, _columns(own), split))
         with problems.collecting():
             parts, counts = zip(*(_fixations(source, reading) for reading in own), strict=True)
             by_id[name] = Fixations.join(parts)

@@ -108,7 +108,7 @@ def test_a_listed_name_has_timms_tensors(name):
     module = weights_kind(name)
     tensors = module.renamed({key: np.broadcast_to(0, tensor.shape) for key, tensor in theirs.items()})
     shapes = jax.eval_shape(
-        lambda key: module.init(key, np.zeros((1, 32, 32, 3)), Context()), jax.random.key(0)
+        lambda key: module.init(key, np.zeros((1, 32, 32, 3), np.float32), Context()), jax.random.key(0)
     )
     find, used = transfer.naming(tensors), set()
     for path, like in flatten_dict(shapes, sep="/").items():

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
+from threadpoolctl import threadpool_limits
 
 from vcc_jax.batches.examples import Loader
 from vcc_jax.cases.splits import related_groups
@@ -25,7 +26,7 @@ from vcc_jax.user_code.blame import blaming
 
 log = logging.getLogger(__name__)
 
-_MEMORY = 2**30  # The bytes of outputs that are kept between passes. Later cases are computed again.
+_MEMORY = 2**29  # The bytes of outputs that are kept between passes. Later cases are computed again.
 
 
 def with_one_step(config: Config) -> Config:
@@ -62,7 +63,8 @@ class Solver(Trainer):
         started, (self._stage,) = time.perf_counter(), self.schedule.stages()
         model, frozen = self.method.model, split_params(self._variables["params"], self._stage.freeze)[1]
         cases = self._training_cases(self._variables)
-        with blaming("the model", type(model)):
+        # BLAS threads spin between small products: on a busy machine, two are far slower than one.
+        with blaming("the model", type(model)), threadpool_limits(1, "blas"):
             solution = model.solve(cases)
         variables = self._with_solution(self._variables, solution, cases)
         log.info(f"Solving took {time.perf_counter() - started:.1f} s.")
@@ -80,9 +82,11 @@ class Solver(Trainer):
             self.spec.on_validation(1, dict(scores))
 
     def _training_cases(self, variables: Variables) -> TrainingCases:
+        from vcc_jax.runtime.feature_cache import with_features  # It imports TFDS, which is slow.
+
         data, names, kept = self.data, self.method.model.solved_from, []
         indices, labels, task = data.subset.indices("train"), data.labels("train"), data.dataset.task
-        examples = data.with_features("train", self._stage, variables)
+        examples = with_features(data.examples, indices, self.method, variables, self._stage.freeze)
 
         def outputs() -> Iterator[HostOutputs]:
             yield from kept[:]

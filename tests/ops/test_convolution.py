@@ -117,3 +117,13 @@ def test_a_depthwise_convolution_over_a_bags_instances_equals_the_plain_form(siz
         tuned, plain = (value_and_gradients(over_instances(form), x, kernel) for form in (conv, plain_conv))
     for found, expected in zip(tuned, plain, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-11)
+
+
+def test_a_gpus_first_convolution_equals_the_plain_form():
+    x, kernel = normal(2, 12, 16, 3), normal(7, 7, 3, 5)
+    with jax.enable_x64(), tracing_for("gpu"):
+        assert "f64[2,6,8,16]" in str(jax.make_jaxpr(lambda x: conv(x, kernel, 2))(x))
+        found = value_and_gradients(lambda x, kernel: conv(x, kernel, 2), x, kernel)
+        expected = value_and_gradients(lambda x, kernel: plain_conv(x, kernel, 2, 1), x, kernel)
+    for ours, plain in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, plain, atol=1e-10)

@@ -237,6 +237,19 @@ def test_a_solved_run_is_an_ordinary_one(tmp_path, caplog, monkeypatch):
     assert CheckpointDir(again.best).notes() == CheckpointDir(run.best).notes()
 
 
+@pytest.mark.parametrize(
+    "keys", [{"data.label_column": "label,edge"}, {"data.label_column": "grade", "data.ordinal": True}]
+)
+def test_findings_and_grades_are_solved(keys, tmp_path):
+    images, table, gaze = squares(90)
+    has_edge = np.arange(90) % 4 == 1
+    images[has_edge, ..., 0] += np.uint8(150 * gaze[has_edge])
+    edge = ["" if row % 9 == 0 else int(own) for row, own in enumerate(has_edge)]
+    data = images, table | {"edge": edge, "grade": table["label"] + has_edge}, gaze
+    scores = vcc_jax.evaluate(solve(tmp_path / "run", data, **keys), data=data, explain=0)["metrics"]
+    assert scores["auc"]["value"] > 0.95 and scores["accuracy"]["value"] > 0.85
+
+
 def test_validation_labels_are_scored_and_change_nothing(tmp_path):
     splits = np.repeat(["train", "validation", "test"], [40, 10, 10])
     data = squares(60, split=splits)

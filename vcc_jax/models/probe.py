@@ -49,7 +49,7 @@ def _summary(
     xp, maps = cells.__array_namespace__(), maps.mT
     inside = xp.where(area[..., None, :] > _MOSTLY_PADDING, maps, maps.min(-1, keepdims=True))
     ranked = xp.sort(inside, axis=-1)
-    tops = [ranked[..., -max(1, round(share * area.shape[-1])) :].mean(-1) for share in _TOP_SHARES]
+    tops: list[A] = [ranked[..., -max(1, round(share * area.shape[-1])) :].mean(-1) for share in _TOP_SHARES]
     attended = _mean(cells, _attention(maps[..., 0, :], area, focus))
     return xp.concat([_mean(cells, area), attended, *tops], axis=-1)
 

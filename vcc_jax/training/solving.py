@@ -84,7 +84,8 @@ class Solver(Trainer):
     def _training_cases(self, variables: Variables) -> TrainingCases:
         from vcc_jax.runtime.feature_cache import with_features  # It imports TFDS, which is slow.
 
-        data, names, kept = self.data, self.method.model.solved_from, []
+        data, names = self.data, self.method.model.solved_from
+        kept: list[HostOutputs] = []
         indices, labels, task = data.subset.indices("train"), data.labels("train"), data.dataset.task
         examples = with_features(data.examples, indices, self.method, variables, self._stage.freeze)
 

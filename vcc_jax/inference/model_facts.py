@@ -213,8 +213,8 @@ def _traced_facts(method: Method, weights_and_summary: Signature) -> ModelFacts:
         outputs = method.predict(variables, examples | {"image": image}, summary)
         return explained_map(outputs), [graph.nodes for graph in outputs.get("graphs", ())]
 
-    # Accelerators get XLA's own operations, whose windows can be read.
-    with method.numerics(), tracing_for("gpu"):
+    # A TPU gets XLA's own operations, whose windows can be read.
+    with method.numerics(), tracing_for("tpu"):
         traced = jax.jit(maps).trace(examples.get("image"), examples, *weights_and_summary.abstract_values())
     jaxpr = traced.jaxpr.jaxpr
     extents = extents_of(jaxpr) if jaxpr.outvars else []

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, Float
 
-from vcc_jax.ops.platform import plain_conv, uses_cpu_kernels
+from vcc_jax.ops.platform import on_gpu, plain_conv, uses_cpu_kernels
 
 
 def conv(
@@ -28,7 +28,8 @@ def conv(
         from vcc_jax.ops.cpu.depthwise import cpu_depthwise
 
         return cpu_depthwise(x, kernel)
-    if (kernel.shape[:3], stride, groups, x.shape[1] % 2, x.shape[2] % 2) == ((7, 7, 3), 2, 1, 0, 0):
+    is_first = (kernel.shape[:3], stride, groups) == ((7, 7, 3), 2, 1)
+    if is_first and on_gpu() and x.shape[1] % 2 == x.shape[2] % 2 == 0:
         return _over_squares(x, kernel)
     return plain_conv(x, kernel, stride, groups)
 

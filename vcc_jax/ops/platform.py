@@ -21,6 +21,10 @@ def on_cpu() -> bool:
     return (_TARGET.value or jax.default_backend()) == "cpu"
 
 
+def on_gpu() -> bool:
+    return (_TARGET.value or jax.default_backend()) in ("gpu", "cuda")
+
+
 @functools.cache  # A change of mind would not reach the functions that are already traced.
 def _wants_tuned_kernels() -> bool:
     return choose({"tuned": True, "plain": False}, os.environ.get("VCC_KERNELS") or "tuned", "VCC_KERNELS")

@@ -1,5 +1,7 @@
+import gc
 import importlib.metadata
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -76,6 +78,15 @@ def pytest_collection_modifyitems(items):
         name = item.nodeid.removeprefix("tests/")
         if (name.startswith(SLOW) and not name.startswith(QUICK)) or SLOW_FIXTURES & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _room_for_programs():
+    """Compiled programs take memory maps, of which Linux allows 65,530. Past that, XLA crashes."""
+    maps = Path("/proc/self/maps")
+    if "jax" in sys.modules and maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        sys.modules["jax"].clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

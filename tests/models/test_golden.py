@@ -25,7 +25,9 @@ CONFIG = vcc_jax.get_config("vcc_net_released", {"precision": "float64"})
 METHOD = Method.from_config(CONFIG, classes=2)
 PLATFORMS = ["cpu", "cuda"]
 # XLA's defaults for the flags that conftest.py changes.
-DEFAULT_FLAGS = {"xla_backend_optimization_level": 3, "xla_cpu_use_fusion_emitters": True}
+DEFAULT_FLAGS = {"xla_backend_optimization_level": 3}
+if jax.__version__.startswith("0.10."):
+    DEFAULT_FLAGS["xla_cpu_use_fusion_emitters"] = True
 
 
 def assert_close(found, key):

@@ -260,7 +260,10 @@ def test_validation_labels_are_scored_and_change_nothing(tmp_path):
         ).notes()
         for name, own in {"a": data, "b": flipped}.items()
     )
-    assert first.checksum == second.checksum and first.threshold == second.threshold is not None
+    assert (
+        first.checksum == second.checksum
+        and first.scores["threshold"] == second.scores["threshold"] is not None
+    )
     assert first.scores.others["calibration_scale/1"] == second.scores.others["calibration_scale/1"]
     assert first.scores["auc"] > 0.9 and second.scores["auc"] == pytest.approx(1 - first.scores["auc"])
 

@@ -12,7 +12,7 @@ from vcc_jax.runs.run import Run
 
 
 def grade_error(labels, probabilities):
-    return np.abs(probabilities @ np.arange(3) - labels).mean()
+    return np.abs(probabilities @ np.arange(probabilities.shape[1]) - labels).mean()
 
 
 ERROR = {"metrics.error": vcc_jax.metric(grade_error, higher_is_better=False)}

@@ -51,6 +51,8 @@ def test_a_search_over_a_temperature_traces_the_step_once(tmp_path, monkeypatch)
 
 
 def test_arrays_dicts_and_the_options_of_augmentations_share_one_program_and_keep_their_values():
+    linear = vcc_jax.get_config(LINEAR)  # Each load of the file would make a model class of its own.
+
     def config_with(price, amount, factor, level):
         fees = {"kind": "flat", "amount": 0.0}
         entries = {
@@ -60,7 +62,7 @@ def test_arrays_dicts_and_the_options_of_augmentations_share_one_program_and_kee
             "augment.filled": augmentation(filled, level=level),
         }
         return load_config(
-            LINEAR, entries | {"loss.priced.fees.amount": str(amount), "augment.probability": 0}
+            linear, entries | {"loss.priced.fees.amount": str(amount), "augment.probability": 0}
         )
 
     first, second = Gradients(config_with(3.0, 1, 1, 0.5)), Gradients(config_with(6.0, 0.5, 0.5, -2.0))

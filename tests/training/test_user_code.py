@@ -12,7 +12,7 @@ import vcc_jax
 from vcc_jax.runs.run import Run
 
 PAGE = Path(__file__).parents[2] / "docs" / "extending.md"
-NEW_LOSS, *_, NEW_MODEL = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+NEW_LOSS, *_, NEW_MODEL, _SOLVED_MODEL = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
 IMAGE = min((EXAMPLE_DATA / "images").iterdir())
 
 

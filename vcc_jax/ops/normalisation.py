@@ -62,8 +62,9 @@ def _column_sums(first: Float[Array, "n c"], second: Float[Array, "n c"]) -> tup
     slabs = next((count for count in range(31, 15, -1) if len(first) % count == 0), None)
     if uses_cpu_kernels() or slabs is None or len(first) < slabs**2:
         return two_sums(first, second, (0,))
-    partial = two_sums(*(rows.reshape(slabs, -1, rows.shape[-1]) for rows in (first, second)), (0,))
-    return two_sums(*jax.lax.optimization_barrier(partial), (0,))
+    shape = slabs, -1, first.shape[-1]
+    first, second = jax.lax.optimization_barrier(two_sums(first.reshape(shape), second.reshape(shape), (0,)))
+    return two_sums(first, second, (0,))
 
 
 def _moments(x: Activations, valid: Valid, axes: tuple[str, ...]) -> Moments:

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -111,7 +112,7 @@ class Saver:
         self.best_metadata = CheckpointMetadata(step, scores)
         if hosts.is_writer():
             # The copy stays on its device, since most are soon replaced by a better one.
-            arrays = self._unshared(variables())
+            arrays: dict[str, Any] = self._unshared(variables())
             live = {
                 name: array.addressable_data(0)
                 for name, array in arrays.items()

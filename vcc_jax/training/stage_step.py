@@ -152,7 +152,8 @@ def looped(train_step: Callable[..., Any], most: int) -> Callable[..., Any]:
         def inputs(row: Int[Array, ""]) -> tuple[Tree, Tree]:
             def of_row(args: StepArgs) -> StepArgs:
                 hyperparams = jax.tree.map(lambda column: column[row], args.hyperparams)
-                return args._replace(hyperparams=hyperparams, step=args.step + row.astype(jnp.uint32))
+                step: Any = args.step + row.astype(jnp.uint32)  # Traced, where the host has a NumPy number.
+                return args._replace(hyperparams=hyperparams, step=step)
 
             args = jax.tree.map(of_row, call[0], is_leaf=lambda node: isinstance(node, StepArgs))
             return jax.tree.map(lambda array: array[row], batches), args

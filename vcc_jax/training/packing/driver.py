@@ -84,7 +84,7 @@ def train_many(
 
         def closed(spec: RunSpec, error: Exception | None) -> tuple[RunSpec, Exception | None]:
             try:
-                stacks[spec].__exit__(error and type(error), error, None)  # Loggers report the error.
+                stacks[spec].__exit__(type(error) if error else None, error, None)  # Loggers report it.
             except Exception as failed_save:
                 return spec, failed_save
             return spec, error

@@ -264,7 +264,7 @@ def test_validation_labels_are_scored_and_change_nothing(tmp_path):
         first.checksum == second.checksum
         and first.scores["threshold"] == second.scores["threshold"] is not None
     )
-    assert first.scores.others["calibration_scale/1"] == second.scores.others["calibration_scale/1"]
+    assert first.scores["calibration_scale/1"] == second.scores["calibration_scale/1"]
     assert first.scores["auc"] > 0.9 and second.scores["auc"] == pytest.approx(1 - first.scores["auc"])
 
 

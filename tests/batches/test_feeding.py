@@ -5,6 +5,7 @@ import gc
 import os
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -106,6 +107,19 @@ def test_runs_with_the_same_cases_and_gaze_share_one_copy_on_the_device_which_en
     del streams
     gc.collect()
     assert loader.bytes_on_device() == 0
+
+
+def test_the_host_lets_go_of_features_that_are_on_the_device(dataset, monkeypatch):
+    loaders, keep = [], loader.keep_on_devices
+
+    def noting(examples, load, *rest):
+        loaders.append(weakref.ref(load))
+        return keep(examples, load, *rest)
+
+    monkeypatch.setattr(loader, "keep_on_devices", noting)
+    with open_batches(dataset, "device", "ab_mil", BAGS | {"train.freeze": "backbone"}) as batches:
+        assert "stored" in next(batches)
+        assert [load() for load in loaders] == [None]
 
 
 def test_a_run_for_which_other_runs_leave_no_room_loads_on_the_host(dataset, monkeypatch):

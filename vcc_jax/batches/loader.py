@@ -244,6 +244,7 @@ class DataLoader:
 
         spare = machine.room - len(cases) * size if way == "auto" else math.inf
         if "device" in ways and (on_devices := keep_on_devices(self.examples, load, self.mesh, spare)):
+            del load  # It may hold a gigabyte of examples and features, for each run of a pack.
 
             def gather(steps: range, most: int) -> DeviceExamples:
                 rows = self.draws.at_each(steps, most) if most > 1 else self.draws.at(steps[0])

@@ -155,7 +155,7 @@ class _WithFeatures:
         flat = flatten_dict(variables)
         # Copies, since training hands its own arrays back to the device.
         self._weights = [np.array(flat[path]) for path in part.weights]
-        self._columns = {name: f"array_{number}" for number, name in enumerate(part.shapes)}
+        self._columns = columns = {name: f"array_{number}" for number, name in enumerate(part.shapes)}
         tensors = {
             column: Tensor(shape=part.shapes[name], dtype=dtype.type, encoding="bytes")
             for name, column in self._columns.items()
@@ -166,9 +166,9 @@ class _WithFeatures:
         contents = {str(index): sha256(self._pixels(index)) for index in indices}
         rows = cached_rows(RowKind("features", FeaturesDict(tensors)), recipe, contents, self._encode)
 
-        def read(index: int) -> Example:
+        def read(index: int) -> Example:  # It must not refer to `self`, or the cycle would outlive its use.
             row = rows[str(index)]
-            return {"stored": {name: row[column] for name, column in self._columns.items()}}
+            return {"stored": {name: row[column] for name, column in columns.items()}}
 
         self._features = _remembering(read, indices[0])
 

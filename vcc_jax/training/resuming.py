@@ -28,6 +28,7 @@ from vcc_jax.runs.leakage import recognise, record_seen, refuse_doubts, seen_at_
 from vcc_jax.runs.record import Extension, RunRecord, Weights, changed_settings
 from vcc_jax.runs.run import Run
 from vcc_jax.runtime.checkpoints import erase_paths
+from vcc_jax.runtime.compilation import traced_once
 from vcc_jax.runtime.run_files import describe, write_summary
 from vcc_jax.tables import column_key
 from vcc_jax.training.data import TrainData, prepare
@@ -35,6 +36,8 @@ from vcc_jax.training.preflight import check_stages
 from vcc_jax.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
+
+_appearance = traced_once(describe_appearance)  # It reads 256 images, which a sweep's trials have in common.
 
 _TRACED_LIBRARIES = ("jax", "flax", "optax", "einops", "numpy")
 
@@ -226,7 +229,7 @@ def write_launch(
         data=data.fingerprints,
         bit_depth=dataset.bit_depth,
         background=[dataset.classes[index] for index in np.flatnonzero(np.asarray(summary.negative))],
-        appearance=appearance or describe_appearance(dataset),
+        appearance=appearance or _appearance(dataset),
         domains=data.domains,
         categories=categories,
         traced=(run.record.traced if started else {}) | ({traced.setup: traced.digests} if traced else {}),

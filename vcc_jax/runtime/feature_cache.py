@@ -140,8 +140,30 @@ def _remembering(read: Callable[[int], Example], first: int) -> Callable[[int], 
     return functools.lru_cache(maxsize=_MEMORY // size)(read)
 
 
+def _encoded(
+    part: FrozenPart,
+    weights: list[np.ndarray],
+    pixels_of: Callable[[int], np.ndarray],
+    columns: dict[str, str],
+    names: Sequence[str],
+) -> Generator[Row, None, None]:
+    with part.method.numerics():  # Outside it, float64 weights would become float32.
+        size, placed = part.rows, jax.device_put(weights)
+    with tqdm(desc="Computing features", total=len(names), disable=None, leave=False, delay=1) as progress:
+        for start in range(0, len(names), size):
+            indices = [int(name) for name in names[start : start + size]]
+            pixels = np.stack([pixels_of(index) for index in np.resize(indices, size).tolist()])
+            arrays = part.encode(placed, pixels)
+            for row in range(len(indices)):
+                yield {column: arrays[name][row] for name, column in columns.items()}
+            progress.update(len(indices))
+
+
 class _WithFeatures:
-    """A `Loader` whose examples also hold their features, as "stored"."""
+    """A `Loader` whose examples also hold their features, as "stored".
+
+    Nothing that it holds refers back to it, so its memory is freed as soon as it is dropped.
+    """
 
     def __init__(
         self,
@@ -151,44 +173,32 @@ class _WithFeatures:
         variables: Variables,
         dtype: np.dtype,
     ) -> None:
-        self._examples, self._part = _remembering(examples, indices[0]), part
+        self._examples = remembered = _remembering(examples, indices[0])
         flat = flatten_dict(variables)
         # Copies, since training hands its own arrays back to the device.
-        self._weights = [np.array(flat[path]) for path in part.weights]
-        self._columns = columns = {name: f"array_{number}" for number, name in enumerate(part.shapes)}
+        weights = [np.array(flat[path]) for path in part.weights]
+        columns = {name: f"array_{number}" for number, name in enumerate(part.shapes)}
         tensors = {
             column: Tensor(shape=part.shapes[name], dtype=dtype.type, encoding="bytes")
-            for name, column in self._columns.items()
+            for name, column in columns.items()
         }
-        # Runs whose loaders have the same recipe share one copy of the features on a device.
-        recipe = part.digests, sha256(*self._weights)
-        self.recipe = repr(recipe)
-        contents = {str(index): sha256(self._pixels(index)) for index in indices}
-        rows = cached_rows(RowKind("features", FeaturesDict(tensors)), recipe, contents, self._encode)
 
-        def read(index: int) -> Example:  # It must not refer to `self`, or the cycle would outlive its use.
+        def pixels_of(index: int) -> np.ndarray:
+            example = remembered(index)
+            return example["pixels"] if part.field == "pixels" else example["image"]
+
+        # Runs whose loaders have the same recipe share one copy of the features on a device.
+        recipe = part.digests, sha256(*weights)
+        self.recipe = repr(recipe)
+        contents = {str(index): sha256(pixels_of(index)) for index in indices}
+        encode = functools.partial(_encoded, part, weights, pixels_of, columns)
+        rows = cached_rows(RowKind("features", FeaturesDict(tensors)), recipe, contents, encode)
+
+        def read(index: int) -> Example:
             row = rows[str(index)]
             return {"stored": {name: row[column] for name, column in columns.items()}}
 
         self._features = _remembering(read, indices[0])
-
-    def _pixels(self, index: int) -> np.ndarray:
-        example = self._examples(index)
-        return example["pixels"] if self._part.field == "pixels" else example["image"]
-
-    def _encode(self, names: Sequence[str]) -> Generator[Row, None, None]:
-        with self._part.method.numerics():  # Outside it, float64 weights would become float32.
-            size, weights = self._part.rows, jax.device_put(self._weights)
-        with tqdm(
-            desc="Computing features", total=len(names), disable=None, leave=False, delay=1
-        ) as progress:
-            for start in range(0, len(names), size):
-                indices = [int(name) for name in names[start : start + size]]
-                pixels = np.stack([self._pixels(index) for index in np.resize(indices, size).tolist()])
-                arrays = self._part.encode(weights, pixels)
-                for row in range(len(indices)):
-                    yield {column: arrays[name][row] for name, column in self._columns.items()}
-                progress.update(len(indices))
 
     def __call__(self, index: int) -> Example:
         return self._examples(int(index)) | self._features(int(index))

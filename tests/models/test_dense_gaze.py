@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 from scipy import special
 from support.bags import random_like
+from support.squares import squares_with_gaze
 
 import vcc_jax
 from vcc_jax import Batch
@@ -79,17 +80,6 @@ def test_the_logits_are_made_of_the_map_alone_without_padding_or_gaze(task):
     expected[placed] += 2 * np.log(evidence[:2, :, placed].mean((0, 1)) / special.expit(-1.25))
     np.testing.assert_allclose(outputs["logits"][0], expected, atol=1e-5)
     assert evidence[..., 0].any() == (task is MultiLabel)
-
-
-def squares_with_gaze(count):
-    """A blue square makes a case positive, and its reader's gaze rests there."""
-    rng, labels = np.random.default_rng(0), np.arange(count) % 2
-    images, gaze = rng.integers(60, size=(count, 32, 32, 3), dtype=np.uint8), np.zeros((count, 32, 32))
-    for image, heat, label in zip(images, gaze, labels, strict=True):
-        top, left = 4 * rng.integers(7, size=2)
-        heat[top : top + 8, left : left + 8] = 1
-        image[heat > 0, 2] += np.uint8(150 * label)
-    return images, labels, gaze
 
 
 @pytest.fixture(scope="module")

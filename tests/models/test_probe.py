@@ -14,6 +14,7 @@ from scipy import special
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 from support.bags import random_like
+from support.squares import squares_with_gaze
 
 import vcc_jax
 from vcc_jax import Solution, TrainingCases, UserError
@@ -206,13 +207,7 @@ def test_a_short_vit_gives_the_mean_of_what_whole_ones_of_those_depths_give():
 
 
 def squares(count, **columns):
-    """A blue square makes a case positive, and its reader's gaze rests there."""
-    rng, labels = np.random.default_rng(0), np.arange(count) % 2
-    images, gaze = rng.integers(60, size=(count, 32, 32, 3), dtype=np.uint8), np.zeros((count, 32, 32))
-    for image, heat, label in zip(images, gaze, labels, strict=True):
-        top, left = 4 * rng.integers(7, size=2)
-        heat[top : top + 8, left : left + 8] = 1
-        image[heat > 0, 2] += np.uint8(150 * label)
+    images, labels, gaze = squares_with_gaze(count)
     return images, {"label": labels} | columns, gaze
 
 

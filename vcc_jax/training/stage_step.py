@@ -87,6 +87,10 @@ class StageStep:
         average = None if self.schedule.config.train.ema is None else variables
         return State(variables["params"], variables["batch_stats"], optimizer, average)
 
+    def steps_at(self, offsets: range) -> range:
+        """The steps at these offsets from the first that is left. They may pass the stage's end."""
+        return range(self.steps.start + offsets.start, self.steps.start + offsets.stop)
+
     def args(self, step: int) -> StepArgs:
         cast = self.program.method.cast
         return StepArgs(

@@ -145,9 +145,6 @@ class _Lane:
         self.trainer, self.step, self.start = trainer, step, trainer.start_stage(step)
         self.leader = self  # The first lane that sees the same batches.
 
-    def steps_at(self, offsets: range) -> range:
-        return range(self.step.steps.start + offsets.start, self.step.steps.start + offsets.stop)
-
     def has_features_of(self, other: Self) -> bool:
         """Whether both have the same frozen weights and model numbers, and so the same cached features."""
         return not self.step.stage.freeze or not any(differing([self._frozen(), other._frozen()]))
@@ -210,7 +207,8 @@ class _PackedStage:
     def _batches(self, offsets: range) -> LaneBatches:
         leaders = {lane.leader for lane in self._running.values()}
         loaded = {
-            leader: self._streams[leader].take(leader.steps_at(offsets), self._most) for leader in leaders
+            leader: self._streams[leader].take(leader.step.steps_at(offsets), self._most)
+            for leader in leaders
         }
         return {place: loaded[lane.leader] for place, lane in self._running.items()}
 
@@ -247,7 +245,7 @@ class _PackedStage:
     def _after_steps(
         self, offsets: range, reports: dict[int, StepReport], signals: StopSignals
     ) -> Iterator[tuple[Trainer, Exception | None]]:
-        dues = [lane.trainer.due_after(lane.steps_at(offsets).stop) for lane in self._running.values()]
+        dues = [lane.trainer.due_after(lane.step.steps_at(offsets).stop) for lane in self._running.values()]
         is_stopping = signals.is_stopping(at_pause=any(map(any, dues)))
         predict_all = functools.cache(self._validation_sets[0].predict)
 
@@ -255,7 +253,7 @@ class _PackedStage:
             return jax.tree.map(lambda lanes: lanes[place], predict_all(self._forward_all, lanes=True))
 
         for place, lane in list(self._running.items()):
-            trainer, steps, failure = lane.trainer, lane.steps_at(offsets), None
+            trainer, steps, failure = lane.trainer, lane.step.steps_at(offsets), None
             get_state = functools.partial(self._pack.state, place)
             own = functools.partial(predict, place) if self._forward_all else None
             try:

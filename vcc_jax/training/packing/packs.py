@@ -104,7 +104,7 @@ class SequentialPack(Pack):
 
     def advance(self, batches: LaneBatches, offsets: range) -> dict[int, StepReport]:
         return {
-            lane: self._states[lane].advance(examples, self.steps[lane].steps[offsets.start : offsets.stop])
+            lane: self._states[lane].advance(examples, self.steps[lane].steps_at(offsets))
             for lane, examples in batches.items()
         }
 

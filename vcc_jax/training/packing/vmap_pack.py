@@ -21,9 +21,8 @@ from vcc_jax.training.packing.trial_vmap import vmap_trials
 from vcc_jax.training.stage_step import Leaves, StageStep, looped, pmap_step, with_count
 from vcc_jax.training.train_step import State, StepArgs, StepReport, TrainStep
 
-PackState = tuple[
-    Leaves, Leaves
-]  # The stacked per-trial arrays, with a first axis for the lanes, and the shared ones.
+# The stacked per-trial arrays, with a first axis for the lanes, and the shared ones.
+PackState = tuple[Leaves, Leaves]
 
 
 @dataclasses.dataclass(eq=False)
@@ -123,7 +122,7 @@ class VmapPack(Pack):
 
     def _inputs(self, batches: LaneBatches, offsets: range) -> tuple[list[DeviceExamples], object]:
         args = {
-            lane: self.steps[lane].call_args(self.steps[lane].steps[offsets.start : offsets.stop], self.most)
+            lane: self.steps[lane].call_args(self.steps[lane].steps_at(offsets), self.most)
             for lane in batches
         }
         sources = [lane if lane in batches else min(batches) for lane in range(self._step.lanes)]

@@ -11,8 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from support.folders import make_folder, write_table
+from support.tiny import LINEAR
 
-from vcc_jax import UserError, build_data, open_dataset
+import vcc_jax
+from vcc_jax import Term, UserError, build_data, open_dataset
 from vcc_jax.batches.augment import basic_changes
 from vcc_jax.batches.batch import Batch
 from vcc_jax.batches.examples import stack
@@ -132,3 +134,27 @@ def test_the_recipe_has_the_value_that_it_describes(dataset):
         path = [(0.5**seconds, logs[1, int(4 * x)]) for name, seconds, x in PATH[1:] if name == reader]
         expected -= sum(weight * log for weight, log in path) / sum(weight for weight, _ in path)
     assert_allclose([term.total, term.count], [expected, 1], rtol=1e-5)
+
+
+def _by_first_fixation(outputs, batch):
+    return Term.mean_of(outputs["logits"][:, 0] * batch.fixations[:, 0, 0], batch.valid)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reads_them", [True, False])
+def test_fixations_in_another_order_stop_only_a_run_that_reads_them(tmp_path, reads_them):
+    folder = make_folder(tmp_path / "data", 16, id=lambda number: f"c{number:02}")
+    own = {"loss.first": vcc_jax.term(_by_first_fixation)} if reads_them else {}
+
+    def train_to(steps, xs):
+        rows = [{"id": f"c{case:02}", "x": x, "y": 0.5, "duration": 0.2} for case in range(16) for x in xs]
+        write_table(folder / "fixations.csv", rows)
+        return vcc_jax.train(
+            LINEAR, data=folder, out=tmp_path / "run", overrides=own | {"train.steps": steps}
+        )
+
+    train_to(1, [0.2, 0.8])
+    if reads_them:
+        with pytest.raises(UserError, match="order or times of its fixations"):
+            train_to(2, [0.8, 0.2])
+    assert train_to(2, [0.2, 0.8] if reads_them else [0.8, 0.2]).record.steps == 2

@@ -108,14 +108,19 @@ def _needs_of_augmentation(name: str, config: Config, method: Method) -> set[Nee
     return _needs_of(lambda batch: augmentation(batch, keys).image, shapes)
 
 
-def _unmet_needs(config: Config, method: Method, available: Available) -> dict[str, set[Need]]:
-    """By its key, the needs of each term, augmentation and model field for which training meets none of them."""
+def needs_by_key(config: Config, method: Method) -> dict[str, set[Need]]:
+    """The needs of each term, augmentation and model field."""
     with method.numerics():
         terms = [name for name, entry in config.loss.items() if entry.weight]
         needs = {f"loss.{name}": _needs_of_term(name, config, method) for name in terms}
         for name in config.augment.further:
             needs[f"augment.{name}"] = _needs_of_augmentation(name, config, method)
-    needs |= {f"model.{field}": {"gaze"} for field in method.model.gaze_guided_fields()}
+    return needs | {f"model.{field}": {"gaze"} for field in method.model.gaze_guided_fields()}
+
+
+def _unmet_needs(config: Config, method: Method, available: Available) -> dict[str, set[Need]]:
+    """The keys' needs, where training meets none of them."""
+    needs = needs_by_key(config, method)
     met = {need for need, is_there in available._asdict().items() if is_there}
     return {key: own for key, own in needs.items() if own and not own & met}
 

@@ -33,6 +33,7 @@ from vcc_jax.runtime.run_files import describe, write_summary
 from vcc_jax.tables import column_key
 from vcc_jax.training.data import TrainData, prepare
 from vcc_jax.training.preflight import check_stages
+from vcc_jax.training.required_inputs import needs_by_key
 from vcc_jax.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -162,6 +163,21 @@ def changes(run: Run, config: Config) -> list[str]:
     return settings + code_changes(run, config)
 
 
+def _scanpaths_digest(data: TrainData) -> str | None:
+    if not code_of(data.config):
+        return None
+    paths = (case.fixations.scanpaths() for case in data.dataset.cases if case.fixations)
+    return sha256(*(np.stack([path.x, path.y, path.start]) for path in paths))[:16]
+
+
+def changed_scanpaths(run: Run, data: TrainData) -> list[str]:
+    """The data's fingerprint ignores the order of fixations, since it matters only to code that reads them."""
+    if run.record.scanpaths in (None, _scanpaths_digest(data)):
+        return []
+    is_read = any("fixations" in needs for needs in needs_by_key(data.config, data.method).values())
+    return ["the data differs in the order or times of its fixations"] if is_read else []
+
+
 def with_first_splits(run: Run, data: TrainData) -> TrainData:
     """The data with the splits that a started run began with, if format 2 drew them differently."""
     began, dataset = (run.record.data or {}).get("splits"), data.dataset
@@ -233,6 +249,7 @@ def write_launch(
         domains=data.domains,
         categories=categories,
         traced=(run.record.traced if started else {}) | ({traced.setup: traced.digests} if traced else {}),
+        scanpaths=_scanpaths_digest(data),
         first_steps=point.schedule.first_steps,
         steps=point.schedule.steps,
         extensions=point.extensions,

@@ -126,6 +126,7 @@ def open_run(
     traced = TracedCode.of(data)
     if started:
         resuming.refuse_changes(run, changed_data(run.record.data or {}, data.fingerprints))
+        resuming.refuse_changes(run, resuming.changed_scanpaths(run, data))
         if traced:
             resuming.refuse_changes(run, traced.changes(run.record, data.schedule.steps))
         if resuming.is_finished(run, point):
